@@ -1,0 +1,39 @@
+"""The project's own exception, and the look-up that words every "no such name" message."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class UnsupportedOnChip(ValueError, RuntimeError):
+    """The chip cannot run this operator, dtype or mode.
+
+    >>> with ne.settings(chip="910A"):
+    ...     ne.explain("Exp", "bfloat16")
+    Traceback (most recent call last):
+    npu_emu.UnsupportedOnChip: Exp cannot take bfloat16 on 910A: the chip has no such type. ...
+    """
+
+    __module__ = "npu_emu"
+
+
+def suggestion(name: str, names: Iterable[str]) -> str:
+    """Return " Did you mean ...?" for the nearest of `names`, or nothing."""
+    by_lower = {known.lower(): known for known in names}
+    nearest = difflib.get_close_matches(name[:100].lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
+
+
+def choose(kind: str, name: object, choices: Mapping[str, T]) -> T:
+    """Look `name` up in any case, or raise an error that lists the choices."""
+    if not isinstance(name, str):
+        raise TypeError(f"{kind} must be a name, not {name!r}. Choose from: {', '.join(choices)}.")
+    wanted = name.strip().lower()
+    for known, value in choices.items():
+        if known.lower() == wanted:
+            return value
+    raise ValueError(
+        f"Unknown {kind} {name!r}.{suggestion(name, choices)} Choose from: {', '.join(choices)}."
+    )

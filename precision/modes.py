@@ -1,0 +1,160 @@
+"""Named modes, with the vendor's spellings of each."""
+
+import enum
+import numbers
+from typing import Self
+
+from precision.errors import choose
+
+
+class Choice(enum.StrEnum):
+    """A mode that equals its own name as a string."""
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    @classmethod
+    def parse(cls, name: object) -> Self:
+        """Return the member for any of its spellings, in any case."""
+        kind, aliases = _SPELLINGS[cls]
+        return cls(
+            choose(kind, name, {**{member.value: member.value for member in cls}, **aliases})
+        )
+
+
+class Rounding(Choice):
+    """Which neighbour takes the place of a value that a format cannot hold."""
+
+    NEAREST_EVEN = "nearest_even"
+    NEAREST_AWAY = "nearest_away"
+    FLOOR = "floor"
+    CEIL = "ceil"
+    TRUNC = "trunc"
+    ODD = "odd"  # Truncate, then set the last bit if anything was lost.
+    HYBRID = "hybrid"  # HiFloat8's: the input's own low bits are the threshold.
+
+
+class Overflow(Choice):
+    """What becomes of an infinite or NaN result."""
+
+    INF_NAN = "inf_nan"
+    SATURATION = "saturation"  # ±Inf becomes ±MAX, and NaN becomes +0.
+
+
+class Execution(Choice):
+    """Whose rules choose a kernel's dtypes: aclnn's, or the graph compiler's."""
+
+    EAGER = "eager"
+    GRAPH = "graph"
+
+
+class Accumulate(Choice):
+    """The order in which a matrix product is summed."""
+
+    CUBE = "cube"
+    HOST = "host"
+
+
+class PrecisionMode(Choice):
+    """The vendor's `precision_mode`."""
+
+    MUST_KEEP_ORIGIN_DTYPE = "must_keep_origin_dtype"
+    ALLOW_FP32_TO_FP16 = "allow_fp32_to_fp16"
+    ALLOW_FP32_TO_BF16 = "allow_fp32_to_bf16"
+    ALLOW_FP32_TO_LOWPRECISION = "allow_fp32_to_lowprecision"
+    FORCE_FP16 = "force_fp16"
+    FORCE_FP32 = "force_fp32"
+    FORCE_LOWERPRECISION = "force_lowerprecision"
+    ALLOW_MIX_PRECISION = "allow_mix_precision"
+    ALLOW_MIX_PRECISION_BF16 = "allow_mix_precision_bf16"
+    CUBE_HIF8 = "cube_hif8"
+    MIXED_HIF8 = "mixed_hif8"
+
+
+EAGER_PRECISION_MODES = (PrecisionMode.MUST_KEEP_ORIGIN_DTYPE, PrecisionMode.ALLOW_FP32_TO_FP16)
+
+
+class ImplMode(Choice):
+    """Which implementation of an operator runs, where it has several."""
+
+    HIGH_PRECISION = "high_precision"
+    HIGH_PERFORMANCE = "high_performance"
+    HIGH_PRECISION_FOR_ALL = "high_precision_for_all"
+    HIGH_PERFORMANCE_FOR_ALL = "high_performance_for_all"
+    SUPER_PERFORMANCE = "super_performance"
+    KEEP_FP16 = "keep_fp16"
+    ENABLE_FLOAT_32_EXECUTION = "enable_float_32_execution"
+    ENABLE_HI_FLOAT_32_EXECUTION = "enable_hi_float_32_execution"
+    SUPPORT_OUT_OF_BOUND_INDEX = "support_out_of_bound_index"
+    NORM_CLASS = "norm_class"
+
+
+class MixList(Choice):
+    """Whether mixed precision lowers an operator (white), never does (black) or follows its input."""
+
+    WHITE = "white"
+    BLACK = "black"
+    GREY = "grey"
+
+
+class Unit(Choice):
+    """The part of the AI Core that does an operator's arithmetic."""
+
+    CUBE = "cube"
+    VECTOR = "vector"
+    CUBE_AND_VECTOR = "cube+vector"
+
+
+class CubeMathType(enum.IntEnum):
+    """aclnn's `cubeMathType`: what an eager Cube operator may do to float32 operands."""
+
+    KEEP_DTYPE = 0
+    ALLOW_FP32_DOWN_PRECISION = 1
+    USE_FP16 = 2
+    USE_HF32 = 3
+    USE_FP32_ADD = 4
+    FORCE_GRP_ACC_FOR_FP32 = 4
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        """Return the member for its name or its number."""
+        numbered = {str(member.value): member for member in cls}
+        if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+            value = str(int(value))
+        return choose("cube_math_type", value, {**cls.__members__, **numbered})
+
+
+_VENDOR_ROUNDING = {
+    "RINT": Rounding.NEAREST_EVEN,
+    "NONE": Rounding.NEAREST_EVEN,
+    "ROUND": Rounding.NEAREST_AWAY,
+}
+_CAST_ROUNDING = _VENDOR_ROUNDING | {
+    name: Rounding[name] for name in ("FLOOR", "CEIL", "TRUNC", "ODD", "HYBRID")
+}
+
+_SPELLINGS: dict[type[Choice], tuple[str, dict[str, str]]] = {
+    Rounding: (
+        "rounding mode",
+        {
+            **_VENDOR_ROUNDING,
+            "NEAREST_ZERO": Rounding.NEAREST_AWAY,  # Ties go away from zero, despite the name.
+            **{f"CAST_{name}": mode for name, mode in _CAST_ROUNDING.items()},
+        },
+    ),
+    Overflow: ("overflow mode", {}),
+    Execution: ("execution", {}),
+    Accumulate: ("accumulation order", {}),
+    ImplMode: ("implementation mode", {}),
+    PrecisionMode: (
+        "precision mode",
+        {
+            "allow_mix_precision_fp16": PrecisionMode.ALLOW_MIX_PRECISION,
+            "cube_fp16in_fp32out": PrecisionMode.FORCE_FP32,
+            "fp16": PrecisionMode.FORCE_FP16,
+            "origin": PrecisionMode.MUST_KEEP_ORIGIN_DTYPE,
+            "mixed_float16": PrecisionMode.ALLOW_MIX_PRECISION,
+            "mixed_bfloat16": PrecisionMode.ALLOW_MIX_PRECISION_BF16,
+        },
+    ),
+}
