@@ -1,0 +1,203 @@
+"""The Cube unit: operands in, a matrix product, and the result out."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from npu_emu.core import accumulation, casts, instructions, reductions
+from npu_emu.core.machine import Machine
+from precision import codes
+from precision.formats import FLOAT32, FLOAT64, BlockFormat, DataType, Format, Integer
+from precision.lowering import Lowering, Variant
+from precision.policy import SPLIT_K_LENGTH
+
+
+def take_operand(machine: Machine, lowering: Lowering, x: Array, k_axis: int) -> Array:
+    """Round an operand to the format that the Cube multiplies, as a carrier."""
+    format = lowering.input
+    if isinstance(format, Integer):
+        return x.astype(jnp.float32)
+    if isinstance(format, BlockFormat):
+        return casts.round_blocks(machine, casts.wide(x), format, k_axis, lowering.input_rounding)
+    if not lowering.narrows_input:
+        return casts.carrier(x)
+    return casts.round_values(machine, x, format, lowering.input_rounding)
+
+
+def with_bias(
+    machine: Machine,
+    lowering: Lowering,
+    product: Callable[[Array | None], Array],
+    bias: Array | None,
+    result: DataType,
+) -> Array:
+    """Run `product(initial)`, add the bias where the chip does, and narrow the result."""
+    output = lowering.output
+    if isinstance(output, Integer):
+        return product(None if bias is None else bias.astype(jnp.float64)).astype(output.dtype)
+
+    assert isinstance(result, Format)
+    in_accumulator = machine.chip.cube_bias and lowering.variant is None
+    if bias is not None:
+        # The graph's Cast nodes lower a bias along with the result.
+        cast_first = output not in (result, FLOAT32) or not machine.chip.cube_bias
+        bias = casts.carrier(bias)
+        bias = machine.convert(bias, output) if cast_first else bias
+    value = product(bias if in_accumulator else None)
+    if bias is not None and not in_accumulator:
+        value = value if machine.chip.cube_bias else machine.convert(value, output)
+        terms = (codes.load(term, FLOAT64) for term in (value, bias))
+        value = instructions.execute(machine, "add", FLOAT32, *terms)
+
+    value = machine.convert(value, output)
+    if not result.holds(output):
+        value = machine.convert(value, result)
+    return codes.store(value, result)
+
+
+def matmul(
+    machine: Machine, lowering: Lowering, a: Array, b: Array, initial: Array | None = None
+) -> Array:
+    """The accumulator of `initial + a @ b`, for carriers whose leading axes broadcast."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    shape = jnp.broadcast_shapes(
+        (*a.shape[:-1], 1), (*b.shape[:-2], 1, n), jnp.shape(initial) if initial is not None else ()
+    )
+    batch = math.prod(shape[:-2])
+    a = jnp.broadcast_to(a, (*shape[:-2], m, k))
+    if math.prod(b.shape[:-2]) == 1:  # Each row is computed by itself, so rows may join up.
+        batch, m, b = 1, batch * m, b.reshape(k, n)
+    else:
+        b = jnp.broadcast_to(b, (*shape[:-2], k, n))
+    if initial is not None:
+        initial = jnp.broadcast_to(initial, shape).reshape(batch, m, n)
+
+    a, b = a.reshape(batch, m, k), b.reshape(batch, k, n)
+    if a.size == 0 or b.size == 0:
+        return jnp.zeros(shape, jnp.float32) if initial is None else initial.reshape(shape)
+    if lowering.variant is Variant.SPLIT_K:
+        return _split_k(machine, lowering, a, b).reshape(shape)
+    if lowering.variant is Variant.VECTOR_PRODUCTS:
+        return _vector_products(machine, a, b).reshape(shape)
+    return _multiply(machine, lowering, a, b, initial).reshape(shape)
+
+
+def dot_general(
+    machine: Machine, lowering: Lowering, a: Array, b: Array, dimensions: lax.DotDimensionNumbers
+) -> Array:
+    """`lax.dot_general` on the Cube, for carriers."""
+    (a_summed, b_summed), (a_batch, b_batch) = dimensions
+    a_free = [axis for axis in range(a.ndim) if axis not in (*a_batch, *a_summed)]
+    b_free = [axis for axis in range(b.ndim) if axis not in (*b_batch, *b_summed)]
+    shape = [a.shape[axis] for axis in (*a_batch, *a_free)] + [b.shape[axis] for axis in b_free]
+
+    def as_matrices(x: Array, *parts: list[int]) -> Array:
+        sizes = [math.prod(x.shape[axis] for axis in part) for part in parts]
+        return x.transpose([axis for part in parts for axis in part]).reshape(sizes)
+
+    a = as_matrices(a, list(a_batch), a_free, list(a_summed))
+    b = as_matrices(b, list(b_batch), list(b_summed), b_free)
+    return matmul(machine, lowering, a, b).reshape(shape)
+
+
+def _multiply(
+    machine: Machine, lowering: Lowering, a: Array, b: Array, initial: Array | None
+) -> Array:
+    group = lowering.group
+    # The barrier hides the zeros, or XLA would drop their addition and leave a -0.
+    zeros = lax.optimization_barrier(jnp.float32(0))
+    start = jnp.broadcast_to(zeros, (*a.shape[:2], b.shape[2])) if initial is None else initial
+
+    if isinstance(lowering.compute, Integer):
+        assert group is not None
+        start = start.astype(jnp.float64)
+        sums = accumulation.in_order(
+            a, b, start, group, accumulation.settle_integer(lowering.compute)
+        )
+        if machine.counting:
+            machine.note(overflow=sums != _in_float64(a, b, start))
+        return sums
+
+    def native() -> Array:
+        if group is None:
+            return accumulation.by_host(a.astype(jnp.float32), b.astype(jnp.float32), initial)
+        return accumulation.in_order(a, b, start, group, accumulation.settle_normal)
+
+    def with_subnormals() -> Array:
+        if group is None:
+            sums = accumulation.settle_any(jnp.float64(0), _in_float64(a, b, start))
+        else:
+            sums = accumulation.in_order(
+                a, b, codes.load(start, FLOAT64), group, accumulation.settle_any
+            )
+        return codes.store(sums, FLOAT32)
+
+    normal = _stays_normal(lowering, a, b, initial)
+    sums: Array = native() if normal is True else lax.cond(normal, native, with_subnormals)
+    if machine.counting:
+        _note_events(machine, a, b, start, sums, normal)
+    return sums
+
+
+def _in_float64(a: Array, b: Array, start: Array) -> Array:
+    return accumulation.by_host(*(codes.load(x, FLOAT64) for x in (a, b, start)))
+
+
+def _stays_normal(lowering: Lowering, a: Array, b: Array, initial: Array | None) -> Array | bool:
+    """Whether the host's float32 arithmetic, which flushes subnormals, is safe here.
+
+    It is if every term is a multiple of 2**-126, for then every partial sum is too.
+    """
+    format = lowering.input
+    element = format.element if isinstance(format, BlockFormat) else format
+    assert isinstance(element, Format)
+    least = FLOAT32.min_exponent
+    normal: Array | bool = True
+    if isinstance(format, BlockFormat) or element.smallest < 2.0 ** (least / 2):
+        exponents = jnp.stack([accumulation.least_exponent(x).astype(jnp.int32) for x in (a, b)])
+        normal = (exponents > least).all() & (exponents.sum() - 2 * element.fraction_bits >= least)
+        if isinstance(format, BlockFormat):  # Scaled elements can exceed float32's range.
+            normal &= ~((jnp.abs(a) > FLOAT32.max).any() | (jnp.abs(b) > FLOAT32.max).any())
+    if initial is not None:
+        normal &= accumulation.least_exponent(initial) - FLOAT32.fraction_bits >= least
+    return normal
+
+
+def _note_events(
+    machine: Machine, a: Array, b: Array, start: Array, sums: Array, normal: Array | bool
+) -> None:
+    def any_operand(test: Callable[[Array], Array]) -> Array:
+        return test(a).any(axis=2)[:, :, None] | test(b).any(axis=1)[:, None, :] | test(start)
+
+    def lost_to_zero() -> Array:
+        exact = jnp.abs(_in_float64(a, b, start))
+        return (codes.split_sign(sums)[1] == 0) & (exact > 0) & (exact < 2.0**FLOAT32.min_exponent)
+
+    machine.note(
+        overflow=~jnp.isfinite(sums) & ~any_operand(lambda x: ~jnp.isfinite(x)),
+        invalid=jnp.isnan(sums) & ~any_operand(jnp.isnan),
+        underflow=lax.cond(normal, lambda: jnp.zeros(sums.shape, bool), lost_to_zero),
+    )
+
+
+def _split_k(machine: Machine, lowering: Lowering, a: Array, b: Array) -> Array:
+    (batch, m, _), n = a.shape, b.shape[2]
+    a = reductions.pad_axis(a, 2, SPLIT_K_LENGTH, -0.0).reshape(batch, m, -1, SPLIT_K_LENGTH)
+    b = reductions.pad_axis(b, 1, SPLIT_K_LENGTH).reshape(-1, SPLIT_K_LENGTH, n)
+    parts = _multiply(machine, lowering, a.swapaxes(1, 2).reshape(-1, m, SPLIT_K_LENGTH), b, None)
+    return reductions.tree(
+        machine, "add", FLOAT32, codes.load(parts, FLOAT64).reshape(batch, -1, m, n), [1]
+    )
+
+
+def _vector_products(machine: Machine, a: Array, b: Array) -> Array:
+    b = codes.load(b, FLOAT64)
+
+    def one_row(machine: Machine, row: Array) -> Array:
+        products = instructions.execute(machine, "mul", FLOAT32, row[:, :, None], b)
+        return reductions.tree(machine, "add", FLOAT32, products, [1])
+
+    rows: Array = machine.map(one_row, codes.load(a, FLOAT64).swapaxes(0, 1))
+    return rows.swapaxes(0, 1)

@@ -1,0 +1,129 @@
+"""What an operator is, and one resolved call of it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+
+from npu_emu.core.machine import Machine
+from precision import policy
+from precision.formats import DataType, data_type
+from precision.lowering import Lowering, Site
+from precision.options import Settings
+
+# Its rules are in `primitive.py`.
+operator_p = Primitive("npu_operator")
+operator_p.multiple_results = True
+
+Arrays = Sequence[Array]
+Partials = Sequence[Array | None]  # Tangents or cotangents, with None for a zero.
+
+
+class Context(NamedTuple):
+    """The settings and node name under which an operator, and later its derivatives, run."""
+
+    settings: Settings
+    node: str | None = None
+
+    def lower(self, operator: str, origin: DataType, **site: Any) -> Lowering:
+        """Ask the policy how an operator of the table runs."""
+        return policy.lower(operator, origin, self.settings, Site(node=self.node, **site))
+
+
+class Operator:
+    """An operator's arithmetic and derivatives. Derivatives are built from other operators."""
+
+    name: str
+    # Whether operands broadcast over leading axes, so that a mapped axis can simply be one more.
+    broadcasts = False
+    # The sets of operands in which the operator is jointly linear.
+    linear_in: tuple[set[int], ...] = ()
+
+    def compute(self, call: "Call", machine: Machine, *operands: Array) -> Arrays:
+        """Run the kernel."""
+        raise NotImplementedError
+
+    def pushforward(self, call: "Call", operands: Arrays, tangents: Partials) -> Arrays:
+        """The tangents of the floating-point results."""
+        raise self._not_differentiable()
+
+    def pullback(
+        self,
+        call: "Call",
+        operands: Arrays,
+        results: Arrays,
+        cotangents: Arrays,
+        wanted: Sequence[bool],
+    ) -> Partials:
+        """The cotangents of the `wanted` operands, given those of the floating-point results."""
+        raise self._not_differentiable()
+
+    def fold(self, call: "Call", operands: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+        """The results under `vmap` from one larger call, if the operator has such a form.
+
+        A shared weight's gradient is then summed inside one kernel, as it is for a real batch.
+        """
+        if not self.broadcasts:
+            return None
+        rank = max(x.ndim - is_mapped for x, is_mapped in zip(operands, mapped, strict=True))
+        aligned = (
+            jnp.expand_dims(x, range(1, rank + 2 - x.ndim)) if is_mapped else x
+            for x, is_mapped in zip(operands, mapped, strict=True)
+        )
+        return call(*aligned)
+
+    def _not_differentiable(self) -> TypeError:
+        return TypeError(
+            f"{self.name} has no derivative. Use a framework operator such as ne.exp or ne.cast, "
+            "or put jax.lax.stop_gradient on its operands."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """An operator with everything resolved. No rule of the primitive reads the settings store."""
+
+    operator: Operator
+    context: Context
+    lowering: Lowering
+    result_types: tuple[DataType, ...]
+    attributes: tuple[tuple[str, Any], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"{self.operator.name}({self.lowering.input} on {self.lowering.chip})"
+
+    def __call__(self, *operands: Array) -> Arrays:
+        return operator_p.bind(*operands, call=self)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The attributes, by name."""
+        return dict(self.attributes)
+
+
+def is_float(x: Any) -> bool:
+    """Whether an array, or its abstract value, holds floating-point numbers."""
+    return bool(jax.dtypes.issubdtype(x.dtype, jnp.floating))
+
+
+def type_of(x: Any) -> DataType:
+    """An array's element type."""
+    return data_type(x.dtype)
+
+
+def selected(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    """The items whose flag is set."""
+    return [item for item, flag in zip(items, flags, strict=True) if flag]
+
+
+def scattered(
+    items: Sequence[Any], flags: Sequence[bool], others: Sequence[Any] | None = None
+) -> list[Any]:
+    """The reverse of `selected`. Unflagged places take from `others`, or are None."""
+    remaining = iter(items)
+    others = others or [None] * len(flags)
+    return [next(remaining) if flag else other for flag, other in zip(flags, others, strict=True)]

@@ -1,0 +1,75 @@
+"""What matmul and convolution share: their study arguments, bias and result type."""
+
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from npu_emu.ops.call import Context, is_float, type_of
+from npu_emu.settings import current_settings
+from precision.formats import BlockFormat, DataType, Format, Integer, data_type
+from precision.lowering import Lowering
+from precision.modes import Rounding
+from precision.options import check_flag
+from precision.policy import TENSOR_FORMATS
+
+
+class CubeOptions(NamedTuple):
+    """A call's keyword arguments, checked."""
+
+    allow_hf32: bool | None = None
+    out_type: DataType | None = None
+    operand_format: Format | BlockFormat | None = None
+    rounding: Rounding | None = None
+
+    @classmethod
+    def parse(
+        cls, allow_hf32: Any, out_dtype: Any, operand_format: Any, rounding: Any
+    ) -> "CubeOptions":
+        """Check each argument by itself."""
+        return cls(
+            None if allow_hf32 is None else check_flag("allow_hf32", allow_hf32),
+            None if out_dtype is None else data_type(out_dtype),
+            None
+            if operand_format is None
+            else current_settings().hardware.number_format(operand_format),
+            None if rounding is None else Rounding.parse(rounding),
+        )
+
+    def lower(
+        self, context: Context, operator: str, a: Array, b: Array, bias: Array | None, **site: Any
+    ) -> tuple[Lowering, DataType]:
+        """The lowering, and the result's type."""
+        if a is None or b is None or bool in (a.dtype, b.dtype):
+            raise TypeError(f"{operator} takes two arrays of numbers.")
+        lowering = context.lower(
+            operator,
+            type_of(a),
+            second_type=type_of(b),
+            has_bias=bias is not None,
+            allow_hf32=self.allow_hf32,
+            out_type=self.out_type,
+            operand_format=self.operand_format,
+            rounding=self.rounding,
+            **site,
+        )
+        if bias is not None:
+            _check_bias(context, lowering, bias)
+        same_as_operands = lowering.origin in TENSOR_FORMATS
+        return lowering, self.out_type or (
+            lowering.origin if same_as_operands else lowering.compute
+        )
+
+
+def _check_bias(context: Context, lowering: Lowering, bias: Array) -> None:
+    if isinstance(lowering.compute, Integer):
+        allowed, fits = str(lowering.compute), bias.dtype == lowering.compute.dtype
+    else:
+        allowed, fits = (
+            "float32, float16 or bfloat16",
+            is_float(bias) and type_of(bias) in TENSOR_FORMATS,
+        )
+    if not fits:
+        raise TypeError(
+            f"{lowering.operator} of {lowering.origin} takes a bias of {allowed}, not {bias.dtype}."
+        )
+    context.settings.hardware.require(type_of(bias), lowering.operator)

@@ -1,0 +1,112 @@
+"""Range events: how kernels report them, and how users listen."""
+
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from npu_emu.settings import scoped
+
+
+class Counts(NamedTuple):
+    """How many results of each kind an operator's steps gave."""
+
+    overflow: int = 0
+    invalid: int = 0
+    underflow: int = 0
+
+
+class RangeEvents:
+    """What `range_events` has counted. The counts are final when its block ends.
+
+    Attributes:
+        overflow: Steps whose finite operands gave a result beyond the format's range, or x / 0.
+        invalid: Steps that made a NaN from operands that were not NaN.
+        underflow: Non-zero values that were rounded or flushed to zero.
+        by_operator: The same three counts for each operator that had any.
+
+    >>> with ne.range_events() as events:
+    ...     _ = ne.log([0.0, -1.0, 1.0])
+    >>> events.by_operator
+    {'Log': Counts(overflow=1, invalid=1, underflow=0)}
+    """
+
+    def __init__(self) -> None:
+        self._counts: dict[str, Counts] = {}
+
+    def __repr__(self) -> str:
+        return f"RangeEvents(overflow={self.overflow}, invalid={self.invalid}, underflow={self.underflow})"
+
+    @property
+    def by_operator(self) -> dict[str, Counts]:
+        """The counts of each operator that had any."""
+        jax.effects_barrier()  # type: ignore[no-untyped-call]
+        with _lock:
+            return dict(self._counts)
+
+    @property
+    def overflow(self) -> int:
+        """The number of overflows."""
+        return sum(counts.overflow for counts in self.by_operator.values())
+
+    @property
+    def invalid(self) -> int:
+        """The number of new NaNs."""
+        return sum(counts.invalid for counts in self.by_operator.values())
+
+    @property
+    def underflow(self) -> int:
+        """The number of values lost to zero."""
+        return sum(counts.underflow for counts in self.by_operator.values())
+
+    def _add(self, operator: str, counts: Counts) -> None:
+        before = self._counts.get(operator, Counts())
+        self._counts[operator] = Counts(*(a + b for a, b in zip(before, counts, strict=True)))
+
+
+_lock = threading.Lock()
+_listeners: dict[int, list[RangeEvents]] = collections.defaultdict(list)
+
+
+@contextlib.contextmanager
+def range_events() -> Iterator[RangeEvents]:
+    """Count this thread's overflows, new NaNs and underflows, under `jit` and `grad` too.
+
+    Events are judged before saturation, so it cannot hide one. Outside such a block they are not
+    computed.
+
+    >>> with ne.settings(chip="910A"), ne.range_events() as events:
+    ...     y = ne.exp(np.float16([1, 12]))
+    >>> y.tolist(), events.overflow
+    ([2.71875, 65504.0], 1)
+    """
+    # Compiled code names only the thread, so that a second block reuses it.
+    channel, events = threading.get_ident(), RangeEvents()
+    jax.effects_barrier()  # type: ignore[no-untyped-call]
+    with _lock:
+        _listeners[channel].append(events)
+    try:
+        with scoped({"event_channel": channel}):
+            yield events
+    finally:
+        jax.effects_barrier()  # type: ignore[no-untyped-call]
+        with _lock:
+            _listeners[channel].remove(events)
+
+
+def signal(channel: int, operator: str, counts: Any) -> None:
+    """From traced code, tell a channel's listeners of any events."""
+    deliver = functools.partial(_deliver, channel, operator)
+    # A callback costs far more than the test that usually skips it.
+    lax.cond(counts.any(), lambda: jax.debug.callback(deliver, counts), lambda: None)
+
+
+def _deliver(channel: int, operator: str, counts: Any) -> None:
+    with _lock:
+        for events in _listeners[channel]:
+            events._add(operator, Counts(*counts.tolist()))

@@ -1,0 +1,98 @@
+"""What the policy would do, without running anything."""
+
+from typing import Any
+
+from npu_emu.ops.arguments import ints
+from npu_emu.ops.call import Context
+from npu_emu.ops.cube_operator import CubeOptions
+from npu_emu.settings import settings
+from precision.errors import choose
+from precision.formats import data_type
+from precision.lowering import Lowering
+from precision.modes import Unit
+from precision.operators import SPELLINGS
+
+# Functions whose operator type is not just their name in CamelCase.
+FUNCTION_TYPES = {
+    "linear": "MatMul",
+    "addmm": "MatMul",
+    "conv1d": "Conv2D",
+    "conv_transpose1d": "Conv2DTranspose",
+    "conv_transpose2d": "Conv2DTranspose",
+    "conv_transpose3d": "Conv3DTranspose",
+    "scaled_dot_product_attention": "FlashAttentionScore",
+    "div": "RealDiv",
+    "silu": "Swish",
+    "sum": "ReduceSum",
+    "mean": "ReduceMean",
+    "prod": "ReduceProd",
+    "amax": "ReduceMax",
+    "amin": "ReduceMin",
+    "local_response_norm": "LRN",
+    **{f"max_pool{rank}d": "MaxPool" for rank in (1, 2, 3)},
+    **{f"avg_pool{rank}d": "AvgPool" for rank in (1, 2)},
+    "global_avg_pool": "Pooling",
+    "interpolate": "ResizeBilinearV2",
+    "cross_entropy": "CrossEntropyLoss",
+    "binary_cross_entropy_with_logits": "SigmoidCrossEntropyWithLogitsV2",
+    "adam_step": "ApplyAdamD",
+    "adamw_step": "ApplyAdamWV2",
+    "sgd_step": "SGD",
+    "momentum_step": "ApplyMomentumD",
+    "embedding": "GatherV2",
+    "index_select": "GatherV2",
+    "index_add": "ScatterAdd",
+    "permute": "Transpose",
+    "cat": "ConcatD",
+    "where": "Select",
+}
+
+
+def explain(
+    operator: Any,
+    dtype: Any = "float32",
+    *,
+    name: str | None = None,
+    sizes: tuple[int, ...] | None = None,
+    allow_hf32: bool | None = None,
+    out_dtype: Any = None,
+    operand_format: Any = None,
+    rounding: str | None = None,
+    **changes: Any,
+) -> Lowering:
+    """Say what runs in which format, why, and how well that is known. The result prints.
+
+    Args:
+        operator: An operator type such as `"MatMul"`, or the name of a function such as `"softmax"`.
+        dtype: The operands' dtype.
+        name: The node's name, for rules that choose by name.
+        sizes: Where the kernel depends on them: `(M, K, N)` of a matmul, `(rows, length)` of a cumsum.
+        allow_hf32: As for `matmul`, as are `out_dtype`, `operand_format` and `rounding`.
+        **changes: Settings to apply first, as for `settings`.
+
+    >>> print(ne.explain("MatMul", "float32", allow_hf32=True))
+    MatMul on 910B, given float32
+      unit        cube
+      operands    hf32_11 (11 fraction bits), rounded nearest_away
+      compute     float32, rounded after every 8 products
+      result      float32
+    ...
+    """
+    if isinstance(operator, str) and operator not in SPELLINGS:
+        plain = operator.replace("_", "").lower()
+        operator = FUNCTION_TYPES.get(operator) or next(
+            (n for n in SPELLINGS if n.lower() == plain), operator
+        )
+    row = choose("operator", operator, SPELLINGS)
+    with settings(**changes) as resolved:
+        options = CubeOptions.parse(allow_hf32, out_dtype, operand_format, rounding)
+    if row.unit is not Unit.CUBE and options != CubeOptions():
+        raise ValueError(
+            f"allow_hf32, out_dtype, operand_format and rounding are for Cube operators, not {row.name}."
+        )
+    sizes = (
+        None if sizes is None else ints(sizes, "sizes", 3 if row.unit is Unit.CUBE else 2, least=0)
+    )
+    return Context(resolved, name).lower(
+        row.name, data_type(dtype), sizes=sizes, **options._asdict()
+    )

@@ -1,0 +1,223 @@
+"""Matrix products."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from npu_emu.core import cube
+from npu_emu.core.machine import Machine
+from npu_emu.ops.arguments import ArrayLike, check_rank, check_shape, real
+from npu_emu.ops.arithmetic import ADD, MUL
+from npu_emu.ops.call import Arrays, Call, Context, Operator, Partials, type_of
+from npu_emu.ops.cube_operator import CubeOptions
+from npu_emu.ops.dispatch import dispatch
+from npu_emu.ops.kernel_operator import convert
+from npu_emu.ops.vector_operator import BIAS_ADD_GRAD, check_broadcast, fit
+from precision.formats import FLOAT32
+from precision.modes import CubeMathType
+from precision.policy import TENSOR_FORMATS
+
+
+class _MatMul(Operator):
+    """`a @ b + bias`, for operands of two or more axes."""
+
+    broadcasts = True
+    linear_in = ({0}, {1})
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(
+        self,
+        context: Context,
+        options: CubeOptions,
+        a: Array,
+        b: Array,
+        bias: Array | None = None,
+        **site: Any,
+    ) -> Array:
+        sizes = (math.prod(a.shape[:-1]), *b.shape[-2:])
+        lowering, result = options.lower(context, self.name, a, b, bias, sizes=sizes, **site)
+        call = Call(self, context, lowering, (result,), (("options", options),))
+        return call(a, b, *([] if bias is None else [bias]))[0]
+
+    def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
+        lowering, (a, b, *bias) = call.lowering, operands
+        a, b = (
+            cube.take_operand(machine, lowering, a, -1),
+            cube.take_operand(machine, lowering, b, -2),
+        )
+        product = functools.partial(cube.matmul, machine, lowering, a, b)
+        return [
+            cube.with_bias(machine, lowering, product, next(iter(bias), None), *call.result_types)
+        ]
+
+    def pushforward(self, call: Call, operands: Arrays, tangents: Partials) -> Arrays:
+        return [bilinear_tangent(call, operands, tangents)]
+
+    def pullback(
+        self,
+        call: Call,
+        operands: Arrays,
+        results: Arrays,
+        cotangents: Arrays,
+        wanted: Sequence[bool],
+    ) -> Partials:
+        context, (a, b, *bias) = call.context, operands
+        options = call.options["options"]._replace(out_type=None)
+        dy = convert(context, cotangents[0], type_of(a))
+        gradients: list[Array | None] = [None] * len(operands)
+        if wanted[0]:
+            gradients[0] = fit(context, self(context, options, dy, b.mT), a)
+        if wanted[1]:
+            if b.ndim == 2:  # Every row shares b, so the rows of all batches make one K.
+                rows = math.prod(dy.shape[:-1])
+                a = jnp.broadcast_to(a, (*dy.shape[:-1], len(b))).reshape(rows, len(b))
+                dy = dy.reshape(rows, b.shape[1])
+            gradients[1] = fit(context, self(context, options, a.mT, dy, left_transposed=True), b)
+        if bias and wanted[2]:
+            gradients[2] = fit(context, cotangents[0], bias[0], BIAS_ADD_GRAD)
+        return gradients
+
+
+def bilinear_tangent(call: Call, operands: Arrays, tangents: Partials) -> Array:
+    """The tangent of `product(a, b) + bias`: the same kernel on each tangent, added on the chip."""
+    (a, b, *bias), (da, db, *dbias) = operands, tangents
+    rest = [jnp.zeros_like(x) if dx is None else dx for x, dx in zip(bias, dbias, strict=True)]
+    if db is None:
+        return call(*((jnp.zeros_like(a), jnp.zeros_like(b)) if da is None else (da, b)), *rest)[0]
+    total: Array = call(a, db, *rest)[0]
+    return total if da is None else ADD(call.context, call(da, b)[0], total)
+
+
+_MATMUL, _BATCH_MATMUL = _MatMul("MatMul"), _MatMul("BatchMatMul")
+
+
+def _matmul(
+    context: Context, a: Array, b: Array, bias: Array | None, *, options: CubeOptions
+) -> Array:
+    shapes = f"{jnp.shape(a)} by {jnp.shape(b)}"
+    if a is None or b is None or a.ndim == 0 or b.ndim == 0:
+        raise ValueError(
+            f"MatMul cannot multiply {shapes}: each operand needs an axis. Use ne.mul."
+        )
+    left, right = jnp.atleast_2d(a), b[:, None] if b.ndim == 1 else b
+    if left.shape[-1] != right.shape[-2]:
+        raise ValueError(
+            f"MatMul cannot multiply {shapes}: K is {left.shape[-1]} and {right.shape[-2]}."
+        )
+    batch = check_broadcast(f"MatMul of {shapes}", left.shape[:-2], right.shape[:-2])
+    shape = (*batch, *a.shape[-2:-1], *right.shape[-1:][: b.ndim - 1])
+    if bias is not None:
+        if check_broadcast("MatMul's bias", bias.shape, shape) != shape:
+            raise ValueError(
+                f"MatMul's bias of the shape {bias.shape} does not fit a result of {shape}."
+            )
+        bias = bias[..., None] if b.ndim == 1 else bias
+        bias = bias[..., None, :] if a.ndim == 1 and bias.ndim else bias
+    operator = _BATCH_MATMUL if b.ndim > 2 else _MATMUL
+    return operator(context, options, left, right, bias).reshape(shape)
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    allow_hf32: bool | None = None,
+    out_dtype: Any = None,
+    operand_format: Any = None,
+    rounding: str | None = None,
+) -> Array:
+    """The matrix product on the Cube, with NumPy's rules for vectors and batches.
+
+    Operands are both float32, float16 or bfloat16, or 8-bit floats, or int8 or int4, as the chip
+    allows. The backward pass uses the same arguments.
+
+    Args:
+        a: `[..., M, K]` or `[K]`.
+        b: `[..., K, N]` or `[K]`.
+        bias: The accumulator's first value. It broadcasts to the result.
+        allow_hf32: Overrides the `matmul_allow_hf32` setting.
+        out_dtype: The default is the operands' dtype; for 8-bit and 4-bit ones, the accumulator's.
+        operand_format: For studies: round the operands to this format, whatever the chip has.
+        rounding: For studies: round the operands in this mode.
+
+    >>> a, b = [[1 + 2**-12]], [[1.0]]
+    >>> ne.matmul(a, b).item(), ne.matmul(a, b, allow_hf32=True).item()
+    (1.000244140625, 1.00048828125)
+    """
+    options = CubeOptions.parse(allow_hf32, out_dtype, operand_format, rounding)
+    return dispatch(_matmul, a, b, bias, options=options)
+
+
+def _linear(
+    context: Context, x: Array, weight: Array, bias: Array | None, *, options: CubeOptions
+) -> Array:
+    check_rank(weight, (1, 2), "linear's weight", "[out, in]")
+    if x.shape[-1:] != weight.shape[-1:]:
+        raise ValueError(
+            f"linear cannot apply a weight of {weight.shape}, [out, in], to {x.shape}."
+        )
+    if bias is not None and bias.ndim:
+        check_shape(bias, weight.shape[:-1], "linear's bias")
+    return _matmul(context, x, weight.T, bias, options=options)
+
+
+def linear(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    allow_hf32: bool | None = None,
+    out_dtype: Any = None,
+    operand_format: Any = None,
+    rounding: str | None = None,
+) -> Array:
+    """`input @ weight.T + bias`, as one `matmul`, whose keyword arguments it takes.
+
+    >>> ne.linear([1.0, 2.0], [[3.0, 4.0]], [0.5]).tolist()
+    [11.5]
+    """
+    options = CubeOptions.parse(allow_hf32, out_dtype, operand_format, rounding)
+    return dispatch(_linear, input, weight, bias, options=options)
+
+
+def _addmm(
+    context: Context, addend: Array, a: Array, b: Array, *, beta: float, alpha: float
+) -> Array:
+    if beta == alpha == 1 and addend.ndim == 1:
+        return _matmul(context, a, b, addend, options=CubeOptions())
+
+    def scaled(x: Array, factor: float) -> Array:
+        return x if factor == 1 else MUL(context, x, jnp.asarray(factor, x.dtype))
+
+    widen = (
+        context.settings.cube_math_type is CubeMathType.USE_FP32_ADD
+        and type_of(a) in TENSOR_FORMATS
+    )
+    total = scaled(
+        _matmul(context, a, b, None, options=CubeOptions(out_type=FLOAT32 if widen else None)),
+        alpha,
+    )
+    if beta != 0:
+        total = ADD(context, total, scaled(convert(context, addend, type_of(total)), beta))
+    return convert(context, total, type_of(a)) if widen else total
+
+
+def addmm(
+    input: ArrayLike, mat1: ArrayLike, mat2: ArrayLike, *, beta: float = 1, alpha: float = 1
+) -> Array:
+    """`beta * input + alpha * (mat1 @ mat2)`.
+
+    An unscaled row is the Cube's bias. Anything else is added after the product is narrowed,
+    unless `cube_math_type` is `USE_FP32_ADD`.
+
+    >>> ne.addmm([[1.0]], [[2.0]], [[3.0]], alpha=2).tolist()
+    [[13.0]]
+    """
+    return dispatch(_addmm, input, mat1, mat2, beta=real(beta, "beta"), alpha=real(alpha, "alpha"))

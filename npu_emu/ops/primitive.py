@@ -1,0 +1,231 @@
+"""The JAX primitives behind every operator: evaluation, derivatives and batching.
+
+`operator_p` runs a `Call`. Its JVP binds `tangent_p`, which is linear in the tangents: evaluated, it
+is the operator's pushforward, and transposed, its pullback. Both are made of emulated operators.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from npu_emu.core.machine import Machine
+from npu_emu.ops import events
+from npu_emu.ops.call import (
+    Arrays,
+    Call,
+    Operator,
+    Partials,
+    is_float,
+    operator_p,
+    scattered,
+    selected,
+)
+from npu_emu.ops.vector_operator import sum_to_shape
+from precision.modes import Overflow
+
+tangent_p = Primitive("npu_tangent")
+tangent_p.multiple_results = True
+
+
+@contextlib.contextmanager
+def _kernel_config() -> Iterator[None]:
+    """The JAX configuration that kernels are written for, whatever the caller's is."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        yield
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _kernel(call: Call, *operands: Array) -> list[Array]:
+    settings = call.context.settings
+    channel = settings.event_channel
+    machine = Machine(
+        settings.hardware, settings.overflow is Overflow.SATURATION, channel is not None
+    )
+    # The barrier hides constant operands, which XLA would simplify with: x + 0 is not x for -0.
+    results = call.operator.compute(call, machine, *lax.optimization_barrier(operands))
+    if channel is not None:
+        events.signal(channel, call.operator.name, machine.counts)
+    return list(results)
+
+
+def _run(*operands: Array, call: Call) -> list[Array]:
+    with _kernel_config():
+        return _kernel(call, *operands)
+
+
+def _abstract(*operands: Any, call: Call) -> tuple[list[Any], Any]:
+    with _kernel_config():
+        shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
+        jaxpr = _kernel.trace(call, *shapes).jaxpr
+    return [aval.update(weak_type=False) for aval in jaxpr.out_avals], jaxpr.effects
+
+
+def _lower(context: Any, *operands: Any, call: Call) -> Any:
+    with _kernel_config():
+        return mlir.lower_fun(_run, multiple_results=True)(context, *operands, call=call)
+
+
+def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call) -> tuple[Arrays, list[Any]]:
+    results = call(*operands)
+    moving = tuple(type(t) is not ad.Zero and is_float(t) for t in tangents)
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    floats = list(map(is_float, results))
+    if not (any(moving) and any(floats)):
+        return results, zeros
+    moved = tangent_p.bind(
+        *operands, *results, *selected(tangents, moving), call=call, moving=moving
+    )
+    return results, scattered(moved, floats, zeros)
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> Partials:
+    """For a linear operator that a user's own derivative rule applies to a tangent."""
+    wanted = list(map(ad.is_undefined_primal, operands))
+    if {i for i, unknown in enumerate(wanted) if unknown} not in call.operator.linear_in:
+        raise TypeError(
+            f"{call.operator.name} is not linear in these operands, so it has no transpose."
+        )
+    known = [
+        jnp.zeros(x.aval.shape, x.aval.dtype) if ad.is_undefined_primal(x) else x for x in operands
+    ]
+    cotangents = list(map(ad.instantiate_zeros, cotangents))
+    return call.operator.pullback(
+        call, known, list(map(jnp.zeros_like, cotangents)), cotangents, wanted
+    )
+
+
+def _batch(operands: Arrays, axes: Sequence[int | None], *, call: Call) -> tuple[Arrays, list[int]]:
+    mapped = tuple(axis is not None for axis in axes)
+    operands = [
+        x if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+    results = call.operator.fold(call, operands, mapped) or _mapped(call, mapped)(*operands)
+    return results, [0] * len(results)
+
+
+def _parts(arguments: Sequence[Any], moving: Sequence[bool]) -> tuple[Any, Any, Any]:
+    """Split `tangent_p`'s arguments into operands, results and a tangent or None for each operand."""
+    count, end = len(moving), len(arguments) - sum(moving)
+    return arguments[:count], arguments[count:end], scattered(arguments[end:], moving)
+
+
+def _push(*arguments: Array, call: Call, moving: Sequence[bool]) -> list[Array]:
+    operands, _, tangents = _parts(arguments, moving)
+    return list(call.operator.pushforward(call, operands, tangents))
+
+
+def _tangent_abstract(*arguments: Any, call: Call, moving: Sequence[bool]) -> tuple[list[Any], Any]:
+    results, effects = _abstract(*arguments[: len(moving)], call=call)
+    return list(filter(is_float, results)), effects
+
+
+def _tangent_jvp(arguments: Arrays, tangents: Sequence[Any], **params: Any) -> Any:
+    live = [type(t) is not ad.Zero and is_float(t) for t in tangents]
+
+    def push(*changing: Array) -> list[Array]:
+        return _push(*scattered(changing, live, arguments), **params)
+
+    return jax.jvp(push, selected(arguments, live), selected(tangents, live))
+
+
+def _tangent_transpose(
+    cotangents: Sequence[Any], *arguments: Any, call: Call, moving: Sequence[bool]
+) -> list[Any]:
+    operands, results, tangents = _parts(arguments, moving)
+    wanted = list(map(ad.is_undefined_primal, tangents))
+    cotangents = list(map(ad.instantiate_zeros, cotangents))
+    gradients = call.operator.pullback(call, operands, results, cotangents, wanted)
+    return [None] * (len(operands) + len(results)) + selected(gradients, moving)
+
+
+def _tangent_batch(
+    arguments: Arrays, axes: Sequence[int | None], *, call: Call, moving: Sequence[bool]
+) -> tuple[Arrays, list[int]]:
+    size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
+    operand_axes, result_axes, tangent_axes = _parts(axes, moving)
+    mapped = tuple(pair != (None, None) for pair in zip(operand_axes, tangent_axes, strict=True))
+    mapped = mapped if any(mapped) else (True,) * len(mapped)
+    needs_axis = [*mapped, *[True] * len(result_axes), *selected(mapped, moving)]
+
+    def to_front(x: Array, axis: int | None, needed: bool) -> Array:
+        if axis is not None:
+            return jnp.moveaxis(x, axis, 0)
+        return jnp.broadcast_to(x, (size, *jnp.shape(x))) if needed else x
+
+    moved = map(to_front, arguments, axes, needs_axis)
+    results = tangent_p.bind(*moved, call=_mapped(call, mapped), moving=moving)
+    return results, [0] * len(results)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mapped(Operator):
+    """A call that is repeated along the leading axis of some of its operands."""
+
+    inner: Call
+    mapped: tuple[bool, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.inner.operator.name)
+        object.__setattr__(self, "linear_in", self.inner.operator.linear_in)
+
+    @property
+    def _axes(self) -> list[int | None]:
+        return [0 if is_mapped else None for is_mapped in self.mapped]
+
+    def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
+        one = functools.partial(self.inner.operator.compute, self.inner)
+        return machine.vmap(one, self._axes, *operands)
+
+    def pushforward(self, call: Call, operands: Arrays, tangents: Partials) -> Arrays:
+        one = functools.partial(self.inner.operator.pushforward, self.inner)
+        return jax.vmap(one, (self._axes, self._axes))(list(operands), list(tangents))
+
+    def pullback(
+        self,
+        call: Call,
+        operands: Arrays,
+        results: Arrays,
+        cotangents: Arrays,
+        wanted: Sequence[bool],
+    ) -> Partials:
+        one = functools.partial(self.inner.operator.pullback, self.inner, wanted=wanted)
+        each = jax.vmap(one, (self._axes, 0, 0))(list(operands), results, cotangents)
+        return [
+            None if gradient is None else sum_to_shape(call.context, gradient, jnp.shape(x))
+            for gradient, x in zip(each, operands, strict=True)
+        ]
+
+
+def _mapped(call: Call, mapped: tuple[bool, ...]) -> Call:
+    return dataclasses.replace(call, operator=_Mapped(call, mapped))
+
+
+operator_p.def_impl(_run)
+operator_p.def_effectful_abstract_eval(_abstract)
+mlir.register_lowering(operator_p, _lower)
+ad.primitive_jvps[operator_p] = _jvp
+ad.primitive_transposes[operator_p] = _transpose
+batching.primitive_batchers[operator_p] = _batch
+
+tangent_p.def_impl(_push)
+tangent_p.def_effectful_abstract_eval(_tangent_abstract)
+mlir.register_lowering(tangent_p, mlir.lower_fun(_push, multiple_results=True))
+ad.primitive_jvps[tangent_p] = _tangent_jvp
+ad.primitive_transposes[tangent_p] = _tangent_transpose
+batching.primitive_batchers[tangent_p] = _tangent_batch

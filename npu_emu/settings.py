@@ -1,0 +1,116 @@
+"""The one store of settings.
+
+It holds what users have overridden, process-wide and per thread. Both are JAX user contexts, so
+they are part of `jit`'s cache key, and a changed setting recompiles a caller's function.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from precision.options import ENVIRONMENT_VARIABLES, Settings, parse_changes, resolve
+
+Overrides = frozenset[tuple[str, Any]]
+
+_NONE: Overrides = frozenset()
+_process = jax.make_user_context((0, _NONE))
+_scope = jax.make_user_context(_NONE)
+_lock = threading.Lock()
+_threads_since_configure: set[int] = set()
+
+
+def current_settings() -> Settings:
+    """Return the settings in force, with the chip's defaults filled in.
+
+    >>> with ne.settings(chip="310P"):
+    ...     ne.current_settings().overflow
+    'saturation'
+    """
+    _threads_since_configure.add(threading.get_ident())
+    return _resolved(_process.value[1], _scope.value)
+
+
+@contextlib.contextmanager
+def settings(**changes: Any) -> Iterator[Settings]:
+    """Change settings within a `with` block, for this thread alone.
+
+    Whatever is not set, or is set to None, follows the chip. A change that fails changes nothing.
+
+    Args:
+        chip: `"910B"`, `"910A"`, `"310P"`, `"A3"`, `"950"`, a SoC name, or the reference profiles
+            `"cpu"` and `"gpu"`.
+        overflow: `"inf_nan"` or `"saturation"`.
+        precision_mode: Any of the vendor's names, such as `"allow_fp32_to_fp16"`.
+        execution: `"eager"` for aclnn's rules, `"graph"` for the compiler's.
+        matmul_allow_hf32: Off by default.
+        conv_allow_hf32: On by default.
+        cube_math_type: 0 to 4, or its name. It overrides the switches for eager matmul.
+        impl_mode: `"high_precision"`, `"high_performance"` and the vendor's others.
+        optypelist_for_implmode: The operator types that `impl_mode` is limited to.
+        op_precision_mode: The vendor's file, or a mapping.
+        modify_mixlist: The vendor's file, or a mapping.
+        keep_dtype: The vendor's file, or a list.
+        customize_dtypes: The vendor's file, a list of its lines, or a mapping.
+        accumulate: `"cube"` for the modelled order, `"host"` for speed.
+
+    >>> with ne.settings(chip="910A"):
+    ...     ne.exp(np.float16(12)).item()
+    65504.0
+    """
+    with scoped(parse_changes(changes)) as resolved:
+        yield resolved
+
+
+@contextlib.contextmanager
+def scoped(overrides: Mapping[str, object]) -> Iterator[Settings]:
+    """Enter a scope of values that are already checked."""
+    merged = _merge(_scope.value, overrides)
+    resolved = _resolved(_process.value[1], merged)
+    with _scope(merged):
+        yield resolved
+
+
+def configure(**changes: Any) -> None:
+    """Change settings for the whole process. It takes the arguments of `settings`.
+
+    >>> ne.configure(chip="950")
+    >>> ne.current_settings().chip
+    '950'
+    >>> ne.configure(chip=None)
+    """
+    parsed = parse_changes(changes)
+    with _lock:
+        generation, overrides = _process.value
+        merged = frozenset(item for item in _merge(overrides, parsed) if item[1] is not None)
+        _resolved(merged, _NONE)
+        _resolved(merged, _scope.value)
+        # Another thread may have read new settings while tracing under an old cache key. A fresh
+        # generation keeps that key from coming back.
+        shared = bool(_threads_since_configure - {threading.get_ident()})
+        _threads_since_configure.clear()
+        _process.set_global((generation + shared, merged))
+
+
+def _merge(overrides: Overrides, changes: Mapping[str, object]) -> Overrides:
+    return frozenset({**dict(overrides), **changes}.items())
+
+
+@functools.lru_cache(maxsize=1024)
+def _resolved(process: Overrides, scope: Overrides) -> Settings:
+    try:
+        return resolve(dict(process) | dict(scope), _environment())
+    except ValueError:
+        if not _resolved.cache_info().currsize:
+            _environment.cache_clear()  # Nothing has used the variables yet, so let them be mended.
+        raise
+
+
+@functools.cache
+def _environment() -> dict[str, str]:
+    """The variables, read once when settings are first needed, as torch_npu does."""
+    return {name: os.environ[name] for name in ENVIRONMENT_VARIABLES if name in os.environ}

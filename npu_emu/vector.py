@@ -1,0 +1,392 @@
+"""Single vector instructions, with no precision policy and every quirk.
+
+Operands are float16 or float32, of one dtype, and broadcast. The 950 also has bfloat16 for `add`,
+`sub`, `mul`, `mul_add`, `max`, `min` and the comparisons. Instructions work under `jit` and `vmap`,
+but have no derivatives.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from npu_emu.core import casts, instructions, reductions
+from npu_emu.core.machine import Machine
+from npu_emu.ops.arguments import ArrayLike, axes_of, integer, rounding_or
+from npu_emu.ops.call import Context, is_float, type_of
+from npu_emu.ops.conversions import check_cast
+from npu_emu.ops.dispatch import dispatch, dispatch_exactly
+from npu_emu.ops.kernel_operator import KernelOperator
+from npu_emu.ops.vector_operator import check_broadcast
+from precision import codes
+from precision.errors import UnsupportedOnChip
+from precision.formats import BFLOAT16, FLOAT16, FLOAT32, DataType, Format, data_type
+from precision.modes import Rounding
+from precision.rounding import round_to_integral as _to_whole
+
+__all__ = [
+    "abs", "add", "cast", "div", "eq", "exp", "ge", "gt", "le", "log", "log2", "log10", "lt", "max",
+    "min", "mul", "mul_add", "ne", "neg", "reciprocal", "reduce_max", "reduce_min", "reduce_sum",
+    "relu", "round_to_integral", "rsqrt", "sqrt", "sub",
+]  # fmt: skip
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def _arithmetic(
+    machine: Machine, format: Format, name: str, *operands: Array, **options: Any
+) -> Array:
+    saturate = False if format == BFLOAT16 else None  # Only casts to bfloat16 saturate.
+    match name:
+        case "reciprocal" | "rsqrt":
+            return getattr(instructions, name)(machine, format, *operands)
+        case "mul_add":
+            return instructions.multiply_add(machine, format, *operands, saturate=saturate)  # type: ignore[misc]
+        case "round_to_integral":
+            whole = _to_whole(operands[0], options["rounding"])
+            unsigned = machine.chip.integral_rounding_drops_zero_sign
+            return jnp.where(whole == 0, 0.0, whole) if unsigned else whole
+        case "reduce_sum" if options["counted"]:
+            return machine.convert(reductions.counted_sum(machine, format, operands[0]), format)
+        case "reduce_sum":
+            return machine.convert(
+                reductions.tree(machine, "add", format, operands[0], [-1]), format
+            )
+        case "reduce_max" | "reduce_min":
+            return machine.convert(reductions.extreme(name[-3:], operands[0], [-1]), format)
+    return instructions.execute(machine, name, format, *operands, saturate=saturate)
+
+
+@functools.cache
+def _operator(name: str) -> KernelOperator:
+    def kernel(machine: Machine, *operands: Array, **options: Any) -> Array:
+        format, values = codes.format_of(operands[0]), map(casts.wide, operands)
+        if name in _COMPARISONS:
+            return instructions.compare(machine, name, *values)
+        return codes.store(_arithmetic(machine, format, name, *values, **options), format)
+
+    return KernelOperator(f"vector.{name}", kernel, "vector.arithmetic")
+
+
+def _instruction(context: Context, *operands: Array, name: str, **options: Any) -> Any:
+    chip, label = context.settings.hardware, f"vector.{name}"
+    if len({x.dtype for x in operands}) > 1 or not is_float(operands[0]):
+        dtypes = " and ".join(str(x.dtype) for x in operands)
+        raise TypeError(f"{label} takes operands of one floating-point dtype, not {dtypes}.")
+    check_broadcast(label, *(x.shape for x in operands))
+
+    format = type_of(operands[0])
+    if name.startswith("reduce_"):
+        formats = chip.reduction_types
+    elif name == "round_to_integral":
+        formats = (FLOAT32,)
+        _check_cast_mode(context, FLOAT32, FLOAT32, options["rounding"], label)
+    else:
+        has_bfloat16 = chip.is_reference or name in chip.bfloat16_instructions
+        formats = (FLOAT16, FLOAT32, *[BFLOAT16] * has_bfloat16)
+    if format not in formats:
+        raise UnsupportedOnChip(
+            f"{label} cannot take {format} on {chip.name}, only {' and '.join(map(str, formats))}. "
+            "Cast the operands, or use the framework operator, which widens them."
+        )
+    return _operator(name)(context, format, *operands, **options)
+
+
+def _reduction(context: Context, x: Array, *, name: str, axis: int, **options: Any) -> Any:
+    x = jnp.moveaxis(x, axes_of(x, axis, f"vector.{name}")[0], -1)
+    if x.shape[-1] == 0:
+        raise ValueError(f"vector.{name} needs at least one element along axis {axis}.")
+    return _instruction(context, x, name=name, **options)
+
+
+def _run(
+    name: str, *operands: ArrayLike, body: Callable[..., Any] = _instruction, **options: Any
+) -> Array:
+    return dispatch(body, *operands, name=name, **options)
+
+
+def _check_cast_mode(
+    context: Context, source: DataType, target: DataType, rounding: Rounding, label: str
+) -> None:
+    chip = context.settings.hardware
+    modes = chip.casts.get((source, target))
+    if modes is not None and rounding not in modes:
+        offer = f"only {', '.join(sorted(modes))}" if modes else "nor any other mode"
+        raise UnsupportedOnChip(
+            f"{label} cannot take {source} to {target} on {chip.name} with {rounding}, {offer}. "
+            "ne.cast and ne.round_to take every mode."
+        )
+
+
+_CAST = KernelOperator("vector.cast", casts.cast, "vector.cast")
+
+
+def _cast(context: Context, x: Array, *, target: DataType, rounding: Rounding, wrap: bool) -> Any:
+    check_cast(context, x, target, rounding)
+    if x.dtype == target.dtype:
+        return x
+    _check_cast_mode(context, type_of(x), target, rounding, "vector.cast")
+    return _CAST(context, target, x, target=target, rounding=rounding, wrap=wrap)
+
+
+def cast(x: ArrayLike, dtype: Any, *, rounding: str | None = None, wrap: bool = False) -> Array:
+    """Convert, to nearest even by default. The chip's table of pairs and modes applies.
+
+    Integer results clamp, or with `wrap` keep their low bits. NaN gives 0 and Inf the limit.
+
+    >>> x = np.float16([2.5, 257])
+    >>> ne.vector.cast(x, "uint8").tolist(), ne.vector.cast(x, "uint8", wrap=True).tolist()
+    ([2, 255], [2, 1])
+    """
+    target = data_type(dtype)
+    options = {"target": target, "rounding": rounding_or(rounding), "wrap": bool(wrap)}
+    return dispatch_exactly(_cast, x, wide_result=target.bits == 64, **options)
+
+
+def round_to_integral(x: ArrayLike, *, rounding: str | None = None) -> Array:
+    """Round float32 to a whole number. On 910B and A3, a zero result loses its sign.
+
+    >>> ne.vector.round_to_integral([2.5, -0.25], rounding="RINT").tolist()
+    [2.0, 0.0]
+    """
+    return _run("round_to_integral", x, rounding=rounding_or(rounding))
+
+
+def reduce_sum(x: ArrayLike, axis: int = -1, *, counted: bool = False) -> Array:
+    """Sum as a tree over adjacent pairs. Each node is rounded to the dtype, and saturates.
+
+    With `counted`, 256-byte repeats combine as in the count form of ReduceSum: one after another on
+    910B and A3, and on 950, up to four of them element by element first.
+
+    >>> with ne.settings(overflow="saturation"):
+    ...     ne.vector.reduce_sum(np.float16([60000, 60000, -30000, 100])).item()
+    35584.0
+    """
+    return _run("reduce_sum", x, body=_reduction, axis=integer(axis, "axis"), counted=bool(counted))
+
+
+def mul_add(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
+    """`a * b + c`, as Axpy and MulAddDst compute it: fused on 950 alone.
+
+    >>> ne.vector.mul_add(np.float16(300), 300, -65504).item()
+    inf
+    """
+    return _run("mul_add", a, b, c)
+
+
+def reduce_max(x: ArrayLike, axis: int = -1) -> Array:
+    """The greatest element. It saturates only at the end, so one NaN then gives 0.
+
+    >>> ne.vector.reduce_max([1.0, 3.0, 2.0]).item()
+    3.0
+    """
+    return _run("reduce_max", x, body=_reduction, axis=integer(axis, "axis"))
+
+
+def reduce_min(x: ArrayLike, axis: int = -1) -> Array:
+    """The least element. It saturates only at the end, so one NaN then gives 0.
+
+    >>> ne.vector.reduce_min([1.0, 3.0, 2.0]).item()
+    1.0
+    """
+    return _run("reduce_min", x, body=_reduction, axis=integer(axis, "axis"))
+
+
+def add(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a + b`, correctly rounded.
+
+    >>> ne.vector.add(np.float16([2048, 65504]), np.float16([1, 16])).tolist()
+    [2048.0, inf]
+    """
+    return _run("add", a, b)
+
+
+def sub(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a - b`, correctly rounded.
+
+    >>> ne.vector.sub(np.float16([1]), 2**-12).tolist()
+    [1.0]
+    """
+    return _run("sub", a, b)
+
+
+def mul(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a * b`, correctly rounded.
+
+    >>> ne.vector.mul(np.float16([3, 300]), 300).tolist()
+    [900.0, inf]
+    """
+    return _run("mul", a, b)
+
+
+def div(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a / b`, correctly rounded. The 950 flushes subnormals.
+
+    >>> ne.vector.div(np.float16([1]), 3).tolist()
+    [0.333251953125]
+    """
+    return _run("div", a, b)
+
+
+def max(a: ArrayLike, b: ArrayLike) -> Array:
+    """The greater operand. +0 beats -0, and NaN beats everything.
+
+    >>> ne.vector.max([-0.0, 1.0], [0.0, np.nan]).tolist()
+    [0.0, nan]
+    """
+    return _run("max", a, b)
+
+
+def min(a: ArrayLike, b: ArrayLike) -> Array:
+    """The lesser operand. -0 beats +0, and NaN beats everything.
+
+    >>> ne.vector.min([-0.0, 1.0], [0.0, np.nan]).tolist()
+    [-0.0, nan]
+    """
+    return _run("min", a, b)
+
+
+def abs(x: ArrayLike) -> Array:
+    """The magnitude. Like all arithmetic, it saturates an infinite operand.
+
+    >>> ne.vector.abs([-2.0]).tolist()
+    [2.0]
+    """
+    return _run("abs", x)
+
+
+def neg(x: ArrayLike) -> Array:
+    """`-x`.
+
+    >>> ne.vector.neg([0.0, 2.0]).tolist()
+    [-0.0, -2.0]
+    """
+    return _run("neg", x)
+
+
+def relu(x: ArrayLike) -> Array:
+    """`max(x, +0)`.
+
+    >>> ne.vector.relu([-0.0, -1.0, 2.0]).tolist()
+    [0.0, 0.0, 2.0]
+    """
+    return _run("relu", x)
+
+
+def exp(x: ArrayLike) -> Array:
+    """`e ** x`, correctly rounded. The 950 flushes subnormals.
+
+    >>> ne.vector.exp(np.float16([1, 12])).tolist()
+    [2.71875, inf]
+    """
+    return _run("exp", x)
+
+
+def log(x: ArrayLike) -> Array:
+    """The natural logarithm, correctly rounded. The 950 flushes subnormals.
+
+    >>> ne.vector.log([1.0, 0.0]).tolist()
+    [0.0, -inf]
+    """
+    return _run("log", x)
+
+
+def log2(x: ArrayLike) -> Array:
+    """The base-2 logarithm, correctly rounded. The 950 flushes subnormals.
+
+    >>> ne.vector.log2([8.0]).tolist()
+    [3.0]
+    """
+    return _run("log2", x)
+
+
+def log10(x: ArrayLike) -> Array:
+    """The base-10 logarithm, correctly rounded. The 950 flushes subnormals.
+
+    >>> ne.vector.log10([1000.0]).tolist()
+    [3.0]
+    """
+    return _run("log10", x)
+
+
+def sqrt(x: ArrayLike) -> Array:
+    """The square root, correctly rounded. The 950 flushes subnormals.
+
+    >>> ne.vector.sqrt([9.0, -1.0]).tolist()
+    [3.0, nan]
+    """
+    return _run("sqrt", x)
+
+
+def reciprocal(x: ArrayLike) -> Array:
+    """`1 / x`: an 8-bit estimate before the 950, and a division there.
+
+    >>> ne.vector.reciprocal([1.0]).tolist()
+    [0.998046875]
+    """
+    return _run("reciprocal", x)
+
+
+def rsqrt(x: ArrayLike) -> Array:
+    """`1 / sqrt(x)`: an 8-bit estimate before the 950, and correctly rounded there.
+
+    >>> ne.vector.rsqrt([4.0]).tolist()
+    [0.4990234375]
+    """
+    return _run("rsqrt", x)
+
+
+def eq(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a == b`, as IEEE 754 defines it.
+
+    >>> ne.vector.eq([1.0, 2.0], 2.0).tolist()
+    [False, True]
+    """
+    return _run("eq", a, b)
+
+
+def lt(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a < b`, as IEEE 754 defines it.
+
+    >>> ne.vector.lt([1.0, 2.0], 2.0).tolist()
+    [True, False]
+    """
+    return _run("lt", a, b)
+
+
+def le(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a <= b`, as IEEE 754 defines it.
+
+    >>> ne.vector.le([1.0, 2.0], 2.0).tolist()
+    [True, True]
+    """
+    return _run("le", a, b)
+
+
+def gt(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a > b`, as IEEE 754 defines it.
+
+    >>> ne.vector.gt([1.0, 2.0], 2.0).tolist()
+    [False, False]
+    """
+    return _run("gt", a, b)
+
+
+def ge(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a >= b`, as IEEE 754 defines it.
+
+    >>> ne.vector.ge([1.0, 2.0], 2.0).tolist()
+    [False, True]
+    """
+    return _run("ge", a, b)
+
+
+def ne(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a != b`. On 910B and A3 it is false when either operand is NaN.
+
+    >>> ne.vector.ne([1.0, np.nan], 2.0).tolist()
+    [True, False]
+    """
+    return _run("ne", a, b)
