@@ -58,6 +58,7 @@ def filter_gradient(
     taps, positions = x.shape[1] // groups * math.prod(window.size), math.prod(y.shape[2:])
     outputs = y.shape[1] // groups
     group = min(lowering.group or 1, positions)
+    normal = cube.products_are_normal(lowering, x, y)
 
     def add_images(
         machine: Machine, sums: Array, images: tuple[Array, Array]
@@ -67,7 +68,7 @@ def filter_gradient(
         y = pad_axis(y.reshape(len(y), groups, outputs, positions), 3, group, -0.0)
         left = y.transpose(1, 2, 0, 3).reshape(groups, outputs, -1)
         right = windows.transpose(1, 0, 3, 2).reshape(groups, -1, taps)
-        return cube.matmul(machine, _grouped(lowering, group), left, right, sums), None
+        return cube.matmul(machine, _grouped(lowering, group), left, right, sums, normal), None
 
     size = groups * taps * positions
     sums, _ = machine.scan(
@@ -89,6 +90,7 @@ def _correlate(
     spacing: tuple[int, ...] | None,
 ) -> Array:
     outputs, channels = w.shape[0] // groups, w.shape[1]
+    normal = cube.products_are_normal(lowering, x, w)
     depth = window.size[0] if len(window.size) == 3 else 1
     plane = math.prod(window.size) // depth
     # A short block's padding adds nothing, so it is kept only as far as it ends a group.
@@ -116,7 +118,7 @@ def _correlate(
         windows = windows.transpose(1, 4, 2, 5, 3, 0, 6).reshape(
             groups, w.shape[2], count * math.prod(positions)
         )
-        sums = cube.matmul(machine, _grouped(lowering, group), w, windows, initial)
+        sums = cube.matmul(machine, _grouped(lowering, group), w, windows, initial, normal)
         return sums.reshape(groups * outputs, count, *positions).swapaxes(0, 1)
 
     size = groups * w.shape[2] * math.prod(x.shape[2:]) * math.prod(spacing or ())

@@ -12,6 +12,7 @@ from precision import codes
 from precision.formats import FLOAT32, FLOAT64, BlockFormat, DataType, Format, Integer
 from precision.lowering import Lowering, Variant
 from precision.policy import SPLIT_K_LENGTH
+from precision.rounding import round_float
 
 
 def take_operand(machine: Machine, lowering: Lowering, x: Array, k_axis: int) -> Array:
@@ -58,30 +59,43 @@ def with_bias(
 
 
 def matmul(
-    machine: Machine, lowering: Lowering, a: Array, b: Array, initial: Array | None = None
+    machine: Machine,
+    lowering: Lowering,
+    a: Array,
+    b: Array,
+    initial: Array | None = None,
+    normal: Array | bool | None = None,
 ) -> Array:
-    """The accumulator of `initial + a @ b`, for carriers whose leading axes broadcast."""
-    (m, k), n = a.shape[-2:], b.shape[-1]
-    shape = jnp.broadcast_shapes(
-        (*a.shape[:-1], 1), (*b.shape[:-2], 1, n), jnp.shape(initial) if initial is not None else ()
-    )
-    batch = math.prod(shape[:-2])
-    a = jnp.broadcast_to(a, (*shape[:-2], m, k))
-    if math.prod(b.shape[:-2]) == 1:  # Each row is computed by itself, so rows may join up.
-        batch, m, b = 1, batch * m, b.reshape(k, n)
-    else:
-        b = jnp.broadcast_to(b, (*shape[:-2], k, n))
-    if initial is not None:
-        initial = jnp.broadcast_to(initial, shape).reshape(batch, m, n)
+    """The accumulator of `initial + a @ b`, for carriers whose leading axes broadcast.
 
+    `normal` is `products_are_normal(lowering, a, b)`, where the caller has a cheaper way to it.
+    """
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    initial = None if initial is None else jnp.atleast_2d(initial)
+    leading = jnp.broadcast_shapes(*(x.shape[:-2] for x in (a, b, initial) if x is not None))
+    shape, batch = (*leading, m, n), math.prod(leading)
+    if math.prod(shape) * k == 0:
+        return jnp.broadcast_to(jnp.float32(0) if initial is None else initial, shape)
+
+    normal = products_are_normal(lowering, a, b) if normal is None else normal
+    a = jnp.broadcast_to(a, (*leading, m, k))
+    if math.prod(b.shape[:-2]) == 1:  # Each row is computed by itself, so batches may join up.
+        batch, m = 1, batch * m
+    else:
+        b = jnp.broadcast_to(b, (*leading, k, n))
     a, b = a.reshape(batch, m, k), b.reshape(batch, k, n)
-    if a.size == 0 or b.size == 0:
-        return jnp.zeros(shape, jnp.float32) if initial is None else initial.reshape(shape)
+    if initial is not None:
+        one_row = math.prod(initial.shape[:-1]) == 1
+        initial = (
+            initial if one_row else jnp.broadcast_to(initial, (*shape[:-1], initial.shape[-1]))
+        )
+        initial = initial.reshape(*((1, 1) if one_row else (batch, m)), -1)
+
     if lowering.variant is Variant.SPLIT_K:
-        return _split_k(machine, lowering, a, b).reshape(shape)
+        return _split_k(machine, lowering, a, b, normal).reshape(shape)
     if lowering.variant is Variant.VECTOR_PRODUCTS:
         return _vector_products(machine, a, b).reshape(shape)
-    return _multiply(machine, lowering, a, b, initial).reshape(shape)
+    return _multiply(machine, lowering, a, b, initial, normal).reshape(shape)
 
 
 def dot_general(
@@ -102,22 +116,44 @@ def dot_general(
     return matmul(machine, lowering, a, b).reshape(shape)
 
 
+def products_are_normal(lowering: Lowering, a: Array, b: Array) -> Array | bool:
+    """Whether the host's float32 arithmetic, which flushes subnormals, is safe for these operands.
+
+    It is if every product is a multiple of 2**-126, for then every partial sum is too.
+    """
+    format, least = lowering.input, FLOAT32.min_exponent
+    if isinstance(format, BlockFormat):  # Scaled elements can also exceed float32's range.
+        return False
+    if (
+        isinstance(format, Integer)
+        or format.smallest >= 2.0 ** (least / 2)
+        or 0 in (a.size, b.size)
+    ):
+        return True
+    exponents = jnp.stack([accumulation.least_exponent(x) for x in (a, b)])
+    return (exponents > least).all() & (exponents.sum() - 2 * format.fraction_bits >= least)
+
+
 def _multiply(
-    machine: Machine, lowering: Lowering, a: Array, b: Array, initial: Array | None
+    machine: Machine,
+    lowering: Lowering,
+    a: Array,
+    b: Array,
+    initial: Array | None,
+    normal: Array | bool,
 ) -> Array:
     group = lowering.group
-    # The barrier hides the zeros, or XLA would drop their addition and leave a -0.
-    zeros = lax.optimization_barrier(jnp.float32(0))
-    start = jnp.broadcast_to(zeros, (*a.shape[:2], b.shape[2])) if initial is None else initial
+    # The barrier hides the zero, or XLA would drop its addition and leave a -0.
+    start = (
+        lax.optimization_barrier(jnp.zeros((1, 1, 1), jnp.float32)) if initial is None else initial
+    )
 
     if isinstance(lowering.compute, Integer):
         assert group is not None
-        start = start.astype(jnp.float64)
-        sums = accumulation.in_order(
-            a, b, start, group, accumulation.settle_integer(lowering.compute)
-        )
+        settle = accumulation.settle_integer(lowering.compute)
+        sums = accumulation.in_order(a, b, start.astype(jnp.float64), group, settle)
         if machine.counting:
-            machine.note(overflow=sums != _in_float64(a, b, start))
+            machine.note(overflow=sums != accumulation.by_host_in_float64(a, b, start, lambda x: x))
         return sums
 
     def native() -> Array:
@@ -125,44 +161,27 @@ def _multiply(
             return accumulation.by_host(a.astype(jnp.float32), b.astype(jnp.float32), initial)
         return accumulation.in_order(a, b, start, group, accumulation.settle_normal)
 
+    def narrow(x: Array) -> Array:
+        return codes.store(round_float(x, FLOAT32).value, FLOAT32)
+
     def with_subnormals() -> Array:
         if group is None:
-            sums = accumulation.settle_any(jnp.float64(0), _in_float64(a, b, start))
-        else:
-            sums = accumulation.in_order(
-                a, b, codes.load(start, FLOAT64), group, accumulation.settle_any
-            )
-        return codes.store(sums, FLOAT32)
+            return accumulation.by_host_in_float64(a, b, start, narrow)
+        return accumulation.in_order(
+            a, b, casts.wide(start), group, accumulation.settle_any, narrow
+        )
 
-    normal = _stays_normal(lowering, a, b, initial)
-    sums: Array = native() if normal is True else lax.cond(normal, native, with_subnormals)
+    if initial is not None:
+        normal &= (
+            accumulation.least_exponent(initial) - FLOAT32.fraction_bits >= FLOAT32.min_exponent
+        )
+    if isinstance(normal, bool):
+        sums = native() if normal else with_subnormals()
+    else:
+        sums = lax.cond(normal, native, with_subnormals)
     if machine.counting:
         _note_events(machine, a, b, start, sums, normal)
     return sums
-
-
-def _in_float64(a: Array, b: Array, start: Array) -> Array:
-    return accumulation.by_host(*(codes.load(x, FLOAT64) for x in (a, b, start)))
-
-
-def _stays_normal(lowering: Lowering, a: Array, b: Array, initial: Array | None) -> Array | bool:
-    """Whether the host's float32 arithmetic, which flushes subnormals, is safe here.
-
-    It is if every term is a multiple of 2**-126, for then every partial sum is too.
-    """
-    format = lowering.input
-    element = format.element if isinstance(format, BlockFormat) else format
-    assert isinstance(element, Format)
-    least = FLOAT32.min_exponent
-    normal: Array | bool = True
-    if isinstance(format, BlockFormat) or element.smallest < 2.0 ** (least / 2):
-        exponents = jnp.stack([accumulation.least_exponent(x).astype(jnp.int32) for x in (a, b)])
-        normal = (exponents > least).all() & (exponents.sum() - 2 * element.fraction_bits >= least)
-        if isinstance(format, BlockFormat):  # Scaled elements can exceed float32's range.
-            normal &= ~((jnp.abs(a) > FLOAT32.max).any() | (jnp.abs(b) > FLOAT32.max).any())
-    if initial is not None:
-        normal &= accumulation.least_exponent(initial) - FLOAT32.fraction_bits >= least
-    return normal
 
 
 def _note_events(
@@ -171,9 +190,12 @@ def _note_events(
     def any_operand(test: Callable[[Array], Array]) -> Array:
         return test(a).any(axis=2)[:, :, None] | test(b).any(axis=1)[:, None, :] | test(start)
 
+    def is_tiny(exact: Array) -> Array:
+        return (exact != 0) & (jnp.abs(exact) < 2.0**FLOAT32.min_exponent)
+
     def lost_to_zero() -> Array:
-        exact = jnp.abs(_in_float64(a, b, start))
-        return (codes.split_sign(sums)[1] == 0) & (exact > 0) & (exact < 2.0**FLOAT32.min_exponent)
+        tiny = accumulation.by_host_in_float64(a, b, start, is_tiny)
+        return tiny & (codes.split_sign(sums)[1] == 0)
 
     machine.note(
         overflow=~jnp.isfinite(sums) & ~any_operand(lambda x: ~jnp.isfinite(x)),
@@ -182,11 +204,15 @@ def _note_events(
     )
 
 
-def _split_k(machine: Machine, lowering: Lowering, a: Array, b: Array) -> Array:
+def _split_k(
+    machine: Machine, lowering: Lowering, a: Array, b: Array, normal: Array | bool
+) -> Array:
     (batch, m, _), n = a.shape, b.shape[2]
     a = reductions.pad_axis(a, 2, SPLIT_K_LENGTH, -0.0).reshape(batch, m, -1, SPLIT_K_LENGTH)
     b = reductions.pad_axis(b, 1, SPLIT_K_LENGTH).reshape(-1, SPLIT_K_LENGTH, n)
-    parts = _multiply(machine, lowering, a.swapaxes(1, 2).reshape(-1, m, SPLIT_K_LENGTH), b, None)
+    parts = _multiply(
+        machine, lowering, a.swapaxes(1, 2).reshape(-1, m, SPLIT_K_LENGTH), b, None, normal
+    )
     return reductions.tree(
         machine, "add", FLOAT32, codes.load(parts, FLOAT64).reshape(batch, -1, m, n), [1]
     )

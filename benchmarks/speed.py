@@ -1,0 +1,146 @@
+"""Speed and scale, as ratios within one run: `python benchmarks/speed.py`.
+
+Each pair is timed in turns, so that both sides meet the same noise, and the best times are compared.
+Run it on an otherwise idle machine.
+"""
+
+import platform
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import gfloat
+import gfloat.formats
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+
+import npu_emu as ne
+
+Work = Callable[[], object]
+_random = np.random.default_rng(0)
+
+
+def normal(*shape: int, dtype: type = np.float32) -> jax.Array:
+    """Standard normal values on the device."""
+    return jnp.asarray(_random.standard_normal(shape, np.float32).astype(dtype))
+
+
+def seconds(work: Work, calls: int = 1) -> float:
+    """The time of one call, to its result being ready."""
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = work()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / calls
+
+
+def report(name: str, ours: Work, baseline: Work, bar: str = "", calls: int = 1) -> None:
+    """Print one row of the table."""
+    turns = [(seconds(ours, calls), seconds(baseline, calls)) for _ in range(16)]
+    mine, theirs = np.min(turns[1:], axis=0)
+    print(f"| {name} | {mine * 1e3:.3g} | {theirs * 1e3:.3g} | {mine / theirs:.2f}x | {bar} |")
+
+
+def rounding() -> None:
+    """2**24 values, against a negation and against other libraries."""
+    x, negate = normal(1 << 24), jax.jit(jnp.negative)
+    report(
+        "Round 2^24 values to HF32 / jitted negation",
+        lambda: ne.round_to(x, "hf32"),
+        lambda: negate(x),
+        "1.5x",
+    )
+    host, bfloat16 = np.asarray(x), gfloat.formats.format_info_bfloat16
+    peer = jax.jit(lambda x: gfloat.round_ndarray(bfloat16, x))
+    report(
+        "Round to bfloat16 / ml_dtypes",
+        lambda: ne.cast(x, "bfloat16"),
+        lambda: host.astype(ml_dtypes.bfloat16),
+    )
+    report(
+        "Round to E4M3 / ml_dtypes",
+        lambda: ne.encode(x, "e4m3"),
+        lambda: host.astype(ml_dtypes.float8_e4m3fn),
+    )
+    report(
+        "Round to bfloat16 / gfloat under jit", lambda: ne.round_to(x, "bfloat16"), lambda: peer(x)
+    )
+
+
+def matmul() -> None:
+    """1024-cubed products, against float32 `jnp.dot`."""
+    a, b, dot = normal(1024, 1024), normal(1024, 1024), jax.jit(jnp.dot)
+    half = normal(1024, 1024, dtype=np.float16)
+    cases = [
+        ("HF32, host order", {"accumulate": "host", "matmul_allow_hf32": True}, a, b, "1.4x"),
+        ("HF32, cube order", {"matmul_allow_hf32": True}, a, b, "8x"),
+        ("float32, cube order", {}, a, b, "12x"),
+        ("float16, cube order", {}, half, half, ""),
+        ("float32 on 950, cube order", {"chip": "950"}, a, b, ""),
+    ]
+    for name, settings, left, right, bar in cases:
+        with ne.settings(**settings):
+            report(
+                f"1024³ matmul, {name} / `jnp.dot`",
+                lambda: ne.matmul(left, right),
+                lambda: dot(a, b),
+                bar,
+            )  # noqa: B023
+
+
+def convolution() -> None:
+    """The 3x3 layers of ResNet's first and third stages."""
+    plain = jax.jit(lambda x, w: jax.lax.conv(x, w, (1, 1), "SAME"))
+    for channels, side in ((64, 56), (256, 14)):
+        x, w = normal(8, channels, side, side), normal(channels, channels, 3, 3)
+        for order, bar in (("cube", "12x"), ("host", "")):
+            with ne.settings(accumulate=order):
+                name = f"3x3 convolution of {x.shape}, {order} order / `lax.conv`"
+                report(name, lambda: ne.conv2d(x, w, padding=1), lambda: plain(x, w), bar)  # noqa: B023
+
+
+def overhead() -> None:
+    """The cost of a call, when the arithmetic is next to nothing."""
+    x = normal(64)
+    report(
+        "Warm `add` of 64 values / `jnp.add`",
+        lambda: ne.add(x, x),
+        lambda: jnp.add(x, x),
+        "5x",
+        calls=2000,
+    )
+
+
+def compile_time() -> None:
+    """Tracing and compiling a matmul as K grows."""
+    for k in (256, 4096, 65536):
+        shapes = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((128, k), (k, 128)))
+        start = time.perf_counter()
+        jax.jit(ne.matmul).lower(*shapes).compile()
+        print(f"Compiling a matmul with K = {k}: {time.perf_counter() - start:.2f} s")
+
+
+def memory() -> None:
+    """The peak memory of a whole process that does one large matmul."""
+    program = (
+        "import jax.numpy as jnp, npu_emu as ne;"
+        "ne.matmul(jnp.ones((4096, 4096)), jnp.ones((4096, 4096)), allow_hf32=True).block_until_ready()"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit
+    print(f"Peak memory of a 4096³ matmul in cube order: {peak / 2**30:.2f} GiB")
+
+
+if __name__ == "__main__":
+    memory()  # First, because a child starts out as large as its parent.
+    print(f"JAX {jax.__version__} on {jax.default_backend()}, {platform.machine()}\n")
+    print("| Work / baseline | ms | Baseline ms | Ratio | At most |\n|---|---|---|---|---|")
+    for benchmark in (rounding, matmul, convolution, overhead):
+        benchmark()
+    print()
+    compile_time()
