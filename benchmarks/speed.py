@@ -89,7 +89,7 @@ def matmul() -> None:
                 lambda: ne.matmul(left, right),
                 lambda: dot(a, b),
                 bar,
-            )  # noqa: B023
+            )
 
 
 def convolution() -> None:

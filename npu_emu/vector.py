@@ -43,7 +43,8 @@ def _arithmetic(
         case "reciprocal" | "rsqrt":
             return getattr(instructions, name)(machine, format, *operands)
         case "mul_add":
-            return instructions.multiply_add(machine, format, *operands, saturate=saturate)  # type: ignore[misc]
+            a, b, c = operands
+            return instructions.multiply_add(machine, format, a, b, c, saturate)
         case "round_to_integral":
             whole = _to_whole(operands[0], options["rounding"])
             unsigned = machine.chip.integral_rounding_drops_zero_sign

@@ -23,6 +23,7 @@ class Family(enum.Enum):
 
 
 Pair = tuple[DataType, DataType]
+Casts = Mapping[Pair, frozenset[Rounding]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -60,7 +61,7 @@ class Chip:
     reduction_types: tuple[Format, ...] = (f.FLOAT16, f.FLOAT32)
     counted_sum: Literal["tree", "sequence", "elementwise"] = "tree"
     # The modes of each cast instruction. A pair with none is absent; an unlisted one is unchecked.
-    casts: Mapping[Pair, frozenset[Rounding]] = dataclasses.field(default_factory=dict)
+    casts: Casts = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         return self.name
@@ -102,7 +103,7 @@ _ABSENT: frozenset[Rounding] = frozenset()
 _EVEN = frozenset({Rounding.NEAREST_EVEN})
 _FIVE = _EVEN | {Rounding.NEAREST_AWAY, Rounding.FLOOR, Rounding.CEIL, Rounding.TRUNC}
 
-_A2_CASTS: dict[Pair, frozenset[Rounding]] = {
+_A2_CASTS: Casts = {
     (f.FLOAT32, f.FLOAT16): _FIVE | {Rounding.ODD},
     (f.FLOAT32, f.BFLOAT16): _FIVE,
     (f.FLOAT16, f.BFLOAT16): _ABSENT,
@@ -114,7 +115,8 @@ _A2_CASTS: dict[Pair, frozenset[Rounding]] = {
     (f.INT32, f.FLOAT32): _FIVE,
     (f.INT64, f.FLOAT32): _FIVE,
 }
-_910A_CASTS = _A2_CASTS | {
+_910A_CASTS: Casts = {
+    **_A2_CASTS,
     (f.FLOAT32, f.FLOAT16): _EVEN | {Rounding.ODD},
     (f.FLOAT32, f.FLOAT32): _ABSENT,
     (f.FLOAT32, f.INT16): _ABSENT,
@@ -123,8 +125,9 @@ _910A_CASTS = _A2_CASTS | {
     (f.INT32, f.FLOAT32): _EVEN,
     (f.INT64, f.FLOAT32): _ABSENT,
 }
-_310P_CASTS = _910A_CASTS | {(f.FLOAT16, f.INT16): _EVEN, (f.FLOAT16, f.INT4): _EVEN}
-_950_CASTS = _A2_CASTS | {
+_310P_CASTS: Casts = {**_910A_CASTS, (f.FLOAT16, f.INT16): _EVEN, (f.FLOAT16, f.INT4): _EVEN}
+_950_CASTS: Casts = {
+    **_A2_CASTS,
     (f.FLOAT16, f.BFLOAT16): _FIVE,
     (f.BFLOAT16, f.FLOAT16): _FIVE,
     (f.BFLOAT16, f.E2M1): _FIVE,
@@ -132,8 +135,10 @@ _950_CASTS = _A2_CASTS | {
     (f.FLOAT32, f.E5M2): _EVEN,
 }
 
-_BASIC_TYPES = frozenset({f.FLOAT16, f.FLOAT32, *f.INTEGERS})
-_LOW_BIT_TYPES = frozenset({f.E4M3, f.E5M2, f.HIFLOAT8, f.E2M1, f.E1M2, f.E8M0})
+_BASIC_TYPES: frozenset[DataType] = frozenset({f.FLOAT16, f.FLOAT32, *f.INTEGERS})
+_LOW_BIT_TYPES: frozenset[DataType] = frozenset(
+    {f.E4M3, f.E5M2, f.HIFLOAT8, f.E2M1, f.E1M2, f.E8M0}
+)
 _ALL_TYPES = _BASIC_TYPES | _LOW_BIT_TYPES | {f.BFLOAT16, f.FLOAT64}
 _NARROW_GROUPS = {4: 64, 8: 32, 16: 16}
 _INT8_ONLY: dict[Pair, Integer] = {(f.INT8, f.INT8): f.INT32}

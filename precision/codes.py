@@ -75,7 +75,7 @@ def decode(codes: Array, format: Format, carrier: Format) -> Array:
     codes = codes.astype(code_dtype(carrier))
     added_bits = carrier.fraction_bits - format.fraction_bits
     if _is_prefix(format, carrier):
-        return lax.bitcast_convert_type(codes << added_bits, carrier.dtype)
+        return lax.bitcast_convert_type(codes << added_bits, carrier.name)
 
     word = codes.dtype.type
     code = codes & word((1 << (format.bits - 1)) - 1)
@@ -90,7 +90,7 @@ def decode(codes: Array, format: Format, carrier: Format) -> Array:
     if format.specials == "inf_nan":
         magnitude = jnp.where(code == format.max_code + 1, bits_of(np.inf, carrier), magnitude)
     sign = (codes ^ code) << (carrier.bits - format.bits)
-    return lax.bitcast_convert_type(sign | magnitude, carrier.dtype)
+    return lax.bitcast_convert_type(sign | magnitude, carrier.name)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -147,4 +147,6 @@ def store(x: Array, format: Format) -> Array:
     """Give values that `format` holds exactly its array dtype."""
     if format == FLOAT64 or format == format_of(x):
         return load(x, format)
-    return lax.bitcast_convert_type(encode(x, format).astype(_storage(format)), format.dtype)
+    return lax.bitcast_convert_type(
+        encode(x, format).astype(_storage(format)), np.dtype(format.dtype)
+    )

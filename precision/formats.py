@@ -134,7 +134,7 @@ class ListedFormat(Format):
         raise NotImplementedError
 
     @functools.cached_property
-    def max(self) -> float:  # type: ignore[override]
+    def max(self) -> float:
         values = self.listing()
         return float(values[np.isfinite(values)].max())
 

@@ -46,7 +46,7 @@ def from_float64(x: Array, target: Integer, rounding: Rounding, wrap: bool) -> t
 def resize(x: Array, target: Integer, wrap: bool) -> tuple[Array, Array]:
     """Change integer type, clamping or wrapping, and say where values did not fit."""
     wide = x.astype(jnp.uint64 if x.dtype == jnp.uint64 else jnp.int64)
-    limits = jnp.iinfo(wide.dtype)
+    limits = np.iinfo(wide.dtype)
     word = wide.dtype.type
     clamped = jnp.clip(wide, word(max(target.min, limits.min)), word(min(target.max, limits.max)))
     return (wide if wrap else clamped).astype(target.dtype), clamped != wide

@@ -81,7 +81,7 @@ def by_precision_mode(row: Row, origin: Format, settings: Settings, site: Site) 
                 kernel = Signature(HIFLOAT8, origin)
             if all(origin != offered.input for offered in kernels):
                 reason = f"it has no {origin} kernel, and {reason}"
-            return Chosen(kernel, reason, (key, settings.hardware.operator_table_fact))
+            return Chosen(kernel, reason, (key, row.table_fact(settings.hardware)))
     advice = "Cast the operands, or set precision_mode='allow_fp32_to_fp16'."
     _refuse(row, origin, settings, reason, advice)
 
@@ -144,7 +144,7 @@ def _customized(row: Row, origin: Format, settings: Settings, custom: CustomDtyp
     if not consistent or kernel not in row.kernels[settings.hardware.family]:
         asked = f"{', '.join(map(str, inputs or [origin]))} in and {kernel.output} out"
         _refuse(row, origin, settings, f"customize_dtypes asks for {asked}", "Change that rule.")
-    facts = ("modes.customize_dtypes", settings.hardware.operator_table_fact)
+    facts = ("modes.customize_dtypes", row.table_fact(settings.hardware))
     return Chosen(kernel, "customize_dtypes names it", facts)
 
 

@@ -8,6 +8,7 @@ from precision.lowering import Site, Variant
 from precision.modes import ImplMode, Rounding
 from precision.options import Settings
 
+_AWAY = Rounding.NEAREST_AWAY
 _OLD = (Family.FIRST_TRAINING, Family.FIRST_INFERENCE, Family.A2)
 _ASCEND = (*_OLD, Family.A5)
 _FAST = ImplMode.HIGH_PERFORMANCE
@@ -40,7 +41,7 @@ def _in_float16(
 
 
 def _ties_away(fact: str, operators: str, *inputs: Format) -> Detail:
-    return Detail(fact, operators, (Family.A2,), inputs=inputs, rounding=Rounding.NEAREST_AWAY)
+    return Detail(fact, operators, (Family.A2,), inputs=inputs, rounding=_AWAY)
 
 
 _INFERENCE_ATTENTION = "PromptFlashAttention IncreFlashAttention"
@@ -49,9 +50,9 @@ _INFERENCE_ATTENTION = "PromptFlashAttention IncreFlashAttention"
 DETAILS = (
     _ties_away("kernels.norm_ties", "LayerNorm BatchNormV3", BFLOAT16),
     _ties_away("kernels.adamw_ties", "ApplyAdamWV2", BFLOAT16),
-    Detail("kernels.attention", "FlashAttentionScore", (Family.A2,), rounding=Rounding.NEAREST_AWAY),
-    Detail("kernels.attention_kin", "FlashAttentionScore", (Family.A5,), rounding=Rounding.NEAREST_AWAY),
-    Detail("kernels.attention_kin", _INFERENCE_ATTENTION, _ASCEND, rounding=Rounding.NEAREST_AWAY),
+    Detail("kernels.attention", "FlashAttentionScore", (Family.A2,), rounding=_AWAY),
+    Detail("kernels.attention_kin", "FlashAttentionScore", (Family.A5,), rounding=_AWAY),
+    Detail("kernels.attention_kin", _INFERENCE_ATTENTION, _ASCEND, rounding=_AWAY),
     Detail("kernels.attention_fast", _INFERENCE_ATTENTION, _ASCEND, inputs=(FLOAT16,), mode=_FAST,
            variant=Variant.FLOAT16_SCORES),
 
@@ -70,7 +71,8 @@ DETAILS = (
     Detail("kernels.sigmoid_fast", "Sigmoid", (Family.FIRST_INFERENCE,), mode=_FAST,
            variant=Variant.POLYNOMIAL),
     _in_float16("kernels.sigmoid_fast", "Sigmoid", (Family.FIRST_INFERENCE,), _FAST),
-    Detail("kernels.tanh_fast", "Tanh", (Family.A2,), mode=_FAST, variant=Variant.EXPONENTIAL_RATIO),
+    Detail("kernels.tanh_fast", "Tanh", (Family.A2,), mode=_FAST,
+           variant=Variant.EXPONENTIAL_RATIO),
 
     _in_float16("kernels.native", "Log", _OLD),
     _in_float16("kernels.native", "Exp RealDiv", _OLD, _FAST),

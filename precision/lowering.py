@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import textwrap
+from typing import Any
 
 from precision.display import html_rows
 from precision.facts import Fact, Grade
@@ -91,7 +92,7 @@ class Lowering:
     def _rows(self) -> list[tuple[str, str]]:
         operands, compute, result = str(self.input), str(self.compute), str(self.output)
         if self.narrows_input:
-            element = getattr(self.input, "element", self.input)
+            element: Any = getattr(self.input, "element", self.input)
             operands += f" ({element.fraction_bits} fraction bits), rounded {self.input_rounding}"
         if self.group:
             compute += f", rounded after every {self.group} product{'s' * (self.group > 1)}"

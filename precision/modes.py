@@ -14,12 +14,14 @@ class Choice(enum.StrEnum):
         return repr(self.value)
 
     @classmethod
+    def spellings(cls) -> dict[str, str]:
+        """Every accepted name, and the member that it stands for."""
+        return {**{member.value: member.value for member in cls}, **_SPELLINGS[cls][1]}
+
+    @classmethod
     def parse(cls, name: object) -> Self:
         """Return the member for any of its spellings, in any case."""
-        kind, aliases = _SPELLINGS[cls]
-        return cls(
-            choose(kind, name, {**{member.value: member.value for member in cls}, **aliases})
-        )
+        return cls(choose(_SPELLINGS[cls][0], name, cls.spellings()))
 
 
 class Rounding(Choice):
@@ -61,14 +63,14 @@ class PrecisionMode(Choice):
     MUST_KEEP_ORIGIN_DTYPE = "must_keep_origin_dtype"
     ALLOW_FP32_TO_FP16 = "allow_fp32_to_fp16"
     ALLOW_FP32_TO_BF16 = "allow_fp32_to_bf16"
-    ALLOW_FP32_TO_LOWPRECISION = "allow_fp32_to_lowprecision"
     FORCE_FP16 = "force_fp16"
     FORCE_FP32 = "force_fp32"
-    FORCE_LOWERPRECISION = "force_lowerprecision"
     ALLOW_MIX_PRECISION = "allow_mix_precision"
     ALLOW_MIX_PRECISION_BF16 = "allow_mix_precision_bf16"
     CUBE_HIF8 = "cube_hif8"
     MIXED_HIF8 = "mixed_hif8"
+    FORCE_LOWERPRECISION = "force_lowerprecision"
+    ALLOW_FP32_TO_LOWPRECISION = "allow_fp32_to_lowprecision"
 
 
 EAGER_PRECISION_MODES = (PrecisionMode.MUST_KEEP_ORIGIN_DTYPE, PrecisionMode.ALLOW_FP32_TO_FP16)
@@ -90,7 +92,7 @@ class ImplMode(Choice):
 
 
 class MixList(Choice):
-    """Whether mixed precision lowers an operator (white), never does (black) or follows its input."""
+    """Mixed precision lowers white operators and keeps black ones. Grey ones follow their input."""
 
     WHITE = "white"
     BLACK = "black"

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from precision.chips import Family
+from precision.chips import Chip, Family
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, HIFLOAT8, Format
 from precision.modes import MixList, Unit
 
@@ -33,6 +33,10 @@ class Row:
     unit: Unit
     kernels: Mapping[Family, tuple[Signature, ...]]
     lists: Mapping[Family, MixList]
+
+    def table_fact(self, chip: Chip) -> str:
+        """The key of the fact that backs this row on a chip."""
+        return "table.inferred" if self.name in _INFERRED.split() else chip.operator_table_fact
 
     @property
     def is_matmul(self) -> bool:
@@ -82,6 +86,13 @@ FlashAttentionScore FlashAttentionScoreGrad         |         |         | h b f 
 PromptFlashAttention IncreFlashAttention            |         |         | h b       | GGW
 """
 
+# The vendor's table leaves these operators' dtypes to their kernels, so their cells are inferred.
+_INFERRED = """
+MatMul BatchMatMul Conv2D DepthwiseConv2D Add Mul BiasAdd RealDiv Reciprocal Cos SoftmaxV2
+SoftmaxGrad LayerNorm BNTrainingReduce BNTrainingUpdate GroupNorm Pooling Sort BinaryCrossEntropy
+SigmoidCrossEntropyWithLogitsV2 L2Loss ApplyMomentumD Select ConcatD Conv3DTranspose
+"""
+
 # Other versions of an operator, which share its row.
 _VERSIONS = {
     "MatMulV2": "MatMul",
@@ -104,7 +115,7 @@ def _signatures(cell: str) -> tuple[Signature, ...]:
 
 
 def _rows(table: str, unit: Unit) -> dict[str, Row]:
-    rows = {}
+    rows: dict[str, Row] = {}
     for line in table.strip().splitlines():
         names, training, inference, a2, letters = line.split("|")
         # The 950 takes all three types everywhere. An operator that always widens still does.

@@ -70,7 +70,8 @@ class Comparison:
             ("effective bits", bits),
             (
                 "range events",
-                f"{self.overflow:,} overflow, {self.invalid:,} invalid, {self.underflow:,} underflow",
+                f"{self.overflow:,} overflow, {self.invalid:,} invalid, "
+                f"{self.underflow:,} underflow",
             ),
         ]
 
@@ -98,7 +99,7 @@ def compare(actual: ArrayLike, reference: ArrayLike, *, format: Any = None) -> C
     given, expected = as_host_array(actual), as_host_array(reference)
     if given.shape != expected.shape or given.size == 0:
         raise ValueError(
-            f"compare needs two non-empty arrays of one shape, not {given.shape} and {expected.shape}."
+            f"compare needs non-empty arrays of one shape, not {given.shape} and {expected.shape}."
         )
     unit = _unit(given, format)
     with np.errstate(all="ignore"):

@@ -1,7 +1,7 @@
 """Matrix products in the modelled order, and in the host's.
 
-Arrays here are `[batch, rows, columns]` carriers; `initial` broadcasts. A product of two float32 values is exact in
-float64, so it does not matter whether the compiler fuses it with the addition that follows.
+Arrays here are `[batch, rows, columns]` carriers, and `initial` broadcasts. A product of two
+float32 values is exact in float64, so the compiler may fuse it with the next addition.
 """
 
 import functools

@@ -38,7 +38,7 @@ def forward(
 def transposed(
     machine: Machine, lowering: Lowering, geometry: Geometry, y: Array, w: Array, bias: Array | None
 ) -> Array:
-    """The gradient with respect to the image: a convolution of the spread-out `y` with mirrored `w`."""
+    """The image's gradient: a convolution of the spread-out `y` with the mirrored `w`."""
     window, groups = geometry.window, geometry.groups
     axes = zip(
         window.reach, window.padding, window.stride, geometry.image, y.shape[2:], strict=True

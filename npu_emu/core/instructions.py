@@ -35,7 +35,7 @@ def _never_zero(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def order_key(x: Array) -> Array:
-    """Integers that sort as float64 values do, with -0 below +0. Applied twice, it undoes itself."""
+    """Integers that sort as float64 values do, with -0 below +0. It is its own inverse."""
     bits = lax.bitcast_convert_type(x, jnp.int64)
     return bits ^ ((bits >> 63) & np.iinfo(np.int64).max)
 

@@ -42,7 +42,7 @@ def tree(machine: Machine, name: str, format: Format, x: Array, axes: Sequence[i
 
 
 def counted_sum(machine: Machine, format: Format, x: Array) -> Array:
-    """Sum the last axis as ReduceSum does when given a count, which some chips order differently."""
+    """Sum the last axis as the count form of ReduceSum does, in the chip's order."""
     repeat = REPEAT_BYTES * 8 // format.bits
     repeats = math.ceil(x.shape[-1] / repeat)
     order = machine.chip.counted_sum

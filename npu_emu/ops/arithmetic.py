@@ -60,7 +60,7 @@ ADD = elementwise("Add", jnp.add, backward=_add_backward, linear_in=_EITHER_OR_B
 SUB = elementwise("Sub", jnp.subtract, backward=_sub_backward, linear_in=_EITHER_OR_BOTH)
 MUL = elementwise("Mul", jnp.multiply, backward=_mul_backward, linear_in=({0}, {1}))
 DIV = elementwise("RealDiv", jnp.divide, backward=_div_backward, linear_in=({0},))
-NEG = elementwise(
+NEG: VectorOperator = elementwise(
     "Neg", jnp.negative, backward=lambda c, dy, y, x: [lambda: NEG(c, dy)], linear_in=({0},)
 )
 EXP = elementwise("Exp", jnp.exp, backward=lambda c, dy, y, x: [lambda: MUL(c, dy, y)])

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
@@ -107,7 +106,7 @@ class Call:
 
 def is_float(x: Any) -> bool:
     """Whether an array, or its abstract value, holds floating-point numbers."""
-    return bool(jax.dtypes.issubdtype(x.dtype, jnp.floating))
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
 def type_of(x: Any) -> DataType:

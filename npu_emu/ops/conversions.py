@@ -142,7 +142,7 @@ def _cast(context: Context, x: Array, *, target: DataType, rounding: Rounding) -
 
 
 def check_cast(context: Context, x: Array, target: DataType, rounding: Rounding) -> None:
-    """Refuse a cast between types that the chip lacks. float64 input is the host's, so it passes."""
+    """Refuse a cast between types that the chip lacks. float64 input is the host's, and passes."""
     chip = context.settings.hardware
     chip.require(target, "Cast")
     if x.dtype != bool and not (is_float(x) and type_of(x) == FLOAT64):

@@ -60,6 +60,7 @@ def _compiled(
     context = Context(settings, node)
 
     def run(*operands: Array | None) -> Any:
+        operands = jax.tree.map(jnp.asarray, operands)  # They are not yet, under `disable_jit`.
         return body(context, *(_settled(context, operands) if tensors else operands), **attributes)
 
     run.__name__ = getattr(body, "name", None) or body.__name__.strip("_")

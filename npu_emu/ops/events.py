@@ -40,12 +40,13 @@ class RangeEvents:
         self._counts: dict[str, Counts] = {}
 
     def __repr__(self) -> str:
-        return f"RangeEvents(overflow={self.overflow}, invalid={self.invalid}, underflow={self.underflow})"
+        counts = ", ".join(f"{kind}={getattr(self, kind)}" for kind in Counts._fields)
+        return f"RangeEvents({counts})"
 
     @property
     def by_operator(self) -> dict[str, Counts]:
         """The counts of each operator that had any."""
-        jax.effects_barrier()  # type: ignore[no-untyped-call]
+        jax.effects_barrier()
         with _lock:
             return dict(self._counts)
 
@@ -87,14 +88,14 @@ def range_events() -> Iterator[RangeEvents]:
     """
     # Compiled code names only the thread, so that a second block reuses it.
     channel, events = threading.get_ident(), RangeEvents()
-    jax.effects_barrier()  # type: ignore[no-untyped-call]
+    jax.effects_barrier()
     with _lock:
         _listeners[channel].append(events)
     try:
         with scoped({"event_channel": channel}):
             yield events
     finally:
-        jax.effects_barrier()  # type: ignore[no-untyped-call]
+        jax.effects_barrier()
         with _lock:
             _listeners[channel].remove(events)
 

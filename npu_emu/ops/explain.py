@@ -63,10 +63,10 @@ def explain(
     """Say what runs in which format, why, and how well that is known. The result prints.
 
     Args:
-        operator: An operator type such as `"MatMul"`, or the name of a function such as `"softmax"`.
+        operator: An operator type such as `"MatMul"`, or a function's name such as `"softmax"`.
         dtype: The operands' dtype.
         name: The node's name, for rules that choose by name.
-        sizes: Where the kernel depends on them: `(M, K, N)` of a matmul, `(rows, length)` of a cumsum.
+        sizes: Where they matter: `(M, K, N)` of a matmul, `(rows, length)` of a cumsum.
         allow_hf32: As for `matmul`, as are `out_dtype`, `operand_format` and `rounding`.
         **changes: Settings to apply first, as for `settings`.
 
@@ -88,7 +88,8 @@ def explain(
         options = CubeOptions.parse(allow_hf32, out_dtype, operand_format, rounding)
     if row.unit is not Unit.CUBE and options != CubeOptions():
         raise ValueError(
-            f"allow_hf32, out_dtype, operand_format and rounding are for Cube operators, not {row.name}."
+            "allow_hf32, out_dtype, operand_format and rounding are for matmul and convolution, "
+            f"not {row.name}."
         )
     sizes = (
         None if sizes is None else ints(sizes, "sizes", 3 if row.unit is Unit.CUBE else 2, least=0)

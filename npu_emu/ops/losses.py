@@ -46,7 +46,7 @@ def _floored_logs(p: Array) -> tuple[Array, Array]:
     return jnp.maximum(log_p, _LOG_FLOOR), log_q
 
 
-def _binary_cross_entropy(p: Array, target: Array, weight: Array) -> Array:
+def _binary_cross_entropy(p: Array, target: Array, weight: Array | float) -> Array:
     log_p, log_q = _floored_logs(p)
     return ((target - 1) * log_q - target * log_p) * weight
 
@@ -61,7 +61,7 @@ def _binary_gradient(
         dy * weight * by_p,
         dy * weight * (log_q - log_p),
         dy * _binary_cross_entropy(p, target, 1.0),
-    )  # type: ignore[arg-type]
+    )
 
 
 def _with_logits(x: Array, target: Array, weight: Array, positive_weight: Array) -> Array:

@@ -1,7 +1,7 @@
 """The JAX primitives behind every operator: evaluation, derivatives and batching.
 
-`operator_p` runs a `Call`. Its JVP binds `tangent_p`, which is linear in the tangents: evaluated, it
-is the operator's pushforward, and transposed, its pullback. Both are made of emulated operators.
+`operator_p` runs a `Call`. Its JVP binds `tangent_p`, which is linear in the tangents. Evaluated,
+it is the operator's pushforward, and transposed, its pullback. Both are made of emulated operators.
 """
 
 import contextlib
@@ -120,7 +120,7 @@ def _batch(operands: Arrays, axes: Sequence[int | None], *, call: Call) -> tuple
 
 
 def _parts(arguments: Sequence[Any], moving: Sequence[bool]) -> tuple[Any, Any, Any]:
-    """Split `tangent_p`'s arguments into operands, results and a tangent or None for each operand."""
+    """Split `tangent_p`'s arguments into operands, results, and each operand's tangent or None."""
     count, end = len(moving), len(arguments) - sum(moving)
     return arguments[:count], arguments[count:end], scattered(arguments[end:], moving)
 

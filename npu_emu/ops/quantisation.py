@@ -172,7 +172,8 @@ class _MxMatMul(Operator):
 
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
         left, right = call.options["formats"]
-        a, b = _scaled_values(*operands[:2], left, -1), _scaled_values(*operands[2:4], right, -2)  # type: ignore[call-arg]
+        a = _scaled_values(operands[0], operands[1], left, -1)
+        b = _scaled_values(operands[2], operands[3], right, -2)
         product = functools.partial(cube.matmul, machine, call.lowering, a, b)
         bias = next(iter(operands[4:]), None)
         return [cube.with_bias(machine, call.lowering, product, bias, *call.result_types)]
@@ -281,7 +282,8 @@ def _fixpipe(
     )
     if target not in targets:
         raise UnsupportedOnChip(
-            f"Fixpipe on {chip.name} cannot take {source} to {target}, only to {', '.join(map(str, targets))}."
+            f"Fixpipe on {chip.name} cannot take {source} to {target}, "
+            f"only to {', '.join(map(str, targets))}."
         )
     if (scale is not None and target == INT32) or (offset is not None and target not in quantised):
         raise ValueError(

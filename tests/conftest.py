@@ -1,0 +1,27 @@
+import jax
+import pytest
+
+import npu_emu as ne
+
+
+@pytest.fixture(params=["eager", "jit"])
+def run(request):
+    """Wraps a function, so that a test runs it both eagerly and under `jit`."""
+    if request.param == "eager":
+        return lambda function: function
+    return lambda function: jax.jit(lambda *args: function(*args))
+
+
+@pytest.fixture(autouse=True)
+def _strict_jax():
+    """Silent promotion is the very bug that an emulator must not have."""
+    before = ne.current_settings()
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+    assert ne.current_settings() == before
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _bounded_memory():
+    yield
+    jax.clear_caches()
