@@ -1,6 +1,6 @@
 """Speed and scale, as ratios within one run: `python benchmarks/speed.py`.
 
-Each pair is timed in turns, so that both sides meet the same noise, and the best times are compared.
+Each pair is timed in turns, so that both sides meet the same noise. The best times are compared.
 Run it on an otherwise idle machine.
 """
 
@@ -9,7 +9,9 @@ import resource
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable
+from functools import partial
 
 import gfloat
 import gfloat.formats
@@ -86,7 +88,7 @@ def matmul() -> None:
         with ne.settings(**settings):
             report(
                 f"1024³ matmul, {name} / `jnp.dot`",
-                lambda: ne.matmul(left, right),
+                partial(ne.matmul, left, right),
                 lambda: dot(a, b),
                 bar,
             )
@@ -100,7 +102,7 @@ def convolution() -> None:
         for order, bar in (("cube", "12x"), ("host", "")):
             with ne.settings(accumulate=order):
                 name = f"3x3 convolution of {x.shape}, {order} order / `lax.conv`"
-                report(name, lambda: ne.conv2d(x, w, padding=1), lambda: plain(x, w), bar)  # noqa: B023
+                report(name, partial(ne.conv2d, x, w, padding=1), partial(plain, x, w), bar)
 
 
 def overhead() -> None:
@@ -128,7 +130,8 @@ def memory() -> None:
     """The peak memory of a whole process that does one large matmul."""
     program = (
         "import jax.numpy as jnp, npu_emu as ne;"
-        "ne.matmul(jnp.ones((4096, 4096)), jnp.ones((4096, 4096)), allow_hf32=True).block_until_ready()"
+        "a, b = jnp.ones((4096, 4096)), jnp.ones((4096, 4096));"
+        "ne.matmul(a, b, allow_hf32=True).block_until_ready()"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
     unit = 1 if sys.platform == "darwin" else 1024
@@ -137,6 +140,7 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", module="gfloat")  # It asks JAX for int64.
     memory()  # First, because a child starts out as large as its parent.
     print(f"JAX {jax.__version__} on {jax.default_backend()}, {platform.machine()}\n")
     print("| Work / baseline | ms | Baseline ms | Ratio | At most |\n|---|---|---|---|---|")

@@ -95,7 +95,7 @@ def _compare(args: argparse.Namespace) -> str:
             find_chip(name)[0].name for name in args.chip or [chip.name for chip in CHIPS]
         )
     )
-    names = {**PrecisionMode.spellings(), **{mode: mode for mode in sweep.MODES}}
+    names = {mode: mode for mode in sweep.MODES} | PrecisionMode.spellings()
     modes = list(
         dict.fromkeys(str(choose("mode", name, names)) for name in args.mode or sweep.MODES)
     )
@@ -146,7 +146,7 @@ def _facts(args: argparse.Namespace) -> str:
     if args.json:
         return json.dumps(list(map(dataclasses.asdict, facts)), indent=2)
     if args.markdown:
-        return _markdown(facts)
+        return facts_as_markdown(facts)
 
     def paragraph(text: str) -> str:
         return textwrap.fill(
@@ -161,7 +161,8 @@ def _facts(args: argparse.Namespace) -> str:
     return "\n\n".join(entries) or "No fact matches."
 
 
-def _markdown(facts: Sequence[Fact]) -> str:
+def facts_as_markdown(facts: Sequence[Fact]) -> str:
+    """A table of facts for each topic."""
     sections = []
     for topic, entries in itertools.groupby(facts, lambda fact: fact.key.partition(".")[0]):
         rows = [f"| `{f.key}` | {f.statement} | {f.grade} | {f.source} |" for f in entries]

@@ -63,7 +63,7 @@ def test_json_stays_strict_when_errors_are_infinite(command):
         ("compare a.npy none.npy", "no such file"),
         ("compare a.npy b.npz:transposed", "--transpose-b"),
         ("compare b.npz:column b.npz:column --transpose-b", "too large"),
-        ("compare a.npy b.npz:b --mode hf32", "Did you mean 'allow_hf32'"),
+        ("compare a.npy b.npz:b --mode alow_hf32", "Did you mean 'allow_hf32'"),
         ("compare a.npy b.npz:b --chip 910A --dtype bfloat16", "no such type"),
         ("compare a.npy b.npz:b --plot bits.doc", "png"),
         ("explain Matmull", "Did you mean 'MatMul'"),

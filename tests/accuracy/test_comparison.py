@@ -7,7 +7,7 @@ import npu_emu as ne
 
 def test_measures_of_known_errors():
     reference = np.float64([[1, 2], [-4, 8]])
-    result = ne.compare(np.float32(reference + [[2**-23, 0], [2**-19, 2**-17]]), reference)
+    result = ne.compare(np.float32(np.add(reference, [[2**-23, 0], [2**-19, 2**-17]])), reference)
     assert (result.count, result.different, result.worst_index) == (4, 3, (1, 1))
     assert (result.max_abs, result.max_rel, result.max_ulp, result.mean_ulp) == (
         2**-17,

@@ -28,7 +28,7 @@ def counted(function, *operands, **settings):
         (ne.matmul, (np.float32([[1e30], [1e-30]]), np.float32([[1e30, 1e-30]])), (1, 0, 1)),
         (lambda a: ne.matmul(a, a, bias=np.int32(2**31 - 1)), (np.int8([1]),), (1, 0, 0)),
         (ne.conv1d, (H([[[300, 1]], [[300, 300]]]), H([[[300]]])), (3, 0, 0)),
-        (ne.softmax, (H([0, 1, -np.inf]),), (0, 0, 0)),
+        (ne.softmax, (np.float32([0, 1, -np.inf]),), (0, 0, 0)),
         (
             lambda x: ne.scaled_dot_product_attention(x, x, x, is_causal=True, key_block=2),
             (H([[1], [2], [1]]),),
@@ -38,6 +38,10 @@ def counted(function, *operands, **settings):
 )
 def test_events_are_judged_before_saturation(function, operands, expected, overflow):
     assert counted(function, *operands, overflow=overflow) == expected
+
+
+def test_a_saturated_mask_underflows_but_is_no_overflow():
+    assert counted(ne.softmax, H([0, 1, -np.inf]), overflow="saturation") == (0, 0, 1)
 
 
 def test_an_overflow_inside_a_kernel_counts_although_its_result_is_finite():
