@@ -94,7 +94,7 @@ from npu_emu.ops.pooling import (
 from npu_emu.ops.quantisation import MXArray, fixpipe, mx_matmul, mx_quantize
 from npu_emu.ops.reductions import amax, amin, cumsum, mean, prod, sort, sum, topk
 from npu_emu.ops.sampling import interpolate, roi_align
-from npu_emu.settings import configure, current_settings, settings
+from npu_emu.settings import configure, current_settings, node, settings
 from precision.errors import UnsupportedOnChip
 from precision.facts import facts
 from precision.formats import Format
@@ -184,6 +184,7 @@ __all__ = [
     "mx_quantize",
     "neg",
     "nll_loss",
+    "node",
     "permute",
     "pow",
     "prod",

@@ -32,6 +32,7 @@ _EXPLAIN_OPTIONS = {
     "keep_dtype": "the vendor's file",
     "customize_dtypes": "the vendor's file",
     "accumulate": "cube or host",
+    "out_dtype": "the result's dtype, for a Cube operator or a Cast",
     "name": "the node's name, for rules that choose by name",
 }
 

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,8 @@ from precision.options import ENVIRONMENT_VARIABLES, Settings, parse_changes, re
 Overrides = frozenset[tuple[str, Any]]
 
 _NONE: Overrides = frozenset()
-_process = jax.make_user_context((0, _NONE))
+_UNSET = (0, _NONE)
+_process = jax.make_user_context(_UNSET)
 _scope = jax.make_user_context(_NONE)
 _lock = threading.Lock()
 _threads_since_configure: set[int] = set()
@@ -64,6 +65,29 @@ def settings(**changes: Any) -> Iterator[Settings]:
     """
     with scoped(parse_changes(changes)) as resolved:
         yield resolved
+
+
+@contextlib.contextmanager
+def node(name: str) -> Iterator[None]:
+    """Name the operators in a `with` block, for rules that choose by name. Names nest with "/".
+
+    >>> with ne.settings(precision_mode="force_fp16", keep_dtype=["head/exp"]), ne.node("head"):
+    ...     with ne.node("exp"):
+    ...         kept = ne.exp(12.0)
+    ...     kept.item(), ne.exp(12.0).item()
+    (162754.796875, inf)
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"A node's name must be a string, not {name!r}.")
+    outer = current_settings().node
+    with scoped({"node": name if outer is None else f"{outer}/{name}"}):
+        yield
+
+
+def call_without_store(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Call a jitted function that holds its settings already, keeping the store out of its key."""
+    with _process(_UNSET), _scope(_NONE):
+        return function(*arguments)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from npu_emu.ops.arguments import ArrayLike, axes_of, integer, rounding_or
 from npu_emu.ops.call import Context, is_float, type_of
 from npu_emu.ops.conversions import check_cast
 from npu_emu.ops.dispatch import dispatch, dispatch_exactly
-from npu_emu.ops.kernel_operator import KernelOperator
+from npu_emu.ops.kernel_operator import KernelOperator, alike
 from npu_emu.ops.vector_operator import check_broadcast
 from precision import codes
 from precision.errors import UnsupportedOnChip
@@ -73,6 +73,7 @@ def _operator(name: str) -> KernelOperator:
 
 def _instruction(context: Context, *operands: Array, name: str, **options: Any) -> Any:
     chip, label = context.settings.hardware, f"vector.{name}"
+    operands = tuple(alike(context, *operands))
     if len({x.dtype for x in operands}) > 1 or not is_float(operands[0]):
         dtypes = " and ".join(str(x.dtype) for x in operands)
         raise TypeError(f"{label} takes operands of one floating-point dtype, not {dtypes}.")

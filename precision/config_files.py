@@ -15,7 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 from precision.errors import choose, suggestion
 from precision.formats import DataType, data_type
 from precision.modes import ImplMode, MixList
-from precision.operators import SPELLINGS
+from precision.operators import OTHER_FRONT_ENDS, SPELLINGS
 
 T = TypeVar("T")
 
@@ -104,7 +104,7 @@ def read_modify_mixlist(source: object) -> Rules[ListChange]:
     setting = "modify_mixlist"
     if not isinstance(source, Mapping):
         try:
-            source = json.loads(_text(source, setting))
+            source = json.loads(_text(source, setting), object_pairs_hook=_without_repeats)
         except json.JSONDecodeError as error:
             raise ValueError(f"The {setting} file {source} is not JSON: {error}.") from None
 
@@ -175,6 +175,13 @@ def _dtypes(inputs: object, outputs: object) -> CustomDtypes:
     return CustomDtypes(parse(inputs), parse(outputs))
 
 
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    keys = [key for key, _ in pairs]
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"modify_mixlist repeats one of the keys {keys}. Join their entries.")
+    return dict(pairs)
+
+
 def _list_change(name: str, adds: set[MixList], removes: set[MixList]) -> ListChange:
     if (
         len(adds) > 1
@@ -192,8 +199,8 @@ def _list_change(name: str, adds: set[MixList], removes: set[MixList]) -> ListCh
 def _by_prefix(entries: Iterable[tuple[str, T]], setting: str) -> Rules[T]:
     by_name, by_type = [], []
     for name, value in entries:
-        if name.startswith(_TYPE_PREFIX):
-            by_type.append((name.removeprefix(_TYPE_PREFIX).strip(), value))
+        if prefix := re.match(r"optype\s*:+\s*", name, re.I):
+            by_type.append((name[prefix.end() :], value))
         else:
             by_name.append((name, value))
             if name in SPELLINGS:
@@ -211,6 +218,8 @@ def _known_types(entries: list[tuple[str, T]], setting: str) -> tuple[tuple[str,
             f"{setting}: no emulated operator has the type {', '.join(map(repr, unknown[:8]))}"
             f"{more}, so that rule has no effect.{suggestion(unknown[0], SPELLINGS)}"
         )
+    for name in sorted(OTHER_FRONT_ENDS.keys() & {name for name, _ in entries}):
+        _warn(f"{setting}: npu-emu's functions run as {OTHER_FRONT_ENDS[name]}, never {name}.")
     return tuple((SPELLINGS[name].name, value) for name, value in entries if name in SPELLINGS)
 
 
@@ -237,9 +246,9 @@ def _lines(source: object, setting: str) -> Iterator[tuple[str, str]]:
         lines, place = _names(source, setting), f"{setting}, item"
     else:
         lines, place = _text(source, setting).splitlines(), f"{source}, line"
-    for number, line in enumerate(map(str.strip, lines), start=1):
-        if line and not line.startswith("#"):
-            yield f"{place} {number}", line
+    for number, line in enumerate(lines, start=1):
+        if content := re.split(r"(?:^|\s)[#;]", line)[0].strip():
+            yield f"{place} {number}", content
 
 
 def _text(source: object, setting: str) -> str:
@@ -247,7 +256,10 @@ def _text(source: object, setting: str) -> str:
         raise TypeError(f"{setting} takes a file's path or its Python form, not {source!r}.")
     path = Path(source)
     if not path.is_file():
-        raise FileNotFoundError(f"The {setting} file {str(source)!r} does not exist.")
+        problem = "is not a file" if path.exists() else "does not exist"
+        raise FileNotFoundError(
+            f"The {setting} file {str(source)!r} {problem}. Rules may also be a list or mapping."
+        )
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"The {setting} file {path} is larger than the limit of 1 MiB.")
     try:

@@ -22,8 +22,8 @@ class UnsupportedOnChip(ValueError, RuntimeError):
 def suggestion(name: str, names: Iterable[str]) -> str:
     """Return " Did you mean ...?" for the nearest of `names`, or nothing."""
     by_lower = {known.lower(): known for known in names}
-    nearest = difflib.get_close_matches(name[:100].lower(), by_lower, n=1)
-    return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
+    nearest = difflib.get_close_matches(name[:100].lower(), by_lower, n=3)
+    return f" Did you mean {' or '.join(repr(by_lower[n]) for n in nearest)}?" if nearest else ""
 
 
 def choose(kind: str, name: object, choices: Mapping[str, T]) -> T:

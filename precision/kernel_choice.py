@@ -6,7 +6,6 @@ from precision.chips import CHIPS
 from precision.config_files import CustomDtypes
 from precision.errors import UnsupportedOnChip
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, HIFLOAT8, Format
-from precision.lowering import Site
 from precision.modes import CubeMathType, MixList, PrecisionMode, Unit
 from precision.operators import LETTERS, Row, Signature
 from precision.options import Settings
@@ -49,17 +48,17 @@ _MIXED = {
 _UNDOCUMENTED = (Mode.ALLOW_FP32_TO_LOWPRECISION, Mode.FORCE_LOWERPRECISION)
 
 
-def by_precision_mode(row: Row, origin: Format, settings: Settings, site: Site) -> Chosen:
+def by_precision_mode(row: Row, origin: Format, settings: Settings) -> Chosen:
     """The graph compiler's choice. Eager vector operators follow it too."""
     mode = settings.precision_mode
     if settings.customize_dtypes and (
-        custom := settings.customize_dtypes.find(row.name, site.node)
+        custom := settings.customize_dtypes.find(row.name, settings.node)
     ):
         return _customized(row, origin, settings, custom)
 
     column = row.unit is not Unit.CUBE
     colour = _mix_list(row, settings)
-    kept = settings.keep_dtype and settings.keep_dtype.find(row.name, site.node)
+    kept = settings.keep_dtype and settings.keep_dtype.find(row.name, settings.node)
     if kept and mode is not Mode.MUST_KEEP_ORIGIN_DTYPE:
         order, reason, key = _KEEP_OR_FP16, "keep_dtype names it", "modes.keep_dtype"
     elif mode in _MIXED:
@@ -86,9 +85,7 @@ def by_precision_mode(row: Row, origin: Format, settings: Settings, site: Site) 
     _refuse(row, origin, settings, reason, advice)
 
 
-def by_cube_math_type(
-    row: Row, origin: Format, settings: Settings, site: Site, allow_hf32: bool
-) -> Chosen:
+def by_cube_math_type(row: Row, origin: Format, settings: Settings, allow_hf32: bool) -> Chosen:
     """aclnn's choice for a Cube operator."""
     chip = settings.hardware
     allow_fp16 = settings.precision_mode is Mode.ALLOW_FP32_TO_FP16
@@ -141,9 +138,16 @@ def _customized(row: Row, origin: Format, settings: Settings, custom: CustomDtyp
     kernel = Signature(operand, outputs[0] if outputs else operand)
     # After the two operands come biases and scales, which may have the result's type.
     consistent = set(inputs[:2]) <= {operand} and set(inputs + outputs) <= set(kernel)
-    if not consistent or kernel not in row.kernels[settings.hardware.family]:
-        asked = f"{', '.join(map(str, inputs or [origin]))} in and {kernel.output} out"
-        _refuse(row, origin, settings, f"customize_dtypes asks for {asked}", "Change that rule.")
+    if (
+        not (inputs or outputs)
+        or not consistent
+        or kernel not in row.kernels[settings.hardware.family]
+    ):
+        asked = " > ".join(", ".join(map(str, types or [origin])) for types in custom)
+        raise UnsupportedOnChip(
+            f"customize_dtypes asks for {row.name} as {asked}, but its kernels on {settings.chip} "
+            f"are {', '.join(map(str, row.kernels[settings.hardware.family])) or 'none'}."
+        )
     facts = ("modes.customize_dtypes", row.table_fact(settings.hardware))
     return Chosen(kernel, "customize_dtypes names it", facts)
 

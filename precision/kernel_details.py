@@ -77,7 +77,8 @@ DETAILS = (
     _in_float16("kernels.native", "Log", _OLD),
     _in_float16("kernels.native", "Exp RealDiv", _OLD, _FAST),
     _in_float16("kernels.layer_norm_fp16", "LayerNorm", _ASCEND, ImplMode.KEEP_FP16),
-    Detail("kernels.layer_norm", "LayerNorm RmsNorm AddRmsNorm", (Family.A2,)),
+    Detail("kernels.layer_norm", "LayerNorm", (Family.A2,), variant=Variant.TWO_PASSES),
+    Detail("kernels.layer_norm", "RmsNorm AddRmsNorm", (Family.A2,)),
 
     Detail("kernels.rsqrt", "Rsqrt", (Family.A5,), variant=Variant.ROOT_THEN_DIVIDE),
     Detail("kernels.mean", "ReduceMean", (Family.A5,), variant=Variant.TIMES_RECIPROCAL),
@@ -104,7 +105,7 @@ def implementation(operator: str, settings: Settings, node: str | None) -> ImplM
 
 def details_of(operator: str, input: Format, settings: Settings, site: Site) -> list[Detail]:
     """The details that apply to one call."""
-    mode = site.impl_mode or implementation(operator, settings, site.node)
+    mode = site.impl_mode or implementation(operator, settings, settings.node)
 
     def large_enough(least: tuple[int, ...]) -> bool:
         return site.sizes is not None and all(

@@ -18,6 +18,7 @@ class Variant(enum.StrEnum):
     VECTOR_PRODUCTS = enum.auto()
     POLYNOMIAL = enum.auto()
     STEPWISE = enum.auto()
+    TWO_PASSES = enum.auto()
     EXPONENTIAL_RATIO = enum.auto()
     FLOAT16_SHIFT = enum.auto()
     FLOAT16_MAXIMUM = enum.auto()
@@ -32,7 +33,6 @@ class Variant(enum.StrEnum):
 class Site:
     """The particulars of a call, beyond its operator and dtype, that can change its lowering."""
 
-    node: str | None = None
     derivative: bool = False  # It borrows its forward operator's row, but not that kernel's habits.
     sizes: tuple[int, ...] | None = None  # (M, K, N) of a matmul; (rows, length) of a scan.
     left_transposed: bool = False

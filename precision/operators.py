@@ -93,6 +93,17 @@ SoftmaxGrad LayerNorm BNTrainingReduce BNTrainingUpdate GroupNorm Pooling Sort B
 SigmoidCrossEntropyWithLogitsV2 L2Loss ApplyMomentumD Select ConcatD Conv3DTranspose
 """
 
+# Types that other frameworks emit, and the one that the same work runs as here.
+OTHER_FRONT_ENDS = {
+    "DepthwiseConv2D": "Conv2D",
+    "Div": "RealDiv",
+    "ReduceSumD": "ReduceSum",
+    "ReduceMeanD": "ReduceMean",
+    "BNTrainingReduce": "BatchNormV3 or BatchNorm",
+    "ApplyAdam": "ApplyAdamD",
+    "ApplyAdamW": "ApplyAdamWV2",
+}
+
 # Other versions of an operator, which share its row.
 _VERSIONS = {
     "MatMulV2": "MatMul",

@@ -59,6 +59,7 @@ class Settings:
     keep_dtype: Rules[bool] | None = None
     customize_dtypes: Rules[CustomDtypes] | None = None
     accumulate: Accumulate = Accumulate.CUBE
+    node: str | None = None
 
     # The rest is internal.
     hardware: Chip = dataclasses.field(repr=False)
@@ -75,10 +76,12 @@ class Settings:
         return self._hash  # Every operator call hashes the settings.
 
     @functools.cached_property
-    def names_nodes(self) -> bool:
-        """Whether any rule picks operators by node name."""
+    def essential(self) -> "Settings":
+        """These settings, less a node name that nothing reads, so that nodes share their code."""
         files = (self.op_precision_mode, self.keep_dtype, self.customize_dtypes)
-        return any(rules and rules.by_name for rules in files)
+        if self.node is None or any(rules and rules.by_name for rules in files):
+            return self
+        return dataclasses.replace(self, node=None)
 
 
 def check_flag(name: str, value: object) -> bool:
@@ -147,7 +150,11 @@ def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Set
             "Leave execution unset, or set it to 'graph'."
         )
 
+    if execution is Execution.GRAPH and "cube_math_type" in given:
+        warnings.warn("cube_math_type has no effect on graph execution.", stacklevel=2)
     if "modify_mixlist" in given:
+        if "mix" not in mode:
+            warnings.warn(f"modify_mixlist has no effect under {mode}.", stacklevel=2)
         _warn_of_idle_removals(given["modify_mixlist"], chip)
     return Settings(
         chip=chip.name,

@@ -1,6 +1,7 @@
 """The policy: from an operator, its dtype and the settings to a `Lowering`."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from precision import kernel_choice
@@ -14,6 +15,7 @@ from precision.formats import (
     FLOAT16,
     FLOAT32,
     HIFLOAT8,
+    BlockFormat,
     DataType,
     Format,
     Integer,
@@ -82,6 +84,34 @@ def lower_instruction(
     return _with_overflow(lowering, settings)
 
 
+def lower_mx(formats: Sequence[BlockFormat], settings: Settings, site: Site) -> Lowering:
+    """The product of two operands that are in MX formats already."""
+    chip, name, (left, right) = settings.hardware, "MatMulMx", formats
+    for format in formats:
+        chip.require(format.element, name)
+    if left.bits != right.bits:
+        raise UnsupportedOnChip(f"{name} cannot mix {left} with {right}. Use FP8 or FP4 for both.")
+    lowering = Lowering(
+        operator=name,
+        chip=chip.name,
+        unit=Unit.CUBE,
+        origin=left.element,
+        input=left,
+        compute=FLOAT32,
+        output=FLOAT32,
+        reason="the Cube takes MX operands as they are",
+        facts=(fact("formats.mx"),),
+    )
+    lowering = _with_out_type(lowering, site.out_type or FLOAT32, chip)
+    return _with_overflow(_with_order(lowering, settings), settings)
+
+
+def adds_in_float32(settings: Settings) -> bool:
+    """Whether aclnn's USE_FP32_ADD is in force."""
+    eager = settings.execution is Execution.EAGER
+    return eager and settings.cube_math_type is CubeMathType.USE_FP32_ADD
+
+
 def has_kernel(operator: str, chip: Chip) -> bool:
     """Whether the chip has the operator at all."""
     return bool(TABLE[operator].kernels[chip.family])
@@ -139,10 +169,10 @@ def _lower_vector(row: Row, origin: DataType, settings: Settings, site: Site) ->
     if chip.is_reference:
         chosen = _unlowered(origin)
     elif stand_in := _eager_stand_in(row, origin, settings):
-        chosen = kernel_choice.by_precision_mode(stand_in, origin, settings, site)
+        chosen = kernel_choice.by_precision_mode(stand_in, origin, settings)
         chosen = chosen._replace(facts=(*chosen.facts, "eager.avg_pool"))
     else:
-        chosen = kernel_choice.by_precision_mode(row, origin, settings, site)
+        chosen = kernel_choice.by_precision_mode(row, origin, settings)
 
     lowering = _start(row, origin, settings, chosen)
     for detail in details_of(row.name, chosen.kernel.input, settings, site):
@@ -194,9 +224,9 @@ def _lower_float_cube(row: Row, origin: Format, settings: Settings, site: Site) 
     if chip.is_reference:
         chosen = _unlowered(origin, allow_hf32 and origin == FLOAT32 and chip.hf32 is not None)
     elif settings.execution is Execution.EAGER:
-        chosen = kernel_choice.by_cube_math_type(row, origin, settings, site, allow_hf32)
+        chosen = kernel_choice.by_cube_math_type(row, origin, settings, allow_hf32)
     else:
-        chosen = kernel_choice.by_precision_mode(row, origin, settings, site)
+        chosen = kernel_choice.by_precision_mode(row, origin, settings)
         if allow_hf32 and chosen.kernel.input == FLOAT32:
             chosen = chosen._replace(reason=f"{chosen.reason}, and HF32 is allowed", hf32=True)
 
@@ -224,7 +254,7 @@ def _allows_hf32(row: Row, settings: Settings, site: Site) -> bool:
     """A node's rule beats a switch that was set, which beats a type's rule, then the default."""
     switch = "matmul_allow_hf32" if row.is_matmul else "conv_allow_hf32"
     rules = settings.op_precision_mode
-    named = rules.for_name(site.node) if rules else None
+    named = rules.for_name(settings.node) if rules else None
     if named in _HF32_MODES:
         return _HF32_MODES[named]
     if site.allow_hf32 is not None:
@@ -236,11 +266,12 @@ def _allows_hf32(row: Row, settings: Settings, site: Site) -> bool:
 
 
 def _careful_variant(row: Row, settings: Settings, site: Site) -> Variant | None:
-    asked = (
-        settings.cube_math_type is CubeMathType.USE_FP32_ADD
-        and settings.execution is Execution.EAGER
-    )
-    if not asked or row.name != "MatMul" or site.sizes is None or site.operand_format:
+    if (
+        not adds_in_float32(settings)
+        or row.name != "MatMul"
+        or not site.sizes
+        or site.operand_format
+    ):
         return None
     m, k, n = site.sizes
     match settings.hardware.careful_float32:
@@ -307,12 +338,16 @@ def _for_study(row: Row, lowering: Lowering, chip: Chip, site: Site) -> Lowering
     if site.operand_format is not None:
         native = site.operand_format == chip.hf32
         rounding = _hf32_rounding(row, chip) if native else Rounding.NEAREST_EVEN
+        reason, facts = "the call gives operand_format", [fact("reference.study")]
+        if lowering.output not in (lowering.origin, FLOAT32, site.out_type):
+            reason += f", and the result is narrowed because {lowering.reason}"
+            facts += lowering.facts
         lowering = dataclasses.replace(
             lowering,
             input=site.operand_format,
             input_rounding=rounding,
-            reason="the call gives operand_format",
-            facts=(fact("reference.study"),),
+            reason=reason,
+            facts=tuple(facts),
         )
     rounding = site.rounding or lowering.input_rounding
     check_rounding(rounding, lowering.input)

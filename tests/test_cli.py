@@ -16,7 +16,9 @@ A, B = normal(6, 40), normal(40, 5)
 def command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     np.save("a.npy", A)
-    np.savez("b.npz", b=B, transposed=B.T, large=B * 1e6, column=np.ones((10**4, 1)))
+    np.savez(
+        "b.npz", b=B, transposed=B.T, large=B * 1e6, nan=B * np.nan, column=np.ones((10**4, 1))
+    )
 
     def run(line, status=0):
         assert main(line.split()) == status
@@ -60,6 +62,7 @@ def test_json_stays_strict_when_errors_are_infinite(command):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("compare a.npy b.npz:nan", "Inf or NaN"),
         ("compare a.npy none.npy", "no such file"),
         ("compare a.npy b.npz:transposed", "--transpose-b"),
         ("compare b.npz:column b.npz:column --transpose-b", "too large"),

@@ -100,10 +100,6 @@ def test_float64_is_not_rounded_twice(run):
     x = np.float64([1 + 2**-11 + 2**-40, 1e-40])
     same_bits(run(lambda: ne.cast(x, "float16"))(), np.float16([1 + 2**-10, 0]))
     same_bits(run(lambda: ne.cast(x, "float32"))(), x.astype(np.float32))
-    same_bits(
-        run(lambda: ne.mul(np.ones(1, ml_dtypes.bfloat16), 1 + 2**-8 + 2**-40))(),
-        np.array([1 + 2**-7], ml_dtypes.bfloat16),
-    )
 
 
 def test_float64_arrays_under_x64(run):

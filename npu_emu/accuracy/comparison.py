@@ -129,7 +129,7 @@ def compare(actual: ArrayLike, reference: ArrayLike, *, format: Any = None) -> C
             else 0.0,
             max_ulp=float(ulps.max()),
             mean_ulp=float(ulps.mean()),
-            effective_bits=-math.log2(median) if median else math.inf,
+            effective_bits=0.0 - math.log2(median) if median else math.inf,
             overflow=int(np.count_nonzero(beyond & ~same & ~np.isnan(want))),
             invalid=int(np.count_nonzero(np.isnan(got) != np.isnan(want))),
             underflow=int(np.count_nonzero((got == 0) & np.isfinite(want) & (want != 0))),

@@ -69,6 +69,10 @@ def sweep(
     _check_sizes(a, b)
     with np.errstate(all="ignore"):
         reference = a.astype(np.float64) @ b.astype(np.float64)
+    if not np.isfinite(reference).all():
+        raise ValueError(
+            "The operands hold Inf or NaN, or overflow float64: there is no reference."
+        )
 
     for chip in chips:
         outcomes: dict[object, Outcome] = {}

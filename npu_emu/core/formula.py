@@ -25,7 +25,8 @@ from precision.lowering import Lowering
 # These only choose or move values, so there is nothing to round.
 _EXACT = frozenset(
     """abs neg sign floor ceil select_n clamp stop_gradient copy iota broadcast_in_dim reshape
-    squeeze transpose rev slice pad concatenate split stack unstack tile gather sort""".split()  # noqa: SIM905
+    squeeze transpose rev slice pad concatenate split stack unstack tile gather
+    dynamic_slice dynamic_update_slice sort""".split()  # noqa: SIM905
 )
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
@@ -77,7 +78,11 @@ class Kernel:
         machine, format = self.machine, self.format
         if name in _CALLS:
             return self._evaluate(params[_CALLS[name]], operands)
-        if name in _EXACT or all(var.aval.dtype != jnp.float64 for var in equation.outvars):
+        floats = [
+            v.aval.dtype for v in equation.outvars if jnp.issubdtype(v.aval.dtype, jnp.floating)
+        ]
+        assert all(dtype == jnp.float64 for dtype in floats), equation
+        if name in _EXACT or not floats:
             return equation.primitive.bind(*operands, **params)
 
         operands = [jnp.asarray(operand) for operand in operands]

@@ -90,11 +90,10 @@ def tree_scan(machine: Machine, format: Format, x: Array, axis: int) -> Array:
 def scatter_add(
     machine: Machine, format: Format, table: Array, indices: Array, rows: Array
 ) -> Array:
-    """Add rows into a table one after another. An index out of range makes the table NaN."""
+    """Add rows into a table one after another."""
 
     def step(machine: Machine, table: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
         index, row = entry
         return table.at[index].set(execute(machine, "add", format, table[index], row)), None
 
-    table, _ = machine.scan(step, table, (indices, rows))
-    return jnp.where(((indices < 0) | (indices >= len(table))).any(), jnp.nan, table)
+    return machine.scan(step, table, (indices, rows))[0]

@@ -69,12 +69,21 @@ def indices(value: Any, name: str, length: int | None = None, also: int | None =
     if not jnp.issubdtype(array.dtype, jnp.integer) and array.size:
         raise TypeError(f"{name} must be integers, not {array.dtype}.")
     if isinstance(array, jax.core.Tracer):
-        return jnp.asarray(array, array.dtype)
+        # Narrow types would wrap when compared with a length; wide ones must not wrap here.
+        if array.dtype.itemsize < 4 or array.dtype == jnp.int32:
+            return array.astype(jnp.int32)
+        least = -(2**31) if jnp.issubdtype(array.dtype, jnp.signedinteger) else 0
+        return jnp.clip(array, least, 2**31 - 1).astype(jnp.int32)
     array = np.asarray(array)
     outside = (array < 0) | (array >= (length if length is not None else 2**31))
     if (stray := array[outside & (array != also)]).size:
         raise IndexError(f"{name} holds {stray[0]}, but must be from 0 to {(length or 0) - 1}.")
     return array.astype(np.int32)
+
+
+def typed(x: Any) -> Any:
+    """An operand whose Python values must keep their kind: ints stay ints."""
+    return np.asarray(x) if isinstance(x, int | float | list | tuple) else x
 
 
 def length_along(x: Any, axis: int, name: str) -> int:

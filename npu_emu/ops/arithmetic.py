@@ -49,6 +49,12 @@ def _bias_add_backward(context: Context, dy: Array, y: Array, x: Array, bias: Ar
     return lambda: dy, lambda: fit(context, dy, bias, BIAS_ADD_GRAD)
 
 
+def _to_winner(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    # Selecting, where JAX would multiply by a mask, keeps an infinite dy out of the loser's zero.
+    share = dy * jnp.where(a == b, 0.5, 1.0)
+    return jnp.where(a < b, 0.0, share), jnp.where(a > b, 0.0, share)
+
+
 def _pow_gradient(dy: Array, y: Array, a: Array, b: Array) -> tuple[Array, Array]:
     # Each `where` keeps a 0 * Inf out of a derivative that is 0.
     by_base = b * a ** jnp.where(b == 0, 1.0, b - 1)
@@ -69,8 +75,8 @@ ADD_N = elementwise(
     "AddN", lambda *terms: functools.reduce(operator.add, terms), backward=_add_backward
 )
 BIAS_ADD = elementwise("BiasAdd", jnp.add, backward=_bias_add_backward, linear_in=_EITHER_OR_BOTH)
-MAXIMUM = elementwise("Maximum", jnp.maximum)
-MINIMUM = elementwise("Minimum", jnp.minimum)
+MAXIMUM = elementwise("Maximum", jnp.maximum, gradient=lambda dy, y, a, b: _to_winner(dy, a, b))
+MINIMUM = elementwise("Minimum", jnp.minimum, gradient=lambda dy, y, a, b: _to_winner(dy, -a, -b))
 POW = elementwise("Pow", jnp.power, gradient=_pow_gradient)
 
 ABS = unary("Abs", jnp.abs, lambda dy, y, x: dy * jnp.sign(x))
@@ -117,7 +123,7 @@ def bias_add(input: ArrayLike, bias: ArrayLike, axis: int = -1) -> Array:
 
 
 def add(input: ArrayLike, other: ArrayLike) -> Array:
-    """Add. A Python number takes the other operand's dtype, as in JAX.
+    """Add. As in PyTorch, a Python number is kept in float32, and does not decide the dtype.
 
     >>> ne.add(np.float16([2048, 65504]), 1).tolist()
     [2048.0, 65504.0]

@@ -14,7 +14,7 @@ from jax import Array, lax
 from npu_emu.core.formula import Kernel
 from npu_emu.core.machine import Machine
 from npu_emu.core.reductions import pad_axis
-from npu_emu.ops.arguments import ArrayLike, check_rank, ints, real
+from npu_emu.ops.arguments import ArrayLike, check_rank, ints, real, typed
 from npu_emu.ops.call import Context, is_float
 from npu_emu.ops.dispatch import dispatch
 from npu_emu.ops.vector_operator import VectorOperator, check_broadcast
@@ -179,6 +179,8 @@ def _attend(
         heads, shared = q.shape[-3], k.shape[-3]
         if heads % shared or v.shape[-3] != shared:
             raise ValueError(f"{name}: the heads of {shapes} do not form groups.")
+        if mask is not None and mask.ndim > 2 and mask.shape[-3] not in (1, heads):
+            raise ValueError(f"{name}'s mask of {mask.shape} must have 1 or {heads} heads.")
         operands = [_split_heads(x, heads, shared) for x in operands]
     check_broadcast(f"{name} of {shapes}", *(x.shape[:-2] for x in operands))
 
@@ -209,7 +211,7 @@ def _call(
     modes = (ImplMode.HIGH_PRECISION, ImplMode.HIGH_PERFORMANCE)
     return dispatch(
         _attend,
-        *operands,
+        *map(typed, operands),
         operator=operator,
         causal=bool(causal),
         scale=None if scale is None else real(scale, "scale"),

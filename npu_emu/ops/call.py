@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 
 from npu_emu.core.machine import Machine
@@ -23,14 +23,13 @@ Partials = Sequence[Array | None]  # Tangents or cotangents, with None for a zer
 
 
 class Context(NamedTuple):
-    """The settings and node name under which an operator, and later its derivatives, run."""
+    """The settings under which an operator, and later its derivatives, run."""
 
     settings: Settings
-    node: str | None = None
 
     def lower(self, operator: str, origin: DataType, **site: Any) -> Lowering:
         """Ask the policy how an operator of the table runs."""
-        return policy.lower(operator, origin, self.settings, Site(node=self.node, **site))
+        return policy.lower(operator, origin, self.settings, Site(**site))
 
 
 class Operator:
@@ -107,6 +106,20 @@ class Call:
 def is_float(x: Any) -> bool:
     """Whether an array, or its abstract value, holds floating-point numbers."""
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def retyped(x: Array, dtype: Any, weak: bool) -> Array:
+    """`x` with JAX's weak-type mark set or cleared. A weak operand does not decide a dtype."""
+    if (x.dtype, x.weak_type) == (dtype, weak):
+        return x
+    return lax.convert_element_type_p.bind(
+        x, new_dtype=jnp.dtype(dtype), weak_type=weak, sharding=None
+    )
+
+
+def scalar(value: float) -> Array:
+    """A constant operand, as a Python number would arrive."""
+    return retyped(jnp.float32(value), jnp.float32, weak=True)
 
 
 def type_of(x: Any) -> DataType:

@@ -130,10 +130,15 @@ def cast(x: ArrayLike, dtype: Any, *, rounding: str | None = None) -> Array:
     [-1, 127]
     """
     target = data_type(dtype)
-    mode = rounding_or(
+    mode = cast_rounding(rounding, target)
+    return dispatch_exactly(_cast, x, wide_result=target.bits == 64, target=target, rounding=mode)
+
+
+def cast_rounding(rounding: object, target: DataType) -> Rounding:
+    """The Cast operator's mode: by default it truncates to integers, as frameworks do."""
+    return rounding_or(
         rounding, Rounding.TRUNC if isinstance(target, Integer) else Rounding.NEAREST_EVEN
     )
-    return dispatch_exactly(_cast, x, wide_result=target.bits == 64, target=target, rounding=mode)
 
 
 def _cast(context: Context, x: Array, *, target: DataType, rounding: Rounding) -> Array:

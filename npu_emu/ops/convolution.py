@@ -4,6 +4,7 @@ An image `x`, weights `w` and a result `y` are tied by one trilinear form. Each 
 kernels computes one of them from the other two, so each kernel's gradients are the other two.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,9 +18,9 @@ from npu_emu.core.machine import Machine
 from npu_emu.core.windows import Window
 from npu_emu.ops.arguments import ArrayLike, Ints, check_rank, check_shape, integer, ints, named
 from npu_emu.ops.call import Arrays, Call, Context, Operator, Partials, type_of
-from npu_emu.ops.cube_operator import CubeOptions
+from npu_emu.ops.cube_operator import BILINEAR_WITH_BIAS, CubeOptions, cotangent_operand
 from npu_emu.ops.dispatch import dispatch
-from npu_emu.ops.kernel_operator import convert
+from npu_emu.ops.kernel_operator import alike, convert
 from npu_emu.ops.matmul import bilinear_tangent
 from npu_emu.ops.vector_operator import BIAS_ADD_GRAD, fit
 from precision.formats import BlockFormat
@@ -33,7 +34,7 @@ _ROLES: dict[str, tuple[str, Callable[..., Array], str]] = {
 
 
 class _Convolution(Operator):
-    linear_in = ({0}, {1})
+    linear_in = BILINEAR_WITH_BIAS
 
     def __init__(self, name: str, role: str) -> None:
         self.name, self.role = name, role
@@ -78,7 +79,7 @@ class _Convolution(Operator):
         context, geometry = call.context, call.options["geometry"]
         options = call.options["options"]._replace(out_type=None)
         known = dict(zip(self.operand_roles, operands, strict=False))
-        known[self.role] = convert(context, cotangents[0], type_of(operands[0]))
+        known[self.role] = cotangent_operand(call, cotangents[0])
 
         def gradient(index: int) -> Array:
             if index == 2:
@@ -125,6 +126,7 @@ def _convolve(
     check_rank(x, (rank + 1, rank + 2), name, f"an input of [N, C, {space}] or [C, {space}]")
     layout = "[C, O / groups, *kernel]" if transposed else "[O, C / groups, *kernel]"
     check_rank(w, (rank + 2,), name, f"a weight of {layout}")
+    x, w = alike(context, x, w)
     images = x if x.ndim == rank + 2 else x[None]
     channels, outputs = (
         (len(w), w.shape[1] * groups) if transposed else (w.shape[1] * groups, len(w))
@@ -153,6 +155,11 @@ def _convolve(
         )
         sizes = image = tuple(
             (n - 1) * s + reach + 1 - sum(pad) + extra for n, s, reach, pad, extra in axes
+        )
+        # The extra rows lie where padding would have been, so no further window fits over them.
+        edges = zip(window.padding, output_padding, strict=True)
+        window = dataclasses.replace(
+            window, padding=tuple((low, high - extra) for (low, high), extra in edges)
         )
         operator = _operator(rank, "x", "Transpose")
     if min(*sizes, *images.shape[2:]) < 1:

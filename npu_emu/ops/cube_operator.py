@@ -4,13 +4,16 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from npu_emu.ops.call import Context, is_float, type_of
+from npu_emu.ops.call import Call, Context, is_float, type_of
+from npu_emu.ops.kernel_operator import convert
 from npu_emu.settings import current_settings
 from precision.formats import BlockFormat, DataType, Format, Integer, data_type
 from precision.lowering import Lowering
 from precision.modes import Rounding
 from precision.options import check_flag
 from precision.policy import TENSOR_FORMATS
+
+BILINEAR_WITH_BIAS = ({0}, {1}, {2}, {0, 2}, {1, 2})
 
 
 class CubeOptions(NamedTuple):
@@ -53,14 +56,25 @@ class CubeOptions(NamedTuple):
             **site,
         )
         if bias is not None:
-            _check_bias(context, lowering, bias)
+            check_bias(context, lowering, bias)
         same_as_operands = lowering.origin in TENSOR_FORMATS
         return lowering, self.out_type or (
             lowering.origin if same_as_operands else lowering.compute
         )
 
 
-def _check_bias(context: Context, lowering: Lowering, bias: Array) -> None:
+def cotangent_operand(call: Call, cotangent: Array) -> Array:
+    """A result's cotangent in the operands' dtype, which the backward products take."""
+    if call.lowering.origin not in TENSOR_FORMATS:
+        raise TypeError(
+            f"{call.operator.name} of {call.lowering.origin} has no gradient, as that would need a "
+            "scale. Keep wider arrays, and pass operand_format= instead."
+        )
+    return convert(call.context, cotangent, call.lowering.origin)
+
+
+def check_bias(context: Context, lowering: Lowering, bias: Array) -> None:
+    """Refuse a bias that the accumulator cannot start from."""
     if isinstance(lowering.compute, Integer):
         allowed, fits = str(lowering.compute), bias.dtype == lowering.compute.dtype
     else:

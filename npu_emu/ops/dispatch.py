@@ -1,6 +1,7 @@
 """The one way in: from a user's arguments to a compiled operator."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import source_info_util
 
 import npu_emu.ops.primitive  # noqa: F401  (registers the primitive's rules)
-from npu_emu.ops.call import Context, is_float
+from npu_emu.ops.call import Context, retyped
 from npu_emu.ops.kernel_operator import convert
-from npu_emu.settings import current_settings
+from npu_emu.settings import call_without_store, current_settings
 from precision.formats import FLOAT32, data_type
 from precision.options import Settings
 
@@ -24,44 +24,40 @@ def dispatch(body: Body, /, *operands: Any, **attributes: Any) -> Any:
     """Run `body(context, *operands, **attributes)` under the current settings.
 
     It is traced once for each shape, dtype and setting, so its checks cost a warm call nothing.
-    The chips have no float64 tensors, so those arrive as float32. Python numbers and lists take
-    the dtype of the first floating-point operand.
+    The chips have no float64 tensors, so those arrive as float32. Python numbers and lists arrive
+    as weakly typed float32: they keep that precision, but do not decide an operator's dtype.
     """
+    untyped: tuple[bool, ...] = ()
     for operand in operands:
         if operand is not None and not isinstance(operand, Array):
-            operands = _as_tensors(operands)
+            operands, untyped = _as_tensors(operands)
             break
-    return _compiled(body, *_resolved(), True, **attributes)(*operands)
+    compiled = _compiled(body, current_settings().essential, untyped, **attributes)
+    return call_without_store(compiled, operands)
 
 
 def dispatch_exactly(body: Body, x: Any, /, *, wide_result: bool = False, **attributes: Any) -> Any:
     """As `dispatch`, for a conversion: 64-bit input and results keep all their bits."""
     x = x if isinstance(x, Array) else as_host_array(x)
-    compiled = _compiled(body, *_resolved(), False, **attributes)
+    compiled = _compiled(body, current_settings().essential, None, **attributes)
     if x.dtype.itemsize < 8 and not wide_result:
-        return compiled(x)
+        return call_without_store(compiled, (x,))
     with jax.enable_x64(True):
-        return compiled(x)
-
-
-def _resolved() -> tuple[Settings, str | None]:
-    settings = current_settings()
-    if not settings.names_nodes:
-        return settings, None
-    # Transforms such as `jvp` are on the stack too, and are no part of a name.
-    stack = source_info_util.current_name_stack().stack
-    return settings, "/".join(entry.name for entry in stack if type(entry).__name__ == "Scope")
+        return call_without_store(compiled, (x,))
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def _compiled(
-    body: Body, settings: Settings, node: str | None, tensors: bool, /, **attributes: Any
+    body: Body, settings: Settings, untyped: tuple[bool, ...] | None, /, **attributes: Any
 ) -> Any:
-    context = Context(settings, node)
+    context = Context(settings)
 
     def run(*operands: Array | None) -> Any:
         operands = jax.tree.map(jnp.asarray, operands)  # They are not yet, under `disable_jit`.
-        return body(context, *(_settled(context, operands) if tensors else operands), **attributes)
+        if untyped is not None:
+            pairs = itertools.zip_longest(operands, untyped)
+            operands = tuple(x if x is None else _settled(context, x, loose) for x, loose in pairs)
+        return body(context, *operands, **attributes)
 
     run.__name__ = getattr(body, "name", None) or body.__name__.strip("_")
     return jax.jit(run)
@@ -83,54 +79,30 @@ def as_host_array(x: Any) -> np.ndarray[Any, Any]:
     return array
 
 
-def _as_tensors(operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    arrays = [x if x is None or isinstance(x, Array) else as_host_array(x) for x in operands]
-    untyped = [
-        isinstance(x, int | float | list | tuple) and array is not None and array.itemsize == 8
-        for x, array in zip(operands, arrays, strict=True)
-    ]
-    dtype = _leading_dtype([x for x, loose in zip(arrays, untyped, strict=True) if not loose])
-    return tuple(
-        _narrowed(x, dtype if loose else None) if isinstance(x, np.ndarray) else x
-        for x, loose in zip(arrays, untyped, strict=True)
-    )
+def _as_tensors(operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[bool, ...]]:
+    """Arrays of at most 32 bits, and which of them had no dtype of their own."""
 
-
-def _leading_dtype(arrays: Any) -> np.dtype[Any]:
-    typed = (
-        x.dtype
-        for x in arrays
-        if x is not None and is_float(x) and not getattr(x, "weak_type", False)
-    )
-    return next((dtype for dtype in typed if dtype.itemsize in (2, 4)), np.dtype(np.float32))
-
-
-def _narrowed(x: np.ndarray[Any, Any], dtype: np.dtype[Any] | None) -> np.ndarray[Any, Any]:
-    """Narrow 64-bit host data as a copy to the device would: once, and without saturating."""
-    if x.dtype.itemsize < 8:
-        return x
-    if dtype is None and x.dtype != np.float64:
-        if np.any(x.astype(np.int32) != x):
+    def convert_one(x: Any) -> tuple[Any, bool]:
+        if x is None or isinstance(x, Array):
+            return x, False
+        array = as_host_array(x)
+        if array.itemsize < 8:
+            return array, False
+        untyped = isinstance(x, int | float | list | tuple)
+        if untyped or array.dtype == np.float64:
+            with np.errstate(over="ignore", under="ignore"):  # As a copy to the device would.
+                return array.astype(np.float32), untyped
+        if np.any(array.astype(np.int32) != array):
             raise ValueError("Integer operands must fit int32. Convert these with ne.cast first.")
-        return x.astype(np.int32)
-    with np.errstate(over="ignore", under="ignore"):
-        single = x.astype(np.float32)
-        if dtype is None or dtype == np.float32:
-            return single
-        # ml_dtypes goes by way of float32, so make that first step a rounding to odd.
-        bits = single.view(np.uint32) - (np.abs(single) > np.abs(x))
-        return np.asarray(bits | (single != x)).view(np.float32).astype(dtype)
+        return array.astype(np.int32), False
+
+    arrays, untyped = zip(*map(convert_one, operands), strict=True)
+    return arrays, untyped
 
 
-def _settled(context: Context, operands: tuple[Array | None, ...]) -> list[Array | None]:
+def _settled(context: Context, x: Array, untyped: bool | None) -> Array:
     """Do the same for traced numbers, and for float64 arrays under `jax_enable_x64`."""
-    dtype = _leading_dtype(operands)
-
-    def settle(x: Array | None) -> Array | None:
-        if x is not None and x.weak_type:
-            return jnp.asarray(x, dtype)
-        if x is not None and x.dtype == jnp.float64:
-            return convert(context, x, FLOAT32)
-        return x
-
-    return list(map(settle, operands))
+    untyped = bool(untyped or (x.weak_type and x.ndim == 0))
+    if x.dtype == jnp.float64:
+        x = convert(context, x, FLOAT32)
+    return retyped(x, jnp.float32 if untyped else x.dtype, weak=untyped)

@@ -1,16 +1,20 @@
 """What the policy would do, without running anything."""
 
+import dataclasses
 from typing import Any
 
 from npu_emu.ops.arguments import ints
 from npu_emu.ops.call import Context
+from npu_emu.ops.conversions import cast_rounding
 from npu_emu.ops.cube_operator import CubeOptions
 from npu_emu.settings import settings
 from precision.errors import choose
-from precision.formats import data_type
+from precision.formats import DataType, data_type
 from precision.lowering import Lowering
 from precision.modes import Unit
 from precision.operators import SPELLINGS
+from precision.options import Settings
+from precision.policy import lower_instruction
 
 # Functions whose operator type is not just their name in CamelCase.
 FUNCTION_TYPES = {
@@ -48,6 +52,17 @@ FUNCTION_TYPES = {
 }
 
 
+def _explain_cast(
+    resolved: Settings, origin: DataType, out_dtype: Any, rounding: object
+) -> Lowering:
+    if out_dtype is None:
+        raise ValueError("To explain a Cast, give its out_dtype.")
+    target = data_type(out_dtype)
+    resolved.hardware.require(target, "Cast")
+    mode = cast_rounding(rounding, target)
+    return lower_instruction("Cast", origin, target, resolved, "vector.cast", rounding=mode)
+
+
 def explain(
     operator: Any,
     dtype: Any = "float32",
@@ -83,6 +98,9 @@ def explain(
         operator = FUNCTION_TYPES.get(operator) or next(
             (n for n in SPELLINGS if n.lower() == plain), operator
         )
+    if isinstance(operator, str) and operator.lower() == "cast":
+        with settings(**changes) as resolved:
+            return _explain_cast(resolved, data_type(dtype), out_dtype, rounding)
     row = choose("operator", operator, SPELLINGS)
     with settings(**changes) as resolved:
         options = CubeOptions.parse(allow_hf32, out_dtype, operand_format, rounding)
@@ -94,6 +112,5 @@ def explain(
     sizes = (
         None if sizes is None else ints(sizes, "sizes", 3 if row.unit is Unit.CUBE else 2, least=0)
     )
-    return Context(resolved, name).lower(
-        row.name, data_type(dtype), sizes=sizes, **options._asdict()
-    )
+    context = Context(dataclasses.replace(resolved, node=name or resolved.node))
+    return context.lower(row.name, data_type(dtype), sizes=sizes, **options._asdict())

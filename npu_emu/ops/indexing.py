@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from npu_emu.core import reductions
 from npu_emu.core.formula import Kernel
@@ -19,12 +19,16 @@ from npu_emu.ops.arguments import (
     ints,
     length_along,
 )
-from npu_emu.ops.call import Arrays, Call, Context
+from npu_emu.ops.call import Arrays, Call, Context, scalar
 from npu_emu.ops.dispatch import dispatch
 from npu_emu.ops.vector_operator import VectorOperator, check_broadcast
 
 
-def _rows(table: Array, index: Array) -> Array:
+def _rows(table: Array, index: Array, *, frozen: int | None = None) -> Array:
+    if frozen is not None:
+        table = jnp.where(
+            jnp.arange(len(table))[:, None] == frozen, lax.stop_gradient(table), table
+        )
     return table.at[index].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
 
 
@@ -39,6 +43,7 @@ def _scatter_operator(name: str) -> VectorOperator:
         lambda table, rows, index: table.at[index].add(rows),
         data=2,
         kernels={None: _add_in_order},
+        valid=lambda table, rows, index: ((index >= 0) & (index < len(table))).all(),
         linear_in=({0}, {1}, {0, 1}),
     )
 
@@ -49,10 +54,30 @@ class _Gather(VectorOperator):
 
 
 def _gather_operator(gradient: VectorOperator) -> VectorOperator:
-    def backward(context: Context, dy: Array, y: Array, table: Array, index: Array) -> Any:
+    def backward(
+        context: Context,
+        dy: Array,
+        y: Array,
+        table: Array,
+        index: Array,
+        *,
+        frozen: int | None = None,
+    ) -> Any:
+        dy = dy if frozen is None else jnp.where((index == frozen)[..., None], 0, dy)
         return lambda: gradient(context, jnp.zeros_like(table), dy, index), None
 
     return _Gather("GatherV2", _rows, data=1, backward=backward, moves_data=True, linear_in=({0},))
+
+
+def _select_backward(
+    context: Context, dy: Array, y: Array, a: Array, b: Array, condition: Array
+) -> Any:
+    zero = scalar(0)
+    return (
+        lambda: SELECT(context, dy, zero, condition),
+        lambda: SELECT(context, zero, dy, condition),
+        None,
+    )
 
 
 SCATTER_ADD = _scatter_operator("ScatterAdd")
@@ -64,32 +89,33 @@ TRANSPOSE = VectorOperator(
 CONCAT = VectorOperator(
     "ConcatD", lambda *parts, axis: jnp.concatenate(parts, axis), moves_data=True
 )
-SELECT = VectorOperator(
+SELECT: VectorOperator = VectorOperator(
     "Select",
     lambda a, b, condition: jnp.where(condition, a, b),
     data=2,
+    backward=_select_backward,
     moves_data=True,
     broadcasts=True,
     linear_in=({0}, {1}, {0, 1}),
 )
 
 
-def _embedding(context: Context, weight: Array, index: Array) -> Array:
+def _embedding(context: Context, weight: Array, index: Array, *, frozen: int | None) -> Array:
     check_rank(weight, (2,), "embedding", "a weight of [rows, features]")
-    return EMBEDDING(context, weight, index)
+    return EMBEDDING(context, weight, index, frozen=frozen)
 
 
-def embedding(input: ArrayLike, weight: ArrayLike) -> Array:
+def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = None) -> Array:
     """GatherV2 of rows. The gradient is EmbeddingDenseGrad, which adds in order in float32.
 
-    An index out of range is an error, or gives NaN when traced.
+    An index out of range is an error, or gives NaN when traced. Row `padding_idx` gets no gradient.
 
     >>> ne.embedding([1, 1], [[1.0], [2.0]]).tolist()
     [[2.0], [2.0]]
     """
-    return dispatch(
-        _embedding, weight, indices(input, "input", length_along(weight, 0, "embedding"))
-    )
+    rows = length_along(weight, 0, "embedding")
+    frozen = None if padding_idx is None else range(rows)[integer(padding_idx, "padding_idx")]
+    return dispatch(_embedding, weight, indices(input, "input", rows), frozen=frozen)
 
 
 def _index_select(context: Context, x: Array, index: Array, *, axis: int) -> Array:

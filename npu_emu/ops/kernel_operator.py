@@ -8,7 +8,7 @@ from jax import Array
 
 from npu_emu.core import casts
 from npu_emu.core.machine import Machine
-from npu_emu.ops.call import Arrays, Call, Context, Operator, Partials, type_of
+from npu_emu.ops.call import Arrays, Call, Context, Operator, Partials, is_float, type_of
 from precision.formats import UINT8, DataType
 from precision.modes import Rounding, Unit
 from precision.policy import lower_instruction
@@ -71,6 +71,18 @@ class KernelOperator(Operator):
 
 
 CAST = KernelOperator("Cast", casts.cast, "vector.cast", straight_through=True)
+
+
+def alike(context: Context, *operands: Array) -> list[Array]:
+    """For units that take one dtype: cast Python numbers and lists to the other operands'."""
+    typed = [x for x in operands if not x.weak_type]
+    if not typed or len(typed) == len(operands):
+        return list(operands)
+    if not is_float(typed[0]):
+        raise TypeError(
+            f"Beside {typed[0].dtype}, give an array with a dtype, not a number or a list."
+        )
+    return [convert(context, x, type_of(typed[0])) if x.weak_type else x for x in operands]
 
 
 def convert(

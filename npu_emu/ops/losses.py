@@ -83,15 +83,18 @@ def _nll(
     smoothing: float = 0.0,
 ) -> Array:
     counted = target != ignored
-    known = (target >= 0) & (target < len(weight))
-    label = jnp.where(known, target, 0)
-    share = jnp.where(counted, jnp.where(known, weight[label], jnp.nan), 0.0)
+    label = jnp.clip(target, 0, len(weight) - 1)
+    share = jnp.where(counted, weight[label], 0.0)
     picked = jnp.take_along_axis(log_p, label[..., None], -1)[..., 0]
     losses = share * jnp.where(counted, -picked, 0.0)
     if smoothing:
         spread = jnp.where(counted, -jnp.sum(log_p * weight, -1), 0.0)
         losses = (1 - smoothing) * losses + smoothing / len(weight) * spread
     return _reduced(losses, reduction, jnp.sum(share))
+
+
+def _labels_in_range(x: Array, weight: Array, target: Array, *, ignored: int, **_: Any) -> Array:
+    return (((target >= 0) & (target < len(weight))) | (target == ignored)).all()
 
 
 def _with_labels(x: Array, weight: Array, target: Array, **attributes: Any) -> Array:
@@ -108,7 +111,7 @@ SMOOTH_L1 = _loss("SmoothL1Loss", _smooth_l1)
 BINARY = _loss("BinaryCrossEntropy", _binary_cross_entropy, data=2, gradient=_binary_gradient)
 WITH_LOGITS = _loss("SigmoidCrossEntropyWithLogitsV2", _with_logits, data=2)
 SOFT_LABELS = _loss("SoftmaxCrossEntropyWithLogits", _with_probabilities, data=1)
-NLL = VectorOperator("NLLLoss", _nll, data=1)
+NLL = VectorOperator("NLLLoss", _nll, data=1, valid=_labels_in_range)
 CROSS_ENTROPY = dataclasses.replace(NLL, name="CrossEntropyLoss", formula=_with_labels)
 L2 = VectorOperator("L2Loss", lambda x: jnp.sum(x * x) * 0.5)
 

@@ -12,21 +12,20 @@ from npu_emu.core import cube
 from npu_emu.core.machine import Machine
 from npu_emu.ops.arguments import ArrayLike, check_rank, check_shape, real
 from npu_emu.ops.arithmetic import ADD, MUL
-from npu_emu.ops.call import Arrays, Call, Context, Operator, Partials, type_of
-from npu_emu.ops.cube_operator import CubeOptions
+from npu_emu.ops.call import Arrays, Call, Context, Operator, Partials, scalar, type_of
+from npu_emu.ops.cube_operator import BILINEAR_WITH_BIAS, CubeOptions, cotangent_operand
 from npu_emu.ops.dispatch import dispatch
-from npu_emu.ops.kernel_operator import convert
+from npu_emu.ops.kernel_operator import alike, convert
 from npu_emu.ops.vector_operator import BIAS_ADD_GRAD, check_broadcast, fit
 from precision.formats import FLOAT32
-from precision.modes import CubeMathType
-from precision.policy import TENSOR_FORMATS
+from precision.policy import TENSOR_FORMATS, adds_in_float32
 
 
 class _MatMul(Operator):
     """`a @ b + bias`, for operands of two or more axes."""
 
     broadcasts = True
-    linear_in = ({0}, {1})
+    linear_in = BILINEAR_WITH_BIAS
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -69,7 +68,7 @@ class _MatMul(Operator):
     ) -> Partials:
         context, (a, b, *bias) = call.context, operands
         options = call.options["options"]._replace(out_type=None)
-        dy = convert(context, cotangents[0], type_of(a))
+        dy = cotangent_operand(call, cotangents[0])
         gradients: list[Array | None] = [None] * len(operands)
         if wanted[0]:
             gradients[0] = fit(context, self(context, options, dy, b.mT), a)
@@ -105,6 +104,7 @@ def _matmul(
         raise ValueError(
             f"MatMul cannot multiply {shapes}: each operand needs an axis. Use ne.mul."
         )
+    a, b = alike(context, a, b)
     left, right = jnp.atleast_2d(a), b[:, None] if b.ndim == 1 else b
     if left.shape[-1] != right.shape[-2]:
         raise ValueError(
@@ -193,13 +193,12 @@ def _addmm(
     if beta == alpha == 1 and addend.ndim == 1:
         return _matmul(context, a, b, addend, options=CubeOptions())
 
-    def scaled(x: Array, factor: float) -> Array:
-        return x if factor == 1 else MUL(context, x, jnp.asarray(factor, x.dtype))
+    a, b = alike(context, a, b)
 
-    widen = (
-        context.settings.cube_math_type is CubeMathType.USE_FP32_ADD
-        and type_of(a) in TENSOR_FORMATS
-    )
+    def scaled(x: Array, factor: float) -> Array:
+        return x if factor == 1 else MUL(context, x, scalar(factor))
+
+    widen = adds_in_float32(context.settings) and type_of(a) in TENSOR_FORMATS
     total = scaled(
         _matmul(context, a, b, None, options=CubeOptions(out_type=FLOAT32 if widen else None)),
         alpha,

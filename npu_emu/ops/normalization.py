@@ -1,5 +1,6 @@
 """Normalisation."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,8 @@ from npu_emu.core.windows import Window
 from npu_emu.ops.arguments import ArrayLike, Ints, check_rank, check_shape, integer, ints, real
 from npu_emu.ops.call import Context, type_of
 from npu_emu.ops.dispatch import dispatch
-from npu_emu.ops.vector_operator import VectorOperator
+from npu_emu.ops.vector_operator import VectorOperator, variant
+from precision.lowering import Variant
 from precision.policy import has_kernel
 
 Axes = tuple[int, ...]
@@ -26,20 +28,24 @@ def _mean(x: Array, axes: Axes) -> Array:
     return jnp.sum(x * _share(x, axes), axes, keepdims=True)
 
 
-def _moments(x: Array, axes: Axes) -> tuple[Array, Array, Array]:
+def _moments(x: Array, axes: Axes, refine: bool = True) -> tuple[Array, Array, Array]:
     mean = _mean(x, axes)
+    if refine:  # Take out the first mean's rounding error, as Welford's method would.
+        mean = mean + _mean(x - mean, axes)
     centred = x - mean
     return mean, centred, _mean(centred * centred, axes)
 
 
-def _standardised(x: Array, axes: Axes, eps: float) -> tuple[Array, Array]:
-    _, centred, variance = _moments(x, axes)
+def _standardised(x: Array, axes: Axes, eps: float, refine: bool = True) -> tuple[Array, Array]:
+    _, centred, variance = _moments(x, axes, refine)
     scale = 1 / jnp.sqrt(variance + eps)
     return centred * scale, scale
 
 
-def _norm(x: Array, weight: Array, bias: Array, *, axes: Axes, eps: float) -> Array:
-    return _standardised(x, axes, eps)[0] * weight + bias
+def _norm(
+    x: Array, weight: Array, bias: Array, *, axes: Axes, eps: float, refine: bool = True
+) -> Array:
+    return _standardised(x, axes, eps, refine)[0] * weight + bias
 
 
 def _norm_gradient(
@@ -94,7 +100,15 @@ def _lrn(x: Array, *, size: int, alpha: float, beta: float, k: float) -> Array:
 
 
 def _norm_operator(name: str) -> VectorOperator:
-    return VectorOperator(name, _norm, data=1, gradient=_norm_gradient, broadcasts=True)
+    two_passes = variant(functools.partial(_norm, refine=False))
+    return VectorOperator(
+        name,
+        _norm,
+        data=1,
+        kernels={Variant.TWO_PASSES: two_passes},
+        gradient=_norm_gradient,
+        broadcasts=True,
+    )
 
 
 LAYER_NORM, GROUP_NORM, INSTANCE_NORM, BATCH_NORM, BATCH_NORM_V3 = map(

@@ -15,13 +15,12 @@ from npu_emu.core import fixpipe as unit
 from npu_emu.core.machine import Machine
 from npu_emu.ops.arguments import ArrayLike, axes_of, check_rank, integer, rounding_or
 from npu_emu.ops.call import Arrays, Call, Context, Operator, type_of
-from npu_emu.ops.cube_operator import CubeOptions
+from npu_emu.ops.cube_operator import check_bias
 from npu_emu.ops.dispatch import as_host_array, dispatch, dispatch_exactly
 from npu_emu.ops.kernel_operator import KernelOperator
 from npu_emu.ops.vector_operator import check_broadcast
 from precision import blocks, codes
 from precision.errors import UnsupportedOnChip, choose
-from precision.facts import fact
 from precision.formats import (
     E8M0,
     FLOAT16,
@@ -34,11 +33,12 @@ from precision.formats import (
     UINT8,
     BlockFormat,
     DataType,
-    Format,
     data_type,
     number_format,
 )
+from precision.lowering import Site
 from precision.modes import Rounding, Unit
+from precision.policy import lower_mx
 
 _MX_BY_NAME = {format.name: format for format in MX_FORMATS}
 _MX_K_MULTIPLE = 64
@@ -186,12 +186,7 @@ def _mx_matmul(
     context: Context, *operands: Array, formats: tuple[BlockFormat, BlockFormat], out_type: DataType
 ) -> Array:
     a, _, b, _, bias = operands
-    for format in formats:
-        context.settings.hardware.require(format.element, _MX_MATMUL.name)
-    if formats[0].bits != formats[1].bits:
-        raise UnsupportedOnChip(
-            f"MatMulMx cannot mix {formats[0]} with {formats[1]}. Use FP8 or FP4 for both."
-        )
+    lowering = lower_mx(formats, context.settings, Site(out_type=out_type))
     if a.shape[-1] != b.shape[-2] or a.shape[-1] % _MX_K_MULTIPLE:
         raise ValueError(
             f"MatMulMx needs one K that is a multiple of 64, but has {a.shape} by {b.shape}."
@@ -203,21 +198,8 @@ def _mx_matmul(
         () if bias is None else bias.shape,
     )
 
-    finest = max(formats, key=lambda format: format.element.fraction_bits)
-    values = jax.ShapeDtypeStruct((), jnp.float32)
-    lowering, _ = CubeOptions(operand_format=finest).lower(context, "MatMul", values, values, bias)  # type: ignore[arg-type]
-    if out_type not in context.settings.hardware.fixpipe_outputs or not isinstance(
-        out_type, Format
-    ):
-        raise UnsupportedOnChip(
-            f"MatMulMx cannot give {out_type}. Use float32, float16 or bfloat16."
-        )
-    lowering = dataclasses.replace(
-        lowering,
-        output=out_type,
-        reason="the Cube takes MX operands as they are",
-        facts=(fact("formats.mx"), *lowering.facts[1:]),
-    )
+    if bias is not None:
+        check_bias(context, lowering, bias)
     call = Call(_MX_MATMUL, context, lowering, (out_type,), (("formats", formats),))
     return call(*(x for x in operands if x is not None))[0]
 

@@ -22,6 +22,12 @@ def _mean_by_reciprocal(x: Array, *, axes: tuple[int, ...]) -> Array:
     return jnp.sum(x, axes) * (1 / _count(x, axes) if x.size else math.nan)
 
 
+def _to_extremes(dy: Array, y: Array, x: Array, *, axes: tuple[int, ...]) -> tuple[Array]:
+    wins = (x == jnp.expand_dims(y, axes)) | jnp.isnan(x)
+    count = jnp.maximum(jnp.sum(wins, axes, keepdims=True), 1).astype(x.dtype)
+    return (jnp.where(wins, jnp.expand_dims(dy, axes) / count, 0.0),)
+
+
 def _cumsum_on_cube(kernel: Kernel, x: Array, *, axis: int) -> Array:
     return kernel.run(lambda x: x @ jnp.triu(jnp.ones((x.shape[-1],) * 2, bool)).astype(x.dtype), x)
 
@@ -39,8 +45,8 @@ REDUCE_MEAN = VectorOperator(
     linear_in=({0},),
 )
 REDUCE_PROD = VectorOperator("ReduceProd", lambda x, *, axes: jnp.prod(x, axes))
-REDUCE_MAX = VectorOperator("ReduceMax", lambda x, *, axes: jnp.max(x, axes))
-REDUCE_MIN = VectorOperator("ReduceMin", lambda x, *, axes: jnp.min(x, axes))
+REDUCE_MAX = VectorOperator("ReduceMax", lambda x, *, axes: jnp.max(x, axes), gradient=_to_extremes)
+REDUCE_MIN = VectorOperator("ReduceMin", lambda x, *, axes: jnp.min(x, axes), gradient=_to_extremes)
 CUMSUM = VectorOperator(
     "Cumsum",
     lambda x, *, axis: jnp.cumsum(x, axis),
@@ -128,46 +134,56 @@ def topk(input: ArrayLike, k: int, axis: int = -1, largest: bool = True) -> tupl
     )
 
 
-def sum(input: ArrayLike, axis: Ints | None = None, keepdims: bool = False) -> Array:
+def sum(
+    input: ArrayLike, axis: Ints | None = None, keepdims: bool = False, *, keepdim: bool = False
+) -> Array:
     """ReduceSum: a float32 tree, narrowed once. `ne.vector.reduce_sum` narrows each node.
 
     >>> ne.sum(np.float16([60000, 60000, -60000])).item()
     60000.0
     """
-    return _reduction(REDUCE_SUM, input, axis, keepdims)
+    return _reduction(REDUCE_SUM, input, axis, keepdims or keepdim)
 
 
-def mean(input: ArrayLike, axis: Ints | None = None, keepdims: bool = False) -> Array:
+def mean(
+    input: ArrayLike, axis: Ints | None = None, keepdims: bool = False, *, keepdim: bool = False
+) -> Array:
     """ReduceMean: a float32 tree divided by n, or on 950 multiplied by 1/n.
 
     >>> ne.mean(np.float16([60000, 60000])).item()
     60000.0
     """
-    return _reduction(REDUCE_MEAN, input, axis, keepdims)
+    return _reduction(REDUCE_MEAN, input, axis, keepdims or keepdim)
 
 
-def prod(input: ArrayLike, axis: Ints | None = None, keepdims: bool = False) -> Array:
+def prod(
+    input: ArrayLike, axis: Ints | None = None, keepdims: bool = False, *, keepdim: bool = False
+) -> Array:
     """ReduceProd: a float32 tree, narrowed once.
 
     >>> ne.prod([2.0, 3.0, 4.0]).item()
     24.0
     """
-    return _reduction(REDUCE_PROD, input, axis, keepdims)
+    return _reduction(REDUCE_PROD, input, axis, keepdims or keepdim)
 
 
-def amax(input: ArrayLike, axis: Ints | None = None, keepdims: bool = False) -> Array:
+def amax(
+    input: ArrayLike, axis: Ints | None = None, keepdims: bool = False, *, keepdim: bool = False
+) -> Array:
     """ReduceMax. NaN passes on.
 
     >>> ne.amax([1.0, 3.0]).item()
     3.0
     """
-    return _reduction(REDUCE_MAX, input, axis, keepdims)
+    return _reduction(REDUCE_MAX, input, axis, keepdims or keepdim)
 
 
-def amin(input: ArrayLike, axis: Ints | None = None, keepdims: bool = False) -> Array:
+def amin(
+    input: ArrayLike, axis: Ints | None = None, keepdims: bool = False, *, keepdim: bool = False
+) -> Array:
     """ReduceMin. NaN passes on.
 
     >>> ne.amin([1.0, 3.0]).item()
     1.0
     """
-    return _reduction(REDUCE_MIN, input, axis, keepdims)
+    return _reduction(REDUCE_MIN, input, axis, keepdims or keepdim)

@@ -50,7 +50,6 @@ def _roi_align(
 ) -> Array:
     boxes = lax.stop_gradient(boxes)
     image = boxes[:, 0].astype(jnp.int32)
-    known = (image >= 0) & (image < len(x))
     taps, counts = [], []
     for axis, (low, high) in enumerate([(2, 4), (1, 3)]):  # Rows, then columns.
         start, end = (
@@ -65,7 +64,6 @@ def _roi_align(
         inside = (sample < count) & (position >= -1) & (position <= length)
         taps.append([(index, weight, inside) for index, weight in _neighbours(position, length)])
         counts.append(count)
-        known &= count[:, 0, 0] <= most[axis]
 
     def down(part: Array) -> Array:
         return part[:, :, None, :, None]
@@ -82,11 +80,34 @@ def _roi_align(
     # One axis at a time, so that unused samples trail and cannot change the tree's bits.
     total = jnp.sum(jnp.sum(terms[0] + terms[1] + terms[2] + terms[3], 4), 3)
     mean = total / jnp.maximum(counts[0] * counts[1], 1.0)[..., None]
-    return jnp.where(known[:, None, None, None], jnp.moveaxis(mean, -1, 1), jnp.nan)
+    return jnp.moveaxis(mean, -1, 1)
 
 
+def _boxes_in_range(
+    x: Array,
+    boxes: Array,
+    *,
+    size: tuple[int, ...],
+    scale: float,
+    ratio: int,
+    most: tuple[int, ...],
+    aligned: bool,
+) -> Array:
+    cells = (boxes[:, 4:2:-1] - boxes[:, 2:0:-1]) * scale / np.array(size)
+    enough_samples = (ratio > 0) | (cells < np.array(most) - 0.5).all()
+    return enough_samples & ((boxes[:, 0] >= 0) & (boxes[:, 0] < len(x))).all()
+
+
+def _nearest(x: Array, *, size: tuple[int, ...], steps: tuple[float, ...]) -> Array:
+    for axis in (-1, -2):
+        index = (np.arange(size[axis], dtype=np.float32) * np.float32(steps[axis])).astype(np.int32)
+        x = jnp.take(x, np.minimum(index, x.shape[axis] - 1), axis)
+    return x
+
+
+NEAREST = VectorOperator("GatherV2", _nearest, broadcasts=True, moves_data=True, linear_in=({0},))
 RESIZE = VectorOperator("ResizeBilinearV2", _resize, broadcasts=True, linear_in=({0},))
-ROI_ALIGN = VectorOperator("ROIAlign", _roi_align, data=1, linear_in=({0},))
+ROI_ALIGN = VectorOperator("ROIAlign", _roi_align, data=1, valid=_boxes_in_range, linear_in=({0},))
 
 
 def _interpolate(
@@ -96,6 +117,7 @@ def _interpolate(
     size: tuple[int, ...] | None,
     factors: tuple[float, ...],
     align_corners: bool,
+    nearest: bool,
 ) -> Array:
     check_rank(x, (4,), "interpolate", "[N, C, H, W]")
     space = x.shape[2:]
@@ -108,6 +130,8 @@ def _interpolate(
         steps = tuple(1 / f for f in factors) or tuple(
             n / m for n, m in zip(space, size, strict=True)
         )
+    if nearest:
+        return NEAREST(context, x, size=size, steps=steps)
     return RESIZE(context, x, size=size, steps=steps, align_corners=align_corners)
 
 
@@ -115,15 +139,17 @@ def interpolate(
     input: ArrayLike,
     size: Ints | None = None,
     scale_factor: float | Sequence[float] | None = None,
-    mode: str = "bilinear",
+    mode: str = "nearest",
     align_corners: bool = False,
 ) -> Array:
-    """ResizeBilinearV2 of `[N, C, H, W]`. Bilinear is the only mode.
+    """Resize `[N, C, H, W]`. `"bilinear"` is ResizeBilinearV2, and `"nearest"` only moves data.
 
-    >>> ne.interpolate([[[[0.0, 4.0]]]], size=(1, 4)).tolist()
+    >>> ne.interpolate([[[[0.0, 4.0]]]], size=(1, 4), mode="bilinear").tolist()
     [[[[0.0, 1.0, 3.0, 4.0]]]]
     """
-    choose("interpolation mode", mode, {"bilinear": None})
+    nearest = choose("interpolation mode", mode, {"nearest": True, "bilinear": False})
+    if nearest and align_corners:
+        raise ValueError("align_corners is for mode='bilinear'.")
     if (size is None) == (scale_factor is None):
         raise ValueError("interpolate takes one of size and scale_factor.")
     factors = () if scale_factor is None else np.broadcast_to(scale_factor, 2)
@@ -133,6 +159,7 @@ def interpolate(
         size=None if size is None else ints(size, "size", 2, least=1),
         factors=tuple(real(factor, "scale_factor") for factor in factors),
         align_corners=bool(align_corners),
+        nearest=nearest,
     )
 
 
@@ -156,7 +183,7 @@ def roi_align(
     """ROIAlign, with torchvision's arguments. `boxes` holds rows of `(image, x1, y1, x2, y2)`.
 
     Without a `sampling_ratio`, a box's size sets its number of samples. Traced boxes must then be
-    no larger than the image, or their result is NaN.
+    no larger than the image, or the result is NaN.
 
     >>> ne.roi_align(np.arange(4.0).reshape(1, 1, 2, 2), [[0, 0, 0, 1, 1]], 1).item()
     1.5

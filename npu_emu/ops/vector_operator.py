@@ -18,6 +18,7 @@ from npu_emu.ops.call import (
     Operator,
     Partials,
     is_float,
+    retyped,
     scattered,
     selected,
     type_of,
@@ -47,6 +48,8 @@ class VectorOperator(Operator):
         backward: Its backward pass as other operators, `backward(context, dy, y, *operands)`, with
             a function for each operand's gradient.
         gradient_type: The backward kernel's row in the table, if it has one.
+        valid: Whether traced indices are in range, `valid(*operands, **attributes)`. If not, the
+            results and gradients are NaN, which no overflow mode may turn into a number.
         moves_data: Whether it only moves values, so that nothing saturates.
     """
 
@@ -58,6 +61,7 @@ class VectorOperator(Operator):
     gradient: Formula | None = None
     backward: Formula | None = None
     gradient_type: str | None = None
+    valid: Formula | None = None
     moves_data: bool = False
     broadcasts: bool = False
     linear_in: tuple[set[int], ...] = ()
@@ -84,7 +88,10 @@ class VectorOperator(Operator):
             context.settings.hardware.require(type_of(x), self.name)
         if self.broadcasts and self.data is None:
             check_broadcast(self.name, *(x.shape for x in data))
-        data = [x if is_float(x) else convert(context, x, origin) for x in data]
+        data = [
+            x if is_float(x) else retyped(convert(context, x, FLOAT32), jnp.float32, weak=True)
+            for x in data
+        ]
         call = Call(
             self, context, lowering, tuple(result_types or [origin]), tuple(attributes.items())
         )
@@ -92,10 +99,11 @@ class VectorOperator(Operator):
         return results[0] if len(results) == 1 else tuple(results)
 
     def _origin(self, data: Sequence[Array]) -> DataType:
-        types = {type_of(x) for x in data if is_float(x)}
+        typed = [x for x in data if not x.weak_type]
+        types = {type_of(x) for x in typed or data if is_float(x)}
         if not types:
             raise TypeError(
-                f"{self.name} takes float32, float16 or bfloat16, not {data[0].dtype}. "
+                f"{self.name} takes float32, float16 or bfloat16, not {typed[0].dtype}. "
                 "Convert the operand with ne.cast or astype."
             )
         unsupported = [found for found in types if found not in TENSOR_FORMATS]
@@ -119,6 +127,9 @@ class VectorOperator(Operator):
             _give(machine, call.lowering, jnp.asarray(result), type, saturate)
             for result, type in zip(selected(results, floats), types, strict=True)
         )
+        if self.valid:
+            valid = self.valid(*values, **call.options)
+            stored = (jnp.where(valid, result, jnp.nan) for result in stored)
         return scattered(list(stored), floats, results)
 
     def pushforward(self, call: Call, operands: Arrays, tangents: Partials) -> Arrays:
@@ -202,7 +213,7 @@ def _tangent_operator(operator: VectorOperator, moving: tuple[bool, ...]) -> Vec
         partial = _along(operator.formula, operands, moving, attributes)
         return jax.jvp(partial, selected(operands, moving), tangents)[1]
 
-    return VectorOperator(f"{operator.name}Tangent", tangent, moves_data=operator.moves_data)
+    return _derived_operator(operator, f"{operator.name}Tangent", tangent, len(moving))
 
 
 @functools.cache
@@ -219,7 +230,16 @@ def _gradient_operator(operator: VectorOperator, wanted: tuple[bool, ...]) -> Ve
         ]
 
     name = operator.gradient_type or f"{operator.name}Grad"
-    return VectorOperator(name, gradient)
+    return _derived_operator(operator, name, gradient, len(wanted))
+
+
+def _derived_operator(
+    operator: VectorOperator, name: str, formula: Formula, count: int
+) -> VectorOperator:
+    """An operator whose first `count` operands are its parent's."""
+    check = operator.valid
+    valid = check and (lambda *arrays, **attributes: check(*arrays[:count], **attributes))
+    return VectorOperator(name, formula, valid=valid, moves_data=operator.moves_data)
 
 
 def _sum(x: Array, *, axes: tuple[int, ...]) -> Array:

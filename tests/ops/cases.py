@@ -76,7 +76,9 @@ CASES = {
     "conv1d": convolution("conv1d", LINE, 2, 6, 3, stride=2),
     "conv2d": convolution("conv2d", IMAGE, 3, 4, 2, 3, padding=1),
     "conv3d": convolution("conv3d", VOLUME, 2, 2, 2, 2, 2),
-    "conv_transpose1d": convolution("conv_transpose1d", LINE, 6, 2, 3, stride=2, output_padding=1),
+    "conv_transpose1d": convolution(
+        "conv_transpose1d", LINE, 6, 2, 3, dilation=2, output_padding=1
+    ),
     "conv_transpose2d": convolution("conv_transpose2d", IMAGE, 4, 2, 2, 2, padding=1),
     "conv_transpose3d": convolution("conv_transpose3d", VOLUME, 2, 1, 2, 2, 2),
     "add": Case(ne.add, np.add, (X, ROW)),
@@ -177,13 +179,17 @@ CASES = {
     ),
     "global_avg_pool": unary("global_avg_pool", lambda x: x.mean((2, 3), keepdims=True), IMAGE),
     "interpolate": unary(
-        "interpolate", lambda x: twin.resize(x, (4, 9), False), IMAGE, size=(4, 9)
+        "interpolate", lambda x: twin.resize(x, (4, 9), False), IMAGE, size=(4, 9), mode="bilinear"
+    ),
+    "interpolate nearest": unary(
+        "interpolate", lambda x: x[:, :, ::2].repeat(2, 3), IMAGE[:, :, :6], size=(3, 12)
     ),
     "interpolate corners": unary(
         "interpolate",
         lambda x: twin.resize(x, (14, 12), True),
         IMAGE,
         scale_factor=2,
+        mode="bilinear",
         align_corners=True,
     ),
     "roi_align": Case(
@@ -220,6 +226,9 @@ CASES = {
         lambda x: ne.cross_entropy(x, LABELS, WEIGHT, label_smoothing=0.25),
         lambda x: twin.nll(twin.log_softmax(x), LABELS, WEIGHT, -100, 0.25),
         (X,),
+    ),
+    "cross_entropy unbatched": Case(
+        lambda x: ne.cross_entropy(x, 2), lambda x: -twin.log_softmax(x)[2], (ROW,)
     ),
     "cross_entropy soft": Case(
         ne.cross_entropy, lambda x, t: -(twin.log_softmax(x) * t).sum(1).mean(), (X, PROBABILITY)

@@ -196,6 +196,7 @@ def test_moving_data_does_not_saturate_but_arithmetic_does():
     x = H([np.inf, np.nan])
     with ne.settings(chip="910A"):
         same_bits(ne.index_select(x, 0, [0, 1]), x)
+        same_bits(jax.vjp(lambda x: ne.permute(x, [0]), x)[1](x)[0], x)
         same_bits(ne.relu(x), H([65504, 0]))
 
 

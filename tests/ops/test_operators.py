@@ -11,6 +11,11 @@ from tests.oracles import normal, same_bits
 EVERY_CASE = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
+def quickly(function):
+    """Compile without optimising, to save time in checks that have a tolerance."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def leaves(tree):
     return list(tree) if isinstance(tree, tuple) else [tree]
 
@@ -54,7 +59,7 @@ def test_float32_values_under_jit_and_vmap(case):
 @pytest.mark.parametrize("case", (CASES | HALF_ONLY).values(), ids=CASES | HALF_ONLY)
 def test_float16_values(case):
     operands = list(map(np.float16, case.operands))
-    results = floats(case.call(*operands))
+    results = floats(quickly(case.call)(*operands))
     assert {result.dtype for result in results} == {np.dtype(np.float16)}
     assert_near(results, floats(case.twin(*map(np.float64, operands))), 2**-10)
 
@@ -82,7 +87,7 @@ def test_derivatives_match_finite_differences(case):
     expected = slope(tangents)
     cotangents = [np.float32(normal(*np.shape(y), seed=9)) for y in expected]
 
-    @jax.jit
+    @quickly
     def both(*operands):
         return jax.jvp(call, operands, tangents)[1], jax.vjp(call, *operands)[1](cotangents)
 
@@ -106,9 +111,35 @@ def test_operands_may_be_lists_numbers_or_either_kind_of_array():
         result = ne.mul(operand, 2)
         assert isinstance(result, jax.Array)
         same_bits(result, np.float32([2, 4]))
-    same_bits(jax.jit(ne.mul)(np.float16([3]), 0.1), np.float16([3]) * np.float16(0.1))
     same_bits(ne.mul(np.float16([3, 3]), np.array([True, False])), np.float16([3, 0]))
     same_bits(ne.add(np.float16([1]), np.float32([2**-20])), np.float32([1 + 2**-20]))
+
+
+def test_a_python_number_keeps_float32_precision_but_not_its_dtype(run):
+    x = np.float16([1e-3, 0])
+    same_bits(run(ne.mul)(x, 65536.0), np.float16(np.float32(x) * 65536))
+    same_bits(run(ne.div)(np.float16([1024]), 65536), np.float16([2**-6]))
+    same_bits(jax.grad(lambda x: ne.mul(x, 1e-8 * 2**24))(x[0]), np.float16(1e-8 * 2**24))
+    assert ne.addmm(x[None, 1:], np.float16([[2**-10]]), [[1]], alpha=2**17) == 128
+    assert ne.add(x, jax.numpy.full(2, 1.0)).dtype == np.float32
+
+
+def test_narrow_traced_labels_do_not_wrap():
+    x = -np.tile(np.arange(256, dtype=np.float32), (2, 1))
+    assert jax.jit(ne.nll_loss)(x, np.uint8([156, 2])) == 79
+
+
+def test_the_side_that_is_not_taken_gets_a_zero_gradient():
+    assert jax.grad(lambda x: ne.sqrt(ne.maximum(x, 0.0)))(-1.0) == 0
+    assert jax.grad(lambda x: ne.sqrt(ne.amax(x)))(np.float32([-1, 0])).tolist() == [0, np.inf]
+    assert jax.grad(lambda w: ne.sum(ne.embedding([0, 1], w, padding_idx=-2)))(
+        X[:2, :1]
+    ).tolist() == [[0], [1]]
+
+
+def test_a_constant_row_normalises_to_zero_on_the_reference():
+    with ne.settings(chip="cpu"):
+        assert not ne.layer_norm(np.full(7, 100000.1), 7).any()
 
 
 def test_max_pooling_gives_the_first_greatest_index():
@@ -133,14 +164,16 @@ def test_a_query_that_sees_no_key_gives_zeros():
     assert np.isfinite(pullback(result)[0]).all()
 
 
-def test_traced_indices_out_of_range_give_nan():
+@pytest.mark.parametrize("chip", ["910B", "910A"])
+def test_traced_indices_out_of_range_give_nan(chip):
     for call in (
         lambda i: ne.embedding(i, X),
         lambda i: ne.nll_loss(X[:1], i),
         lambda i: ne.index_add(X, 0, i, X[:1]),
     ):
         for index in (-1, 9):
-            assert np.isnan(jax.jit(call)(np.int32([index]))).all()
+            with ne.settings(chip=chip):
+                assert np.isnan(jax.jit(call)(np.int32([index]))).all()
 
 
 def test_traced_boxes_give_the_same_bits():
@@ -159,6 +192,8 @@ def test_traced_boxes_give_the_same_bits():
             r"Add cannot broadcast the shapes \(4, 6\) and \(6, 4\)",
         ),
         (lambda: ne.exp(np.int32([1])), TypeError, "float32, float16 or bfloat16, not int32"),
+        (lambda: ne.add(np.int32([1]), 1), TypeError, "not int32"),
+        (lambda: ne.scaled_dot_product_attention(X, X, X, [[1, 0, 1, 1]]), TypeError, "boolean or"),
         (lambda: ne.exp(None), TypeError, "None"),
         (lambda: ne.softmax(X, 2), ValueError, "axis=2"),
         (lambda: ne.sum(X, (0, -2)), ValueError, "distinct"),

@@ -31,6 +31,7 @@ FILES = {
 }
 SAVED_AS = {
     "clean": lambda text: text,
+    "commented": lambda text: text if "{" in text else "; a\n" + text.replace("\n", "  # b\n"),
     "windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "loose": lambda text: "\n" + text.replace("\n", " \t\n\n  "),
 }
@@ -83,6 +84,7 @@ def test_moves_between_mix_lists(changes, colour):
     ("setting", "text", "message"),
     [
         ("modify_mixlist", "", "not JSON"),
+        ("modify_mixlist", '{"black-list": {}, "black-list": {}}', "repeats"),
         ("modify_mixlist", "[]", "takes the keys"),
         ("modify_mixlist", '{"blacklist": {}}', "'black-list'.*'blacklist'"),
         ("modify_mixlist", '{"black-list": {"add": []}}', "'to-add'"),
@@ -123,18 +125,22 @@ def test_a_missing_file(setting, tmp_path):
         ("op_precision_mode", "[Other]", "skipped"),
         ("op_precision_mode", "Gleu=high_performance", "Did you mean 'Gelu'"),
         ("keep_dtype", "Gelu", "OpType::Gelu"),
+        ("keep_dtype", "optype:Div", "run as RealDiv"),
         ("modify_mixlist", '{"black-list": {"to-remove": ["MatMul"]}}', "it is white"),
     ],
 )
 def test_a_rule_with_no_effect_warns(setting, text, message, file):
     with pytest.warns(UserWarning, match=message):
-        assert ne.explain("Gelu", **{setting: file(text)}).variant is None
+        assert (
+            ne.explain("Gelu", precision_mode="mixed_float16", **{setting: file(text)}).variant
+            is None
+        )
 
 
-def test_a_named_scope_names_a_node_in_both_passes(run):
+def test_a_node_keeps_its_name_in_both_passes_and_inside_transforms(run):
     def square(x, scope):
-        with jax.named_scope("block"), jax.named_scope(scope):
-            return ne.mul(x, x)
+        with ne.node("block"), ne.node(scope):
+            return jax.checkpoint(jax.jit(lambda x: ne.mul(x, x)))(x)
 
     x = np.float32(1 + 2**-12)
     with ne.settings(precision_mode="force_fp16", keep_dtype=["block/kept"]):
