@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from npu_emu.core.formula import Kernel
 from npu_emu.ops.arguments import ArrayLike, axes_of, integer, real
-from npu_emu.ops.arithmetic import elementwise, unary
+from npu_emu.ops.arithmetic import elementwise, erfc, unary
 from npu_emu.ops.call import Context
 from npu_emu.ops.dispatch import dispatch
 from npu_emu.ops.vector_operator import Formula, VectorOperator, variant
@@ -45,7 +45,7 @@ def _gelu_parabola(x: Array) -> Array:
 
 
 def _normal_cdf(x: Array) -> Array:
-    return 0.5 * lax.erfc(x * -math.sqrt(0.5))
+    return 0.5 * erfc(x * -math.sqrt(0.5))
 
 
 def _sigmoid_polynomial(x: Array) -> Array:

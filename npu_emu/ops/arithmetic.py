@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -62,6 +63,15 @@ def _pow_gradient(dy: Array, y: Array, a: Array, b: Array) -> tuple[Array, Array
     return dy * by_base, dy * by_exponent
 
 
+def _erf_slope(x: Array) -> Array:
+    return 2 / math.sqrt(math.pi) * jnp.exp(-x * x)
+
+
+# Newer JAX differentiates these by splitting float64's bits, which is no step of a kernel.
+_erf, erfc = jax.custom_jvp(lax.erf), jax.custom_jvp(lax.erfc)
+_erf.defjvps(lambda dx, y, x: dx * _erf_slope(x))
+erfc.defjvps(lambda dx, y, x: -dx * _erf_slope(x))
+
 ADD = elementwise("Add", jnp.add, backward=_add_backward, linear_in=_EITHER_OR_BOTH)
 SUB = elementwise("Sub", jnp.subtract, backward=_sub_backward, linear_in=_EITHER_OR_BOTH)
 MUL = elementwise("Mul", jnp.multiply, backward=_mul_backward, linear_in=({0}, {1}))
@@ -93,7 +103,7 @@ EXPM1 = unary("Expm1", jnp.expm1, lambda dy, y, x: dy * (y + 1))
 LOG1P = unary("Log1p", jnp.log1p, lambda dy, y, x: dy / (x + 1))
 SIN = unary("Sin", jnp.sin, lambda dy, y, x: dy * jnp.cos(x))
 COS = unary("Cos", jnp.cos, lambda dy, y, x: -dy * jnp.sin(x))
-ERF = unary("Erf", lax.erf, lambda dy, y, x: dy * (2 / math.sqrt(math.pi) * jnp.exp(-x * x)))
+ERF = unary("Erf", _erf, lambda dy, y, x: dy * _erf_slope(x))
 
 
 def add_n(inputs: Sequence[ArrayLike]) -> Array:
