@@ -1,10 +1,14 @@
 """What a Huawei Ascend NPU will do to your numbers, on a machine that has none.
 
-The public API is `__all__`, here and in `npu_emu.vector`. Every other module is internal.
+The public API is `__all__`, here, in `npu_emu.npu` and in `npu_emu.vector`.
+ Every other module is internal.
 """
 
-from npu_emu import vector
+from npu_emu import npu, vector
 from npu_emu.accuracy.comparison import Comparison, compare
+from npu_emu.context.api import get_context, set_context, set_deterministic, set_device
+from npu_emu.context.functions import device_context, runtime
+from npu_emu.npu.tensor import Tensor, empty, tensor
 from npu_emu.ops.activations import (
     elu,
     fast_gelu,
@@ -110,6 +114,7 @@ __all__ = [
     "MXArray",
     "RangeEvents",
     "Settings",
+    "Tensor",
     "UnsupportedOnChip",
     "abs",
     "adam_step",
@@ -142,9 +147,11 @@ __all__ = [
     "cumsum",
     "current_settings",
     "decode",
+    "device_context",
     "div",
     "elu",
     "embedding",
+    "empty",
     "encode",
     "erf",
     "exp",
@@ -154,6 +161,7 @@ __all__ = [
     "fast_gelu",
     "fixpipe",
     "gelu",
+    "get_context",
     "global_avg_pool",
     "group_norm",
     "incre_flash_attention",
@@ -185,6 +193,7 @@ __all__ = [
     "neg",
     "nll_loss",
     "node",
+    "npu",
     "permute",
     "pow",
     "prod",
@@ -197,7 +206,11 @@ __all__ = [
     "roi_align",
     "round_to",
     "rsqrt",
+    "runtime",
     "scaled_dot_product_attention",
+    "set_context",
+    "set_deterministic",
+    "set_device",
     "settings",
     "sgd_step",
     "sigmoid",
@@ -213,6 +226,7 @@ __all__ = [
     "sum",
     "swiglu",
     "tanh",
+    "tensor",
     "topk",
     "vector",
     "where",

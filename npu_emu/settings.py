@@ -1,7 +1,7 @@
 """The one store of settings.
 
-It holds what users have overridden, process-wide and per thread. Both are JAX user contexts, so
-they are part of `jit`'s cache key, and a changed setting recompiles a caller's function.
+It holds what users have overridden, for the process, a thread and a scope. Each is a JAX user
+context and so part of `jit`'s cache key: a changed setting recompiles a caller's function.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ Overrides = frozenset[tuple[str, Any]]
 _NONE: Overrides = frozenset()
 _UNSET = (0, _NONE)
 _process = jax.make_user_context(_UNSET)
+_thread = jax.make_user_context(_NONE)
 _scope = jax.make_user_context(_NONE)
 _lock = threading.Lock()
 _threads_since_configure: set[int] = set()
@@ -33,7 +34,7 @@ def current_settings() -> Settings:
     'saturation'
     """
     _threads_since_configure.add(threading.get_ident())
-    return _resolved(_process.value[1], _scope.value)
+    return _resolved(_process.value[1], _thread.value, _scope.value)
 
 
 @contextlib.contextmanager
@@ -86,7 +87,7 @@ def node(name: str) -> Iterator[None]:
 
 def call_without_store(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """Call a jitted function that holds its settings already, keeping the store out of its key."""
-    with _process(_UNSET), _scope(_NONE):
+    with _process(_UNSET), _thread(_NONE), _scope(_NONE):
         return function(*arguments)
 
 
@@ -94,7 +95,7 @@ def call_without_store(function: Callable[..., Any], arguments: Sequence[Any]) -
 def scoped(overrides: Mapping[str, object]) -> Iterator[Settings]:
     """Enter a scope of values that are already checked."""
     merged = _merge(_scope.value, overrides)
-    resolved = _resolved(_process.value[1], merged)
+    resolved = _resolved(_process.value[1], _thread.value, merged)
     with _scope(merged):
         yield resolved
 
@@ -107,12 +108,16 @@ def configure(**changes: Any) -> None:
     '950'
     >>> ne.configure(chip=None)
     """
-    parsed = parse_changes(changes)
+    set_for_process(**parse_changes(changes))
+
+
+def set_for_process(**values: object) -> None:
+    """Store values that are already checked. None restores a default."""
     with _lock:
         generation, overrides = _process.value
-        merged = frozenset(item for item in _merge(overrides, parsed) if item[1] is not None)
-        _resolved(merged, _NONE)
-        _resolved(merged, _scope.value)
+        merged = _merge(overrides, values, keep_none=False)
+        _resolved(merged, _NONE, _NONE)
+        _resolved(merged, _thread.value, _scope.value)
         # Another thread may have read new settings while tracing under an old cache key. A fresh
         # generation keeps that key from coming back.
         shared = bool(_threads_since_configure - {threading.get_ident()})
@@ -120,14 +125,38 @@ def configure(**changes: Any) -> None:
         _process.set_global((generation + shared, merged))
 
 
-def _merge(overrides: Overrides, changes: Mapping[str, object]) -> Overrides:
-    return frozenset({**dict(overrides), **changes}.items())
+def process_overrides() -> dict[str, Any]:
+    """What has been stored for the whole process."""
+    return dict(_process.value[1])
+
+
+def set_for_thread(**values: object) -> None:
+    """Store checked values for this thread until they are changed, as `set_device` does."""
+    _thread(_merge(_thread.value, values, keep_none=False)).__enter__()
+
+
+@contextlib.contextmanager
+def for_thread(**values: object) -> Iterator[None]:
+    """`set_for_thread`, undone when the block ends."""
+    before = dict(_thread.value)
+    set_for_thread(**values)
+    try:
+        yield
+    finally:
+        set_for_thread(**{name: before.get(name) for name in values})
+
+
+def _merge(
+    overrides: Overrides, changes: Mapping[str, object], keep_none: bool = True
+) -> Overrides:
+    merged = {**dict(overrides), **changes}
+    return frozenset(item for item in merged.items() if keep_none or item[1] is not None)
 
 
 @functools.lru_cache(maxsize=1024)
-def _resolved(process: Overrides, scope: Overrides) -> Settings:
+def _resolved(process: Overrides, thread: Overrides, scope: Overrides) -> Settings:
     try:
-        return resolve(dict(process) | dict(scope), _environment())
+        return resolve(dict(process) | dict(thread) | dict(scope), _environment())
     except ValueError:
         if not _resolved.cache_info().currsize:
             _environment.cache_clear()  # Nothing has used the variables yet, so let them be mended.

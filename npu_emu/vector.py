@@ -68,7 +68,9 @@ def _operator(name: str) -> KernelOperator:
             return instructions.compare(machine, name, *values)
         return codes.store(_arithmetic(machine, format, name, *values, **options), format)
 
-    return KernelOperator(f"vector.{name}", kernel, "vector.arithmetic")
+    return KernelOperator(
+        f"vector.{name}", kernel, "vector.arithmetic", moves_data=name in _COMPARISONS
+    )
 
 
 def _instruction(context: Context, *operands: Array, name: str, **options: Any) -> Any:

@@ -10,6 +10,7 @@ from precision import formats as f
 from precision.errors import UnsupportedOnChip, choose
 from precision.formats import BlockFormat, DataType, Format, Integer
 from precision.modes import Overflow, PrecisionMode, Rounding
+from precision.socs import SOCS
 
 
 class Family(enum.Enum):
@@ -62,6 +63,10 @@ class Chip:
     counted_sum: Literal["tree", "sequence", "elementwise"] = "tree"
     # The modes of each cast instruction. A pair with none is absent; an unlisted one is unchecked.
     casts: Casts = dataclasses.field(default_factory=dict)
+
+    allocation_padding: int = 32
+    # Whether torch_npu's operator compiler and internal formats are on, off, or cannot be.
+    operator_compiler: Literal["on", "off", "never"] = "off"
 
     def __repr__(self) -> str:
         return self.name
@@ -166,6 +171,7 @@ ASCEND_910A = Chip(
     estimates_reciprocals=True,
     reduction_types=(f.FLOAT16,),
     casts=_910A_CASTS,
+    operator_compiler="on",
 )
 
 ASCEND_310P = dataclasses.replace(
@@ -232,6 +238,8 @@ ASCEND_950 = Chip(
     ),
     counted_sum="elementwise",
     casts=_950_CASTS,
+    allocation_padding=0,
+    operator_compiler="never",
 )
 
 CPU = Chip(
@@ -260,19 +268,12 @@ GPU = dataclasses.replace(
 CHIPS = (ASCEND_910A, ASCEND_310P, ASCEND_910B, ASCEND_A3, ASCEND_950, CPU, GPU)
 DEFAULT_CHIP = ASCEND_910B
 
-_SOCS = {
-    ASCEND_910A: "910PremiumA 910ProA 910A 910ProB",
-    ASCEND_310P: "310P1 310P3",
-    ASCEND_910B: "910B1 910B2 910B2C 910B3 910B4 910B4-1",
-    ASCEND_A3: "910_9391 910_9392 910_9381 910_9382 910_9372 910_9362 910_9363",
-    ASCEND_950: "950PR_9579 950PR_9599 950DT_9582",
-}
 _NAMES: dict[str, tuple[Chip, str | None]] = {
     **{chip.name: (chip, chip.soc) for chip in CHIPS},
     "A2": (ASCEND_910B, ASCEND_910B.soc),
     "Ascend310P": (ASCEND_310P, ASCEND_310P.soc),
     "Ascend950": (ASCEND_950, ASCEND_950.soc),
-    **{f"Ascend{soc}": (chip, f"Ascend{soc}") for chip in _SOCS for soc in _SOCS[chip].split()},
+    **{name: (chip, name) for chip in CHIPS for name, soc in SOCS.items() if soc.chip == chip.name},
 }
 
 

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 MAX_FILE_BYTES = 1 << 20
 _TYPE_PREFIX = "OpType::"
+_TYPES = {spelling.lower(): row.name for spelling, row in SPELLINGS.items()}
 _LISTS = {"black-list": MixList.BLACK, "white-list": MixList.WHITE, "gray-list": MixList.GREY}
 
 
@@ -89,7 +90,7 @@ def read_op_precision_mode(source: object) -> Rules[ImplMode]:
                 else:
                     _warn(f"{place}: the header {line} is skipped. Use [ByOpType] or [ByNodeName].")
                 continue
-            name, equals, value = (part.strip() for part in line.partition("="))
+            name, equals, value = (part.strip(" \t'\"") for part in line.partition("="))
             if not (name and equals):
                 raise ValueError(f"{place}: expected 'operator=mode', but found {line!r}.")
             try:
@@ -104,7 +105,7 @@ def read_modify_mixlist(source: object) -> Rules[ListChange]:
     setting = "modify_mixlist"
     if not isinstance(source, Mapping):
         try:
-            source = json.loads(_text(source, setting), object_pairs_hook=_without_repeats)
+            source = json.loads(read_text(source, setting), object_pairs_hook=_without_repeats)
         except json.JSONDecodeError as error:
             raise ValueError(f"The {setting} file {source} is not JSON: {error}.") from None
 
@@ -112,7 +113,7 @@ def read_modify_mixlist(source: object) -> Rules[ListChange]:
     for list_name, actions in _items(source, setting, _LISTS):
         for action, names in _items(actions, f"{setting} {list_name}", ("to-add", "to-remove")):
             for name in _names(names, f"{setting} {list_name} {action}"):
-                name = SPELLINGS[name].name if name in SPELLINGS else name
+                name = _TYPES.get(name.lower(), name)
                 move = moves.setdefault(name, {"to-add": set(), "to-remove": set()})
                 move[action].add(_LISTS[list_name])
     changes = [(name, _list_change(name, *move.values())) for name, move in moves.items()]
@@ -212,7 +213,7 @@ def _by_prefix(entries: Iterable[tuple[str, T]], setting: str) -> Rules[T]:
 
 def _known_types(entries: list[tuple[str, T]], setting: str) -> tuple[tuple[str, T], ...]:
     """Drop, with one warning, the types that are not emulated. Real files list hundreds."""
-    if unknown := [str(name) for name, _ in entries if name not in SPELLINGS]:
+    if unknown := [str(name) for name, _ in entries if str(name).lower() not in _TYPES]:
         more = f" and {len(unknown) - 8} more" if len(unknown) > 8 else ""
         _warn(
             f"{setting}: no emulated operator has the type {', '.join(map(repr, unknown[:8]))}"
@@ -220,7 +221,8 @@ def _known_types(entries: list[tuple[str, T]], setting: str) -> tuple[tuple[str,
         )
     for name in sorted(OTHER_FRONT_ENDS.keys() & {name for name, _ in entries}):
         _warn(f"{setting}: npu-emu's functions run as {OTHER_FRONT_ENDS[name]}, never {name}.")
-    return tuple((SPELLINGS[name].name, value) for name, value in entries if name in SPELLINGS)
+    named = ((_TYPES.get(str(name).lower()), value) for name, value in entries)
+    return tuple((name, value) for name, value in named if name)
 
 
 def _items(value: object, what: str, keys: Iterable[str]) -> Iterable[tuple[str, object]]:
@@ -245,13 +247,14 @@ def _lines(source: object, setting: str) -> Iterator[tuple[str, str]]:
     if isinstance(source, list | tuple | set | frozenset):
         lines, place = _names(source, setting), f"{setting}, item"
     else:
-        lines, place = _text(source, setting).splitlines(), f"{source}, line"
+        lines, place = read_text(source, setting).splitlines(), f"{source}, line"
     for number, line in enumerate(lines, start=1):
         if content := re.split(r"(?:^|\s)[#;]", line)[0].strip():
             yield f"{place} {number}", content
 
 
-def _text(source: object, setting: str) -> str:
+def read_text(source: object, setting: str) -> str:
+    """The text of a configuration file."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"{setting} takes a file's path or its Python form, not {source!r}.")
     path = Path(source)

@@ -109,15 +109,15 @@ def by_cube_math_type(row: Row, origin: Format, settings: Settings, allow_hf32: 
             )
             _refuse(row, origin, settings, reason, advice)
 
-    if lowered and not chip.cube_float32 and row.name in _KEEPS_FLOAT32_RESULT:
+    # Conv2D keeps its result only while it bypasses aclnn, as it does by default on these chips.
+    bypasses = settings.jit_compile or settings.allow_internal_format
+    keeps_float32 = row.is_matmul or (bypasses and row.name in ("Conv2D", "DepthwiseConv2D"))
+    if lowered and keeps_float32 and not chip.cube_float32:
         return Chosen(Signature(FLOAT16, FLOAT32), reason, (*facts, "eager.float32_result"))
     operand = FLOAT16 if lowered else origin
     kernel = _match(next(k for k, v in LETTERS.items() if v == operand), row.kernels[chip.family])
     assert kernel is not None
     return Chosen(kernel, reason, facts, hf32)
-
-
-_KEEPS_FLOAT32_RESULT = ("MatMul", "BatchMatMul", "Conv2D", "DepthwiseConv2D")
 
 
 def _mix_list(row: Row, settings: Settings) -> MixList:

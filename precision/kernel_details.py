@@ -28,6 +28,7 @@ class Detail:
     inputs: tuple[Format, ...] = (FLOAT16, BFLOAT16, FLOAT32)
     mode: ImplMode | None = None
     least_sizes: tuple[int, ...] | None = None
+    fractal: bool = False
 
     variant: Variant | None = None
     compute: Format | None = None
@@ -58,6 +59,8 @@ DETAILS = (
 
     Detail("kernels.softmax_shift", "SoftmaxV2 LogSoftmaxV2", _OLD, inputs=(FLOAT16,),
            variant=Variant.FLOAT16_SHIFT),
+    Detail("kernels.softmax_fast", "SoftmaxV2", _OLD, inputs=(FLOAT16,), mode=_FAST, fractal=True,
+           variant=Variant.ESTIMATED_RECIPROCAL),
     Detail("kernels.log_softmax_fast", "LogSoftmaxV2", _OLD, inputs=(FLOAT32,), mode=_FAST,
            variant=Variant.FLOAT16_MAXIMUM),
 
@@ -120,5 +123,6 @@ def details_of(operator: str, input: Format, settings: Settings, site: Site) -> 
         and settings.hardware.family in detail.families
         and input in detail.inputs
         and detail.mode in (None, mode)
+        and (settings.runtime.fractal_operand or not detail.fractal)
         and (detail.least_sizes is None or large_enough(detail.least_sizes))
     ]

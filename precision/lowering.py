@@ -21,6 +21,7 @@ class Variant(enum.StrEnum):
     TWO_PASSES = enum.auto()
     EXPONENTIAL_RATIO = enum.auto()
     FLOAT16_SHIFT = enum.auto()
+    ESTIMATED_RECIPROCAL = enum.auto()
     FLOAT16_MAXIMUM = enum.auto()
     FLOAT16_SCORES = enum.auto()
     ROOT_THEN_DIVIDE = enum.auto()

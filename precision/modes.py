@@ -108,7 +108,10 @@ class Unit(Choice):
 
 
 class CubeMathType(enum.IntEnum):
-    """aclnn's `cubeMathType`: what an eager Cube operator may do to float32 operands."""
+    """aclnn's `cubeMathType`: what an eager Cube operator may do to float32 operands.
+
+    >>> ne.npu.matmul.cube_math_type = ne.npu.CubeMathType.USE_HF32
+    """
 
     KEEP_DTYPE = 0
     ALLOW_FP32_DOWN_PRECISION = 1

@@ -24,6 +24,7 @@ from precision.modes import (
     PrecisionMode,
 )
 from precision.operators import TABLE
+from precision.runtime_options import RUNTIME_FIELDS, RuntimeOptions
 
 ENVIRONMENT_VARIABLES = ("NPU_EMU_CHIP", "INF_NAN_MODE_ENABLE", "INF_NAN_MODE_FORCE_DISABLE")
 
@@ -65,8 +66,7 @@ class Settings:
     hardware: Chip = dataclasses.field(repr=False)
     # An HF32 switch that was set outranks a by-type rule; one left at its default does not.
     hf32_switches_set: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
-    # Where range events go. With none, they are not computed.
-    event_channel: int | None = dataclasses.field(default=None, repr=False)
+    runtime: RuntimeOptions = dataclasses.field(default=RuntimeOptions(), repr=False)
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -79,9 +79,22 @@ class Settings:
     def essential(self) -> "Settings":
         """These settings, less a node name that nothing reads, so that nodes share their code."""
         files = (self.op_precision_mode, self.keep_dtype, self.customize_dtypes)
-        if self.node is None or any(rules and rules.by_name for rules in files):
-            return self
-        return dataclasses.replace(self, node=None)
+        named = self.runtime.watchers or any(rules and rules.by_name for rules in files)
+        return self if named or self.node is None else dataclasses.replace(self, node=None)
+
+    @property
+    def jit_compile(self) -> bool:
+        """Whether eager operators go through the operator compiler, and not aclnn."""
+        return self._switch(self.runtime.jit_compile)
+
+    @property
+    def allow_internal_format(self) -> bool:
+        """Whether new tensors may be stored as NZ and its kin."""
+        return self._switch(self.runtime.allow_internal_format)
+
+    def _switch(self, chosen: bool | None) -> bool:
+        default = self.hardware.operator_compiler
+        return default != "never" and (default == "on" if chosen is None else chosen)
 
 
 def check_flag(name: str, value: object) -> bool:
@@ -120,12 +133,21 @@ def parse_changes(changes: Mapping[str, object]) -> dict[str, object]:
             )
         already_read = value is None or isinstance(value, Rules)
         parsed[name] = value if already_read else _PARSERS[name](value)
+    if parsed.get("chip"):
+        parsed["reference_profile"] = None
     return parsed
 
 
 def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
     """Fill in the defaults, and refuse settings that do not go together."""
     given = {name: value for name, value in overrides.items() if value is not None}
+    runtime = RuntimeOptions(**{name: given.pop(name) for name in RUNTIME_FIELDS & set(given)})
+    if given.pop("deterministic", False):
+        given["accumulate"] = Accumulate.CUBE
+    if profile := given.pop(
+        "reference_profile", None
+    ):  # It hides the chip, which is kept for later.
+        given |= {"chip": find_chip(profile), "overflow": None}
     chip, soc = given.pop("chip", None) or _default_chip(environment)
 
     overflow = given.pop("overflow", None) or _default_overflow(chip, environment)
@@ -160,6 +182,7 @@ def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Set
         chip=chip.name,
         soc=soc,
         hardware=chip,
+        runtime=runtime,
         overflow=overflow,
         precision_mode=mode,
         execution=execution,

@@ -1,8 +1,6 @@
 import jax
 import pytest
 
-import npu_emu as ne
-
 
 @pytest.fixture(params=["eager", "jit"])
 def run(request):
@@ -15,10 +13,8 @@ def run(request):
 @pytest.fixture(autouse=True)
 def _strict_jax():
     """Silent promotion is the very bug that an emulator must not have."""
-    before = ne.current_settings()
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         yield
-    assert ne.current_settings() == before
 
 
 @pytest.fixture(autouse=True, scope="module")

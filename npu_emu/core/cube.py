@@ -181,6 +181,7 @@ def _multiply(
         sums = lax.cond(normal, native, with_subnormals)
     if machine.counting:
         _note_events(machine, a, b, start, sums, normal)
+    machine.raise_flag(~jnp.isfinite(sums))
     return sums
 
 

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,27 +17,48 @@ from precision.rounding import round_float
 EVENT_KINDS = ("overflow", "invalid", "underflow")
 
 
+class Events(NamedTuple):
+    """A kernel's range events so far. What nobody asked for is None, and is not computed."""
+
+    counts: Array | None  # In the order of `EVENT_KINDS`.
+    flag: Array | None  # Whether any step overflowed or made a NaN.
+
+    @classmethod
+    def none_yet(cls, counting: bool, flagging: bool) -> "Events":
+        """The events of a kernel that has not started."""
+        counts = jnp.zeros(len(EVENT_KINDS), jnp.int32)
+        return cls(counts if counting else None, jnp.array(False) if flagging else None)
+
+
 class Machine:
-    """A chip in one overflow mode, for as long as one kernel is being traced.
+    """A chip in one overflow mode, for as long as one kernel is being traced."""
 
-    `counts` holds the range events so far, in the order of `EVENT_KINDS`, or None if nobody asked.
-    """
-
-    def __init__(self, chip: Chip, saturation: bool, counting: bool) -> None:
+    def __init__(self, chip: Chip, saturation: bool, events: Events) -> None:
         self.chip = chip
         self.saturation = saturation
-        self.counts = jnp.zeros(len(EVENT_KINDS), jnp.int32) if counting else None
+        self._counts, self._flag = events
+        self.counting, self.flagging = self._counts is not None, self._flag is not None
+        # Masks of one shape are joined before they are reduced, for a reduction costs far more.
+        self._masks: dict[tuple[int, ...], Any] = {}
 
     @property
-    def counting(self) -> bool:
-        """Whether range events are wanted."""
-        return self.counts is not None
+    def events(self) -> Events:
+        """The events so far."""
+        while self._masks and self._flag is not None:
+            self._flag |= jnp.any(self._masks.popitem()[1])
+        return Events(self._counts, self._flag)
 
     def note(self, overflow: Any = False, invalid: Any = False, underflow: Any = False) -> None:
-        """Count the elements that these masks mark."""
-        if self.counts is not None:
+        """Record the elements that these masks mark."""
+        if self._counts is not None:
             masks = (overflow, invalid, underflow)
-            self.counts += jnp.stack([jnp.sum(mask, dtype=jnp.int32) for mask in masks])
+            self._counts += jnp.stack([jnp.sum(mask, dtype=jnp.int32) for mask in masks])
+        self.raise_flag(overflow | invalid)
+
+    def raise_flag(self, mask: Any) -> None:
+        """Raise the overflow flag if any element is marked."""
+        if self.flagging and mask is not False:
+            self._masks[mask.shape] = self._masks.get(mask.shape, False) | mask
 
     def saturates(self, format: Format) -> bool:
         """Whether results in `format` saturate."""
@@ -62,7 +83,7 @@ class Machine:
         self, exact: Array, operands: Sequence[Array], format: Format, saturate: bool | None = None
     ) -> Array:
         """Round the float64 result of one arithmetic step on `operands`."""
-        if self.counting:
+        if self.counting or self.flagging:
             finite = functools.reduce(operator.and_, map(jnp.isfinite, operands))
             any_nan = functools.reduce(operator.or_, map(jnp.isnan, operands))
             self.note(overflow=jnp.isinf(exact) & finite, invalid=jnp.isnan(exact) & ~any_nan)
@@ -74,11 +95,12 @@ class Machine:
         """`lax.scan` over `body(machine, carry, x)`, keeping its events."""
 
         def counted(state: tuple[Any, Any], x: Any) -> tuple[Any, Any]:
-            inner = self._with_counts(state[1])
+            inner = Machine(self.chip, self.saturation, state[1])
             new_carry, y = body(inner, state[0], x)
-            return (new_carry, inner.counts), y
+            return (new_carry, inner.events), y
 
-        (carry, self.counts), ys = lax.scan(counted, (carry, self.counts), xs, **options)
+        (carry, events), ys = lax.scan(counted, (carry, self.events), xs, **options)
+        self._counts, self._flag = events
         return carry, ys
 
     def map(self, body: Callable[..., Any], xs: Any) -> Any:
@@ -88,16 +110,14 @@ class Machine:
     def vmap(self, body: Callable[..., Any], in_axes: Sequence[int | None], *args: Array) -> Any:
         """`jax.vmap` over `body(machine, *args)`, keeping its events."""
 
-        def counted(*args: Array) -> tuple[Any, Array | None]:
-            inner = Machine(self.chip, self.saturation, self.counting)
-            return body(inner, *args), inner.counts
+        def counted(*args: Array) -> tuple[Any, Events]:
+            inner = Machine(
+                self.chip, self.saturation, Events.none_yet(self.counting, self.flagging)
+            )
+            return body(inner, *args), inner.events
 
-        results, counts = jax.vmap(counted, tuple(in_axes))(*args)
-        if self.counts is not None:
-            self.counts += jnp.sum(jnp.asarray(counts), axis=0, dtype=jnp.int32)
+        results, (counts, flags) = jax.vmap(counted, tuple(in_axes))(*args)
+        if self._counts is not None:
+            self._counts += jnp.sum(counts, axis=0, dtype=jnp.int32)
+        self.raise_flag(flags)
         return results
-
-    def _with_counts(self, counts: Array | None) -> "Machine":
-        machine = Machine(self.chip, self.saturation, counting=False)
-        machine.counts = counts
-        return machine

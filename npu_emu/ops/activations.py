@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from npu_emu.core import instructions
 from npu_emu.core.formula import Kernel
 from npu_emu.ops.arguments import ArrayLike, axes_of, integer, real
 from npu_emu.ops.arithmetic import elementwise, erfc, unary
@@ -149,6 +150,13 @@ def _softmax_operator(
         shifted = kernel.computing_in(FLOAT16).run(lambda x: x - _row_maximum(x, axis), x)
         return kernel.run(lambda shifted: finish(shifted, axis), shifted)
 
+    def times_estimate(kernel: Kernel, x: Array, *, axis: int) -> Array:
+        shifted = kernel.computing_in(FLOAT16).run(lambda x: x - _row_maximum(x, axis), x)
+        powers = kernel.run(jnp.exp, shifted)
+        total = kernel.run(lambda powers: jnp.sum(powers, axis, keepdims=True), powers)
+        estimate = instructions.reciprocal(kernel.machine, kernel.format, total)
+        return kernel.run(jnp.multiply, powers, estimate)
+
     def maximum_in_float16(kernel: Kernel, x: Array, *, axis: int) -> Array:
         top = kernel.machine.convert(kernel.run(lambda x: _row_maximum(x, axis), x), FLOAT16)
         return kernel.run(lambda x, top: finish(x - top, axis), x, top)
@@ -160,6 +168,7 @@ def _softmax_operator(
         gradient_type=gradient_type,
         kernels={
             Variant.FLOAT16_SHIFT: shift_in_float16,
+            Variant.ESTIMATED_RECIPROCAL: times_estimate,
             Variant.FLOAT16_MAXIMUM: maximum_in_float16,
         },
     )

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from npu_emu.ops.operands import DeviceOperand
 from precision.modes import Rounding
 
-ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
+ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any] | DeviceOperand
 Ints: TypeAlias = int | Sequence[int]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -65,15 +66,13 @@ def axes_of(x: Array, axes: int | Sequence[int] | None, name: str) -> tuple[int,
 
 def indices(value: Any, name: str, length: int | None = None, also: int | None = None) -> Any:
     """Integer indices. Those that are not traced must be below `length`, or equal `also`."""
-    array = value if isinstance(value, Array) else np.asarray(value)
+    array = value if isinstance(value, Array | DeviceOperand) else np.asarray(value)
     if not jnp.issubdtype(array.dtype, jnp.integer) and array.size:
         raise TypeError(f"{name} must be integers, not {array.dtype}.")
     if isinstance(array, jax.core.Tracer):
-        # Narrow types would wrap when compared with a length; wide ones must not wrap here.
-        if array.dtype.itemsize < 4 or array.dtype == jnp.int32:
-            return array.astype(jnp.int32)
-        least = -(2**31) if jnp.issubdtype(array.dtype, jnp.signedinteger) else 0
-        return jnp.clip(array, least, 2**31 - 1).astype(jnp.int32)
+        return jnp.asarray(array, array.dtype)
+    if isinstance(array, DeviceOperand):  # As on a device, the host does not look inside.
+        return array
     array = np.asarray(array)
     outside = (array < 0) | (array >= (length if length is not None else 2**31))
     if (stray := array[outside & (array != also)]).size:

@@ -15,6 +15,7 @@ from npu_emu.core.formula import Kernel
 from npu_emu.core.machine import Machine
 from npu_emu.core.reductions import pad_axis
 from npu_emu.ops.arguments import ArrayLike, check_rank, ints, real, typed
+from npu_emu.ops.autocast import autocast
 from npu_emu.ops.call import Context, is_float
 from npu_emu.ops.dispatch import dispatch
 from npu_emu.ops.vector_operator import VectorOperator, check_broadcast
@@ -155,6 +156,7 @@ def _attend(
         check_rank(x, range(2 + grouped, 33), name, "[..., heads, length, features]")
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2] or 0 in k.shape[-2:]:
         raise ValueError(f"{name}: the shapes of {shapes} do not agree, or there are no keys.")
+    context, (q, k, v, mask) = autocast(context, name, q, k, v, mask)
     if len({q.dtype, k.dtype, v.dtype}) > 1:
         raise TypeError(f"{name} takes one dtype, not {q.dtype}, {k.dtype} and {v.dtype}.")
     if operator is INCREMENTAL and q.shape[-2] != 1:

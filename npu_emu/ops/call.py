@@ -26,6 +26,7 @@ class Context(NamedTuple):
     """The settings under which an operator, and later its derivatives, run."""
 
     settings: Settings
+    backward: bool = False
 
     def lower(self, operator: str, origin: DataType, **site: Any) -> Lowering:
         """Ask the policy how an operator of the table runs."""
@@ -40,6 +41,10 @@ class Operator:
     broadcasts = False
     # The sets of operands in which the operator is jointly linear.
     linear_in: tuple[set[int], ...] = ()
+    # Whether it only moves or compares values, so that Inf and NaN pass without raising the flag.
+    moves_data = False
+    # False for the functions that exist for studies, which no device runs.
+    on_device = True
 
     def compute(self, call: "Call", machine: Machine, *operands: Array) -> Arrays:
         """Run the kernel."""

@@ -40,9 +40,11 @@ def _decoded(machine: Machine, x: Array, *, format: Format) -> Array:
     return jnp.where(x.astype(jnp.uint64) >> format.bits == 0, value, jnp.nan)
 
 
-_ROUND_TO = KernelOperator("RoundTo", _rounded, "vector.cast", straight_through=True)
-_ENCODE = KernelOperator("Encode", _encoded, "vector.cast")
-_DECODE = KernelOperator("Decode", _decoded, "vector.cast")
+_ROUND_TO = KernelOperator(
+    "RoundTo", _rounded, "vector.cast", straight_through=True, on_device=False
+)
+_ENCODE = KernelOperator("Encode", _encoded, "vector.cast", on_device=False)
+_DECODE = KernelOperator("Decode", _decoded, "vector.cast", on_device=False)
 
 
 def round_to(

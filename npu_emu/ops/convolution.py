@@ -17,6 +17,7 @@ from npu_emu.core.convolution import Geometry
 from npu_emu.core.machine import Machine
 from npu_emu.core.windows import Window
 from npu_emu.ops.arguments import ArrayLike, Ints, check_rank, check_shape, integer, ints, named
+from npu_emu.ops.autocast import autocast
 from npu_emu.ops.call import Arrays, Call, Context, Operator, Partials, type_of
 from npu_emu.ops.cube_operator import BILINEAR_WITH_BIAS, CubeOptions, cotangent_operand
 from npu_emu.ops.dispatch import dispatch
@@ -126,6 +127,7 @@ def _convolve(
     check_rank(x, (rank + 1, rank + 2), name, f"an input of [N, C, {space}] or [C, {space}]")
     layout = "[C, O / groups, *kernel]" if transposed else "[O, C / groups, *kernel]"
     check_rank(w, (rank + 2,), name, f"a weight of {layout}")
+    context, (x, w, bias) = autocast(context, "Conv2D", x, w, bias)
     x, w = alike(context, x, w)
     images = x if x.ndim == rank + 2 else x[None]
     channels, outputs = (

@@ -13,11 +13,14 @@ from jax import Array
 import npu_emu.ops.primitive  # noqa: F401  (registers the primitive's rules)
 from npu_emu.ops.call import Context, retyped
 from npu_emu.ops.kernel_operator import convert
+from npu_emu.ops.launch import launcher
+from npu_emu.ops.operands import on_their_device
 from npu_emu.settings import call_without_store, current_settings
 from precision.formats import FLOAT32, data_type
 from precision.options import Settings
 
 Body = Callable[..., Any]
+_READY = (Array, jax.ShapeDtypeStruct)  # Under `precompile_only`, results are only shapes.
 
 
 def dispatch(body: Body, /, *operands: Any, **attributes: Any) -> Any:
@@ -27,23 +30,36 @@ def dispatch(body: Body, /, *operands: Any, **attributes: Any) -> Any:
     The chips have no float64 tensors, so those arrive as float32. Python numbers and lists arrive
     as weakly typed float32: they keep that precision, but do not decide an operator's dtype.
     """
-    untyped: tuple[bool, ...] = ()
+    settings = current_settings().essential
     for operand in operands:
         if operand is not None and not isinstance(operand, Array):
-            operands, untyped = _as_tensors(operands)
             break
-    compiled = _compiled(body, current_settings().essential, untyped, **attributes)
-    return call_without_store(compiled, operands)
+    else:
+        return call_without_store(_compiled(body, settings, (), **attributes), operands)
+
+    def run(settings: Settings, *operands: Any) -> Any:
+        arrays, untyped = _as_tensors(operands)
+        return call_without_store(_compiled(body, settings, untyped, **attributes), arrays)
+
+    return on_their_device(run, _name(body), settings, operands)
 
 
 def dispatch_exactly(body: Body, x: Any, /, *, wide_result: bool = False, **attributes: Any) -> Any:
     """As `dispatch`, for a conversion: 64-bit input and results keep all their bits."""
-    x = x if isinstance(x, Array) else as_host_array(x)
-    compiled = _compiled(body, current_settings().essential, None, **attributes)
-    if x.dtype.itemsize < 8 and not wide_result:
-        return call_without_store(compiled, (x,))
-    with jax.enable_x64(True):
-        return call_without_store(compiled, (x,))
+
+    def run(settings: Settings, x: Any) -> Any:
+        x = x if isinstance(x, _READY) else as_host_array(x)
+        compiled = _compiled(body, settings, None, **attributes)
+        if x.dtype.itemsize < 8 and not wide_result:
+            return call_without_store(compiled, (x,))
+        with jax.enable_x64(True):
+            return call_without_store(compiled, (x,))
+
+    return on_their_device(run, _name(body), current_settings().essential, (x,))
+
+
+def _name(body: Body) -> str:
+    return getattr(body, "name", None) or body.__name__.strip("_")
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
@@ -59,8 +75,8 @@ def _compiled(
             operands = tuple(x if x is None else _settled(context, x, loose) for x, loose in pairs)
         return body(context, *operands, **attributes)
 
-    run.__name__ = getattr(body, "name", None) or body.__name__.strip("_")
-    return jax.jit(run)
+    run.__name__ = _name(attributes.get("operator", body))
+    return launcher(run, settings.runtime)
 
 
 def as_host_array(x: Any) -> np.ndarray[Any, Any]:
@@ -83,7 +99,7 @@ def _as_tensors(operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[bool,
     """Arrays of at most 32 bits, and which of them had no dtype of their own."""
 
     def convert_one(x: Any) -> tuple[Any, bool]:
-        if x is None or isinstance(x, Array):
+        if x is None or isinstance(x, _READY):
             return x, False
         array = as_host_array(x)
         if array.itemsize < 8:

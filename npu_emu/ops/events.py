@@ -1,15 +1,15 @@
-"""Range events: how kernels report them, and how users listen."""
+"""Counting range events."""
 
 import collections
 import contextlib
-import functools
 import threading
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
-from jax import lax
 
+from npu_emu.ops import observers
+from npu_emu.ops.call import Call
 from npu_emu.settings import scoped
 
 
@@ -71,7 +71,7 @@ class RangeEvents:
 
 
 _lock = threading.Lock()
-_listeners: dict[int, list[RangeEvents]] = collections.defaultdict(list)
+_listeners: dict[int | None, list[RangeEvents]] = collections.defaultdict(list)
 
 
 @contextlib.contextmanager
@@ -100,14 +100,10 @@ def range_events() -> Iterator[RangeEvents]:
             _listeners[channel].remove(events)
 
 
-def signal(channel: int, operator: str, counts: Any) -> None:
-    """From traced code, tell a channel's listeners of any events."""
-    deliver = functools.partial(_deliver, channel, operator)
-    # A callback costs far more than the test that usually skips it.
-    lax.cond(counts.any(), lambda: jax.debug.callback(deliver, counts), lambda: None)
-
-
-def _deliver(channel: int, operator: str, counts: Any) -> None:
+def _deliver(call: Call, counts: Sequence[int]) -> None:
     with _lock:
-        for events in _listeners[channel]:
-            events._add(operator, Counts(*counts.tolist()))
+        for events in _listeners[call.context.settings.runtime.event_channel]:
+            events._add(call.operator.name, Counts(*counts))
+
+
+observers.on_counts.append(_deliver)

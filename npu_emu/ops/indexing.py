@@ -29,7 +29,11 @@ def _rows(table: Array, index: Array, *, frozen: int | None = None) -> Array:
         table = jnp.where(
             jnp.arange(len(table))[:, None] == frozen, lax.stop_gradient(table), table
         )
-    return table.at[index].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+    return table.at[index].get(mode="clip")
+
+
+def _in_range(table: Array, *rest: Array, frozen: int | None = None) -> Array:
+    return ((rest[-1] >= 0) & (rest[-1] < len(table))).all()
 
 
 def _add_in_order(kernel: Kernel, table: Array, rows: Array, index: Array) -> Array:
@@ -43,7 +47,7 @@ def _scatter_operator(name: str) -> VectorOperator:
         lambda table, rows, index: table.at[index].add(rows),
         data=2,
         kernels={None: _add_in_order},
-        valid=lambda table, rows, index: ((index >= 0) & (index < len(table))).all(),
+        valid=_in_range,
         linear_in=({0}, {1}, {0, 1}),
     )
 
@@ -66,7 +70,15 @@ def _gather_operator(gradient: VectorOperator) -> VectorOperator:
         dy = dy if frozen is None else jnp.where((index == frozen)[..., None], 0, dy)
         return lambda: gradient(context, jnp.zeros_like(table), dy, index), None
 
-    return _Gather("GatherV2", _rows, data=1, backward=backward, moves_data=True, linear_in=({0},))
+    return _Gather(
+        "GatherV2",
+        _rows,
+        data=1,
+        backward=backward,
+        valid=_in_range,
+        moves_data=True,
+        linear_in=({0},),
+    )
 
 
 def _select_backward(

@@ -26,6 +26,8 @@ class KernelOperator(Operator):
     fact: str
     straight_through: bool = False
     unit: Unit = Unit.VECTOR
+    moves_data: bool = False
+    on_device: bool = True
 
     @property
     def linear_in(self) -> tuple[set[int], ...]:  # type: ignore[override]

@@ -8,7 +8,15 @@ import numpy as np
 from jax import Array
 
 from npu_emu.ops.activations import LOG_SOFTMAX
-from npu_emu.ops.arguments import ArrayLike, check_shape, indices, integer, length_along, real
+from npu_emu.ops.arguments import (
+    ArrayLike,
+    check_shape,
+    indices,
+    integer,
+    length_along,
+    real,
+    typed,
+)
 from npu_emu.ops.call import Context, is_float
 from npu_emu.ops.dispatch import dispatch
 from npu_emu.ops.vector_operator import Formula, VectorOperator, check_broadcast
@@ -228,11 +236,8 @@ def _class_loss(
     x: ArrayLike, target: Any, weight: Any, ignore_index: int, reduction: str, **attributes: Any
 ) -> Array:
     ignored = integer(ignore_index, "ignore_index")
-    classes = length_along(x, 0 if np.ndim(x) < 2 else 1, "The input of a class loss")
-    if not (
-        attributes["logits"]
-        and is_float(target if isinstance(target, Array) else np.asarray(target))
-    ):
+    classes = length_along(x, 0 if np.ndim(typed(x)) < 2 else 1, "The input of a class loss")
+    if not (attributes["logits"] and is_float(typed(target))):
         target = indices(target, "target", classes, also=ignored)
     reduction = choose("reduction", reduction, _REDUCTIONS)
     return dispatch(

@@ -12,6 +12,7 @@ from npu_emu.core import cube
 from npu_emu.core.machine import Machine
 from npu_emu.ops.arguments import ArrayLike, check_rank, check_shape, real
 from npu_emu.ops.arithmetic import ADD, MUL
+from npu_emu.ops.autocast import autocast
 from npu_emu.ops.call import Arrays, Call, Context, Operator, Partials, scalar, type_of
 from npu_emu.ops.cube_operator import BILINEAR_WITH_BIAS, CubeOptions, cotangent_operand
 from npu_emu.ops.dispatch import dispatch
@@ -104,6 +105,8 @@ def _matmul(
         raise ValueError(
             f"MatMul cannot multiply {shapes}: each operand needs an axis. Use ne.mul."
         )
+    operator = _BATCH_MATMUL if b.ndim > 2 else _MATMUL
+    context, (a, b, bias) = autocast(context, operator.name, a, b, bias)
     a, b = alike(context, a, b)
     left, right = jnp.atleast_2d(a), b[:, None] if b.ndim == 1 else b
     if left.shape[-1] != right.shape[-2]:
@@ -119,7 +122,6 @@ def _matmul(
             )
         bias = bias[..., None] if b.ndim == 1 else bias
         bias = bias[..., None, :] if a.ndim == 1 and bias.ndim else bias
-    operator = _BATCH_MATMUL if b.ndim > 2 else _MATMUL
     return operator(context, options, left, right, bias).reshape(shape)
 
 
@@ -193,6 +195,7 @@ def _addmm(
     if beta == alpha == 1 and addend.ndim == 1:
         return _matmul(context, a, b, addend, options=CubeOptions())
 
+    context, (addend, a, b) = autocast(context, _MATMUL.name, addend, a, b)
     a, b = alike(context, a, b)
 
     def scaled(x: Array, factor: float) -> Array:

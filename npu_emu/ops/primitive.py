@@ -16,8 +16,9 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from npu_emu.core.machine import Machine
-from npu_emu.ops import events
+from npu_emu.core import casts
+from npu_emu.core.machine import Events, Machine
+from npu_emu.ops import observers
 from npu_emu.ops.call import (
     Arrays,
     Call,
@@ -27,8 +28,10 @@ from npu_emu.ops.call import (
     operator_p,
     scattered,
     selected,
+    type_of,
 )
 from npu_emu.ops.vector_operator import sum_to_shape
+from precision.formats import Integer
 from precision.modes import Overflow
 
 tangent_p = Primitive("npu_tangent")
@@ -51,16 +54,35 @@ def _kernel_config() -> Iterator[None]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _kernel(call: Call, *operands: Array) -> list[Array]:
-    settings = call.context.settings
-    channel = settings.event_channel
-    machine = Machine(
-        settings.hardware, settings.overflow is Overflow.SATURATION, channel is not None
-    )
+    settings, operator = call.context.settings, call.operator
+    runtime, saturation = settings.runtime, settings.overflow is Overflow.SATURATION
+    wants_flag = operator.on_device and (saturation or "dump" in runtime.watchers)
+    gives_floats = not isinstance(call.result_types[0], Integer)
+    events = Events.none_yet(runtime.event_channel is not None, wants_flag and gives_floats)
+    machine = Machine(settings.hardware, saturation, events)
+
     # The barrier hides constant operands, which XLA would simplify with: x + 0 is not x for -0.
-    results = call.operator.compute(call, machine, *lax.optimization_barrier(operands))
-    if channel is not None:
-        events.signal(channel, call.operator.name, machine.counts)
-    return list(results)
+    operands, started = lax.optimization_barrier((operands, observers.clock(call, operands)))
+    results = list(operator.compute(call, machine, *operands))
+    for device, bit in runtime.corrupted_bits:
+        if device == runtime.device and operator.on_device:
+            results[0] = _with_flipped_bit(results[0], bit)
+
+    counts, flag = machine.events
+    if wants_flag and not operator.moves_data:
+        for x in filter(is_float, operands):
+            unusual = ~jnp.isfinite(casts.carrier(x)).all()
+            flag = unusual if flag is None else flag | unusual
+    observers.report(call, operands, results, Events(counts, flag), started)
+    return results
+
+
+def _with_flipped_bit(x: Array, bit: int) -> Array:
+    """What a faulty core does to a result: one bit of its first element is wrong."""
+    if x.size == 0 or x.dtype == bool or bit >= type_of(x).bits or type_of(x).bits < 8:
+        return x
+    words = x.view(f"uint{type_of(x).bits}").ravel()
+    return words.at[0].set(words[0] ^ words.dtype.type(1 << bit)).reshape(x.shape).view(x.dtype)
 
 
 def _run(*operands: Array, call: Call) -> list[Array]:
@@ -150,8 +172,14 @@ def _tangent_transpose(
     operands, results, tangents = _parts(arguments, moving)
     wanted = list(map(ad.is_undefined_primal, tangents))
     cotangents = list(map(ad.instantiate_zeros, cotangents))
-    gradients = call.operator.pullback(call, operands, results, cotangents, wanted)
+    gradients = call.operator.pullback(
+        _in_backward_pass(call), operands, results, cotangents, wanted
+    )
     return [None] * (len(operands) + len(results)) + selected(gradients, moving)
+
+
+def _in_backward_pass(call: Call) -> Call:
+    return dataclasses.replace(call, context=call.context._replace(backward=True))
 
 
 def _tangent_batch(
@@ -181,8 +209,8 @@ class _Mapped(Operator):
     mapped: tuple[bool, ...]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "name", self.inner.operator.name)
-        object.__setattr__(self, "linear_in", self.inner.operator.linear_in)
+        for trait in ("name", "linear_in", "moves_data", "on_device"):
+            object.__setattr__(self, trait, getattr(self.inner.operator, trait))
 
     @property
     def _axes(self) -> list[int | None]:
@@ -204,7 +232,8 @@ class _Mapped(Operator):
         cotangents: Arrays,
         wanted: Sequence[bool],
     ) -> Partials:
-        one = functools.partial(self.inner.operator.pullback, self.inner, wanted=wanted)
+        inner = dataclasses.replace(self.inner, context=call.context)
+        one = functools.partial(inner.operator.pullback, inner, wanted=wanted)
         each = jax.vmap(one, (self._axes, 0, 0))(list(operands), results, cotangents)
         return [
             None if gradient is None else sum_to_shape(call.context, gradient, jnp.shape(x))

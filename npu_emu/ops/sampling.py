@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from npu_emu.ops.arguments import ArrayLike, Ints, check_rank, integer, ints, real
+from npu_emu.ops.arguments import ArrayLike, Ints, check_rank, integer, ints, length_along, real
 from npu_emu.ops.call import Context
 from npu_emu.ops.dispatch import as_host_array, dispatch
 from npu_emu.ops.vector_operator import VectorOperator
@@ -194,7 +194,7 @@ def roi_align(
     if np.ndim(boxes) != 2 or np.shape(boxes)[1] != 5:
         raise ValueError(f"roi_align takes boxes of [K, 5], not {np.shape(boxes)}.")
     if isinstance(boxes, np.ndarray):
-        images = len(np.shape(input)) and np.shape(input)[0]
+        images = length_along(input, 0, "roi_align")
         if not np.isfinite(boxes).all() or ((boxes[:, 0] < 0) | (boxes[:, 0] >= images)).any():
             raise ValueError(f"roi_align needs finite boxes whose image index is below {images}.")
         sides = (boxes[:, [4, 3]] - boxes[:, [2, 1]]).max(axis=0, initial=1) * scale

@@ -11,6 +11,8 @@ from jax import Array
 
 from npu_emu.core.formula import Kernel
 from npu_emu.core.machine import Machine
+from npu_emu.ops import observers
+from npu_emu.ops.autocast import autocast
 from npu_emu.ops.call import (
     Arrays,
     Call,
@@ -81,6 +83,7 @@ class VectorOperator(Operator):
         """As a call, with the types of the floating-point results, and more for the policy."""
         if any(x is None for x in operands):
             raise TypeError(f"{self.name} got None where it needs an array.")
+        context, operands = autocast(context, self.name, *operands)
         data, rest = list(operands[: self.data]), operands[len(operands[: self.data]) :]
         origin = self._origin(data)
         lowering = context.lower(self.name, origin, **site)
@@ -95,7 +98,7 @@ class VectorOperator(Operator):
         call = Call(
             self, context, lowering, tuple(result_types or [origin]), tuple(attributes.items())
         )
-        results = call(*data, *rest)
+        results = call(*data, *map(_widened_index, rest))
         return results[0] if len(results) == 1 else tuple(results)
 
     def _origin(self, data: Sequence[Array]) -> DataType:
@@ -129,6 +132,7 @@ class VectorOperator(Operator):
         )
         if self.valid:
             valid = self.valid(*values, **call.options)
+            observers.check_indices(call, valid)
             stored = (jnp.where(valid, result, jnp.nan) for result in stored)
         return scattered(list(stored), floats, results)
 
@@ -166,6 +170,15 @@ def variant(formula: Formula) -> Formula:
     return lambda kernel, *operands, **attributes: kernel.run(
         functools.partial(formula, **attributes), *operands
     )
+
+
+def _widened_index(x: Array) -> Array:
+    """Indices as int32. Narrow ones would wrap when compared, and wide ones must not wrap here."""
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        return x
+    if x.dtype.itemsize >= 4 and x.dtype != jnp.int32:
+        x = jnp.clip(x, -(2**31) if jnp.issubdtype(x.dtype, jnp.signedinteger) else 0, 2**31 - 1)
+    return x.astype(jnp.int32)
 
 
 def _take(machine: Machine, lowering: Lowering, x: Array) -> Array:

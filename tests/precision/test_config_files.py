@@ -8,7 +8,7 @@ import npu_emu as ne
 
 FILES = {
     "op_precision_mode": (
-        "# fast\nGelu = high_performance\nGelu=high_precision\n"
+        "# fast\nGELU = 'high_performance'\nGelu=high_precision\n"
         "[ByNodeName]\nfc=enable_hi_float_32_execution\n",
         {
             "ByOpType": {"Gelu": "high_performance"},

@@ -1,0 +1,1 @@
+"""MindSpore's spelling of the settings."""

@@ -1,0 +1,6 @@
+"""Automatic mixed precision."""
+
+from npu_emu.npu.amp.autocast_mode import autocast
+from npu_emu.npu.amp.grad_scaler import GradScaler
+
+__all__ = ["GradScaler", "autocast"]

@@ -1,0 +1,318 @@
+"""Loss scaling for JAX pytrees and Optax."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npu_emu.npu import overflow
+from npu_emu.npu.errors import coded
+from npu_emu.npu.state import RUNTIME, device_index
+from npu_emu.npu.tensor import Tensor
+from npu_emu.ops.arguments import integer, real
+from npu_emu.ops.arithmetic import mul
+from npu_emu.ops.call import is_float
+
+_STATE_KEYS = (
+    "scale",
+    "growth_factor",
+    "backoff_factor",
+    "growth_interval",
+    "_growth_tracker",
+    "dynamic",
+)
+
+
+def _is_tensor(x: object) -> bool:
+    return isinstance(x, Tensor)
+
+
+class GradScaler:
+    """torch_npu's loss scaler, for functions that return new parameters.
+
+    In INF_NAN mode it skips a step whose gradients are not finite. In saturation mode they are
+    finite even after an overflow, so it reads the flag. It looks at the gradients there too,
+    because the sums that JAX adds between operators raise no flag.
+
+    `scale` may be called inside `jit`. Call `unscale_`, `step` and `update` outside it.
+
+    >>> import jax, optax
+    >>> scaler, optimizer = ne.npu.amp.GradScaler(), optax.sgd(0.25)
+    >>> w = np.float32(1); state = optimizer.init(w)
+    >>> gradient = jax.jit(jax.grad(lambda w: scaler.scale(ne.cast(w, "float16"))))
+    >>> for _ in range(2):
+    ...     w, state = scaler.step(optimizer, gradient(w), w, state)
+    ...     scaler.update()
+    Gradient overflow. Skipping step
+    Loss scaler reducing loss scale to 32768.0
+    >>> float(w)
+    0.75
+    """
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        dynamic: bool = True,
+        enabled: bool = True,
+    ) -> None:
+        if enabled and not RUNTIME.device_count():
+            warnings.warn("GradScaler is enabled, but no NPU is visible. Disabling.", stacklevel=2)
+            enabled = False
+        self._enabled = bool(enabled)
+        self._load(init_scale, growth_factor, backoff_factor, growth_interval, 0, dynamic)
+        self._begin_iteration()
+
+    def _load(
+        self, scale: Any, growth: Any, backoff: Any, interval: Any, tracker: Any, dynamic: Any
+    ) -> None:
+        checked = (
+            np.float32(real(scale, "The scale")),
+            _growth(growth),
+            _backoff(backoff),
+            integer(interval, "growth_interval"),
+            integer(tracker, "_growth_tracker"),
+        )
+        self._scale, self._growth, self._backoff, self._interval, self._tracker = checked
+        self._dynamic = bool(dynamic)
+
+    def _begin_iteration(self) -> None:
+        self._stages: dict[int, str] = {}  # By the optimiser's id: "unscaled" or "stepped".
+        self._overflowed = self._scaled = self._scaled_under_jit = False
+
+    def scale(self, outputs: Any) -> Any:
+        """Multiply a loss, or a pytree of them, by the scale, in float32.
+
+        In saturation mode, the first call of an iteration clears the flag. So as on a device, an
+        overflow in the forward pass before it goes unnoticed.
+        """
+        if not self._enabled:
+            return outputs
+        losses = jax.tree.leaves(outputs, _is_tensor)
+        for loss in losses or [outputs]:
+            if not isinstance(loss, Tensor | jax.Array | np.ndarray | np.floating):
+                raise TypeError(
+                    coded(f"scale takes arrays, not {type(loss).__name__}.", "invalid type")
+                )
+
+        clears = self._dynamic and not overflow.is_support_inf_nan()
+        if isinstance(jnp.zeros(()) + 0, jax.core.Tracer):
+            # Compiled code must ask for the scale each time, or it would keep the first for ever.
+            fetch = functools.partial(self._fetch_scale, device_index(None) if clears else None)
+            after = jax.lax.stop_gradient(jax.tree.leaves(losses))
+            scale = jax.pure_callback(
+                fetch, jax.ShapeDtypeStruct((), np.float32), after, vmap_method="sequential"
+            )
+        else:
+            if clears and not self._scaled:
+                overflow.lower_flag()
+            self._scaled, scale = True, self._scale
+        return jax.tree.map(lambda loss: mul(loss, scale), outputs, is_leaf=_is_tensor)
+
+    def _fetch_scale(self, device: int | None, _: object) -> np.float32:
+        if device is not None and not self._scaled:
+            RUNTIME.clear_flag(device)
+            # The forward pass may still be reporting, so only the backward pass's word counts.
+            self._scaled_under_jit = True
+        self._scaled = True
+        return self._scale
+
+    def unscale_(self, optimizer: Any, grads: Any) -> Any:
+        """Return the gradients divided by the scale, to clip them before `step`."""
+        if not self._enabled:
+            return grads
+        if stage := self._stages.get(id(optimizer)):
+            raise RuntimeError(
+                coded(
+                    f"This optimizer's gradients are {stage} already: call update() first.",
+                    "invalid parameter",
+                )
+            )
+        arrays = [x for x in jax.tree.leaves(grads) if hasattr(x, "dtype") and is_float(x)]
+        if any(isinstance(x, jax.core.Tracer) for x in arrays):
+            raise RuntimeError("unscale_ and step decide on the host, so call them outside jit.")
+        if not arrays:
+            raise RuntimeError(
+                coded("No inf checks were recorded: there are no gradients.", "invalid parameter")
+            )
+        if any(x.dtype == np.float16 for x in arrays):
+            raise TypeError(
+                coded(
+                    "Attempting to unscale FP16 gradients. Keep parameters in float32.",
+                    "invalid type",
+                )
+            )
+
+        jax.block_until_ready(arrays)
+        self._stages[id(optimizer)] = "unscaled"
+        if (
+            self._dynamic
+            and not overflow.is_support_inf_nan()
+            and overflow.flag_is_raised(self._scaled_under_jit)
+        ):
+            overflow.lower_flag()
+            self._overflowed = True
+            return grads
+
+        with np.errstate(divide="ignore", over="ignore"):
+            inverse = float(np.float32(1 / np.float64(self._scale)))
+        unscaled = jax.tree.map(
+            lambda x: mul(x, inverse) if hasattr(x, "dtype") and is_float(x) else x,
+            grads,
+            is_leaf=_is_tensor,
+        )
+        # Before too, for 910A's multiplication turns Inf into a finite value.
+        checked = (
+            x for x in (*arrays, *jax.tree.leaves(unscaled)) if hasattr(x, "dtype") and is_float(x)
+        )
+        self._overflowed |= self._dynamic and not all(
+            np.isfinite(np.asarray(x)).all() for x in checked
+        )
+        return unscaled
+
+    def step(
+        self, optimizer: Any, grads: Any, params: Any, opt_state: Any, **extra: Any
+    ) -> tuple[Any, Any]:
+        """Unscale, and return the new `(params, opt_state)`: the old ones after an overflow.
+
+        `optimizer` is an Optax transformation, whose own arithmetic is the host's.
+        """
+        if "closure" in extra:
+            raise RuntimeError(
+                coded("Closure use is not supported with GradScaler.", "feature not supported")
+            )
+        if self._enabled:
+            if self._stages.get(id(optimizer)) != "unscaled":
+                grads = self.unscale_(optimizer, grads)
+            self._stages[id(optimizer)] = "stepped"
+            if self._overflowed:
+                print("Gradient overflow. Skipping step")
+                return params, opt_state
+
+        updates, opt_state = optimizer.update(grads, opt_state, params, **extra)
+        return jax.tree.map(_updated, params, updates, is_leaf=lambda x: x is None), opt_state
+
+    def update(self, new_scale: Any = None) -> None:
+        """End an iteration: lower the scale after an overflow, or raise it after good steps."""
+        if not self._enabled:
+            return
+        if new_scale is not None:
+            self._scale = _given_scale(new_scale)
+        elif not self._stages:
+            raise RuntimeError(
+                coded("No inf checks were recorded prior to update.", "invalid parameter")
+            )
+        elif self._overflowed:
+            self._scale, self._tracker = np.float32(float(self._scale) * self._backoff), 0
+            print(f"Loss scaler reducing loss scale to {self.get_scale()}")
+        elif self._dynamic:
+            self._tracker += 1
+            if self._tracker >= self._interval:
+                grown, self._tracker = float(self._scale) * self._growth, 0
+                self._scale = (
+                    np.float32(grown) if grown <= float(np.finfo(np.float32).max) else self._scale
+                )
+                print(f"Loss scaler increasing loss scale to {self.get_scale()}")
+        self._begin_iteration()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, under torch_npu's keys. A disabled scaler has none."""
+        values = (
+            self.get_scale(),
+            self._growth,
+            self._backoff,
+            self._interval,
+            self._tracker,
+            self._dynamic,
+        )
+        return dict(zip(_STATE_KEYS, values, strict=True)) if self._enabled else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` gave. A state that is refused changes nothing."""
+        if not self._enabled:
+            return
+        if missing := [key for key in _STATE_KEYS if key not in state_dict]:
+            problem = (
+                f"lacks {', '.join(missing)}"
+                if state_dict
+                else "is empty: was its scaler disabled?"
+            )
+            raise RuntimeError(coded(f"The source state dict {problem}", "invalid value"))
+        self._load(*(state_dict[key] for key in _STATE_KEYS))
+
+    def is_enabled(self) -> bool:
+        """Whether it scales at all."""
+        return self._enabled
+
+    def get_scale(self) -> float:
+        """The scale, or 1 if disabled."""
+        return float(self._scale) if self._enabled else 1.0
+
+    def get_growth_factor(self) -> float:
+        """What the scale is multiplied by after enough good steps."""
+        return self._growth
+
+    def set_growth_factor(self, new_factor: float) -> None:
+        """It must be above 1."""
+        self._growth = _growth(new_factor)
+
+    def get_backoff_factor(self) -> float:
+        """What the scale is multiplied by after an overflow."""
+        return self._backoff
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        """It must be below 1."""
+        self._backoff = _backoff(new_factor)
+
+    def get_growth_interval(self) -> int:
+        """How many good steps in a row raise the scale."""
+        return self._interval
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        """Change that number."""
+        self._interval = integer(new_interval, "growth_interval")
+
+    @staticmethod
+    def get_npu_overflow_flag() -> bool:
+        """The flag, without asking for the mode."""
+        return overflow.flag_is_raised()
+
+    @staticmethod
+    def clear_npu_overflow_flag() -> None:
+        """Clear the flag, without asking for the mode."""
+        overflow.lower_flag()
+
+
+def _updated(param: Any, update: Any) -> Any:
+    return (
+        param
+        if param is None or update is None
+        else jnp.asarray(param + update, jnp.result_type(param))
+    )
+
+
+def _growth(factor: Any) -> float:
+    if not real(factor, "growth_factor") > 1:
+        raise ValueError(coded(f"The growth factor must be > 1.0, not {factor}.", "invalid value"))
+    return float(factor)
+
+
+def _backoff(factor: Any) -> float:
+    if not real(factor, "backoff_factor") < 1:
+        raise ValueError(coded(f"The backoff factor must be < 1.0, not {factor}.", "invalid value"))
+    return float(factor)
+
+
+def _given_scale(scale: Any) -> np.float32:
+    reason = "new_scale should be a float, or one float32 value"
+    if not (isinstance(scale, float) or getattr(scale, "dtype", None) == np.float32):
+        raise TypeError(coded(reason, "invalid type"))
+    if np.size(scale) != 1:
+        raise ValueError(coded(reason, "invalid value"))
+    return np.float32(np.asarray(scale).item())

@@ -1,0 +1,260 @@
+"""Choosing devices, and asking about them."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import uuid
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from npu_emu.npu.errors import coded
+from npu_emu.npu.state import RUNTIME, Device, current_soc, device_index
+from npu_emu.ops import observers
+from npu_emu.settings import current_settings, for_thread, set_for_thread
+from precision.formats import BFLOAT16
+from precision.socs import MIB
+
+_SYNC_DEBUG_MODES = ("default", "warn", "error")
+
+
+class DeviceName(str):
+    """A tensor's device. It is a string such as "npu:0", with torch.device's attributes."""
+
+    type = "npu"
+
+    @property
+    def index(self) -> int:  # type: ignore[override]
+        """The device's number."""
+        return device_index(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class _NPUDeviceProperties:
+    name: str
+    total_memory: int
+    cube_core_num: int
+    vector_core_num: int
+    uuid: uuid.UUID
+    L2_cache_size: int
+
+    # CUDA's, which torch_npu leaves empty.
+    major = minor = is_multi_gpu_board = is_integrated = warp_size = None
+    max_threads_per_multi_processor = regs_per_multiprocessor = gcnArchName = None
+
+    @property
+    def multi_processor_count(self) -> int:
+        return self.vector_core_num or self.cube_core_num
+
+    def __repr__(self) -> str:
+        return (
+            f"_NPUDeviceProperties(name={self.name!r}, total_memory={self.total_memory // MIB}MB, "
+            f"cube_core_num={self.cube_core_num}, vector_core_num={self.vector_core_num}, "
+            f"uuid={self.uuid}, L2_cache_size={self.L2_cache_size // MIB}MB)"
+        )
+
+
+def asserted(device: Any) -> Device:
+    """A device, for the functions that answer a bad index with an AssertionError."""
+    return RUNTIME.device(device, AssertionError)
+
+
+def is_available() -> bool:
+    """Whether any device is visible.
+
+    >>> ne.npu.is_available()
+    True
+    """
+    return RUNTIME.device_count() > 0
+
+
+def device_count() -> int:
+    """The number of visible devices: see `NPU_EMU_DEVICE_COUNT` and `ASCEND_RT_VISIBLE_DEVICES`.
+
+    >>> ne.npu.device_count()
+    8
+    """
+    return RUNTIME.device_count()
+
+
+def init() -> None:
+    """Make the devices and their allocators now. Otherwise the first use does.
+
+    >>> ne.npu.init()
+    """
+    RUNTIME.initialize()
+
+
+def is_initialized() -> bool:
+    """Whether the devices have been made.
+
+    >>> ne.npu.init(); ne.npu.is_initialized()
+    True
+    """
+    return RUNTIME.initialized
+
+
+def current_device() -> int:
+    """The index of this thread's device.
+
+    >>> ne.npu.current_device()
+    0
+    """
+    return RUNTIME.device().index
+
+
+def set_device(device: Any) -> None:
+    """Choose this thread's device. A negative index is ignored.
+
+    >>> ne.npu.set_device("npu:1"); ne.npu.current_device()
+    1
+    """
+    if device_index(device) >= 0:
+        set_for_thread(device=RUNTIME.device(device, problem="Invalid device ID (107001)").index)
+
+
+@contextlib.contextmanager
+def device(device: Any) -> Iterator[None]:
+    """Use a device within a `with` block.
+
+    >>> with ne.npu.device(3):
+    ...     ne.tensor([1.0]).device
+    'npu:3'
+    """
+    with for_thread(device=current_settings().runtime.device):
+        set_device(device)
+        yield
+
+
+def device_of(obj: Any) -> contextlib.AbstractContextManager[None]:
+    """Use a tensor's or storage's device within a `with` block. Anything else changes nothing.
+
+    >>> with ne.npu.device_of(ne.tensor([1.0], device=2)):
+    ...     ne.npu.current_device()
+    2
+    """
+    place = getattr(obj, "device", None)
+    return device(place if isinstance(place, DeviceName) else -1)
+
+
+def synchronize(device: Any = None) -> None:
+    """Wait for the work that has been launched.
+
+    >>> ne.npu.synchronize()
+    """
+    RUNTIME.device(device).check_running()
+    RUNTIME.synchronize()
+    observers.raise_pending()
+
+
+def get_device_properties(device_name: Any = None) -> _NPUDeviceProperties:
+    """The name, memory, cores and cache of the SoC that is set.
+
+    >>> with ne.settings(chip="Ascend910B3"):
+    ...     ne.npu.get_device_properties(0)
+    _NPUDeviceProperties(name='Ascend910B3', total_memory=62420MB, cube_core_num=20, ...)
+    """
+    soc, index = current_soc(), asserted(device_name).index
+    identity = uuid.uuid5(uuid.NAMESPACE_OID, f"{soc.name}:{index}")
+    return _NPUDeviceProperties(
+        soc.name, soc.memory, soc.cube_cores, soc.vector_cores, identity, soc.l2_cache
+    )
+
+
+def get_device_name(device_name: Any = None) -> str:
+    """The name of the SoC that is set.
+
+    >>> ne.npu.get_device_name()
+    'Ascend910B1'
+    """
+    return get_device_properties(device_name).name
+
+
+def get_soc_version() -> int:
+    """torch_npu's code for the SoC that is set.
+
+    >>> ne.npu.get_soc_version()
+    220
+    """
+    return current_soc().code
+
+
+def is_bf16_supported() -> bool:
+    """Whether the chip has bfloat16.
+
+    >>> with ne.settings(chip="310P"):
+    ...     ne.npu.is_bf16_supported()
+    False
+    """
+    return BFLOAT16 in current_settings().hardware.types
+
+
+def can_device_access_peer(device_id: Any, peer_device_id: Any) -> bool:
+    """True for any two distinct devices.
+
+    >>> ne.npu.can_device_access_peer(0, 1)
+    True
+    """
+    return asserted(device_id) is not asserted(peer_device_id)
+
+
+def utilization(device: Any = None) -> int:
+    """Always 0: timing is not modelled.
+
+    >>> ne.npu.utilization()
+    0
+    """
+    asserted(device)
+    return 0
+
+
+def get_device_capability(device: Any = None) -> tuple[int, int] | None:
+    """`(a, b)` from `TORCH_NPU_DEVICE_CAPABILITY=a.b`. Without it, this warns and gives None.
+
+    >>> with pytest.warns(UserWarning):
+    ...     ne.npu.get_device_capability()
+    """
+    if match := re.fullmatch(
+        r"(\d+)\.(\d+)", os.environ.get("TORCH_NPU_DEVICE_CAPABILITY", "").strip()
+    ):
+        return int(match[1]), int(match[2])
+    warnings.warn(
+        "get_device_capability isn't implemented: set TORCH_NPU_DEVICE_CAPABILITY=a.b.",
+        stacklevel=2,
+    )
+    return None
+
+
+def current_blas_handle() -> None:
+    """Warns and gives None, as on a device.
+
+    >>> with pytest.warns(UserWarning):
+    ...     ne.npu.current_blas_handle()
+    """
+    warnings.warn("The NPU does not use a BLAS handle.", stacklevel=2)
+
+
+def set_sync_debug_mode(debug_mode: int | str) -> None:
+    """Allow (0), warn at (1) or refuse (2) reading a tensor, and synchronising a stream.
+
+    >>> ne.npu.set_sync_debug_mode("error")
+    >>> ne.tensor([1.0]).item()
+    Traceback (most recent call last):
+    RuntimeError: called a synchronizing NPU operation
+    """
+    if debug_mode in _SYNC_DEBUG_MODES:
+        debug_mode = _SYNC_DEBUG_MODES.index(debug_mode)
+    if debug_mode not in (0, 1, 2):
+        message = f"invalid debug_mode {debug_mode!r}: expected 0, 1, 2 or {_SYNC_DEBUG_MODES}."
+        raise RuntimeError(coded(message, "invalid parameter"))
+    RUNTIME.sync_debug_mode = int(debug_mode)
+
+
+def get_sync_debug_mode() -> int:
+    """The mode that `set_sync_debug_mode` set.
+
+    >>> ne.npu.get_sync_debug_mode()
+    0
+    """
+    return RUNTIME.sync_debug_mode

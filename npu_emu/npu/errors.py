@@ -1,0 +1,58 @@
+"""torch_npu's exceptions, and the line that it puts under their messages."""
+
+import os
+import sys
+import time
+import warnings
+from typing import Literal
+
+_CODES = {
+    "invalid parameter": 1,
+    "invalid type": 2,
+    "invalid value": 3,
+    "invalid pointer": 4,
+    "feature not supported": 7,
+    "resource not found": 8,
+    "system call failed": 10,
+    "call acl api failed": 100,
+}
+Cause = Literal[
+    "invalid parameter",
+    "invalid type",
+    "invalid value",
+    "invalid pointer",
+    "feature not supported",
+    "resource not found",
+    "system call failed",
+    "call acl api failed",
+]
+
+
+class OutOfMemoryError(RuntimeError):
+    """The device cannot hold an allocation.
+
+    >>> ne.empty((1 << 40,), "uint8")
+    Traceback (most recent call last):
+    npu_emu.npu.OutOfMemoryError: NPU out of memory. Tried to allocate 1024.00 GiB (NPU 0; ...
+    """
+
+    __module__ = "npu_emu.npu"
+
+
+def coded(message: str, cause: Cause, device: int = -1) -> str:
+    """A message with torch_npu's error line, which interactive use leaves out."""
+    if hasattr(sys, "ps1") or os.environ.get("TORCH_NPU_COMPACT_ERROR_OUTPUT") == "1":
+        return message
+    who = f"PID:{os.getpid()}, Device:{device}, RankID:{os.environ.get('RANK', -1)}"
+    when = time.strftime("%Y-%m-%d-%H:%M:%S")
+    return f"{message}\n[ERROR] {when} ({who}) ERR00{_CODES[cause]:03} PTA {cause}"
+
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    """Warn the first time in a process, as torch_npu does."""
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=3)

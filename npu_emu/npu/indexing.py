@@ -1,0 +1,65 @@
+"""A tensor's indexing, which is NumPy's.
+
+Indices on the host are checked. A device does not check those in its own memory, unless the "oom"
+debug option is on: here a stray one reads NaN (or 0), and writes nothing.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npu_emu.ops.call import is_float
+from npu_emu.ops.operands import DeviceOperand
+from npu_emu.settings import current_settings
+
+
+def read(values: Any, key: Any) -> Any:
+    """`values[key]`."""
+    parts, checked = _parts(key)
+    if not _traced(values, *parts):
+        try:
+            return np.asarray(np.asarray(values)[parts])
+        except IndexError as error:
+            if checked or "out of bounds" not in str(error):
+                raise
+    with jax.enable_x64(values.dtype.itemsize == 8):
+        return (
+            jnp.asarray(values)
+            .at[parts]
+            .get(mode="fill", fill_value=np.nan if is_float(values) else 0)
+        )
+
+
+def write(values: Any, key: Any, new: Any) -> Any:
+    """A copy of `values` with `new` at `key`."""
+    parts, checked = _parts(key)
+    if not _traced(values, new, *parts):
+        try:
+            copy = np.array(values)
+            copy[parts] = new
+            return copy
+        except IndexError as error:
+            if checked or "out of bounds" not in str(error):
+                raise
+    with jax.enable_x64(values.dtype.itemsize == 8):
+        return jnp.asarray(values).at[parts].set(new, mode="drop")
+
+
+def _parts(key: Any) -> tuple[tuple[Any, ...], bool]:
+    parts = key if isinstance(key, tuple) else (key,)
+    on_device = any(isinstance(part, DeviceOperand) for part in parts)
+
+    def plain(part: Any) -> Any:
+        part = part._unwrap() if isinstance(part, DeviceOperand) else part
+        return np.asarray(part) if isinstance(part, jax.Array) and not _traced(part) else part
+
+    parts = tuple(
+        np.asarray(part) if isinstance(part, list) and part else plain(part) for part in parts
+    )
+    return parts, not on_device or current_settings().runtime.check_indices
+
+
+def _traced(*arrays: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in arrays)

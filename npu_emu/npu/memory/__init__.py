@@ -1,0 +1,1 @@
+"""Device memory: the caching allocator, and torch_npu's functions over it."""

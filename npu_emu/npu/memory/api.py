@@ -1,0 +1,271 @@
+"""torch_npu's memory functions."""
+
+import collections
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from npu_emu.npu import devices
+from npu_emu.npu.errors import coded
+from npu_emu.npu.memory import statistics
+from npu_emu.npu.memory.pluggable import NPUPluggableAllocator
+from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.streams import Stream
+from npu_emu.ops.arguments import ints
+
+
+def _allocator(device: Any) -> Any:
+    return RUNTIME.device(device, problem="Invalid device argument").allocator
+
+
+def _flattened(stats: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
+    for key, value in stats.items():
+        yield from (
+            _flattened(value, f"{prefix}{key}.")
+            if isinstance(value, dict)
+            else [(prefix + key, value)]
+        )
+
+
+def _gauge(device: Any, name: str, part: str) -> int:
+    stats = memory_stats_as_nested_dict(device)
+    return stats[name]["all"][part] if stats else 0
+
+
+def _deprecated(old: str, new: str) -> None:
+    warnings.warn(f"{old} is deprecated, and now calls {new}.", DeprecationWarning, stacklevel=3)
+
+
+def caching_allocator_alloc(
+    size: int, device: Any = None, stream: Stream | int | None = None
+) -> int:
+    """Allocate raw device memory, and return its address.
+
+    >>> address = ne.npu.caching_allocator_alloc(512)
+    >>> ne.npu.memory_allocated()  # 32 bytes of padding take it to the next multiple of 512.
+    1024
+    """
+    if isinstance(stream, Stream):
+        stream = stream.npu_stream
+    if stream is not None and (not isinstance(stream, int) or isinstance(stream, bool)):
+        raise TypeError(
+            coded("Invalid type for stream argument: give a Stream or an int.", "invalid type")
+        )
+    return RUNTIME.device(device).allocate(ints(size, "size", 1, least=0)[0], stream)
+
+
+def caching_allocator_delete(mem_ptr: int) -> None:
+    """Free what `caching_allocator_alloc` returned.
+
+    >>> ne.npu.caching_allocator_delete(ne.npu.caching_allocator_alloc(4))
+    >>> ne.npu.memory_allocated(), ne.npu.memory_reserved()
+    (0, 2097152)
+    """
+    if address := ints(mem_ptr, "mem_ptr", 1)[0]:
+        owner = next((d for d in RUNTIME.devices if d.allocator.owns(address)), None)
+        (owner or RUNTIME.device()).allocator.free(address)
+
+
+def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None:
+    """Limit what may be reserved to a share of the device.
+
+    >>> ne.npu.set_per_process_memory_fraction(0.5)
+    >>> ne.empty((40 << 30,), "uint8")
+    Traceback (most recent call last):
+    npu_emu.npu.OutOfMemoryError: ... 30.48 GiB allowed; ...
+    """
+    if not isinstance(fraction, float):
+        raise TypeError(
+            coded("Invalid type for fraction argument: it must be a float.", "invalid type")
+        )
+    if not 0 <= fraction <= 1:
+        raise ValueError(
+            coded(f"Invalid fraction value: {fraction}. It must be from 0 to 1.", "invalid value")
+        )
+    _allocator(device).fraction = fraction
+
+
+def empty_cache() -> None:
+    """Give wholly free segments back, on every device.
+
+    >>> ne.empty((4,), "uint8").shape; ne.npu.empty_cache(); ne.npu.memory_reserved()
+    (4,)
+    0
+    """
+    for device in RUNTIME.devices:
+        device.allocator.empty_cache()
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    """The free and total bytes of a device. What is reserved is not free.
+
+    >>> [size >> 20 for size in ne.npu.mem_get_info()]
+    [62420, 62420]
+    """
+    allocator, total = devices.asserted(device).allocator, RUNTIME.capacity()
+    reserved = memory_reserved(device) if allocator.backend == "native" else 0
+    return max(total - reserved, 0), total
+
+
+def memory_stats_as_nested_dict(device: Any = None) -> dict[str, Any]:
+    """The allocator's statistics. There are none before the devices are made.
+
+    >>> x = ne.tensor([1.0])
+    >>> ne.npu.memory_stats_as_nested_dict()["requested_bytes"]["small_pool"]
+    {'current': 4, 'peak': 4, 'allocated': 4, 'freed': 0}
+    """
+    return _allocator(device).statistics() if RUNTIME.initialized else {}
+
+
+def memory_stats(device: Any = None) -> collections.OrderedDict[str, int]:
+    """The same statistics, under sorted dotted keys.
+
+    >>> ne.npu.init(); len(ne.npu.memory_stats())
+    123
+    """
+    return collections.OrderedDict(sorted(_flattened(memory_stats_as_nested_dict(device))))
+
+
+def reset_accumulated_memory_stats(device: Any = None) -> None:
+    """Zero every `allocated` and `freed` total, and the `num_*` counters.
+
+    >>> x = ne.tensor([1.0]); ne.npu.reset_accumulated_memory_stats()
+    >>> ne.npu.memory_stats()["allocation.all.allocated"]
+    0
+    """
+    _allocator(device).reset_statistics(peaks=False)
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    """Make every peak the current value.
+
+    >>> x = ne.tensor([1.0]); del x; ne.npu.reset_peak_memory_stats(); ne.npu.max_memory_allocated()
+    0
+    """
+    _allocator(device).reset_statistics(peaks=True)
+
+
+def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[dict[str, Any]]:
+    """Every segment of every device, with its blocks.
+
+    >>> x = ne.tensor([1.0])
+    >>> [(block["size"], block["state"]) for block in ne.npu.memory_snapshot()[0]["blocks"]]
+    [(512, 'active_allocated'), (2096640, 'inactive')]
+    """
+    segments = [segment for device in RUNTIME.devices for segment in device.allocator.snapshot()]
+    return [s for s in segments if mempool_id is None or s["segment_pool_id"] == tuple(mempool_id)]
+
+
+def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    """The statistics, as torch_npu's table.
+
+    >>> x = ne.tensor([1.0]); ne.npu.memory_summary().splitlines()[7]
+    '| Allocated memory      |     512 B  |     512 B  |     512 B  |       0 B  |'
+    """
+    allocator = _allocator(device)
+    return statistics.summary(allocator.statistics(), allocator.device, abbreviated)
+
+
+def change_current_allocator(allocator: NPUPluggableAllocator) -> None:
+    """Use a pluggable allocator. This must come before the devices are made.
+
+    >>> ne.npu.change_current_allocator(None)
+    Traceback (most recent call last):
+    TypeError: Expected an NPUPluggableAllocator...
+    """
+    if not isinstance(allocator, NPUPluggableAllocator):
+        raise TypeError(
+            coded(f"Expected an NPUPluggableAllocator, but got {allocator!r}.", "invalid type")
+        )
+    if RUNTIME.devices:
+        raise RuntimeError(
+            coded("Can't swap an already initialized allocator", "invalid parameter")
+        )
+    RUNTIME.pluggable = allocator
+
+
+def get_allocator_backend() -> str:
+    """`"native"` or `"pluggable"`.
+
+    >>> ne.npu.get_allocator_backend()
+    'native'
+    """
+    return "pluggable" if RUNTIME.pluggable else "native"
+
+
+def memory_allocated(device: Any = None) -> int:
+    """The bytes that live blocks take, padding included.
+
+    >>> x = ne.tensor([1.0]); ne.npu.memory_allocated()
+    512
+    """
+    return _gauge(device, "allocated_bytes", "current")
+
+
+def max_memory_allocated(device: Any = None) -> int:
+    """The peak of `memory_allocated`.
+
+    >>> x = ne.tensor([1.0]); ne.npu.max_memory_allocated()
+    512
+    """
+    return _gauge(device, "allocated_bytes", "peak")
+
+
+def memory_reserved(device: Any = None) -> int:
+    """The bytes of all segments, free or not.
+
+    >>> x = ne.tensor([1.0]); ne.npu.memory_reserved()
+    2097152
+    """
+    return _gauge(device, "reserved_bytes", "current")
+
+
+def max_memory_reserved(device: Any = None) -> int:
+    """The peak of `memory_reserved`.
+
+    >>> x = ne.tensor([1.0]); ne.npu.max_memory_reserved()
+    2097152
+    """
+    return _gauge(device, "reserved_bytes", "peak")
+
+
+def memory_cached(device: Any = None) -> int:
+    """A deprecated name for `memory_reserved`.
+
+    >>> with pytest.warns(DeprecationWarning):
+    ...     ne.npu.memory_cached()
+    0
+    """
+    _deprecated("memory_cached", "memory_reserved")
+    return memory_reserved(device)
+
+
+def max_memory_cached(device: Any = None) -> int:
+    """A deprecated name for `max_memory_reserved`.
+
+    >>> with pytest.warns(DeprecationWarning):
+    ...     ne.npu.max_memory_cached()
+    0
+    """
+    _deprecated("max_memory_cached", "max_memory_reserved")
+    return max_memory_reserved(device)
+
+
+def reset_max_memory_allocated(device: Any = None) -> None:
+    """A deprecated name for `reset_peak_memory_stats`.
+
+    >>> with pytest.warns(DeprecationWarning):
+    ...     ne.npu.reset_max_memory_allocated()
+    """
+    _deprecated("reset_max_memory_allocated", "reset_peak_memory_stats")
+    reset_peak_memory_stats(device)
+
+
+def reset_max_memory_cached(device: Any = None) -> None:
+    """A deprecated name for `reset_peak_memory_stats`.
+
+    >>> with pytest.warns(DeprecationWarning):
+    ...     ne.npu.reset_max_memory_cached()
+    """
+    _deprecated("reset_max_memory_cached", "reset_peak_memory_stats")
+    reset_peak_memory_stats(device)

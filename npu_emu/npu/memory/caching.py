@@ -1,0 +1,346 @@
+"""The caching allocator of one device. It hands out addresses, and holds no data."""
+
+import collections
+import contextlib
+import itertools
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from npu_emu.npu.errors import OutOfMemoryError, coded
+from npu_emu.npu.memory.blocks import Block, Pool
+from npu_emu.npu.memory.config import BLOCK, SMALL_REQUEST, SMALL_SEGMENT, AllocatorConfig, round_up
+from npu_emu.npu.memory.statistics import Statistics, readable_size
+
+_FIRST_ADDRESS = 0x12C0_0000_0000
+_EXPANDABLE_SPAN = 1 << 42
+
+
+class CachingAllocator:
+    """Reserves segments from the device, and splits, merges and reuses their blocks.
+
+    Every method is thread-safe.
+    """
+
+    backend = "native"
+
+    def __init__(self, device: int, config: AllocatorConfig) -> None:
+        self.device, self.config, self.fraction = device, config, config.fraction
+        self._stats = Statistics()
+        self._pools: dict[tuple[int, bool], Pool] = {}
+        self._live: dict[int, Block] = {}
+        self._pending: list[Block] = []
+        self._next_address = _FIRST_ADDRESS + (device << 54)
+        self._clock = itertools.count()
+        self._lock = threading.Lock()
+        self._dropped: collections.deque[int] = collections.deque()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._lock:
+            while self._dropped:
+                if block := self._live.pop(self._dropped.popleft(), None):
+                    self._free(block)
+            yield
+
+    def allocate(self, requested: int, stream: int, capacity: int, padding: int) -> int:
+        """Return the address of a new block, on a device of `capacity` bytes."""
+        if requested >= 1 << 60:
+            raise OutOfMemoryError("NPU out of memory. Tried to allocate more than 1EB memory.")
+        size = self.config.block_size(requested + padding)
+        with self._locked():
+            self._finish_pending()
+            key = (stream, size <= SMALL_REQUEST)
+            pool = self._pools.get(key)
+            pool = self._pools.setdefault(key, Pool(*key)) if pool is None else pool
+            room = size + self._alignment(size)
+            block = self._take_cached(pool, room) or self._take_new(pool, room, capacity)
+            block = self._trim(block, size)
+            block.state, block.requested = "active_allocated", requested
+            self._live[block.address] = block
+            self._stats.change(
+                pool.small, active=1, active_bytes=block.size, requested_bytes=requested
+            )
+            self._count_allocation(block, 1)
+            return block.address
+
+    def free(self, address: int) -> None:
+        """Return a block to its pool."""
+        with self._locked():
+            if address not in self._live:
+                raise RuntimeError(
+                    coded(f"invalid device pointer: {address:#x}", "invalid pointer", self.device)
+                )
+            self._free(self._live.pop(address))
+
+    def drop(self, address: int) -> None:
+        """Free before anything else is done. A finaliser may interrupt the lock's holder."""
+        self._dropped.append(address)
+
+    def owns(self, address: int) -> bool:
+        """Whether an address starts a live block."""
+        with self._locked():
+            return address in self._live
+
+    def record_stream(self, address: int, stream: int) -> None:
+        """Note that another stream uses a block, so that its reuse waits for that work."""
+        with self._locked():
+            block = self._live[address]
+            block.used_on_other_streams |= stream != block.pool.stream
+
+    def empty_cache(self) -> None:
+        """Give wholly free segments, and free pages of expandable ones, back to the device."""
+        with self._locked():
+            self._release_cached()
+
+    def statistics(self) -> dict[str, Any]:
+        """Every statistic, nested."""
+        limit = self.config.max_split_size
+        with self._locked():
+            return self._stats.nested(-1 if math.isinf(limit) else int(limit))
+
+    def reset_statistics(self, *, peaks: bool) -> None:
+        """Reset the peaks, or else the totals."""
+        with self._locked():
+            (self._stats.reset_peaks if peaks else self._stats.reset_totals)()
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        """Every segment with its blocks, by address. A hole divides an expandable segment."""
+        with self._locked():
+            firsts = (first for pool in self._pools.values() for first in pool.segments.values())
+            return [
+                self._describe(list(blocks))
+                for first in sorted(firsts, key=lambda block: block.address)
+                for unmapped, blocks in itertools.groupby(
+                    first.onwards(), lambda b: b.state == "unmapped"
+                )
+                if not unmapped
+            ]
+
+    def _describe(self, blocks: list[Block]) -> dict[str, Any]:
+        pool = blocks[0].pool
+        return {
+            "device": self.device,
+            "address": blocks[0].address,
+            "total_size": sum(b.size for b in blocks),
+            "allocated_size": sum(b.size for b in blocks if b.state == "active_allocated"),
+            "active_size": sum(b.size for b in blocks if b.state != "inactive"),
+            "requested_size": sum(b.requested for b in blocks),
+            "stream": pool.stream,
+            "segment_pool_id": (0, 0),
+            "segment_type": "small" if pool.small else "large",
+            "is_expandable": self.config.expandable_segments,
+            "frames": [],
+            "blocks": [
+                {
+                    "address": b.address,
+                    "size": b.size,
+                    "requested_size": b.requested,
+                    "state": b.state,
+                    "frames": [],
+                }
+                for b in blocks
+            ],
+        }
+
+    def _alignment(self, size: int) -> int:
+        aligned = self.config.expandable_segments and size >= SMALL_SEGMENT
+        return self.config.base_alignment if aligned else 0
+
+    def _take_cached(self, pool: Pool, size: int) -> Block | None:
+        block, limit = pool.best_fit(size), self.config.max_split_size
+        ceiling = limit if size < limit else size + self.config.max_non_split_rounding
+        if block is None or block.size >= ceiling:
+            return None
+        pool.remove(block)
+        return block
+
+    def _take_new(self, pool: Pool, size: int, capacity: int) -> Block:
+        limit = int(self.fraction * capacity)
+        if self.config.garbage_collection_threshold and self.fraction < 1:
+            self._collect_garbage(int(self.config.garbage_collection_threshold * limit))
+        reserve = self._map_pages if self.config.expandable_segments else self._reserve_segment
+        counters = self._stats.counters
+        if block := reserve(pool, size, limit):
+            return block
+        if self.config.throw_on_oom:
+            counters["num_oom_rejections"] += 1
+        else:
+            self._release_cached()
+            counters["num_alloc_retries"] += 1
+            if block := reserve(pool, size, limit):
+                return block
+        counters["num_ooms"] += 1
+        raise OutOfMemoryError(self._out_of_memory(self.config.segment_size(size), capacity, limit))
+
+    def _out_of_memory(self, wanted: int, capacity: int, limit: int) -> str:
+        reserved = self._stats.current("reserved_bytes")
+        figures = {
+            "total capacity": capacity,
+            "already allocated": self._stats.current("allocated_bytes"),
+            "current active": self._stats.current("active_bytes"),
+            "free": max(capacity - reserved, 0),
+            **({"allowed": limit} if self.fraction < 1 else {}),
+            "reserved in total by PyTorch": reserved,
+        }
+        listed = "; ".join(f"{readable_size(size)} {label}" for label, size in figures.items())
+        return (
+            f"NPU out of memory. Tried to allocate {readable_size(wanted)} "
+            f"(NPU {self.device}; {listed}). "
+            "If far more is reserved than allocated, memory is fragmented: try max_split_size_mb."
+        )
+
+    def _new_segment(self, pool: Pool, size: int) -> Block:
+        block = pool.segments[self._next_address] = Block(pool, self._next_address, size)
+        self._next_address += round_up(size, SMALL_SEGMENT)
+        return block
+
+    def _reserve_segment(self, pool: Pool, size: int, limit: int) -> Block | None:
+        size = self.config.segment_size(size)
+        if self._stats.current("reserved_bytes") + size > limit:
+            return None
+        block = self._new_segment(pool, size)
+        self._count_reservation(block, 1, segments=1)
+        return block
+
+    def _map_pages(self, pool: Pool, size: int, limit: int) -> Block | None:
+        """Grow an expandable segment, at the first hole that holds `size` with its neighbours."""
+        if not pool.segments:
+            pool.holes.add(hole := self._new_segment(pool, _EXPANDABLE_SPAN))
+            hole.state = "unmapped"
+
+        def free_size(block: Block | None) -> int:
+            return block.size if block is not None and block.state == "inactive" else 0
+
+        fits = (h for h in pool.holes if free_size(h.before) + h.size + free_size(h.after) >= size)
+        first = min(fits, key=lambda h: h.address, default=None)
+        if first is None:
+            return None
+        needed = min(
+            round_up(size - free_size(first.before), self.config.page_size(pool.small)), first.size
+        )
+        if self._stats.current("reserved_bytes") + needed > limit:
+            return None
+        pool.holes.remove(first)
+        if needed < first.size:
+            pool.holes.add(first.cut(needed))
+        self._count_reservation(first, 1, segments=1 - self._mapped_neighbours(first))
+        first.state = "inactive"
+        return self._merge(first)[0]
+
+    def _trim(self, block: Block, size: int) -> Block:
+        """Cut a free block down to `size`, if what is left over is worth keeping."""
+        pool, config = block.pool, self.config
+        if (alignment := self._alignment(size)) and (lead := -block.address % alignment):
+            skipped, block = block, block.cut(lead)
+            pool.add(skipped)
+
+        was_split, spare = block.is_split, block.size - size
+        if pool.small or config.expandable_segments:
+            splits = spare >= BLOCK
+        else:
+            splits = spare > SMALL_REQUEST and size < config.max_split_size
+        if splits:
+            pool.add(block.cut(size))
+        if was_split:
+            self._count_split(pool, 0 if splits else -1, -block.size)
+        elif splits:
+            self._count_split(pool, 1, spare)
+        return block
+
+    def _free(self, block: Block) -> None:
+        self._count_allocation(block, -1)
+        if block.used_on_other_streams:
+            block.state, block.used_on_other_streams = "active_pending_free", False
+            self._pending.append(block)
+        else:
+            self._return_to_pool(block)
+
+    def _finish_pending(self) -> None:
+        """Streams finish their work at once, so the next allocation finds every event complete."""
+        while self._pending:
+            self._return_to_pool(self._pending.pop())
+
+    def _return_to_pool(self, block: Block) -> None:
+        pool, size = block.pool, block.size
+        self._stats.change(
+            pool.small, active=-1, active_bytes=-size, requested_bytes=-block.requested
+        )
+        block.state, block.requested = "inactive", 0
+        merged, neighbours = self._merge(block)
+        merged.freed_at = next(self._clock)
+        pool.add(merged)
+        self._count_split(
+            pool, merged.is_split - neighbours, size if merged.is_split else size - merged.size
+        )
+
+    def _merge(self, block: Block) -> tuple[Block, int]:
+        """Join a block with neighbours in its state, which leave their pool, and count them."""
+        joined = [
+            b for b in (block.after, block.before) if b is not None and b.state == block.state
+        ]
+        for neighbour in joined:
+            (block.pool.remove if block.state == "inactive" else block.pool.holes.remove)(neighbour)
+            block = block if neighbour is block.after else neighbour
+            block.absorb_next()
+        return block, len(joined)
+
+    def _release_cached(self) -> None:
+        self._stats.counters["num_sync_all_streams"] += 1
+        self._finish_pending()
+        for block in [block for pool in self._pools.values() for block in pool]:
+            if self.config.expandable_segments:
+                self._unmap_pages(block)
+            elif not block.is_split:
+                self._release_segment(block)
+
+    def _collect_garbage(self, target: int) -> None:
+        idle = (
+            b for pool in self._pools.values() if not pool.small for b in pool if not b.is_split
+        )
+        for block in sorted(idle, key=lambda block: block.freed_at):
+            if self._stats.current("reserved_bytes") <= target:
+                break
+            self._release_segment(block)
+
+    def _release_segment(self, block: Block) -> None:
+        block.pool.remove(block)
+        del block.pool.segments[block.address]
+        self._count_reservation(block, -1, segments=-1)
+
+    def _unmap_pages(self, block: Block) -> None:
+        pool = block.pool
+        page, (base,) = self.config.page_size(pool.small), pool.segments
+        lead = (base - block.address) % page
+        pages = (block.size - lead) // page * page
+        if pages <= 0:
+            return
+        pool.remove(block)
+        if lead:
+            kept, block = block, block.cut(lead)
+            pool.add(kept)
+        if pages < block.size:
+            pool.add(block.cut(pages))
+        self._count_reservation(block, -1, segments=self._mapped_neighbours(block) - 1)
+        block.state = "unmapped"
+        pool.holes.add(self._merge(block)[0])
+
+    @staticmethod
+    def _mapped_neighbours(block: Block) -> int:
+        return sum(b is not None and b.state != "unmapped" for b in (block.before, block.after))
+
+    def _count_allocation(self, block: Block, sign: int) -> None:
+        self._stats.change(block.pool.small, allocation=sign, allocated_bytes=sign * block.size)
+        if block.size >= self.config.max_split_size:
+            self._stats.oversize["oversize_allocations"].change(sign)
+
+    def _count_reservation(self, block: Block, sign: int, segments: int) -> None:
+        self._stats.change(block.pool.small, segment=segments, reserved_bytes=sign * block.size)
+        self._stats.counters["num_device_alloc" if sign > 0 else "num_device_free"] += 1
+        if block.size >= self.config.max_split_size:
+            self._stats.oversize["oversize_segments"].change(sign)
+
+    def _count_split(self, pool: Pool, blocks: int, size: int) -> None:
+        if not self.config.expandable_segments:  # Their free pages can always be released.
+            self._stats.change(pool.small, inactive_split=blocks, inactive_split_bytes=size)

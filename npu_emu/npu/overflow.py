@@ -1,0 +1,94 @@
+"""The overflow flag."""
+
+import math
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from npu_emu.npu.errors import coded
+from npu_emu.npu.state import RUNTIME, device_index
+from npu_emu.ops.conversions import cast
+from npu_emu.ops.operands import DeviceOperand
+from npu_emu.ops.reductions import sum as emulated_sum
+from npu_emu.settings import current_settings
+from precision.modes import Overflow
+
+_NO_FLAG = (
+    "Unsupported api when soc_version >= Ascend910B1: INF_NAN mode has no overflow flag. "
+    "Use npu_check_overflow, or set overflow='saturation'."
+)
+
+
+def flag_is_raised(backward_only: bool = False) -> bool:
+    """The current device's flag, once this thread's work is done."""
+    jax.effects_barrier()
+    index = device_index(None)
+    return (index, True) in RUNTIME.flags or (not backward_only and (index, False) in RUNTIME.flags)
+
+
+def lower_flag() -> None:
+    """Clear the current device's flag, once this thread's work is done."""
+    jax.effects_barrier()
+    RUNTIME.clear_flag(device_index(None))
+
+
+def is_support_inf_nan() -> bool:
+    """True in INF_NAN mode, and False in saturation mode.
+
+    >>> with ne.settings(chip="910A"):
+    ...     ne.npu.is_support_inf_nan()
+    False
+    """
+    return current_settings().overflow is Overflow.INF_NAN
+
+
+def get_npu_overflow_flag() -> bool:
+    """Whether the current device has met an overflow, Inf or NaN since its flag was cleared.
+
+    The flag is raised from inside `jit`, loops and the backward pass too. Reading leaves it
+    raised. It exists only in saturation mode.
+
+    >>> with ne.settings(chip="910A"):
+    ...     ne.add(np.float16(40000), 40000).item(), ne.npu.get_npu_overflow_flag()
+    (65504.0, True)
+    """
+    if is_support_inf_nan():
+        raise RuntimeError(coded(_NO_FLAG, "feature not supported", device_index(None)))
+    return flag_is_raised()
+
+
+def clear_npu_overflow_flag() -> None:
+    """Lower the current device's flag. In INF_NAN mode this only warns.
+
+    >>> with ne.settings(chip="910A"):
+    ...     _ = ne.exp(np.float16(12)); ne.npu.clear_npu_overflow_flag()
+    ...     ne.npu.get_npu_overflow_flag()
+    False
+    """
+    if is_support_inf_nan():
+        warnings.warn(_NO_FLAG, stacklevel=2)
+    else:
+        lower_flag()
+
+
+def npu_check_overflow(grad: Any) -> bool:
+    """In INF_NAN mode, whether `grad`'s float32 sum is not finite. Else the flag, which is cleared.
+
+    >>> ne.npu.npu_check_overflow(ne.tensor([1.0, np.inf]))
+    True
+    """
+    if not is_support_inf_nan():
+        raised = flag_is_raised()
+        lower_flag()
+        return raised
+    if isinstance(grad, float):
+        return not math.isfinite(grad)
+    if not isinstance(grad, DeviceOperand | jax.Array | np.ndarray | np.floating):
+        raise RuntimeError(
+            coded(
+                f"Unsupported type {type(grad).__name__}: give a float or an array.", "invalid type"
+            )
+        )
+    return not math.isfinite(float(emulated_sum(cast(grad, np.float32))))

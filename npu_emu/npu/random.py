@@ -1,0 +1,167 @@
+"""Each device's random state. Draws repeat from run to run, but are not a device's numbers."""
+
+import math
+import secrets
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npu_emu.npu.errors import coded
+from npu_emu.npu.state import RUNTIME, Device, Generator
+
+_STATE = struct.Struct("<Qq")  # torch_npu's own layout: the seed, then the offset.
+
+
+def _words(device: Device, count: int) -> np.ndarray[Any, Any]:
+    """Philox's next words. NumPy keeps a bit generator's raw stream the same in every release."""
+    with device.lock:
+        generator = device.generator
+        counter, generator.offset = generator.offset // 4, generator.offset + count + -count % 4
+    return np.random.Philox(key=generator.seed, counter=counter).random_raw(count)
+
+
+def uniform(device: Device, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+    """Multiples of 2**-24 in [0, 1), which float32 holds exactly."""
+    return ((_words(device, math.prod(shape)) >> 40) * 2.0**-24).reshape(shape)
+
+
+def normal(device: Device, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+    """Standard normal values, by Box and Muller's method."""
+    radius, angle = uniform(device, (2, *shape))
+    return np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * angle)
+
+
+def random_key(device: Any = None) -> jax.Array:
+    """A key for `jax.random`, drawn from a device's generator. torch_npu has no such function.
+
+    >>> ne.npu.manual_seed(7); first = ne.npu.random_key()
+    >>> ne.npu.manual_seed(7); bool(first == ne.npu.random_key())
+    True
+    """
+    return jax.random.wrap_key_data(
+        jnp.asarray(_words(RUNTIME.device(device), 1).view(np.uint32)), impl="threefry2x32"
+    )
+
+
+def _set(index: int | None, generator: Generator) -> None:
+    """This waits for the devices to be made, so as not to rule out a pluggable allocator."""
+    indices = range(RUNTIME.device_count()) if index is None else [index]
+
+    def apply() -> None:
+        for i in indices:
+            RUNTIME.devices[i].generator = Generator(generator.seed, generator.offset)
+
+    RUNTIME.when_initialized(apply)
+
+
+def _seeded(seed: Any) -> Generator:
+    if not -(2**63) <= int(seed) < 2**64:
+        raise RuntimeError(coded(f"The seed {seed} does not fit 64 bits.", "invalid value"))
+    return Generator(int(seed) % 2**64)
+
+
+def _index(device: Any) -> int:
+    return RUNTIME.checked_index(device, RuntimeError, "Invalid device id")
+
+
+def manual_seed(seed: int) -> None:
+    """Seed the current device.
+
+    >>> ne.npu.manual_seed(7); ne.npu.initial_seed()
+    7
+    """
+    _set(_index(None), _seeded(seed))
+
+
+def manual_seed_all(seed: int) -> None:
+    """Seed every device.
+
+    >>> ne.npu.manual_seed_all(7); ne.npu.get_rng_state(3)[0].item()
+    7
+    """
+    _set(None, _seeded(seed))
+
+
+def seed() -> None:
+    """Seed the current device with an unpredictable value.
+
+    >>> ne.npu.seed()
+    """
+    manual_seed(secrets.randbits(53))
+
+
+def seed_all() -> None:
+    """Seed every device with the same unpredictable value.
+
+    >>> ne.npu.seed_all(); len({bytes(state) for state in ne.npu.get_rng_state_all()})
+    1
+    """
+    manual_seed_all(secrets.randbits(53))
+
+
+def initial_seed() -> int:
+    """The current device's seed.
+
+    >>> ne.npu.manual_seed(-1); ne.npu.initial_seed() == 2**64 - 1
+    True
+    """
+    return RUNTIME.device().generator.seed
+
+
+def get_rng_state(device: Any = "npu") -> np.ndarray[Any, Any]:
+    """A device's state, as 16 bytes on the host: a uint64 seed and an int64 offset, little-endian.
+
+    >>> ne.npu.manual_seed(7); _ = ne.empty(3).uniform_()
+    >>> ne.npu.get_rng_state().view("<u8").tolist()
+    [7, 4]
+    """
+    generator = RUNTIME.device(device).generator
+    return np.frombuffer(_STATE.pack(generator.seed, generator.offset), np.uint8).copy()
+
+
+def get_rng_state_all() -> list[np.ndarray[Any, Any]]:
+    """Every device's state.
+
+    >>> len(ne.npu.get_rng_state_all())
+    8
+    """
+    return [get_rng_state(index) for index in range(RUNTIME.device_count())]
+
+
+def _parsed(state: Any) -> Generator:
+    array = np.asarray(state)
+    if array.dtype != np.uint8:
+        raise TypeError(coded(f"RNG state must be uint8, not {array.dtype}.", "invalid type"))
+    if array.size not in (8, _STATE.size):
+        raise RuntimeError(
+            coded(f"RNG state is wrong size: {array.size} bytes, not 16.", "invalid value")
+        )
+    generator = Generator(*_STATE.unpack(array.tobytes().ljust(_STATE.size, b"\0")))
+    if generator.offset < 0 or generator.offset % 4:
+        raise RuntimeError(
+            coded("The RNG offset must be a multiple of 4, and not negative.", "invalid value")
+        )
+    return generator
+
+
+def set_rng_state(new_state: Any, device: Any = "npu") -> None:
+    """Restore what `get_rng_state` gave. Eight bytes alone are a seed.
+
+    >>> state = ne.npu.get_rng_state(); first = ne.empty(1).normal_()
+    >>> ne.npu.set_rng_state(state); bool(first == ne.empty(1).normal_())
+    True
+    """
+    _set(_index(device), _parsed(new_state))
+
+
+def set_rng_state_all(new_states: Iterable[Any]) -> None:
+    """Restore what `get_rng_state_all` gave. If one state is bad, none is set.
+
+    >>> ne.npu.set_rng_state_all(ne.npu.get_rng_state_all())
+    """
+    for index, generator in [(_index(i), _parsed(state)) for i, state in enumerate(new_states)]:
+        _set(index, generator)

@@ -1,0 +1,256 @@
+"""The process's devices, as plain classes. The API's functions are thin layers over them."""
+
+import dataclasses
+import itertools
+import os
+import re
+import secrets
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from npu_emu.npu.errors import coded
+from npu_emu.npu.memory.caching import CachingAllocator
+from npu_emu.npu.memory.config import read_config
+from npu_emu.npu.memory.pluggable import NPUPluggableAllocator, PluggedAllocator
+from npu_emu.ops import observers
+from npu_emu.settings import current_settings, set_for_process
+from precision.chips import DEFAULT_CHIP
+from precision.socs import Soc, find_soc
+
+_DEFAULT_DEVICES, _MOST_DEVICES = 8, 64
+_SYNC_LAUNCH_STREAMS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Queue:
+    """A stream's identity. Work runs in the order of the program, so that is all it needs."""
+
+    device: int
+    handle: int
+    blocking: bool = False
+
+
+@dataclasses.dataclass
+class Generator:
+    """Philox's seed, and how many 32-bit numbers have been drawn."""
+
+    seed: int = dataclasses.field(default_factory=lambda: secrets.randbits(53))
+    offset: int = 0
+
+
+class Device:
+    """One NPU. Its size follows the chip that is set when it is asked."""
+
+    def __init__(
+        self, index: int, allocator: CachingAllocator | PluggedAllocator, streams: int
+    ) -> None:
+        self.index, self.allocator = index, allocator
+        self.generator = Generator()
+        self.lock = threading.Lock()
+        self.bad_addresses: list[int] = []
+        self.multi_bit_error = False
+        self.epoch = 0  # Tensors from before a rebuilding restart are unsafe.
+
+        handles = itertools.count(0x5500_0000 + (index << 16), 0x40)
+        self.default_queue = Queue(index, next(handles))
+        sizes = {"normal": streams, "high": streams, "blocking": _SYNC_LAUNCH_STREAMS}
+        self._queues = {
+            kind: itertools.cycle(
+                [Queue(index, next(handles), kind == "blocking") for _ in range(size)]
+            )
+            for kind, size in sizes.items()
+        }
+        self._thread = threading.local()
+
+    @property
+    def queue(self) -> Queue:
+        """This thread's current stream."""
+        return getattr(self._thread, "queue", self.default_queue)
+
+    @queue.setter
+    def queue(self, queue: Queue) -> None:
+        self._thread.queue = queue
+
+    def next_queue(self, kind: str) -> Queue:
+        """The next stream of a pool. They are used in turn."""
+        with self.lock:
+            return next(self._queues[kind])
+
+    def allocate(self, size: int, stream: int | None = None) -> int:
+        """The address of `size` new bytes, or 0 for none."""
+        self.check_running()
+        if size == 0:
+            return 0
+        stream = self.queue.handle if stream is None else stream
+        padding = current_settings().hardware.allocation_padding
+        return self.allocator.allocate(size, stream, RUNTIME.capacity(), padding)
+
+    def check_running(self) -> None:
+        """Refuse work after a stop or a fault."""
+        if message := dict(current_settings().runtime.halted).get(self.index):
+            raise RuntimeError(message)
+
+
+class Runtime:
+    """Every visible device. They are made when first needed, as torch_npu's are."""
+
+    def __init__(self) -> None:
+        self.devices: list[Device] = []
+        self.pluggable: NPUPluggableAllocator | None = None
+        self.memory_cap: int | None = None
+        self.sync_debug_mode = 0
+        self.matmul_nd = True
+        # The overflow flags: each device that has one raised, and whether by a backward pass.
+        self.flags: set[tuple[int, bool]] = set()
+        self.forked = False
+        self._waiting: list[Callable[[], None]] = []
+        self._lock = threading.Lock()
+
+    @property
+    def initialized(self) -> bool:
+        """Whether the devices have been made."""
+        return bool(self.devices) and not self.forked
+
+    def device_count(self) -> int:
+        """The number of visible devices. It is fixed only once they are made."""
+        return len(self.devices) or len(visible_devices(os.environ))
+
+    def initialize(self) -> None:
+        """Make the devices, once. A failure leaves none."""
+        if self.forked:
+            raise RuntimeError(
+                "Cannot re-initialize NPU in forked subprocess. Use the 'spawn' start method."
+            )
+        if self.devices:
+            return
+        with self._lock:
+            count = self.device_count()
+            if not count:
+                raise RuntimeError(
+                    coded("No NPU is visible: see ASCEND_RT_VISIBLE_DEVICES.", "resource not found")
+                )
+            config, streams, library = (
+                read_config(os.environ),
+                _streams_per_device(),
+                self.pluggable,
+            )
+            self.devices = self.devices or [
+                Device(
+                    i,
+                    PluggedAllocator(i, library) if library else CachingAllocator(i, config),
+                    streams,
+                )
+                for i in range(count)
+            ]
+            while self._waiting:
+                self._waiting.pop(0)()
+
+    def when_initialized(self, action: Callable[[], None]) -> None:
+        """Do something now if the devices exist, and otherwise as soon as they do."""
+        with self._lock:
+            action() if self.devices else self._waiting.append(action)
+
+    def checked_index(self, spec: Any, error: type[Exception], problem: str) -> int:
+        """The index of a device that exists, without making it."""
+        index, count = device_index(spec), self.device_count()
+        if not 0 <= index < count:
+            raise error(coded(f"{problem} {index}: there are {count} devices.", "invalid value"))
+        return index
+
+    def device(
+        self,
+        spec: Any = None,
+        error: type[Exception] = RuntimeError,
+        problem: str = "Invalid device id",
+    ) -> Device:
+        """A device by index, by a name such as "npu:1", or the current one."""
+        index = self.checked_index(spec, error, problem)
+        self.initialize()
+        return self.devices[index]
+
+    def capacity(self) -> int:
+        """The bytes that one device can reserve."""
+        memory = current_soc().memory
+        return min(memory, self.memory_cap or memory)
+
+    def synchronize(self) -> None:
+        """Wait for all the work that has been launched."""
+        jax.block_until_ready(jax.live_arrays())
+        jax.effects_barrier()
+
+    def note_synchronizing(self) -> None:
+        """Warn or raise, if the sync debug mode says so."""
+        message = "called a synchronizing NPU operation"
+        if self.sync_debug_mode == 2:
+            raise RuntimeError(message)
+        if self.sync_debug_mode == 1:
+            warnings.warn(message, stacklevel=3)
+
+    def clear_flag(self, index: int) -> None:
+        """Lower one device's overflow flag."""
+        self.flags -= {(index, False), (index, True)}
+
+    def _raise_flag(self, index: int, backward: bool) -> None:
+        self.flags.add((index, backward))
+
+    def _after_fork(self) -> None:
+        self.forked = bool(self.devices)
+
+
+def watch_operators(watcher: str, wanted: bool) -> None:
+    """Say whether a watcher wants to hear of every operator, in every thread."""
+    others = current_settings().runtime.watchers - {watcher}
+    set_for_process(watchers=(others | {watcher} if wanted else others) or None)
+
+
+def current_soc() -> Soc:
+    """The SoC that is set. A reference profile has the default one's size."""
+    return find_soc(current_settings().soc or str(DEFAULT_CHIP.soc))
+
+
+def device_index(spec: Any) -> int:
+    """The index that a device's name or number stands for."""
+    if isinstance(spec, str):
+        match = re.fullmatch(r"npu(?::(\d+))?", spec)
+        if not match:
+            raise ValueError(
+                coded(f"Expected a npu device, such as 'npu:0', but got: {spec}", "invalid value")
+            )
+        spec = None if match[1] is None else int(match[1])
+    if spec is None:
+        return current_settings().runtime.device
+    if isinstance(spec, bool) or not hasattr(spec, "__index__"):
+        raise TypeError(
+            coded(f"Expected a device's index or name, but got: {spec!r}", "invalid type")
+        )
+    return int(spec)
+
+
+def visible_devices(environment: Mapping[str, str]) -> list[int]:
+    """The physical ids that `ASCEND_RT_VISIBLE_DEVICES` lets through."""
+    text = environment.get("NPU_EMU_DEVICE_COUNT", "").strip() or str(_DEFAULT_DEVICES)
+    if not (text.isdecimal() and int(text) <= _MOST_DEVICES):
+        raise ValueError(f"NPU_EMU_DEVICE_COUNT must be from 0 to {_MOST_DEVICES}, not {text!r}.")
+    physical = list(range(int(text)))
+    if "ASCEND_RT_VISIBLE_DEVICES" not in environment:
+        return physical
+    items = re.split(r"[^0-9,]", environment["ASCEND_RT_VISIBLE_DEVICES"])[0].split(",")
+    ids = list(map(int, itertools.takewhile(lambda item: item and int(item) in physical, items)))
+    return ids if ids == sorted(set(ids)) else []
+
+
+def _streams_per_device() -> int:
+    value = os.environ.get("STREAMS_PER_DEVICE", "32")
+    if value not in ("8", "32"):
+        warnings.warn(f"STREAMS_PER_DEVICE takes 8 or 32, not {value!r}. Using 32.", stacklevel=2)
+    return 8 if value == "8" else 32
+
+
+RUNTIME = Runtime()
+observers.on_overflow.append(RUNTIME._raise_flag)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=RUNTIME._after_fork)

@@ -1,0 +1,219 @@
+"""Streams and events.
+
+Work runs in the order of the program, whatever its stream, so waiting is never needed for a correct
+result. Streams still matter: each has its own pools of memory.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from npu_emu.npu import devices
+from npu_emu.npu.errors import coded
+from npu_emu.npu.state import RUNTIME, Queue
+
+
+class Event:
+    """A point in a stream's work. Its times are the host's, and say nothing of a device's speed.
+
+    >>> start, end = ne.npu.Event(enable_timing=True), ne.npu.Event(enable_timing=True)
+    >>> start.record(); end.record(); start.elapsed_time(end) >= 0
+    True
+    """
+
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> None:
+        self._timed = enable_timing
+        self._nanoseconds: int | None = None
+
+    def __repr__(self) -> str:
+        handle = "uninitialized" if self._nanoseconds is None else hex(id(self))
+        return f"<torch_npu.npu.Event {handle}>"
+
+    def record(self, stream: "BaseStream | None" = None) -> None:
+        """Mark the work launched so far."""
+        RUNTIME.device(None if stream is None else queue_of(stream).device).check_running()
+        if self._timed:
+            RUNTIME.synchronize()
+        self._nanoseconds = time.perf_counter_ns()
+
+    def wait(self, stream: "BaseStream | None" = None) -> None:
+        """Order a stream's later work after this event, as it is already."""
+        queue_of(stream or current_stream())
+
+    def query(self) -> bool:
+        """Whether the marked work is done. This waits until it is."""
+        RUNTIME.synchronize()
+        return True
+
+    def synchronize(self) -> None:
+        """Wait for the marked work."""
+        RUNTIME.synchronize()
+
+    def recorded_time(self) -> int:
+        """When it was recorded, in microseconds."""
+        if self._nanoseconds is None:
+            raise RuntimeError(coded("The event must be recorded first.", "invalid parameter"))
+        return self._nanoseconds // 1000
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """The milliseconds from this event to another."""
+        if self._nanoseconds is None or end_event._nanoseconds is None:
+            raise RuntimeError(
+                coded(
+                    "Both events must be recorded before calculating elapsed time.",
+                    "invalid parameter",
+                )
+            )
+        if not (self._timed and end_event._timed):
+            raise RuntimeError(
+                coded("Both events must be made with enable_timing=True.", "invalid parameter")
+            )
+        return (end_event._nanoseconds - self._nanoseconds) / 1e6
+
+
+class BaseStream:
+    """What `Stream` and `SyncLaunchStream` share. As in torch_npu, neither is the other's base."""
+
+    _queue: Queue
+
+    def __repr__(self) -> str:
+        kind = type(self).__name__
+        return f"<torch_npu.npu.{kind} device={self.device} npu_stream={self.npu_stream:#x}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BaseStream) and self._queue == other._queue
+
+    def __hash__(self) -> int:
+        return hash(self._queue)
+
+    @property
+    def device(self) -> devices.DeviceName:
+        """Its device."""
+        return devices.DeviceName(f"npu:{self._queue.device}")
+
+    @property
+    def npu_stream(self) -> int:
+        """Its handle."""
+        return self._queue.handle
+
+    @property
+    def priority(self) -> int:
+        """Not available, as on a device."""
+        return self.priority_range()
+
+    @staticmethod
+    def priority_range() -> Any:
+        """Not available, as on a device."""
+        raise RuntimeError(
+            coded("The NPU cannot report stream priorities.", "feature not supported")
+        )
+
+    def record_event(self, event: Event | None = None) -> Event:
+        """Record an event, or a new one."""
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: Event) -> None:
+        """Order later work after an event."""
+        event.wait(self)
+
+    def wait_stream(self, stream: "BaseStream") -> None:
+        """Order later work after another stream's."""
+        self.wait_event(stream.record_event())
+
+    def query(self) -> bool:
+        """Whether its work is done. This waits until it is."""
+        RUNTIME.synchronize()
+        return True
+
+    def synchronize(self) -> None:
+        """Wait for its work."""
+        RUNTIME.note_synchronizing()
+        devices.synchronize(self._queue.device)
+
+
+class Stream(BaseStream):
+    """The next of a device's 32 streams of one priority, or 8 with `STREAMS_PER_DEVICE=8`.
+
+    >>> ne.npu.Stream()
+    <torch_npu.npu.Stream device=npu:0 npu_stream=0x...>
+    """
+
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        self._queue = RUNTIME.device(device).next_queue("high" if priority < 0 else "normal")
+
+
+class SyncLaunchStream(BaseStream):
+    """The next of a device's 4 streams on which a tensor's operator returns only when it is done.
+
+    >>> streams = [ne.npu.SyncLaunchStream() for _ in range(5)]
+    >>> streams[4] == streams[0]
+    True
+    """
+
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        self._queue = RUNTIME.device(device).next_queue("blocking")
+
+
+def queue_of(stream: object) -> Queue:
+    """A stream's identity."""
+    if not isinstance(stream, BaseStream):
+        raise TypeError(coded(f"Expected a Stream, but got {stream!r}.", "invalid type"))
+    return stream._queue
+
+
+def _stream_for(queue: Queue) -> Stream:
+    stream = object.__new__(Stream)
+    stream._queue = queue
+    return stream
+
+
+def current_stream(device: Any = None) -> Stream:
+    """This thread's stream on a device.
+
+    >>> ne.npu.current_stream() == ne.npu.default_stream()
+    True
+    """
+    return _stream_for(RUNTIME.device(device).queue)
+
+
+def default_stream(device: Any = None) -> Stream:
+    """The stream that each thread starts on.
+
+    >>> ne.npu.default_stream(1).device
+    'npu:1'
+    """
+    return _stream_for(RUNTIME.device(device).default_queue)
+
+
+def set_stream(stream: BaseStream | None) -> None:
+    """Make a stream, and its device, this thread's. None changes nothing.
+
+    >>> ne.npu.set_stream(side := ne.npu.Stream()); ne.npu.current_stream() == side
+    True
+    """
+    if stream is not None:
+        queue = queue_of(stream)
+        devices.set_device(queue.device)
+        RUNTIME.device().queue = queue
+
+
+@contextlib.contextmanager
+def stream(stream: BaseStream | None) -> Iterator[None]:
+    """Use a stream, and its device, within a `with` block.
+
+    >>> with ne.npu.stream(ne.npu.Stream()):
+    ...     ne.npu.current_stream() == ne.npu.default_stream()
+    False
+    """
+    with devices.device(-1 if stream is None else queue_of(stream).device):
+        before = current_stream()
+        set_stream(stream)
+        try:
+            yield
+        finally:
+            set_stream(before)

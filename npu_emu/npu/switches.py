@@ -1,0 +1,157 @@
+"""The attribute switches: `matmul`, `conv`, `aclnn` and `config`, and the compile mode."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from npu_emu.npu.errors import coded, warn_once
+from npu_emu.npu.state import RUNTIME
+from npu_emu.settings import configure, current_settings, process_overrides, set_for_process
+from precision.modes import CubeMathType
+
+
+class _CubeSwitches:
+    """As in torch_npu, other attributes read as None and cannot be set. Here, trying warns."""
+
+    _SETTINGS: ClassVar[dict[str, tuple[str, type]]]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return (
+            getattr(current_settings(), self._SETTINGS[name][0]) if name in self._SETTINGS else None
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._SETTINGS:
+            warnings.warn(
+                f"Setting {name!r} does nothing. The switches are: {', '.join(self._SETTINGS)}.",
+                stacklevel=2,
+            )
+            return
+        setting, kind = self._SETTINGS[name]
+        if not isinstance(value, kind):
+            raise TypeError(
+                coded(f"{name} must be a {kind.__name__}, not {value!r}.", "invalid type")
+            )
+        configure(**{setting: value})
+
+
+class _Matmul(_CubeSwitches):
+    """`allow_hf32` and `cube_math_type`, for matmul.
+
+    >>> ne.npu.matmul.allow_hf32 = True; ne.current_settings().matmul_allow_hf32
+    True
+    """
+
+    _SETTINGS: ClassVar = {
+        "allow_hf32": ("matmul_allow_hf32", bool),
+        "cube_math_type": ("cube_math_type", CubeMathType),
+    }
+
+
+class _Conv(_CubeSwitches):
+    """`allow_hf32`, for convolution.
+
+    >>> ne.npu.conv.allow_hf32
+    True
+    """
+
+    _SETTINGS: ClassVar = {"allow_hf32": ("conv_allow_hf32", bool)}
+
+
+class _Aclnn:
+    """Another spelling of `conv.allow_hf32`, with `flags` as a scope for it.
+
+    >>> with ne.npu.aclnn.flags(allow_hf32=False):
+    ...     ne.npu.conv.allow_hf32
+    False
+    """
+
+    @property
+    def allow_hf32(self) -> bool:
+        return current_settings().conv_allow_hf32
+
+    @allow_hf32.setter
+    def allow_hf32(self, value: object) -> None:
+        configure(conv_allow_hf32=bool(value))
+
+    @contextlib.contextmanager
+    def flags(self, allow_hf32: object = True) -> Iterator[None]:
+        before = process_overrides().get("conv_allow_hf32")
+        self.allow_hf32 = bool(allow_hf32)
+        try:
+            yield
+        finally:
+            configure(conv_allow_hf32=before)
+
+    def version(self) -> None:
+        warnings.warn("aclnn.version isn't implemented.", stacklevel=2)
+
+
+class _Config:
+    """`allow_internal_format`, which as in torch_npu can be set but not read.
+
+    >>> ne.npu.config.allow_internal_format = True; ne.current_settings().allow_internal_format
+    True
+    """
+
+    __slots__ = ()
+
+    def _set(self, value: object) -> None:
+        set_compiler_switch("allow_internal_format", bool(value))
+
+    allow_internal_format = property(fset=_set)
+
+
+matmul, conv, aclnn, config = _Matmul(), _Conv(), _Aclnn(), _Config()
+
+
+def set_compiler_switch(name: str, value: bool) -> None:
+    """Set `jit_compile` or `allow_internal_format`."""
+    chip = current_settings().hardware
+    if value and chip.operator_compiler == "never":
+        warn_once(f"{chip.name} does not support {name}, which stays off.")
+    else:
+        set_for_process(**{name: value})
+
+
+def set_compile_mode(jit_compile: bool = False) -> None:
+    """Choose the operator compiler or aclnn. On 910A and 310P that decides how Conv2d is rounded.
+
+    >>> ne.npu.set_compile_mode(jit_compile=True); ne.npu.is_jit_compile_false()
+    False
+    """
+    if RUNTIME.initialized:
+        RUNTIME.synchronize()
+    set_compiler_switch("jit_compile", bool(jit_compile))
+
+
+def is_jit_compile_false() -> bool:
+    """Whether aclnn is in use, as it is by default from 910B on.
+
+    >>> ne.npu.is_jit_compile_false()
+    True
+    """
+    RUNTIME.initialize()
+    return not current_settings().jit_compile
+
+
+def set_mm_bmm_format_nd(is_nd: bool = True) -> None:
+    """Whether a float16 matmul of tensors gives ND when every dimension is a multiple of 16.
+
+    Otherwise it gives NZ, where internal formats are allowed.
+
+    >>> ne.npu.set_mm_bmm_format_nd(False)
+    """
+    RUNTIME.matmul_nd = bool(is_nd)
+
+
+def get_mm_bmm_format_nd() -> bool:
+    """What `set_mm_bmm_format_nd` or `MM_BMM_ND_ENABLE` set.
+
+    >>> ne.npu.get_mm_bmm_format_nd()
+    True
+    """
+    return RUNTIME.matmul_nd

@@ -1,0 +1,382 @@
+"""`ne.Tensor`: an array that owns device memory, and whose operators are emulated."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npu_emu.core.layouts import Layout, base_layout
+from npu_emu.npu import indexing, random, streams
+from npu_emu.npu.devices import DeviceName
+from npu_emu.npu.errors import warn_once
+from npu_emu.npu.state import RUNTIME, Device
+from npu_emu.npu.storage import Storage, movable
+from npu_emu.npu.tensor_arithmetic import TensorArithmetic
+from npu_emu.ops.arguments import ints
+from npu_emu.ops.call import is_float
+from npu_emu.ops.conversions import cast
+from npu_emu.ops.dispatch import as_host_array
+from npu_emu.settings import current_settings
+from precision.formats import data_type
+
+TYPE_NAMES = {
+    "bool": "Bool", "uint8": "Byte", "int8": "Char", "int16": "Short", "int32": "Int",
+    "int64": "Long", "float16": "Half", "bfloat16": "BFloat16", "float32": "Float",
+    "float64": "Double",
+}  # fmt: skip
+_NO_DOUBLE = "Device do not support double dtype now, so float32 is used in its place."
+_FRACTAL_SIDE = 16
+
+
+@jax.tree_util.register_pytree_node_class
+class Tensor(TensorArithmetic):
+    """An array on an emulated device. Make one with `ne.tensor` or `ne.empty`.
+
+    Its operators are `ne`'s, and any `ne` operator that is given a tensor gives one. `np.asarray`
+    reads it. There are no views: indexing and reshaping copy. It is a JAX pytree, so it passes
+    through `jit` and `grad`; `.array` is the scalar that `grad` needs back.
+
+    >>> x = ne.tensor([1.0, 300.0], "float16")
+    >>> x * x
+    tensor([ 1., inf], dtype=float16, device='npu:0')
+    """
+
+    is_npu = True
+    __array_ufunc__ = None  # So that `ndarray + tensor` is ours.
+    _storage: Storage
+    shape: tuple[int, ...]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("Make a tensor with ne.tensor or ne.empty.")
+
+    @staticmethod
+    def _allocate(
+        device: Device,
+        shape: tuple[int, ...],
+        dtype: Any,
+        layout: Layout | None = None,
+        traced: bool = False,
+    ) -> "Tensor":
+        new = object.__new__(Tensor)
+        layout = base_layout(len(shape)) if layout is None else layout
+        new.shape, new._storage = shape, Storage(device, shape, np.dtype(dtype), layout, traced)
+        return new
+
+    @staticmethod
+    def _holding(device: Device, values: Any, layout: Layout | None = None) -> "Tensor":
+        new = Tensor._allocate(
+            device, values.shape, values.dtype, layout, isinstance(values, jax.core.Tracer)
+        )
+        if not isinstance(values, jax.ShapeDtypeStruct):
+            new._storage.write(values)
+        return new
+
+    def _like(self, values: Any) -> "Tensor":
+        return Tensor._holding(self._storage.owner, values)
+
+    def _values(self) -> Any:
+        return movable(self._storage.read())
+
+    def _placement(self) -> tuple[int, bool]:
+        return self._storage.owner.index, self._storage.layout.is_nz
+
+    def _unwrap(self) -> Any:
+        if self.dtype == np.float64:
+            warn_once(_NO_DOUBLE)
+        values = self._storage.read()
+        return movable(values) if self.dtype.itemsize == 8 else values
+
+    def _wrap(self, results: Any, function: str, operands: Sequence[Any]) -> Any:
+        device = self._storage.owner
+
+        def wrap(result: Any) -> Tensor:
+            if device.queue.blocking and not isinstance(result, jax.core.Tracer):
+                jax.block_until_ready(result)
+            return Tensor._holding(device, result, _result_layout(function, result, operands))
+
+        return jax.tree.map(wrap, results)
+
+    def tree_flatten(self) -> tuple[tuple[Any], int]:
+        """For JAX: the values, and the device's index."""
+        if "_leaf" in vars(self):
+            return vars(self)["_leaf"]
+        return (self._storage.read(),), self._storage.owner.index
+
+    @classmethod
+    def tree_unflatten(cls, index: int, leaves: Sequence[Any]) -> "Tensor":
+        """For JAX, which also puts things that are not arrays in a leaf's place."""
+        (leaf,) = leaves
+        if (
+            isinstance(leaf, jax.Array | np.ndarray | np.generic)
+            and leaf.dtype != jax.dtypes.float0
+        ):
+            writable = isinstance(leaf, np.ndarray) and leaf.flags.writeable
+            return Tensor._holding(RUNTIME.device(index), leaf.copy() if writable else leaf)
+        placeholder = object.__new__(cls)
+        vars(placeholder)["_leaf"] = ((leaf,), index)
+        return placeholder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.numpy(), self.device.index, self._storage.layout.value)
+
+    def __repr__(self) -> str:
+        if "_leaf" in vars(self):
+            return f"tensor({vars(self)['_leaf'][0][0]!r})"
+        layout = f", format={self._storage.layout}" * self._storage.layout.is_internal
+        try:
+            values = self._values()
+        except RuntimeError:
+            values = None
+        if isinstance(values, np.ndarray):
+            text = np.array2string(values, separator=", ", prefix="tensor(")
+        else:
+            text = f"<{'unreadable' if values is None else 'traced'}, shape={self.shape}>"
+        return f"tensor({text}, dtype={self.dtype}, device={self.device!r}{layout})"
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Its element type."""
+        return self._storage.dtype
+
+    @property
+    def device(self) -> DeviceName:
+        """Its device, such as "npu:0"."""
+        return self._storage.device
+
+    @property
+    def ndim(self) -> int:
+        """Its number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """Its number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def array(self) -> jax.Array:
+        """Its values as a JAX array, whose own arithmetic is not emulated."""
+        return jnp.asarray(self._storage.read())
+
+    def storage(self) -> Storage:
+        """Its memory."""
+        return self._storage
+
+    def data_ptr(self) -> int:
+        """Its address on the device."""
+        return self._storage.data_ptr()
+
+    def type(self) -> str:
+        """Its legacy type name."""
+        return f"torch.npu.{TYPE_NAMES.get(self.dtype.name, self.dtype.name)}Tensor"
+
+    def record_stream(self, stream: streams.BaseStream) -> None:
+        """Say that another stream uses it, which delays the reuse of its memory."""
+        handle = streams.queue_of(stream).handle
+        if self.data_ptr():
+            self._storage.owner.allocator.record_stream(self.data_ptr(), handle)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        RUNTIME.note_synchronizing()
+        return np.array(self._storage.read(), dtype, copy=copy)
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """A copy on the host."""
+        return np.array(self)
+
+    cpu = numpy
+
+    def tolist(self) -> Any:
+        """Its values as nested lists."""
+        return np.asarray(self).tolist()
+
+    def item(self) -> Any:
+        """Its one value."""
+        return np.asarray(self).item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A tensor with no axes has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        return self._like(indexing.read(self._storage.read(), key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._storage.write(indexing.write(self._storage.read(), key, self._converted(value)))
+
+    def _converted(self, value: Any) -> Any:
+        """A value in this tensor's dtype. The chip casts tensors, and the host everything else."""
+        if isinstance(value, Tensor):
+            return (value if value.dtype == self.dtype else value._cast(self.dtype))._values()
+        return (
+            value.astype(self.dtype)
+            if isinstance(value, jax.core.Tracer)
+            else _from_host(value, self.dtype)
+        )
+
+    def _cast(self, dtype: np.dtype[Any]) -> "Tensor":
+        if dtype.kind == "b":
+            return self != 0
+        if dtype == np.float64 or not (is_float(self) or jnp.issubdtype(dtype, jnp.floating)):
+            return self._like(
+                self._values().astype(dtype)
+            )  # Exact; integers wrap, as PyTorch's do.
+        result: Any = cast(self, dtype)
+        return result
+
+    def copy_(self, source: Any) -> Self:
+        """Overwrite every element. This makes a tensor from before a restart safe again."""
+        values = self._converted(source)
+        self._storage.write(values.__array_namespace__().broadcast_to(values, self.shape))
+        return self
+
+    fill_ = copy_
+
+    def zero_(self) -> Self:
+        """Overwrite every element with 0."""
+        return self.copy_(0)
+
+    def uniform_(self, low: float = 0.0, high: float = 1.0) -> Self:
+        """Overwrite it with draws from its device's generator."""
+        return self.copy_(low + (high - low) * random.uniform(self._storage.owner, self.shape))
+
+    def normal_(self, mean: float = 0.0, std: float = 1.0) -> Self:
+        """Overwrite it with draws from its device's generator."""
+        return self.copy_(mean + std * random.normal(self._storage.owner, self.shape))
+
+    def to(self, *targets: Any, dtype: Any = None, device: Any = None) -> "Tensor":
+        """On another device, or cast by the chip. Asking for float64 warns, and gives float32."""
+        for target in targets:
+            names_device = isinstance(target, int) or str(target).startswith(("npu", "cpu", "cuda"))
+            device, dtype = (target, dtype) if names_device else (device, target)
+        result = self
+        if device is not None and (owner := RUNTIME.device(device)) is not self._storage.owner:
+            result = Tensor._holding(owner, self._storage.read(), self._storage.layout)
+        wanted = self.dtype if dtype is None else element_type(dtype)
+        if wanted == np.float64 != self.dtype:
+            warn_once(_NO_DOUBLE)
+            wanted = np.dtype(np.float32)
+        return result if wanted == self.dtype else result._cast(wanted)
+
+    astype = to
+
+    def npu(self, device: Any = None) -> "Tensor":
+        """On a device, by default the current one."""
+        return self.to(device=RUNTIME.device(device).index)
+
+    def clone(self) -> "Tensor":
+        """A copy in new memory."""
+        return Tensor._holding(self._storage.owner, self._storage.read(), self._storage.layout)
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        """A copy in another shape."""
+        return self._like(self._values().reshape(*shape))
+
+    @property
+    def T(self) -> "Tensor":
+        """A copy with its axes reversed."""
+        return self._like(self._values().T)
+
+    def half(self) -> "Tensor":
+        """As float16."""
+        return self.to(np.float16)
+
+    def bfloat16(self) -> "Tensor":
+        """As bfloat16."""
+        return self.to("bfloat16")
+
+    def double(self) -> "Tensor":
+        """As float32, with a warning: the device does not cast to float64."""
+        return self.to(np.float64)
+
+    def long(self) -> "Tensor":
+        """As int64."""
+        return self.to(np.int64)
+
+    def float(self) -> "Tensor":
+        """As float32."""
+        return self.to(np.float32)
+
+
+def _result_layout(function: str, result: Any, operands: Sequence[Any]) -> Layout | None:
+    if (
+        function not in ("matmul", "linear", "addmm")
+        or result.dtype != np.float16
+        or result.ndim < 2
+    ):
+        return None
+    aligned = all(
+        n % _FRACTAL_SIDE == 0 for x in operands if np.ndim(x) > 1 for n in np.shape(x)[-2:]
+    )
+    stays_nd = not current_settings().allow_internal_format or (RUNTIME.matmul_nd and aligned)
+    return None if stays_nd else Layout.FRACTAL_NZ
+
+
+def _restore(values: np.ndarray[Any, Any], index: int, layout: int) -> Tensor:
+    return Tensor._holding(RUNTIME.device(index), values, Layout(layout))
+
+
+def element_type(spec: Any) -> np.dtype[Any]:
+    """The dtype for a name or a dtype object, if the chip can hold it."""
+    if spec is bool or str(getattr(spec, "__name__", spec)) == "bool":
+        return np.dtype(bool)
+    found = data_type(spec)
+    if found.bits < 64:  # A device stores float64, although it does not compute with it.
+        current_settings().hardware.require(found, "A tensor")
+    return np.dtype(found.dtype)
+
+
+def _from_host(data: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    with np.errstate(over="ignore", under="ignore"):
+        return as_host_array(data).astype(dtype)
+
+
+def tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """Copy data to a device. Python floats become float32, and arrays keep their dtype.
+
+    The host converts to `dtype`, so nothing saturates. `.to(dtype)` is the chip's cast.
+
+    >>> with ne.settings(chip="910A"):
+    ...     ne.tensor([1e5], "float16").item(), ne.tensor([1e5]).half().item()
+    (inf, 65504.0)
+    """
+    owner = RUNTIME.device(data.device if isinstance(data, Tensor) and device is None else device)
+    values = data._values() if isinstance(data, Tensor) else data
+    traced = isinstance(values, jax.core.Tracer)
+    values = values if traced else as_host_array(values)
+    if dtype is None:
+        plain_floats = not hasattr(data, "dtype") and values.dtype == np.float64
+        dtype = np.float32 if plain_floats else values.dtype
+    dtype = element_type(dtype)
+    return Tensor._holding(owner, values.astype(dtype) if traced else _from_host(values, dtype))
+
+
+def empty(shape: int | Sequence[int], dtype: Any = "float32", device: Any = None) -> Tensor:
+    """Allocate a tensor. It takes no host memory until it is written, and floats read as NaN.
+
+    >>> x = ne.empty((30, 1 << 30), "float16")
+    >>> ne.npu.memory_allocated() >> 30
+    60
+    """
+    return Tensor._allocate(
+        RUNTIME.device(device), ints(shape, "shape", least=0), element_type(dtype)
+    )

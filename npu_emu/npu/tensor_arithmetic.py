@@ -1,0 +1,112 @@
+"""A tensor's Python operators. Floating-point ones are `ne`'s; exact ones need no emulation."""
+
+import abc
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npu_emu.npu.storage import movable
+from npu_emu.ops import arithmetic, reductions
+from npu_emu.ops.arguments import typed
+from npu_emu.ops.call import is_float
+from npu_emu.ops.conversions import cast
+from npu_emu.ops.matmul import matmul
+from npu_emu.ops.operands import DeviceOperand, on_their_device
+from npu_emu.settings import current_settings
+
+Method = Callable[..., Any]
+
+
+def _exactly(function: Method, *operands: Any) -> Any:
+    """Run an integer operation or a comparison, whose result is the same on any machine."""
+
+    def run(_: object, *arrays: Any) -> Any:
+        traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+        result = function(
+            *(movable(x) if isinstance(x, jax.Array) and not traced else x for x in arrays)
+        )
+        return result if traced else np.asarray(result)
+
+    return on_their_device(run, function.__name__, current_settings(), operands)
+
+
+def _floated(x: Any) -> Any:
+    return x if isinstance(x, int | float | list | tuple) or is_float(x) else cast(x, jnp.float32)
+
+
+def _binary(emulated: Method, exact: Method | None) -> tuple[Method, Method, Method]:
+    """An operator, its reflection, and its in-place form."""
+
+    def apply(a: Any, b: Any) -> Any:
+        if exact and not any(is_float(typed(x)) for x in (a, b)):
+            return _exactly(exact, a, b)
+        has_floats = any(is_float(x) for x in (a, b) if hasattr(x, "dtype"))
+        return (
+            emulated(a, b)
+            if has_floats or emulated is matmul
+            else emulated(_floated(a), _floated(b))
+        )
+
+    def in_place(self: "TensorArithmetic", other: Any) -> Any:
+        result = apply(self, other)
+        if result.shape != self.shape or (is_float(result) and not is_float(self)):
+            raise ValueError(f"A {result.dtype} result of {result.shape} does not fit in place.")
+        return result if isinstance(result._unwrap(), jax.core.Tracer) else self.copy_(result)
+
+    return apply, lambda self, other: apply(other, self), in_place
+
+
+def _unary(emulated: Method, exact: Method) -> Method:
+    def apply(self: "TensorArithmetic", *args: Any, **options: Any) -> Any:
+        if is_float(self):
+            return emulated(self, *args, **options)
+        return _exactly(lambda x: exact(x, *args, **options), self)
+
+    return apply
+
+
+def _exact(function: Method) -> Method:
+    return lambda *operands: _exactly(function, *operands)
+
+
+def _exact_reduction(name: str) -> Method:
+    return lambda x, axis=None, keepdims=False: getattr(x, name)(axis=axis, keepdims=keepdims)
+
+
+class TensorArithmetic(DeviceOperand):
+    """The operators of `Tensor`."""
+
+    shape: tuple[int, ...]
+
+    @abc.abstractmethod
+    def copy_(self, source: Any) -> Any:
+        """Overwrite every element."""
+
+    __add__, __radd__, __iadd__ = _binary(arithmetic.add, operator.add)
+    __sub__, __rsub__, __isub__ = _binary(arithmetic.sub, operator.sub)
+    __mul__, __rmul__, __imul__ = _binary(arithmetic.mul, operator.mul)
+    __truediv__, __rtruediv__, __itruediv__ = _binary(arithmetic.div, None)
+    __pow__, __rpow__, __ipow__ = _binary(arithmetic.pow, operator.pow)
+    __matmul__, __rmatmul__, _ = _binary(matmul, None)
+    __neg__ = _unary(arithmetic.neg, operator.neg)
+    __abs__ = _unary(arithmetic.abs, operator.abs)
+
+    __eq__, __ne__ = _exact(operator.eq), _exact(operator.ne)
+    __lt__, __le__ = _exact(operator.lt), _exact(operator.le)
+    __gt__, __ge__ = _exact(operator.gt), _exact(operator.ge)
+    __and__, __or__, __invert__ = (
+        _exact(operator.and_),
+        _exact(operator.or_),
+        _exact(operator.invert),
+    )
+    __hash__ = object.__hash__
+
+    sum = _unary(reductions.sum, _exact_reduction("sum"))
+    max = _unary(reductions.amax, _exact_reduction("max"))
+    min = _unary(reductions.amin, _exact_reduction("min"))
+    mean = reductions.mean
+    any, all = _exact(np.any), _exact(np.all)

@@ -1,0 +1,62 @@
+"""Compiling and launching an operator, under the device layer's debug options."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from npu_emu.ops import observers
+from precision.runtime_options import RuntimeOptions
+
+
+def launcher(function: Callable[..., Any], runtime: RuntimeOptions) -> Callable[..., Any]:
+    """`jax.jit(function)`, wrapped only if an option asks for more than that."""
+    if message := dict(runtime.halted).get(runtime.device):
+        raise RuntimeError(message)
+    compiled = jax.jit(function)
+    waits = runtime.launch_blocking or runtime.check_indices
+    if not (waits or runtime.precompile_only or runtime.graph_folders):
+        return compiled
+    seen: set[object] = set()
+
+    def launch(*operands: Any) -> Any:
+        shapes = jax.tree.map(_shape, operands)
+        if runtime.graph_folders and shapes not in seen:
+            _write_graphs(compiled.trace(*shapes), function.__name__, runtime)
+            seen.add(shapes)
+        if any(isinstance(x, jax.core.Tracer) for x in operands):
+            return compiled(*operands)
+        if runtime.precompile_only:
+            compiled.lower(*shapes).compile()
+            return compiled.eval_shape(*shapes)
+
+        results = compiled(*operands)
+        if waits:
+            jax.block_until_ready(
+                [x for x in jax.tree.leaves(results) if not isinstance(x, jax.core.Tracer)]
+            )
+            jax.effects_barrier()
+            observers.raise_pending()
+        return results
+
+    return launch
+
+
+def _shape(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=getattr(x, "weak_type", False))
+
+
+def _write_graphs(traced: Any, name: str, runtime: RuntimeOptions) -> None:
+    lowered = traced.lower()
+    texts = {
+        "jaxpr.txt": str(traced.jaxpr),
+        "mlir": lowered.as_text(debug_info=runtime.graph_source_lines),
+    }
+    if any(folder.level > 2 for folder in runtime.graph_folders):
+        texts["hlo.txt"] = lowered.compile().as_text()
+    stem = f"{name}_{hashlib.sha256(lowered.as_text().encode()).hexdigest()[:12]}"
+    for path, level in runtime.graph_folders:
+        path.mkdir(parents=True, exist_ok=True)
+        for suffix, text in list(texts.items())[:level]:
+            (path / f"{stem}.{suffix}").write_text(text, "utf-8")

@@ -1,0 +1,104 @@
+"""How compiled kernels reach the layers above: they report here, and those layers subscribe.
+
+What is reported is decided by the settings when a kernel is traced. Who hears it is looked up when
+it runs, perhaps on another thread. `jax.effects_barrier()` waits for a thread's reports.
+"""
+
+import collections
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from npu_emu.core.machine import Events
+from npu_emu.ops.call import Call
+from precision.modes import Overflow
+
+
+class Execution(NamedTuple):
+    """One run of an operator. Times are `time.perf_counter_ns`."""
+
+    call: Call
+    operands: list[np.ndarray[Any, Any]]
+    results: list[np.ndarray[Any, Any]]
+    overflowed: bool
+    start: int
+    end: int
+
+
+on_overflow: list[Callable[[int, bool], None]] = []  # The device, and whether in a backward pass.
+on_counts: list[Callable[[Call, Sequence[int]], None]] = []
+on_execution: list[Callable[[Execution], None]] = []
+
+# An exception inside a callback would poison JAX's runtime, so it waits here for the host.
+_pending: collections.deque[Exception] = collections.deque(maxlen=1)
+
+
+def raise_pending() -> None:
+    """Raise the error that compiled code has met, if it has met one."""
+    if _pending:
+        raise _pending.pop()
+
+
+def clock(call: Call, operands: Sequence[Array]) -> Array | None:
+    """From traced code: the time at which operands are ready, if anybody wants it."""
+    if "timeline" not in call.context.settings.runtime.watchers:
+        return None
+    return jax.pure_callback(_now, jax.ShapeDtypeStruct((2,), np.uint32), operands)
+
+
+def report(call: Call, operands: Any, results: Any, events: Events, started: Array | None) -> None:
+    """From traced code: pass on what the settings ask for."""
+    settings = call.context.settings
+    flag = events.flag if settings.overflow is Overflow.SATURATION else None
+    if wanted := [part for part in (events.counts, flag) if part is not None]:
+        deliver = functools.partial(_deliver_events, call)
+        # A callback costs far more than the test that usually skips it.
+        happened = wanted[0].any() | wanted[-1].any()
+        lax.cond(happened, lambda: jax.debug.callback(deliver, events.counts, flag), lambda: None)
+    if settings.runtime.watchers and call.operator.on_device:
+        deliver = functools.partial(_deliver_execution, call)
+        jax.debug.callback(deliver, operands, results, events.flag, started)
+
+
+def check_indices(call: Call, valid: Array) -> None:
+    """From traced code: make indices that are out of range an error, if the settings ask."""
+    if call.context.settings.runtime.check_indices:
+        jax.debug.callback(functools.partial(_deliver_index_check, call), valid)
+
+
+def _now(_: object) -> np.ndarray[Any, Any]:
+    return np.array([time.perf_counter_ns()], np.uint64).view(np.uint32)
+
+
+def _deliver_events(call: Call, counts: Any, flag: Any) -> None:
+    if flag is not None and np.asarray(flag):
+        for raise_flag in on_overflow:
+            raise_flag(call.context.settings.runtime.device, call.context.backward)
+    if counts is not None and np.asarray(counts).any():
+        for count in on_counts:
+            count(call, np.asarray(counts).tolist())
+
+
+def _deliver_execution(call: Call, operands: Any, results: Any, flag: Any, started: Any) -> None:
+    end = time.perf_counter_ns()
+    start = end if started is None else int(np.array(started).view(np.uint64)[0])
+    arrays = ([np.asarray(x) for x in part] for part in (operands, results))
+    execution = Execution(
+        call, next(arrays), next(arrays), flag is not None and bool(np.asarray(flag)), start, end
+    )
+    for watch in on_execution:
+        try:
+            watch(execution)
+        except OSError as error:
+            _pending.append(error)
+
+
+def _deliver_index_check(call: Call, valid: Any) -> None:
+    if not np.asarray(valid):
+        message = f"{call.operator.name} has an index out of range (found by the oom check)."
+        _pending.append(IndexError(message))

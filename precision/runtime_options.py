@@ -1,0 +1,53 @@
+"""The part of the settings that the device layer writes.
+
+It is in the settings because it changes traced code, and so has to be in `jit`'s cache key.
+"""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple
+
+from precision.formats import DataType
+
+
+class GraphFolder(NamedTuple):
+    """Where graphs are written. Level 1 is the jaxpr, 2 adds StableHLO, 3 optimised HLO."""
+
+    path: Path
+    level: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RuntimeOptions:
+    """The state of the device API, as far as operators can tell."""
+
+    device: int = 0
+    autocast_enabled: bool = False
+    autocast_format: DataType | None = None
+
+    # None follows the chip.
+    jit_compile: bool | None = None
+    allow_internal_format: bool | None = None
+    fractal_operand: bool = False  # Whether this call's first operand is stored as NZ.
+
+    event_channel: int | None = None  # Where counts of range events go. With none, none are taken.
+    watchers: frozenset[str] = frozenset()  # Who wants every operator's operands and results.
+
+    halted: tuple[tuple[int, str], ...] = ()  # Devices that refuse work, each with its message.
+    corrupted_bits: tuple[tuple[int, int], ...] = ()  # Devices that flip a bit of each result.
+
+    check_indices: bool = False
+    launch_blocking: bool = False
+    precompile_only: bool = False
+    graph_source_lines: bool = False
+    debug_graphs: GraphFolder | None = None
+    tuning_graphs: GraphFolder | None = None
+    saved_graphs: GraphFolder | None = None
+
+    @property
+    def graph_folders(self) -> list[GraphFolder]:
+        """Every folder that wants compiled graphs."""
+        return [f for f in (self.debug_graphs, self.tuning_graphs, self.saved_graphs) if f]
+
+
+RUNTIME_FIELDS = frozenset(field.name for field in dataclasses.fields(RuntimeOptions))
