@@ -11,7 +11,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import gfloat
 import gfloat.formats
@@ -40,11 +40,13 @@ def seconds(work: Work, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def report(name: str, ours: Work, baseline: Work, bar: str = "", calls: int = 1) -> None:
+def report(
+    name: str, ours: Work, baseline: Work, bar: str = "", calls: int = 1, turns: int = 15
+) -> None:
     """Print one row of the table."""
-    turns = [(seconds(ours, calls), seconds(baseline, calls)) for _ in range(16)]
-    mine, theirs = np.min(turns[1:], axis=0)
-    print(f"| {name} | {mine * 1e3:.3g} | {theirs * 1e3:.3g} | {mine / theirs:.2f}x | {bar} |")
+    times = [(seconds(ours, calls), seconds(baseline, calls)) for _ in range(1 + turns)]
+    mine, theirs = np.min(times[1:], axis=0)
+    print(f"| {name} | {mine * 1e3:.4g} | {theirs * 1e3:.4g} | {mine / theirs:.2f}x | {bar} |")
 
 
 def rounding() -> None:
@@ -117,6 +119,57 @@ def overhead() -> None:
     )
 
 
+def overflow_flag() -> None:
+    """What saturation mode, with its flag, costs over INF_NAN mode."""
+
+    def saturating(work: Work) -> object:
+        with ne.settings(overflow="saturation"):
+            return work()
+
+    def plain(work: Work) -> object:
+        with ne.settings(overflow="inf_nan"):
+            return work()
+
+    small, large, square = (
+        normal(*shape, dtype=np.float16) for shape in ((64,), (1 << 22,), (1024, 1024))
+    )
+    chain = jax.jit(lambda x: reduce(lambda y, _: ne.add(y, x), range(100), x))
+    for name, work, calls in [
+        ("eager `add` of 64 values", partial(ne.add, small, small), 200),
+        ("100 such `add`s under `jit`", partial(chain, small), 20),
+        ("`add` of 2^22 values", partial(ne.add, large, large), 1),
+        ("1024³ float16 matmul", partial(ne.matmul, square, square), 1),
+    ]:
+        report(
+            f"Saturation / INF_NAN: {name}",
+            partial(saturating, work),
+            partial(plain, work),
+            calls=calls,
+        )
+
+
+def allocator() -> None:
+    """Ten times the allocations, all live at once and freed in a random order."""
+
+    def churn(count: int) -> None:
+        random = np.random.default_rng(0)
+        blocks = [
+            ne.npu.caching_allocator_alloc(size)
+            for size in random.integers(1, 1 << 16, count).tolist()
+        ]
+        for address in random.permutation(blocks).tolist():
+            ne.npu.caching_allocator_delete(address)
+        ne.npu.empty_cache()
+
+    report(
+        "100,000 allocations and frees / 10,000",
+        partial(churn, 100_000),
+        partial(churn, 10_000),
+        "15x",
+        turns=3,
+    )
+
+
 def compile_time() -> None:
     """Tracing and compiling a matmul as K grows."""
     for k in (256, 4096, 65536):
@@ -144,7 +197,7 @@ if __name__ == "__main__":
     memory()  # First, because a child starts out as large as its parent.
     print(f"JAX {jax.__version__} on {jax.default_backend()}, {platform.machine()}\n")
     print("| Work / baseline | ms | Baseline ms | Ratio | At most |\n|---|---|---|---|---|")
-    for benchmark in (rounding, matmul, convolution, overhead):
+    for benchmark in (rounding, matmul, convolution, overhead, overflow_flag, allocator):
         benchmark()
     print()
     compile_time()

@@ -1,11 +1,16 @@
 """Rewrite the manual's generated tables from the product's own data: `make docs`."""
 
 import collections
+import operator
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import npu_emu
 from npu_emu.cli import facts_as_markdown
+from npu_emu.context.keys import CONFIGS, KEYS
+from npu_emu.npu.options import OPTIONS
 from precision.chips import find_chip
 from precision.operators import LETTERS, TABLE, Row
 
@@ -34,7 +39,47 @@ def operators() -> str:
     )
 
 
-TABLES = {"operators": operators, "facts": lambda: facts_as_markdown(npu_emu.facts())}
+# Names that answer as a device's do, but have nothing behind them here.
+_ONLY_ANSWER = ("utilization", "current_blas_handle", "get_device_capability")
+
+
+def _statuses(rows: Iterable[tuple[str, bool, str]]) -> str:
+    lines = (
+        f"| `{name}` | {'emulated' if works else 'stored'} | {note} |" for name, works, note in rows
+    )
+    return "\n".join(
+        ["| Name | Status | What it does, or why it is only stored |", "|---|---|---|", *lines]
+    )
+
+
+def names() -> str:
+    """Each name of `ne.npu`, with the first line of its docstring."""
+    npu = npu_emu.npu
+    found = [*npu.__all__, *(f"amp.{name}" for name in npu.amp.__all__)]
+    docs = {name: operator.attrgetter(name)(npu).__doc__ for name in sorted(found, key=str.lower)}
+    return _statuses(
+        (name, name not in _ONLY_ANSWER, doc.splitlines()[0]) for name, doc in docs.items()
+    )
+
+
+def keys(table: Mapping[str, Any]) -> str:
+    """Each key of a table of options."""
+    return _statuses((name, key.apply is not None, key.note) for name, key in table.items())
+
+
+def context() -> str:
+    """Each key of `set_context` and of its two dicts."""
+    inner = (f"Inside `{name}`:\n\n{keys(table)}" for name, (_, table) in CONFIGS.items())
+    return "\n\n".join([keys(KEYS), *inner])
+
+
+TABLES = {
+    "operators": operators,
+    "facts": lambda: facts_as_markdown(npu_emu.facts()),
+    "names": names,
+    "options": lambda: keys(OPTIONS),
+    "context": context,
+}
 
 
 def regenerated(text: str) -> str:

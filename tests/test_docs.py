@@ -1,4 +1,3 @@
-import inspect
 import re
 from pathlib import Path
 
@@ -20,12 +19,10 @@ def test_generated_tables_are_current_and_links_lead_somewhere(page):
         assert (page.parent / target).exists()
 
 
-@pytest.mark.parametrize("module", [ne, ne.vector])
+@pytest.mark.parametrize("module", [ne, ne.vector, ne.npu, ne.npu.amp])
 def test_every_public_function_has_an_example(module):
     public = {name: getattr(module, name) for name in module.__all__}
-    assert [
-        name for name, x in public.items() if not inspect.ismodule(x) and ">>>" not in x.__doc__
-    ] == []
+    assert [name for name, x in public.items() if callable(x) and ">>>" not in x.__doc__] == []
 
 
 def test_every_fact_that_the_source_cites_exists():

@@ -117,7 +117,7 @@ class Machine:
             return body(inner, *args), inner.events
 
         results, (counts, flags) = jax.vmap(counted, tuple(in_axes))(*args)
-        if self._counts is not None:
+        if counts is not None and self._counts is not None:
             self._counts += jnp.sum(counts, axis=0, dtype=jnp.int32)
         self.raise_flag(flags)
         return results

@@ -35,7 +35,9 @@ def test_every_operator_has_a_case():
     homes = {name: getattr(getattr(ne, name), "__module__", "") for name in ne.__all__}
     elsewhere = ("conversions", "events", "explain", "quantisation")
     operators = {
-        name for name, home in homes.items() if ".ops." in home and not home.endswith(elsewhere)
+        name
+        for name, home in homes.items()
+        if ".ops." in str(home) and not home.endswith(elsewhere)
     }
     assert operators == {name.split()[0] for name in CASES | HALF_ONLY}
     for name in operators:
