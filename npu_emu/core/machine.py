@@ -1,8 +1,9 @@
 """What every kernel shares: the chip, its overflow mode, and the count of range events."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -59,6 +60,13 @@ class Machine:
         """Raise the overflow flag if any element is marked."""
         if self.flagging and mask is not False:
             self._masks[mask.shape] = self._masks.get(mask.shape, False) | mask
+
+    @contextlib.contextmanager
+    def flag_muted(self) -> Iterator[None]:
+        """For steps whose caller has a cheaper way to raise the flag."""
+        flagging, self.flagging = self.flagging, False
+        yield
+        self.flagging = flagging
 
     def saturates(self, format: Format) -> bool:
         """Whether results in `format` saturate."""

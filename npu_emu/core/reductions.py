@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npu_emu.core.instructions import execute, order_key
-from npu_emu.core.machine import Machine
+from npu_emu.core.machine import Events, Machine
 from precision.formats import Format
 
 REPEAT_BYTES = 256
@@ -35,10 +35,21 @@ def tree(machine: Machine, name: str, format: Format, x: Array, axes: Sequence[i
         return jnp.full(before + rest, abs(_IDENTITY[name]), x.dtype)
 
     x = x.reshape(math.prod(before), length, math.prod(rest))
-    while x.shape[1] > 1:
-        x = pad_axis(x, 1, 2, _IDENTITY[name])
-        x = execute(machine, name, format, *(lax.slice_in_dim(x, i, None, 2, 1) for i in (0, 1)))
-    return x.reshape(before + rest)
+
+    def climb(machine: Machine, x: Array, saturate: bool | None) -> Array:
+        while x.shape[1] > 1:
+            x = pad_axis(x, 1, 2, _IDENTITY[name])
+            pairs = (lax.slice_in_dim(x, i, None, 2, 1) for i in (0, 1))
+            x = execute(machine, name, format, *pairs, saturate=saturate)
+        return x.reshape(before + rest)
+
+    with machine.flag_muted():
+        total = climb(machine, x, None)
+    if machine.flagging:
+        # Unsaturated, any node's Inf or NaN reaches the root. That spares a test at every level.
+        silent = Machine(machine.chip, False, Events(None, None))
+        machine.raise_flag(~jnp.isfinite(climb(silent, x, False) if machine.saturates(format) else total))
+    return total
 
 
 def counted_sum(machine: Machine, format: Format, x: Array) -> Array:

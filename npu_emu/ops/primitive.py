@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -68,11 +69,12 @@ def _kernel(call: Call, *operands: Array) -> list[Array]:
         if device == runtime.device and operator.on_device:
             results[0] = _with_flipped_bit(results[0], bit)
 
-    counts, flag = machine.events
-    if wants_flag and not operator.moves_data:
+    # Integer results clamp without raising the flag, so for those only the operands are tested.
+    tester = machine if gives_floats else Machine(machine.chip, False, Events.none_yet(False, wants_flag))
+    if not operator.moves_data:
         for x in filter(is_float, operands):
-            unusual = ~jnp.isfinite(casts.carrier(x)).all()
-            flag = unusual if flag is None else flag | unusual
+            tester.raise_flag(~jnp.isfinite(casts.carrier(x)))
+    counts, flag = machine.events.counts, tester.events.flag
     observers.report(call, operands, results, Events(counts, flag), started)
     return results
 
@@ -90,6 +92,11 @@ def _run(*operands: Array, call: Call) -> list[Array]:
         return _kernel(call, *operands)
 
 
+def _run_apart(*operands: Array, call: Call) -> list[Array]:
+    """Keep a kernel whole. Inlined, each one's flag would fuse a copy of all that came before it."""
+    return [set_xla_metadata(result, inlineable="false") for result in _run(*operands, call=call)]
+
+
 def _abstract(*operands: Any, call: Call) -> tuple[list[Any], Any]:
     with _kernel_config():
         shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
@@ -99,7 +106,9 @@ def _abstract(*operands: Any, call: Call) -> tuple[list[Any], Any]:
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
     with _kernel_config():
-        return mlir.lower_fun(_run, multiple_results=True)(context, *operands, call=call)
+        reports = bool(_abstract(*context.avals_in, call=call)[1])
+        run = _run_apart if reports else _run
+        return mlir.lower_fun(run, multiple_results=True)(context, *operands, call=call)
 
 
 def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call) -> tuple[Arrays, list[Any]]:
