@@ -142,6 +142,7 @@ def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Set
     """Fill in the defaults, and refuse settings that do not go together."""
     given = {name: value for name, value in overrides.items() if value is not None}
     runtime = RuntimeOptions(**{name: given.pop(name) for name in RUNTIME_FIELDS & set(given)})
+    given.pop("other_switches", None)  # Those of the MindSpore target that is not in use.
     if given.pop("deterministic", False):
         given["accumulate"] = Accumulate.CUBE
     if profile := given.pop(

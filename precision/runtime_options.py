@@ -44,6 +44,11 @@ class RuntimeOptions:
     tuning_graphs: GraphFolder | None = None
     saved_graphs: GraphFolder | None = None
 
+    def check_running(self, device: int) -> None:
+        """Refuse work on a device that has stopped or failed."""
+        if message := dict(self.halted).get(device):
+            raise RuntimeError(message)
+
     @property
     def graph_folders(self) -> list[GraphFolder]:
         """Every folder that wants compiled graphs."""

@@ -42,7 +42,9 @@ def set_context(**kwargs: Any) -> None:
             continue
         if apply := ALL_KEYS[key].apply:
             apply(
-                {name: entry.default for name, entry in ALL_KEYS.items()} | stored | {key: value},
+                {name: entry.default for name, entry in ALL_KEYS.items()}
+                | stored
+                | {key: value, "previous": stored.get(key)},
                 value,
             )
         stored[key] = value

@@ -9,12 +9,21 @@ from npu_emu.context import values as v
 from npu_emu.npu import compiler_files
 from npu_emu.npu.state import RUNTIME
 from npu_emu.npu.switches import set_compiler_switch
-from npu_emu.settings import configure, current_settings, process_overrides, set_for_process
+from npu_emu.settings import (
+    configure,
+    current_settings,
+    process_overrides,
+    set_for_process,
+    set_for_thread,
+)
 from precision.errors import choose
 from precision.modes import PrecisionMode
 from precision.runtime_options import GraphFolder
 
-Values = Mapping[str, Any]
+Values = Mapping[
+    str, Any
+]  # Every key's value, and under "previous" the one that is being replaced.
+_SWITCHES = ("matmul_allow_hf32", "conv_allow_hf32")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +58,10 @@ def _set_target(_: Values, target: str) -> None:
     chip, _soc = process_overrides().get("chip", (None, None))
     if chip and chip.is_reference:  # There is no Ascend chip underneath to go back to.
         changes["chip"] = None
+    if (target == "GPU") != (_target() == "GPU"):  # The GPU's TF32 switches are its own.
+        held = tuple((name, process_overrides().get(name)) for name in _SWITCHES)
+        changes |= dict.fromkeys(_SWITCHES) | dict(process_overrides().get("other_switches", ()))
+        changes["other_switches"] = held
     set_for_process(**changes)
 
 
@@ -58,7 +71,12 @@ def _target() -> str:
 
 
 def _set_device(_: Values, index: int) -> None:
-    set_for_process(device=RUNTIME.checked_index(index, ValueError, "Invalid device_id"))
+    set_for_process(device=index)
+    set_for_thread(device=None)
+
+
+def _device_id(key: str, value: Any) -> int:
+    return RUNTIME.checked_index(v.whole(0, 4095)(key, value), ValueError, "Invalid device_id")
 
 
 def _set_memory(_: Values, size: str) -> None:
@@ -66,9 +84,10 @@ def _set_memory(_: Values, size: str) -> None:
 
 
 def _set_cache(values: Values, _: object) -> None:
-    compiler_files.use_cache(
-        values["compile_cache_path"] if values["enable_compile_cache"] else None
-    )
+    if values["enable_compile_cache"]:
+        compiler_files.use_cache(values["compile_cache_path"])
+    elif values["previous"] is True:
+        compiler_files.use_cache(None)
 
 
 def _save_graphs(values: Values, _: object) -> None:
@@ -78,8 +97,10 @@ def _save_graphs(values: Values, _: object) -> None:
 
 
 def _tune(values: Values, _: object) -> None:
+    if values["previous"] in ("online", "offline"):
+        set_for_process(tuning_graphs=None)
     if values["aoe_tune_mode"]:
-        job = values["aoe_config"].get("job_type", "2")
+        job = values["aoe_config"].get("job_type") or "2"
         compiler_files.set_aoe(
             os.path.join(
                 os.environ.get("TUNE_DUMP_PATH", "aoe_dump"),
@@ -108,19 +129,22 @@ _GE_SETTINGS = {
 }
 
 
-def _set_ge_options(_: Values, scopes: Mapping[str, Mapping[str, str]]) -> None:
-    options = {**scopes.get("global", {}), **scopes.get("session", {})}
+def _ge_settings(scopes: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
+    options = {**(scopes.get("global") or {}), **(scopes.get("session") or {})}
     if {"ge.exec.precision_mode", "ge.exec.precision_mode_v2"} <= options.keys():
         raise ValueError("ge_options may set precision_mode or precision_mode_v2, but not both.")
     changes: dict[str, Any] = {
         name: options[key] for key, name in _GE_SETTINGS.items() if key in options
     }
-    if "ge.exec.allow_hf32" in options:
-        allow = choose(
-            "ge.exec.allow_hf32", options["ge.exec.allow_hf32"], {"true": True, "false": False}
+    if (text := options.get("ge.exec.allow_hf32")) is not None:
+        changes |= dict.fromkeys(
+            _SWITCHES, choose("ge.exec.allow_hf32", text, {"true": True, "false": False})
         )
-        changes |= {"matmul_allow_hf32": allow, "conv_allow_hf32": allow}
-    configure(**changes)
+    return changes
+
+
+def _set_ge_options(values: Values, scopes: Mapping[str, Mapping[str, str]]) -> None:
+    configure(**dict.fromkeys(_ge_settings(values["previous"] or {})) | _ge_settings(scopes or {}))
 
 
 _MINDSPORE_MODES = (
@@ -138,6 +162,7 @@ KEYS = {
         1,
         "0 sets `execution` to graph",
         lambda _, mode: configure(execution=None if mode else "graph"),
+        lambda: int(current_settings().execution == "eager"),
     ),
     "device_target": Key(
         v.one_of("Ascend", "GPU", "CPU"),
@@ -147,7 +172,7 @@ KEYS = {
         _target,
     ),
     "device_id": Key(
-        v.whole(0, 4095),
+        _device_id,
         0,
         "The process's default device",
         _set_device,
@@ -165,7 +190,7 @@ KEYS = {
     "enable_compile_cache": Key(v.flag, False, "Switches JAX's persistent cache", _set_cache),
     "compile_cache_path": Key(v.path, ".", "That cache is its `kernel_cache`", _set_cache),
     "aoe_tune_mode": Key(
-        v.one_of("online", "offline"),
+        v.one_of("online", "offline", None),
         None,
         "As `set_aoe`, into `TUNE_DUMP_PATH` or `aoe_dump`",
         _tune,
@@ -234,7 +259,7 @@ ASCEND_KEYS = {
         lambda _, value: set_compiler_switch("jit_compile", value),
     ),
     "op_debug_option": _option(
-        v.one_of("oom"), None, "As `ACL_OP_DEBUG_OPTION`", "check_indices", on="oom"
+        v.one_of("oom", None), None, "As `ACL_OP_DEBUG_OPTION`", "check_indices", on="oom"
     ),
     "atomic_clean_policy": Key(v.one_of(0, 1), 1, _MEMORY),
     "host_scheduling_max_threshold": Key(v.whole(), 0, _HOST),

@@ -81,13 +81,16 @@ def file_to_write(key: str, value: Any) -> str:
 
 
 def mapping(checks: Mapping[str, Check]) -> Check:
-    """A dict with some of these keys."""
+    """A dict with some of these keys. None stands for a default."""
 
     def check(key: str, value: Any) -> Any:
         for name in of_type(dict)(key, value):
             if name not in checks:
                 raise ValueError(f"{key} has no key {name!r}. Choose from: {', '.join(checks)}.")
-        return {name: checks[name](f"{key}[{name!r}]", item) for name, item in value.items()}
+        return {
+            name: item if item is None else checks[name](f"{key}[{name!r}]", item)
+            for name, item in value.items()
+        }
 
     return check
 

@@ -48,7 +48,9 @@ def tree(machine: Machine, name: str, format: Format, x: Array, axes: Sequence[i
     if machine.flagging:
         # Unsaturated, any node's Inf or NaN reaches the root. That spares a test at every level.
         silent = Machine(machine.chip, False, Events(None, None))
-        machine.raise_flag(~jnp.isfinite(climb(silent, x, False) if machine.saturates(format) else total))
+        machine.raise_flag(
+            ~jnp.isfinite(climb(silent, x, False) if machine.saturates(format) else total)
+        )
     return total
 
 

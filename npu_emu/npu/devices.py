@@ -145,7 +145,7 @@ def synchronize(device: Any = None) -> None:
     """
     RUNTIME.device(device).check_running()
     RUNTIME.synchronize()
-    observers.raise_pending()
+    observers.raise_pending(device_index(device))
 
 
 def get_device_properties(device_name: Any = None) -> _NPUDeviceProperties:

@@ -19,7 +19,7 @@ import numpy as np
 
 from npu_emu.npu.dump_config import DumpConfig, read_dump_config
 from npu_emu.npu.errors import coded
-from npu_emu.npu.state import watch_operators
+from npu_emu.npu.state import RUNTIME, watch_operators
 from npu_emu.ops import observers
 from npu_emu.ops.observers import Execution
 
@@ -130,7 +130,8 @@ class _Session:
         jax.effects_barrier()
         self.dump = dump
         watch_operators("dump", dump is not None)
-        observers.raise_pending()
+        for index in range(RUNTIME.device_count()):
+            observers.raise_pending(index)
 
     def require_initialized(self, function: str) -> None:
         if not self.initialized:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -141,10 +142,10 @@ def _entries(entries: Any, level: object) -> list[Mapping[str, Any]]:
         "dump_list must be a list of objects",
     )
     for entry in entries:
-        _require(
-            "opname_range" not in entry,
-            "opname_range needs a compiled model's order, which is not emulated",
-        )
+        if entry.pop("opname_range", None):
+            warnings.warn(
+                "opname_range needs a compiled model, so it limits nothing.", stacklevel=2
+            )
         for key, value in entry.items():
             _require(
                 key in ("model_name", *_ENTRY_LISTS), f"{key!r} is not a key of a dump_list entry"

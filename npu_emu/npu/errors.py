@@ -4,7 +4,6 @@ import os
 import sys
 import time
 import warnings
-from typing import Literal
 
 _CODES = {
     "invalid parameter": 1,
@@ -13,19 +12,8 @@ _CODES = {
     "invalid pointer": 4,
     "feature not supported": 7,
     "resource not found": 8,
-    "system call failed": 10,
     "call acl api failed": 100,
 }
-Cause = Literal[
-    "invalid parameter",
-    "invalid type",
-    "invalid value",
-    "invalid pointer",
-    "feature not supported",
-    "resource not found",
-    "system call failed",
-    "call acl api failed",
-]
 
 
 class OutOfMemoryError(RuntimeError):
@@ -39,7 +27,7 @@ class OutOfMemoryError(RuntimeError):
     __module__ = "npu_emu.npu"
 
 
-def coded(message: str, cause: Cause, device: int = -1) -> str:
+def coded(message: str, cause: str, device: int = -1) -> str:
     """A message with torch_npu's error line, which interactive use leaves out."""
     if hasattr(sys, "ps1") or os.environ.get("TORCH_NPU_COMPACT_ERROR_OUTPUT") == "1":
         return message

@@ -15,9 +15,13 @@ from npu_emu.npu.memory.api import mem_get_info
 from npu_emu.npu.state import RUNTIME, Device
 from npu_emu.npu.tensor import Tensor, tensor
 from npu_emu.ops.arguments import integer
-from npu_emu.settings import current_settings, for_thread, scoped, set_for_process
+from npu_emu.settings import current_settings, scoped, set_for_process
 
 _STRESS_NEEDS = 10**10
+_USERS_CHOICES = (
+    "precision_mode", "execution", "cube_math_type", "modify_mixlist", "keep_dtype",
+    "customize_dtypes", "autocast_enabled", "precompile_only",
+)  # fmt: skip
 _lock = threading.Lock()
 
 
@@ -118,14 +122,12 @@ def stress_detect(detect_type: str = "aic") -> int:
 
     # Small whole numbers are exact in float16 and in any order, on every chip.
     a, b = np.random.default_rng(0).integers(-3, 4, (2, 64, 128))
-    plain = dict.fromkeys(
-        ("precision_mode", "execution", "modify_mixlist", "keep_dtype", "customize_dtypes")
-    )
+    plain = dict.fromkeys(_USERS_CHOICES)
     try:
-        with scoped(plain), for_thread(autocast_enabled=False):
+        with scoped(plain):
             pairs = [(tensor(a, dtype), tensor(b, dtype)) for dtype in (np.float16, np.float32)]
             checks = [
-                (np.asarray(got), want)
+                (np.asarray(got.array), want)
                 for x, y in pairs
                 for got, want in ((x @ y.T, a @ b.T), (x + y, a + b))
             ]

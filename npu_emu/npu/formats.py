@@ -24,7 +24,7 @@ def get_npu_format(tensor: Tensor) -> Layout:
     >>> str(ne.npu.get_npu_format(ne.empty((1, 3, 8, 8))))
     'NCHW'
     """
-    return _checked(tensor).storage().layout
+    return _checked(tensor)._layout
 
 
 def _reachable(tensor: Tensor, wanted: Any) -> Layout:
@@ -65,6 +65,12 @@ def npu_format_cast(tensor: Tensor, acl_format: Any) -> Tensor:
     ((17, 40), (3, 2, 16, 16))
     """
     storage, layout = _checked(tensor).storage(), _reachable(tensor, acl_format)
+    if tensor._view:
+        return (
+            tensor
+            if layout == tensor._layout
+            else Tensor._holding(storage.owner, tensor._read(), layout)
+        )
     if layout == storage.layout or not (layout.is_internal or storage.layout.is_internal):
         storage.layout = layout
         return tensor
@@ -80,5 +86,6 @@ def npu_format_cast_(tensor: Tensor, acl_format: Any) -> Tensor:
     >>> str(ne.npu.get_npu_format(x))
     'NHWC'
     """
-    tensor._storage = npu_format_cast(tensor, acl_format).storage()
+    result = npu_format_cast(tensor, acl_format)
+    tensor._storage, tensor._view = result._storage, result._view
     return tensor

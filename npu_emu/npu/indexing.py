@@ -10,9 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from npu_emu.ops import observers
 from npu_emu.ops.call import is_float
 from npu_emu.ops.operands import DeviceOperand
 from npu_emu.settings import current_settings
+
+
+def is_basic(key: Any) -> bool:
+    """Whether a key has only ints, slices, None and `...`, and so gives a view."""
+    parts = key if isinstance(key, tuple) else (key,)
+    return all(
+        type(part) is int or isinstance(part, np.integer | slice) or part is None or part is ...
+        for part in parts
+    )
 
 
 def read(values: Any, key: Any) -> Any:
@@ -24,6 +34,7 @@ def read(values: Any, key: Any) -> Any:
         except IndexError as error:
             if checked or "out of bounds" not in str(error):
                 raise
+    _check_traced(values, parts)
     with jax.enable_x64(values.dtype.itemsize == 8):
         return (
             jnp.asarray(values)
@@ -43,8 +54,16 @@ def write(values: Any, key: Any, new: Any) -> Any:
         except IndexError as error:
             if checked or "out of bounds" not in str(error):
                 raise
+    _check_traced(values, parts)
     with jax.enable_x64(values.dtype.itemsize == 8):
         return jnp.asarray(values).at[parts].set(new, mode="drop")
+
+
+def _check_traced(values: Any, parts: tuple[Any, ...]) -> None:
+    runtime = current_settings().runtime
+    if runtime.check_indices:
+        inside = jnp.ones(values.shape, bool).at[parts].get(mode="fill", fill_value=False)
+        observers.check_indices("Indexing", runtime, inside.all())
 
 
 def _parts(key: Any) -> tuple[tuple[Any, ...], bool]:
@@ -53,6 +72,8 @@ def _parts(key: Any) -> tuple[tuple[Any, ...], bool]:
 
     def plain(part: Any) -> Any:
         part = part._unwrap() if isinstance(part, DeviceOperand) else part
+        if isinstance(part, np.ndarray) and part.dtype == np.int64:  # JAX would wrap these.
+            return np.clip(part, -(2**31), 2**31 - 1)
         return np.asarray(part) if isinstance(part, jax.Array) and not _traced(part) else part
 
     parts = tuple(

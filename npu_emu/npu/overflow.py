@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from npu_emu.npu.errors import coded
@@ -21,17 +22,29 @@ _NO_FLAG = (
 )
 
 
-def flag_is_raised(backward_only: bool = False) -> bool:
-    """The current device's flag, once this thread's work is done."""
-    jax.effects_barrier()
-    index = device_index(None)
-    return (index, True) in RUNTIME.flags or (not backward_only and (index, False) in RUNTIME.flags)
+def is_compiling() -> bool:
+    """Whether the caller is being traced by `jit`, so that its Python runs only this once."""
+    return isinstance(jnp.zeros(()) + 0, jax.core.Tracer)
 
 
-def lower_flag() -> None:
-    """Clear the current device's flag, once this thread's work is done."""
+def _settle() -> None:
+    if is_compiling():
+        raise RuntimeError(
+            "The overflow flag is read and cleared by the host, so do that outside jit."
+        )
     jax.effects_barrier()
-    RUNTIME.clear_flag(device_index(None))
+
+
+def flag_is_raised(device: int | None = None) -> bool:
+    """A device's flag, once this thread's work is done."""
+    _settle()
+    return device_index(device) in RUNTIME.flags
+
+
+def lower_flag(device: int | None = None) -> None:
+    """Clear a device's flag, once this thread's work is done."""
+    _settle()
+    RUNTIME.flags.discard(device_index(device))
 
 
 def is_support_inf_nan() -> bool:

@@ -11,13 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from npu_emu.npu.errors import coded
-from npu_emu.npu.state import RUNTIME, Device, Generator
+from npu_emu.npu.overflow import is_compiling
+from npu_emu.npu.state import RUNTIME, Device, Generator, device_index
 
 _STATE = struct.Struct("<Qq")  # torch_npu's own layout: the seed, then the offset.
 
 
 def _words(device: Device, count: int) -> np.ndarray[Any, Any]:
     """Philox's next words. NumPy keeps a bit generator's raw stream the same in every release."""
+    if is_compiling():
+        raise RuntimeError(
+            "Compiled code would repeat one draw for ever. Pass random_key() into jit."
+        )
     with device.lock:
         generator = device.generator
         counter, generator.offset = generator.offset // 4, generator.offset + count + -count % 4
@@ -49,11 +54,11 @@ def random_key(device: Any = None) -> jax.Array:
 
 def _set(index: int | None, generator: Generator) -> None:
     """This waits for the devices to be made, so as not to rule out a pluggable allocator."""
-    indices = range(RUNTIME.device_count()) if index is None else [index]
 
-    def apply() -> None:
-        for i in indices:
-            RUNTIME.devices[i].generator = Generator(generator.seed, generator.offset)
+    def apply(devices: list[Device]) -> None:
+        for device in devices:
+            if index in (None, device.index):
+                device.generator = Generator(generator.seed, generator.offset)
 
     RUNTIME.when_initialized(apply)
 
@@ -74,7 +79,7 @@ def manual_seed(seed: int) -> None:
     >>> ne.npu.manual_seed(7); ne.npu.initial_seed()
     7
     """
-    _set(_index(None), _seeded(seed))
+    _set(device_index(None), _seeded(seed))
 
 
 def manual_seed_all(seed: int) -> None:

@@ -23,6 +23,7 @@ from precision.socs import Soc, find_soc
 
 _DEFAULT_DEVICES, _MOST_DEVICES = 8, 64
 _SYNC_LAUNCH_STREAMS = 4
+_watchers_lock = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Device:
         self.index, self.allocator = index, allocator
         self.generator = Generator()
         self.lock = threading.Lock()
+        self.raw_addresses: set[int] = set()  # What `caching_allocator_delete` may free.
         self.bad_addresses: list[int] = []
         self.multi_bit_error = False
         self.epoch = 0  # Tensors from before a rebuilding restart are unsafe.
@@ -91,8 +93,7 @@ class Device:
 
     def check_running(self) -> None:
         """Refuse work after a stop or a fault."""
-        if message := dict(current_settings().runtime.halted).get(self.index):
-            raise RuntimeError(message)
+        current_settings().runtime.check_running(self.index)
 
 
 class Runtime:
@@ -104,10 +105,9 @@ class Runtime:
         self.memory_cap: int | None = None
         self.sync_debug_mode = 0
         self.matmul_nd = True
-        # The overflow flags: each device that has one raised, and whether by a backward pass.
-        self.flags: set[tuple[int, bool]] = set()
+        self.flags: set[int] = set()  # The devices whose overflow flag is raised.
         self.forked = False
-        self._waiting: list[Callable[[], None]] = []
+        self._waiting: list[Callable[[list[Device]], None]] = []
         self._lock = threading.Lock()
 
     @property
@@ -128,8 +128,9 @@ class Runtime:
         if self.devices:
             return
         with self._lock:
-            count = self.device_count()
-            if not count:
+            if self.devices:
+                return
+            if not (count := self.device_count()):
                 raise RuntimeError(
                     coded("No NPU is visible: see ASCEND_RT_VISIBLE_DEVICES.", "resource not found")
                 )
@@ -138,7 +139,7 @@ class Runtime:
                 _streams_per_device(),
                 self.pluggable,
             )
-            self.devices = self.devices or [
+            devices = [
                 Device(
                     i,
                     PluggedAllocator(i, library) if library else CachingAllocator(i, config),
@@ -147,12 +148,13 @@ class Runtime:
                 for i in range(count)
             ]
             while self._waiting:
-                self._waiting.pop(0)()
+                self._waiting.pop(0)(devices)
+            self.devices = devices
 
-    def when_initialized(self, action: Callable[[], None]) -> None:
-        """Do something now if the devices exist, and otherwise as soon as they do."""
+    def when_initialized(self, action: Callable[[list[Device]], None]) -> None:
+        """Do something to the devices now if they exist, and otherwise as they are made."""
         with self._lock:
-            action() if self.devices else self._waiting.append(action)
+            action(self.devices) if self.devices else self._waiting.append(action)
 
     def checked_index(self, spec: Any, error: type[Exception], problem: str) -> int:
         """The index of a device that exists, without making it."""
@@ -190,12 +192,8 @@ class Runtime:
         if self.sync_debug_mode == 1:
             warnings.warn(message, stacklevel=3)
 
-    def clear_flag(self, index: int) -> None:
-        """Lower one device's overflow flag."""
-        self.flags -= {(index, False), (index, True)}
-
-    def _raise_flag(self, index: int, backward: bool) -> None:
-        self.flags.add((index, backward))
+    def _raise_flag(self, index: int) -> None:
+        self.flags.add(index)
 
     def _after_fork(self) -> None:
         self.forked = bool(self.devices)
@@ -203,8 +201,9 @@ class Runtime:
 
 def watch_operators(watcher: str, wanted: bool) -> None:
     """Say whether a watcher wants to hear of every operator, in every thread."""
-    others = current_settings().runtime.watchers - {watcher}
-    set_for_process(watchers=(others | {watcher} if wanted else others) or None)
+    with _watchers_lock:
+        others = current_settings().runtime.watchers - {watcher}
+        set_for_process(watchers=(others | {watcher} if wanted else others) or None)
 
 
 def current_soc() -> Soc:

@@ -39,7 +39,7 @@ class Storage:
         self._stored: Any = None
         self._address = 0 if traced else device.allocate(self.nbytes())
         if self._address:
-            weakref.finalize(self, device.allocator.drop, self._address).atexit = False
+            weakref.finalize(self, device.allocator.free, self._address).atexit = False
 
     def __repr__(self) -> str:
         return f"<storage of {self.size()} {self.dtype} in {self.layout} on {self.device}>"

@@ -1,7 +1,7 @@
 """`ne.Tensor`: an array that owns device memory, and whose operators are emulated."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -18,7 +18,7 @@ from npu_emu.npu.tensor_arithmetic import TensorArithmetic
 from npu_emu.ops.arguments import ints
 from npu_emu.ops.call import is_float
 from npu_emu.ops.conversions import cast
-from npu_emu.ops.dispatch import as_host_array
+from npu_emu.ops.dispatch import as_host_array, narrowed
 from npu_emu.settings import current_settings
 from precision.formats import data_type
 
@@ -31,12 +31,17 @@ _NO_DOUBLE = "Device do not support double dtype now, so float32 is used in its 
 _FRACTAL_SIDE = 16
 
 
+class _OnHost(np.ndarray[Any, Any]):
+    def numpy(self) -> np.ndarray[Any, Any]:
+        return np.asarray(self)
+
+
 @jax.tree_util.register_pytree_node_class
 class Tensor(TensorArithmetic):
     """An array on an emulated device. Make one with `ne.tensor` or `ne.empty`.
 
     Its operators are `ne`'s, and any `ne` operator that is given a tensor gives one. `np.asarray`
-    reads it. There are no views: indexing and reshaping copy. It is a JAX pytree, so it passes
+    reads it. Slices, `reshape` and `T` are views. It is a JAX pytree, so it passes
     through `jit` and `grad`; `.array` is the scalar that `grad` needs back.
 
     >>> x = ne.tensor([1.0, 300.0], "float16")
@@ -47,6 +52,7 @@ class Tensor(TensorArithmetic):
     is_npu = True
     __array_ufunc__ = None  # So that `ndarray + tensor` is ours.
     _storage: Storage
+    _view: Callable[[Any], Any] | None = None  # From the storage's array to this tensor's.
     shape: tuple[int, ...]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -77,16 +83,39 @@ class Tensor(TensorArithmetic):
     def _like(self, values: Any) -> "Tensor":
         return Tensor._holding(self._storage.owner, values)
 
+    def _viewed(self, step: Callable[[Any], Any]) -> "Tensor":
+        new, before = object.__new__(Tensor), self._view
+        new._storage, new._view = self._storage, (lambda x: step(before(x))) if before else step
+        new.shape = new._read().shape
+        return new
+
+    def _read(self) -> Any:
+        values = self._storage.read()
+        return movable(self._view(movable(values))) if self._view else values
+
+    def _write(self, values: Any) -> None:
+        if self._view:
+            whole = movable(self._storage.read())
+            places = self._view(np.arange(whole.size).reshape(whole.shape))
+            values = indexing.write(whole.ravel(), (places,), values).reshape(whole.shape)
+        self._storage.write(values)
+
+    def _jax_ready(self) -> Any:
+        """Its values, in a form that JAX will not narrow in silence."""
+        if self.dtype.itemsize < 8 or jax.dtypes.canonicalize_dtype(self.dtype) == self.dtype:
+            return self._read()
+        return narrowed(self._unwrap())
+
     def _values(self) -> Any:
-        return movable(self._storage.read())
+        return movable(self._read())
 
     def _placement(self) -> tuple[int, bool]:
-        return self._storage.owner.index, self._storage.layout.is_nz
+        return self._storage.owner.index, self._layout.is_nz
 
     def _unwrap(self) -> Any:
         if self.dtype == np.float64:
             warn_once(_NO_DOUBLE)
-        values = self._storage.read()
+        values = self._read()
         return movable(values) if self.dtype.itemsize == 8 else values
 
     def _wrap(self, results: Any, function: str, operands: Sequence[Any]) -> Any:
@@ -103,7 +132,7 @@ class Tensor(TensorArithmetic):
         """For JAX: the values, and the device's index."""
         if "_leaf" in vars(self):
             return vars(self)["_leaf"]
-        return (self._storage.read(),), self._storage.owner.index
+        return (self._jax_ready(),), self._storage.owner.index
 
     @classmethod
     def tree_unflatten(cls, index: int, leaves: Sequence[Any]) -> "Tensor":
@@ -120,12 +149,12 @@ class Tensor(TensorArithmetic):
         return placeholder
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.numpy(), self.device.index, self._storage.layout.value)
+        return _restore, (self.numpy(), self.device.index, self._layout.value)
 
     def __repr__(self) -> str:
         if "_leaf" in vars(self):
             return f"tensor({vars(self)['_leaf'][0][0]!r})"
-        layout = f", format={self._storage.layout}" * self._storage.layout.is_internal
+        layout = f", format={self._layout}" * self._layout.is_internal
         try:
             values = self._values()
         except RuntimeError:
@@ -135,6 +164,10 @@ class Tensor(TensorArithmetic):
         else:
             text = f"<{'unreadable' if values is None else 'traced'}, shape={self.shape}>"
         return f"tensor({text}, dtype={self.dtype}, device={self.device!r}{layout})"
+
+    @property
+    def _layout(self) -> Layout:
+        return base_layout(self.ndim) if self._view else self._storage.layout
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -159,14 +192,14 @@ class Tensor(TensorArithmetic):
     @property
     def array(self) -> jax.Array:
         """Its values as a JAX array, whose own arithmetic is not emulated."""
-        return jnp.asarray(self._storage.read())
+        return jnp.asarray(self._jax_ready())
 
     def storage(self) -> Storage:
         """Its memory."""
         return self._storage
 
     def data_ptr(self) -> int:
-        """Its address on the device."""
+        """The address of its storage on the device."""
         return self._storage.data_ptr()
 
     def type(self) -> str:
@@ -181,13 +214,15 @@ class Tensor(TensorArithmetic):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         RUNTIME.note_synchronizing()
-        return np.array(self._storage.read(), dtype, copy=copy)
+        return np.array(self._read(), dtype, copy=copy)
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy on the host."""
         return np.array(self)
 
-    cpu = numpy
+    def cpu(self) -> np.ndarray[Any, Any]:
+        """The same, as an array that PyTorch's `.cpu().numpy()` also works on."""
+        return self.numpy().view(_OnHost)
 
     def tolist(self) -> Any:
         """Its values as nested lists."""
@@ -218,10 +253,12 @@ class Tensor(TensorArithmetic):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key: Any) -> "Tensor":
-        return self._like(indexing.read(self._storage.read(), key))
+        if indexing.is_basic(key):
+            return self._viewed(lambda x: x[key])
+        return self._like(indexing.read(self._read(), key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._storage.write(indexing.write(self._storage.read(), key, self._converted(value)))
+        self._write(indexing.write(self._read(), key, self._converted(value)))
 
     def _converted(self, value: Any) -> Any:
         """A value in this tensor's dtype. The chip casts tensors, and the host everything else."""
@@ -246,7 +283,7 @@ class Tensor(TensorArithmetic):
     def copy_(self, source: Any) -> Self:
         """Overwrite every element. This makes a tensor from before a restart safe again."""
         values = self._converted(source)
-        self._storage.write(values.__array_namespace__().broadcast_to(values, self.shape))
+        self._write(values.__array_namespace__().broadcast_to(values, self.shape))
         return self
 
     fill_ = copy_
@@ -257,20 +294,31 @@ class Tensor(TensorArithmetic):
 
     def uniform_(self, low: float = 0.0, high: float = 1.0) -> Self:
         """Overwrite it with draws from its device's generator."""
-        return self.copy_(low + (high - low) * random.uniform(self._storage.owner, self.shape))
+        self._check_draw(low <= high, "low <= high")
+        draws = self._converted(
+            low + (high - low) * random.uniform(self._storage.owner, self.shape)
+        )
+        return self.copy_(np.where(draws == self._converted(high), self._converted(low), draws))
 
     def normal_(self, mean: float = 0.0, std: float = 1.0) -> Self:
         """Overwrite it with draws from its device's generator."""
+        self._check_draw(std >= 0, "std >= 0")
         return self.copy_(mean + std * random.normal(self._storage.owner, self.shape))
+
+    def _check_draw(self, holds: bool, condition: str) -> None:
+        if not (holds and is_float(self)):
+            raise ValueError(f"Random draws need a floating-point tensor, and {condition}.")
 
     def to(self, *targets: Any, dtype: Any = None, device: Any = None) -> "Tensor":
         """On another device, or cast by the chip. Asking for float64 warns, and gives float32."""
         for target in targets:
             names_device = isinstance(target, int) or str(target).startswith(("npu", "cpu", "cuda"))
             device, dtype = (target, dtype) if names_device else (device, target)
+        if device == "cpu":
+            raise ValueError("A tensor stays on its device. Use .cpu() for a copy on the host.")
         result = self
         if device is not None and (owner := RUNTIME.device(device)) is not self._storage.owner:
-            result = Tensor._holding(owner, self._storage.read(), self._storage.layout)
+            result = Tensor._holding(owner, self._read(), self._layout)
         wanted = self.dtype if dtype is None else element_type(dtype)
         if wanted == np.float64 != self.dtype:
             warn_once(_NO_DOUBLE)
@@ -285,16 +333,25 @@ class Tensor(TensorArithmetic):
 
     def clone(self) -> "Tensor":
         """A copy in new memory."""
-        return Tensor._holding(self._storage.owner, self._storage.read(), self._storage.layout)
+        return Tensor._holding(self._storage.owner, self._read(), self._layout)
 
     def reshape(self, *shape: Any) -> "Tensor":
-        """A copy in another shape."""
-        return self._like(self._values().reshape(*shape))
+        """In another shape: a view, unless this is one whose elements are not in order."""
+        values = self._values()
+        if self._view and not (isinstance(values, np.ndarray) and values.flags.c_contiguous):
+            return self._like(values.reshape(*shape))
+        return self._viewed(lambda x: x.reshape(*shape))
+
+    view = reshape
+
+    def transpose(self, first: int, second: int) -> "Tensor":
+        """A view with two axes swapped."""
+        return self._viewed(lambda x: x.swapaxes(first, second))
 
     @property
     def T(self) -> "Tensor":
-        """A copy with its axes reversed."""
-        return self._like(self._values().T)
+        """A view with its axes reversed."""
+        return self._viewed(lambda x: x.T)
 
     def half(self) -> "Tensor":
         """As float16."""
@@ -346,8 +403,14 @@ def element_type(spec: Any) -> np.dtype[Any]:
 
 
 def _from_host(data: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    with np.errstate(over="ignore", under="ignore"):
-        return as_host_array(data).astype(dtype)
+    values = as_host_array(data)
+    with np.errstate(all="ignore"):
+        converted = values.astype(dtype)
+    if jnp.issubdtype(dtype, jnp.integer) and not np.all(
+        np.abs(converted - values.astype(np.float64)) < 1
+    ):
+        raise ValueError(f"The data holds values that {dtype} cannot.")
+    return converted
 
 
 def tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:

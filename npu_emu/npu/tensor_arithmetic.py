@@ -19,6 +19,7 @@ from npu_emu.ops.operands import DeviceOperand, on_their_device
 from npu_emu.settings import current_settings
 
 Method = Callable[..., Any]
+_PYTORCH_NAMES = {"dim": "axis", "keepdim": "keepdims"}
 
 
 def _exactly(function: Method, *operands: Any) -> Any:
@@ -54,14 +55,21 @@ def _binary(emulated: Method, exact: Method | None) -> tuple[Method, Method, Met
     def in_place(self: "TensorArithmetic", other: Any) -> Any:
         result = apply(self, other)
         if result.shape != self.shape or (is_float(result) and not is_float(self)):
-            raise ValueError(f"A {result.dtype} result of {result.shape} does not fit in place.")
-        return result if isinstance(result._unwrap(), jax.core.Tracer) else self.copy_(result)
+            raise ValueError(
+                f"{result.dtype} of {result.shape} does not fit in {self.dtype} of {self.shape}."
+            )
+        traced = isinstance(result._unwrap(), jax.core.Tracer) and not isinstance(
+            self._unwrap(), jax.core.Tracer
+        )
+        return result.to(self.dtype) if traced else self.copy_(result)
 
     return apply, lambda self, other: apply(other, self), in_place
 
 
 def _unary(emulated: Method, exact: Method) -> Method:
-    def apply(self: "TensorArithmetic", *args: Any, **options: Any) -> Any:
+    def apply(self: "TensorArithmetic", *args: Any, **given: Any) -> Any:
+        # PyTorch's names work too, and NumPy passes None for the options that it does not need.
+        options = {_PYTORCH_NAMES.get(name, name): x for name, x in given.items() if x is not None}
         if is_float(self):
             return emulated(self, *args, **options)
         return _exactly(lambda x: exact(x, *args, **options), self)
@@ -75,6 +83,25 @@ def _exact(function: Method) -> Method:
 
 def _exact_reduction(name: str) -> Method:
     return lambda x, axis=None, keepdims=False: getattr(x, name)(axis=axis, keepdims=keepdims)
+
+
+def _argument(name: str) -> Method:
+    return lambda x, *args, **options: _exactly(
+        lambda v: _exact_reduction(name)(v, *args, **options), x
+    )
+
+
+def _no_integer_mean(x: Any, *args: Any, **options: Any) -> None:
+    raise TypeError(f"mean takes a floating-point tensor, not {x.dtype}. Use .float() first.")
+
+
+def _for_integers(function: Method) -> Method:
+    def apply(a: Any, b: Any) -> Any:
+        if is_float(a) or is_float(typed(b)):
+            raise TypeError(f"{function.__name__} is emulated for integer tensors only.")
+        return _exactly(function, a, b)
+
+    return apply
 
 
 class TensorArithmetic(DeviceOperand):
@@ -92,6 +119,7 @@ class TensorArithmetic(DeviceOperand):
     __truediv__, __rtruediv__, __itruediv__ = _binary(arithmetic.div, None)
     __pow__, __rpow__, __ipow__ = _binary(arithmetic.pow, operator.pow)
     __matmul__, __rmatmul__, _ = _binary(matmul, None)
+    __floordiv__, __mod__ = _for_integers(operator.floordiv), _for_integers(operator.mod)
     __neg__ = _unary(arithmetic.neg, operator.neg)
     __abs__ = _unary(arithmetic.abs, operator.abs)
 
@@ -108,5 +136,9 @@ class TensorArithmetic(DeviceOperand):
     sum = _unary(reductions.sum, _exact_reduction("sum"))
     max = _unary(reductions.amax, _exact_reduction("max"))
     min = _unary(reductions.amin, _exact_reduction("min"))
-    mean = reductions.mean
+    mean = _unary(reductions.mean, _no_integer_mean)
+    argmax, argmin = (
+        _unary(_argument("argmax"), _exact_reduction("argmax")),
+        _unary(_argument("argmin"), _exact_reduction("argmin")),
+    )
     any, all = _exact(np.any), _exact(np.all)

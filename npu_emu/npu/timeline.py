@@ -125,8 +125,8 @@ def profile(path: str | os.PathLike[str] | None = None) -> Iterator[Trace]:
 
 def _is_valid(message: object, stream: object, domain: object) -> bool:
     valid = (
-        bool(message)
-        and isinstance(message, str)
+        isinstance(message, str)
+        and bool(message)
         and isinstance(domain, str)
         and isinstance(stream, Stream | None)
     )

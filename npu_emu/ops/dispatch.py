@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,10 @@ import numpy as np
 from jax import Array
 
 import npu_emu.ops.primitive  # noqa: F401  (registers the primitive's rules)
-from npu_emu.ops.call import Context, retyped
+from npu_emu.ops.call import Context, is_float, retyped
 from npu_emu.ops.kernel_operator import convert
 from npu_emu.ops.launch import launcher
-from npu_emu.ops.operands import on_their_device
+from npu_emu.ops.operands import DeviceOperand, on_their_device
 from npu_emu.settings import call_without_store, current_settings
 from precision.formats import FLOAT32, data_type
 from precision.options import Settings
@@ -37,8 +38,10 @@ def dispatch(body: Body, /, *operands: Any, **attributes: Any) -> Any:
     else:
         return call_without_store(_compiled(body, settings, (), **attributes), operands)
 
-    def run(settings: Settings, *operands: Any) -> Any:
-        arrays, untyped = _as_tensors(operands)
+    def run(settings: Settings, *unwrapped: Any) -> Any:
+        arrays, untyped = _as_tensors(unwrapped)
+        if any(isinstance(x, DeviceOperand) for x in operands):
+            untyped = tuple(map(operator.or_, untyped, _pytorch_scalars(arrays)))
         return call_without_store(_compiled(body, settings, untyped, **attributes), arrays)
 
     return on_their_device(run, _name(body), settings, operands)
@@ -95,6 +98,18 @@ def as_host_array(x: Any) -> np.ndarray[Any, Any]:
     return array
 
 
+def narrowed(x: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """64-bit host data in 32 bits, as a copy to the device would make it. Integers must fit."""
+    if x.itemsize < 8:
+        return x
+    if x.dtype == np.float64:
+        with np.errstate(over="ignore", under="ignore"):
+            return x.astype(np.float32)
+    if np.any(x.astype(np.int32) != x):
+        raise ValueError("Integer operands must fit int32. Convert these with ne.cast first.")
+    return x.astype(np.int32)
+
+
 def _as_tensors(operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[bool, ...]]:
     """Arrays of at most 32 bits, and which of them had no dtype of their own."""
 
@@ -102,18 +117,17 @@ def _as_tensors(operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[bool,
         if x is None or isinstance(x, _READY):
             return x, False
         array = as_host_array(x)
-        if array.itemsize < 8:
-            return array, False
-        untyped = isinstance(x, int | float | list | tuple)
-        if untyped or array.dtype == np.float64:
-            with np.errstate(over="ignore", under="ignore"):  # As a copy to the device would.
-                return array.astype(np.float32), untyped
-        if np.any(array.astype(np.int32) != array):
-            raise ValueError("Integer operands must fit int32. Convert these with ne.cast first.")
-        return array.astype(np.int32), False
+        untyped = isinstance(x, int | float | list | tuple) and array.itemsize == 8
+        return narrowed(array.astype(np.float64) if untyped else array), untyped
 
     arrays, untyped = zip(*map(convert_one, operands), strict=True)
     return arrays, untyped
+
+
+def _pytorch_scalars(arrays: tuple[Any, ...]) -> list[bool]:
+    """Among tensors, as in PyTorch, a float32 with no axes does not widen an operand with some."""
+    others = any(x is not None and x.ndim and is_float(x) for x in arrays)
+    return [others and x is not None and not x.ndim and x.dtype == np.float32 for x in arrays]
 
 
 def _settled(context: Context, x: Array, untyped: bool | None) -> Array:

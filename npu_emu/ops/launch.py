@@ -12,8 +12,7 @@ from precision.runtime_options import RuntimeOptions
 
 def launcher(function: Callable[..., Any], runtime: RuntimeOptions) -> Callable[..., Any]:
     """`jax.jit(function)`, wrapped only if an option asks for more than that."""
-    if message := dict(runtime.halted).get(runtime.device):
-        raise RuntimeError(message)
+    runtime.check_running(runtime.device)
     compiled = jax.jit(function)
     waits = runtime.launch_blocking or runtime.check_indices
     if not (waits or runtime.precompile_only or runtime.graph_folders):
@@ -37,7 +36,7 @@ def launcher(function: Callable[..., Any], runtime: RuntimeOptions) -> Callable[
                 [x for x in jax.tree.leaves(results) if not isinstance(x, jax.core.Tracer)]
             )
             jax.effects_barrier()
-            observers.raise_pending()
+            observers.raise_pending(runtime.device)
         return results
 
     return launch

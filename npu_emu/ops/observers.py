@@ -4,7 +4,6 @@ What is reported is decided by the settings when a kernel is traced. Who hears i
 it runs, perhaps on another thread. `jax.effects_barrier()` waits for a thread's reports.
 """
 
-import collections
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from jax import Array, lax
 from npu_emu.core.machine import Events
 from npu_emu.ops.call import Call
 from precision.modes import Overflow
+from precision.runtime_options import RuntimeOptions
 
 
 class Execution(NamedTuple):
@@ -30,18 +30,18 @@ class Execution(NamedTuple):
     end: int
 
 
-on_overflow: list[Callable[[int, bool], None]] = []  # The device, and whether in a backward pass.
+on_overflow: list[Callable[[int], None]] = []  # It is given the device.
 on_counts: list[Callable[[Call, Sequence[int]], None]] = []
 on_execution: list[Callable[[Execution], None]] = []
 
 # An exception inside a callback would poison JAX's runtime, so it waits here for the host.
-_pending: collections.deque[Exception] = collections.deque(maxlen=1)
+_pending: dict[int, Exception] = {}
 
 
-def raise_pending() -> None:
-    """Raise the error that compiled code has met, if it has met one."""
-    if _pending:
-        raise _pending.pop()
+def raise_pending(device: int) -> None:
+    """Raise the error that compiled code has met on a device, if it has met one."""
+    if error := _pending.pop(device, None):
+        raise error
 
 
 def clock(call: Call, operands: Sequence[Array]) -> Array | None:
@@ -65,10 +65,10 @@ def report(call: Call, operands: Any, results: Any, events: Events, started: Arr
         jax.debug.callback(deliver, operands, results, events.flag, started)
 
 
-def check_indices(call: Call, valid: Array) -> None:
+def check_indices(operator: str, runtime: RuntimeOptions, valid: Array) -> None:
     """From traced code: make indices that are out of range an error, if the settings ask."""
-    if call.context.settings.runtime.check_indices:
-        jax.debug.callback(functools.partial(_deliver_index_check, call), valid)
+    if runtime.check_indices:
+        jax.debug.callback(functools.partial(_deliver_index_check, operator, runtime.device), valid)
 
 
 def _now(_: object) -> np.ndarray[Any, Any]:
@@ -78,7 +78,7 @@ def _now(_: object) -> np.ndarray[Any, Any]:
 def _deliver_events(call: Call, counts: Any, flag: Any) -> None:
     if flag is not None and np.asarray(flag):
         for raise_flag in on_overflow:
-            raise_flag(call.context.settings.runtime.device, call.context.backward)
+            raise_flag(call.context.settings.runtime.device)
     if counts is not None and np.asarray(counts).any():
         for count in on_counts:
             count(call, np.asarray(counts).tolist())
@@ -95,10 +95,9 @@ def _deliver_execution(call: Call, operands: Any, results: Any, flag: Any, start
         try:
             watch(execution)
         except OSError as error:
-            _pending.append(error)
+            _pending[call.context.settings.runtime.device] = error
 
 
-def _deliver_index_check(call: Call, valid: Any) -> None:
+def _deliver_index_check(operator: str, device: int, valid: Any) -> None:
     if not np.asarray(valid):
-        message = f"{call.operator.name} has an index out of range (found by the oom check)."
-        _pending.append(IndexError(message))
+        _pending[device] = IndexError(f"{operator} has an index out of range (the oom check).")

@@ -70,7 +70,11 @@ def _kernel(call: Call, *operands: Array) -> list[Array]:
             results[0] = _with_flipped_bit(results[0], bit)
 
     # Integer results clamp without raising the flag, so for those only the operands are tested.
-    tester = machine if gives_floats else Machine(machine.chip, False, Events.none_yet(False, wants_flag))
+    tester = (
+        machine
+        if gives_floats
+        else Machine(machine.chip, False, Events.none_yet(False, wants_flag))
+    )
     if not operator.moves_data:
         for x in filter(is_float, operands):
             tester.raise_flag(~jnp.isfinite(casts.carrier(x)))
@@ -93,7 +97,10 @@ def _run(*operands: Array, call: Call) -> list[Array]:
 
 
 def _run_apart(*operands: Array, call: Call) -> list[Array]:
-    """Keep a kernel whole. Inlined, each one's flag would fuse a copy of all that came before it."""
+    """Keep a kernel whole, so that it has reported before its results are used.
+
+    Inlined, each one's flag would also fuse a copy of all the operators that came before it.
+    """
     return [set_xla_metadata(result, inlineable="false") for result in _run(*operands, call=call)]
 
 

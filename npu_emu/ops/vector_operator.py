@@ -132,7 +132,7 @@ class VectorOperator(Operator):
         )
         if self.valid:
             valid = self.valid(*values, **call.options)
-            observers.check_indices(call, valid)
+            observers.check_indices(self.name, call.context.settings.runtime, valid)
             stored = (jnp.where(valid, result, jnp.nan) for result in stored)
         return scattered(list(stored), floats, results)
 

@@ -13,6 +13,7 @@ import npu_emu as ne
 from npu_emu import npu
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+HELD = []
 alloc, free = npu.caching_allocator_alloc, npu.caching_allocator_delete
 
 
@@ -199,6 +200,7 @@ def test_a_tensor_in_a_cycle_is_freed_by_the_collector():
             40 * MIB,
         ),
         ("expandable_segments:True,segment_size_mb:64", 30 * MIB, 30 * MIB + 512, 64 * MIB),
+        ("expandable_segments:True", 20 * MIB - 32, 20 * MIB, 20 * MIB),
         ("large_segment_size_mb:50", 2 * MIB, 2 * MIB + 512, 50 * MIB),
         ("page_size:1g", 2 * MIB, 2 * MIB + 512, GIB),
         ("max_split_size_mb:21", 30 * MIB, 32 * MIB, 32 * MIB),
@@ -281,12 +283,13 @@ def test_the_summary():
         (lambda: alloc(4, stream=npu.SyncLaunchStream()), TypeError, "Invalid type"),
         (lambda: npu.set_per_process_memory_fraction(1), TypeError, "Invalid type"),
         (lambda: npu.set_per_process_memory_fraction(1.5), ValueError, "Invalid fraction value"),
+        (lambda: free(HELD[0].data_ptr()), RuntimeError, "invalid device pointer"),
         (lambda: npu.memory_stats(99), RuntimeError, "Invalid device argument"),
         (lambda: npu.mem_get_info(99), AssertionError, "Invalid device id"),
     ],
 )
 def test_bad_input_leaves_the_state_whole(call, error, message):
-    alloc(4)
+    HELD[:] = [ne.empty(4)]
     before = npu.memory_stats()
     with pytest.raises(error, match=message):
         call()

@@ -123,6 +123,28 @@ def test_a_forward_overflow_before_the_scale_goes_unnoticed(run):
         assert train(GradScaler(), loss, 3, run) == [(65536, 0.5), (65536, 0), (65536, -0.5)]
 
 
+def test_every_overflow_after_the_first_scale_counts(run):
+    @jax.custom_vjp
+    def amplify(x):
+        return x
+
+    amplify.defvjp(lambda x: (x, None), lambda _, g: (ne.mul(g, 1000.0),))
+    with ne.settings(overflow="saturation"):
+        assert train(GradScaler(1024.0), lambda w: amplify(ne.cast(w, H)), 1, run) == [(1024, 1)]
+
+        scaler, w = GradScaler(1.0), F(1)
+        gradient = run(jax.grad(lambda w, x: scaler.scale(ne.mul(w, ne.cast(ne.exp(x), F)))))
+        total = gradient(w, H(1)) + gradient(w, H(20))
+        assert scaler.step(SGD, total, w, SGD.init(w))[0] == 1
+
+
+def test_the_flag_of_the_gradients_own_device_is_read():
+    scaler, w = GradScaler(), ne.tensor(1.0, device=1)
+    with ne.settings(overflow="saturation"):
+        gradient = jax.grad(lambda w: scaler.scale(w.half()).array)(w)
+        assert scaler.step(SGD, gradient, w, SGD.init(w))[0] is w
+
+
 def test_unscaling_first_and_one_overflow_skipping_every_optimizer():
     scaler, other, params = GradScaler(4.0), optax.sgd(1.0), {"w": ne.tensor([1.0])}
     grads = scaler.unscale_(SGD, {"w": ne.tensor([8.0])})
@@ -176,6 +198,7 @@ def test_state_survives_json_and_a_bad_state_changes_nothing():
         (lambda s: [s.step(SGD, F(1), F(1), SGD.init(F(1))) for _ in range(2)], RuntimeError),
         (lambda s: s.step(SGD, F(1), F(1), (), closure=print), RuntimeError),
         (lambda s: jax.jit(lambda g: s.unscale_(SGD, g))(F(1)), RuntimeError),
+        (lambda s: [s.unscale_(SGD, g := F([1])), s.step(SGD, g, g, SGD.init(g))], RuntimeError),
         (lambda s: s.update(), RuntimeError),
         (lambda s: s.update(2), TypeError),
         (lambda s: s.update(F([1, 2])), ValueError),

@@ -165,6 +165,7 @@ def test_the_oom_option_catches_indices_on_the_device():
     traced = jax.jit(lambda index: ne.embedding(index, np.float32([[1], [2]])))
     calls = (
         lambda: table[stray],
+        lambda: jax.jit(lambda x, i: x[i])(table, stray),
         lambda: ne.embedding(stray, table),
         lambda: traced(np.int32([2])),
     )
@@ -192,6 +193,20 @@ def test_device_target_hides_the_chip_and_brings_it_back():
         "allow_fp32_to_fp16",
         "npu:2",
     )
+
+
+def test_values_can_be_changed_back():
+    ne.set_context(ascend_config=ne.get_context("ascend_config"))
+    ne.set_context(
+        ascend_config={"ge_options": {"global": {"ge.exec.precision_mode": "force_fp16"}}}
+    )
+    ne.set_context(ascend_config={"ge_options": {}})
+    ne.set_context(device_target="GPU", gpu_config={"matmul_allow_tf32": True})
+    npu.set_device(3)
+    ne.set_device("Ascend", 1)
+    assert (product(), npu.current_device()) == (TIE, 1)
+    ne.set_device("GPU")
+    assert product() == 1
 
 
 def test_graph_mode_is_the_compilers():

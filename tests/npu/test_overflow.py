@@ -101,6 +101,17 @@ def test_it_is_sticky_and_belongs_to_one_device():
     assert flag(2)
 
 
+def test_it_cannot_be_read_by_compiled_code():
+    with pytest.raises(RuntimeError, match="outside jit"):
+        jax.jit(npu.npu_check_overflow)(1.0)
+
+
+def test_a_sum_raises_it_from_any_node_on_910a():
+    with ne.settings(chip="910A"):
+        assert ne.sum(np.float32([3e38, 3e38, -3e38, -3e38])) == 0
+        assert npu.get_npu_overflow_flag()
+
+
 def test_inf_nan_mode_has_no_flag_and_pays_nothing():
     ne.configure(overflow="inf_nan")
     assert "callback" not in jax.jit(lambda x: grow(x)).lower(H(1)).as_text()

@@ -69,6 +69,27 @@ def test_writes_keep_the_address_and_leave_the_source_alone():
     )
 
 
+def test_slices_and_reshapes_are_views(run):
+    def edit(x):
+        x[0][1] = 9
+        row = x.T[2]
+        row += np.float32(1)
+        x.reshape(-1)[3:4].zero_()
+        x.T.reshape(-1).zero_()  # Its elements are not in order, so this is a copy.
+        return x
+
+    edited = run(edit)(ne.tensor(np.ones((2, 3), np.float16)))
+    same_bits(edited, np.float16([[1, 9, 2], [0, 1, 2]]))
+    views = edited[1:], edited.T
+    assert (npu.memory_allocated(), views[0].shape) == (512, (1, 3))
+
+
+def test_jax_never_gets_wrapped_integers_and_uniform_stays_below_its_top():
+    with pytest.raises(ValueError, match="fit int32"):
+        _ = ne.tensor([2**40 + 5]).array
+    assert ne.empty(100_000, "bfloat16").uniform_().max().item() < 1
+
+
 def test_indexing_comparing_and_integers():
     x = ne.tensor(X)
     same_bits(x[1:, ::-2], X[1:, ::-2])
@@ -78,6 +99,34 @@ def test_indexing_comparing_and_integers():
     assert ((ne.tensor([1]) / 2).item(), (x > 0).sum().item()) == (0.5, (X > 0).sum())
     with pytest.raises(IndexError):
         x[3]
+
+
+def test_pytorchs_habits():
+    x = ne.tensor([[60000.0, 1.0]], "float16")
+    assert (x * ne.tensor(2.0)).cpu().numpy().tolist() == [[np.inf, 2]]
+    assert (x[0, 0] * ne.tensor(2.0)).item() == 120000
+    assert (
+        x.view(2, 1).transpose(0, 1).sum(dim=0).tolist(),
+        np.max(x).item(),
+        x.argmin().item(),
+    ) == ([60000, 1], 60000, 1)
+    assert (ne.tensor([7]) // 2 % 2).item() == 1
+    assert np.isnan(x[0][ne.tensor([2**32])].item())
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (lambda: ne.tensor([300], "uint8"), ValueError),
+        (lambda: ne.empty(2).uniform_(5, 1), ValueError),
+        (lambda: ne.empty(2, "int32").normal_(), ValueError),
+        (lambda: jax.jit(npu.random_key)(), RuntimeError),
+        (lambda: ne.tensor([1]).mean(), TypeError),
+    ],
+)
+def test_bad_input(call, error):
+    with pytest.raises(error):
+        call()
 
 
 def test_the_float64_rule():

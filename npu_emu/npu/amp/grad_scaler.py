@@ -31,6 +31,10 @@ def _is_tensor(x: object) -> bool:
     return isinstance(x, Tensor)
 
 
+def _is_gradient(x: object) -> bool:
+    return hasattr(x, "dtype") and is_float(x)
+
+
 class GradScaler:
     """torch_npu's loss scaler, for functions that return new parameters.
 
@@ -79,12 +83,20 @@ class GradScaler:
             integer(interval, "growth_interval"),
             integer(tracker, "_growth_tracker"),
         )
+        if not (checked[0] >= 0 and checked[3] > 0):
+            raise ValueError(
+                coded(
+                    "The scale must not be negative, nor growth_interval below 1.", "invalid value"
+                )
+            )
         self._scale, self._growth, self._backoff, self._interval, self._tracker = checked
         self._dynamic = bool(dynamic)
 
     def _begin_iteration(self) -> None:
         self._stages: dict[int, str] = {}  # By the optimiser's id: "unscaled" or "stepped".
-        self._overflowed = self._scaled = self._scaled_under_jit = False
+        self._still_scaled: dict[int, list[Any]] = {}  # What `unscale_` was given.
+        self._cleared: frozenset[int] = frozenset()
+        self._overflowed = False
 
     def scale(self, outputs: Any) -> Any:
         """Multiply a loss, or a pytree of them, by the scale, in float32.
@@ -101,26 +113,30 @@ class GradScaler:
                     coded(f"scale takes arrays, not {type(loss).__name__}.", "invalid type")
                 )
 
-        clears = self._dynamic and not overflow.is_support_inf_nan()
-        if isinstance(jnp.zeros(()) + 0, jax.core.Tracer):
+        devices = self._flagged_devices(outputs)
+        if overflow.is_compiling():
             # Compiled code must ask for the scale each time, or it would keep the first for ever.
-            fetch = functools.partial(self._fetch_scale, device_index(None) if clears else None)
-            after = jax.lax.stop_gradient(jax.tree.leaves(losses))
+            # Waiting for the loss puts that after the forward pass has raised its flags.
+            fetch, after = functools.partial(self._begin_backward, devices), jax.tree.leaves(losses)
+            result = jax.ShapeDtypeStruct((), np.float32)
             scale = jax.pure_callback(
-                fetch, jax.ShapeDtypeStruct((), np.float32), after, vmap_method="sequential"
+                fetch, result, jax.lax.stop_gradient(after), vmap_method="sequential"
             )
         else:
-            if clears and not self._scaled:
-                overflow.lower_flag()
-            self._scaled, scale = True, self._scale
+            jax.effects_barrier()
+            scale = self._begin_backward(devices)
         return jax.tree.map(lambda loss: mul(loss, scale), outputs, is_leaf=_is_tensor)
 
-    def _fetch_scale(self, device: int | None, _: object) -> np.float32:
-        if device is not None and not self._scaled:
-            RUNTIME.clear_flag(device)
-            # The forward pass may still be reporting, so only the backward pass's word counts.
-            self._scaled_under_jit = True
-        self._scaled = True
+    def _flagged_devices(self, tree: Any) -> frozenset[int]:
+        """The devices whose flags speak of these arrays."""
+        if not self._dynamic or overflow.is_support_inf_nan():
+            return frozenset()
+        leaves = jax.tree.leaves(tree, _is_tensor)
+        return frozenset(device_index(x.device if _is_tensor(x) else None) for x in leaves)
+
+    def _begin_backward(self, devices: frozenset[int], *_: object) -> np.float32:
+        RUNTIME.flags -= devices - self._cleared
+        self._cleared |= devices
         return self._scale
 
     def unscale_(self, optimizer: Any, grads: Any) -> Any:
@@ -134,7 +150,7 @@ class GradScaler:
                     "invalid parameter",
                 )
             )
-        arrays = [x for x in jax.tree.leaves(grads) if hasattr(x, "dtype") and is_float(x)]
+        arrays = [x for x in jax.tree.leaves(grads) if _is_gradient(x)]
         if any(isinstance(x, jax.core.Tracer) for x in arrays):
             raise RuntimeError("unscale_ and step decide on the host, so call them outside jit.")
         if not arrays:
@@ -151,26 +167,23 @@ class GradScaler:
 
         jax.block_until_ready(arrays)
         self._stages[id(optimizer)] = "unscaled"
-        if (
-            self._dynamic
-            and not overflow.is_support_inf_nan()
-            and overflow.flag_is_raised(self._scaled_under_jit)
-        ):
-            overflow.lower_flag()
+        if raised := [i for i in self._flagged_devices(grads) if overflow.flag_is_raised(i)]:
+            RUNTIME.flags -= set(raised)
             self._overflowed = True
             return grads
 
+        self._still_scaled[id(optimizer)] = list(
+            filter(_is_gradient, jax.tree.leaves(grads, _is_tensor))
+        )
         with np.errstate(divide="ignore", over="ignore"):
             inverse = float(np.float32(1 / np.float64(self._scale)))
         unscaled = jax.tree.map(
-            lambda x: mul(x, inverse) if hasattr(x, "dtype") and is_float(x) else x,
+            lambda x: mul(x, inverse) if _is_gradient(x) else x,
             grads,
             is_leaf=_is_tensor,
         )
         # Before too, for 910A's multiplication turns Inf into a finite value.
-        checked = (
-            x for x in (*arrays, *jax.tree.leaves(unscaled)) if hasattr(x, "dtype") and is_float(x)
-        )
+        checked = (x for x in (*arrays, *jax.tree.leaves(unscaled)) if _is_gradient(x))
         self._overflowed |= self._dynamic and not all(
             np.isfinite(np.asarray(x)).all() for x in checked
         )
@@ -190,6 +203,11 @@ class GradScaler:
         if self._enabled:
             if self._stages.get(id(optimizer)) != "unscaled":
                 grads = self.unscale_(optimizer, grads)
+            given = set(map(id, self._still_scaled.get(id(optimizer), ())))
+            if given & set(map(id, jax.tree.leaves(grads, _is_tensor))):
+                raise RuntimeError(
+                    "These gradients are still scaled: pass step what unscale_ returned."
+                )
             self._stages[id(optimizer)] = "stepped"
             if self._overflowed:
                 print("Gradient overflow. Skipping step")
@@ -304,8 +322,10 @@ def _growth(factor: Any) -> float:
 
 
 def _backoff(factor: Any) -> float:
-    if not real(factor, "backoff_factor") < 1:
-        raise ValueError(coded(f"The backoff factor must be < 1.0, not {factor}.", "invalid value"))
+    if not 0 < real(factor, "backoff_factor") < 1:
+        raise ValueError(
+            coded(f"The backoff factor must be < 1.0 and above 0, not {factor}.", "invalid value")
+        )
     return float(factor)
 
 

@@ -51,7 +51,9 @@ def caching_allocator_alloc(
         raise TypeError(
             coded("Invalid type for stream argument: give a Stream or an int.", "invalid type")
         )
-    return RUNTIME.device(device).allocate(ints(size, "size", 1, least=0)[0], stream)
+    owner = RUNTIME.device(device)
+    owner.raw_addresses.add(address := owner.allocate(ints(size, "size", 1, least=0)[0], stream))
+    return address
 
 
 def caching_allocator_delete(mem_ptr: int) -> None:
@@ -62,8 +64,11 @@ def caching_allocator_delete(mem_ptr: int) -> None:
     (0, 2097152)
     """
     if address := ints(mem_ptr, "mem_ptr", 1)[0]:
-        owner = next((d for d in RUNTIME.devices if d.allocator.owns(address)), None)
-        (owner or RUNTIME.device()).allocator.free(address)
+        owner = next((d for d in RUNTIME.devices if address in d.raw_addresses), None)
+        if owner is None:  # A tensor's memory is not the caller's to free, either.
+            raise RuntimeError(coded(f"invalid device pointer: {address:#x}", "invalid pointer"))
+        owner.raw_addresses.remove(address)
+        owner.allocator.free(address)
 
 
 def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from npu_emu.npu.errors import OutOfMemoryError, coded
+from npu_emu.npu.errors import OutOfMemoryError
 from npu_emu.npu.memory.blocks import Block, Pool
 from npu_emu.npu.memory.config import BLOCK, SMALL_REQUEST, SMALL_SEGMENT, AllocatorConfig, round_up
 from npu_emu.npu.memory.statistics import Statistics, readable_size
@@ -40,8 +40,7 @@ class CachingAllocator:
     def _locked(self) -> Iterator[None]:
         with self._lock:
             while self._dropped:
-                if block := self._live.pop(self._dropped.popleft(), None):
-                    self._free(block)
+                self._free(self._live.pop(self._dropped.popleft()))
             yield
 
     def allocate(self, requested: int, stream: int, capacity: int, padding: int) -> int:
@@ -54,8 +53,11 @@ class CachingAllocator:
             key = (stream, size <= SMALL_REQUEST)
             pool = self._pools.get(key)
             pool = self._pools.setdefault(key, Pool(*key)) if pool is None else pool
-            room = size + self._alignment(size)
-            block = self._take_cached(pool, room) or self._take_new(pool, room, capacity)
+            block = self._take_cached(pool, size) or self._take_new(pool, size, capacity)
+            if block.size < size + self._misalignment(block, size):
+                pool.add(block)
+                room = size + self.config.base_alignment
+                block = self._take_cached(pool, room) or self._take_new(pool, room, capacity)
             block = self._trim(block, size)
             block.state, block.requested = "active_allocated", requested
             self._live[block.address] = block
@@ -66,22 +68,8 @@ class CachingAllocator:
             return block.address
 
     def free(self, address: int) -> None:
-        """Return a block to its pool."""
-        with self._locked():
-            if address not in self._live:
-                raise RuntimeError(
-                    coded(f"invalid device pointer: {address:#x}", "invalid pointer", self.device)
-                )
-            self._free(self._live.pop(address))
-
-    def drop(self, address: int) -> None:
-        """Free before anything else is done. A finaliser may interrupt the lock's holder."""
+        """Free a block before anything else is done. A finaliser may interrupt a lock's holder."""
         self._dropped.append(address)
-
-    def owns(self, address: int) -> bool:
-        """Whether an address starts a live block."""
-        with self._locked():
-            return address in self._live
 
     def record_stream(self, address: int, stream: int) -> None:
         """Note that another stream uses a block, so that its reuse waits for that work."""
@@ -144,9 +132,10 @@ class CachingAllocator:
             ],
         }
 
-    def _alignment(self, size: int) -> int:
+    def _misalignment(self, block: Block, size: int) -> int:
+        """The bytes to skip, so that a large block of an expandable segment starts aligned."""
         aligned = self.config.expandable_segments and size >= SMALL_SEGMENT
-        return self.config.base_alignment if aligned else 0
+        return -block.address % (self.config.base_alignment or 1) if aligned else 0
 
     def _take_cached(self, pool: Pool, size: int) -> Block | None:
         block, limit = pool.best_fit(size), self.config.max_split_size
@@ -232,7 +221,7 @@ class CachingAllocator:
     def _trim(self, block: Block, size: int) -> Block:
         """Cut a free block down to `size`, if what is left over is worth keeping."""
         pool, config = block.pool, self.config
-        if (alignment := self._alignment(size)) and (lead := -block.address % alignment):
+        if lead := self._misalignment(block, size):
             skipped, block = block, block.cut(lead)
             pool.add(skipped)
 

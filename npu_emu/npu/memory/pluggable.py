@@ -5,7 +5,7 @@ import os
 import warnings
 from typing import Any
 
-from npu_emu.npu.errors import OutOfMemoryError, coded
+from npu_emu.npu.errors import OutOfMemoryError
 from npu_emu.npu.memory.statistics import Statistics, readable_size
 
 
@@ -52,18 +52,8 @@ class PluggedAllocator:
         return address
 
     def free(self, address: int) -> None:
-        if address not in self._live:
-            raise RuntimeError(
-                coded(f"invalid device pointer: {address:#x}", "invalid pointer", self.device)
-            )
-        self.drop(address)
-
-    def drop(self, address: int) -> None:
-        if entry := self._live.pop(address, None):
-            self._library._free(address, entry[0], self.device, entry[1])
-
-    def owns(self, address: int) -> bool:
-        return address in self._live
+        size, stream = self._live.pop(address)
+        self._library._free(address, size, self.device, stream)
 
     def record_stream(self, address: int, stream: int) -> None:
         """Nothing is cached, so there is no reuse to delay."""
