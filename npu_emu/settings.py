@@ -100,6 +100,14 @@ def scoped(overrides: Mapping[str, object]) -> Iterator[Settings]:
         yield resolved
 
 
+def without_lowering() -> contextlib.AbstractContextManager[Settings]:
+    """A scope for the runtime's own work, which no user's precision mode or autocast reaches."""
+    choices = ("precision_mode", "execution", "cube_math_type", "modify_mixlist", "keep_dtype")
+    return scoped(
+        dict.fromkeys((*choices, "customize_dtypes", "autocast_enabled", "precompile_only"))
+    )
+
+
 def configure(**changes: Any) -> None:
     """Change settings for the whole process. It takes the arguments of `settings`.
 

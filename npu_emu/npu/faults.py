@@ -15,13 +15,9 @@ from npu_emu.npu.memory.api import mem_get_info
 from npu_emu.npu.state import RUNTIME, Device
 from npu_emu.npu.tensor import Tensor, tensor
 from npu_emu.ops.arguments import integer
-from npu_emu.settings import current_settings, scoped, set_for_process
+from npu_emu.settings import current_settings, set_for_process, without_lowering
 
 _STRESS_NEEDS = 10**10
-_USERS_CHOICES = (
-    "precision_mode", "execution", "cube_math_type", "modify_mixlist", "keep_dtype",
-    "customize_dtypes", "autocast_enabled", "precompile_only",
-)  # fmt: skip
 _lock = threading.Lock()
 
 
@@ -122,9 +118,8 @@ def stress_detect(detect_type: str = "aic") -> int:
 
     # Small whole numbers are exact in float16 and in any order, on every chip.
     a, b = np.random.default_rng(0).integers(-3, 4, (2, 64, 128))
-    plain = dict.fromkeys(_USERS_CHOICES)
     try:
-        with scoped(plain):
+        with without_lowering():
             pairs = [(tensor(a, dtype), tensor(b, dtype)) for dtype in (np.float16, np.float32)]
             checks = [
                 (np.asarray(got.array), want)

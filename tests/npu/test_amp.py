@@ -154,6 +154,18 @@ def test_unscaling_first_and_one_overflow_skipping_every_optimizer():
     assert scaler.step(other, grads, params, other.init(params))[0] is params
 
 
+def test_a_step_outside_the_passs_scope_still_reads_the_flag():
+    scaler, w = GradScaler(), F(1)
+    with ne.settings(overflow="saturation"):
+        gradient = jax.grad(lambda w: scaler.scale(ne.cast(w, H)))(w)
+    assert scaler.step(SGD, gradient, w, SGD.init(w))[0] is w
+
+
+def test_no_precision_mode_lowers_the_unscaling():
+    with ne.settings(chip="910A", precision_mode="force_fp16"):
+        assert GradScaler().unscale_(SGD, F(2**20)) == 16
+
+
 def test_static_and_disabled_scalers():
     static, disabled = GradScaler(4.0, dynamic=False, growth_interval=1), GradScaler(enabled=False)
     assert static.step(SGD, F(4), F(1), SGD.init(F(1)))[0] == 0.5

@@ -16,6 +16,7 @@ from npu_emu.npu.tensor import Tensor
 from npu_emu.ops.arguments import integer, real
 from npu_emu.ops.arithmetic import mul
 from npu_emu.ops.call import is_float
+from npu_emu.settings import without_lowering
 
 _STATE_KEYS = (
     "scale",
@@ -167,7 +168,8 @@ class GradScaler:
 
         jax.block_until_ready(arrays)
         self._stages[id(optimizer)] = "unscaled"
-        if raised := [i for i in self._flagged_devices(grads) if overflow.flag_is_raised(i)]:
+        devices = self._cleared | self._flagged_devices(grads)
+        if raised := [i for i in devices if overflow.flag_is_raised(i)]:
             RUNTIME.flags -= set(raised)
             self._overflowed = True
             return grads
@@ -175,13 +177,11 @@ class GradScaler:
         self._still_scaled[id(optimizer)] = list(
             filter(_is_gradient, jax.tree.leaves(grads, _is_tensor))
         )
-        with np.errstate(divide="ignore", over="ignore"):
+        with np.errstate(divide="ignore", over="ignore"), without_lowering():
             inverse = float(np.float32(1 / np.float64(self._scale)))
-        unscaled = jax.tree.map(
-            lambda x: mul(x, inverse) if _is_gradient(x) else x,
-            grads,
-            is_leaf=_is_tensor,
-        )
+            unscaled = jax.tree.map(
+                lambda x: mul(x, inverse) if _is_gradient(x) else x, grads, is_leaf=_is_tensor
+            )
         # Before too, for 910A's multiplication turns Inf into a finite value.
         checked = (x for x in (*arrays, *jax.tree.leaves(unscaled)) if _is_gradient(x))
         self._overflowed |= self._dynamic and not all(
