@@ -1,7 +1,7 @@
 """What a Huawei Ascend NPU will do to your numbers, on a machine that has none.
 
-The public API is `__all__`, here, in `npu_emu.npu` and in `npu_emu.vector`.
- Every other module is internal.
+The public API is `__all__`, here, in `npu_emu.npu` and in `npu_emu.vector`. Every other module
+is internal.
 """
 
 from npu_emu import npu, vector
@@ -64,7 +64,6 @@ from npu_emu.ops.convolution import (
     conv_transpose3d,
 )
 from npu_emu.ops.events import RangeEvents, range_events
-from npu_emu.ops.explain import explain
 from npu_emu.ops.indexing import cat, embedding, index_add, index_select, permute, where
 from npu_emu.ops.losses import (
     binary_cross_entropy,
@@ -99,6 +98,8 @@ from npu_emu.ops.quantisation import MXArray, fixpipe, mx_matmul, mx_quantize
 from npu_emu.ops.reductions import amax, amin, cumsum, mean, prod, sort, sum, topk
 from npu_emu.ops.sampling import interpolate, roi_align
 from npu_emu.settings import configure, current_settings, node, settings
+from npu_emu.transform.api import emulate, runs_as
+from npu_emu.transform.explanation import Explanation, explain
 from precision.errors import UnsupportedOnChip
 from precision.facts import facts
 from precision.formats import Format
@@ -109,6 +110,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Comparison",
+    "Explanation",
     "Format",
     "Lowering",
     "MXArray",
@@ -152,6 +154,7 @@ __all__ = [
     "elu",
     "embedding",
     "empty",
+    "emulate",
     "encode",
     "erf",
     "exp",
@@ -206,6 +209,7 @@ __all__ = [
     "roi_align",
     "round_to",
     "rsqrt",
+    "runs_as",
     "runtime",
     "scaled_dot_product_attention",
     "set_context",

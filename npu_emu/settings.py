@@ -8,7 +8,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,14 +16,42 @@ import jax
 from precision.options import ENVIRONMENT_VARIABLES, Settings, parse_changes, resolve
 
 Overrides = frozenset[tuple[str, Any]]
+Store = tuple[tuple[int, Overrides], Overrides, Overrides]
 
 _NONE: Overrides = frozenset()
 _UNSET = (0, _NONE)
 _process = jax.make_user_context(_UNSET)
 _thread = jax.make_user_context(_NONE)
 _scope = jax.make_user_context(_NONE)
+_emulating = jax.make_user_context(False)
 _lock = threading.Lock()
 _threads_since_configure: set[int] = set()
+
+
+class Mark(str):
+    """A note to `emulate`, left in JAX's name stack, which every traced equation remembers.
+
+    Attributes:
+        settings: The settings in force from here inwards, if they change.
+        internal: Whether the equations are our own work, and none of the user's program.
+        node: The name of the operator that `emulate` has made of them.
+    """
+
+    settings: Settings | None
+    internal: bool
+    node: str | None
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __new__(
+        cls, settings: Settings | None = None, internal: bool = False, node: str | None = None
+    ) -> "Mark":
+        """The text is the same for all, so that it cannot clash with a user's scope."""
+        mark = super().__new__(cls, "npu_emu")
+        mark.settings, mark.internal, mark.node = settings, internal, node
+        return mark
+
+
+INTERNAL = Mark(internal=True)
 
 
 def current_settings() -> Settings:
@@ -81,7 +109,7 @@ def node(name: str) -> Iterator[None]:
     if not isinstance(name, str):
         raise TypeError(f"A node's name must be a string, not {name!r}.")
     outer = current_settings().node
-    with scoped({"node": name if outer is None else f"{outer}/{name}"}):
+    with scoped({"node": name if outer is None else f"{outer}/{name}"}), jax.named_scope(name):
         yield
 
 
@@ -96,8 +124,34 @@ def scoped(overrides: Mapping[str, object]) -> Iterator[Settings]:
     """Enter a scope of values that are already checked."""
     merged = _merge(_scope.value, overrides)
     resolved = _resolved(_process.value[1], _thread.value, merged)
-    with _scope(merged):
+    with _scope(merged), jax.named_scope(Mark(resolved)):
         yield resolved
+
+
+def snapshot() -> Store:
+    """The whole store, for `emulating`."""
+    return _process.value, _thread.value, _scope.value
+
+
+@contextlib.contextmanager
+def emulating(store: Store) -> Iterator[None]:
+    """Trace a user's code for `emulate`. JAX may run their derivative rules long afterwards."""
+    process, thread, scope = store
+    with _process(process), _thread(thread), _scope(scope), _emulating(True):
+        yield
+
+
+def is_emulating() -> bool:
+    """Whether the caller is being traced by `emulate`."""
+    return bool(_emulating.value)
+
+
+def _refuse_lasting_change(names: Iterable[str]) -> None:
+    if is_emulating():
+        raise RuntimeError(
+            f"A function under emulate cannot make a lasting change to {', '.join(names)}. "
+            "Make it before the call, or use a `with` block such as ne.settings or autocast."
+        )
 
 
 def without_lowering() -> contextlib.AbstractContextManager[Settings]:
@@ -121,6 +175,7 @@ def configure(**changes: Any) -> None:
 
 def set_for_process(**values: object) -> None:
     """Store values that are already checked. None restores a default."""
+    _refuse_lasting_change(values)
     with _lock:
         generation, overrides = _process.value
         merged = _merge(overrides, values, keep_none=False)
@@ -140,6 +195,11 @@ def process_overrides() -> dict[str, Any]:
 
 def set_for_thread(**values: object) -> None:
     """Store checked values for this thread until they are changed, as `set_device` does."""
+    _refuse_lasting_change(values)
+    _set_for_thread(values)
+
+
+def _set_for_thread(values: Mapping[str, object]) -> None:
     _thread(_merge(_thread.value, values, keep_none=False)).__enter__()
 
 
@@ -147,11 +207,12 @@ def set_for_thread(**values: object) -> None:
 def for_thread(**values: object) -> Iterator[None]:
     """`set_for_thread`, undone when the block ends."""
     before = dict(_thread.value)
-    set_for_thread(**values)
+    _set_for_thread(values)
     try:
-        yield
+        with jax.named_scope(Mark(current_settings())):
+            yield
     finally:
-        set_for_thread(**{name: before.get(name) for name in values})
+        _set_for_thread({name: before.get(name) for name in values})
 
 
 def _merge(

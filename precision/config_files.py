@@ -25,6 +25,12 @@ _TYPES = {spelling.lower(): row.name for spelling, row in SPELLINGS.items()}
 _LISTS = {"black-list": MixList.BLACK, "white-list": MixList.WHITE, "gray-list": MixList.GREY}
 
 
+def reach(name: str, node: str) -> tuple[int, int] | None:
+    """Where a rule's name ends in a node's path, and its length. It must match whole parts."""
+    start = f"/{node}/".rfind(f"/{name}/")
+    return None if start < 0 or not node else (start + len(name), len(name))
+
+
 @dataclasses.dataclass(frozen=True)
 class Rules(Generic[T]):
     """Values for operators, chosen by node name or by operator type. The first match wins."""
@@ -33,8 +39,10 @@ class Rules(Generic[T]):
     by_type: tuple[tuple[str, T], ...] = ()
 
     def for_name(self, node: str | None) -> T | None:
-        """The value for a node name."""
-        return next((value for name, value in self.by_name if name == node), None)
+        """The value for a node. Of the rules that cover it, the innermost and longest wins."""
+        covering = [(reach(name, node or ""), value) for name, value in self.by_name]
+        ranked = [(rank, value) for rank, value in covering if rank]
+        return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
     def for_type(self, operator: str) -> T | None:
         """The value for an operator type."""

@@ -45,10 +45,14 @@ _MIXED = {
     Mode.ALLOW_MIX_PRECISION_BF16: ("b f | h f | b f", Mode.ALLOW_FP32_TO_BF16),
     Mode.MIXED_HIF8: (_TO_HIF8, Mode.ALLOW_FP32_TO_FP16),
 }
+# For a grey operator, by its producer's format.
+_FOLLOWING = {FLOAT32: "f h b", FLOAT16: "h f", BFLOAT16: "b f h"}
 _UNDOCUMENTED = (Mode.ALLOW_FP32_TO_LOWPRECISION, Mode.FORCE_LOWERPRECISION)
 
 
-def by_precision_mode(row: Row, origin: Format, settings: Settings) -> Chosen:
+def by_precision_mode(
+    row: Row, origin: Format, settings: Settings, producer: Format | None = None
+) -> Chosen:
     """The graph compiler's choice. Eager vector operators follow it too."""
     mode = settings.precision_mode
     if settings.customize_dtypes and (
@@ -57,7 +61,7 @@ def by_precision_mode(row: Row, origin: Format, settings: Settings) -> Chosen:
         return _customized(row, origin, settings, custom)
 
     column = row.unit is not Unit.CUBE
-    colour = _mix_list(row, settings)
+    colour = mix_list(row, settings)
     kept = settings.keep_dtype and settings.keep_dtype.find(row.name, settings.node)
     if kept and mode is not Mode.MUST_KEEP_ORIGIN_DTYPE:
         order, reason, key = _KEEP_OR_FP16, "keep_dtype names it", "modes.keep_dtype"
@@ -67,6 +71,9 @@ def by_precision_mode(row: Row, origin: Format, settings: Settings) -> Chosen:
             colour, _BY_UNIT[grey_mode][column]
         )
         reason, key = f"{mode} has it on the {colour} list", "modes.lists"
+        if colour is MixList.GREY and producer in _FOLLOWING:
+            order = "|".join([_FOLLOWING[producer]] * 3)
+            reason, key = f"{reason}, and its producer gives {producer}", "modes.grey"
     else:
         order, reason = _BY_UNIT[mode][column], f"the precision mode is {mode}"
         key = "modes.undocumented" if mode in _UNDOCUMENTED else "modes.choice"
@@ -120,7 +127,13 @@ def by_cube_math_type(row: Row, origin: Format, settings: Settings, allow_hf32: 
     return Chosen(kernel, reason, facts, hf32)
 
 
-def _mix_list(row: Row, settings: Settings) -> MixList:
+def mixes_precision(settings: Settings) -> bool:
+    """Whether the precision mode goes by the white, black and grey lists."""
+    return settings.precision_mode in _MIXED
+
+
+def mix_list(row: Row, settings: Settings) -> MixList:
+    """The list that an operator is on, after `modify_mixlist`."""
     built_in = row.lists[settings.hardware.family]
     change = settings.modify_mixlist and settings.modify_mixlist.for_type(row.name)
     return change.apply(built_in) if change else built_in

@@ -44,6 +44,7 @@ class Site:
     out_type: DataType | None = None
     operand_format: Format | BlockFormat | None = None
     rounding: Rounding | None = None
+    producer: Format | None = None  # In a graph, the format that its first operand really has.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,6 +73,8 @@ class Lowering:
     group: int | None = None  # Products per rounding of the accumulator; None in the host's order.
     reason: str
     facts: tuple[Fact, ...]  # The first one backs `reason`.
+    # Internal: what the policy was told, so that a graph can ask again. Instructions have none.
+    site: Site | None = dataclasses.field(default=None, compare=False)
 
     @property
     def grade(self) -> Grade:

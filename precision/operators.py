@@ -36,7 +36,8 @@ class Row:
 
     def table_fact(self, chip: Chip) -> str:
         """The key of the fact that backs this row on a chip."""
-        return "table.inferred" if self.name in _INFERRED.split() else chip.operator_table_fact
+        inferred = self.name in (_INFERRED + _OF_PROGRAMS).split()
+        return "table.inferred" if inferred else chip.operator_table_fact
 
     @property
     def is_matmul(self) -> bool:
@@ -80,6 +81,14 @@ SigmoidCrossEntropyWithLogitsV2                     | h f     | h f     | h b f 
 ApplyAdamD SGD ApplyMomentumD                       | h f     | h f     | h b f     | BGB
 ApplyAdam EmbeddingDenseGrad                        | f       | f       | f         | GGG
 GatherV2 Transpose Select ConcatD                   | h f     | h f     | h b f     | GGG
+"""
+# Only whole programs use these. We have read no table that lists them, so every cell is inferred.
+_OF_PROGRAMS = """
+Cast Less LessEqual Greater GreaterEqual Equal      | h f     | h f     | h b f     | GGG
+NotEqual ArgMaxV2 ArgMin Floor Ceil Round Sign Mod  | h f     | h f     | h b f     | GGG
+Tan Asin Acos Atan Atan2 Sinh Cosh Asinh Acosh      | h f     | h f     | h b f     | GGG
+Atanh Erfc Cummax Cummin Cumprod                    | h f     | h f     | h b f     | GGG
+ScatterMax ScatterMin                               | h f     | h f     | h b f     | GGG
 """
 _ATTENTION = """
 FlashAttentionScore FlashAttentionScoreGrad         |         |         | h b f     | GGW
@@ -147,6 +156,7 @@ def _rows(table: str, unit: Unit) -> dict[str, Row]:
 TABLE = {
     **_rows(_CUBE, Unit.CUBE),
     **_rows(_VECTOR, Unit.VECTOR),
+    **_rows(_OF_PROGRAMS, Unit.VECTOR),
     **_rows(_ATTENTION, Unit.CUBE_AND_VECTOR),
 }
 SPELLINGS = TABLE | {version: TABLE[name] for version, name in _VERSIONS.items()}

@@ -29,6 +29,7 @@ from precision.modes import (
     Execution,
     ImplMode,
     Overflow,
+    PrecisionMode,
     Rounding,
     Unit,
 )
@@ -55,7 +56,7 @@ def lower(operator: str, origin: DataType, settings: Settings, site: Site) -> Lo
         lowering = _lower_cube(row, origin, settings, site)
     else:
         lowering = _lower_vector(row, origin, settings, site)
-    return _with_overflow(lowering, settings)
+    return _amend(_with_overflow(lowering, settings), site=site)
 
 
 def lower_instruction(
@@ -104,6 +105,21 @@ def lower_mx(formats: Sequence[BlockFormat], settings: Settings, site: Site) -> 
     )
     lowering = _with_out_type(lowering, site.out_type or FLOAT32, chip)
     return _with_overflow(_with_order(lowering, settings), settings)
+
+
+def can_fuse(lowering: Lowering, settings: Settings) -> bool:
+    """Whether a vector operator has the float32 kernel that a fused one would use."""
+    return Signature(FLOAT32, FLOAT32) in TABLE[lowering.operator].kernels[settings.hardware.family]
+
+
+def lower_fused(lowering: Lowering, settings: Settings) -> Lowering:
+    """The same operator as one step of a fused kernel."""
+    plain = dataclasses.replace(
+        settings, precision_mode=PrecisionMode.MUST_KEEP_ORIGIN_DTYPE, customize_dtypes=None
+    )
+    wide = lower(lowering.operator, FLOAT32, plain, lowering.site or Site())
+    facts = (fact("modes.fusion"), *wide.facts[1:])
+    return dataclasses.replace(wide, reason="it is fused with its neighbours", facts=facts)
 
 
 def adds_in_float32(settings: Settings) -> bool:
@@ -172,7 +188,7 @@ def _lower_vector(row: Row, origin: DataType, settings: Settings, site: Site) ->
         chosen = kernel_choice.by_precision_mode(stand_in, origin, settings)
         chosen = chosen._replace(facts=(*chosen.facts, "eager.avg_pool"))
     else:
-        chosen = kernel_choice.by_precision_mode(row, origin, settings)
+        chosen = kernel_choice.by_precision_mode(row, origin, settings, site.producer)
 
     lowering = _start(row, origin, settings, chosen)
     for detail in details_of(row.name, chosen.kernel.input, settings, site):
@@ -226,7 +242,7 @@ def _lower_float_cube(row: Row, origin: Format, settings: Settings, site: Site) 
     elif settings.execution is Execution.EAGER:
         chosen = kernel_choice.by_cube_math_type(row, origin, settings, allow_hf32)
     else:
-        chosen = kernel_choice.by_precision_mode(row, origin, settings)
+        chosen = kernel_choice.by_precision_mode(row, origin, settings, site.producer)
         if allow_hf32 and chosen.kernel.input == FLOAT32:
             chosen = chosen._replace(reason=f"{chosen.reason}, and HF32 is allowed", hf32=True)
 

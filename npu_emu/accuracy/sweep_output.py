@@ -10,20 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from npu_emu.accuracy.sweep import Outcome, Refusal
+from precision.display import aligned
 from precision.modes import PrecisionMode
 
 JSON_VERSION = 1
-
-
-def aligned(rows: Sequence[Sequence[str]], numbers_from: int) -> str:
-    """Columns of text, with numbers to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    sides = [str.ljust] * numbers_from + [str.rjust] * (len(widths) - numbers_from)
-    lines = (
-        "  ".join(side(cell, width) for side, cell, width in zip(sides, row, widths, strict=True))
-        for row in rows
-    )
-    return "\n".join(line.rstrip() for line in lines)
 
 
 def as_table(outcomes: Sequence[Outcome], refusals: Sequence[Refusal]) -> str:

@@ -24,9 +24,15 @@ from precision.lowering import Lowering
 
 # These only choose or move values, so there is nothing to round.
 _EXACT = frozenset(
-    """abs neg sign floor ceil select_n clamp stop_gradient copy iota broadcast_in_dim reshape
-    squeeze transpose rev slice pad concatenate split stack unstack tile gather
-    dynamic_slice dynamic_update_slice sort""".split()  # noqa: SIM905
+    """abs neg sign floor ceil round select_n clamp stop_gradient copy iota broadcast_in_dim
+    reshape squeeze transpose rev slice pad concatenate split stack unstack tile gather
+    dynamic_slice dynamic_update_slice sort cummax cummin scatter-max scatter-min
+    """.split()  # noqa: SIM905
+)
+# The host's float64 result is rounded once.
+_ROUNDED_ONCE = frozenset(
+    """convert_element_type integer_pow square one_minus_square rem tan asin acos atan atan2 sinh
+    cosh asinh acosh atanh""".split()  # noqa: SIM905
 )
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
@@ -100,15 +106,16 @@ class Kernel:
                 return reductions.tree(machine, combine, format, operands[0], params["axes"])
             case "reduce_max" | "reduce_min":
                 return reductions.extreme(name.removeprefix("reduce_"), operands[0], params["axes"])
-            case "cumsum":
+            case "cumsum" | "cumprod":
+                combine = "add" if name == "cumsum" else "mul"
                 return reductions.running_sum(
-                    machine, format, operands[0], params["axis"], params["reverse"]
+                    machine, format, operands[0], params["axis"], params["reverse"], combine
                 )
             case "dot_general":
                 return self._dot(*operands, dimensions=params["dimension_numbers"])
             case "convert_element_type" if operands[0].dtype in (jnp.float64, jnp.bool_):
                 return operands[0].astype(jnp.float64)
-            case "convert_element_type" | "integer_pow" | "square" | "one_minus_square":
+            case _ if name in _ROUNDED_ONCE:
                 return machine.finish(
                     equation.primitive.bind(*operands, **params), operands, format
                 )

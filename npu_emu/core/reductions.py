@@ -75,16 +75,16 @@ def extreme(name: str, x: Array, axes: Sequence[int]) -> Array:
 
 
 def running_sum(
-    machine: Machine, format: Format, x: Array, axis: int, reverse: bool = False
+    machine: Machine, format: Format, x: Array, axis: int, reverse: bool = False, name: str = "add"
 ) -> Array:
-    """Prefix sums, one element after another."""
+    """Prefix sums, or with `"mul"` products, one element after another."""
 
     def step(machine: Machine, total: Array, term: Array) -> tuple[Array, Array]:
-        total = execute(machine, "add", format, total, term)
+        total = execute(machine, name, format, total, term)
         return total, total
 
     x = jnp.moveaxis(x, axis, 0)
-    _, sums = machine.scan(step, jnp.full(x.shape[1:], -0.0), x, reverse=reverse)
+    _, sums = machine.scan(step, jnp.full(x.shape[1:], _IDENTITY[name]), x, reverse=reverse)
     return jnp.moveaxis(sums, 0, axis)
 
 

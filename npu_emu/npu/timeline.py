@@ -17,6 +17,7 @@ from npu_emu.npu.state import watch_operators
 from npu_emu.npu.streams import Stream
 from npu_emu.ops import observers
 from npu_emu.ops.observers import Execution
+from npu_emu.settings import is_emulating
 
 FORMAT_VERSION = 1
 _HOST, _DEVICES = 0, 1  # The trace's two processes.
@@ -31,7 +32,7 @@ class Trace:
             for pid, name in ((_HOST, "mstx"), (_DEVICES, "operators, by device"))
         ]
         self.open_ranges: dict[tuple[int, str], str] = {}
-        self._start = time.perf_counter_ns()
+        self._start = self._last_mark = time.perf_counter_ns()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace as JSON."""
@@ -45,8 +46,8 @@ class Trace:
         return (nanoseconds - self._start) / 1000
 
     def _add(self, phase: str, name: str, domain: str, **fields: Any) -> None:
-        jax.effects_barrier()  # So that the operators launched so far come before it.
-        now = self._microseconds(time.perf_counter_ns())
+        self._last_mark = time.perf_counter_ns()
+        now = self._microseconds(self._last_mark)
         self.events.append(
             {
                 "ph": phase,
@@ -61,6 +62,8 @@ class Trace:
 
     def _add_operator(self, execution: Execution) -> None:
         call, settings = execution.call, execution.call.context.settings
+        # In compiled code, an operator's operands may be ready before the mark that precedes it.
+        start = max(execution.start, self._last_mark) if call.context.in_order else execution.start
         about = {
             "node": settings.node,
             "pass": "backward" if call.context.backward else "forward",
@@ -72,8 +75,8 @@ class Trace:
                 "ph": "X",
                 "name": call.operator.name,
                 "cat": str(call.lowering.unit),
-                "ts": self._microseconds(execution.start),
-                "dur": (execution.end - execution.start) / 1000,
+                "ts": self._microseconds(start),
+                "dur": (execution.end - start) / 1000,
                 "pid": _DEVICES,
                 "tid": settings.runtime.device,
                 "args": about,
@@ -123,6 +126,18 @@ def profile(path: str | os.PathLike[str] | None = None) -> Iterator[Trace]:
             trace.save(path)
 
 
+def _mark(phase: str, name: str, domain: str, **fields: Any) -> None:
+    def add() -> None:
+        for trace in _recording:
+            trace._add(phase, name, domain, **fields)
+
+    if is_emulating():  # The function's Python runs once, but each run of it has the mark.
+        jax.debug.callback(add, ordered=True)
+    else:
+        jax.effects_barrier()  # So that the operators launched so far come before it.
+        add()
+
+
 def _is_valid(message: object, stream: object, domain: object) -> bool:
     valid = (
         isinstance(message, str)
@@ -155,7 +170,7 @@ class mstx:
     def mark(message: str, stream: Stream | None = None, domain: str = "default") -> None:
         """Mark an instant."""
         if _is_valid(message, stream, domain) and _recording:
-            _recording[0]._add("i", message, domain, s="t")
+            _mark("i", message, domain, s="t")
 
     @staticmethod
     def range_start(message: str, stream: Stream | None = None, domain: str = "default") -> int:
@@ -164,7 +179,7 @@ class mstx:
             return 0
         range_id = next(_range_ids)
         _recording[0].open_ranges[range_id, domain] = message
-        _recording[0]._add("b", message, domain, id=range_id)
+        _mark("b", message, domain, id=range_id)
         return range_id
 
     @staticmethod
@@ -175,7 +190,7 @@ class mstx:
                 "Invalid input to mstx: range_end takes an id and a domain's name.", stacklevel=2
             )
         elif _recording and (message := _recording[0].open_ranges.pop((range_id, domain), None)):
-            _recording[0]._add("e", message, domain, id=range_id)
+            _mark("e", message, domain, id=range_id)
 
     @staticmethod
     def range_push(message: str, stream: Stream | None = None, domain: str = "default") -> int:

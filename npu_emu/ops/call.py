@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
@@ -27,6 +28,7 @@ class Context(NamedTuple):
 
     settings: Settings
     backward: bool = False
+    in_order: bool = False  # Whether its report must keep its place among mstx marks.
 
     def lower(self, operator: str, origin: DataType, **site: Any) -> Lowering:
         """Ask the policy how an operator of the table runs."""
@@ -100,12 +102,22 @@ class Call:
         return f"{self.operator.name}({self.lowering.input} on {self.lowering.chip})"
 
     def __call__(self, *operands: Array) -> Arrays:
-        return operator_p.bind(*operands, call=self)
+        return operator_p.bind(*_varying_alike(operands), call=self)
 
     @property
     def options(self) -> dict[str, Any]:
         """The attributes, by name."""
         return dict(self.attributes)
+
+
+def _varying_alike(operands: Arrays) -> Arrays:
+    """Inside `shard_map`, say that shared operands vary, so that their gradients are summed."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    axes = frozenset().union(*varying)
+    return [
+        x if own == axes else lax.pcast(x, tuple(sorted(axes - own)), to="varying")
+        for x, own in zip(operands, varying, strict=True)
+    ]
 
 
 def is_float(x: Any) -> bool:

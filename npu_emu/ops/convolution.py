@@ -86,7 +86,7 @@ class _Convolution(Operator):
             if index == 2:
                 return fit(context, cotangents[0], operands[2], BIAS_ADD_GRAD)
             role = self.operand_roles[index]
-            operator = _operator(len(geometry.image), role, _ROLES[role][2])
+            operator = convolution_operator(len(geometry.image), role, _ROLES[role][2])
             value = operator(
                 context, options, geometry, *(known[name] for name in operator.operand_roles)
             )
@@ -105,8 +105,9 @@ class _Convolution(Operator):
 
 
 @functools.cache
-def _operator(rank: int, role: str, ending: str) -> _Convolution:
-    return _Convolution(f"Conv{max(rank, 2)}D{ending}", role)  # 1-D runs as 2-D on a device.
+def convolution_operator(rank: int, role: str, ending: str) -> _Convolution:
+    """The operator that computes `role`. 1-D runs as 2-D on a device, and we take 4-D as 3-D."""
+    return _Convolution(f"Conv{min(max(rank, 2), 3)}D{ending}", role)
 
 
 def _convolve(
@@ -143,7 +144,7 @@ def _convolve(
 
     window = _window(name, w.shape[2:], stride, dilation, padding)
     if output_padding is None:
-        operator, image = _operator(rank, "y", ""), images.shape[2:]
+        operator, image = convolution_operator(rank, "y", ""), images.shape[2:]
         sizes = window.positions(image)
     else:
         if any(
@@ -163,7 +164,7 @@ def _convolve(
         window = dataclasses.replace(
             window, padding=tuple((low, high - extra) for (low, high), extra in edges)
         )
-        operator = _operator(rank, "x", "Transpose")
+        operator = convolution_operator(rank, "x", "Transpose")
     if min(*sizes, *images.shape[2:]) < 1:
         raise ValueError(
             f"{name}: a kernel of {w.shape[2:]} leaves no output from an input of {x.shape}."

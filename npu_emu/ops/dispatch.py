@@ -16,7 +16,7 @@ from npu_emu.ops.call import Context, is_float, retyped
 from npu_emu.ops.kernel_operator import convert
 from npu_emu.ops.launch import launcher
 from npu_emu.ops.operands import DeviceOperand, on_their_device
-from npu_emu.settings import call_without_store, current_settings
+from npu_emu.settings import INTERNAL, call_without_store, current_settings
 from precision.formats import FLOAT32, data_type
 from precision.options import Settings
 
@@ -71,6 +71,7 @@ def _compiled(
 ) -> Any:
     context = Context(settings)
 
+    @jax.named_scope(INTERNAL)
     def run(*operands: Array | None) -> Any:
         operands = jax.tree.map(jnp.asarray, operands)  # They are not yet, under `disable_jit`.
         if untyped is not None:

@@ -63,7 +63,7 @@ def _explain_cast(
     return lower_instruction("Cast", origin, target, resolved, "vector.cast", rounding=mode)
 
 
-def explain(
+def explain_operator(
     operator: Any,
     dtype: Any = "float32",
     *,
@@ -75,24 +75,7 @@ def explain(
     rounding: str | None = None,
     **changes: Any,
 ) -> Lowering:
-    """Say what runs in which format, why, and how well that is known. The result prints.
-
-    Args:
-        operator: An operator type such as `"MatMul"`, or a function's name such as `"softmax"`.
-        dtype: The operands' dtype.
-        name: The node's name, for rules that choose by name.
-        sizes: Where they matter: `(M, K, N)` of a matmul, `(rows, length)` of a cumsum.
-        allow_hf32: As for `matmul`, as are `out_dtype`, `operand_format` and `rounding`.
-        **changes: Settings to apply first, as for `settings`.
-
-    >>> print(ne.explain("MatMul", "float32", allow_hf32=True))
-    MatMul on 910B, given float32
-      unit        cube
-      operands    hf32_11 (11 fraction bits), rounded nearest_away
-      compute     float32, rounded after every 8 products
-      result      float32
-    ...
-    """
+    """One operator's lowering. `ne.explain` has the arguments."""
     if isinstance(operator, str) and operator not in SPELLINGS:
         plain = operator.replace("_", "").lower()
         operator = FUNCTION_TYPES.get(operator) or next(

@@ -94,7 +94,7 @@ def bilinear_tangent(call: Call, operands: Arrays, tangents: Partials) -> Array:
     return total if da is None else ADD(call.context, call(da, b)[0], total)
 
 
-_MATMUL, _BATCH_MATMUL = _MatMul("MatMul"), _MatMul("BatchMatMul")
+MATMUL, BATCH_MATMUL = _MatMul("MatMul"), _MatMul("BatchMatMul")
 
 
 def _matmul(
@@ -105,7 +105,7 @@ def _matmul(
         raise ValueError(
             f"MatMul cannot multiply {shapes}: each operand needs an axis. Use ne.mul."
         )
-    operator = _BATCH_MATMUL if b.ndim > 2 else _MATMUL
+    operator = BATCH_MATMUL if b.ndim > 2 else MATMUL
     context, (a, b, bias) = autocast(context, operator.name, a, b, bias)
     a, b = alike(context, a, b)
     left, right = jnp.atleast_2d(a), b[:, None] if b.ndim == 1 else b
@@ -195,7 +195,7 @@ def _addmm(
     if beta == alpha == 1 and addend.ndim == 1:
         return _matmul(context, a, b, addend, options=CubeOptions())
 
-    context, (addend, a, b) = autocast(context, _MATMUL.name, addend, a, b)
+    context, (addend, a, b) = autocast(context, MATMUL.name, addend, a, b)
     a, b = alike(context, a, b)
 
     def scaled(x: Array, factor: float) -> Array:

@@ -12,6 +12,7 @@ from npu_emu.ops.arguments import ArrayLike, Ints, check_rank, check_shape, inte
 from npu_emu.ops.call import Context, type_of
 from npu_emu.ops.dispatch import dispatch
 from npu_emu.ops.vector_operator import VectorOperator, variant
+from precision.chips import Chip
 from precision.lowering import Variant
 from precision.policy import has_kernel
 
@@ -272,6 +273,11 @@ def instance_norm(
     return dispatch(_group_norm, input, weight, bias, groups=None, eps=real(eps, "eps"))
 
 
+def training_batch_norm(chip: Chip) -> VectorOperator:
+    """The newest operator that the chip has for it."""
+    return BATCH_NORM_V3 if has_kernel(BATCH_NORM_V3.name, chip) else BATCH_NORM
+
+
 def _batch_norm(
     context: Context,
     x: Array,
@@ -299,9 +305,7 @@ def _batch_norm(
         raise ValueError(
             f"batch_norm needs more than one value per channel to train, but has {x.shape}."
         )
-    operator = (
-        BATCH_NORM_V3 if has_kernel(BATCH_NORM_V3.name, context.settings.hardware) else BATCH_NORM
-    )
+    operator = training_batch_norm(context.settings.hardware)
     y = operator(context, x, *affine, axes=axes, eps=eps)
     if not return_stats:
         return y

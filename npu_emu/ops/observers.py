@@ -62,7 +62,8 @@ def report(call: Call, operands: Any, results: Any, events: Events, started: Arr
         lax.cond(happened, lambda: jax.debug.callback(deliver, events.counts, flag), lambda: None)
     if settings.runtime.watchers and call.operator.on_device:
         deliver = functools.partial(_deliver_execution, call)
-        jax.debug.callback(deliver, operands, results, events.flag, started)
+        ordered = call.context.in_order
+        jax.debug.callback(deliver, operands, results, events.flag, started, ordered=ordered)
 
 
 def check_indices(operator: str, runtime: RuntimeOptions, valid: Array) -> None:

@@ -7,7 +7,7 @@ it is the operator's pushforward, and transposed, its pullback. Both are made of
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -93,7 +93,16 @@ def _with_flipped_bit(x: Array, bit: int) -> Array:
 
 def _run(*operands: Array, call: Call) -> list[Array]:
     with _kernel_config():
-        return _kernel(call, *operands)
+        return _kernel(_anonymous(call), *operands)
+
+
+def _anonymous(call: Call) -> Call:
+    """Once a call is lowered, only watchers read its name. Without it, layers share a kernel."""
+    settings = call.context.settings
+    if settings.node is None or settings.runtime.watchers:
+        return call
+    context = call.context._replace(settings=dataclasses.replace(settings, node=None))
+    return rewritten(call, lambda inner: dataclasses.replace(inner, context=context))
 
 
 def _run_apart(*operands: Array, call: Call) -> list[Array]:
@@ -107,14 +116,21 @@ def _run_apart(*operands: Array, call: Call) -> list[Array]:
 def _abstract(*operands: Any, call: Call) -> tuple[list[Any], Any]:
     with _kernel_config():
         shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
-        jaxpr = _kernel.trace(call, *shapes).jaxpr
-    return [aval.update(weak_type=False) for aval in jaxpr.out_avals], jaxpr.effects
+        jaxpr = _kernel.trace(_anonymous(call), *shapes).jaxpr
+    results = [aval.update(weak_type=False) for aval in jaxpr.out_avals]
+    if (manual := operands[0].manual_axis_type).varying:
+        results = [aval.update(manual_axis_type=manual) for aval in results]
+    return results, jaxpr.effects
 
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
     with _kernel_config():
         reports = bool(_abstract(*context.avals_in, call=call)[1])
         run = _run_apart if reports else _run
+        if context.avals_in[0].manual_axis_type.varying:  # A kernel sees only its own shard.
+            alone = jax.sharding.ManualAxisType()
+            local = [x.update(manual_axis_type=alone) for x in context.avals_in]
+            context = context.replace(avals_in=local)
         return mlir.lower_fun(run, multiple_results=True)(context, *operands, call=call)
 
 
@@ -259,6 +275,19 @@ class _Mapped(Operator):
 
 def _mapped(call: Call, mapped: tuple[bool, ...]) -> Call:
     return dataclasses.replace(call, operator=_Mapped(call, mapped))
+
+
+def unmapped(call: Call) -> Call:
+    """The call that `vmap` repeats, or the call itself."""
+    return unmapped(call.operator.inner) if isinstance(call.operator, _Mapped) else call
+
+
+def rewritten(call: Call, change: Callable[[Call], Call]) -> Call:
+    """`change(unmapped(call))`, mapped as `call` is."""
+    if isinstance(call.operator, _Mapped):
+        inner = dataclasses.replace(call.operator.inner, context=call.context)
+        return _mapped(rewritten(inner, change), call.operator.mapped)
+    return change(call)
 
 
 operator_p.def_impl(_run)

@@ -82,7 +82,8 @@ def _reduction(operator: VectorOperator, x: ArrayLike, axis: Ints | None, keepdi
     return dispatch(_reduce, x, operator=operator, axis=axes, keepdims=bool(keepdims))
 
 
-def _cumsum(context: Context, x: Array, *, axis: int) -> Array:
+def prefix_sums(context: Context, x: Array, *, axis: int) -> Array:
+    """Cumsum, whose kernel depends on the sizes."""
     (axis,) = axes_of(x, axis, "Cumsum")
     sizes = (math.prod(x.shape[:-1]), x.shape[-1]) if axis == -1 else None
     return CUMSUM.apply(context, [x], {"axis": axis}, sizes=sizes)
@@ -96,7 +97,7 @@ def cumsum(input: ArrayLike, axis: int = -1) -> Array:
     >>> ne.cumsum(np.float16([2048, 1, 1])).tolist()
     [2048.0, 2048.0, 2050.0]
     """
-    return dispatch(_cumsum, input, axis=integer(axis, "axis"))
+    return dispatch(prefix_sums, input, axis=integer(axis, "axis"))
 
 
 def _order(

@@ -16,7 +16,7 @@ from npu_emu.npu.tensor import Tensor
 from npu_emu.ops.arguments import integer, real
 from npu_emu.ops.arithmetic import mul
 from npu_emu.ops.call import is_float
-from npu_emu.settings import without_lowering
+from npu_emu.settings import INTERNAL, without_lowering
 
 _STATE_KEYS = (
     "scale",
@@ -120,9 +120,10 @@ class GradScaler:
             # Waiting for the loss puts that after the forward pass has raised its flags.
             fetch, after = functools.partial(self._begin_backward, devices), jax.tree.leaves(losses)
             result = jax.ShapeDtypeStruct((), np.float32)
-            scale = jax.pure_callback(
-                fetch, result, jax.lax.stop_gradient(after), vmap_method="sequential"
-            )
+            with jax.named_scope(INTERNAL):
+                scale = jax.pure_callback(
+                    fetch, result, jax.lax.stop_gradient(after), vmap_method="sequential"
+                )
         else:
             jax.effects_barrier()
             scale = self._begin_backward(devices)

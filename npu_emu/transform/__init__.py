@@ -1,0 +1,1 @@
+"""`emulate`: whole JAX programs on the chip's operators. docs/internals.md has the plan."""

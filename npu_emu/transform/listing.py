@@ -1,0 +1,119 @@
+"""The operators of a program, in order, and what they read from each other."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from npu_emu.ops.call import Call, operator_p
+from npu_emu.transform import jaxprs
+from npu_emu.transform.graph import EMULATED, Graph, Node, Place, Value
+from npu_emu.transform.program import Program
+from precision.config_files import Rules, reach
+from precision.formats import BlockFormat, Format
+from precision.lowering import Lowering
+from precision.options import Settings
+
+Reads = frozenset[int]
+_RULE_SETTINGS = ("keep_dtype", "customize_dtypes", "op_precision_mode", "modify_mixlist")
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One operator of a program.
+
+    Attributes:
+        name: The node's name, which rules may use.
+        operator: Its type.
+        backward: Whether it belongs to a backward pass.
+        lowering: How it runs, and why.
+        casts: The conversions that the precision mode puts before and after its kernel.
+        shape: The shape of its first result.
+        reads: The positions of the steps whose results it reads.
+    """
+
+    name: str
+    operator: str
+    backward: bool
+    lowering: Lowering
+    casts: tuple[str, ...]
+    shape: tuple[int, ...]
+    reads: tuple[int, ...]
+    _traceback: Any = dataclasses.field(repr=False, compare=False)
+
+    @functools.cached_property
+    def source(self) -> str:
+        """The line that it came from, as "file:line"."""
+        return jaxprs.source_line(self._traceback)
+
+
+def steps_of(program: Program) -> list[Step]:
+    """Every operator that a program runs. A loop's body is listed once."""
+    steps: list[Step] = []
+    _list(program.compiled, program.place, [Reads()] * len(program.input_types), steps)
+    return steps
+
+
+def _list(body: jaxprs.Body, place: Place, given: Sequence[Reads], steps: list[Step]) -> list[Reads]:
+    graph = Graph(body, place)
+    reads: dict[Value, Reads] = dict(zip(graph.inputs, given, strict=True))
+    for node in graph.nodes:
+        each = [reads.get(value, Reads()) for value in node.inputs]
+        results = [together := Reads().union(*each)] * len(node.outputs)
+        if node.name == operator_p.name:
+            results = [Reads([len(steps)])] * len(node.outputs)
+            steps.append(_step(node, together))
+        elif node.name == EMULATED:
+            inner = node.params["program"]
+            results = _list(inner.compiled, inner.place, each, steps)
+        elif bodies := jaxprs.bodies(node.equation):
+            # A body takes the equation's last operands. A `while`'s test, which does not, ends first.
+            ends = [_list(b, node.place, each[len(each) - len(jaxprs.input_types(b)) :], steps)
+                    for b in bodies]  # fmt: skip
+            ends = [end for end in ends if len(end) == len(results)]
+            results = [Reads().union(*options) for options in zip(*ends, strict=True)]
+        reads.update(zip(node.outputs, results, strict=True))
+    return [reads.get(value, Reads()) for value in graph.outputs]
+
+
+def _step(node: Node, reads: Reads) -> Step:
+    call: Call = node.params["call"]
+    name, operator = node.place.node or call.operator.name, call.operator.name
+    about = (call.context.backward, call.lowering, tuple(_casts(node, call.lowering)))
+    return Step(name, operator, *about, node.output.shape, tuple(sorted(reads)), node.traceback)
+
+
+def _casts(node: Node, lowering: Lowering) -> Iterator[str]:
+    if lowering.site is None:  # An instruction, such as a Cast that the program has already.
+        return
+    floats = isinstance(lowering.input, Format | BlockFormat)
+    if floats and lowering.input != lowering.origin:
+        yield f"{lowering.origin} > {lowering.input} before"
+    if node.output.is_float and str(node.output.dtype) != str(lowering.output.dtype):
+        yield f"{lowering.output} > {node.output.dtype} after"
+
+
+def idle_rules(settings: Settings, steps: Sequence[Step]) -> Iterator[str]:
+    """A message for each setting that has rules which match none of the steps."""
+    types = {name for step in steps for name in (step.operator, step.lowering.operator)}
+    # Under `grad(emulate(f))` the backward pass is yet to come.
+    to_come = () if any(step.backward for step in steps) else ("Grad", "Backprop")
+    for setting in _RULE_SETTINGS:
+        rules: Rules[object] = getattr(settings, setting) or Rules()
+        idle = [
+            name
+            for name, _ in rules.by_name
+            if not name.startswith(("Gradients",) if to_come else ())
+            and not any(reach(name, step.name) for step in steps)
+        ]
+        idle += [
+            f"OpType::{name}"
+            for name, _ in rules.by_type
+            if name not in types and not any(part in name for part in to_come)
+        ]
+        if idle:
+            more = f" and {len(idle) - 8} more" * (len(idle) > 8)
+            yield (
+                f"{setting}: nothing in this function matches {', '.join(map(repr, idle[:8]))}"
+                f"{more}. ne.explain(fn, *args) lists its nodes and their types."
+            )

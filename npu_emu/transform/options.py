@@ -1,0 +1,16 @@
+"""How one call of an emulated function is to be translated."""
+
+from typing import NamedTuple
+
+from npu_emu.settings import Store
+from precision.options import Settings
+
+
+class Options(NamedTuple):
+    """`emulate`'s arguments, and the settings at the call. See `emulate` for their meanings."""
+
+    settings: Settings
+    store: Store
+    fuse: bool
+    recognise: bool
+    host_fallback: bool | frozenset[str]

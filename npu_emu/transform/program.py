@@ -1,0 +1,198 @@
+"""An emulated program as one JAX primitive.
+
+Its derivatives and its batched form are emulated programs too. That is how the arithmetic that JAX
+adds when it transforms a function, above all the sums of gradients, reaches the chip.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from npu_emu.ops.call import is_float, scattered, selected
+from npu_emu.settings import emulating
+from npu_emu.transform import jaxprs
+from npu_emu.transform.compiler import Compiler, without_unused
+from npu_emu.transform.graph import EMULATED, Place
+from npu_emu.transform.options import Options
+from npu_emu.transform.translation import Translator
+
+emulated_p = Primitive(EMULATED)
+emulated_p.multiple_results = True
+
+Flags = tuple[bool, ...]
+
+
+class Program:
+    """A traced function, and how to emulate it.
+
+    Args:
+        source: The function, in JAX's primitives, operators, or both.
+        options: How.
+        constants: How many leading arguments the function closed over.
+        backward: Whether it is a backward pass.
+        parent: For a tangent program, which is seldom run, the one that has the same effects.
+    """
+
+    def __init__(
+        self,
+        source: jaxprs.Body,
+        options: Options,
+        constants: int = 0,
+        backward: bool = False,
+        parent: "Program | None" = None,
+    ) -> None:
+        self.source, self.options, self.constants, self.parent = source, options, constants, parent
+        self.place = Place(options.settings, backward=backward)
+        self.input_types = jaxprs.input_types(source)
+        self._derived: dict[Hashable, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"Program(on {self.options.settings.chip})"
+
+    def __call__(self, *arguments: Array) -> list[Array]:
+        # `jit` looks through parameters for programs, to find the devices that they use.
+        return emulated_p.bind(*arguments, program=self, source=self.source)
+
+    @functools.cached_property
+    def compiled(self) -> jaxprs.Body:
+        """The program that runs: operators, and the primitives that only move data."""
+        translator = Translator(self.options, final=True)
+        in_order = jaxprs.is_ordered(self.source)
+        compiler = Compiler(fuse=self.options.fuse, in_order=in_order)
+        operators = self._trace(lambda *xs: translator.run(self.place, self.source, xs))
+        compiled = self._trace(lambda *xs: compiler.run(self.place, operators, xs, self.constants))
+        if not self.options.fuse:
+            return compiled
+        # Fusion stores every step, in case it is read. JAX would keep the Casts that can flag.
+        return self._trace(lambda *xs: without_unused(self.place, compiled, xs))
+
+    def _trace(self, function: Callable[..., Any], types: Sequence[Any] | None = None) -> Any:
+        with emulating(self.options.store):
+            return jaxprs.trace(function, self.input_types if types is None else types)
+
+    def _transformable(self, *arguments: Array) -> list[Array]:
+        return Translator(self.options, final=False).run(self.place, self.source, arguments)
+
+    def _like(self, source: jaxprs.Body) -> "Program":
+        return Program(source, self.options, self.constants, self.place.backward, self.parent)
+
+    def derived(self, method: Callable[..., Any], *key: Hashable) -> Any:
+        """`method(self, *key)`, made once."""
+        if (method, key) not in self._derived:
+            self._derived[method, key] = method(self, *key)
+        return self._derived[method, key]
+
+    def linearized(self, moving: Flags) -> "_Linearized":
+        """The program with what its derivative needs, and that derivative."""
+        held: dict[str, Any] = {}
+
+        def forward(*arguments: Array) -> list[Array]:
+            def floats(*changing: Array) -> tuple[list[Array], list[Array]]:
+                results = self._transformable(*scattered(changing, moving, arguments))
+                return list(filter(is_float, results)), results
+
+            _, linear, results = jax.linearize(floats, *selected(arguments, moving), has_aux=True)
+            residuals, held["tree"] = jax.tree.flatten(linear)
+            # An argument that the derivative needs is passed on, and not copied.
+            positions = {id(x): position for position, x in enumerate(arguments)}
+            held["sources"] = [positions.get(id(x)) for x in residuals]
+            held["types"] = list(map(jax.typeof, residuals))
+            return [*results, *(x for x in residuals if id(x) not in positions)]
+
+        def tangent(*arguments: Array) -> list[Array]:
+            count = len(held["types"])
+            return jax.tree.unflatten(held["tree"], arguments[:count])(*arguments[count:])
+
+        with_residuals = self._like(self._trace(forward))
+        tangents = [x.to_tangent_aval() for x in selected(self.input_types, moving)]
+        source = self._trace(tangent, held["types"] + tangents)
+        linear = Program(source, self.options, 0, self.place.backward, self.parent or self)
+        return _Linearized(with_residuals, linear, held["sources"])
+
+    def transposed(self, unknown: Flags, present: Flags) -> "Program":
+        """From the known arguments and the `present` cotangents to the others' cotangents."""
+        known = [not flag for flag in unknown]
+
+        def backward(*arguments: Array) -> Sequence[Array]:
+            given, cotangents = arguments[: sum(known)], list(arguments[sum(known) :])
+
+            def linear(*changing: Array) -> list[Array]:
+                operands = scattered(changing, unknown, scattered(given, known))
+                return selected(jaxprs.evaluate(self.source, operands), present)
+
+            return jax.linear_transpose(linear, *selected(self.input_types, unknown))(cotangents)
+
+        cotangents = [x.to_ct_aval() for x in selected(self.source.out_avals, present)]
+        source = self._trace(backward, selected(self.input_types, known) + cotangents)
+        return Program(source, self.options, backward=True)
+
+    def batched(self, mapped: Flags, size: int, axis_name: Any, types: Sequence[Any]) -> "Program":
+        """The program along a new leading axis of the `mapped` arguments."""
+        axes = tuple(0 if flag else None for flag in mapped)
+        function = jax.vmap(self._transformable, axes, axis_name=axis_name, axis_size=size)
+        return self._like(self._trace(function, types))
+
+
+class _Linearized(NamedTuple):
+    forward: Program
+    linear: Program
+    sources: list[int | None]  # For each residual, the argument that it is, if it is one.
+
+
+def _run(*arguments: Array, program: Program, **_: Any) -> list[Array]:
+    return jaxprs.evaluate(program.compiled, arguments)
+
+
+def _abstract(*arguments: Any, program: Program, **_: Any) -> tuple[list[Any], Any]:
+    return list(program.source.out_avals), (program.parent or program).compiled.effects
+
+
+def _jvp(arguments: Sequence[Array], tangents: Sequence[Any], *, program: Program, **_: Any) -> Any:
+    moving = tuple(type(t) is not ad.Zero and is_float(t) for t in tangents)
+    forward, linear, sources = program.derived(Program.linearized, moving)
+    outputs, count = forward(*arguments), len(program.source.out_avals)
+    results, saved = outputs[:count], iter(outputs[count:])
+    residuals = [next(saved) if source is None else arguments[source] for source in sources]
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    moved = linear(*residuals, *selected(tangents, moving))
+    return results, scattered(moved, list(map(is_float, results)), zeros)
+
+
+def _transpose(cotangents: Sequence[Any], *arguments: Any, program: Program, **_: Any) -> list[Any]:
+    unknown = tuple(map(ad.is_undefined_primal, arguments))
+    present = tuple(type(cotangent) is not ad.Zero for cotangent in cotangents)
+    if not any(present):
+        return [None] * len(arguments)
+    backward = program.derived(Program.transposed, unknown, present)
+    known = (x for x in arguments if not ad.is_undefined_primal(x))
+    return scattered(backward(*known, *selected(cotangents, present)), unknown)
+
+
+def _batch(
+    axis: Any, arguments: Sequence[Array], positions: Sequence[int | None], *, program: Program, **_: Any
+) -> tuple[list[Array], list[int | None]]:
+    mapped = tuple(position is not None for position in positions)
+    named = jaxprs.uses_axis(program.source, axis.name)
+    if not (any(mapped) or named):
+        results = program(*arguments)
+        return results, [None] * len(results)
+    arguments = [
+        x if position is None else jax.numpy.moveaxis(x, position, 0)
+        for x, position in zip(arguments, positions, strict=True)
+    ]
+    about = (axis.size, axis.name if named else None, tuple(map(jax.typeof, arguments)))
+    results = program.derived(Program.batched, mapped, *about)(*arguments)
+    return results, [0] * len(results)
+
+
+emulated_p.def_impl(_run)
+emulated_p.def_effectful_abstract_eval(_abstract)
+mlir.register_lowering(emulated_p, mlir.lower_fun(_run, multiple_results=True))
+ad.primitive_jvps[emulated_p] = _jvp
+ad.primitive_transposes[emulated_p] = _transpose
+batching.fancy_primitive_batchers[emulated_p] = _batch
