@@ -22,8 +22,9 @@ notebooks: $(VENV)/.has-dev
 docs: $(VENV)/.has-core
 	$(BIN)/python docs/generate.py
 
-benchmarks: $(VENV)/.has-test
+benchmarks: $(VENV)/.has-dev
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python -m benchmarks.model
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -20,7 +20,9 @@ for variable in list(os.environ):
 
 @pytest.fixture(autouse=True)
 def _fresh_process(doctest_namespace, tmp_path, monkeypatch):
-    doctest_namespace.update(ne=npu_emu, np=np, jax=jax, jnp=jax.numpy, pytest=pytest, Path=pathlib.Path)
+    doctest_namespace.update(
+        ne=npu_emu, np=np, jax=jax, jnp=jax.numpy, pytest=pytest, Path=pathlib.Path
+    )
     monkeypatch.chdir(tmp_path)
     with for_thread(device=None, autocast_enabled=None, autocast_format=None):
         yield

@@ -139,6 +139,8 @@ def load(x: Array, carrier: Format) -> Array:
     if format == carrier:
         return x
     assert carrier.holds(format), (format, carrier)
+    if format == FLOAT32:
+        return _widen(x)
     codes = lax.bitcast_convert_type(x, _storage(format)).astype(code_dtype(format))
     return decode(codes, format, carrier)
 
@@ -147,6 +149,26 @@ def store(x: Array, format: Format) -> Array:
     """Give values that `format` holds exactly its array dtype."""
     if format == FLOAT64 or format == format_of(x):
         return load(x, format)
+    if format == FLOAT32:
+        return _narrow(x)
     return lax.bitcast_convert_type(
         encode(x, format).astype(_storage(format)), np.dtype(format.dtype)
     )
+
+
+@jax.jit
+def _widen(x: Array) -> Array:
+    """float32 as float64. The host's conversion is exact for all but subnormals."""
+    sign, magnitude = split_sign(x)
+    unit = jnp.where(sign == 0, FLOAT32.smallest, -FLOAT32.smallest)
+    subnormal = magnitude.astype(jnp.int32).astype(jnp.float64) * unit
+    return jnp.where(magnitude < 1 << FLOAT32.fraction_bits, subnormal, x.astype(jnp.float64))
+
+
+@jax.jit
+def _narrow(x: Array) -> Array:
+    """The reverse of `_widen`."""
+    bits, size = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32), jnp.abs(x)
+    subnormal = (size / FLOAT32.smallest).astype(jnp.int32).astype(jnp.uint32)
+    bits |= jnp.where(size < 2.0**FLOAT32.min_exponent, subnormal, np.uint32(0))
+    return lax.bitcast_convert_type(bits, jnp.float32)

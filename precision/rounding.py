@@ -13,11 +13,13 @@ import numpy as np
 from jax import Array, lax
 
 from precision.codes import bits_of, exponent_of, format_of, load, needs_float64, split_sign
-from precision.formats import FLOAT32, FLOAT64, Format, TaperedFormat
+from precision.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, TaperedFormat
 from precision.modes import Rounding
 
 # From 2**52 up, float64's values are the integers: so this format's "subnormals" are the rest.
 _INTEGRAL = Format("integral", 11, 52, bias=-51)
+# Kernels round to these after each step, so a shorter routine makes them much quicker to compile.
+_OF_EVERY_STEP = (FLOAT32, FLOAT16, BFLOAT16)
 
 
 class Rounded(NamedTuple):
@@ -138,6 +140,8 @@ def _snap(
     on the next power of two.
     """
     word = magnitude.dtype.type
+    if rounding is Rounding.NEAREST_EVEN and carrier == FLOAT64 and format in _OF_EVERY_STEP:
+        return _snap_by_adding(magnitude, format)
     step = _spacing(magnitude, carrier, format)
     half = (step + word(1)) >> word(1)
     lost = magnitude & (step - word(1))
@@ -161,6 +165,19 @@ def _snap(
 
     up = rounds_up(rounding, lost, half, odd, negative)
     return magnitude - lost + jnp.where(up, step, word(0))
+
+
+def _snap_by_adding(magnitude: Array, format: Format) -> Array:
+    """Let float64's own addition round, beside a power of two whose last place is `format`'s.
+
+    The power differs from value to value, so XLA cannot cancel it.
+    """
+    limits = (bits_of(x, FLOAT64) for x in (2.0**format.min_exponent, format.max))
+    binade = jnp.clip(magnitude, *limits) & bits_of(np.inf, FLOAT64)
+    spare_bits = FLOAT64.fraction_bits - format.fraction_bits
+    power = lax.bitcast_convert_type(binade + np.uint64(spare_bits << 52), jnp.float64)
+    rounded = lax.bitcast_convert_type(magnitude, jnp.float64) + power - power
+    return lax.bitcast_convert_type(rounded, jnp.uint64)
 
 
 def _hybrid_threshold(magnitude: Array, step: Array, carrier: Format, source: Format) -> Array:

@@ -141,6 +141,6 @@ def least_exponent(x: Array) -> Array:
     """The exponent of the smallest non-zero magnitude, or a huge one if there is none."""
     # Subtracting one sends zero to the top, and costs at most a unit of the exponent.
     keys = (codes.split_sign(x)[1] - 1).ravel()
-    # XLA's long reductions are not vectorised, so first fold the array element by element.
+    # XLA vectorises no reduction of integers, so fold them element by element, then reduce floats.
     keys = functools.reduce(jnp.minimum, jnp.split(keys, math.gcd(keys.size, 8)))
-    return codes.exponent_of(keys.min(), codes.format_of(x)).astype(jnp.int32)
+    return codes.exponent_of(keys, codes.format_of(x)).astype(jnp.float32).min().astype(jnp.int32)

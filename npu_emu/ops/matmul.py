@@ -84,6 +84,16 @@ class _MatMul(Operator):
         return gradients
 
 
+class _MatMulOfTranspose(Operator):
+    """`a @ b.T`, as `(b @ a.T).T`. That has the same bits, and makes no copy of a large `b`."""
+
+    name = "MatMul"
+
+    def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
+        a, b = operands
+        return [MATMUL.compute(call, machine, b, a.T)[0].T]
+
+
 def bilinear_tangent(call: Call, operands: Arrays, tangents: Partials) -> Array:
     """The tangent of `product(a, b) + bias`: the same kernel on each tangent, added on the chip."""
     (a, b, *bias), (da, db, *dbias) = operands, tangents
@@ -95,6 +105,7 @@ def bilinear_tangent(call: Call, operands: Arrays, tangents: Partials) -> Array:
 
 
 MATMUL, BATCH_MATMUL = _MatMul("MatMul"), _MatMul("BatchMatMul")
+MATMUL_OF_TRANSPOSE = _MatMulOfTranspose()
 
 
 def _matmul(

@@ -108,7 +108,7 @@ def _anonymous(call: Call) -> Call:
 def _run_apart(*operands: Array, call: Call) -> list[Array]:
     """Keep a kernel whole, so that it has reported before its results are used.
 
-    Inlined, each one's flag would also fuse a copy of all the operators that came before it.
+    Inlined, XLA would also fuse copies of earlier kernels into it, and compile far longer.
     """
     return [set_xla_metadata(result, inlineable="false") for result in _run(*operands, call=call)]
 
@@ -125,13 +125,11 @@ def _abstract(*operands: Any, call: Call) -> tuple[list[Any], Any]:
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
     with _kernel_config():
-        reports = bool(_abstract(*context.avals_in, call=call)[1])
-        run = _run_apart if reports else _run
         if context.avals_in[0].manual_axis_type.varying:  # A kernel sees only its own shard.
             alone = jax.sharding.ManualAxisType()
             local = [x.update(manual_axis_type=alone) for x in context.avals_in]
             context = context.replace(avals_in=local)
-        return mlir.lower_fun(run, multiple_results=True)(context, *operands, call=call)
+        return mlir.lower_fun(_run_apart, multiple_results=True)(context, *operands, call=call)
 
 
 def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call) -> tuple[Arrays, list[Any]]:

@@ -79,9 +79,7 @@ def emulate(
 
         @functools.wraps(fn, updated=())
         def emulated(*args: Any, **kwargs: Any) -> Any:
-            given = [
-                Static(x) if positions & {i, i - len(args)} else x for i, x in enumerate(args)
-            ]
+            given = [Static(x) if positions & {i, i - len(args)} else x for i, x in enumerate(args)]
             named = {key: Static(x) if key in keywords else x for key, x in kwargs.items()}
             arrays, skeleton = split(call := (model, given, named))
             _check_hashable(skeleton)

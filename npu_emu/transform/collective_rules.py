@@ -22,7 +22,7 @@ REDUCERS = {
 def reduction(node: Node) -> Operation:
     """`psum` and its kin."""
     operator, params = REDUCERS[node.name], node.params
-    axes = params.get("axes", params.get("axis_name"))
+    axes = params["axes" if "axes" in params else "axis_name"]
     named = tuple(axis for axis in axes if not isinstance(axis, int))
     local = [axis for axis in axes if isinstance(axis, int)]  # `vmap` leaves these.
     groups = params.get("axis_index_groups")
@@ -39,11 +39,8 @@ def reduction(node: Node) -> Operation:
         return _own_share(node, total, named, len(x)) if node.name == "reduce_scatter" else total
 
     def apply(context: Context, *arrays: Array) -> list[Array]:
-        def axes_of(aval: object) -> frozenset[object]:
-            return aval.manual_axis_type.varying  # type: ignore[attr-defined]
-
         # Only where `shard_map` checks what varies does a sum stop varying.
-        same = axes_of(node.inputs[0].aval) == axes_of(node.output.aval)
+        same = node.inputs[0].varies == node.output.varies
         return [reduce(context, x, same) for x in arrays]
 
     return Operation(operator.name, node.inputs, apply)

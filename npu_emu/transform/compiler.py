@@ -9,6 +9,7 @@ from jax import Array
 
 from npu_emu.ops.call import Call, Context, is_float, operator_p, type_of
 from npu_emu.ops.kernel_operator import CAST, convert
+from npu_emu.ops.matmul import MATMUL, MATMUL_OF_TRANSPOSE
 from npu_emu.ops.primitive import rewritten, unmapped
 from npu_emu.ops.vector_operator import VectorOperator
 from npu_emu.transform import jaxprs, rules
@@ -50,14 +51,18 @@ class Compiler:
         for node in nodes:
             with node.replaced():
                 call = self._settled(node, origins) if node.name == operator_p.name else None
-                results = fusion and fusion.apply(node, call)
+                results = fusion.apply(node, call) if fusion else None
                 if results is None:
-                    results = self._apply(node, call, [values[x] for x in node.inputs])
+                    results = self._apply(node, call, values)
             values.update(zip(node.outputs, results, strict=True))
             origins |= _origins(node, call, origins)
         return [values[x] for x in graph.outputs]
 
-    def _apply(self, node: Node, call: Call | None, operands: Sequence[Array]) -> Sequence[Array]:
+    def _apply(self, node: Node, call: Call | None, values: Environment) -> Sequence[Array]:
+        operands = [values[x] for x in node.inputs]
+        if call and (weights := _transposed_weights(node, call)):
+            swapped = dataclasses.replace(call, operator=MATMUL_OF_TRANSPOSE)
+            return swapped(operands[0], values[weights])
         if node.name in jaxprs.CONTROL_FLOW:
             inside = functools.partial(self.run, node.place)
             return jaxprs.rebind_bodies(node.equation, operands, inside)
@@ -80,7 +85,10 @@ def without_unused(place: Place, body: jaxprs.Body, arguments: Sequence[Array]) 
     graph = Graph(body, place)
     values = Environment(zip(graph.inputs, arguments, strict=True))
     for node in graph.needed(lambda node: node.inputs):
-        operands, inside = [values[x] for x in node.inputs], functools.partial(without_unused, place)
+        operands, inside = (
+            [values[x] for x in node.inputs],
+            functools.partial(without_unused, place),
+        )
         with node.replaced():
             if node.name in jaxprs.CONTROL_FLOW:
                 results = jaxprs.rebind_bodies(node.equation, operands, inside)
@@ -88,6 +96,22 @@ def without_unused(place: Place, body: jaxprs.Body, arguments: Sequence[Array]) 
                 results = jaxprs.rebind(node.equation, operands)
         values.update(zip(node.outputs, results, strict=True))
     return [values[x] for x in graph.outputs]
+
+
+def _transposed_weights(node: Node, call: Call) -> Value | None:
+    """For `a @ b.T`, `b`, where copying it would cost more than transposing the result."""
+    if (
+        call.operator is not MATMUL
+        or call.lowering.variant
+        or call.context.settings.runtime.watchers
+    ):
+        return None
+    a, b, *bias = node.inputs
+    transpose = b.made_by("transpose")
+    is_matrix = len(a.shape) == len(b.shape) == 2 and a.dtype == b.dtype and not bias
+    if transpose and is_matrix and 2 * a.shape[0] < a.shape[1] < b.shape[1]:
+        return transpose.inputs[0] if transpose.params["permutation"] == (1, 0) else None
+    return None
 
 
 def _first_origin(node: Node, backward: bool, origins: dict[Value, _Origin]) -> _Origin:
@@ -130,15 +154,15 @@ class _Fusion:
         self._values = values
         self._wide: dict[Value, Array] = {}
         self._chained: set[Node] = set()
-        sources: dict[Value, list[Node]] = {}
+        sources: dict[Value, tuple[Node, ...]] = {}
         for node in nodes:
             before = [source for x in node.inputs for source in sources.get(x, ())]
             if _is_fusible(node):
                 same_pass = [x for x in before if _is_backward(x) == _is_backward(node)]
                 self._chained.update(same_pass, [node] if same_pass else [])
-                sources |= {x: [node] for x in node.outputs}
+                sources |= dict.fromkeys(node.outputs, (node,))
             elif _carries(node):
-                sources |= dict.fromkeys(node.outputs, list(dict.fromkeys(before)))
+                sources |= dict.fromkeys(node.outputs, tuple(dict.fromkeys(before)))
         self._sources = sources
 
     def _twin(self, value: Value, backward: bool) -> Array | None:
@@ -167,6 +191,7 @@ class _Fusion:
                 return twin
             x = self._values[value]
             lowered = value.is_float and lowering.narrows_input
+            assert isinstance(lowering.input, Format)
             return convert(context, x, lowering.input) if lowered else x
 
         def fused(call: Call) -> Call:
@@ -200,7 +225,11 @@ def _is_fusible(node: Node) -> bool:
     call = unmapped(node.params["call"])
     operator, lowering = call.operator, call.lowering
     computes = isinstance(operator, VectorOperator) and not operator.moves_data
-    return computes and lowering.unit is Unit.VECTOR and policy.can_fuse(lowering, call.context.settings)
+    return (
+        computes
+        and lowering.unit is Unit.VECTOR
+        and policy.can_fuse(lowering, call.context.settings)
+    )
 
 
 def _carries(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """`dot_general` and `conv_general_dilated`, in every form, as the Cube's operators."""
 
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -49,15 +50,23 @@ def dot_general(node: Node) -> Operation:
     (a_summed, b_summed), (a_batch, b_batch) = node.params["dimension_numbers"]
     operator = BATCH_MATMUL if a_batch else MATMUL
 
-    def as_matrices(x: Array, batch: tuple[int, ...], summed: tuple[int, ...]) -> Array:
-        free = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
-        sizes = [math.prod(x.shape[axis] for axis in part) for part in (free, summed)]
-        return x.transpose(*batch, *free, *summed).reshape(*(x.shape[i] for i in batch), *sizes)
+    a_free, b_free = (
+        [axis for axis in range(len(value.shape)) if axis not in (*batch, *summed)]
+        for value, batch, summed in zip(
+            node.inputs, (a_batch, b_batch), (a_summed, b_summed), strict=True
+        )
+    )
+
+    def as_matrices(x: Array, batch: Sequence[int], *parts: Sequence[int]) -> Array:
+        sizes = [math.prod(x.shape[axis] for axis in part) for part in parts]
+        return x.transpose(*batch, *parts[0], *parts[1]).reshape(
+            *(x.shape[i] for i in batch), *sizes
+        )
 
     def apply(context: Context, a: Array, b: Array) -> Array:
         context, options, (a, b) = _prepared(context, node, operator.name, a, b)
-        a, b = as_matrices(a, a_batch, a_summed), as_matrices(b, b_batch, b_summed)
-        return operator(context, options, a, b.mT).reshape(node.output.shape)
+        a, b = as_matrices(a, a_batch, a_free, a_summed), as_matrices(b, b_batch, b_summed, b_free)
+        return operator(context, options, a, b).reshape(node.output.shape)
 
     return Operation(operator.name, node.inputs, apply)
 

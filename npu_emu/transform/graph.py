@@ -97,6 +97,11 @@ class Value:
         """Whether it holds real or complex floating-point numbers."""
         return self.dtype is not None and bool(jnp.issubdtype(self.dtype, jnp.inexact))
 
+    @property
+    def varies(self) -> frozenset[Any]:
+        """Inside `shard_map`, the axes along which it differs between shards."""
+        return frozenset(self.aval.manual_axis_type.varying)
+
     def made_by(self, *names: str) -> "Node | None":
         """Its node, if that has one of the names."""
         return self.node if self.node and self.node.name in names else None
@@ -203,7 +208,7 @@ class Environment(dict[Value, Any]):
         return value.given if is_ready else jnp.asarray(value.given, value.dtype)
 
 
-def _literal(atom: Literal) -> Value:
+def _literal(atom: Any) -> Value:
     is_number = not atom.aval.shape and any(
         jnp.issubdtype(atom.aval.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)
     )

@@ -97,7 +97,7 @@ def rebind_bodies(equation: Equation, operands: Sequence[Any], run: Evaluate) ->
     """Apply control flow, with `run(body, arguments)` for each body. It must keep their types."""
     name, params = equation.primitive.name, equation.params
     if name == "shard_map":
-        mapped = jax.shard_map(
+        mapped: Any = jax.shard_map(
             lambda *shards: tuple(run(params["jaxpr"], shards)),
             mesh=params["mesh"],
             in_specs=tuple(params["in_specs"]),
@@ -162,7 +162,7 @@ def hides_floats(equation: Equation) -> bool:
     """Whether an equation has a body of its own that takes floating-point numbers."""
     has_body = any(True for _ in jaxprs_in_params(equation.params))
     dtypes = (getattr(atom.aval, "dtype", bool) for atom in equation.invars)
-    return has_body and any(jax.dtypes.issubdtype(dtype, jax.numpy.inexact) for dtype in dtypes)
+    return has_body and any(jax.numpy.issubdtype(dtype, jax.numpy.inexact) for dtype in dtypes)
 
 
 def sharded_as(
@@ -177,7 +177,9 @@ def sharded_as(
 
     def automatic(*arrays: Array) -> Sequence[Array]:
         with jax.sharding.use_abstract_mesh(mesh):
-            wrapped = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+            wrapped = jax.sharding.auto_axes(
+                function, axes=mesh.explicit_axes, out_sharding=shardings
+            )
             return wrapped(*arrays)
 
     return automatic

@@ -54,7 +54,9 @@ def steps_of(program: Program) -> list[Step]:
     return steps
 
 
-def _list(body: jaxprs.Body, place: Place, given: Sequence[Reads], steps: list[Step]) -> list[Reads]:
+def _list(
+    body: jaxprs.Body, place: Place, given: Sequence[Reads], steps: list[Step]
+) -> list[Reads]:
     graph = Graph(body, place)
     reads: dict[Value, Reads] = dict(zip(graph.inputs, given, strict=True))
     for node in graph.nodes:
@@ -67,7 +69,8 @@ def _list(body: jaxprs.Body, place: Place, given: Sequence[Reads], steps: list[S
             inner = node.params["program"]
             results = _list(inner.compiled, inner.place, each, steps)
         elif bodies := jaxprs.bodies(node.equation):
-            # A body takes the equation's last operands. A `while`'s test, which does not, ends first.
+            # A body takes the equation's last operands. A `while`'s test, which does not,
+            # is left out of the results.
             ends = [_list(b, node.place, each[len(each) - len(jaxprs.input_types(b)) :], steps)
                     for b in bodies]  # fmt: skip
             ends = [end for end in ends if len(end) == len(results)]

@@ -9,11 +9,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from npu_emu.transform import jaxprs
 from npu_emu.transform.graph import Value
+from precision.codes import format_of
 
 Spans = tuple[int | None, ...]  # For each axis of a value, the result's axis. None if of length 1.
 Found = dict[str, Any]  # What has been captured, and the result's "shape".
@@ -113,7 +113,7 @@ def constant(wanted: float) -> Pattern:
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
         if value.scalar is not None:
             exact = wanted * 2 % 1 == 0 or not value.is_float
-            slack = 0 if exact else max(float(jnp.finfo(value.dtype).eps), 2.0**-23)
+            slack = 0 if exact else 2.0 ** -min(format_of(value).fraction_bits, 23)
             if abs(float(value.scalar) - wanted) <= slack * abs(wanted):
                 yield found
 

@@ -64,6 +64,6 @@ def _box(step: Step, note: str, top: int, width: float) -> str:
         f'<g><title>{tip}</title><rect x="{_GUTTER}" y="{top}" width="{width:.0f}" height="{_BOX}" '
         f'rx="4" fill="{_colour(str(step.lowering.input))}"/>'
         f'<text x="{_GUTTER + 8}" y="{top + 14}">{html.escape(_label(step))}</text>'
-        f'<text x="{_GUTTER + width + 8:.0f}" y="{top + 14}" fill="{_INK}">{html.escape(note)}</text>'
-        "</g>"
+        f'<text x="{_GUTTER + width + 8:.0f}" y="{top + 14}" fill="{_INK}">'
+        f"{html.escape(note)}</text></g>"
     )

@@ -174,7 +174,12 @@ def _transpose(cotangents: Sequence[Any], *arguments: Any, program: Program, **_
 
 
 def _batch(
-    axis: Any, arguments: Sequence[Array], positions: Sequence[int | None], *, program: Program, **_: Any
+    axis: Any,
+    arguments: Sequence[Array],
+    positions: Sequence[int | None],
+    *,
+    program: Program,
+    **_: Any,
 ) -> tuple[list[Array], list[int | None]]:
     mapped = tuple(position is not None for position in positions)
     named = jaxprs.uses_axis(program.source, axis.name)

@@ -17,6 +17,7 @@ from npu_emu.ops.vector_operator import REDUCE_SUM, VectorOperator
 from npu_emu.transform import collective_rules, cube_rules, index_rules, window_rules
 from npu_emu.transform.graph import Node, Value
 from npu_emu.transform.operation import Operation, from_the_end, simply, storable
+from precision.codes import format_of
 from precision.policy import TENSOR_FORMATS
 
 # These move values and round nothing, so JAX runs them, on whichever dtype arrives.
@@ -147,7 +148,7 @@ def _cast(node: Node) -> Operation:
     (source,), result = node.inputs, node.output
     if source.dtype == result.dtype:
         return _unchanged(node)
-    if result.scalar is not None and not result.shape and not _varies(result.aval):
+    if result.scalar is not None and not result.shape and not result.varies:
         return Operation("", [], lambda context: jnp.asarray(result.scalar))  # The host's work.
     if result.dtype == bool:
         return Operation("NotEqual", [source], lambda c, x: _COMPARISONS["ne"](c, x, scalar(0)))
@@ -161,15 +162,11 @@ def _cast(node: Node) -> Operation:
     return Operation("Cast", [source], apply)
 
 
-def _varies(aval: Any) -> bool:
-    return bool(aval.manual_axis_type.varying)
-
-
 def _reduce_precision(node: Node) -> Operation | None:
     # `checkpoint` adds these to change nothing, but XLA's would flush float16 subnormals.
-    format = jnp.finfo(node.output.dtype)
+    format = format_of(node.output)
     widths = (node.params["exponent_bits"], node.params["mantissa_bits"])
-    return _unchanged(node) if widths == (format.nexp, format.nmant) else None
+    return _unchanged(node) if widths == (format.exponent_bits, format.fraction_bits) else None
 
 
 _RULES: dict[str, Callable[[Node], Operation | None]] = {
@@ -183,7 +180,8 @@ _RULES: dict[str, Callable[[Node], Operation | None]] = {
     "integer_pow": _integer_pow,
     "round": lambda node: simply(_ROUND, *node.inputs, method=node.params["rounding_method"]),
     "clamp": _composed(
-        "Minimum", lambda c, low, x, high: arithmetic.MINIMUM(c, arithmetic.MAXIMUM(c, x, low), high)
+        "Minimum",
+        lambda c, low, x, high: arithmetic.MINIMUM(c, arithmetic.MAXIMUM(c, x, low), high),
     ),
     "exp2": _composed("Pow", lambda c, x: arithmetic.POW(c, scalar(2), x)),
     "log2": _composed(

@@ -28,7 +28,16 @@ from npu_emu.ops.primitive import rewritten
 from npu_emu.settings import Mark
 from npu_emu.transform import collective_rules, jaxprs, rules
 from npu_emu.transform.gradients import Gradient, find_gradients
-from npu_emu.transform.graph import EMULATED, OPERATORS, SAMPLER, Environment, Graph, Node, Place, Value
+from npu_emu.transform.graph import (
+    EMULATED,
+    OPERATORS,
+    SAMPLER,
+    Environment,
+    Graph,
+    Node,
+    Place,
+    Value,
+)
 from npu_emu.transform.operation import Operation, on_chip, widest
 from npu_emu.transform.options import Options
 from npu_emu.transform.recognition import recognised
@@ -93,7 +102,9 @@ class _Pass:
             return self._behind(self.gradients[node, None])
         if node.name == "add_any":
             terms = ((x, self.gradients.get((node, i))) for i, x in enumerate(node.inputs))
-            return [y for x, gradient in terms for y in (self._behind(gradient) if gradient else [x])]
+            return [
+                y for x, gradient in terms for y in (self._behind(gradient) if gradient else [x])
+            ]
         return self.operations[node].inputs if node in self.operations else node.inputs
 
     def _behind(self, gradient: Gradient) -> list[Value]:
@@ -233,7 +244,9 @@ class _Pass:
             return
         allowed, where = self.options.host_fallback, jaxprs.source_line(node.traceback)
         dtypes = dict.fromkeys(str(x.dtype) for x in (*node.inputs, *node.outputs) if x.is_float)
-        what = f"the primitive {node.name!r} on {' and '.join(dtypes)}" + f" ({where})" * bool(where)
+        what = f"the primitive {node.name!r} on {' and '.join(dtypes)}" + f" ({where})" * bool(
+            where
+        )
         if not (allowed is True or (allowed and node.name in allowed)):
             raise UnsupportedOnChip(
                 f"emulate has no rule for {what}, so it cannot say what {node.place.settings.chip} "

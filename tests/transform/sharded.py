@@ -14,7 +14,7 @@ X, W = (np.random.default_rng(n).standard_normal((n, 20), np.float32) for n in (
 
 
 def loss(w, x):
-    return jnp.tanh(x @ w).sum()
+    return jnp.exp(x @ w).sum()
 
 
 def step(w, x):
@@ -52,7 +52,9 @@ def mapped_steps():
 if __name__ == "__main__":
     path, *cluster = sys.argv[1:]
     if cluster:
-        jax.distributed.initialize(cluster[0], 2, int(cluster[1]), coordinator_bind_address=cluster[0])
+        jax.distributed.initialize(
+            cluster[0], 2, int(cluster[1]), coordinator_bind_address=cluster[0]
+        )
         results = {"batch": sharded_step(AxisType.Auto, 0)}
     else:
         results = mapped_steps() | {

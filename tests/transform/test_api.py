@@ -129,7 +129,9 @@ def test_a_dump_has_each_node_of_both_passes():
     ne.npu.finalize_dump()
     files = [np.load(path) for path in Path().rglob("*.npz")]
     about = [json.loads(file["about"].item()) for file in files]
-    found = {(a["op_name"], a["op_type"], a["backward"]): f for a, f in zip(about, files, strict=True)}
+    found = {
+        (a["op_name"], a["op_type"], a["backward"]): f for a, f in zip(about, files, strict=True)
+    }
     same_bits(found["fc/MatMul", "MatMul", False]["output_0"], cube.matmul(X, W, 4))
     assert {("fc/MatMul", "MatMul", True), ("Tanh", "TanhGrad", True)} < set(found)
     for file in files:

@@ -86,7 +86,9 @@ def test_rules_choose_by_scope_node_or_type(rules, kept):
 
 
 def test_the_innermost_rule_wins():
-    lines = [f"{name}::InputDtype:{dtype}" for name, dtype in (("body", "float16"), ("first", "float"))]
+    lines = [
+        f"{name}::InputDtype:{dtype}" for name, dtype in (("body", "float16"), ("first", "float"))
+    ]
     found = formats(scoped, X, customize_dtypes=lines)
     assert (found["body/first/Exp"], found["body/Exp"]) == ("float32", "float16")
 

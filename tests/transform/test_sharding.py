@@ -37,7 +37,7 @@ def finish(*processes):
 
 def direct_step(x):
     with ne.settings(chip="910A"):
-        return jax.value_and_grad(lambda w: ne.sum(ne.tanh(ne.matmul(x, w))))(sharded.W)
+        return jax.value_and_grad(lambda w: ne.sum(ne.exp(ne.matmul(x, w))))(sharded.W)
 
 
 def test_sharded_inputs_and_shard_map():

@@ -1,0 +1,74 @@
+"""DistilGPT-2 under `emulate`, against plain JAX: `python -m benchmarks.model`."""
+
+import resource
+import subprocess
+import sys
+import time
+from functools import partial
+
+import jax
+
+import npu_emu as ne
+from benchmarks.speed import report
+from examples import gpt2
+
+BARS = {"host": "2x", "cube": "12x"}
+
+
+def logits(weights: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
+    """The forward pass."""
+    return gpt2.forward(weights, tokens)[0]
+
+
+def variant(order: str) -> jax.stages.Wrapped:
+    """The forward pass in plain JAX, or emulated in one order of accumulation."""
+    return jax.jit(logits if order == "plain" else ne.emulate(logits, accumulate=order))
+
+
+def first_call(order: str) -> None:
+    """In a fresh process: print the seconds to trace, lower and compile, and the peak memory."""
+    arguments, times = gpt2.load(), [time.perf_counter()]
+    stage = variant(order)
+    for advance in (lambda f: f.trace(*arguments), lambda f: f.lower(), lambda f: f.compile()):
+        stage = advance(stage)
+        times.append(time.perf_counter())
+    stage(*arguments).block_until_ready()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(*(end - start for start, end in zip(times, times[1:], strict=False)), peak)
+
+
+def start_up() -> None:
+    """Compile time and memory."""
+    print("| Order | Trace, lower, compile (s) | Ratio | Peak memory |\n|---|---|---|---|")
+    baseline = None
+    for order in ("plain", *BARS):
+        command = [sys.executable, "-m", "benchmarks.model", order]
+        *stages, peak = map(float, subprocess.check_output(command, text=True).split())
+        total, memory = baseline = baseline or (sum(stages), peak)
+        listed = ", ".join(f"{seconds:.2f}" for seconds in stages)
+        print(f"| {order} | {listed} | {sum(stages) / total:.1f}x | {peak / memory:.2f}x |")
+
+
+def tracing(weights: dict[str, jax.Array], tokens: jax.Array) -> None:
+    """Ten times the layers."""
+
+    def trace(layers: int) -> None:
+        block = {name[4:]: x for name, x in weights.items() if name.startswith("h.0.")}
+        deep = {name: x for name, x in weights.items() if not name.startswith("h.")}
+        deep |= {f"h.{i}.{name}": x for i in range(layers) for name, x in block.items()}
+        jax.jit(ne.emulate(lambda *arguments: logits(*arguments))).trace(deep, tokens)
+
+    report("Tracing 60 layers / 6", partial(trace, 60), partial(trace, 6), "about 10x", turns=3)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        first_call(sys.argv[1])
+        sys.exit()
+    start_up()  # First, because a child starts out as large as its parent.
+    model = gpt2.load()
+    print("\n| Work / baseline | ms | Baseline ms | Ratio | At most |\n|---|---|---|---|---|")
+    for order, bar in BARS.items():
+        pair = (partial(variant(name), *model) for name in (order, "plain"))
+        report(f"DistilGPT-2, 128 tokens, {order} order / plain JAX", *pair, bar, turns=7)
+    tracing(*model)
