@@ -1,5 +1,6 @@
 """DistilGPT-2 under `emulate`, against plain JAX: `python -m benchmarks.model`."""
 
+import itertools
 import resource
 import subprocess
 import sys
@@ -15,14 +16,9 @@ from examples import gpt2
 BARS = {"host": "2x", "cube": "12x"}
 
 
-def logits(weights: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
-    """The forward pass."""
-    return gpt2.forward(weights, tokens)[0]
-
-
 def variant(order: str) -> jax.stages.Wrapped:
     """The forward pass in plain JAX, or emulated in one order of accumulation."""
-    return jax.jit(logits if order == "plain" else ne.emulate(logits, accumulate=order))
+    return jax.jit(gpt2.logits if order == "plain" else ne.emulate(gpt2.logits, accumulate=order))
 
 
 def first_call(order: str) -> None:
@@ -34,7 +30,7 @@ def first_call(order: str) -> None:
         times.append(time.perf_counter())
     stage(*arguments).block_until_ready()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(*(end - start for start, end in zip(times, times[1:], strict=False)), peak)
+    print(*(end - start for start, end in itertools.pairwise(times)), peak)
 
 
 def start_up() -> None:
@@ -49,14 +45,12 @@ def start_up() -> None:
         print(f"| {order} | {listed} | {sum(stages) / total:.1f}x | {peak / memory:.2f}x |")
 
 
-def tracing(weights: dict[str, jax.Array], tokens: jax.Array) -> None:
+def tracing(weights: gpt2.Weights, tokens: jax.Array) -> None:
     """Ten times the layers."""
 
     def trace(layers: int) -> None:
-        block = {name[4:]: x for name, x in weights.items() if name.startswith("h.0.")}
-        deep = {name: x for name, x in weights.items() if not name.startswith("h.")}
-        deep |= {f"h.{i}.{name}": x for i in range(layers) for name, x in block.items()}
-        jax.jit(ne.emulate(lambda *arguments: logits(*arguments))).trace(deep, tokens)
+        deep = weights | {"h": weights["h"][:1] * layers}
+        jax.jit(ne.emulate(lambda *arguments: gpt2.logits(*arguments))).trace(deep, tokens)
 
     report("Tracing 60 layers / 6", partial(trace, 60), partial(trace, 6), "about 10x", turns=3)
 

@@ -1,5 +1,8 @@
 """GPT-2 in plain JAX, for the notebooks and benchmarks. It knows nothing of npu-emu."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from huggingface_hub import hf_hub_download
@@ -19,51 +22,70 @@ Park is let at last?" Mr. Bennet replied that he had not. "But it is," returned 
 Long has just been here, and she told me all about it." Mr. Bennet made no answer."""
 
 
-def load(length: int = 128) -> tuple[dict[str, jax.Array], jax.Array]:
-    """Download the weights, and return them with the first tokens of the text."""
-    stored = load_file(hf_hub_download(MODEL, "model.safetensors"))
-    weights = {
-        name.removeprefix("transformer."): jnp.asarray(array)
-        for name, array in stored.items()
-        if not name.endswith(".attn.bias")  # That is the causal mask.
-    }
+Weights = dict[str, Any]
+
+
+def load(length: int = 128) -> tuple[Weights, jax.Array]:
+    """Download the weights, and return them, nested by name, with the first tokens of the text."""
+    weights: Weights = {}
+    for name, array in load_file(hf_hub_download(MODEL, "model.safetensors")).items():
+        *path, last = name.removeprefix("transformer.").split(".")
+        if (path[-1], last) != ("attn", "bias"):  # That is the causal mask.
+            functools.reduce(lambda tree, key: tree.setdefault(key, {}), path, weights)[last] = (
+                array
+            )
+    weights["h"] = [weights["h"][key] for key in sorted(weights["h"], key=int)]
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
-    tokens = tokenizer.encode(TEXT).ids
-    return weights, jnp.asarray(tokens[:length])
+    return jax.tree.map(jnp.asarray, weights), jnp.asarray(tokenizer.encode(TEXT).ids[:length])
 
 
-def forward(weights: dict[str, jax.Array], tokens: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
-    """The logits and each block's output, in the dtype of the weights."""
+def _linear(weights: Weights, name: str, x: jax.Array) -> jax.Array:
+    with jax.named_scope(name):
+        return x @ weights[name]["weight"] + weights[name]["bias"]
 
-    def linear(name: str, x: jax.Array) -> jax.Array:
-        with jax.named_scope(name.rpartition(".")[2]):
-            return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
-    def norm(name: str, x: jax.Array) -> jax.Array:
-        with jax.named_scope(name.rpartition(".")[2]):
-            wide = x.astype(jnp.float32)
-            centred = wide - wide.mean(-1, keepdims=True)
-            unit = centred * jax.lax.rsqrt(wide.var(-1, keepdims=True) + 1e-5)
-            return (unit * weights[f"{name}.weight"] + weights[f"{name}.bias"]).astype(x.dtype)
+def _norm(weights: Weights, name: str, x: jax.Array) -> jax.Array:
+    with jax.named_scope(name):
+        wide = x.astype(jnp.float32)
+        centred = wide - wide.mean(-1, keepdims=True)
+        unit = centred * jax.lax.rsqrt(wide.var(-1, keepdims=True) + 1e-5)
+        return (unit * weights[name]["weight"] + weights[name]["bias"]).astype(x.dtype)
 
-    @jax.named_scope("attn")
-    def attention(name: str, x: jax.Array) -> jax.Array:
-        q, k, v = linear(f"{name}.c_attn", x).reshape(len(x), 3, HEADS, -1).transpose(1, 2, 0, 3)
-        scores = q @ k.mT / q.shape[-1] ** 0.5
-        scores = jnp.where(jnp.tri(len(x), dtype=bool), scores, jnp.finfo(x.dtype).min / 2)
-        mixed = (jax.nn.softmax(scores) @ v).swapaxes(0, 1).reshape(x.shape)
-        return linear(f"{name}.c_proj", mixed)
 
-    @jax.named_scope("mlp")
-    def mlp(name: str, x: jax.Array) -> jax.Array:
-        return linear(f"{name}.c_proj", jax.nn.gelu(linear(f"{name}.c_fc", x)))
+@jax.named_scope("attn")
+def _attention(weights: Weights, x: jax.Array) -> jax.Array:
+    q, k, v = _linear(weights, "c_attn", x).reshape(len(x), 3, HEADS, -1).transpose(1, 2, 0, 3)
+    scores = jnp.where(jnp.tri(len(x), dtype=bool), q @ k.mT / q.shape[-1] ** 0.5, -1e4)
+    return _linear(weights, "c_proj", (jax.nn.softmax(scores) @ v).swapaxes(0, 1).reshape(x.shape))
 
-    x, states = weights["wte.weight"][tokens] + weights["wpe.weight"][: len(tokens)], []
-    for block in range(sum(name.endswith("ln_1.bias") for name in weights)):
-        with jax.named_scope(name := f"h.{block}"):
-            x += attention(f"{name}.attn", norm(f"{name}.ln_1", x))
-            x += mlp(f"{name}.mlp", norm(f"{name}.ln_2", x))
-        states.append(x)
-    x = norm("ln_f", x)
+
+@jax.named_scope("mlp")
+def _mlp(weights: Weights, x: jax.Array) -> jax.Array:
+    return _linear(weights, "c_proj", jax.nn.gelu(_linear(weights, "c_fc", x)))
+
+
+def embed(weights: Weights, tokens: jax.Array) -> jax.Array:
+    """The first block's input."""
+    return weights["wte"]["weight"][tokens] + weights["wpe"]["weight"][: len(tokens)]
+
+
+def block(weights: Weights, x: jax.Array) -> jax.Array:
+    """One transformer block, given its own weights."""
+    x += _attention(weights["attn"], _norm(weights, "ln_1", x))
+    return x + _mlp(weights["mlp"], _norm(weights, "ln_2", x))
+
+
+def head(weights: Weights, x: jax.Array) -> jax.Array:
+    """The logits, from the last block's output."""
+    x = _norm(weights, "ln_f", x)
     with jax.named_scope("lm_head"):
-        return x @ weights["wte.weight"].T, states
+        return x @ weights["wte"]["weight"].T
+
+
+def logits(weights: Weights, tokens: jax.Array) -> jax.Array:
+    """The whole model, in the dtype of the weights."""
+    x = embed(weights, tokens)
+    for number, layer in enumerate(weights["h"]):
+        with jax.named_scope(f"h{number}"):
+            x = block(layer, x)
+    return head(weights, x)

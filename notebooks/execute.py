@@ -18,7 +18,7 @@ def execute(path: Path, *, write: bool) -> None:
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(
         notebook,
-        timeout=300,
+        timeout=900,
         record_timing=False,
         coalesce_streams=True,
         resources={"metadata": {"path": path.parent}},

@@ -22,11 +22,14 @@ from precision import codes
 from precision.formats import FLOAT32, FLOAT64, Format
 from precision.lowering import Lowering
 
+MOVERS = frozenset(
+    """select_n stop_gradient copy broadcast_in_dim reshape squeeze transpose rev slice pad
+    concatenate split stack unstack tile gather dynamic_slice dynamic_update_slice
+    """.split()  # noqa: SIM905
+)
 # These only choose or move values, so there is nothing to round.
-_EXACT = frozenset(
-    """abs neg sign floor ceil round select_n clamp stop_gradient copy iota broadcast_in_dim
-    reshape squeeze transpose rev slice pad concatenate split stack unstack tile gather
-    dynamic_slice dynamic_update_slice sort cummax cummin scatter-max scatter-min
+_EXACT = MOVERS | frozenset(
+    """abs neg sign floor ceil round clamp iota sort cummax cummin scatter-max scatter-min
     """.split()  # noqa: SIM905
 )
 # The host's float64 result is rounded once.

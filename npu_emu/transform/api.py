@@ -1,6 +1,7 @@
 """`emulate`, and the marks that users put in the functions that it takes."""
 
 import functools
+import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
@@ -10,8 +11,15 @@ from jax import Array
 
 from npu_emu.ops.launch import launcher
 from npu_emu.settings import current_settings, emulating, is_emulating, scoped, snapshot
-from npu_emu.transform import jaxprs
-from npu_emu.transform.arguments import Skeleton, Static, split, variables
+from npu_emu.transform import flax_state, jaxprs
+from npu_emu.transform.arguments import (
+    Skeleton,
+    Static,
+    check_static,
+    split,
+    static_keys,
+    with_floats_traced,
+)
 from npu_emu.transform.listing import idle_rules, steps_of
 from npu_emu.transform.options import Options
 from npu_emu.transform.program import Program
@@ -39,7 +47,7 @@ def emulate(
     """Return a function like `fn` whose floating-point operations all run on the emulated chip.
 
     It is a decorator too, and composes with `jit`, `vmap` and `grad`. Like `jit`, it traces `fn`
-    once for each shape and setting. Arrays are traced, and other arguments stay Python values.
+    once for each shape and setting. Arrays and floats are traced, and the rest stay Python.
 
     Args:
         fn: A JAX function of pytrees, or a callable model.
@@ -48,7 +56,7 @@ def emulate(
             has. If False, each primitive is an operator.
         host_fallback: The names of primitives with no rule that may run in the host's arithmetic,
             with a warning, or True for all. By default they raise `UnsupportedOnChip`.
-        static_argnums: Positions of arguments that stay Python values even if they hold NumPy's.
+        static_argnums: Positions of arguments that stay Python values, whatever they hold.
         static_argnames: The same for keyword arguments.
         **settings: As for `settings`. What is not given is read at each call.
 
@@ -59,37 +67,30 @@ def emulate(
     (inf, 65504.0)
     """
     switches = (check_flag("fuse", fuse), check_flag("recognise", recognise))
-    fallback = host_fallback if isinstance(host_fallback, bool) else _names(host_fallback)
-    positions = {static_argnums} if isinstance(static_argnums, int) else set(static_argnums)
-    keywords, changes = _names(static_argnames), parse_changes(settings)
+    fallback, changes = _fallback(host_fallback), _parsed(settings)
 
     def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(fn):
             raise TypeError(f"emulate takes a function, not {type(fn).__name__}.")
+        static = static_keys(fn, static_argnums, static_argnames)
         # A model is a pytree. Its weights are arguments, so that they may change between calls.
-        model = None if jax.tree_util.all_leaves([fn]) else fn
+        callee = Static(_Same(fn)) if jax.tree_util.all_leaves([fn]) else fn
 
-        @functools.lru_cache(maxsize=256)
-        def compiled(options: Options, skeleton: Skeleton) -> Callable[..., Any]:
-            def run(*arrays: Array) -> Any:
-                return _trace_and_bind(fn, options, skeleton, arrays)
-
-            run.__name__ = getattr(fn, "__name__", type(fn).__name__)
-            return launcher(run, options.settings.runtime)
+        def prepared(x: Any, *keys: int | str) -> Any:
+            return Static(x) if static.intersection(keys) else with_floats_traced(x)
 
         @functools.wraps(fn, updated=())
         def emulated(*args: Any, **kwargs: Any) -> Any:
-            given = [Static(x) if positions & {i, i - len(args)} else x for i, x in enumerate(args)]
-            named = {key: Static(x) if key in keywords else x for key, x in kwargs.items()}
-            arrays, skeleton = split(call := (model, given, named))
-            _check_hashable(skeleton)
+            given = [prepared(x, i, i - len(args)) for i, x in enumerate(args)]
+            named = {key: prepared(x, key) for key, x in kwargs.items()}
+            call, apply_changes = flax_state.detach((callee, given, named))
+            arrays, skeleton = split(call)
+            check_static(skeleton)
             with scoped(changes):
                 options = Options(current_settings(), snapshot(), *switches, fallback)
-                results, shape = compiled(options, skeleton)(*arrays)
-            result, updates = shape.filled(results)
-            for position, variable in enumerate(variables(call) if updates else ()):
-                if position in updates:
-                    variable.set_value(updates[position])
+                results, shape = _compiled(_name(fn), options, skeleton)(*arrays)
+            result, changed = shape.filled(results)
+            apply_changes(changed)
             return result
 
         return emulated
@@ -97,45 +98,67 @@ def emulate(
     return decorate if fn is None else decorate(fn)
 
 
-def _names(names: str | Iterable[str]) -> frozenset[str]:
+class _Same:
+    """A function as part of a cache's key, whether or not it has a hash."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+        self._key = (id(getattr(fn, "__self__", None)), id(getattr(fn, "__func__", fn)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*args, **kwargs)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self._key == other._key
+
+
+def _name(fn: object) -> str:
+    return re.sub(r"\W", "_", getattr(fn, "__name__", type(fn).__name__))
+
+
+def _fallback(names: object) -> bool | frozenset[str]:
+    if isinstance(names, bool):
+        return names
+    if not isinstance(names, Iterable):
+        raise TypeError(f"host_fallback takes primitives' names, True or False, not {names!r}.")
     return frozenset([names] if isinstance(names, str) else names)
 
 
-def _check_hashable(skeleton: Skeleton) -> None:
+def _parsed(settings: dict[str, Any]) -> dict[str, object]:
     try:
-        hash(skeleton)
+        return parse_changes(settings)
     except TypeError as error:
-        raise TypeError(
-            "emulate takes pytrees of arrays and of hashable Python values, and static arguments "
-            f"must be hashable ({error}). Close over other objects instead."
-        ) from None
+        error.add_note(
+            "emulate also takes fuse, recognise, host_fallback, static_argnums and "
+            "static_argnames. Give the function's own keywords with functools.partial."
+        )
+        raise
 
 
-def _trace_and_bind(
-    fn: Callable[..., Any], options: Options, skeleton: Skeleton, arrays: Sequence[Array]
-) -> tuple[list[Array], Skeleton]:
-    shapes: list[Skeleton] = []
+@functools.lru_cache(maxsize=64)  # Few, because each keeps what its function closes over.
+def _compiled(name: str, options: Options, skeleton: Skeleton) -> Callable[..., Any]:
+    def run(*arrays: Array) -> tuple[list[Array], Skeleton]:
+        shapes: list[Skeleton] = []
 
-    def flat(*tracers: Array) -> list[Array]:
-        model, args, kwargs = call = skeleton.filled(tracers)
-        held = variables(call)
-        before = [jax.tree.leaves(variable) for variable in held]
-        result = (fn if model is None else model)(*args, **kwargs)
-        updates = {
-            position: variable.get_value()
-            for position, (variable, leaves) in enumerate(zip(held, before, strict=True))
-            if list(map(id, jax.tree.leaves(variable))) != list(map(id, leaves))
-        }
-        results, shape = split((result, updates))
-        shapes.append(shape)
-        return results
+        def flat(*arguments: Array) -> list[Array]:
+            (fn, args, kwargs), changes = flax_state.attach(skeleton.filled(arguments))
+            results, shape = split((fn(*args, **kwargs), changes()))
+            shapes.append(shape)
+            return results
 
-    with emulating(options.store):
-        source, constants = jaxprs.with_constants_first(flat, list(map(jax.typeof, arrays)))
-    program = Program(source, options, len(constants))
-    for message in idle_rules(options.settings, steps_of(program)):
-        warnings.warn(message, stacklevel=2)
-    return program(*constants, *arrays), shapes[0]
+        flat.__name__ = flat.__qualname__ = name
+        with emulating(options.store):
+            source, constants = jaxprs.with_constants_first(flat, list(map(jax.typeof, arrays)))
+        program = Program(source, options, len(constants))
+        for message in idle_rules(options.settings, steps_of(program)):
+            warnings.warn(message, stacklevel=2)
+        return program(*constants, *arrays), shapes[0]
+
+    run.__name__ = name
+    return launcher(run, options.settings.runtime)
 
 
 def runs_as(replacement: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -155,6 +178,9 @@ def runs_as(replacement: Callable[..., Any]) -> Callable[[Callable[P, R]], Calla
         raise TypeError(f"runs_as takes a function such as ne.gelu, not {replacement!r}.")
 
     def decorate(fn: Callable[P, R]) -> Callable[P, R]:
+        if not callable(fn):
+            raise TypeError("runs_as takes the replacement first, as in @ne.runs_as(ne.gelu).")
+
         @functools.wraps(fn)
         def marked(*args: P.args, **kwargs: P.kwargs) -> R:
             return (replacement if is_emulating() else fn)(*args, **kwargs)

@@ -1,7 +1,8 @@
 """Splitting a call into arrays, which are traced, and the rest, which stays Python."""
 
 import dataclasses
-import sys
+import inspect
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,8 +63,41 @@ def split(tree: Any) -> tuple[list[Any], Skeleton]:
     return selected(leaves, is_array), Skeleton(structure, is_array, others)
 
 
-def variables(tree: Any) -> list[Any]:
-    """The Flax NNX variables in a pytree. Functions may change those in place."""
-    kind = getattr(sys.modules.get("flax.nnx"), "Variable", ())
-    leaves = jax.tree.leaves(tree, lambda x: isinstance(x, kind)) if kind else []
-    return [x for x in leaves if isinstance(x, kind)]
+def with_floats_traced(x: Any) -> Any:
+    """Python floats as weakly typed arrays, except inside models, whose code may test them."""
+    if type(x) in (list, tuple):
+        return type(x)(map(with_floats_traced, x))
+    if type(x) is dict:
+        return {key: with_floats_traced(item) for key, item in x.items()}
+    return jax.numpy.asarray(x) if type(x) is float else x
+
+
+def static_keys(fn: Any, argnums: Any, argnames: Any) -> frozenset[int | str]:
+    """The positions and the names of the static arguments. As in `jit`, each implies the other."""
+    keys: set[int | str] = {
+        *map(operator.index, [argnums] if isinstance(argnums, int) else argnums)
+    }
+    keys |= {argnames} if isinstance(argnames, str) else {*argnames}
+    parameters = inspect.signature(fn).parameters.values() if keys else ()
+    for position, parameter in enumerate(parameters):
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and keys & {position, parameter.name}:
+            keys |= {position, parameter.name}
+    return frozenset(keys)
+
+
+def check_static(skeleton: Skeleton) -> None:
+    """Refuse a value whose changes would go unnoticed, and so give an earlier call's results."""
+    for leaf in skeleton.others:
+        has_state = getattr(leaf, "__dict__", None) and not callable(leaf)
+        if has_state and type(leaf).__hash__ is object.__hash__:
+            raise TypeError(
+                f"emulate cannot tell when an argument of type {type(leaf).__name__} changes. Make "
+                "it a pytree or a frozen dataclass, or if it never does, list it in static_argnums."
+            )
+    try:
+        hash(skeleton)
+    except TypeError as error:
+        raise TypeError(
+            "emulate takes pytrees of arrays and of hashable Python values, and static arguments "
+            f"must be hashable ({error}). Close over other objects instead."
+        ) from None

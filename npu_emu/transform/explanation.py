@@ -7,7 +7,7 @@ from typing import Any, overload
 
 from npu_emu.ops.explain import explain_operator
 from npu_emu.settings import current_settings
-from npu_emu.transform import jaxprs
+from npu_emu.transform import flax_state, jaxprs
 from npu_emu.transform.api import emulate
 from npu_emu.transform.arguments import split
 from npu_emu.transform.graph import EMULATED, Graph, Place
@@ -100,10 +100,10 @@ def explain(operator: Any, *args: Any, **options: Any) -> Any:
     """
     if not callable(operator):
         return explain_operator(operator, *args, **options)
-    arrays, skeleton = split((operator, args))
+    arrays, skeleton = split(flax_state.detach((operator, args))[0])
 
     def call(*tracers: Any) -> Any:
-        function, arguments = skeleton.filled(tracers)
+        (function, arguments), _ = flax_state.attach(skeleton.filled(tracers))
         return split(emulate(function, **options)(*arguments))[0]
 
     graph = Graph(jaxprs.trace(call, arrays), Place(current_settings()))

@@ -17,7 +17,7 @@ from jax import Array
 
 from npu_emu.ops.call import scattered, selected
 from npu_emu.transform import jaxprs
-from npu_emu.transform.graph import Environment, Graph, Node, Value
+from npu_emu.transform.graph import Environment, Graph, Node, Value, nodes_between
 from npu_emu.transform.operation import Operation
 from npu_emu.transform.patterns import same
 
@@ -57,10 +57,16 @@ def find_gradients(graph: Graph, operations: Mapping[Node, Operation]) -> dict[S
 def _key(node: Node) -> Hashable:
     """What a node does to its inputs."""
     if node.name in jaxprs.CUSTOM_CALLS:
-        function = jaxprs.function_of(jaxprs.called_body(node.equation))
-        return function if function[1] else node
+        body = jaxprs.called_body(node.equation)
+        function = jaxprs.function_of(body)  # The body tells a softmax's axis, for one.
+        return (function, str(body)) if function[1] else node
     params = tuple(item for item in sorted(node.params.items()) if item[0] not in _NOT_ARITHMETIC)
     return (node.name, params) if not node.equation.effects else node
+
+
+def _scope(node: Node) -> tuple[str, ...]:
+    """JAX repeats the outer names inside a checkpoint's backward pass."""
+    return tuple(dict.fromkeys(node.place.scopes))
 
 
 def _constant_key(value: Value) -> Hashable:
@@ -102,7 +108,7 @@ class _Template:
             def forward(*changing: Array) -> Array:
                 values = Environment(zip(inputs, scattered(changing, floats, arrays), strict=True))
                 for node in nodes:
-                    results = jaxprs.rebind(node.equation, [values[x] for x in node.inputs])
+                    results = jaxprs.rebind(node.equation, values.of(node.inputs))
                     values.update(zip(node.outputs, results, strict=True))
                 return values[root.output]
 
@@ -112,7 +118,7 @@ class _Template:
             body = jaxprs.trace(gradients, [value.aval for value in (root.output, *inputs)])
         graph = Graph(body, root.place)
         self.cotangent, *self.inputs = graph.inputs
-        self.nodes = graph.needed(lambda node: node.inputs)
+        self.nodes = graph.needed()
         self.dependent = {self.cotangent}
         for node in self.nodes:
             if self.dependent.intersection(node.inputs):
@@ -178,9 +184,9 @@ class _Search:
         self._sums: dict[int, list[list[Slot]]] = collections.defaultdict(list)
         for node in graph.nodes:
             if node.place.backward and len(node.outputs) == 1:
-                self._givers[node.place.scopes, self._numbers[node.output]].append([(node, None)])
+                self._givers[_scope(node), self._numbers[node.output]].append([(node, None)])
                 for value in node.inputs:
-                    self._readers[node.place.scopes, self._numbers[value]].append(node)
+                    self._readers[_scope(node), self._numbers[value]].append(node)
                 if not _is_partial_sum(node.output):
                     terms = sorted(_terms(node.output), key=lambda slot: slot[0].index)
                     for slot in terms:
@@ -193,23 +199,32 @@ class _Search:
             return
         given = {a: self._numbers[b] for a, b in zip(template.inputs, inputs, strict=True)}
         known = self._numbering.extend(dict(given), template.nodes)
-        cotangents = dict.fromkeys(
-            template.cotangent_of(anchor, reader)
-            for anchor, value in template.anchors()
-            for reader in self._readers[root.place.scopes, known[value]]
-        )
         result = (root.output.shape, root.output.dtype)
-        for cotangent in (x for x in cotangents if x and (x.shape, x.dtype) == result):
-            start = given | {template.cotangent: self._numbers[cotangent]}
-            numbers = self._numbering.extend(start, template.nodes)
-            for position, terms in template.terms.items():
-                if any(same(term) is not template.cotangent for term in terms):
-                    self._claim(Gradient(root, cotangent, position), [numbers[x] for x in terms])
+        for anchor, value in template.anchors():
+            readers = self._readers[_scope(root), known[value]]
+            # A reader that has been explained is dropped, or tied weights would cost their square.
+            readers[:] = [
+                reader
+                for reader in readers
+                if (cotangent := template.cotangent_of(anchor, reader)) is None
+                or (cotangent.shape, cotangent.dtype) != result
+                or not self._claim_all(template, given, root, cotangent)
+            ]
+
+    def _claim_all(
+        self, template: _Template, given: dict[Value, int], root: Node, cotangent: Value
+    ) -> bool:
+        before, start = len(self.gradients), given | {template.cotangent: self._numbers[cotangent]}
+        numbers = self._numbering.extend(start, template.nodes)
+        for position, terms in template.terms.items():
+            if any(same(term) is not template.cotangent for term in terms):
+                self._claim(Gradient(root, cotangent, position), [numbers[x] for x in terms])
+        return len(self.gradients) > before
 
     def _claim(self, gradient: Gradient, terms: list[int]) -> None:
         """Give a gradient the first free slots that hold all its terms in one sum."""
         after = max(node.index for node in (gradient.forward, gradient.cotangent.node) if node)
-        scopes = gradient.forward.place.scopes
+        scopes = _scope(gradient.forward)
         for slots in self._sums[terms[-1]] if terms[1:] else self._givers[scopes, terms[0]]:
             missing, claimed = list(terms), []
             for slot in slots:
@@ -226,15 +241,8 @@ class _Search:
         differentiable = root.output.is_float and any(value.is_float for value in inputs)
         if len(root.outputs) > 1 or not differentiable or len(set(inputs)) < len(inputs):
             return None
-        nodes, pending = {root}, list(root.inputs)
-        while pending:
-            if (value := pending.pop()) not in inputs and value.given is None:
-                if value.node is None:
-                    return None
-                pending += value.node.inputs if value.node not in nodes else ()
-                nodes.add(value.node)
-        ordered = sorted(nodes, key=lambda node: node.index)
-        if any(node.equation.effects for node in ordered):
+        ordered = nodes_between(inputs, root)
+        if ordered is None or any(node.equation.effects for node in ordered):
             return None
 
         turn = {value: i for i, value in enumerate([*inputs, *(n.output for n in ordered)])}

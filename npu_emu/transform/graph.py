@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -74,7 +74,8 @@ class Value:
     Attributes:
         node: What computes it. Inputs and constants have none.
         given: A constant's value.
-        scalar: The number in every element, if that is known.
+        scalar: The number in every element, if the host can work it out. It is for matching.
+        is_literal: Whether the program gives that number, and does not compute it.
         users: The nodes that read it, and None if the body returns it.
     """
 
@@ -82,6 +83,7 @@ class Value:
     node: "Node | None" = None
     given: Any = None
     scalar: Any = None
+    is_literal: bool = False
     users: list["Node | None"] = dataclasses.field(default_factory=list, repr=False)
 
     @property
@@ -133,15 +135,25 @@ class Node:
         return self.outputs[0]
 
     @property
+    def is_backward(self) -> bool:
+        """Whether it belongs to a backward pass. An operator knows that of itself."""
+        call = self.equation.params["call"] if self.name == operator_p.name else None
+        return bool(call.context.backward) if call else self.place.backward
+
+    @property
     def must_run(self) -> bool:
         """Whether it matters even if its results do not. An unused operator has no say."""
         return bool(self.equation.effects) and self.name not in OPERATORS
 
 
 class Graph:
-    """The nodes of one body, in order. Loops and branches keep their own bodies."""
+    """The nodes of one body, in order. Loops and branches keep their own bodies.
 
-    def __init__(self, body: jaxprs.Body, place: Place) -> None:
+    So do checkpoints, unless `opens` has their `jaxprs.recomputes`.
+    """
+
+    def __init__(self, body: jaxprs.Body, place: Place, opens: Collection[bool] = ()) -> None:
+        self._opens = opens
         self.nodes: list[Node] = []
         self.inputs = list(map(Value, jaxprs.input_types(body)))
         self.outputs = self._inline(body, self.inputs, place, jaxprs.EMPTY_STACK, None)
@@ -166,10 +178,10 @@ class Graph:
 
         caller = caller if jaxprs.is_library(body) else None
         for equation in jaxpr.eqns:
-            own = equation.source_info.name_stack
-            where = (outer.within(own), stack + own, caller or equation.source_info.traceback)
+            own, traceback = jaxprs.origin_of(equation)
+            where = (outer.within(own), stack + own, caller or traceback)
             operands, name = list(map(read, equation.invars)), _name(equation)
-            if name is None:
+            if name is None or jaxprs.recomputes(equation) in self._opens:
                 results = self._inline(jaxprs.called_body(equation), operands, *where)
             else:
                 results = self._add(Node(name, equation, operands, [], *where, len(self.nodes)))
@@ -181,15 +193,20 @@ class Graph:
         for value in node.inputs:
             value.users.append(node)
         scalars = [value.scalar for value in node.inputs]
-        if node.name in _FOLDED and all(scalar is not None for scalar in scalars):
+        is_known = node.name in _FOLDED and all(scalar is not None for scalar in scalars)
+        # NumPy's integer arithmetic and conversions are not JAX's.
+        if is_known and (node.output.is_float or node.name in ("gt", "pvary", "stage")):
             with np.errstate(all="ignore"):
                 node.output.scalar = np.asarray(_FOLDED[node.name](*scalars)).astype(
                     node.output.dtype
                 )
+            node.output.is_literal = node.name in _SAME_CONSTANT and node.inputs[0].is_literal
         self.nodes.append(node)
         return node.outputs
 
-    def needed(self, inputs_of: Callable[[Node], Iterable[Value]]) -> list[Node]:
+    def needed(
+        self, inputs_of: Callable[[Node], Iterable[Value]] = lambda node: node.inputs
+    ) -> list[Node]:
         """The nodes that the outputs depend on, in order. Each is asked before its inputs."""
         live, nodes = set(self.outputs), []
         for node in reversed(self.nodes):
@@ -207,6 +224,28 @@ class Environment(dict[Value, Any]):
         is_ready = isinstance(value.given, jax.Array) or value.dtype == jax.dtypes.float0
         return value.given if is_ready else jnp.asarray(value.given, value.dtype)
 
+    def of(self, values: Iterable[Value]) -> list[Any]:
+        """Several values' arrays."""
+        return [self[value] for value in values]
+
+    def run(self, nodes: Iterable[Node], apply: Callable[[Node], Sequence[Any]]) -> None:
+        """Give each node's outputs the arrays that `apply` makes in its place."""
+        for node in nodes:
+            with node.replaced():
+                self.update(zip(node.outputs, apply(node), strict=True))
+
+
+def nodes_between(inputs: Sequence[Value], root: Node) -> list[Node] | None:
+    """The nodes that lead from `inputs` to `root`, in order, or None if it needs more."""
+    nodes, pending = {root}, list(root.inputs)
+    while pending:
+        if (value := pending.pop()) not in inputs and value.given is None:
+            if value.node is None:
+                return None
+            pending += value.node.inputs if value.node not in nodes else ()
+            nodes.add(value.node)
+    return sorted(nodes, key=lambda node: node.index)
+
 
 def _literal(atom: Any) -> Value:
     is_number = not atom.aval.shape and any(
@@ -214,12 +253,12 @@ def _literal(atom: Any) -> Value:
     )
     with np.errstate(over="ignore"):
         scalar = np.asarray(atom.val).astype(atom.aval.dtype) if is_number else None
-    return Value(atom.aval, given=atom.val, scalar=scalar)
+    return Value(atom.aval, given=atom.val, scalar=scalar, is_literal=is_number)
 
 
 def _name(equation: jaxprs.Equation) -> str | None:
     """A node's name: its primitive's. A call that should be inlined has none."""
     name, body = equation.primitive.name, jaxprs.called_body(equation)
-    if body is None or name in jaxprs.CUSTOM_CALLS:
+    if body is None or name in jaxprs.CUSTOM_CALLS | jaxprs.CONTROL_FLOW:
         return str(name)
     return SAMPLER if (jaxprs.function_of(body)[1] or "").startswith("random") else None

@@ -11,6 +11,7 @@ import jax
 from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params
+from jax.interpreters import batching
 
 Body = Any  # A jaxpr, open or closed.
 Equation = Any
@@ -75,8 +76,8 @@ def rebind(equation: Equation, operands: Sequence[Any], **changes: Any) -> list[
 
 
 def called_body(equation: Equation) -> Body | None:
-    """The body of a plain call, or of a function with a derivative rule of its own."""
-    key = (_CALLS | _CUSTOM_CALLS).get(equation.primitive.name)
+    """The body of a call, a checkpoint, or a function with a derivative rule of its own."""
+    key = (_CALLS | _CUSTOM_CALLS | {"remat2": "jaxpr"}).get(equation.primitive.name)
     return equation.params.get(key, equation.params.get("jaxpr")) if key else None
 
 
@@ -94,8 +95,10 @@ def bodies(equation: Equation) -> list[Body]:
 
 
 def rebind_bodies(equation: Equation, operands: Sequence[Any], run: Evaluate) -> list[Array]:
-    """Apply control flow, with `run(body, arguments)` for each body. It must keep their types."""
+    """As `rebind`, with `run(body, arguments)` for control flow's bodies. It keeps their types."""
     name, params = equation.primitive.name, equation.params
+    if name not in CONTROL_FLOW:
+        return rebind(equation, operands)
     if name == "shard_map":
         mapped: Any = jax.shard_map(
             lambda *shards: tuple(run(params["jaxpr"], shards)),
@@ -119,6 +122,31 @@ def rebind_bodies(equation: Equation, operands: Sequence[Any], run: Evaluate) ->
         return trace(call, input_types(body))
 
     return rebind(equation, operands, **{key: replaced(params[key]) for key in _CONTROL[name]})
+
+
+def recomputes(equation: Equation) -> bool | None:
+    """For a checkpoint, whether it is the one in a backward pass. Otherwise None."""
+    return equation.params["differentiated"] if equation.primitive.name == "remat2" else None
+
+
+def is_batched(x: Any) -> bool:
+    """Whether a value inside `vmap` has the mapped axis."""
+    return getattr(x, "batch_dim", None) is not None
+
+
+def origin_of(equation: Equation) -> tuple[NameStack, Any]:
+    """The names that surround an equation, and its traceback."""
+    return equation.source_info.name_stack, equation.source_info.traceback
+
+
+def cotangent_type(aval: Any) -> Any:
+    """The abstract value of a gradient."""
+    return aval.to_ct_aval()
+
+
+def register_batching(primitive: Any, rule: Callable[..., Any]) -> None:
+    """Give a primitive a batching rule that is told the axis's name and size."""
+    batching.fancy_primitive_batchers[primitive] = rule
 
 
 def scopes_and_transforms(stack: NameStack) -> Iterator[tuple[str, bool]]:

@@ -30,7 +30,7 @@ class Operation(NamedTuple):
 
 def simply(operator: VectorOperator, *inputs: Value, **attributes: Any) -> Operation:
     """One vector operator. Beside an array, a constant arrives as a Python number would."""
-    is_number = [x.is_float and x.scalar is not None and not x.shape for x in inputs]
+    is_number = [x.is_float and x.is_literal and not x.shape for x in inputs]
     if not any(x.is_float and not number for x, number in zip(inputs, is_number, strict=True)):
         is_number = [False] * len(inputs)
 

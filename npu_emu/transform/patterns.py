@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from npu_emu.transform import jaxprs
-from npu_emu.transform.graph import Value
+from npu_emu.transform.graph import Node, Value
 from precision.codes import format_of
 
 Spans = tuple[int | None, ...]  # For each axis of a value, the result's axis. None if of length 1.
@@ -62,12 +62,24 @@ def laid_out(value: Value, spans: Spans) -> tuple[Value, Spans]:
             spans = tuple(None if n == 1 else next(long) for n in source.shape)
         elif node.name == "max" and source.scalar == -math.inf:
             source = node.inputs[1]
-        elif node.name == "select_n" and source.scalar and node.inputs[1].scalar is not None:
+        elif _always_chooses_last(node):
             source = node.inputs[-1]  # `jnp.var` has this, to give NaN for no elements.
         else:
             break
         value, spans = source, _where_long(spans, source.shape)
     return value, spans
+
+
+def _always_chooses_last(node: Node) -> bool:
+    if node.name != "select_n" or len(node.inputs) != 3:
+        return False
+    return bool(node.inputs[0].scalar) and node.inputs[1].scalar is not None
+
+
+def in_order(spans: Spans) -> bool:
+    """Whether a value reaches the result without being transposed."""
+    long = [axis for axis in spans if axis is not None]
+    return long == sorted(long)
 
 
 def _only_moves_ones(name: str, params: dict[str, Any], source: Value, value: Value) -> bool:
@@ -91,7 +103,7 @@ def parameter(name: str) -> Pattern:
     """An array that is not known to be constant, with its spans."""
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
-        if value.scalar is None:
+        if value.scalar is None and in_order(spans):
             yield from _captured(found, name, (value, spans))
 
     return match

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from npu_emu.ops.call import is_float, scattered, selected
 from npu_emu.settings import emulating
@@ -63,7 +63,7 @@ class Program:
         """The program that runs: operators, and the primitives that only move data."""
         translator = Translator(self.options, final=True)
         in_order = jaxprs.is_ordered(self.source)
-        compiler = Compiler(fuse=self.options.fuse, in_order=in_order)
+        compiler = Compiler(self.options, in_order=in_order)
         operators = self._trace(lambda *xs: translator.run(self.place, self.source, xs))
         compiled = self._trace(lambda *xs: compiler.run(self.place, operators, xs, self.constants))
         if not self.options.fuse:
@@ -127,15 +127,29 @@ class Program:
 
             return jax.linear_transpose(linear, *selected(self.input_types, unknown))(cotangents)
 
-        cotangents = [x.to_ct_aval() for x in selected(self.source.out_avals, present)]
+        cotangents = list(map(jaxprs.cotangent_type, selected(self.source.out_avals, present)))
         source = self._trace(backward, selected(self.input_types, known) + cotangents)
         return Program(source, self.options, backward=True)
 
-    def batched(self, mapped: Flags, size: int, axis_name: Any, types: Sequence[Any]) -> "Program":
-        """The program along a new leading axis of the `mapped` arguments."""
-        axes = tuple(0 if flag else None for flag in mapped)
-        function = jax.vmap(self._transformable, axes, axis_name=axis_name, axis_size=size)
-        return self._like(self._trace(function, types))
+    def batched(
+        self, mapped: Flags, size: int, axis_name: Any, types: Sequence[Any]
+    ) -> tuple["Program", list[bool]]:
+        """The program along a leading axis of the `mapped` arguments, and which results have it."""
+        varying: list[bool] = []
+
+        def one(*arguments: Array) -> tuple[list[Array], list[Array | None]]:
+            results = self._transformable(*arguments)
+            varying.extend(map(jaxprs.is_batched, results))
+            same = [None if flag else x for x, flag in zip(results, varying, strict=True)]
+            return selected(results, varying), same
+
+        def every(*arguments: Array) -> list[Array]:
+            axes = tuple(0 if flag else None for flag in mapped)
+            function = jax.vmap(one, axes, (0, None), axis_name=axis_name, axis_size=size)
+            results, same = function(*arguments)
+            return scattered(results, varying, same)
+
+        return self._like(self._trace(every, types)), varying
 
 
 class _Linearized(NamedTuple):
@@ -191,8 +205,8 @@ def _batch(
         for x, position in zip(arguments, positions, strict=True)
     ]
     about = (axis.size, axis.name if named else None, tuple(map(jax.typeof, arguments)))
-    results = program.derived(Program.batched, mapped, *about)(*arguments)
-    return results, [0] * len(results)
+    batched, varying = program.derived(Program.batched, mapped, *about)
+    return batched(*arguments), [0 if flag else None for flag in varying]
 
 
 emulated_p.def_impl(_run)
@@ -200,4 +214,4 @@ emulated_p.def_effectful_abstract_eval(_abstract)
 mlir.register_lowering(emulated_p, mlir.lower_fun(_run, multiple_results=True))
 ad.primitive_jvps[emulated_p] = _jvp
 ad.primitive_transposes[emulated_p] = _transpose
-batching.fancy_primitive_batchers[emulated_p] = _batch
+jaxprs.register_batching(emulated_p, _batch)

@@ -1,5 +1,6 @@
 """The groups of primitives that a chip runs as one operator."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from npu_emu.ops.kernel_operator import convert
 from npu_emu.ops.reductions import REDUCE_MEAN
 from npu_emu.ops.vector_operator import REDUCE_SUM, VectorOperator
 from npu_emu.transform import jaxprs, window_rules
-from npu_emu.transform.graph import Graph, Node, Value
+from npu_emu.transform.graph import Graph, Node, Value, nodes_between
 from npu_emu.transform.operation import Operation, from_the_end, simply, storable
 from npu_emu.transform.patterns import (
     Found,
@@ -22,6 +23,7 @@ from npu_emu.transform.patterns import (
     cast_from,
     constant,
     either,
+    in_order,
     is_count,
     jax_function,
     laid_out,
@@ -157,7 +159,8 @@ def _norm_operator(node: Node, pattern: Pattern, found: Found) -> VectorOperator
     long = frozenset(axis for axis, length in enumerate(shape) if length != 1)
     if pattern is _WITH_GIVEN_STATISTICS:
         per_channel = len(spans) == 1 and len(spans.pop()) == 1 and len(shape) > 1
-        return normalization.BN_INFER if per_channel else None
+        are_given = not _is_computed_from(found["mean"][0], found["x"])
+        return normalization.BN_INFER if per_channel and are_given else None
     if axes == tuple(range(len(shape) - len(axes), len(shape))) and spans <= {long & set(axes)}:
         if pattern is _STANDARDISED:
             return normalization.LAYER_NORM
@@ -166,6 +169,13 @@ def _norm_operator(node: Node, pattern: Pattern, found: Found) -> VectorOperator
     if pattern is _STANDARDISED and per_channel:
         return normalization.training_batch_norm(node.place.settings.hardware)
     return None
+
+
+def _is_computed_from(value: Value, source: Value) -> bool:
+    """Along first operands, as statistics are."""
+    while value is not source and value.node and value.node.inputs:
+        value = value.node.inputs[0]
+    return value is source
 
 
 def _norm(node: Node, operator: VectorOperator, found: Found) -> Operation:
@@ -189,8 +199,8 @@ def _norm(node: Node, operator: VectorOperator, found: Found) -> Operation:
 
 def _unspread(value: Value) -> Value:
     """The value before `keepdims` gave it axes of length 1."""
-    inner, _ = laid_out(value, tuple(range(len(value.shape))))
-    return inner if math.prod(inner.shape) == math.prod(value.shape) else value
+    inner, spans = laid_out(value, tuple(range(len(value.shape))))
+    return inner if in_order(spans) and math.prod(inner.shape) == math.prod(value.shape) else value
 
 
 def _reductions(node: Node) -> Iterator[Operation]:
@@ -238,6 +248,13 @@ def recognised(node: Node) -> Operation | None:
     result = node.output
     if not (result.is_float and jnp.issubdtype(result.dtype, jnp.floating) and all(result.shape)):
         return None
-    chip = node.place.settings.hardware
     operations = (operation for find in _FINDERS[node.name] for operation in find(node))
-    return next((o for o in operations if has_kernel(o.kind, chip)), None)
+    return next((operation for operation in operations if _may_run_as(node, operation)), None)
+
+
+def _may_run_as(root: Node, operation: Operation) -> bool:
+    """Whether the chip has the operator, and no settings change in the middle of its formula."""
+    nodes = nodes_between(operation.inputs, root) or [root]
+    distinct = {node.place.settings for node in nodes if node.output.scalar is None}
+    alike = len(distinct) < 2 or len({dataclasses.replace(x, node=None) for x in distinct}) < 2
+    return alike and has_kernel(operation.kind, root.place.settings.hardware)

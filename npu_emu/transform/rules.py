@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from npu_emu.core.formula import MOVERS
 from npu_emu.ops import activations, arithmetic, reductions
 from npu_emu.ops.arithmetic import elementwise
 from npu_emu.ops.call import Context, scalar
@@ -21,11 +22,10 @@ from precision.codes import format_of
 from precision.policy import TENSOR_FORMATS
 
 # These move values and round nothing, so JAX runs them, on whichever dtype arrives.
-MOVERS = frozenset(
-    """broadcast_in_dim reshape squeeze transpose rev slice pad concatenate split stack unstack tile
-    gather scatter dynamic_slice dynamic_update_slice select_n copy stop_gradient name stage
-    optimization_barrier device_put sharding_constraint layout_constraint reshard mesh_cast pvary
-    pbroadcast ppermute all_gather all_gather_invariant all_to_all""".split()  # noqa: SIM905
+_MOVERS = MOVERS | frozenset(
+    """scatter name stage optimization_barrier device_put sharding_constraint layout_constraint
+    reshard mesh_cast pvary pbroadcast ppermute all_gather all_gather_invariant
+    all_to_all""".split()  # noqa: SIM905
 )
 # These make floats without arithmetic, or work on their bits.
 AS_DECLARED = frozenset(
@@ -107,7 +107,7 @@ def _mul(node: Node) -> Operation:
 def _extreme(operator: VectorOperator, identity: float, node: Node) -> Operation:
     # JAX starts reductions from an infinity, which is no operand, and must not raise the flag.
     for position, (x, other) in enumerate((node.inputs, node.inputs[::-1])):
-        if other.scalar == identity and x.shape == node.output.shape:
+        if other.is_literal and other.scalar == identity and x.shape == node.output.shape:
             return _unchanged(node, position)
     return simply(operator, *node.inputs)
 
@@ -148,8 +148,9 @@ def _cast(node: Node) -> Operation:
     (source,), result = node.inputs, node.output
     if source.dtype == result.dtype:
         return _unchanged(node)
-    if result.scalar is not None and not result.shape and not result.varies:
-        return Operation("", [], lambda context: jnp.asarray(result.scalar))  # The host's work.
+    is_number = result.is_literal and source.aval.weak_type
+    if is_number and not result.shape and not result.varies:
+        return Operation("", [], lambda context: jnp.asarray(result.scalar))  # A Python number's.
     if result.dtype == bool:
         return Operation("NotEqual", [source], lambda c, x: _COMPARISONS["ne"](c, x, scalar(0)))
     target = storable(result.dtype)
@@ -218,6 +219,11 @@ def operation_for(node: Node) -> Operation | None:
     if any(x.is_float for x in values) or (is_product and cube_rules.takes_integers(node)):
         return _RULES[node.name](node)
     return None
+
+
+def is_mover(node: Node) -> bool:
+    """Whether a node only moves values. `x.at[i].apply(f)` is a scatter that does more."""
+    return node.name in _MOVERS and not node.params.get("update_jaxpr")
 
 
 def is_tensor(value: Value) -> bool:

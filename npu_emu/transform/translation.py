@@ -37,6 +37,7 @@ from npu_emu.transform.graph import (
     Node,
     Place,
     Value,
+    nodes_between,
 )
 from npu_emu.transform.operation import Operation, on_chip, widest
 from npu_emu.transform.options import Options
@@ -66,7 +67,9 @@ class Translator:
 
     def run(self, place: Place, body: jaxprs.Body, arguments: Sequence[Array]) -> list[Array]:
         """Apply a body's operators. The results have the types that the body declares."""
-        return _Pass(self, Graph(body, place)).run(place, arguments)
+        # A recomputation that JAX wrote is opened, so that its gradients can be found.
+        opens = [False] * self.final + [True] * (not place.backward)
+        return _Pass(self, Graph(body, place, opens)).run(place, arguments)
 
     def name(self, place: Place, kind: str) -> str:
         """A new node's name: its scopes and its type, with a number from the second on."""
@@ -87,7 +90,7 @@ class _Pass:
         last_first = graph.nodes[::-1]
         groups = {n: op for n in last_first if self.options.recognise and (op := recognised(n))}
         steps = {n: op for n in last_first if n not in groups and (op := self._operation(n))}
-        self.operations = groups | steps
+        self.groups, self.operations = groups, groups | steps
         self.gradients = find_gradients(graph, self.operations)
         self.changing: dict[Node, set[int]] = collections.defaultdict(set)
         self.pullbacks: dict[Node, Callable[[Value], Sequence[Array]]] = {}
@@ -108,17 +111,30 @@ class _Pass:
         return self.operations[node].inputs if node in self.operations else node.inputs
 
     def _behind(self, gradient: Gradient) -> list[Value]:
-        if gradient.position is None:
-            return []
-        self.changing[gradient.forward].add(gradient.position)
-        return [gradient.cotangent, gradient.forward.output]
+        return [] if gradient.position is None else [gradient.cotangent, gradient.forward.output]
 
     def run(self, place: Place, arguments: Sequence[Array]) -> list[Array]:
         self.values.update(zip(self.graph.inputs, arguments, strict=True))
-        for node in self.graph.needed(self._inputs_of):
-            with node.replaced():
-                self.values.update(zip(node.outputs, self._results(node), strict=True))
+        nodes = self.graph.needed(self._inputs_of)
+        live = set(nodes)
+        for (node, _), gradient in self.gradients.items():
+            if node in live and gradient.position is not None:
+                self.changing[gradient.forward].add(gradient.position)
+        self._warn_of_parted_groups(live)
+        self.values.run(nodes, self._results)
         return self._declared(place, self.graph.outputs)
+
+    def _warn_of_parted_groups(self, live: set[Node]) -> None:
+        for root, group in self.groups.items():
+            if root.place.differentiated and root in live and root not in self.changing:
+                inner = (nodes_between(group.inputs, root) or [])[:-1]
+                if any(node in live and node.output.scalar is None for node in inner):
+                    warnings.warn(
+                        f"The derivative of {group.kind} ({jaxprs.source_line(root.traceback)}) "
+                        "runs as JAX's own steps, which round and overflow unlike the chip's one "
+                        "kernel. For that kernel, differentiate outside: jax.grad(ne.emulate(f)).",
+                        stacklevel=2,
+                    )
 
     def _results(self, node: Node) -> Sequence[Any]:
         if (node, None) in self.gradients:
@@ -127,7 +143,7 @@ class _Pass:
             return self._sum(node)
         if operation := self.operations.get(node):
             return self._operate(node, operation, [self.values[x] for x in operation.inputs])
-        if node.name in rules.MOVERS:
+        if rules.is_mover(node):
             return self._move(node)
 
         operands = self._declared(node.place, node.inputs)

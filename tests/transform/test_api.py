@@ -1,6 +1,7 @@
 """Arguments, settings, the device's features inside a program, and `explain`."""
 
 import json
+import random
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -20,7 +21,7 @@ X, W = normal(3, 20), normal(20, 2)
 def test_pytrees_keywords_and_python_values():
     traces = []
 
-    @ne.emulate(chip="910A", static_argnames="axes")
+    @ne.emulate(chip="910A", static_argnames=["axes", "factor"])
     def f(tree, *, mode, factor=1.0, axes=()):
         traces.append(mode)
         y = jnp.exp(tree["x"]) if mode == "exp" else tree["x"] * factor
@@ -33,6 +34,19 @@ def test_pytrees_keywords_and_python_values():
     assert (signs, traces, f.__name__) == ([False, True], ["exp", "mul", "mul"], "f")
 
 
+def test_floats_are_traced_and_a_function_is_traced_once():
+    traces = []
+
+    def f(a, b):
+        traces.append(a)
+        return a * b
+
+    products = [
+        ne.emulate(f, chip="910A", precision_mode="force_fp16")(300.0, b) for b in (2.0, 3e2)
+    ]
+    assert (products, len(traces)) == ([600, 65504], 1)
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(TypeError, match="Unknown setting 'chips'"):
         ne.emulate(jnp.exp, chips="910A")
@@ -40,6 +54,8 @@ def test_bad_arguments_are_refused():
         ne.emulate("910A")
     with pytest.raises(TypeError, match="hashable"):
         ne.emulate(lambda x, names: x)(X, {"a"})
+    with pytest.raises(TypeError, match="cannot tell when an argument of type Random changes"):
+        ne.emulate(lambda x, state: x)(X, random.Random())
     with pytest.raises(ne.UnsupportedOnChip, match="bfloat16 on 910A"):
         ne.emulate(lambda x: x.astype(jnp.bfloat16), chip="910A")(X)
 

@@ -133,3 +133,21 @@ def test_fusion_flags_only_what_is_stored_and_leaves_a_lone_operator():
     x = normal(4, 20, dtype=np.float16, scale=3)
     same_bits(ne.emulate(jax.nn.softmax, fuse=True)(x), ne.softmax(x))
     assert differs(ne.emulate(lambda x: jax.nn.softmax(x * 1), fuse=True)(x), ne.softmax(x))
+
+
+def test_a_kernel_ends_at_the_cube():
+    def residual(x):
+        y = x * x
+        return (y + (y / y) @ jnp.eye(1, dtype=x.dtype)) / x
+
+    assert ne.emulate(residual, fuse=True)(np.float16([300])) == np.inf
+
+
+def test_producers_and_chains_pass_through_a_checkpoint_and_from_constants():
+    def f(x, w):
+        return jax.checkpoint(jnp.tanh)(x @ w)
+
+    assert formats(f, X, W, **MIXED)["Tanh"] == "float16"
+    assert formats(lambda: f(jnp.asarray(X), W), **MIXED)["Tanh"] == "float16"
+    length = ne.emulate(lambda x: jax.checkpoint(lambda y: y * y)(x) / x, fuse=True)
+    assert length(np.float16(300)) == 300

@@ -113,3 +113,19 @@ def test_an_nnx_model_sees_new_weights_and_keeps_its_statistics():
         model.scale[...] = twin.scale[...] = jnp.full(4, scale)
         np.testing.assert_allclose(emulated(X), twin(X), atol=1e-5)
         np.testing.assert_allclose(model.mean[...], twin.mean[...], rtol=1e-5)
+
+
+def test_nnx_weights_stay_tied_and_new_variables_are_kept():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Tied(nnx.Module):
+        def __init__(self):
+            self.a = self.b = nnx.Param(jnp.ones(2))
+
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda m: (2 * m.a[...] + 3 * m.b[...]).sum())(model))
+        model.sow(nnx.Intermediate, "seen", model.a[...])
+
+    model = Tied()
+    ne.emulate(step)(model, nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param))
+    assert model.b[...].tolist() == model.seen[0].tolist() == [-4, -4]

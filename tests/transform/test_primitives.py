@@ -25,10 +25,10 @@ def with_gradients(f):
     return run
 
 
-def agrees_with_jax(f, *arrays):
-    """The result and JAX's own backward pass, which `checkpoint` keeps from being recognised."""
-    expected = jax.jit(with_gradients(f))(*arrays)
-    actual = ne.emulate(with_gradients(jax.checkpoint(f)))(*arrays)
+def agrees_with_jax(f, x):
+    """The result and JAX's own backward pass, which a loop keeps from being recognised."""
+    looped = with_gradients(lambda x: lax.map(f, x[None]))
+    actual, expected = ne.emulate(looped)(x), jax.jit(looped)(x)
     jax.tree.map(np.testing.assert_array_equal, actual, expected)
 
 
@@ -189,6 +189,15 @@ def test_a_primitive_without_a_rule_raises_or_warns():
         y = ne.emulate(f, host_fallback=True, precision_mode="force_fp16")(x)
     assert y.tolist() == [np.inf, 1]
     assert any("'fft'" in str(warning.message) for warning in caught)
+
+
+def test_arithmetic_on_constants_is_the_chips_too():
+    def f(x):
+        return x * (jnp.float16(300) * jnp.float16(300))
+
+    assert ne.emulate(f, chip="910A")(np.float16([2**-10])) == 65504 / 1024
+    with pytest.raises(ne.UnsupportedOnChip, match="'scatter'"):
+        ne.emulate(lambda x: x.at[0].apply(jnp.exp))(np.float16([12]))
 
 
 def _saturated(x):

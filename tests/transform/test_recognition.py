@@ -124,7 +124,7 @@ def test_other_spellings(name, f):
 )
 def test_near_misses_stay_steps(f):
     found = types(f, X.astype(np.float32))
-    assert not {"SoftmaxV2", "LayerNorm", "BatchNormV3", "Gelu", "Swish"} & set(found)
+    assert not {"SoftmaxV2", "LayerNorm", "BatchNormV3", "BNInfer", "Gelu", "Swish"} & set(found)
 
 
 def test_a_residual_is_not_a_bias_and_a_cast_before_the_weight_is_kept():
@@ -160,3 +160,33 @@ def test_runs_as_replaces_a_function_only_under_emulate():
     same_bits(ne.emulate(attention)(q, q, q), ne.scaled_dot_product_attention(q, q, q))
     same_bits(attention(q, q, q), plain)
     assert differs(plain, ne.scaled_dot_product_attention(q, q, q))
+
+
+def test_softmaxes_along_two_axes_keep_their_own_gradients():
+    def f(x):
+        return (nn.softmax(x, 0) * DY).sum() + (nn.softmax(x, 1) * DY.T).sum()
+
+    with jax.softmax_custom_jvp(True):
+        same_bits(ne.emulate(jax.grad(f))(X), jax.grad(ne.emulate(f))(X))
+
+
+def test_a_formula_is_not_joined_across_settings_or_a_transpose():
+    def swish(x):
+        with ne.settings(precision_mode="force_fp32"):
+            gate = nn.sigmoid(x)
+        return x * gate
+
+    assert types(swish, X) == ["Sigmoid", "Mul"]
+    cube = np.ones((3, 3, 3), np.float32)
+    transposed = types(lambda x: lax.broadcast_in_dim(x.sum(0), (3, 3, 1), (1, 0)) / 3, cube)
+    assert transposed == ["ReduceSum", "RealDiv"]
+
+
+def test_gradients_are_found_in_a_checkpoint_and_missed_aloud_in_a_loop():
+    @jax.named_scope("block")
+    def f(x):
+        return jax.checkpoint(lambda x: nn.softmax(nn.standardize(x * 100)))(x)
+
+    jax.tree.map(same_bits, ne.emulate(both_passes(f))(X), both_passes(ne.emulate(f))(X))
+    with pytest.warns(UserWarning, match=r"derivative of Gelu .* jax.grad\(ne.emulate"):
+        ne.explain(both_passes(lambda x: lax.map(nn.gelu, x)), X)

@@ -157,3 +157,8 @@ def test_an_inner_emulate_keeps_its_own_chip():
     inner = ne.emulate(jnp.exp, chip="910B")
     both = ne.emulate(lambda x: (inner(x), jnp.exp(x)), **CHIP)
     assert [y.item() for y in both(np.float16(12))] == [np.inf, 65504]
+
+
+def test_vmap_leaves_shared_results_shared():
+    f = ne.emulate(lambda x, s: (x * 2, s + 1))
+    assert jax.vmap(f, (0, None), (0, None))(X, W)[1].shape == W.shape
