@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint notebooks docs benchmarks
+.PHONY: demo test lint notebooks msprobe docs benchmarks
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,10 @@ lint: $(VENV)/.has-dev
 
 notebooks: $(VENV)/.has-dev
 	$(BIN)/python notebooks/execute.py $(ARGS)
+
+msprobe: $(VENV)/.has-msprobe
+	test -x $(BIN)/msprobe
+	$(BIN)/python -m pytest -q tests/accuracy/test_diff.py -k msprobe_reads
 
 docs: $(VENV)/.has-core
 	$(BIN)/python docs/generate.py

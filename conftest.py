@@ -14,7 +14,17 @@ from npu_emu.npu.state import RUNTIME
 from npu_emu.settings import for_thread, process_overrides, set_for_process
 
 for variable in list(os.environ):
-    if variable.startswith(("NPU_EMU_", "INF_NAN_MODE_", "ASCEND_", "PYTORCH_", "STREAMS_PER")):
+    if variable.startswith(
+        (
+            "NPU_EMU_",
+            "INF_NAN_MODE_",
+            "ASCEND_",
+            "PYTORCH_",
+            "STREAMS_PER",
+            "INDUCTOR_",
+            "TORCHINDUCTOR_",
+        )
+    ):
         del os.environ[variable]
 
 

@@ -10,7 +10,7 @@ from functools import partial
 import jax
 
 import npu_emu as ne
-from benchmarks.speed import report
+from benchmarks.speed import Work, report
 from examples import gpt2
 
 BARS = {"host": "2x", "cube": "12x"}
@@ -55,6 +55,28 @@ def tracing(weights: gpt2.Weights, tokens: jax.Array) -> None:
     report("Tracing 60 layers / 6", partial(trace, 60), partial(trace, 6), "about 10x", turns=3)
 
 
+def checking(weights: gpt2.Weights, tokens: jax.Array) -> None:
+    """The accuracy tools, against the emulated run."""
+
+    def ranges_only(run: Work) -> None:
+        with ne.record(reference=False) as found:
+            jax.block_until_ready(run())
+        assert found.passed, found
+
+    def check(order: str) -> None:
+        found = ne.check_accuracy(gpt2.logits, weights, tokens, accumulate=order)
+        assert found.passed, found
+
+    for order, bars in (("cube", ("5x", "1.5x")), ("host", ("", ""))):
+        run = partial(ne.emulate(gpt2.logits, accumulate=order), weights, tokens)
+        tools = {
+            "check_accuracy": partial(check, order),
+            "record(reference=False)": partial(ranges_only, run),
+        }
+        for (name, tool), bar in zip(tools.items(), bars, strict=True):
+            report(f"`{name}` / DistilGPT-2 in {order} order", tool, run, bar, turns=3)
+
+
 if __name__ == "__main__":
     if sys.argv[1:]:
         first_call(sys.argv[1])
@@ -66,3 +88,4 @@ if __name__ == "__main__":
         pair = (partial(variant(name), *model) for name in (order, "plain"))
         report(f"DistilGPT-2, 128 tokens, {order} order / plain JAX", *pair, bar, turns=7)
     tracing(*model)
+    checking(*model)

@@ -1,11 +1,16 @@
 """What a Huawei Ascend NPU will do to your numbers, on a machine that has none.
 
-The public API is `__all__`, here, in `npu_emu.npu` and in `npu_emu.vector`. Every other module
-is internal.
+The public API is `__all__`, here, in `npu_emu.npu`, `npu_emu.testing` and `npu_emu.vector`. Every
+other module is internal.
 """
 
-from npu_emu import npu, vector
+from npu_emu import npu, testing, vector
+from npu_emu.accuracy.band import RoundingBand, rounding_band
 from npu_emu.accuracy.comparison import Comparison, compare
+from npu_emu.accuracy.msprobe import msprobe_dump
+from npu_emu.accuracy.recording import check_accuracy, record
+from npu_emu.accuracy.report import Report
+from npu_emu.accuracy.tuning import Tuning, tune_precision
 from npu_emu.context.api import get_context, set_context, set_deterministic, set_device
 from npu_emu.context.functions import device_context, runtime
 from npu_emu.npu.tensor import Tensor, empty, tensor
@@ -115,8 +120,11 @@ __all__ = [
     "Lowering",
     "MXArray",
     "RangeEvents",
+    "Report",
+    "RoundingBand",
     "Settings",
     "Tensor",
+    "Tuning",
     "UnsupportedOnChip",
     "abs",
     "adam_step",
@@ -136,6 +144,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "cast",
     "cat",
+    "check_accuracy",
     "compare",
     "configure",
     "conv1d",
@@ -190,6 +199,7 @@ __all__ = [
     "mish",
     "momentum_step",
     "mse_loss",
+    "msprobe_dump",
     "mul",
     "mx_matmul",
     "mx_quantize",
@@ -203,11 +213,13 @@ __all__ = [
     "prompt_flash_attention",
     "range_events",
     "reciprocal",
+    "record",
     "relu",
     "relu6",
     "rms_norm",
     "roi_align",
     "round_to",
+    "rounding_band",
     "rsqrt",
     "runs_as",
     "runtime",
@@ -231,7 +243,9 @@ __all__ = [
     "swiglu",
     "tanh",
     "tensor",
+    "testing",
     "topk",
+    "tune_precision",
     "vector",
     "where",
 ]

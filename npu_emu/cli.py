@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import npu_emu
-from npu_emu.accuracy import array_files, sweep, sweep_output
+from npu_emu.accuracy import array_files, diff, sweep, sweep_output
 from precision.chips import CHIPS, find_chip
 from precision.errors import choose
 from precision.facts import Fact, Grade
@@ -42,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="npu-emu", description="What an Ascend NPU will do to your numbers."
     )
     parser.add_argument("--version", action="version", version=f"npu-emu {npu_emu.__version__}")
+    parser.set_defaults(status=0)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     compare = commands.add_parser("compare", help="multiply two matrices under each chip and mode")
@@ -77,6 +78,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     for name, text in _EXPLAIN_OPTIONS.items():
         explain.add_argument(f"--{name.replace('_', '-')}", help=text)
+
+    runs = commands.add_parser("diff", help="name the first operator at which two runs diverge")
+    runs.set_defaults(run=_diff)
+    runs.add_argument(
+        "target", type=Path, metavar="A", help="a dump or a report, ours or msprobe's"
+    )
+    runs.add_argument("golden", type=Path, metavar="B", help="the one to compare it with")
+    runs.add_argument(
+        "--threshold",
+        type=float,
+        default=diff.THRESHOLD,
+        help="the relative error that diverges (%(default)s)",
+    )
+    runs.add_argument("--json", action="store_true", help="print every row as JSON")
 
     facts = commands.add_parser(
         "facts", help="list each modelled behaviour, with its grade and source"
@@ -137,6 +152,12 @@ def _explain(args: argparse.Namespace) -> str:
     return str(npu_emu.explain(args.operator, args.dtype, allow_hf32=args.allow_hf32, **given))
 
 
+def _diff(args: argparse.Namespace) -> str:
+    found = diff.diff(args.target, args.golden, args.threshold)
+    args.status = int(found.first is not None)
+    return found.as_json() if args.json else found.as_text()
+
+
 def _facts(args: argparse.Namespace) -> str:
     facts = [
         fact
@@ -173,7 +194,7 @@ def facts_as_markdown(facts: Sequence[Fact]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. Bad input prints one message and gives the exit status 2."""
+    """Run the command. Bad input gives one message and the exit status 2; a divergence, 1."""
     args = _parser().parse_args(argv)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(
@@ -185,7 +206,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"npu-emu: error: {error}", file=sys.stderr)
             return 2
     print(output)
-    return 0
+    return args.status
 
 
 def console() -> None:

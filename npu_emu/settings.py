@@ -129,7 +129,7 @@ def scoped(overrides: Mapping[str, object]) -> Iterator[Settings]:
 
 
 def snapshot() -> Store:
-    """The whole store, for `emulating`."""
+    """The whole store, for `emulating` and `restore`."""
     return _process.value, _thread.value, _scope.value
 
 
@@ -139,6 +139,14 @@ def emulating(store: Store) -> Iterator[None]:
     process, thread, scope = store
     with _process(process), _thread(thread), _scope(scope), _emulating(True):
         yield
+
+
+def restore(store: Store) -> None:
+    """Undo the lasting changes since a `snapshot`."""
+    (_, process), thread, _ = store
+    _thread(thread).__enter__()
+    if process != _process.value[1]:
+        set_for_process(**dict.fromkeys(process_overrides()) | dict(process))
 
 
 def is_emulating() -> bool:

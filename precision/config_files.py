@@ -26,7 +26,12 @@ _LISTS = {"black-list": MixList.BLACK, "white-list": MixList.WHITE, "gray-list":
 
 
 def reach(name: str, node: str) -> tuple[int, int] | None:
-    """Where a rule's name ends in a node's path, and its length. It must match whole parts."""
+    """Where a rule's name ends in a node's path, and its length. It must match whole parts.
+
+    A name that starts with "/" matches only at the path's start.
+    """
+    if name.startswith("/") and f"/{node}/".startswith(f"{name}/"):
+        return len(name) - 1, len(name)
     start = f"/{node}/".rfind(f"/{name}/")
     return None if start < 0 or not node else (start + len(name), len(name))
 

@@ -19,6 +19,10 @@ class UnsupportedOnChip(ValueError, RuntimeError):
     __module__ = "npu_emu"
 
 
+class NoRule(UnsupportedOnChip, NotImplementedError):
+    """The emulator, and not the chip, lacks something. A test must fail on it, and not skip."""
+
+
 def suggestion(name: str, names: Iterable[str]) -> str:
     """Return " Did you mean ...?" for the nearest of `names`, or nothing."""
     by_lower = {known.lower(): known for known in names}

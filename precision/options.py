@@ -63,6 +63,7 @@ class Settings:
     node: str | None = None
 
     # The rest is internal.
+    source: str | None = dataclasses.field(default=None, repr=False)  # A recorded call's line.
     hardware: Chip = dataclasses.field(repr=False)
     # An HF32 switch that was set outranks a by-type rule; one left at its default does not.
     hf32_switches_set: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
@@ -79,7 +80,7 @@ class Settings:
     def essential(self) -> "Settings":
         """These settings, less a node name that nothing reads, so that nodes share their code."""
         files = (self.op_precision_mode, self.keep_dtype, self.customize_dtypes)
-        named = self.runtime.watchers or any(rules and rules.by_name for rules in files)
+        named = self.runtime.is_watched or any(rules and rules.by_name for rules in files)
         return self if named or self.node is None else dataclasses.replace(self, node=None)
 
     @property

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from precision.formats import DataType
+from precision.tolerances import Tolerance
 
 
 class GraphFolder(NamedTuple):
@@ -15,6 +16,22 @@ class GraphFolder(NamedTuple):
 
     path: Path
     level: int
+
+
+class Recording(NamedTuple):
+    """What a report wants of each operator. `channel` says where that goes."""
+
+    channel: int
+    reference: bool = True
+    tolerance: Tolerance | None = None
+    accumulated: bool = False
+
+
+class Varying(NamedTuple):
+    """Legal variations of rounding. Kernels ask `channel` for the seed each time that they run."""
+
+    channel: int
+    sequential: bool  # Whether sums round after every term.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +49,9 @@ class RuntimeOptions:
 
     event_channel: int | None = None  # Where counts of range events go. With none, none are taken.
     watchers: frozenset[str] = frozenset()  # Who wants every operator's operands and results.
+    recording: Recording | None = None
+    varying: Varying | None = None
+    silent: bool = False  # For a checker's second run, which raises no flag.
 
     halted: tuple[tuple[int, str], ...] = ()  # Devices that refuse work, each with its message.
     corrupted_bits: tuple[tuple[int, int], ...] = ()  # Devices that flip a bit of each result.
@@ -48,6 +68,11 @@ class RuntimeOptions:
         """Refuse work on a device that has stopped or failed."""
         if message := dict(self.halted).get(device):
             raise RuntimeError(message)
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether anybody hears of every operator, by name."""
+        return bool(self.watchers or self.recording)
 
     @property
     def graph_folders(self) -> list[GraphFolder]:

@@ -19,7 +19,7 @@ def test_generated_tables_are_current_and_links_lead_somewhere(page):
         assert (page.parent / target).exists()
 
 
-@pytest.mark.parametrize("module", [ne, ne.vector, ne.npu, ne.npu.amp])
+@pytest.mark.parametrize("module", [ne, ne.vector, ne.npu, ne.npu.amp, ne.testing])
 def test_every_public_function_has_an_example(module):
     public = {name: getattr(module, name) for name in module.__all__}
     assert [name for name, x in public.items() if callable(x) and ">>>" not in x.__doc__] == []

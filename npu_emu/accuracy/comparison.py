@@ -101,7 +101,7 @@ def compare(actual: ArrayLike, reference: ArrayLike, *, format: Any = None) -> C
         raise ValueError(
             f"compare needs non-empty arrays of one shape, not {given.shape} and {expected.shape}."
         )
-    unit = _unit(given, format)
+    unit = unit_of(given, format)
     with np.errstate(all="ignore"):
         got, want = given.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
         same = (got == want) | (np.isnan(got) & np.isnan(want))
@@ -111,9 +111,9 @@ def compare(actual: ArrayLike, reference: ArrayLike, *, format: Any = None) -> C
 
         absolute = errors(np.abs(got - want))
         relative = errors(absolute / np.abs(want))
-        ulps = errors(absolute / _spacing(unit, want))
+        ulps = errors(absolute / spacing(unit, want))
         median = float(np.median(relative))
-        largest = unit.max + _spacing(unit, np.float64(unit.max)) / 2
+        largest = unit.max + spacing(unit, np.float64(unit.max)) / 2
         beyond = np.isinf(got) | (np.abs(want) >= largest)
         return Comparison(
             format=unit.name,
@@ -136,7 +136,8 @@ def compare(actual: ArrayLike, reference: ArrayLike, *, format: Any = None) -> C
         )
 
 
-def _unit(actual: np.ndarray[Any, Any], format: Any) -> Format | Integer:
+def unit_of(actual: np.ndarray[Any, Any], format: Any) -> Format | Integer:
+    """The format that an array is judged in: `format`, or else its dtype."""
     if format is None:
         return data_type("uint8" if actual.dtype == bool else actual.dtype)
     if str(format) == FLOAT64.name or format is np.float64:
@@ -147,7 +148,8 @@ def _unit(actual: np.ndarray[Any, Any], format: Any) -> Format | Integer:
     return found
 
 
-def _spacing(unit: Format | Integer, x: Any) -> Any:
+def spacing(unit: Format | Integer, x: Any) -> Any:
+    """The last place of a format at each of `x`."""
     if isinstance(unit, Integer):
         return 1.0
     exponent = np.where(

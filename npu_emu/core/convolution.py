@@ -6,8 +6,9 @@ Images are `[N, C, *space]` and weights `[O, C / groups, *kernel]`, all carriers
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from npu_emu.core import cube
 from npu_emu.core.machine import Machine
@@ -77,6 +78,24 @@ def filter_gradient(
         (_chunks(x, size), _chunks(y, size)),
     )
     return sums.reshape(y.shape[1], -1, *window.size)
+
+
+def exact(geometry: Geometry, role: str, a: Array, b: Array) -> Array:
+    """What the kernel for "y", "x" or "w" computes, by JAX's own convolution in `a`'s dtype."""
+    window, groups = geometry.window, geometry.groups
+
+    def convolve(x: Array, w: Array) -> Array:
+        return lax.conv_general_dilated(
+            x, w, window.stride, window.padding, None, window.dilation, None, groups
+        )
+
+    if role == "y":
+        return convolve(a, b)
+    if role == "x":
+        x = jax.ShapeDtypeStruct((len(a), b.shape[1] * groups, *geometry.image), a.dtype)
+        return jax.linear_transpose(lambda x: convolve(x, b), x)(a)[0]
+    w = jax.ShapeDtypeStruct((b.shape[1], a.shape[1] // groups, *window.size), a.dtype)
+    return jax.linear_transpose(lambda w: convolve(a, w), w)(b)[0]
 
 
 def _correlate(

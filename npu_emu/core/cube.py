@@ -143,6 +143,9 @@ def _multiply(
     normal: Array | bool,
 ) -> Array:
     group = lowering.group
+    if machine.variation and not isinstance(lowering.compute, Integer):
+        order = machine.variation.order(a.shape[2])
+        a, b, group = a[:, :, order], b[:, order], 1 if machine.variation.sequential else group
     # The barrier hides the zero, or XLA would drop its addition and leave a -0.
     start = (
         lax.optimization_barrier(jnp.zeros((1, 1, 1), jnp.float32)) if initial is None else initial

@@ -28,7 +28,7 @@ MOVERS = frozenset(
     """.split()  # noqa: SIM905
 )
 # These only choose or move values, so there is nothing to round.
-_EXACT = MOVERS | frozenset(
+EXACT = MOVERS | frozenset(
     """abs neg sign floor ceil round clamp iota sort cummax cummin scatter-max scatter-min
     """.split()  # noqa: SIM905
 )
@@ -37,7 +37,7 @@ _ROUNDED_ONCE = frozenset(
     """convert_element_type integer_pow square one_minus_square rem tan asin acos atan atan2 sinh
     cosh asinh acosh atanh""".split()  # noqa: SIM905
 )
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Kernel:
         def read(atom: Any) -> Any:
             return self._constant(atom.val) if isinstance(atom, Literal) else values[atom]
 
-        for equation in _needed(jaxpr):
+        for equation in needed(jaxpr):
             results = self._step(equation, [read(atom) for atom in equation.invars])
             results = results if equation.primitive.multiple_results else [results]
             values |= dict(zip(equation.outvars, results, strict=True))
@@ -85,13 +85,13 @@ class Kernel:
     def _step(self, equation: Any, operands: list[Any]) -> Any:
         name, params = equation.primitive.name, equation.params
         machine, format = self.machine, self.format
-        if name in _CALLS:
-            return self._evaluate(params[_CALLS[name]], operands)
+        if name in CALLS:
+            return self._evaluate(params[CALLS[name]], operands)
         floats = [
             v.aval.dtype for v in equation.outvars if jnp.issubdtype(v.aval.dtype, jnp.floating)
         ]
         assert all(dtype == jnp.float64 for dtype in floats), equation
-        if name in _EXACT or not floats:
+        if name in EXACT or not floats:
             return equation.primitive.bind(*operands, **params)
 
         operands = [jnp.asarray(operand) for operand in operands]
@@ -140,12 +140,12 @@ class Kernel:
         return sums if self.format == FLOAT32 else machine.convert(sums, self.format)
 
 
-def _needed(jaxpr: Any) -> list[Any]:
+def needed(jaxpr: Any) -> list[Any]:
     """The equations that the outputs depend on. The others must not report range events."""
     live = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
-    needed = []
+    kept = []
     for equation in reversed(jaxpr.eqns):
         if live.intersection(equation.outvars):
-            needed.append(equation)
+            kept.append(equation)
             live.update(atom for atom in equation.invars if not isinstance(atom, Literal))
-    return needed[::-1]
+    return kept[::-1]

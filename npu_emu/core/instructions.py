@@ -77,22 +77,29 @@ _EXACT: dict[str, Callable[..., Array]] = {
     "min": minimum,
 }
 NAMES = frozenset(_EXACT)
+_SAME_EVERYWHERE = ("add", "sub", "mul", "div", "sqrt", "abs", "neg", "relu", "max", "min")
 
 
 def execute(
     machine: Machine, name: str, format: Format, *operands: Array, saturate: bool | None = None
 ) -> Array:
     """One correctly rounded instruction in `format`."""
+
+    def rounded(*operands: Array) -> Array:
+        exact = _EXACT[name](*operands)
+        if machine.variation and name not in _SAME_EVERYWHERE:
+            exact = machine.variation.nudged(exact, format)
+        return machine.finish(exact, operands, format, saturate)
+
     if name not in machine.chip.flushing_instructions:
-        return machine.finish(_EXACT[name](*operands), operands, format, saturate)
+        return rounded(*operands)
 
     def flushed(x: Array) -> Array:
         subnormal = (jnp.abs(x) < 2.0**format.min_exponent) & (x != 0)
         machine.note(underflow=subnormal)
         return jnp.where(subnormal, jnp.copysign(0.0, x), x)
 
-    operands = tuple(map(flushed, operands))
-    return flushed(machine.finish(_EXACT[name](*operands), operands, format, saturate))
+    return flushed(rounded(*map(flushed, operands)))
 
 
 def multiply_add(

@@ -1,13 +1,13 @@
 """What every kernel shares: the chip, its overflow mode, and the count of range events."""
 
-import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from precision.chips import Chip
@@ -16,6 +16,8 @@ from precision.modes import Rounding
 from precision.rounding import round_float
 
 EVENT_KINDS = ("overflow", "invalid", "underflow")
+_TALLY_BITS = 10  # Each element counts its three kinds of event in one integer.
+_MOST_SHAPES_TESTED = 4  # A tree has a shape for each level, and each test is slow to compile.
 
 
 class Events(NamedTuple):
@@ -31,29 +33,61 @@ class Events(NamedTuple):
         return cls(counts if counting else None, jnp.array(False) if flagging else None)
 
 
+class Variation(NamedTuple):
+    """One legal way to round differently: a seed, and whether sums round after every term."""
+
+    seed: Array
+    sequential: bool
+
+    def order(self, length: int) -> Array:
+        """A permutation of a sum's terms."""
+        return jnp.argsort(self._hashed(jnp.arange(length, dtype=jnp.uint64)))
+
+    def nudged(self, x: Array, format: Format) -> Array:
+        """Float64 values moved by up to half a last place, so that they may round the other way."""
+        noise = (self._hashed(lax.bitcast_convert_type(x, jnp.uint64)) >> 40) / 2.0**23 - 1
+        return x * (1 + noise * 2.0 ** -(format.fraction_bits + 1))
+
+    def _hashed(self, x: Array) -> Array:
+        # SplitMix64's mixing. `jax.random` would take longer to compile than the kernel.
+        x += (self.seed.astype(jnp.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+        return x ^ (x >> 31)
+
+
 class Machine:
     """A chip in one overflow mode, for as long as one kernel is being traced."""
 
-    def __init__(self, chip: Chip, saturation: bool, events: Events) -> None:
-        self.chip = chip
+    def __init__(
+        self, chip: Chip, saturation: bool, events: Events, variation: Variation | None = None
+    ) -> None:
+        self.chip, self.variation = chip, variation
         self.saturation = saturation
         self._counts, self._flag = events
         self.counting, self.flagging = self._counts is not None, self._flag is not None
         # Masks of one shape are joined before they are reduced, for a reduction costs far more.
         self._masks: dict[tuple[int, ...], Any] = {}
+        self._tallies: dict[tuple[int, ...], list[Array]] = {}
 
     @property
     def events(self) -> Events:
         """The events so far."""
         while self._masks and self._flag is not None:
             self._flag |= jnp.any(self._masks.popitem()[1])
+        if self._tallies and self._counts is not None:
+            self._counts += _counted(self._tallies.values())
+            self._tallies = {}
         return Events(self._counts, self._flag)
 
     def note(self, overflow: Any = False, invalid: Any = False, underflow: Any = False) -> None:
         """Record the elements that these masks mark."""
         if self._counts is not None:
             masks = (overflow, invalid, underflow)
-            self._counts += jnp.stack([jnp.sum(mask, dtype=jnp.int32) for mask in masks])
+            for kind, mask in enumerate(masks):
+                if mask is not False:
+                    tally = mask.astype(jnp.int32) << kind * _TALLY_BITS
+                    self._tallies.setdefault(mask.shape, []).append(tally)
         self.raise_flag(overflow | invalid)
 
     def raise_flag(self, mask: Any) -> None:
@@ -61,12 +95,20 @@ class Machine:
         if self.flagging and mask is not False:
             self._masks[mask.shape] = self._masks.get(mask.shape, False) | mask
 
-    @contextlib.contextmanager
-    def flag_muted(self) -> Iterator[None]:
-        """For steps whose caller has a cheaper way to raise the flag."""
-        flagging, self.flagging = self.flagging, False
-        yield
-        self.flagging = flagging
+    def count_if(self, suspect: Array | bool, steps: Callable[["Machine"], object]) -> None:
+        """Count the events of steps that ran on a `silent` machine, by running them again."""
+
+        def again() -> Array | None:
+            steps(inner := Machine(self.chip, self.saturation, Events.none_yet(True, False)))
+            return inner.events.counts
+
+        if self._counts is not None:
+            self._counts += lax.cond(suspect, again, lambda: Events.none_yet(True, False).counts)
+
+    @property
+    def silent(self) -> "Machine":
+        """The same machine, for steps whose caller has a cheaper way to their events."""
+        return Machine(self.chip, self.saturation, Events(None, None), self.variation)
 
     def saturates(self, format: Format) -> bool:
         """Whether results in `format` saturate."""
@@ -103,7 +145,7 @@ class Machine:
         """`lax.scan` over `body(machine, carry, x)`, keeping its events."""
 
         def counted(state: tuple[Any, Any], x: Any) -> tuple[Any, Any]:
-            inner = Machine(self.chip, self.saturation, state[1])
+            inner = Machine(self.chip, self.saturation, state[1], self.variation)
             new_carry, y = body(inner, state[0], x)
             return (new_carry, inner.events), y
 
@@ -120,7 +162,10 @@ class Machine:
 
         def counted(*args: Array) -> tuple[Any, Events]:
             inner = Machine(
-                self.chip, self.saturation, Events.none_yet(self.counting, self.flagging)
+                self.chip,
+                self.saturation,
+                Events.none_yet(self.counting, self.flagging),
+                self.variation,
             )
             return body(inner, *args), inner.events
 
@@ -129,3 +174,24 @@ class Machine:
             self._counts += jnp.sum(counts, axis=0, dtype=jnp.int32)
         self.raise_flag(flags)
         return results
+
+
+def _counted(by_shape: Iterable[list[Array]]) -> Array:
+    """The counts in some tallies. Most have none, which one quick reduction shows."""
+    most, kinds = (1 << _TALLY_BITS) - 1, range(len(EVENT_KINDS))
+    totals = [
+        functools.reduce(operator.add, tallies[start : start + most])
+        for tallies in by_shape
+        for start in range(0, len(tallies), most)
+    ]
+
+    def count() -> Array:
+        joined = jnp.concatenate([total.ravel() for total in totals])
+        fields = [joined >> kind * _TALLY_BITS & most for kind in kinds]
+        zeros = [np.int32(0)] * len(kinds)
+        return jnp.stack(lax.reduce(fields, zeros, lambda a, b: list(map(operator.add, a, b)), [0]))
+
+    if len(totals) > _MOST_SHAPES_TESTED:
+        return count()
+    some = sum(total.astype(jnp.float32).max(initial=0.0) for total in totals) > 0
+    return lax.cond(some, count, lambda: jnp.zeros(len(kinds), jnp.int32))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npu_emu.core.instructions import execute, order_key
-from npu_emu.core.machine import Events, Machine
+from npu_emu.core.machine import Machine
 from precision.formats import Format
 
 REPEAT_BYTES = 256
@@ -35,6 +35,10 @@ def tree(machine: Machine, name: str, format: Format, x: Array, axes: Sequence[i
         return jnp.full(before + rest, abs(_IDENTITY[name]), x.dtype)
 
     x = x.reshape(math.prod(before), length, math.prod(rest))
+    if machine.variation:
+        x = x[:, machine.variation.order(length)]
+        if machine.variation.sequential:
+            return running_sum(machine, format, x, 1, name=name)[:, -1].reshape(before + rest)
 
     def climb(machine: Machine, x: Array, saturate: bool | None) -> Array:
         while x.shape[1] > 1:
@@ -43,14 +47,13 @@ def tree(machine: Machine, name: str, format: Format, x: Array, axes: Sequence[i
             x = execute(machine, name, format, *pairs, saturate=saturate)
         return x.reshape(before + rest)
 
-    with machine.flag_muted():
-        total = climb(machine, x, None)
-    if machine.flagging:
+    total = climb(machine.silent, x, None)
+    if machine.flagging or machine.counting:
         # Unsaturated, any node's Inf or NaN reaches the root. That spares a test at every level.
-        silent = Machine(machine.chip, False, Events(None, None))
-        machine.raise_flag(
-            ~jnp.isfinite(climb(silent, x, False) if machine.saturates(format) else total)
-        )
+        unsaturated = climb(machine.silent, x, False) if machine.saturates(format) else total
+        machine.raise_flag(broken := ~jnp.isfinite(unsaturated))
+        # Only a product can also underflow.
+        machine.count_if(name == "mul" or broken.any(), lambda inner: climb(inner, x, None))
     return total
 
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from npu_emu.npu.dump_config import DumpConfig, read_dump_config
 from npu_emu.npu.errors import coded
-from npu_emu.npu.state import RUNTIME, watch_operators
+from npu_emu.npu.state import watch_operators
 from npu_emu.ops import observers
 from npu_emu.ops.observers import Execution
 
@@ -81,7 +81,9 @@ class Dump:
                 self._write_statistics(folder / "statistic.csv", about, execution)
             else:
                 self._write_tensors(
-                    folder / f"{_safe(operator)}.{_safe(name)}.{ending}.npz", about, execution
+                    folder / f"{safe_name(operator)}.{safe_name(name)}.{ending}.npz",
+                    about,
+                    execution,
                 )
 
     def _tensors(self, execution: Execution) -> Iterator[tuple[str, np.ndarray[Any, Any]]]:
@@ -117,7 +119,7 @@ class Dump:
                 )
 
 
-def _safe(name: str) -> str:
+def safe_name(name: str) -> str:
     """A user's text as one part of a file's name. The full text is inside the file."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:80]
 
@@ -130,8 +132,7 @@ class _Session:
         jax.effects_barrier()
         self.dump = dump
         watch_operators("dump", dump is not None)
-        for index in range(RUNTIME.device_count()):
-            observers.raise_pending(index)
+        observers.raise_any_pending()
 
     def require_initialized(self, function: str) -> None:
         if not self.initialized:

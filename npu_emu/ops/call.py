@@ -1,7 +1,7 @@
 """What an operator is, and one resolved call of it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +29,7 @@ class Context(NamedTuple):
     settings: Settings
     backward: bool = False
     in_order: bool = False  # Whether its report must keep its place among mstx marks.
+    serial: int | None = None  # Pairs its report with that of its float64 twin.
 
     def lower(self, operator: str, origin: DataType, **site: Any) -> Lowering:
         """Ask the policy how an operator of the table runs."""
@@ -51,6 +52,10 @@ class Operator:
     def compute(self, call: "Call", machine: Machine, *operands: Array) -> Arrays:
         """Run the kernel."""
         raise NotImplementedError
+
+    def definition(self, call: "Call") -> Callable[..., Arrays] | None:
+        """The mathematical function that the kernel approximates, on float64 arrays, if known."""
+        return None
 
     def pushforward(self, call: "Call", operands: Arrays, tangents: Partials) -> Arrays:
         """The tangents of the floating-point results."""

@@ -19,7 +19,12 @@ from npu_emu.core.windows import Window
 from npu_emu.ops.arguments import ArrayLike, Ints, check_rank, check_shape, integer, ints, named
 from npu_emu.ops.autocast import autocast
 from npu_emu.ops.call import Arrays, Call, Context, Operator, Partials, type_of
-from npu_emu.ops.cube_operator import BILINEAR_WITH_BIAS, CubeOptions, cotangent_operand
+from npu_emu.ops.cube_operator import (
+    BILINEAR_WITH_BIAS,
+    CubeOptions,
+    cotangent_operand,
+    with_exact_bias,
+)
 from npu_emu.ops.dispatch import dispatch
 from npu_emu.ops.kernel_operator import alike, convert
 from npu_emu.ops.matmul import bilinear_tangent
@@ -65,6 +70,10 @@ class _Convolution(Operator):
                 machine, lowering, product, next(iter(operands[2:]), None), *call.result_types
             )
         ]
+
+    def definition(self, call: Call) -> Callable[..., Arrays] | None:
+        geometry = call.options["geometry"]
+        return with_exact_bias(call, functools.partial(convolution.exact, geometry, self.role))
 
     def pushforward(self, call: Call, operands: Arrays, tangents: Partials) -> Arrays:
         return [bilinear_tangent(call, operands, tangents)]

@@ -1,10 +1,11 @@
 """What matmul and convolution share: their study arguments, bias and result type."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax import Array
 
-from npu_emu.ops.call import Call, Context, is_float, type_of
+from npu_emu.ops.call import Arrays, Call, Context, is_float, type_of
 from npu_emu.ops.kernel_operator import convert
 from npu_emu.settings import current_settings
 from precision.formats import BlockFormat, DataType, Format, Integer, data_type
@@ -61,6 +62,16 @@ class CubeOptions(NamedTuple):
         return lowering, self.out_type or (
             lowering.origin if same_as_operands else lowering.compute
         )
+
+
+def with_exact_bias(call: Call, product: Callable[..., Array]) -> Callable[..., Arrays] | None:
+    """The definition of `product(a, b) + bias`. With MX operands there is none to compare with."""
+
+    def definition(*operands: Array) -> Arrays:
+        a, b, *bias = (x.astype("float64") for x in operands)
+        return [sum(bias, product(a, b))]
+
+    return None if isinstance(call.lowering.input, BlockFormat) else definition
 
 
 def cotangent_operand(call: Call, cotangent: Array) -> Array:

@@ -1,5 +1,6 @@
 """The one way in: from a user's arguments to a compiled operator."""
 
+import dataclasses
 import functools
 import itertools
 import operator
@@ -16,6 +17,7 @@ from npu_emu.ops.call import Context, is_float, retyped
 from npu_emu.ops.kernel_operator import convert
 from npu_emu.ops.launch import launcher
 from npu_emu.ops.operands import DeviceOperand, on_their_device
+from npu_emu.ops.sources import calling_line
 from npu_emu.settings import INTERNAL, call_without_store, current_settings
 from precision.formats import FLOAT32, data_type
 from precision.options import Settings
@@ -31,7 +33,7 @@ def dispatch(body: Body, /, *operands: Any, **attributes: Any) -> Any:
     The chips have no float64 tensors, so those arrive as float32. Python numbers and lists arrive
     as weakly typed float32: they keep that precision, but do not decide an operator's dtype.
     """
-    settings = current_settings().essential
+    settings = _settings_here()
     for operand in operands:
         if operand is not None and not isinstance(operand, Array):
             break
@@ -58,7 +60,13 @@ def dispatch_exactly(body: Body, x: Any, /, *, wide_result: bool = False, **attr
         with jax.enable_x64(True):
             return call_without_store(compiled, (x,))
 
-    return on_their_device(run, _name(body), current_settings().essential, (x,))
+    return on_their_device(run, _name(body), _settings_here(), (x,))
+
+
+def _settings_here() -> Settings:
+    settings = current_settings().essential
+    recorded = settings.runtime.recording is not None
+    return dataclasses.replace(settings, source=calling_line()) if recorded else settings
 
 
 def _name(body: Body) -> str:

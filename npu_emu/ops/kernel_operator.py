@@ -9,7 +9,7 @@ from jax import Array
 from npu_emu.core import casts
 from npu_emu.core.machine import Machine
 from npu_emu.ops.call import Arrays, Call, Context, Operator, Partials, is_float, type_of
-from precision.formats import UINT8, DataType
+from precision.formats import UINT8, DataType, Format
 from precision.modes import Rounding, Unit
 from precision.policy import lower_instruction
 
@@ -53,6 +53,10 @@ class KernelOperator(Operator):
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
         results = self.kernel(machine, *operands, **call.options)
         return results if isinstance(results, tuple) else (results,)
+
+    def definition(self, call: Call) -> Callable[..., Arrays] | None:
+        is_float_cast = self.kernel is casts.cast and isinstance(call.lowering.output, Format)
+        return (lambda x: [x.astype("float64")]) if is_float_cast else None
 
     def pushforward(self, call: Call, operands: Arrays, tangents: Partials) -> Arrays:
         if not self.straight_through or tangents[0] is None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +14,12 @@ from npu_emu.ops.arguments import ArrayLike, check_rank, check_shape, real
 from npu_emu.ops.arithmetic import ADD, MUL
 from npu_emu.ops.autocast import autocast
 from npu_emu.ops.call import Arrays, Call, Context, Operator, Partials, scalar, type_of
-from npu_emu.ops.cube_operator import BILINEAR_WITH_BIAS, CubeOptions, cotangent_operand
+from npu_emu.ops.cube_operator import (
+    BILINEAR_WITH_BIAS,
+    CubeOptions,
+    cotangent_operand,
+    with_exact_bias,
+)
 from npu_emu.ops.dispatch import dispatch
 from npu_emu.ops.kernel_operator import alike, convert
 from npu_emu.ops.vector_operator import BIAS_ADD_GRAD, check_broadcast, fit
@@ -55,6 +60,9 @@ class _MatMul(Operator):
         return [
             cube.with_bias(machine, lowering, product, next(iter(bias), None), *call.result_types)
         ]
+
+    def definition(self, call: Call) -> Callable[..., Arrays] | None:
+        return with_exact_bias(call, jnp.matmul)
 
     def pushforward(self, call: Call, operands: Arrays, tangents: Partials) -> Arrays:
         return [bilinear_tangent(call, operands, tangents)]

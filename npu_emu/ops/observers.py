@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from npu_emu.core.machine import Events
+from npu_emu.core.machine import Events, Variation
 from npu_emu.ops.call import Call
 from precision.modes import Overflow
 from precision.runtime_options import RuntimeOptions
@@ -33,6 +33,12 @@ class Execution(NamedTuple):
 on_overflow: list[Callable[[int], None]] = []  # It is given the device.
 on_counts: list[Callable[[Call, Sequence[int]], None]] = []
 on_execution: list[Callable[[Execution], None]] = []
+on_measures: list[Callable[[Call, Sequence[float]], None]] = []
+on_accumulated: list[Callable[[Call, float], None]] = []
+# A scaler ends a step with its scale, and whether it skipped the step.
+on_step: list[Callable[[float, bool], None]] = []
+
+seeds: dict[int, int] = {}  # The seed of each channel's variation.
 
 # An exception inside a callback would poison JAX's runtime, so it waits here for the host.
 _pending: dict[int, Exception] = {}
@@ -44,6 +50,12 @@ def raise_pending(device: int) -> None:
         raise error
 
 
+def raise_any_pending() -> None:
+    """The same for every device."""
+    for device in list(_pending):
+        raise_pending(device)
+
+
 def clock(call: Call, operands: Sequence[Array]) -> Array | None:
     """From traced code: the time at which operands are ready, if anybody wants it."""
     if "timeline" not in call.context.settings.runtime.watchers:
@@ -51,19 +63,43 @@ def clock(call: Call, operands: Sequence[Array]) -> Array | None:
     return jax.pure_callback(_now, jax.ShapeDtypeStruct((2,), np.uint32), operands)
 
 
-def report(call: Call, operands: Any, results: Any, events: Events, started: Array | None) -> None:
+def report(
+    call: Call,
+    operands: Any,
+    results: Any,
+    events: Events,
+    started: Array | None,
+    measures: Array | None,
+) -> None:
     """From traced code: pass on what the settings ask for."""
     settings = call.context.settings
     flag = events.flag if settings.overflow is Overflow.SATURATION else None
-    if wanted := [part for part in (events.counts, flag) if part is not None]:
+    counts = None if settings.runtime.event_channel is None else events.counts
+    if measures is not None:
+        jax.debug.callback(functools.partial(_deliver, on_measures, call), measures)
+    if wanted := [part for part in (counts, flag) if part is not None]:
         deliver = functools.partial(_deliver_events, call)
         # A callback costs far more than the test that usually skips it.
         happened = wanted[0].any() | wanted[-1].any()
-        lax.cond(happened, lambda: jax.debug.callback(deliver, events.counts, flag), lambda: None)
+        lax.cond(happened, lambda: jax.debug.callback(deliver, counts, flag), lambda: None)
     if settings.runtime.watchers and call.operator.on_device:
         deliver = functools.partial(_deliver_execution, call)
         ordered = call.context.in_order
         jax.debug.callback(deliver, operands, results, events.flag, started, ordered=ordered)
+
+
+def report_accumulated(call: Call, error: Array) -> None:
+    """From traced code: pass on a result's distance from its float64 twin."""
+    jax.debug.callback(functools.partial(_deliver, on_accumulated, call), error)
+
+
+def variation(runtime: RuntimeOptions) -> Variation | None:
+    """From traced code: how to vary rounding. A new seed needs no new kernel."""
+    if (varying := runtime.varying) is None:
+        return None
+    result = jax.ShapeDtypeStruct((), np.uint32)
+    seed = jax.pure_callback(lambda: np.uint32(seeds[varying.channel]), result)
+    return Variation(seed, varying.sequential)
 
 
 def check_indices(operator: str, runtime: RuntimeOptions, valid: Array) -> None:
@@ -74,6 +110,11 @@ def check_indices(operator: str, runtime: RuntimeOptions, valid: Array) -> None:
 
 def _now(_: object) -> np.ndarray[Any, Any]:
     return np.array([time.perf_counter_ns()], np.uint64).view(np.uint32)
+
+
+def _deliver(listeners: Sequence[Callable[[Call, Any], None]], call: Call, numbers: Any) -> None:
+    for listen in listeners:
+        listen(call, np.asarray(numbers).tolist())
 
 
 def _deliver_events(call: Call, counts: Any, flag: Any) -> None:

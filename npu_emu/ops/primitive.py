@@ -31,6 +31,7 @@ from npu_emu.ops.call import (
     selected,
     type_of,
 )
+from npu_emu.ops.measurement import measure
 from npu_emu.ops.vector_operator import sum_to_shape
 from precision.formats import Integer
 from precision.modes import Overflow
@@ -40,7 +41,7 @@ tangent_p.multiple_results = True
 
 
 @contextlib.contextmanager
-def _kernel_config() -> Iterator[None]:
+def kernel_config() -> Iterator[None]:
     """The JAX configuration that kernels are written for, whatever the caller's is."""
     with (
         jax.enable_x64(True),
@@ -55,15 +56,25 @@ def _kernel_config() -> Iterator[None]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _kernel(call: Call, *operands: Array) -> list[Array]:
-    settings, operator = call.context.settings, call.operator
-    runtime, saturation = settings.runtime, settings.overflow is Overflow.SATURATION
-    wants_flag = operator.on_device and (saturation or "dump" in runtime.watchers)
-    gives_floats = not isinstance(call.result_types[0], Integer)
-    events = Events.none_yet(runtime.event_channel is not None, wants_flag and gives_floats)
-    machine = Machine(settings.hardware, saturation, events)
-
     # The barrier hides constant operands, which XLA would simplify with: x + 0 is not x for -0.
     operands, started = lax.optimization_barrier((operands, observers.clock(call, operands)))
+    results, events, measures = _computed(anonymous(call), *operands)
+    observers.report(call, operands, results, events, started, measures)
+    return results
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _computed(call: Call, *operands: Array) -> tuple[list[Array], Events, Array | None]:
+    settings, operator = call.context.settings, call.operator
+    runtime, saturation = settings.runtime, settings.overflow is Overflow.SATURATION
+    is_heard = operator.on_device and not runtime.silent
+    wants_flag = is_heard and (saturation or "dump" in runtime.watchers)
+    recording = runtime.recording if is_heard else None
+    gives_floats = not isinstance(call.result_types[0], Integer)
+    counting = runtime.event_channel is not None or recording is not None
+    events = Events.none_yet(counting, wants_flag and gives_floats)
+    machine = Machine(settings.hardware, saturation, events, observers.variation(runtime))
+
     results = list(operator.compute(call, machine, *operands))
     for device, bit in runtime.corrupted_bits:
         if device == runtime.device and operator.on_device:
@@ -79,8 +90,10 @@ def _kernel(call: Call, *operands: Array) -> list[Array]:
         for x in filter(is_float, operands):
             tester.raise_flag(~jnp.isfinite(casts.carrier(x)))
     counts, flag = machine.events.counts, tester.events.flag
-    observers.report(call, operands, results, Events(counts, flag), started)
-    return results
+    measures = None
+    if recording and counts is not None:
+        measures = measure(call, recording, operands, results, counts)
+    return results, Events(counts, flag), measures
 
 
 def _with_flipped_bit(x: Array, bit: int) -> Array:
@@ -92,17 +105,22 @@ def _with_flipped_bit(x: Array, bit: int) -> Array:
 
 
 def _run(*operands: Array, call: Call) -> list[Array]:
-    with _kernel_config():
-        return _kernel(_anonymous(call), *operands)
+    with kernel_config():
+        return _kernel(_as_heard(call), *operands)
 
 
-def _anonymous(call: Call) -> Call:
-    """Once a call is lowered, only watchers read its name. Without it, layers share a kernel."""
+def anonymous(call: Call) -> Call:
+    """A lowered call without what tells it from its like, so that layers share one kernel."""
     settings = call.context.settings
-    if settings.node is None or settings.runtime.watchers:
+    if settings.node is None and settings.source is None and call.context.serial is None:
         return call
-    context = call.context._replace(settings=dataclasses.replace(settings, node=None))
+    settings = dataclasses.replace(settings, node=None, source=None)
+    context = call.context._replace(settings=settings, serial=None)
     return rewritten(call, lambda inner: dataclasses.replace(inner, context=context))
+
+
+def _as_heard(call: Call) -> Call:
+    return call if call.context.settings.runtime.is_watched else anonymous(call)
 
 
 def _run_apart(*operands: Array, call: Call) -> list[Array]:
@@ -114,9 +132,9 @@ def _run_apart(*operands: Array, call: Call) -> list[Array]:
 
 
 def _abstract(*operands: Any, call: Call) -> tuple[list[Any], Any]:
-    with _kernel_config():
+    with kernel_config():
         shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
-        jaxpr = _kernel.trace(_anonymous(call), *shapes).jaxpr
+        jaxpr = _kernel.trace(_as_heard(call), *shapes).jaxpr
     results = [aval.update(weak_type=False) for aval in jaxpr.out_avals]
     if (manual := operands[0].manual_axis_type).varying:
         results = [aval.update(manual_axis_type=manual) for aval in results]
@@ -124,7 +142,7 @@ def _abstract(*operands: Any, call: Call) -> tuple[list[Any], Any]:
 
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
-    with _kernel_config():
+    with kernel_config():
         if context.avals_in[0].manual_axis_type.varying:  # A kernel sees only its own shard.
             alone = jax.sharding.ManualAxisType()
             local = [x.update(manual_axis_type=alone) for x in context.avals_in]
@@ -249,6 +267,10 @@ class _Mapped(Operator):
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
         one = functools.partial(self.inner.operator.compute, self.inner)
         return machine.vmap(one, self._axes, *operands)
+
+    def definition(self, call: Call) -> Callable[..., Arrays] | None:
+        one = self.inner.operator.definition(self.inner)
+        return one and jax.vmap(one, tuple(self._axes))
 
     def pushforward(self, call: Call, operands: Arrays, tangents: Partials) -> Arrays:
         one = functools.partial(self.inner.operator.pushforward, self.inner)

@@ -136,6 +136,9 @@ class VectorOperator(Operator):
             stored = (jnp.where(valid, result, jnp.nan) for result in stored)
         return scattered(list(stored), floats, results)
 
+    def definition(self, call: Call) -> Callable[..., Arrays]:
+        return lambda *operands: jax.tree.leaves(self.formula(*operands, **call.options))
+
     def pushforward(self, call: Call, operands: Arrays, tangents: Partials) -> Arrays:
         moving = tuple(tangent is not None for tangent in tangents)
         derived = _derive(

@@ -1,6 +1,7 @@
 """`emulate`, and the marks that users put in the functions that it takes."""
 
 import functools
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -20,6 +21,7 @@ from npu_emu.transform.arguments import (
     static_keys,
     with_floats_traced,
 )
+from npu_emu.transform.inductor import checker_of
 from npu_emu.transform.listing import idle_rules, steps_of
 from npu_emu.transform.options import Options
 from npu_emu.transform.program import Program
@@ -40,6 +42,7 @@ def emulate(
     fuse: bool = False,
     recognise: bool = True,
     host_fallback: bool | Iterable[str] = False,
+    force_fallback_kernel_id: str | Iterable[int] = (),
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Iterable[str] = (),
     **settings: Any,
@@ -56,6 +59,8 @@ def emulate(
             has. If False, each primitive is an operator.
         host_fallback: The names of primitives with no rule that may run in the host's arithmetic,
             with a warning, or True for all. By default they raise `UnsupportedOnChip`.
+        force_fallback_kernel_id: The numbers of kernels to leave unfused and unchecked, as in the
+            Inductor checker's messages, or `"all"`.
         static_argnums: Positions of arguments that stay Python values, whatever they hold.
         static_argnames: The same for keyword arguments.
         **settings: As for `settings`. What is not given is read at each call.
@@ -68,6 +73,7 @@ def emulate(
     """
     switches = (check_flag("fuse", fuse), check_flag("recognise", recognise))
     fallback, changes = _fallback(host_fallback), _parsed(settings)
+    unfused = _kernel_numbers(force_fallback_kernel_id)
 
     def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(fn):
@@ -87,7 +93,8 @@ def emulate(
             arrays, skeleton = split(call)
             check_static(skeleton)
             with scoped(changes):
-                options = Options(current_settings(), snapshot(), *switches, fallback)
+                how = (*switches, fallback, unfused, checker_of(os.environ))
+                options = Options(current_settings(), snapshot(), *how)
                 results, shape = _compiled(_name(fn), options, skeleton)(*arrays)
             result, changed = shape.filled(results)
             apply_changes(changed)
@@ -125,6 +132,16 @@ def _fallback(names: object) -> bool | frozenset[str]:
     if not isinstance(names, Iterable):
         raise TypeError(f"host_fallback takes primitives' names, True or False, not {names!r}.")
     return frozenset([names] if isinstance(names, str) else names)
+
+
+def _kernel_numbers(given: Any) -> frozenset[int] | None:
+    if isinstance(given, list | tuple | set) and all(isinstance(x, int) for x in given):
+        return frozenset(given)
+    if given != "all":
+        raise RuntimeError(
+            f"force_fallback_kernel_id takes a list of ints or 'all', not {given!r}."
+        )
+    return None
 
 
 def _parsed(settings: dict[str, Any]) -> dict[str, object]:

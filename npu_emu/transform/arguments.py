@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -89,7 +89,7 @@ def check_static(skeleton: Skeleton) -> None:
     """Refuse a value whose changes would go unnoticed, and so give an earlier call's results."""
     for leaf in skeleton.others:
         has_state = getattr(leaf, "__dict__", None) and not callable(leaf)
-        if has_state and type(leaf).__hash__ is object.__hash__:
+        if has_state and isinstance(leaf, Hashable) and hash(leaf) == object.__hash__(leaf):
             raise TypeError(
                 f"emulate cannot tell when an argument of type {type(leaf).__name__} changes. Make "
                 "it a pytree or a frozen dataclass, or if it never does, list it in static_argnums."

@@ -12,6 +12,7 @@ from npu_emu.transform import jaxprs
 from npu_emu.transform.fusion import FusedKernel, find_kernels
 from npu_emu.transform.graph import Environment, Graph, Node, Place, Value
 from npu_emu.transform.grey_list import settled_calls
+from npu_emu.transform.kernel_checks import add_check
 from npu_emu.transform.options import Options
 
 
@@ -20,6 +21,7 @@ class Compiler:
 
     def __init__(self, options: Options, *, in_order: bool) -> None:
         self.options, self.in_order = options, in_order
+        self._count = 0
 
     def run(
         self, place: Place, body: jaxprs.Body, arguments: Sequence[Array], constants: int = 0
@@ -32,8 +34,10 @@ class Compiler:
             for node, call in settled_calls(nodes, graph.inputs[constants:]).items()
         }
         fused: dict[Node, FusedKernel] = {}
-        for kernel in find_kernels(nodes, calls) if self.options.fuse else ():
-            fused |= dict.fromkeys(kernel, FusedKernel(values))
+        kernels = self._kernels(nodes, calls)
+        for kernel in kernels.values():
+            if kernel[1:]:
+                fused |= dict.fromkeys(kernel, FusedKernel(values, calls[kernel[0]].context))
 
         def apply(node: Node) -> Sequence[Array]:
             call = calls.get(node)
@@ -48,7 +52,17 @@ class Compiler:
             )
 
         values.run(nodes, apply)
+        if checker := self.options.checker:
+            for number, kernel in kernels.items():
+                add_check(checker, number, kernel, calls, values)
         return values.of(graph.outputs)
+
+    def _kernels(self, nodes: Sequence[Node], calls: dict[Node, Call]) -> dict[int, list[Node]]:
+        """The fused kernels, or without fusion each operator, by number."""
+        kernels = find_kernels(nodes, calls) if self.options.fuse else [[node] for node in calls]
+        numbered, unfused = enumerate(kernels, self._count), self.options.unfused
+        self._count += len(kernels)
+        return {n: kernel for n, kernel in numbered if unfused is not None and n not in unfused}
 
 
 def without_unused(place: Place, body: jaxprs.Body, arguments: Sequence[Array]) -> list[Array]:
@@ -63,7 +77,7 @@ def without_unused(place: Place, body: jaxprs.Body, arguments: Sequence[Array]) 
 
 def _transposed_weights(node: Node, call: Call) -> Value | None:
     """For `a @ b.T`, `b`, where copying it would cost more than transposing the result."""
-    is_watched = call.context.settings.runtime.watchers
+    is_watched = call.context.settings.runtime.is_watched
     if call.operator is not MATMUL or call.lowering.variant or is_watched:
         return None
     a, b, *bias = node.inputs

@@ -73,20 +73,17 @@ def _carries(node: Node, call: Call | None) -> bool:
 class FusedKernel:
     """Evaluates one kernel's nodes. Each value has a float32 twin, which the others read."""
 
-    def __init__(self, values: Environment) -> None:
-        self._values = values
+    def __init__(self, values: Environment, context: Context) -> None:
+        self._values, self._context = values, context
         self._twins: dict[Value, Array] = {}
 
     def apply(self, node: Node, call: Call | None) -> Sequence[Array]:
         """A node's results as they would be stored. Those that nothing reads are dropped later."""
         if call and _computes(call):
             return self._in_float32(node, call)
-        context, stored = (
-            Context(node.place.settings, node.is_backward),
-            self._values.of(node.inputs),
-        )
+        stored = self._values.of(node.inputs)
         wide = [
-            self._twins[value] if value in self._twins else _widened(context, x)
+            self._twins[value] if value in self._twins else _widened(self._context, x)
             for value, x in zip(node.inputs, stored, strict=True)
         ]
         twins = wide if call else jaxprs.rebind(node.equation, wide)

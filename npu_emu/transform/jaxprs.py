@@ -1,10 +1,7 @@
 """Everything that depends on how JAX represents a program, which changes between its versions."""
 
 import contextlib
-import os
-import sysconfig
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +9,8 @@ from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import batching
+
+from npu_emu.ops.sources import OWN_FOLDERS, users_line
 
 Body = Any  # A jaxpr, open or closed.
 Equation = Any
@@ -32,9 +31,6 @@ CONTROL_FLOW = frozenset(_CONTROL)
 CUSTOM_CALLS = frozenset(_CUSTOM_CALLS)
 EMPTY_STACK: NameStack = source_info_util.NameStack()
 RECOMPUTED = "rematted_computation"  # The scope of what `checkpoint` runs again.
-
-_OWN_FOLDERS = (f"{Path(jax.__file__).parent}{os.sep}", f"{Path(__file__).parent.parent}{os.sep}")
-_INSTALLED_FOLDERS = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<frozen")
 
 
 def trace(function: Callable[..., Any], avals: Sequence[Any]) -> Body:
@@ -165,15 +161,24 @@ def standing_for(equation: Equation, stack: NameStack, traceback: Any) -> Iterat
 def is_library(body: Body) -> bool:
     """Whether a body is JAX's or ours. Such a one is cached, with its first caller's lines."""
     path = (opened(body)[0].debug_info.func_src_info or "").partition(" at ")[2]
-    return path.startswith(_OWN_FOLDERS)
+    return path.startswith(OWN_FOLDERS)
 
 
 def source_line(traceback: Any) -> str:
-    """The innermost line of the user's, or else of an installed package's, as "file:line"."""
+    """The user's line in a traceback."""
     frames = traceback.frames if traceback else []
-    outside = [frame for frame in frames if not frame.file_name.startswith(_OWN_FOLDERS)]
-    users = [frame for frame in outside if not frame.file_name.startswith(_INSTALLED_FOLDERS)]
-    return next((f"{frame.file_name}:{frame.line_num}" for frame in users + outside), "")
+    return users_line((frame.file_name, frame.line_num) for frame in frames)
+
+
+def scan_layout(equation: Equation) -> tuple[int, int]:
+    """How many of a scan's operands are shared by all steps, and how many are carried."""
+    body = equation.params["jaxpr"]
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(len(a.aval.shape) == len(b.shape) for a, b in zip(outer, inner, strict=True))
+
+    carried = unstacked(equation.outvars, body.out_avals)
+    return unstacked(equation.invars, input_types(body)) - carried, carried
 
 
 def uses_axis(body: Body, name: object) -> bool:

@@ -62,7 +62,7 @@ def _list(
     for node in graph.nodes:
         each = [reads.get(value, Reads()) for value in node.inputs]
         results = [together := Reads().union(*each)] * len(node.outputs)
-        if node.name == operator_p.name:
+        if node.name == operator_p.name and not node.params["call"].context.settings.runtime.silent:
             results = [Reads([len(steps)])] * len(node.outputs)
             steps.append(_step(node, together))
         elif node.name == EMULATED:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from npu_emu.settings import Store
+from npu_emu.transform.inductor import Checker
 from precision.options import Settings
 
 
@@ -14,3 +15,7 @@ class Options(NamedTuple):
     fuse: bool
     recognise: bool
     host_fallback: bool | frozenset[str]
+    unfused: (
+        frozenset[int] | None
+    )  # The kernels that `force_fallback_kernel_id` lists; None for all.
+    checker: Checker | None

@@ -4,6 +4,7 @@ Its derivatives and its batched form are emulated programs too. That is how the 
 adds when it transforms a function, above all the sums of gradients, reaches the chip.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -14,11 +15,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from npu_emu.ops.call import is_float, scattered, selected
+from npu_emu.ops.primitive import kernel_config
 from npu_emu.settings import emulating
 from npu_emu.transform import jaxprs
 from npu_emu.transform.compiler import Compiler, without_unused
 from npu_emu.transform.graph import EMULATED, Place
 from npu_emu.transform.options import Options
+from npu_emu.transform.shadow import with_shadow
 from npu_emu.transform.translation import Translator
 
 emulated_p = Primitive(EMULATED)
@@ -57,6 +60,12 @@ class Program:
     def __call__(self, *arguments: Array) -> list[Array]:
         # `jit` looks through parameters for programs, to find the devices that they use.
         return emulated_p.bind(*arguments, program=self, source=self.source)
+
+    @property
+    def has_shadow(self) -> bool:
+        """Whether a report wants the error accumulated at each operator."""
+        recording = self.options.settings.runtime.recording
+        return recording is not None and recording.accumulated
 
     @functools.cached_property
     def compiled(self) -> jaxprs.Body:
@@ -159,7 +168,14 @@ class _Linearized(NamedTuple):
 
 
 def _run(*arguments: Array, program: Program, **_: Any) -> list[Array]:
-    return jaxprs.evaluate(program.compiled, arguments)
+    if not program.has_shadow:
+        return jaxprs.evaluate(program.compiled, arguments)
+    return with_shadow(program.place, program.compiled, *arguments)
+
+
+def _lower(context: Any, *arguments: Any, program: Program, **_: Any) -> Any:
+    with kernel_config() if program.has_shadow else contextlib.nullcontext():
+        return mlir.lower_fun(_run, multiple_results=True)(context, *arguments, program=program)
 
 
 def _abstract(*arguments: Any, program: Program, **_: Any) -> tuple[list[Any], Any]:
@@ -211,7 +227,7 @@ def _batch(
 
 emulated_p.def_impl(_run)
 emulated_p.def_effectful_abstract_eval(_abstract)
-mlir.register_lowering(emulated_p, mlir.lower_fun(_run, multiple_results=True))
+mlir.register_lowering(emulated_p, _lower)
 ad.primitive_jvps[emulated_p] = _jvp
 ad.primitive_transposes[emulated_p] = _transpose
 jaxprs.register_batching(emulated_p, _batch)

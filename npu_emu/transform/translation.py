@@ -43,7 +43,7 @@ from npu_emu.transform.operation import Operation, on_chip, widest
 from npu_emu.transform.options import Options
 from npu_emu.transform.recognition import recognised
 from precision import policy
-from precision.errors import UnsupportedOnChip
+from precision.errors import NoRule
 from precision.formats import data_type
 from precision.modes import Execution
 from precision.options import Settings
@@ -172,9 +172,10 @@ class _Pass:
 
         return list(map(conformed, values))
 
-    def _named(self, place: Place, kind: str) -> tuple[Context, Mark]:
+    def _named(self, node: Node, place: Place, kind: str) -> tuple[Context, Mark]:
         name = place.node or (self.translator.name(place, kind) if kind else None)
-        context = Context(_at_node(place.settings, name), place.backward)
+        source = jaxprs.source_line(node.traceback) if place.settings.runtime.recording else None
+        context = Context(_at_node(place.settings, name, source), place.backward)
         return context, Mark(internal=True, node=name)
 
     def _sum(self, node: Node) -> Sequence[Array | None]:
@@ -189,7 +190,7 @@ class _Pass:
         return self._operate(node, self.operations[node], terms)
 
     def _operate(self, node: Node, operation: Operation, arrays: list[Array]) -> Sequence[Array]:
-        context, mark = self._named(node.place._replace(node=None), operation.kind)
+        context, mark = self._named(node, node.place._replace(node=None), operation.kind)
 
         def apply(*arrays: Array) -> Sequence[Array]:
             if operation.kind not in ("", "Cast"):
@@ -230,7 +231,7 @@ class _Pass:
         is_operator = node.place.settings.execution is Execution.GRAPH and not node.place.internal
         if not (operator and is_operator and rules.is_tensor(node.output)):
             return jaxprs.rebind(node.equation, operands)
-        context, mark = self._named(node.place, operator.name)
+        context, mark = self._named(node, node.place, operator.name)
         with jax.named_scope(mark):
             stage = jaxprs.sharded_as(lambda x: [operator(context, x)], node.outputs, node.outputs)
             return stage(*jaxprs.rebind(node.equation, operands))
@@ -239,7 +240,7 @@ class _Pass:
         """Give a direct call of one of our functions its place in the graph."""
         call: Call = node.params["call"]
         place = node.place._replace(settings=call.context.settings, backward=call.context.backward)
-        context, mark = self._named(place, call.operator.name)
+        context, mark = self._named(node, place, call.operator.name)
 
         def renamed(call: Call) -> Call:
             lowering = call.lowering
@@ -264,7 +265,7 @@ class _Pass:
             where
         )
         if not (allowed is True or (allowed and node.name in allowed)):
-            raise UnsupportedOnChip(
+            raise NoRule(
                 f"emulate has no rule for {what}, so it cannot say what {node.place.settings.chip} "
                 "would give. Write it with other operations, move it out of the function, or pass "
                 f"host_fallback=[{node.name!r}] to run it in the host's arithmetic."
@@ -273,5 +274,5 @@ class _Pass:
 
 
 @functools.lru_cache(maxsize=4096)
-def _at_node(settings: Settings, name: str | None) -> Settings:
-    return dataclasses.replace(settings, node=name).essential
+def _at_node(settings: Settings, name: str | None, source: str | None) -> Settings:
+    return dataclasses.replace(settings, node=name, source=source).essential

@@ -124,8 +124,8 @@ def test_nnx_weights_stay_tied_and_new_variables_are_kept():
 
     def step(model, optimizer):
         optimizer.update(model, nnx.grad(lambda m: (2 * m.a[...] + 3 * m.b[...]).sum())(model))
-        model.sow(nnx.Intermediate, "seen", model.a[...])
+        model.seen = nnx.Intermediate(model.a[...])
 
     model = Tied()
     ne.emulate(step)(model, nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param))
-    assert model.b[...].tolist() == model.seen[0].tolist() == [-4, -4]
+    assert model.b[...].tolist() == model.seen[...].tolist() == [-4, -4]

@@ -13,6 +13,7 @@ from npu_emu.npu import overflow
 from npu_emu.npu.errors import coded
 from npu_emu.npu.state import RUNTIME, device_index
 from npu_emu.npu.tensor import Tensor
+from npu_emu.ops import observers
 from npu_emu.ops.arguments import integer, real
 from npu_emu.ops.arithmetic import mul
 from npu_emu.ops.call import is_float
@@ -221,6 +222,7 @@ class GradScaler:
         """End an iteration: lower the scale after an overflow, or raise it after good steps."""
         if not self._enabled:
             return
+        used = float(self._scale)
         if new_scale is not None:
             self._scale = _given_scale(new_scale)
         elif not self._stages:
@@ -238,6 +240,8 @@ class GradScaler:
                     np.float32(grown) if grown <= float(np.finfo(np.float32).max) else self._scale
                 )
                 print(f"Loss scaler increasing loss scale to {self.get_scale()}")
+        for listen in observers.on_step:
+            listen(used, self._overflowed)
         self._begin_iteration()
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,0 +1,130 @@
+"""`record` and `check_accuracy`."""
+
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from npu_emu.accuracy.report import Report
+from npu_emu.accuracy.rows import row_of
+from npu_emu.ops import observers
+from npu_emu.ops.arguments import real
+from npu_emu.ops.call import Call
+from npu_emu.ops.measurement import Measures
+from npu_emu.settings import is_emulating, scoped
+from npu_emu.transform.api import emulate
+from precision.options import check_flag
+from precision.runtime_options import Recording
+from precision.tolerances import Tolerance, inductor_tolerance
+
+UNDERFLOW_SHARE = 0.01
+
+# Compiled code names only the thread, so that a second block reuses it.
+_open: dict[int, list[tuple[Report, float]]] = collections.defaultdict(list)
+
+
+def record(
+    *,
+    reference: bool = True,
+    tolerance: str | Mapping[str, float] | None = None,
+    underflow_share: float = UNDERFLOW_SHARE,
+) -> contextlib.AbstractContextManager[Report]:
+    """Report on every operator that this thread runs in a `with` block, under `jit` too.
+
+    Args:
+        reference: Compare each operator with float64. If False, only range events are judged, and
+            alike runs share a row, so that the report stays small over a whole training run.
+        tolerance: By default, bounds follow each operator's format, length and cancellation.
+            `"inductor"` is the vendor's table, and `{"rtol": ..., "atol": ...}` your own.
+        underflow_share: How much of a result may be lost to zero.
+
+    >>> with ne.record() as report:
+    ...     y = ne.mul(np.float16([1e-4]), np.float16([1e-4]))
+    >>> report.first_underflow
+    Mul: underflow in float16, forward pass of step 0, ...
+    """
+    if not check_flag("reference", reference) and tolerance is not None:
+        raise ValueError("A tolerance needs the reference, so leave out reference=False.")
+    return _recording(reference, tolerance, underflow_share, accumulated=False)
+
+
+def check_accuracy(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    tolerance: str | Mapping[str, float] | None = None,
+    underflow_share: float = UNDERFLOW_SHARE,
+    **options: Any,
+) -> Report:
+    """Run `emulate(fn, **options)(*args)`, and report on each operator as `record` does.
+
+    A float64 run goes alongside, so each row also has the error accumulated so far.
+
+    >>> x = np.linspace(-3, 3, 64, dtype=np.float32)
+    >>> ne.check_accuracy(jax.nn.gelu, x).passed
+    True
+    >>> ne.check_accuracy(jax.nn.gelu, x, impl_mode="high_performance_for_all").failures
+    [Gelu: mismatch in float32, forward pass of step 0...]
+    """
+    emulated = emulate(fn, **options)
+    with _recording(True, tolerance, underflow_share, accumulated=True) as report:
+        jax.block_until_ready(emulated(*args))
+    return report
+
+
+@contextlib.contextmanager
+def _recording(
+    reference: bool, tolerance: object, share: float, accumulated: bool
+) -> Iterator[Report]:
+    if is_emulating():
+        raise RuntimeError("A report is kept by the host, so record outside the emulated function.")
+    if not 0 <= real(share, "underflow_share") <= 1:
+        raise ValueError(f"underflow_share must lie between 0 and 1, not {share}.")
+    channel, report = threading.get_ident(), Report(every_run=reference)
+    with scoped({"recording": Recording(channel, reference, _tolerance(tolerance), accumulated)}):
+        jax.effects_barrier()
+        _open[channel].append((report, share))
+        try:
+            yield report
+        finally:
+            jax.effects_barrier()
+            _open[channel].pop()
+
+
+def _tolerance(given: object) -> Tolerance | None:
+    if given is None:
+        return None
+    if given == "inductor":
+        return inductor_tolerance(os.environ)
+    if isinstance(given, Mapping) and set(given) == {"rtol", "atol"}:
+        return Tolerance(*(real(given[key], key) for key in Tolerance._fields))
+    raise ValueError(f"tolerance takes None, 'inductor' or a dict of rtol and atol, not {given!r}.")
+
+
+def _reports(call: Call) -> list[tuple[Report, float]]:
+    recording = call.context.settings.runtime.recording
+    return list(_open[recording.channel]) if recording else []
+
+
+def _on_measures(call: Call, measures: Sequence[float]) -> None:
+    for report, share in _reports(call):
+        report._add(row_of(call, Measures(*measures), report._step, share), call.context.serial)
+
+
+def _on_accumulated(call: Call, error: float) -> None:
+    for report, _ in _reports(call):
+        report._add_accumulated(call.context.serial or 0, error)
+
+
+def _on_step(loss_scale: float, skipped: bool) -> None:
+    for report, _ in _open[threading.get_ident()]:
+        report._end_step(loss_scale, skipped)
+
+
+observers.on_measures.append(_on_measures)
+observers.on_accumulated.append(_on_accumulated)
+observers.on_step.append(_on_step)

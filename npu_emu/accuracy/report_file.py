@@ -1,0 +1,112 @@
+"""A report as JSON."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from npu_emu.accuracy.rows import Row, Verdict
+from npu_emu.ops.events import Counts
+from precision.facts import Fact, Grade
+from precision.formats import FLOATS, MX_FORMATS, Format, data_type
+from precision.lowering import Lowering, Variant
+from precision.modes import Rounding, Unit
+
+FORMAT, VERSION = "npu-emu report", 1
+MAX_BYTES = 1 << 30
+
+_NAMED = {format.name: format for format in (*FLOATS, *MX_FORMATS)}
+_FORMAT_FIELDS = ("origin", "input", "compute", "output")
+_NUMBERS = ("loss_scale", "error", "max_error", "excess", "accumulated", "lost", "headroom")
+
+
+def dumps(rows: Sequence[Row]) -> str:
+    """Strict JSON: Inf and NaN are strings. Rows refer to their lowerings by position."""
+    lowerings = {x: i for i, x in enumerate(dict.fromkeys(row.lowering for row in rows))}
+
+    def of_row(row: Row) -> dict[str, Any]:
+        fields = vars(row) | {name: _number(getattr(row, name)) for name in _NUMBERS}
+        statistics = row.statistics and list(map(_number, row.statistics))
+        return fields | {"lowering": lowerings[row.lowering], "statistics": statistics}
+
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "emulator": metadata.version("npu-emu"),
+        "lowerings": list(map(_of_lowering, lowerings)),
+        "ops": list(map(of_row, rows)),
+    }
+    return json.dumps(document, allow_nan=False)
+
+
+def _number(x: float | None) -> float | str | None:
+    return x if x is None or math.isfinite(x) else str(x)
+
+
+def _of_lowering(lowering: Lowering) -> dict[str, Any]:
+    def of_format(format: Any) -> Any:
+        is_users = type(format) is Format and _NAMED.get(format.name) != format and not format.dtype
+        return dataclasses.asdict(format) if is_users else str(format)
+
+    fields = {name: value for name, value in vars(lowering).items() if name != "site"}
+    fields |= {name: of_format(fields[name]) for name in _FORMAT_FIELDS}
+    return fields | {"facts": list(map(dataclasses.asdict, lowering.facts))}
+
+
+def read_json(path: Path) -> Any:
+    """A JSON file's content, or an error that names the file."""
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is larger than the limit of 1 GiB.")
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}.") from None
+
+
+def load(path: Path) -> list[Row]:
+    """The rows in a file."""
+    return rows_of(read_json(path), path)
+
+
+def rows_of(document: Any, path: Path) -> list[Row]:
+    """The rows in a file's content."""
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a report that Report.save wrote.")
+    if document.get("version") != VERSION:
+        raise ValueError(
+            f"{path} has version {document.get('version')!r} of the report format, and this "
+            f"npu-emu reads {VERSION}. Upgrade it."
+        )
+    try:
+        lowerings = list(map(_lowering, document["lowerings"]))
+        return [_row(fields, lowerings) for fields in document["ops"]]
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is a damaged report: {error!r}.") from None
+
+
+def _row(fields: dict[str, Any], lowerings: Sequence[Lowering]) -> Row:
+    parsed: dict[str, Any] = {
+        **{name: None if fields[name] is None else float(fields[name]) for name in _NUMBERS},
+        "lowering": lowerings[fields["lowering"]],
+        "verdict": Verdict(fields["verdict"]),
+        "events": Counts(*fields["events"]),
+        "statistics": fields["statistics"] and tuple(map(float, fields["statistics"])),
+    }
+    return Row(**fields | parsed)
+
+
+def _lowering(fields: dict[str, Any]) -> Lowering:
+    def format(spec: Any) -> Any:
+        return Format(**spec) if isinstance(spec, dict) else _NAMED.get(spec) or data_type(spec)
+
+    parsed: dict[str, Any] = {
+        **{name: format(fields[name]) for name in _FORMAT_FIELDS},
+        **{name: Rounding(fields[name]) for name in ("input_rounding", "output_rounding")},
+        "unit": Unit(fields["unit"]),
+        "variant": fields["variant"] and Variant(fields["variant"]),
+        "facts": tuple(Fact(**x | {"grade": Grade(x["grade"])}) for x in fields["facts"]),
+    }
+    return Lowering(**fields | parsed)

@@ -1,0 +1,117 @@
+"""One row of a report, and the rule that gives its verdict."""
+
+import dataclasses
+import enum
+import math
+
+from npu_emu.ops.call import Call
+from npu_emu.ops.events import Counts
+from npu_emu.ops.measurement import Measures
+from precision.lowering import Lowering
+
+
+class Verdict(enum.StrEnum):
+    """What an operator did to its numbers. The first two pass."""
+
+    OK = enum.auto()
+    LOWERED = enum.auto()  # Off by no more than its narrower format explains.
+    OVERFLOW = enum.auto()
+    UNDERFLOW = enum.auto()
+    MISMATCH = enum.auto()
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Row:
+    """One run of one operator. What was not measured is None.
+
+    Attributes:
+        name: Its node's name, or for a call outside any node, its type.
+        operator: Its type.
+        source: The line that it came from, as "file:line".
+        backward: Whether it belongs to a backward pass.
+        step: The training step, from 0.
+        run: How often the same node had run before.
+        runs: How many runs the row stands for. Without a reference, alike ones share a row.
+        loss_scale: The `GradScaler`'s scale in that step.
+        skipped: Whether the scaler skipped that step.
+        lowering: How it ran, and why.
+        verdict: `"ok"`, `"lowered"`, `"overflow"`, `"underflow"` or `"mismatch"`.
+        error: Its own relative L2 error, against float64 on the same inputs.
+        max_error: Its largest absolute error.
+        excess: The largest error as a multiple of its bound. Above 1 is a mismatch.
+        accumulated: The relative L2 error against a float64 run of everything so far.
+        events: How many of its steps overflowed, made a NaN, or underflowed.
+        lost: The share of its result, or of an operand, that was lost to zero.
+        headroom: The bits between its largest value and the end of the format's range.
+        statistics: The maximum, minimum, mean and L2 norm of its first result.
+    """
+
+    name: str
+    operator: str
+    source: str
+    backward: bool
+    step: int
+    run: int = 0
+    runs: int = 1
+    loss_scale: float | None = None
+    skipped: bool = False
+    lowering: Lowering
+    verdict: Verdict
+    error: float | None
+    max_error: float | None
+    excess: float | None
+    accumulated: float | None = None
+    events: Counts
+    lost: float
+    headroom: float
+    statistics: tuple[float, ...] | None
+
+    @property
+    def passed(self) -> bool:
+        """Whether the verdict is `"ok"` or `"lowered"`."""
+        return self.verdict in (Verdict.OK, Verdict.LOWERED)
+
+    def __repr__(self) -> str:
+        what = self.name + f" ({self.operator})" * (self.operator not in self.name)
+        when = f"{'backward' if self.backward else 'forward'} pass of step {self.step}"
+        notes = [
+            f"in {self.lowering.input}",
+            f"{when}{', which the scaler skipped' * self.skipped}",
+        ]
+        return f"{what}: {self.verdict} " + ", ".join(notes + [self.source] * bool(self.source))
+
+
+def row_of(call: Call, measures: Measures, step: int, underflow_share: float) -> Row:
+    """Judge one run."""
+    settings, has_reference = call.context.settings, not math.isnan(measures.error)
+    within = min(measures.excess, measures.lowered_excess)
+    if measures.overflowed:
+        verdict = Verdict.OVERFLOW
+    elif measures.lost > underflow_share:
+        verdict = Verdict.UNDERFLOW
+    elif not has_reference or measures.excess <= 1:
+        verdict = Verdict.OK
+    else:
+        verdict = Verdict.LOWERED if within <= 1 else Verdict.MISMATCH
+    recording = settings.runtime.recording
+    return Row(
+        name=settings.node or call.operator.name,
+        operator=call.operator.name,
+        source=settings.source or "",
+        backward=call.context.backward,
+        step=step,
+        lowering=call.lowering,
+        verdict=verdict,
+        error=measures.error if has_reference else None,
+        max_error=measures.max_error if has_reference else None,
+        excess=within if has_reference else None,
+        events=Counts(*map(int, measures[:3])),
+        lost=measures.lost,
+        headroom=measures.headroom,
+        statistics=tuple(measures[-4:])
+        if recording and recording.reference and not all(map(math.isnan, measures[-4:]))
+        else None,
+    )

@@ -1,0 +1,67 @@
+"""The vendor's tolerances, as data."""
+
+import contextlib
+import re
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from precision.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, DataType, Format
+
+RTOL_ATOL_VARIABLE = "INDUCTOR_ASCEND_CHECK_ACCURACY_RTOL_ATOL"
+
+_INDUCTOR_RTOL: dict[DataType, float] = {FLOAT16: 1e-3, BFLOAT16: 1.6e-2}
+_INDUCTOR_OTHER_RTOL, _INDUCTOR_ATOL = 1.3e-6, 1e-5
+
+
+class Tolerance(NamedTuple):
+    """`abs(error) <= atol + rtol * abs(expected)`. What is None comes from Inductor's table."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def for_type(self, type: DataType) -> tuple[float, float]:
+        """`(rtol, atol)` for results of one type."""
+        rtol = _INDUCTOR_RTOL.get(type, _INDUCTOR_OTHER_RTOL) if self.rtol is None else self.rtol
+        return rtol, _INDUCTOR_ATOL if self.atol is None else self.atol
+
+
+def inductor_tolerance(environment: Mapping[str, str]) -> Tolerance:
+    """The table, with what the vendor's variable replaces. As there, a bad part only warns."""
+    given = {}
+    for part in filter(None, map(str.strip, environment.get(RTOL_ATOL_VARIABLE, "").split(","))):
+        with contextlib.suppress(ValueError):
+            if match := re.fullmatch(r"([ra]tol)\s*=\s*([0-9.e+-]+)", part.lower()):
+                given[match[1]] = float(match[2])
+                continue
+        warnings.warn(
+            f"{RTOL_ATOL_VARIABLE}: {part!r} is skipped. Write rtol=1e-6,atol=1e-7.", stacklevel=2
+        )
+    return Tolerance(**given)
+
+
+class Limits(NamedTuple):
+    """One format's limits in the vendor's operator standards."""
+
+    ecosystem: float  # On the mean relative error, and ten times it on the largest.
+    mixed: float  # Both rtol and atol.
+    cap: float  # On the largest absolute error, under the mixed standard.
+
+
+_LIMITS = {
+    FLOAT16: Limits(2.0**-10, 2.0**-10, 0.1),
+    BFLOAT16: Limits(2.0**-7, 2.0**-7, 0.1),
+    FLOAT32: Limits(2.0**-13, 2.0**-13, 0.01),
+    E4M3: Limits(2.0**-3, 2.0**-3, 1.0),
+    E5M2: Limits(2.0**-2, 2.0**-2, 1.0),
+}
+_HF32_LIMITS = Limits(2.0**-11, 2.0**-10, 0.1)
+
+
+def limits_for(format: Format) -> Limits:
+    """A format's row of the standards."""
+    if format.name.startswith(("hf32", "tf32")):
+        return _HF32_LIMITS
+    if format not in _LIMITS:
+        raise ValueError(f"The vendor's standards have no limits for {format}. Give rtol and atol.")
+    return _LIMITS[format]

@@ -1,0 +1,120 @@
+"""`assert_close`, and the plugin in a project of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import npu_emu as ne
+from tests.oracles import normal
+
+ONES = np.ones(1000)
+
+
+def off(error, count=1000, dtype=np.float32):
+    return (ONES + error * (np.arange(1000) < count)).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("options", "passing", "failing"),
+    [
+        ({}, off(1e-5), off(1.3e-5, 1)),
+        ({}, off(1e-3, dtype=np.float16), off(2e-3, 1, np.float16)),
+        ({}, off(1.5e-2, dtype="bfloat16"), off(2.4e-2, 1, "bfloat16")),
+        ({}, off(0, dtype=np.int32), off(1, 1, np.int32)),
+        ({}, off(0), np.where(np.arange(1000), 1, np.nan)),
+        ({"rtol": 0.1, "atol": 0}, off(0.09), off(0.11)),
+        ({"format": "hf32"}, off(1e-3), off(3e-3)),
+        ({"standard": "ecosystem"}, off(1e-3, 100), off(1e-3, 200)),
+        ({"standard": "ecosystem"}, off(1e-3, 1), off(2e-3, 1)),
+        ({"standard": "mixed"}, off(5e-3, 10), off(5e-3, 11)),
+        ({"standard": "mixed"}, off(9e-3, 1), off(2e-2, 1)),
+        ({"standard": "ulp"}, off(1, 49), off(1, 50)),
+        ({"standard": "ulp"}, off(1e-3, dtype=np.float16), off(2e-3, 1, np.float16)),
+    ],
+)
+def test_each_limit(options, passing, failing):
+    ne.testing.assert_close(passing, ONES, **options)
+    with pytest.raises(AssertionError):
+        ne.testing.assert_close(failing, ONES, **options)
+
+
+def test_a_lowered_matmul_is_close_in_its_format_only():
+    a, b = normal(20, 300), normal(300, 20)
+    y, exact = ne.matmul(a, b, allow_hf32=True), a.astype(np.float64) @ b
+    ne.testing.assert_close({"y": y}, {"y": exact}, format="hf32")
+    with pytest.raises(AssertionError, match=r"\['y'\]: .* values are beyond"):
+        ne.testing.assert_close({"y": y}, {"y": exact})
+    with pytest.raises(AssertionError, match="the shape is"):
+        ne.testing.assert_close(y[:1], y)
+
+
+PROJECT = """
+import numpy as np, pytest, npu_emu as ne
+
+@pytest.mark.npu(chip=["910A", "A2"], overflow=["saturation", "inf_nan"])
+def test_exp(npu_baseline):
+    npu_baseline({"y": ne.exp(np.float16([1, %s]))})
+
+@pytest.mark.npu(chip="910A")
+def test_bfloat16():
+    ne.cast(1.0, "bfloat16")
+
+def test_leaves_a_mess():
+    ne.configure(chip="910A")
+    ne.exp(np.float16(12))
+
+def test_finds_none():
+    assert ne.current_settings().chip == "910B"
+    with ne.settings(chip="910A"):
+        assert not ne.npu.get_npu_overflow_flag()
+"""
+
+
+def run_pytest(*arguments):
+    command = [sys.executable, "-B", "-m", "pytest", "-q", "-rs", *arguments]
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def test_the_life_of_a_baseline():
+    Path("test_model.py").write_text(PROJECT % 12)
+    missing = run_pytest()
+    assert "3 failed, 2 passed, 2 skipped" in missing
+    for words in ("There is no baseline", "--npu-update", "no inf_nan mode", "bfloat16 on 910A"):
+        assert words in missing
+    assert "5 passed, 2 skipped" in run_pytest("--npu-update", "-n", "2")
+
+    files = sorted(Path("npu_baselines/test_model").iterdir())
+    assert [path.name[:13] for path in files] == ["test_exp-910A", *["test_exp-910B"] * 2]
+    files[0].write_bytes(files[0].read_bytes()[:-30])
+    Path("test_model.py").write_text(PROJECT.replace("A2", "910B") % 13 + "\n")
+    later = run_pytest()  # 910B's results are the same, for both saturate or overflow.
+    assert "1 failed, 4 passed" in later
+    assert "is damaged" in later
+
+
+def test_a_changed_result_fails_unless_within_a_given_tolerance(tmp_path):
+    from npu_emu.accuracy.baselines import Baseline
+
+    def baseline(update=False):
+        return Baseline(tmp_path, "../test[<b>]", update)
+
+    baseline(update=True)(np.float32([0.0, 1]))
+    assert len(list(tmp_path.iterdir())) == 1
+    with pytest.raises(
+        AssertionError, match=f"(?s)bits of 1 of 2 .*npu-emu {ne.__version__} wrote"
+    ):
+        baseline()(np.float32([-0.0, 1]))
+    baseline()(np.float32([0, 1.01]), rtol=0.1)
+    with ne.settings(matmul_allow_hf32=True), pytest.raises(AssertionError, match="no baseline"):
+        baseline()(np.float32([0.0, 1]))
+
+
+def test_the_plugin_imports_no_jax_where_it_is_not_used():
+    Path("test_other.py").write_text(
+        "from sys import modules\n"
+        "def test(): assert 'npu_emu_pytest' in modules and 'jax' not in modules"
+    )
+    assert "1 passed" in run_pytest("-p", "no:jaxtyping")
