@@ -14,11 +14,12 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 
 
-def execute(path: Path, *, write: bool) -> None:
+def execute(path: Path, *, write: bool, quick: bool) -> None:
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(
         notebook,
         timeout=900,
+        skip_cells_with_tag="slow" if quick else "",
         record_timing=False,
         coalesce_streams=True,
         resources={"metadata": {"path": path.parent}},
@@ -36,14 +37,16 @@ def execute(path: Path, *, write: bool) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("notebooks", nargs="*", type=Path, help="default: all in this folder")
-    parser.add_argument("--write", action="store_true", help="store the fresh outputs in place")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--quick", action="store_true", help="skip the cells tagged slow")
+    mode.add_argument("--write", action="store_true", help="store the fresh outputs in place")
     arguments = parser.parse_args()
 
     failed = False
     for path in arguments.notebooks or sorted(Path(__file__).parent.glob("*.ipynb")):
         start = time.monotonic()
         try:
-            execute(path, write=arguments.write)
+            execute(path, write=arguments.write, quick=arguments.quick)
         except (
             CellExecutionError,
             CellTimeoutError,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from precision import kernel_choice
-from precision.chips import CHIPS, Chip, Family
+from precision.chips import CHIPS, Chip, Family, find_chip
 from precision.errors import UnsupportedOnChip
 from precision.facts import fact
 from precision.formats import (
@@ -107,9 +107,10 @@ def lower_mx(formats: Sequence[BlockFormat], settings: Settings, site: Site) -> 
     return _with_overflow(_with_order(lowering, settings), settings)
 
 
-def can_fuse(lowering: Lowering, settings: Settings) -> bool:
-    """Whether a vector operator has the float32 kernel that a fused one would use."""
-    return Signature(FLOAT32, FLOAT32) in TABLE[lowering.operator].kernels[settings.hardware.family]
+def has_float32_kernel(lowering: Lowering) -> bool:
+    """Whether an operator of the table could run in float32 on its chip."""
+    family = find_chip(lowering.chip)[0].family
+    return Signature(FLOAT32, FLOAT32) in TABLE[lowering.operator].kernels[family]
 
 
 def lower_fused(lowering: Lowering, settings: Settings) -> Lowering:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import math
+import os
 
 from npu_emu.ops.call import Call
 from npu_emu.ops.events import Counts
@@ -81,7 +82,7 @@ class Row:
             f"in {self.lowering.input}",
             f"{when}{', which the scaler skipped' * self.skipped}",
         ]
-        return f"{what}: {self.verdict} " + ", ".join(notes + [self.source] * bool(self.source))
+        return f"{what}: {self.verdict} " + ", ".join(notes + [os.path.basename(self.source)] * bool(self.source))
 
 
 def row_of(call: Call, measures: Measures, step: int, underflow_share: float) -> Row:

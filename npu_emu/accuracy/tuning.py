@@ -21,6 +21,7 @@ from precision.errors import choose
 from precision.formats import FLOAT32
 from precision.kernel_choice import mixes_precision
 from precision.modes import PrecisionMode
+from precision.policy import has_float32_kernel
 
 _SETTINGS = {"type": "modify_mixlist", "node": "keep_dtype"}
 
@@ -144,8 +145,9 @@ def _answer(given: Any) -> bool:
 def _candidates(steps: Sequence[Step], setting: str) -> list[str]:
     """Every float32 operator. One that is not lowered now may be, once its producer changes."""
     lowerable = [step for step in steps if step.lowering.site and step.lowering.origin == FLOAT32]
-    if setting == "modify_mixlist":
-        return list(dict.fromkeys(step.lowering.operator for step in lowerable))
+    if setting == "modify_mixlist":  # The chip would refuse a black one with no such kernel.
+        lowerings = (step.lowering for step in lowerable)
+        return list(dict.fromkeys(x.operator for x in lowerings if has_float32_kernel(x)))
     # With a "/" before it, a bare name does not match its namesakes inside scopes.
     names = dict.fromkeys("/" * ("/" not in s.name) + s.name for s in lowerable)
     writable = [name for name in names if _reads_back(name)]

@@ -60,7 +60,7 @@ def _computes(call: Call | None) -> bool:
         return False
     operator = unmapped(call).operator
     is_arithmetic = isinstance(operator, VectorOperator) and not operator.moves_data
-    return is_arithmetic and policy.can_fuse(call.lowering, call.context.settings)
+    return is_arithmetic and policy.has_float32_kernel(call.lowering)
 
 
 def _carries(node: Node, call: Call | None) -> bool:

@@ -52,5 +52,7 @@ def test_metrics_that_need_nothing_or_cannot_be_met():
     assert tune(lambda y: np.isfinite(y)).entries == ()
     with pytest.raises(ValueError, match="fails even with all 1 candidates"):
         tune(lambda y: False)
+    with ne.settings(chip="910A"), pytest.raises(ValueError, match="all 0 candidates"):
+        tune(lambda y: False)
     with pytest.raises(TypeError, match="True or False"):
         tune(lambda y: y.max())
