@@ -6,6 +6,7 @@ pay for importing JAX.
 
 import contextlib
 import itertools
+import re
 import sys
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -46,7 +47,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def _label(settings: dict[str, Any]) -> str:
     words = (x if isinstance(x, str) else f"{name}={x}" for name, x in settings.items())
-    return "-".join(words) or "npu"
+    return re.sub(r"[^\w=./-]", "_", "-".join(words), flags=re.ASCII) or "npu"
 
 
 def _choices(name: str, value: Any) -> list[Any]:
@@ -101,7 +102,7 @@ def npu_baseline(request: pytest.FixtureRequest, _npu_settings: dict[str, Any] |
     """`npu_baseline(result, name="", **tolerance)` compares a result with the stored one."""
     from npu_emu.accuracy.baselines import Baseline
 
-    test = request.node.nodeid.partition("::")[2]
+    test = "::".join([*([request.cls.__qualname__] if request.cls else []), request.node.name])
     if _npu_settings is not None:  # The resolved settings are the key, however they were spelt.
         name, bracket, parameters = test.partition("[")
         test = name + bracket + parameters.replace(_label(_npu_settings), "", 1)

@@ -141,7 +141,8 @@ def _problem(x: Host, y: Host, format: Any, given: Tolerance, judge: Standard | 
     if format is not None and unit.fraction_bits < FLOAT32.fraction_bits:
         # The table has no row for other formats: they get two of their last places.
         rtol = max(rtol, 2.0 ** (1 - unit.fraction_bits)) if given.rtol is None else rtol
-        atol = atol + rtol * np.sqrt(np.mean(want**2)) if given.atol is None else atol
+        typical = np.median(np.abs(want[want != 0])) if want.any() else 0.0
+        atol = atol + 2 * rtol * typical if given.atol is None else atol
     return (judge or _within(rtol, atol))(np.abs(got - want), want, unit)
 
 

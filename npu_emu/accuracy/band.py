@@ -1,6 +1,7 @@
 """Rounding or a bug? The spread of results that legal variations of rounding give."""
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from precision.runtime_options import Varying
 
 Host = np.ndarray[Any, Any]
 
-_LEAST_SAMPLES = 8
+_LEAST_SAMPLES = _LEAST_NEIGHBOURS = 8
 _LEAST_REACH = 6.0  # In units. With millions of values, a few stray that far.
 _MARGIN = 2.0  # Over the furthest sample, since the samples are few.
 _STRAY_ROUNDINGS = 6.0  # Values that round the other way in any run, though in no sample.
@@ -51,7 +52,7 @@ class BandCheck:
 
 
 class _Spread:
-    """One output's samples. A unit is a value's own deviation, the array's, or its last place."""
+    """One output's samples. A unit is a value's own deviation, its row's, or its last place."""
 
     def __init__(self, samples: Sequence[Host]) -> None:
         values = np.stack(samples).astype(np.float64)
@@ -63,8 +64,7 @@ class _Spread:
         variance = np.square(deviations).sum(0) / np.maximum(counts - 1, 1)
         dtype = samples[0].dtype
         last_place = spacing(data_type("uint8" if dtype.kind == "b" else dtype), self.centre)
-        pooled = variance.sum() / max(variance.size, 1)
-        self.unit = np.maximum(np.sqrt(np.maximum(variance, pooled)), last_place)
+        self.unit = np.maximum(np.sqrt(np.maximum(variance, _pooled(variance))), last_place)
         distances = np.abs(deviations / self.unit).reshape(len(values), -1)
         is_float = jax.numpy.issubdtype(dtype, np.floating)
         self.reach = max(_LEAST_REACH * is_float, _MARGIN * distances.max(initial=0), 0.5)
@@ -93,6 +93,13 @@ class _Spread:
             return BandCheck(float(overall), f"{name} as a whole")
         place = tuple(map(int, np.unravel_index(distances.argmax(), distances.shape)))
         return BandCheck(float(furthest), f"{name} at {place}")
+
+
+def _pooled(variance: Host) -> Host:
+    """A value that never moved in the samples may yet, if its neighbours do along every axis."""
+    long = [axis for axis, length in enumerate(variance.shape) if length >= _LEAST_NEIGHBOURS]
+    means = [variance.mean(axis, keepdims=True) for axis in long]
+    return functools.reduce(np.minimum, means) if means else variance
 
 
 class RoundingBand:

@@ -55,6 +55,8 @@ class Diff:
         lines = [aligned([["result", "", *columns], *rows], 2), ""]
         if self.unpaired:
             lines.append(f"Only in one run: {len(self.unpaired)}, such as {self.unpaired[0]}.")
+        if blind := sum(not (x.metrics or x.cause) for x in self.differences):
+            lines.append(f"Values not compared, as a report has no reference: {blind}.")
         diverging = sum(bool(x.cause) for x in self.differences)
         count = f"{diverging} of {len(self.differences)} results diverge."
         first = f" The first is {self.first.name}: {self.first.cause}." if self.first else ""
@@ -78,7 +80,11 @@ def diff(target: Path, golden: Path, threshold: float = THRESHOLD) -> Diff:
     ours, theirs = read_entries(target), read_entries(golden)
 
     def differences() -> Iterator[Difference]:
-        for name in filter(theirs.__contains__, ours):
+        for name in ours | theirs:
+            if name not in ours or name not in theirs:
+                if any(map(_is_broken, ours[name] if name in ours else theirs[name])):
+                    yield Difference(name, {}, "only one run has it, and there it fails")
+                continue
             if len(ours[name]) != len(theirs[name]):
                 yield Difference(name, {}, f"{len(ours[name])} results for {len(theirs[name])}")
             for index, pair in enumerate(zip(ours[name], theirs[name], strict=False)):
@@ -86,10 +92,15 @@ def diff(target: Path, golden: Path, threshold: float = THRESHOLD) -> Diff:
 
     with np.errstate(all="ignore"):
         found = list(differences())
-    if not found:
+    if not found or ours.keys().isdisjoint(theirs):
         examples = " and ".join(repr(next(iter(entries), None)) for entries in (ours, theirs))
         raise ValueError(f"The two have no entry of the same name. They begin with {examples}.")
     return Diff(found, [name for name in ours | theirs if (name in ours) != (name in theirs)])
+
+
+def _is_broken(output: Output) -> bool:
+    statistics = output.statistics or (statistics_of(output.read()) if output.read else ())
+    return output.passed is False or not all(x < math.inf for x in statistics[:1])
 
 
 def _compared(a: Output, b: Output, threshold: float) -> tuple[dict[str, float], str | None]:

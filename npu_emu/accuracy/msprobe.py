@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import threading
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -40,7 +41,9 @@ def entry_name(
 ) -> str:
     """A run's name, which is also that of its files. `counts` numbers the runs of each."""
     node = node or operator
-    stem = safe_name(node if operator in node else f"{node}_{operator}")
+    stem = safe_name(full := node if operator in node else f"{node}_{operator}")
+    if stem != full.replace("/", "_"):  # Names that have lost something must still differ.
+        stem += f"_{zlib.crc32(ascii(full).encode()):08x}"
     return f"NPU.{stem}.{next(counts[stem, backward])}.{'backward' if backward else 'forward'}"
 
 
@@ -81,6 +84,7 @@ class _Step:
         self.folder, self.with_tensors = folder, with_tensors
         self._entries: dict[str, Any] = {}
         self._counts: dict[object, Iterator[int]] = collections.defaultdict(itertools.count)
+        self._nodes: dict[str, str | None] = {}
         self._lock = threading.Lock()
         (folder / TENSOR_FOLDER if with_tensors else folder).mkdir(parents=True)
 
@@ -89,6 +93,7 @@ class _Step:
         about = (call.context.settings.node, call.operator.name, call.context.backward)
         with self._lock:
             name = entry_name(self._counts, *about)
+            self._nodes[name] = about[0]
             inputs = self._described(f"{name}.input", execution.operands)
             entry = (
                 {"input": inputs}
@@ -124,6 +129,7 @@ class _Step:
             "framework": "pytorch",
             "dump_data_dir": str(self.folder / TENSOR_FOLDER) if self.with_tensors else None,
             "npu_emu_dump_version": FORMAT_VERSION,
+            "npu_emu_nodes": self._nodes,
             "data": self._entries,
         }
         write_atomically(self.folder / "dump.json", json.dumps(document, indent=1).encode())

@@ -14,8 +14,8 @@ from npu_emu.accuracy.rows import row_of
 from npu_emu.ops import observers
 from npu_emu.ops.arguments import real
 from npu_emu.ops.call import Call
-from npu_emu.ops.measurement import Measures
-from npu_emu.settings import is_emulating, scoped
+from npu_emu.ops.measures import Measures
+from npu_emu.settings import current_settings, is_emulating, scoped
 from npu_emu.transform.api import emulate
 from precision.options import check_flag
 from precision.runtime_options import Recording
@@ -85,7 +85,11 @@ def _recording(
     if not 0 <= real(share, "underflow_share") <= 1:
         raise ValueError(f"underflow_share must lie between 0 and 1, not {share}.")
     channel, report = threading.get_ident(), Report(every_run=reference)
-    with scoped({"recording": Recording(channel, reference, _tolerance(tolerance), accumulated)}):
+    wanted = Recording(channel, reference, _tolerance(tolerance), accumulated)
+    outer = current_settings().runtime.recording or wanted
+    if (outer.reference, outer.tolerance) != (wanted.reference, wanted.tolerance):
+        raise ValueError("A recording inside another must have its reference and tolerance.")
+    with scoped({"recording": wanted}):
         jax.effects_barrier()
         _open[channel].append((report, share))
         try:

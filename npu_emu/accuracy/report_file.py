@@ -21,6 +21,10 @@ MAX_BYTES = 1 << 30
 _NAMED = {format.name: format for format in (*FLOATS, *MX_FORMATS)}
 _FORMAT_FIELDS = ("origin", "input", "compute", "output")
 _NUMBERS = ("loss_scale", "error", "max_error", "excess", "accumulated", "lost", "headroom")
+# The format is these lists, and not whatever the classes have. A change needs a new version.
+_ROW_FIELDS = "name operator source backward step run runs skipped verdict events".split()  # noqa: SIM905
+_LOWERING_FIELDS = """operator chip unit origin input compute output input_rounding output_rounding
+saturates variant group reason""".split()  # noqa: SIM905
 
 
 def dumps(rows: Sequence[Row]) -> str:
@@ -28,7 +32,8 @@ def dumps(rows: Sequence[Row]) -> str:
     lowerings = {x: i for i, x in enumerate(dict.fromkeys(row.lowering for row in rows))}
 
     def of_row(row: Row) -> dict[str, Any]:
-        fields = vars(row) | {name: _number(getattr(row, name)) for name in _NUMBERS}
+        fields = {name: getattr(row, name) for name in _ROW_FIELDS}
+        fields |= {name: _number(getattr(row, name)) for name in _NUMBERS}
         statistics = row.statistics and list(map(_number, row.statistics))
         return fields | {"lowering": lowerings[row.lowering], "statistics": statistics}
 
@@ -51,7 +56,7 @@ def _of_lowering(lowering: Lowering) -> dict[str, Any]:
         is_users = type(format) is Format and _NAMED.get(format.name) != format and not format.dtype
         return dataclasses.asdict(format) if is_users else str(format)
 
-    fields = {name: value for name, value in vars(lowering).items() if name != "site"}
+    fields = {name: getattr(lowering, name) for name in _LOWERING_FIELDS}
     fields |= {name: of_format(fields[name]) for name in _FORMAT_FIELDS}
     return fields | {"facts": list(map(dataclasses.asdict, lowering.facts))}
 

@@ -31,6 +31,8 @@ def summary(rows: Sequence[Row]) -> list[str]:
         if not row.passed:
             firsts.setdefault(row.verdict, row)
     tally = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in Verdict if counts[verdict])
+    if unmeasured := sum(row.runs for row in rows if row.error is None):
+        tally += f" ({unmeasured:,} judged by range events alone)"
     return [
         f"{'FAILED' if firsts else 'PASSED'}: {tally}",
         *(f"First {v}: {r}" for v, r in firsts.items()),

@@ -7,7 +7,7 @@ import os
 
 from npu_emu.ops.call import Call
 from npu_emu.ops.events import Counts
-from npu_emu.ops.measurement import Measures
+from npu_emu.ops.measures import Measures
 from precision.lowering import Lowering
 
 
@@ -82,14 +82,16 @@ class Row:
             f"in {self.lowering.input}",
             f"{when}{', which the scaler skipped' * self.skipped}",
         ]
-        return f"{what}: {self.verdict} " + ", ".join(notes + [os.path.basename(self.source)] * bool(self.source))
+        return f"{what}: {self.verdict} " + ", ".join(
+            notes + [os.path.basename(self.source)] * bool(self.source)
+        )
 
 
 def row_of(call: Call, measures: Measures, step: int, underflow_share: float) -> Row:
     """Judge one run."""
     settings, has_reference = call.context.settings, not math.isnan(measures.error)
     within = min(measures.excess, measures.lowered_excess)
-    if measures.overflowed:
+    if measures.overflowed or measures.made_nan:
         verdict = Verdict.OVERFLOW
     elif measures.lost > underflow_share:
         verdict = Verdict.UNDERFLOW

@@ -15,8 +15,9 @@ from precision.formats import FLOAT32, Format
 from precision.modes import Rounding
 from precision.rounding import round_float
 
-EVENT_KINDS = ("overflow", "invalid", "underflow")
-_TALLY_BITS = 10  # Each element counts its three kinds of event in one integer.
+# The last is the part of "invalid" that finite operands gave.
+EVENT_KINDS = ("overflow", "invalid", "underflow", "fresh_nan")
+_TALLY_BITS = 7  # Each element counts its kinds of event in one integer.
 _MOST_SHAPES_TESTED = 4  # A tree has a shape for each level, and each test is slow to compile.
 
 
@@ -80,10 +81,16 @@ class Machine:
             self._tallies = {}
         return Events(self._counts, self._flag)
 
-    def note(self, overflow: Any = False, invalid: Any = False, underflow: Any = False) -> None:
+    def note(
+        self,
+        overflow: Any = False,
+        invalid: Any = False,
+        underflow: Any = False,
+        fresh_nan: Any = False,
+    ) -> None:
         """Record the elements that these masks mark."""
         if self._counts is not None:
-            masks = (overflow, invalid, underflow)
+            masks = (overflow, invalid, underflow, fresh_nan)
             for kind, mask in enumerate(masks):
                 if mask is not False:
                     tally = mask.astype(jnp.int32) << kind * _TALLY_BITS
@@ -136,7 +143,8 @@ class Machine:
         if self.counting or self.flagging:
             finite = functools.reduce(operator.and_, map(jnp.isfinite, operands))
             any_nan = functools.reduce(operator.or_, map(jnp.isnan, operands))
-            self.note(overflow=jnp.isinf(exact) & finite, invalid=jnp.isnan(exact) & ~any_nan)
+            is_nan = jnp.isnan(exact)
+            self.note(jnp.isinf(exact) & finite, is_nan & ~any_nan, fresh_nan=is_nan & finite)
         return self.convert(exact, format, saturate=saturate)
 
     def scan(

@@ -103,7 +103,7 @@ def range_events() -> Iterator[RangeEvents]:
 def _deliver(call: Call, counts: Sequence[int]) -> None:
     with _lock:
         for events in _listeners[call.context.settings.runtime.event_channel]:
-            events._add(call.operator.name, Counts(*counts))
+            events._add(call.operator.name, Counts(*counts[: len(Counts._fields)]))
 
 
 observers.on_counts.append(_deliver)

@@ -31,7 +31,7 @@ from npu_emu.ops.call import (
     selected,
     type_of,
 )
-from npu_emu.ops.measurement import measure
+from npu_emu.ops.reference import measure
 from npu_emu.ops.vector_operator import sum_to_shape
 from precision.formats import Integer
 from precision.modes import Overflow

@@ -103,19 +103,24 @@ class CheckedKernel:
             digest = hashlib.sha256(script.encode() + exported.mlir_module_serialized).hexdigest()
             folder = self.checker.root / digest[:16]
             folder.mkdir(parents=True, exist_ok=True)
-            for stale in folder.glob("data_fail_*.npz"):
-                stale.unlink()
             (folder / "kernel.jax").write_bytes(exported.serialize())
             (folder / f"{folder.name}.py").write_text(script, "utf-8")
             _save_inputs(folder / "data.npz", inputs)
             self._folder = folder
-        if failed and (number := next(self._failures)) <= MOST_FAILURES_SAVED:
-            _save_inputs(self._folder / f"data_fail_{number}.npz", inputs)
+        if failed and next(self._failures) <= MOST_FAILURES_SAVED:
+            paths = (self._folder / f"data_fail_{number}.npz" for number in itertools.count(1))
+            next(path for path in paths if _save_inputs(path, inputs))
         return str(self._folder)
 
 
-def _save_inputs(path: Path, inputs: HostArrays) -> None:
-    np.savez(path, *(x.view(f"u{x.itemsize}") for x in inputs))  # NumPy's files lack bfloat16.
+def _save_inputs(path: Path, inputs: HostArrays) -> bool:
+    """Write a new file. One that is there is an earlier run's evidence, and stays."""
+    try:
+        with path.open("xb") as file:
+            np.savez(file, *(x.view(f"u{x.itemsize}") for x in inputs))  # NumPy lacks bfloat16.
+    except FileExistsError:
+        return False
+    return True
 
 
 def _mismatch(actual: Any, expected: Any, limits: tuple[float, float]) -> str | None:

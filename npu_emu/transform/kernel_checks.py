@@ -10,7 +10,7 @@ from jax import Array
 
 from npu_emu.core.machine import Machine
 from npu_emu.ops.call import Arrays, Call, Operator, is_float, type_of
-from npu_emu.ops.measurement import widened
+from npu_emu.ops.measures import widened
 from npu_emu.ops.primitive import rewritten
 from npu_emu.transform import jaxprs
 from npu_emu.transform.fusion import FusedKernel

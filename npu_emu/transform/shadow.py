@@ -15,8 +15,9 @@ from jax import Array, lax
 
 from npu_emu.ops import observers
 from npu_emu.ops.call import Call, is_float, operator_p
-from npu_emu.ops.measurement import relative_error, widened
+from npu_emu.ops.measures import widened
 from npu_emu.ops.primitive import anonymous, kernel_config
+from npu_emu.ops.reference import relative_error
 from npu_emu.transform import jaxprs, rules
 from npu_emu.transform.graph import EMULATED, Environment, Graph, Node, Place
 

@@ -61,6 +61,12 @@ def test_a_model_with_elementary_functions_and_several_outputs():
     assert not band.check(host | {"y": host["y"].at[0, 0].set(np.nan)})
 
 
+def test_a_large_row_does_not_hide_a_small_one():
+    a, b = normal(2, 32) * np.float32([[1e6], [1e-3]]), normal(32, 12)
+    band = ne.rounding_band(jnp.matmul, a, b)
+    assert [(a @ b) * np.float32([[1], [sign]]) in band for sign in (1, -1)] == [True, False]
+
+
 def test_the_seed_decides_and_last_bits_vary():
     x = normal(500)
     first, again, other = (ne.rounding_band(jnp.exp, x, seed=seed).centre for seed in (0, 0, 1))

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -54,7 +55,9 @@ def test_the_first_operator_that_diverges_is_named(ours, theirs, capsys):
     ours("fast", **FAST), ours("same"), theirs("golden")
     assert main(["diff", "same", "golden"]) == 0
     assert main(["diff", "fast", "golden"]) == 1
-    assert "The first is NPU.____script__Gelu.0.forward.output.0" in capsys.readouterr().out
+    assert re.search(
+        r"The first is NPU.____script__Gelu_\w+.0.forward.output.0", capsys.readouterr().out
+    )
     assert {path.name for path in Path().iterdir()} <= {"fast", "same", "golden", "dump.cfg"}
 
 

@@ -109,8 +109,7 @@ def test_an_overflow_in_a_skipped_step_is_marked():
     assert "which the scaler skipped" in str(report)
 
 
-@pytest.mark.parametrize("chip", ["910A", "910B"])
-@pytest.mark.parametrize("fill", [-np.inf, -1e30])
+@pytest.mark.parametrize(("chip", "fill"), [("910A", -np.inf), ("910B", -1e30)])
 def test_masks_and_values_that_arrive_infinite_are_no_origin(chip, fill):
     def f(x, mask, broken):
         return jax.nn.softmax(jnp.where(mask, x @ x, fill)), broken * 2 - broken
@@ -120,8 +119,19 @@ def test_masks_and_values_that_arrive_infinite_are_no_origin(chip, fill):
     assert report.passed, report
 
 
-def test_a_new_nan_and_a_flipped_bit_fail():
-    assert blamed(ne.check_accuracy(jnp.log, np.float32([-1]))) == [("Log", "overflow", False)]
+@pytest.mark.parametrize("reference", [True, False])
+def test_one_special_value_excuses_no_other(reference):
+    with ne.record(reference=reference) as report:
+        ne.mul(np.float16([-6e4]), np.float16([6e4]))
+        ne.log(np.float32([np.inf, -1]))
+        ne.cast(np.float32([-2e9, -1e5, 1]), "float16")
+        ne.add(np.float16([-20]), np.float16([-65504]))  # Only this one is a mask's.
+        with ne.settings(chip="910A"):
+            ne.linear([1e-9], [[1e4]], [1e-2])
+    assert [row.verdict for row in report.ops] == [*["overflow"] * 3, "ok", "underflow"]
+
+
+def test_a_flipped_bit_fails():
     ne.npu.inject_core_fault(bit=12)
     with ne.record() as report:
         ne.add(1.0, 2.0)

@@ -47,6 +47,8 @@ def test_a_lowered_matmul_is_close_in_its_format_only():
     ne.testing.assert_close({"y": y}, {"y": exact}, format="hf32")
     with pytest.raises(AssertionError, match=r"\['y'\]: .* values are beyond"):
         ne.testing.assert_close({"y": y}, {"y": exact})
+    with pytest.raises(AssertionError, match="2 of 3"):
+        ne.testing.assert_close([-1e9, 500, 7], [-1e9, 1, 2], format="float16")
     with pytest.raises(AssertionError, match="the shape is"):
         ne.testing.assert_close(y[:1], y)
 
