@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from npu_emu.accuracy.comparison import compare, spacing, unit_of
+from npu_emu.ops.arguments import real
 from npu_emu.ops.dispatch import as_host_array
 from npu_emu.ops.operands import DeviceOperand
 from precision.errors import choose
@@ -114,7 +115,7 @@ def assert_close(
     judge = choose("standard", standard, _STANDARDS)
     if judge and (rtol, atol) != (None, None):
         raise ValueError(f"The {standard} standard has its own limits, so leave out rtol and atol.")
-    if not all(x is None or x >= 0 for x in (rtol, atol)):
+    if not all(x is None or real(x, "A tolerance") >= 0 for x in (rtol, atol)):
         raise ValueError(f"rtol and atol must not be negative or NaN, but are {rtol} and {atol}.")
     ours, theirs = named_arrays(actual), named_arrays(expected)
     if ours.keys() != theirs.keys():
@@ -129,7 +130,7 @@ def assert_close(
 
 def _problem(x: Host, y: Host, format: Any, given: Tolerance, judge: Standard | None) -> str | None:
     unit = unit_of(x, format)
-    if isinstance(unit, Integer) and given == Tolerance():
+    if isinstance(unit, Integer) and not any(given):
         return None if np.array_equal(x, y) else "integers differ"
     got, want = x.astype(np.float64).ravel(), y.astype(np.float64).ravel()
     special = ~np.isfinite(got) | ~np.isfinite(want)

@@ -57,6 +57,7 @@ class Baseline:
         self._used.add(path)
 
         arrays = named_arrays(result)
+        assert_close(0.0, 0.0, **tolerance)  # Refuses a misspelt one before anything is written.
         if not self._update:
             _compare(path, arrays, tolerance)
         elif not _is_stored(path, arrays):  # An unchanged file stays out of the next commit.

@@ -83,6 +83,9 @@ def running_sum(
     """Prefix sums, or with `"mul"` products, one element after another."""
 
     def step(machine: Machine, total: Array, term: Array) -> tuple[Array, Array]:
+        if machine.variation and not machine.variation.sequential:
+            # Prefixes cannot be reordered, so each step errs as another order's might.
+            total = machine.variation.nudged(total, format)
         total = execute(machine, name, format, total, term)
         return total, total
 
@@ -93,6 +96,8 @@ def running_sum(
 
 def tree_scan(machine: Machine, format: Format, x: Array, axis: int) -> Array:
     """Prefix sums by doubling: each round adds the partial sum that ends twice as far back."""
+    if machine.variation:
+        return running_sum(machine, format, x, axis)
     x = jnp.moveaxis(x, axis, 0)
     distance = 1
     while distance < len(x):
@@ -112,4 +117,7 @@ def scatter_add(
         index, row = entry
         return table.at[index].set(execute(machine, "add", format, table[index], row)), None
 
+    if machine.variation:
+        order = machine.variation.order(len(indices))
+        indices, rows = indices[order], rows[order]
     return machine.scan(step, table, (indices, rows))[0]

@@ -12,6 +12,7 @@ from npu_emu.ops.call import Arrays, Call, is_float, type_of
 from precision.codes import format_of
 from precision.formats import FLOAT32, Format
 from precision.lowering import Lowering
+from precision.modes import Unit
 
 MASK_LEVEL = -1e9
 # Masks reach a softmax through these. Elsewhere, so low a value is just a value.
@@ -24,7 +25,7 @@ class Measures(NamedTuple):
 
     Attributes:
         overflows: How many steps overflowed; likewise `invalids` and `underflows`.
-        made_nan: Whether finite values gave a NaN.
+        made_nan: Whether finite values, or masks, gave a NaN.
         overflowed: Whether an overflow began here, and matters.
         lost: The share of the result, or of an operand, that was lost to zero.
         headroom: The bits between the largest magnitude and the end of its format's range.
@@ -62,9 +63,13 @@ def magnitude(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), jnp.abs(x), 0.0)
 
 
+def _takes_masks(call: Call) -> bool:
+    return not call.context.backward and call.operator.name in _TAKE_MASKS
+
+
 def is_mask(call: Call, x: Array) -> Array:
     """Where an array has a finite stand-in for -Inf, which may become -Inf with no fault."""
-    if call.context.backward or call.operator.name not in _TAKE_MASKS or format_of(x).bits < 16:
+    if not _takes_masks(call) or format_of(x).bits < 16:
         return jnp.zeros(x.shape, bool)
     values = casts.carrier(x)
     return (values <= max(MASK_LEVEL, -format_of(x).max)) & jnp.isfinite(values)
@@ -92,11 +97,12 @@ def range_measures(call: Call, operands: Arrays, results: Arrays, counts: Array)
     lowering, (overflows, invalids, underflows, fresh_nans) = call.lowering, counts
     inputs, narrow = list(filter(is_float, operands)), operand_format(lowering)
 
-    def judged() -> tuple[Array, Array]:
+    def judged() -> tuple[Array, Array, Array]:
         totals, format = Totals(), result_format(lowering, results[0]) or FLOAT32
         # Each result that was lost was under half the smallest value.
         most = underflows.astype(jnp.float64) * format.smallest / 2
         totals.sum(excused=jnp.zeros(()), **{"lost result": most, "all result": most})
+        totals.max(infinite=jnp.zeros(()))
         for y in filter(is_float, results):
             totals.sum(**{"all result": magnitude(casts.wide(y))})
         for position, x in enumerate(inputs):
@@ -104,16 +110,20 @@ def range_measures(call: Call, operands: Arrays, results: Arrays, counts: Array)
             saturated = jnp.isinf(casts.carrier(x)) & lowering.saturates & bool(narrow)
             chances = is_mask(call, x) * (1 + lowering.saturates) + saturated
             totals.sum(excused=chances * max(results[0].size / max(x.size, 1), 1.0))
-            if narrow:
+            totals.max(infinite=casts.carrier(x) == jnp.inf)
+            if narrow and lowering.unit is Unit.CUBE:  # Elsewhere the result shows what matters.
                 size = magnitude(casts.wide(x))
                 lost = jnp.where(size <= narrow.smallest / 2, size, 0.0)
                 totals.sum(**{f"lost {position}": lost, f"all {position}": size})
         total = totals.finish()
-        return overflows > total["excused"], share_lost(total)
+        # A row that is all mask has no softmax.
+        emptied = (invalids > 0) & (total["infinite"] == 0) & _takes_masks(call)
+        return emptied | (fresh_nans > 0), overflows > total["excused"], share_lost(total)
 
-    overflowed, lost = lax.cond(counts.any(), judged, lambda: (jnp.array(False), jnp.float64(0)))
+    nothing = (jnp.array(False), jnp.array(False), jnp.float64(0))
+    made_nan, overflowed, lost = lax.cond(counts.any(), judged, lambda: nothing)
     headroom = _headroom(call, inputs, results)
-    return Measures(overflows, invalids, underflows, fresh_nans > 0, overflowed, lost, headroom)
+    return Measures(overflows, invalids, underflows, made_nan, overflowed, lost, headroom)
 
 
 def _headroom(call: Call, inputs: Arrays, results: Arrays) -> Array:

@@ -27,6 +27,7 @@ from precision.rounding import round_float
 from precision.runtime_options import Recording
 from precision.tolerances import Tolerance
 
+_NEAR_ZERO = 2.0**-100  # Below this, a bound is that of float32's own underflow.
 _MARGIN = 2.0  # The bounds are of first order, and a kernel may order its steps in another way.
 _FLOAT16_STRETCHES = (Variant.FLOAT16_SHIFT, Variant.FLOAT16_MAXIMUM, Variant.FLOAT16_SCORES)
 
@@ -130,13 +131,16 @@ def _compare(
     for position, (y, bound) in enumerate(zip(results, bounds, strict=True)):
         got, declared = casts.wide(y), type_of(y) if is_float(y) else None
         want, near = (xs[position].astype(jnp.float64) for xs in (exact, lowered))
+        in_float32 = bound * min(_unit(FLOAT32) / (steps.unit or 1), 1)
         _add_squares(totals, got, want)
-        _add_losses(totals, f"result {position}", want, got, result_format(lowering, y))
+        # What cancels to within float32's rounding is noise, and no loss.
+        is_lost = (got == 0) & ((jnp.abs(want) > in_float32) | (bound < _NEAR_ZERO))
+        _add_losses(totals, f"result {position}", want, is_lost)
+        _add_fill(totals, want, result_format(lowering, y))
         # Saturation makes an operand that arrived infinite finite, and it may then overflow again.
         totals.max(pole=~jnp.isfinite(want) & ~(jnp.isfinite(near) & lowering.saturates))
 
         size = jnp.abs(want) if bias is None else 2 * (jnp.abs(want) + bias)
-        in_float32 = bound * min(_unit(FLOAT32) / (steps.unit or 1), 1)
         plain = _MARGIN * (in_float32 + _rounding_error(size, declared))
         narrow = plain + _MARGIN * (bound + _rounding_error(size + jnp.abs(near), lowering.output))
         judged = jnp.isfinite(want) & jnp.isfinite(near)
@@ -156,17 +160,19 @@ def _as_taken(totals: Totals, call: Call, given: Arrays) -> Arrays:
         for position, x in enumerate(given[: 2 if lowering.unit is Unit.CUBE else None]):
             if is_float(x):
                 taken[position] = round_float(x, format, lowering.input_rounding, saturate).value
-                _add_losses(totals, f"operand {position}", x, taken[position], format)
+                _add_fill(totals, x, format)
+                if lowering.unit is Unit.CUBE:
+                    _add_losses(totals, f"operand {position}", x, taken[position] == 0)
     return taken
 
 
-def _add_losses(
-    totals: Totals, name: str, before: Array, after: Array, format: Format | None
-) -> None:
-    """How much of an array became zero, and how much of a format's range it fills."""
-    size = magnitude(before)
-    totals.sum(**{f"lost {name}": jnp.where(after == 0, size, 0.0), f"all {name}": size})
-    totals.max(fill=size / (format.max if format else jnp.inf))
+def _add_losses(totals: Totals, name: str, x: Array, is_lost: Array) -> None:
+    size = magnitude(x)
+    totals.sum(**{f"lost {name}": jnp.where(is_lost, size, 0.0), f"all {name}": size})
+
+
+def _add_fill(totals: Totals, x: Array, format: Format | None) -> None:
+    totals.max(fill=magnitude(x) / (format.max if format else jnp.inf))
 
 
 def _ratio(judged: Array, error: Array, bound: Array | float) -> Array:

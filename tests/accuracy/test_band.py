@@ -67,6 +67,15 @@ def test_a_large_row_does_not_hide_a_small_one():
     assert [(a @ b) * np.float32([[1], [sign]]) in band for sign in (1, -1)] == [True, False]
 
 
+def test_prefix_sums_and_scatters_vary_too():
+    def f(x, groups):
+        return jnp.cumsum(x), jax.ops.segment_sum(x, groups, 2)
+
+    x, groups = normal(256), np.arange(256) % 2
+    exact = np.cumsum(x, dtype=np.float64), np.bincount(groups, x)
+    assert ne.rounding_band(f, x, groups).check(exact).inside
+
+
 def test_the_seed_decides_and_last_bits_vary():
     x = normal(500)
     first, again, other = (ne.rounding_band(jnp.exp, x, seed=seed).centre for seed in (0, 0, 1))

@@ -114,7 +114,8 @@ def test_msprobe_reads_our_dumps(task, capsys):
     assert any("backward" in row["name"] for row in ours)
     for row in ours:
         theirs = rows[row["name"]]
-        for column in columns[theirs["NPU Tensor Shape"] == "[]" :]:
+        is_scalar = task == "tensor" and theirs["NPU Tensor Shape"] == "[]"  # It has no cosine.
+        for column in columns[2:] if is_scalar else columns:
             assert float(theirs[column]) == pytest.approx(
                 row["metrics"][column], rel=5e-3, abs=1e-6
             )

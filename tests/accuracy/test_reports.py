@@ -126,9 +126,17 @@ def test_one_special_value_excuses_no_other(reference):
         ne.log(np.float32([np.inf, -1]))
         ne.cast(np.float32([-2e9, -1e5, 1]), "float16")
         ne.add(np.float16([-20]), np.float16([-65504]))  # Only this one is a mask's.
+        ne.softmax([-np.inf, -np.inf])
         with ne.settings(chip="910A"):
             ne.linear([1e-9], [[1e4]], [1e-2])
-    assert [row.verdict for row in report.ops] == [*["overflow"] * 3, "ok", "underflow"]
+    assert [row.verdict for row in report.ops] == [*["overflow"] * 3, "ok", "overflow", "underflow"]
+
+
+def test_a_lost_epsilon_and_a_gradient_that_cancels_are_no_underflow():
+    with ne.settings(precision_mode="force_fp16"), ne.record() as report:
+        ne.add([1.0, 2.0], 1e-8)
+        jax.vjp(ne.softmax, normal(8, dtype=np.float16))[1](np.ones(8, np.float16))
+    assert report.passed, report
 
 
 def test_a_flipped_bit_fails():
