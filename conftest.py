@@ -1,5 +1,6 @@
 """The names that docstring examples use, and a fresh process state for every test."""
 
+import gc
 import os
 import pathlib
 
@@ -26,6 +27,9 @@ for variable in list(os.environ):
         )
     ):
         del os.environ[variable]
+
+# Tracing makes many objects that live on, and collecting among them takes a fifth of its time.
+gc.set_threshold(100_000, 50, 100)
 
 
 @pytest.fixture(autouse=True)
