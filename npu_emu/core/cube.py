@@ -183,7 +183,8 @@ def _multiply(
     else:
         sums = lax.cond(normal, native, with_subnormals)
     if machine.counting:
-        _note_events(machine, a, b, start, sums, normal)
+        is_clean = jnp.isfinite(sums.sum()) & normal  # Then the operands need not be read again.
+        machine.count_if(~is_clean, lambda inner: _note_events(inner, a, b, start, sums, normal))
     machine.raise_flag(~jnp.isfinite(sums))
     return sums
 

@@ -101,6 +101,9 @@ class _MatMulOfTranspose(Operator):
         a, b = operands
         return [MATMUL.compute(call, machine, b, a.T)[0].T]
 
+    def definition(self, call: Call) -> Callable[..., Arrays] | None:
+        return with_exact_bias(call, lambda a, b: a @ b.T)
+
 
 def bilinear_tangent(call: Call, operands: Arrays, tangents: Partials) -> Array:
     """The tangent of `product(a, b) + bias`: the same kernel on each tangent, added on the chip."""

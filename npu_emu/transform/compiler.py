@@ -77,8 +77,8 @@ def without_unused(place: Place, body: jaxprs.Body, arguments: Sequence[Array]) 
 
 def _transposed_weights(node: Node, call: Call) -> Value | None:
     """For `a @ b.T`, `b`, where copying it would cost more than transposing the result."""
-    is_watched = call.context.settings.runtime.is_watched
-    if call.operator is not MATMUL or call.lowering.variant or is_watched:
+    is_dumped = call.context.settings.runtime.watchers
+    if call.operator is not MATMUL or call.lowering.variant or is_dumped:
         return None
     a, b, *bias = node.inputs
     transpose = b.made_by("transpose")

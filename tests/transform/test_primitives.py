@@ -51,6 +51,13 @@ def test_dot_general_adds_in_the_cubes_order(spec, a, b):
     same_bits(actual, cube.matmul(left, right, 4).reshape(actual.shape))
 
 
+def test_transposed_weights_have_the_same_bits_and_a_reference():
+    a, b = normal(2, 20), normal(30, 20)
+    with ne.record() as report:
+        same_bits(ne.emulate(lambda a, b: a @ b.T)(a, b), cube.matmul(a, b.T, 4))
+    assert 0 < report.ops[0].error < 1e-6
+
+
 def test_dot_general_takes_result_types_mixed_operands_and_int8():
     a, b = normal(3, 20, dtype=np.float16), normal(20, 2, dtype=np.float16)
     wide = ne.emulate(lambda a, b: lax.dot(a, b, preferred_element_type=np.float32))
