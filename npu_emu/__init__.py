@@ -105,13 +105,12 @@ from npu_emu.ops.sampling import interpolate, roi_align
 from npu_emu.settings import configure, current_settings, node, settings
 from npu_emu.transform.api import emulate, runs_as
 from npu_emu.transform.explanation import Explanation, explain
+from npu_emu.version import __version__ as __version__
 from precision.errors import UnsupportedOnChip
 from precision.facts import facts
 from precision.formats import Format
 from precision.lowering import Lowering
 from precision.options import Settings
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Comparison",

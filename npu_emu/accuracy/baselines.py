@@ -5,7 +5,6 @@ import io
 import json
 import zipfile
 import zlib
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from npu_emu.accuracy.assertions import assert_close, assert_same_bits, named_ar
 from npu_emu.accuracy.files import write_atomically
 from npu_emu.npu.dump import safe_name
 from npu_emu.settings import current_settings
+from npu_emu.version import __version__
 from precision.config_files import Rules
 
 FORMAT_VERSION = 1
@@ -69,7 +69,7 @@ class Baseline:
 def _write(path: Path, about: dict[str, Any], arrays: dict[str, Any]) -> None:
     about = about | {
         "version": FORMAT_VERSION,
-        "emulator": metadata.version("npu-emu"),
+        "emulator": __version__,
         "dtypes": {name: x.dtype.name for name, x in arrays.items()},
     }
     content = io.BytesIO()
@@ -111,7 +111,7 @@ def _compare(path: Path, arrays: dict[str, Any], tolerance: dict[str, Any]) -> N
             else:
                 assert_same_bits(x, stored[name], f"result{name}")
     except AssertionError as error:
-        versions = f"npu-emu {version} wrote {path}, and this is {metadata.version('npu-emu')}."
+        versions = f"npu-emu {version} wrote {path}, and this is {__version__}."
         raise AssertionError(f"{error}\n{versions} {_HOW_TO_WRITE}") from None
 
 

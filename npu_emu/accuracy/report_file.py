@@ -4,12 +4,12 @@ import dataclasses
 import json
 import math
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from npu_emu.accuracy.rows import Row, Verdict
 from npu_emu.ops.events import Counts
+from npu_emu.version import __version__
 from precision.facts import Fact, Grade
 from precision.formats import FLOATS, MX_FORMATS, Format, data_type
 from precision.lowering import Lowering, Variant
@@ -40,7 +40,7 @@ def dumps(rows: Sequence[Row]) -> str:
     document = {
         "format": FORMAT,
         "version": VERSION,
-        "emulator": metadata.version("npu-emu"),
+        "emulator": __version__,
         "lowerings": list(map(_of_lowering, lowerings)),
         "ops": list(map(of_row, rows)),
     }
