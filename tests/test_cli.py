@@ -28,6 +28,7 @@ def command(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_compare_gives_every_chip_and_mode(command):
     report = json.loads(command("compare a.npy b.npz:transposed --transpose-b --json"))
     errors = {(row["chip"], row["mode"]): row["max_abs"] for row in report["results"]}

@@ -21,6 +21,7 @@ def blamed(report):
     return [(row.operator, row.verdict, row.backward) for row in report.failures]
 
 
+@pytest.mark.slow
 def test_a_cnn_passes_in_both_passes():
     def loss(w, v, x):
         x = jax.nn.relu(lax.conv(x, w, (1, 1), "SAME"))

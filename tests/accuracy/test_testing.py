@@ -80,6 +80,7 @@ def run_pytest(*arguments):
     return subprocess.run(command, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_the_life_of_a_baseline():
     Path("test_model.py").write_text(PROJECT % 12)
     missing = run_pytest()

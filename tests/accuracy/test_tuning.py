@@ -26,6 +26,7 @@ def metric(y):
 
 
 @pytest.mark.parametrize("by", ["type", "node"])
+@pytest.mark.slow
 def test_the_file_meets_the_metric_and_needs_every_entry(by, capsys):
     def as_rules(entries):
         return {"black-list": {"to-add": entries}} if by == "type" else entries

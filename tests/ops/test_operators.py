@@ -67,6 +67,7 @@ def test_float16_values(case):
 
 
 @EVERY_CASE
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(case):
     def call(*operands):
         return floats(case.call(*operands))

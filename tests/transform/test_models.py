@@ -67,6 +67,7 @@ def equinox_model(kind):
 
 @pytest.mark.parametrize("kind", ["MLP", "CNN", "LSTM", "transformer"])
 @pytest.mark.parametrize("build", [flax_model, equinox_model])
+@pytest.mark.slow
 def test_training_follows_plain_jax(build, kind):
     (weights, apply), optimizer = build(kind), optax.sgd(0.3)
 

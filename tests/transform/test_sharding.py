@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import npu_emu as ne
 from tests.oracles import same_bits
@@ -40,6 +41,7 @@ def direct_step(x):
         return jax.value_and_grad(lambda w: ne.sum(ne.exp(ne.matmul(x, w))))(sharded.W)
 
 
+@pytest.mark.slow
 def test_sharded_inputs_and_shard_map():
     finish(start("results.npz", devices=2))
     halves = [direct_step(half) for half in np.split(sharded.X, 2)]
@@ -52,6 +54,7 @@ def test_sharded_inputs_and_shard_map():
         assert results["psum0"].tolist() == [65504]
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
