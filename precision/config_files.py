@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
-from precision.errors import choose, suggestion
+from precision.errors import choose, first_few, suggestion
 from precision.formats import DataType, data_type
 from precision.modes import ImplMode, MixList
 from precision.operators import OTHER_FRONT_ENDS, SPELLINGS
@@ -227,10 +227,9 @@ def _by_prefix(entries: Iterable[tuple[str, T]], setting: str) -> Rules[T]:
 def _known_types(entries: list[tuple[str, T]], setting: str) -> tuple[tuple[str, T], ...]:
     """Drop, with one warning, the types that are not emulated. Real files list hundreds."""
     if unknown := [str(name) for name, _ in entries if str(name).lower() not in _TYPES]:
-        more = f" and {len(unknown) - 8} more" if len(unknown) > 8 else ""
         _warn(
-            f"{setting}: no emulated operator has the type {', '.join(map(repr, unknown[:8]))}"
-            f"{more}, so that rule has no effect.{suggestion(unknown[0], SPELLINGS)}"
+            f"{setting}: no emulated operator has the type {first_few(unknown)}, so that rule has "
+            f"no effect.{suggestion(unknown[0], SPELLINGS)}"
         )
     for name in sorted(OTHER_FRONT_ENDS.keys() & {name for name, _ in entries}):
         _warn(f"{setting}: npu-emu's functions run as {OTHER_FRONT_ENDS[name]}, never {name}.")

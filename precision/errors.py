@@ -1,7 +1,7 @@
 """The project's own exception, and the look-up that words every "no such name" message."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -28,6 +28,12 @@ def suggestion(name: str, names: Iterable[str]) -> str:
     by_lower = {known.lower(): known for known in names}
     nearest = difflib.get_close_matches(name[:100].lower(), by_lower, n=3)
     return f" Did you mean {' or '.join(repr(by_lower[n]) for n in nearest)}?" if nearest else ""
+
+
+def first_few(names: Sequence[str], most: int = 8) -> str:
+    """Quote some names for a message, and count the rest."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
 
 
 def choose(kind: str, name: object, choices: Mapping[str, T]) -> T:

@@ -36,6 +36,12 @@ def forward(
     return _correlate(machine, lowering, geometry.window, geometry.groups, x, w, bias, None)
 
 
+def mirrored_weights(w: Array, groups: int) -> Array:
+    """The weights reversed in space, with each group's inputs and outputs swapped."""
+    w = jnp.flip(w, range(2, w.ndim)).reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2)
+    return w.reshape(-1, *w.shape[2:])
+
+
 def transposed(
     machine: Machine, lowering: Lowering, geometry: Geometry, y: Array, w: Array, bias: Array | None
 ) -> Array:
@@ -46,8 +52,7 @@ def transposed(
     )
     padding = tuple((reach - low, n + low - (m - 1) * s - 1) for reach, (low, _), s, n, m in axes)
     mirrored = Window(window.size, (1,) * len(padding), window.dilation, padding)
-    w = jnp.flip(w, range(2, w.ndim)).reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2)
-    w = w.reshape(-1, *w.shape[2:])
+    w = mirrored_weights(w, groups)
     return _correlate(machine, lowering, mirrored, groups, y, w, bias, window.stride)
 
 

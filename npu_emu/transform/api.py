@@ -22,7 +22,7 @@ from npu_emu.transform.arguments import (
     with_floats_traced,
 )
 from npu_emu.transform.inductor import checker_of
-from npu_emu.transform.listing import idle_rules, steps_of
+from npu_emu.transform.listing import idle_rules
 from npu_emu.transform.options import Options
 from npu_emu.transform.program import Program
 from precision.options import check_flag, parse_changes
@@ -170,7 +170,7 @@ def _compiled(name: str, options: Options, skeleton: Skeleton) -> Callable[..., 
         with emulating(options.store):
             source, constants = jaxprs.with_constants_first(flat, list(map(jax.typeof, arrays)))
         program = Program(source, options, len(constants))
-        for message in idle_rules(options.settings, steps_of(program)):
+        for message in idle_rules(program):
             warnings.warn(message, stacklevel=2)
         return program(*constants, *arrays), shapes[0]
 

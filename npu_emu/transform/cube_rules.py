@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from npu_emu.core.convolution import Geometry
+from npu_emu.core.convolution import Geometry, mirrored_weights
 from npu_emu.core.windows import Window
 from npu_emu.ops.autocast import autocast
 from npu_emu.ops.call import Context, is_float, type_of
@@ -118,6 +118,5 @@ def _as_transposed(
         (n - 1) * step + 1 + sum(widths) - reach
         for n, step, (widths, reach) in zip(lengths, spacing, edges, strict=True)
     )
-    w = jnp.flip(w, range(2, w.ndim)).reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2)
     forward = Window(window.size, spacing, window.dilation, padding)
-    return Geometry(forward, groups, image), w.reshape(-1, *w.shape[2:])
+    return Geometry(forward, groups, image), mirrored_weights(w, groups)

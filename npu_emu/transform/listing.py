@@ -10,9 +10,9 @@ from npu_emu.transform import jaxprs
 from npu_emu.transform.graph import EMULATED, Graph, Node, Place, Value
 from npu_emu.transform.program import Program
 from precision.config_files import Rules, reach
+from precision.errors import first_few
 from precision.formats import BlockFormat, Format
 from precision.lowering import Lowering
-from precision.options import Settings
 
 Reads = frozenset[int]
 _RULE_SETTINGS = ("keep_dtype", "customize_dtypes", "op_precision_mode", "modify_mixlist")
@@ -96,8 +96,12 @@ def _casts(node: Node, lowering: Lowering) -> Iterator[str]:
         yield f"{lowering.output} > {node.output.dtype} after"
 
 
-def idle_rules(settings: Settings, steps: Sequence[Step]) -> Iterator[str]:
-    """A message for each setting that has rules which match none of the steps."""
+def idle_rules(program: Program) -> Iterator[str]:
+    """A message for each setting that has rules which match none of a program's operators."""
+    settings = program.options.settings
+    if not any(getattr(settings, setting) for setting in _RULE_SETTINGS):
+        return
+    steps = steps_of(program)
     types = {name for step in steps for name in (step.operator, step.lowering.operator)}
     # Under `grad(emulate(f))` the backward pass is yet to come.
     to_come = () if any(step.backward for step in steps) else ("Grad", "Backprop")
@@ -115,8 +119,7 @@ def idle_rules(settings: Settings, steps: Sequence[Step]) -> Iterator[str]:
             if name not in types and not any(part in name for part in to_come)
         ]
         if idle:
-            more = f" and {len(idle) - 8} more" * (len(idle) > 8)
             yield (
-                f"{setting}: nothing in this function matches {', '.join(map(repr, idle[:8]))}"
-                f"{more}. ne.explain(fn, *args) lists its nodes and their types."
+                f"{setting}: nothing in this function matches {first_few(idle)}. "
+                "ne.explain(fn, *args) lists its nodes and their types."
             )
