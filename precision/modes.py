@@ -105,6 +105,7 @@ class Unit(Choice):
     CUBE = "cube"
     VECTOR = "vector"
     CUBE_AND_VECTOR = "cube+vector"
+    HOST = "host"  # None: the emulator lacks the operator.
 
 
 class CubeMathType(enum.IntEnum):

@@ -88,7 +88,8 @@ Cast Less LessEqual Greater GreaterEqual Equal      | h f     | h f     | h b f 
 NotEqual ArgMaxV2 ArgMin Floor Ceil Round Sign Mod  | h f     | h f     | h b f     | GGG
 Tan Asin Acos Atan Atan2 Sinh Cosh Asinh Acosh      | h f     | h f     | h b f     | GGG
 Atanh Erfc Cummax Cummin Cumprod                    | h f     | h f     | h b f     | GGG
-ScatterMax ScatterMin                               | h f     | h f     | h b f     | GGG
+ScatterMax ScatterMin Erfinv Log2 Log10 Trunc       | h f     | h f     | h b f     | GGG
+FloorMod Axpy Addcmul Addcdiv Lerp RotaryMul        | h f     | h f     | h b f     | GGG
 """
 _ATTENTION = """
 FlashAttentionScore FlashAttentionScoreGrad         |         |         | h b f     | GGW

@@ -79,9 +79,14 @@ class Settings:
     @functools.cached_property
     def essential(self) -> "Settings":
         """These settings, less a node name that nothing reads, so that nodes share their code."""
-        files = (self.op_precision_mode, self.keep_dtype, self.customize_dtypes)
-        named = self.runtime.is_watched or any(rules and rules.by_name for rules in files)
+        named = self.runtime.is_watched or self.has_rules_by_name
         return self if named or self.node is None else dataclasses.replace(self, node=None)
+
+    @functools.cached_property
+    def has_rules_by_name(self) -> bool:
+        """Whether a node's name can change how it runs."""
+        files = (self.op_precision_mode, self.keep_dtype, self.customize_dtypes)
+        return any(rules and rules.by_name for rules in files)
 
     @property
     def jit_compile(self) -> bool:

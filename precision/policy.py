@@ -85,6 +85,21 @@ def lower_instruction(
     return _with_overflow(lowering, settings)
 
 
+def lower_to_host(name: str, origin: DataType, settings: Settings) -> Lowering:
+    """Describe an operator that the emulator lacks."""
+    return Lowering(
+        operator=name,
+        chip=settings.chip,
+        unit=Unit.HOST,
+        origin=origin,
+        input=origin,
+        compute=origin,
+        output=origin,
+        reason="it is not emulated, so it runs in the host's arithmetic",
+        facts=(fact("pytorch.fallback"),),
+    )
+
+
 def lower_mx(formats: Sequence[BlockFormat], settings: Settings, site: Site) -> Lowering:
     """The product of two operands that are in MX formats already."""
     chip, name, (left, right) = settings.hardware, "MatMulMx", formats

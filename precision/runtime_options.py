@@ -52,6 +52,11 @@ class RuntimeOptions:
     recording: Recording | None = None
     varying: Varying | None = None
     silent: bool = False  # For a checker's second run, which raises no flag.
+    # For a front end with its own autograd: it is in a backward pass; and it has run the forward
+    # operators already, so that only their derivatives are news.
+    backward: bool = False
+    replaying: bool = False
+    compatible_kernels: bool | None = None  # torch_npu's TORCH_NPU_USE_COMPATIBLE_IMPL.
 
     halted: tuple[tuple[int, str], ...] = ()  # Devices that refuse work, each with its message.
     corrupted_bits: tuple[tuple[int, int], ...] = ()  # Devices that flip a bit of each result.

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from npu_emu.accuracy.comparison import compare, spacing, unit_of
+from npu_emu.accuracy.programs import plain
 from npu_emu.ops.arguments import real
 from npu_emu.ops.dispatch import as_host_array
 from npu_emu.ops.operands import DeviceOperand
@@ -29,7 +30,7 @@ def _is_array(x: object) -> bool:
 
 def named_arrays(tree: Any) -> dict[str, Host]:
     """A pytree's arrays on the host, by their paths."""
-    leaves = jax.tree.leaves_with_path(tree, _is_array)
+    leaves = jax.tree.leaves_with_path(plain(tree), _is_array)
     if not leaves:
         raise ValueError(f"There is no array to compare in {tree!r}.")
     return {jax.tree_util.keystr(path): as_host_array(x) for path, x in leaves}

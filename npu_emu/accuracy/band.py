@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from npu_emu.accuracy.comparison import spacing
+from npu_emu.accuracy.programs import plain, runnable
 from npu_emu.ops import observers
 from npu_emu.ops.arguments import integer
 from npu_emu.ops.dispatch import as_host_array
 from npu_emu.settings import scoped
-from npu_emu.transform.api import emulate
 from precision.formats import data_type
 from precision.runtime_options import Varying
 
@@ -129,7 +129,7 @@ class RoundingBand:
 
     def check(self, output: Any) -> BandCheck:
         """Say whether a device's output is `inside`, and by what `excess`. The answer prints."""
-        leaves = self._structure.flatten_up_to(output)
+        leaves = self._structure.flatten_up_to(plain(output))
         with np.errstate(all="ignore"):
             parts = zip(self._spreads, map(as_host_array, leaves), self._names, strict=True)
             return max((spread.check(x, name) for spread, x, name in parts), key=lambda x: x.excess)
@@ -148,7 +148,7 @@ def rounding_band(
     """The band of `emulate(fn, **options)(*args)` under legal variations of rounding.
 
     Each sample takes its sums in another order, half of them rounding after every term, and moves
-    elementary functions by up to a last place.
+    elementary functions by up to a last place. `fn` may be a PyTorch module, or take torch tensors.
 
     >>> a = np.random.default_rng(0).standard_normal((8, 256), np.float32)
     >>> band = ne.rounding_band(lambda a: a @ a.T, a)
@@ -157,11 +157,11 @@ def rounding_band(
     """
     if integer(samples, "samples") < _LEAST_SAMPLES:
         raise ValueError(f"A band needs at least {_LEAST_SAMPLES} samples, not {samples}.")
-    emulated, channel, results = emulate(fn, **options), threading.get_ident(), []
+    run, channel, results = runnable(fn, args, options), threading.get_ident(), []
     for number, own_seed in enumerate(np.random.SeedSequence(seed).generate_state(samples)):
         observers.seeds[channel] = int(own_seed)
         with scoped({"varying": Varying(channel, sequential=number % 2 == 1)}):
-            results.append(jax.block_until_ready(emulated(*args)))
+            results.append(run())
     if not jax.tree.leaves(results[0]):
         raise ValueError("The function returns no array, so it has no band.")
     return RoundingBand(results)

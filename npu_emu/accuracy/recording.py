@@ -9,19 +9,22 @@ from typing import Any
 
 import jax
 
+from npu_emu.accuracy.programs import runnable
 from npu_emu.accuracy.report import Report
-from npu_emu.accuracy.rows import row_of
+from npu_emu.accuracy.rows import fallback_row, row_of
 from npu_emu.ops import observers
 from npu_emu.ops.arguments import real
 from npu_emu.ops.call import Call
 from npu_emu.ops.measures import Measures
-from npu_emu.settings import current_settings, is_emulating, scoped
-from npu_emu.transform.api import emulate
-from precision.options import check_flag
+from npu_emu.settings import current_settings, is_emulating, scoped, set_for_process
+from precision.formats import DataType
+from precision.options import Settings, check_flag
+from precision.policy import lower_to_host
 from precision.runtime_options import Recording
 from precision.tolerances import Tolerance, inductor_tolerance
 
 UNDERFLOW_SHARE = 0.01
+_EVERY_THREAD = 0
 
 # Compiled code names only the thread, so that a second block reuses it.
 _open: dict[int, list[tuple[Report, float]]] = collections.defaultdict(list)
@@ -62,7 +65,8 @@ def check_accuracy(
 ) -> Report:
     """Run `emulate(fn, **options)(*args)`, and report on each operator as `record` does.
 
-    A float64 run goes alongside, so each row also has the error accumulated so far.
+    A float64 run goes alongside, so each row also has the error accumulated so far. A PyTorch module,
+    or a function of torch tensors, runs on the `npu` device, and has no such run.
 
     >>> x = np.linspace(-3, 3, 64, dtype=np.float32)
     >>> ne.check_accuracy(jax.nn.gelu, x).passed
@@ -70,9 +74,9 @@ def check_accuracy(
     >>> ne.check_accuracy(jax.nn.gelu, x, impl_mode="high_performance_for_all").failures
     [Gelu: mismatch in float32, forward pass of step 0...]
     """
-    emulated = emulate(fn, **options)
+    run = runnable(fn, args, options)
     with _recording(True, tolerance, underflow_share, accumulated=True) as report:
-        jax.block_until_ready(emulated(*args))
+        run()
     return report
 
 
@@ -87,7 +91,8 @@ def _recording(
     channel, report = threading.get_ident(), Report(every_run=reference)
     wanted = Recording(channel, reference, _tolerance(tolerance), accumulated)
     outer = current_settings().runtime.recording or wanted
-    if (outer.reference, outer.tolerance) != (wanted.reference, wanted.tolerance):
+    differs = (outer.reference, outer.tolerance) != (wanted.reference, wanted.tolerance)
+    if differs and outer.channel != _EVERY_THREAD:
         raise ValueError("A recording inside another must have its reference and tolerance.")
     with scoped({"recording": wanted}):
         jax.effects_barrier()
@@ -109,26 +114,45 @@ def _tolerance(given: object) -> Tolerance | None:
     raise ValueError(f"tolerance takes None, 'inductor' or a dict of rtol and atol, not {given!r}.")
 
 
-def _reports(call: Call) -> list[tuple[Report, float]]:
-    recording = call.context.settings.runtime.recording
-    return list(_open[recording.channel]) if recording else []
+def record_process(reference: bool) -> Report:
+    """Report on every operator that any thread runs, from now on."""
+    report = Report(every_run=reference)
+    _open[_EVERY_THREAD].append((report, UNDERFLOW_SHARE))
+    set_for_process(recording=Recording(_EVERY_THREAD, reference))
+    return report
+
+
+def _reports(settings: Settings) -> list[tuple[Report, float]]:
+    recording = settings.runtime.recording
+    return _listening(recording.channel) if recording else []
+
+
+def _listening(channel: int) -> list[tuple[Report, float]]:
+    return [entry for own in {channel, _EVERY_THREAD} for entry in _open[own]]
 
 
 def _on_measures(call: Call, measures: Sequence[float]) -> None:
-    for report, share in _reports(call):
+    for report, share in _reports(call.context.settings):
         report._add(row_of(call, Measures(*measures), report._step, share), call.context.serial)
 
 
 def _on_accumulated(call: Call, error: float) -> None:
-    for report, _ in _reports(call):
+    for report, _ in _reports(call.context.settings):
         report._add_accumulated(call.context.serial or 0, error)
 
 
+def _on_fallback(settings: Settings, operator: str, type: DataType) -> None:
+    for report, _ in _reports(settings):
+        lowering = lower_to_host(operator, type, settings)
+        report._add(fallback_row(settings, lowering, report._step), None)
+
+
 def _on_step(loss_scale: float, skipped: bool) -> None:
-    for report, _ in _open[threading.get_ident()]:
+    for report, _ in _listening(threading.get_ident()):
         report._end_step(loss_scale, skipped)
 
 
 observers.on_measures.append(_on_measures)
 observers.on_accumulated.append(_on_accumulated)
+observers.on_fallback.append(_on_fallback)
 observers.on_step.append(_on_step)

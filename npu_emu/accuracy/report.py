@@ -50,6 +50,11 @@ class Report:
         return [row for row in self.ops if not row.passed]
 
     @property
+    def fallbacks(self) -> list[Row]:
+        """The rows of PyTorch operators that ran on the host."""
+        return [row for row in self.ops if row.verdict is Verdict.FALLBACK]
+
+    @property
     def passed(self) -> bool:
         """Whether any operator ran, and all passed."""
         return bool(self.ops) and not self.failures

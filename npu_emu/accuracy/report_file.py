@@ -15,7 +15,7 @@ from precision.formats import FLOATS, MX_FORMATS, Format, data_type
 from precision.lowering import Lowering, Variant
 from precision.modes import Rounding, Unit
 
-FORMAT, VERSION = "npu-emu report", 1
+FORMAT, VERSION = "npu-emu report", 2  # Version 1 is the same, without the "fallback" verdict.
 MAX_BYTES = 1 << 30
 
 _NAMED = {format.name: format for format in (*FLOATS, *MX_FORMATS)}
@@ -80,10 +80,10 @@ def rows_of(document: Any, path: Path) -> list[Row]:
     """The rows in a file's content."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{path} is not a report that Report.save wrote.")
-    if document.get("version") != VERSION:
+    if document.get("version") not in range(1, VERSION + 1):
         raise ValueError(
             f"{path} has version {document.get('version')!r} of the report format, and this "
-            f"npu-emu reads {VERSION}. Upgrade it."
+            f"npu-emu reads up to {VERSION}. Upgrade it."
         )
     try:
         lowerings = list(map(_lowering, document["lowerings"]))

@@ -15,7 +15,9 @@ _COLUMNS = (
 )
 _FIRST_NUMBER = _COLUMNS.index("step")
 _MOST_ROWS = {"text": 40, "notebook": 200, "page": 20_000}
-_COLOURS = dict(zip(Verdict, ("#999999", "#56b4e9", "#d55e00", "#e69f00", "#cc79a7"), strict=True))
+_COLOURS = dict(
+    zip(Verdict, ("#999999", "#56b4e9", "#009e73", "#d55e00", "#e69f00", "#cc79a7"), strict=True)
+)
 _STYLE = "body{font:14px sans-serif}td,th{padding:2px 8px}tr:nth-child(even){background:#eee}"
 _WIDTH, _HEIGHT, _MARGIN = 760, 170, 50
 
@@ -23,7 +25,7 @@ _WIDTH, _HEIGHT, _MARGIN = 760, 170, 50
 def summary(rows: Sequence[Row]) -> list[str]:
     """The outcome, and the first row of each way to fail."""
     if not rows:
-        return ["FAILED: no operator ran. Only ne.* calls and emulated functions are recorded."]
+        return ["FAILED: no operator ran. Only ne.* calls, emulate and npu tensors are recorded."]
     counts: collections.Counter[Verdict] = collections.Counter()
     firsts: dict[Verdict, Row] = {}
     for row in rows:
@@ -31,11 +33,13 @@ def summary(rows: Sequence[Row]) -> list[str]:
         if not row.passed:
             firsts.setdefault(row.verdict, row)
     tally = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in Verdict if counts[verdict])
-    if unmeasured := sum(row.runs for row in rows if row.error is None):
+    on_host = dict.fromkeys(row.operator for row in rows if row.verdict is Verdict.FALLBACK)
+    if unmeasured := sum(row.runs for row in rows if row.error is None) - counts[Verdict.FALLBACK]:
         tally += f" ({unmeasured:,} judged by range events alone)"
     return [
         f"{'FAILED' if firsts else 'PASSED'}: {tally}",
         *(f"First {v}: {r}" for v, r in firsts.items()),
+        *[f"Not emulated, but run on the host: {', '.join(on_host)}"] * bool(on_host),
     ]
 
 

@@ -9,13 +9,15 @@ from npu_emu.ops.call import Call
 from npu_emu.ops.events import Counts
 from npu_emu.ops.measures import Measures
 from precision.lowering import Lowering
+from precision.options import Settings
 
 
 class Verdict(enum.StrEnum):
-    """What an operator did to its numbers. The first two pass."""
+    """What an operator did to its numbers. The first three pass."""
 
     OK = enum.auto()
     LOWERED = enum.auto()  # Off by no more than its narrower format explains.
+    FALLBACK = enum.auto()  # It ran on the host, so nothing is known of it.
     OVERFLOW = enum.auto()
     UNDERFLOW = enum.auto()
     MISMATCH = enum.auto()
@@ -39,7 +41,7 @@ class Row:
         loss_scale: The `GradScaler`'s scale in that step.
         skipped: Whether the scaler skipped that step.
         lowering: How it ran, and why.
-        verdict: `"ok"`, `"lowered"`, `"overflow"`, `"underflow"` or `"mismatch"`.
+        verdict: `"ok"`, `"lowered"`, `"fallback"`, `"overflow"`, `"underflow"` or `"mismatch"`.
         error: Its own relative L2 error, against float64 on the same inputs.
         max_error: Its largest absolute error.
         excess: The largest error as a multiple of its bound. Above 1 is a mismatch.
@@ -72,8 +74,8 @@ class Row:
 
     @property
     def passed(self) -> bool:
-        """Whether the verdict is `"ok"` or `"lowered"`."""
-        return self.verdict in (Verdict.OK, Verdict.LOWERED)
+        """Whether the verdict is `"ok"`, `"lowered"` or `"fallback"`."""
+        return self.verdict in (Verdict.OK, Verdict.LOWERED, Verdict.FALLBACK)
 
     def __repr__(self) -> str:
         what = self.name + f" ({self.operator})" * (self.operator not in self.name)
@@ -85,6 +87,26 @@ class Row:
         return f"{what}: {self.verdict} " + ", ".join(
             notes + [os.path.basename(self.source)] * bool(self.source)
         )
+
+
+def fallback_row(settings: Settings, lowering: Lowering, step: int) -> Row:
+    """One run on the host."""
+    return Row(
+        name=settings.node or lowering.operator,
+        operator=lowering.operator,
+        source=settings.source or "",
+        backward=settings.runtime.backward,
+        step=step,
+        lowering=lowering,
+        verdict=Verdict.FALLBACK,
+        error=None,
+        max_error=None,
+        excess=None,
+        events=Counts(),
+        lost=0.0,
+        headroom=math.inf,
+        statistics=None,
+    )
 
 
 def row_of(call: Call, measures: Measures, step: int, underflow_share: float) -> Row:

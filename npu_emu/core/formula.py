@@ -35,7 +35,7 @@ EXACT = MOVERS | frozenset(
 # The host's float64 result is rounded once.
 _ROUNDED_ONCE = frozenset(
     """convert_element_type integer_pow square one_minus_square rem tan asin acos atan atan2 sinh
-    cosh asinh acosh atanh""".split()  # noqa: SIM905
+    cosh asinh acosh atanh erf_inv""".split()  # noqa: SIM905
 )
 CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 

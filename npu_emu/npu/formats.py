@@ -27,7 +27,7 @@ def get_npu_format(tensor: Tensor) -> Layout:
     return _checked(tensor)._layout
 
 
-def _reachable(tensor: Tensor, wanted: Any) -> Layout:
+def reachable(wanted: Any, rank: int, dtype: Any) -> Layout:
     """The format that a request leads to."""
     if isinstance(wanted, Tensor):
         return get_npu_format(wanted)
@@ -41,7 +41,7 @@ def _reachable(tensor: Tensor, wanted: Any) -> Layout:
     layout, settings = Layout(wanted), current_settings()
     if not layout.is_internal:
         return layout
-    if layout.is_nz and tensor.ndim < 2:
+    if layout.is_nz and rank < 2:
         warn_once("NZ needs two axes, so this tensor stays ND.")
         return Layout.ND
     # The 950 has no such switch, and its cast does not ask.
@@ -50,8 +50,8 @@ def _reachable(tensor: Tensor, wanted: Any) -> Layout:
             "Internal formats are off, so the base format is used. "
             "Set npu.config.allow_internal_format = True."
         )
-        return base_layout(tensor.ndim)
-    return base_layout(tensor.ndim) if tensor.dtype == np.float64 else layout
+        return base_layout(rank)
+    return base_layout(rank) if dtype == np.float64 else layout
 
 
 def npu_format_cast(tensor: Tensor, acl_format: Any) -> Tensor:
@@ -64,7 +64,7 @@ def npu_format_cast(tensor: Tensor, acl_format: Any) -> Tensor:
     >>> nz.shape, nz.storage().shape
     ((17, 40), (3, 2, 16, 16))
     """
-    storage, layout = _checked(tensor).storage(), _reachable(tensor, acl_format)
+    storage, layout = _checked(tensor).storage(), reachable(acl_format, tensor.ndim, tensor.dtype)
     if tensor._view:
         return (
             tensor

@@ -127,7 +127,10 @@ OPTIONS = {
     "mdldumpconfigpath": Option("As `set_dump`", lambda values, value: dump.set_dump(value)),
     "NPU_FUZZY_COMPILE_BLACKLIST": Option(_NO_COMPILER),
     "FORCE_ACLNN_OP_LIST": Option(_NO_OTHER_KERNEL),
-    "TORCH_NPU_USE_COMPATIBLE_IMPL": Option(_NO_OTHER_KERNEL),
+    "TORCH_NPU_USE_COMPATIBLE_IMPL": Option(
+        "When off, PyTorch's GELU is always the tanh form",
+        lambda values, value: set_for_process(compatible_kernels=_is_on(value)),
+    ),
     "bmmv2_enable": Option("BatchMatMul and its V2 share one row of the operator table"),
     "OP_HOOK_ENABLE": Option("It calls Python hooks, and changes no number"),
 }

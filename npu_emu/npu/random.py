@@ -4,7 +4,7 @@ import math
 import secrets
 import struct
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,14 @@ from npu_emu.npu.state import RUNTIME, Device, Generator, device_index
 _STATE = struct.Struct("<Qq")  # torch_npu's own layout: the seed, then the offset.
 
 
-def _words(device: Device, count: int) -> np.ndarray[Any, Any]:
+class Source(Protocol):
+    """What numbers are drawn from: a device, or a user's own generator."""
+
+    generator: Generator
+    lock: Any
+
+
+def words(device: Source, count: int) -> np.ndarray[Any, Any]:
     """Philox's next words. NumPy keeps a bit generator's raw stream the same in every release."""
     if is_compiling():
         raise RuntimeError(
@@ -29,12 +36,12 @@ def _words(device: Device, count: int) -> np.ndarray[Any, Any]:
     return np.random.Philox(key=generator.seed, counter=counter).random_raw(count)
 
 
-def uniform(device: Device, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+def uniform(device: Source, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
     """Multiples of 2**-24 in [0, 1), which float32 holds exactly."""
-    return ((_words(device, math.prod(shape)) >> 40) * 2.0**-24).reshape(shape)
+    return ((words(device, math.prod(shape)) >> 40) * 2.0**-24).reshape(shape)
 
 
-def normal(device: Device, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+def normal(device: Source, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
     """Standard normal values, by Box and Muller's method."""
     radius, angle = uniform(device, (2, *shape))
     return np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * angle)
@@ -48,7 +55,7 @@ def random_key(device: Any = None) -> jax.Array:
     True
     """
     return jax.random.wrap_key_data(
-        jnp.asarray(_words(RUNTIME.device(device), 1).view(np.uint32)), impl="threefry2x32"
+        jnp.asarray(words(RUNTIME.device(device), 1).view(np.uint32)), impl="threefry2x32"
     )
 
 
@@ -63,7 +70,8 @@ def _set(index: int | None, generator: Generator) -> None:
     RUNTIME.when_initialized(apply)
 
 
-def _seeded(seed: Any) -> Generator:
+def seeded(seed: Any) -> Generator:
+    """A generator at the start of a seed's numbers."""
     if not -(2**63) <= int(seed) < 2**64:
         raise RuntimeError(coded(f"The seed {seed} does not fit 64 bits.", "invalid value"))
     return Generator(int(seed) % 2**64)
@@ -79,7 +87,7 @@ def manual_seed(seed: int) -> None:
     >>> ne.npu.manual_seed(7); ne.npu.initial_seed()
     7
     """
-    _set(device_index(None), _seeded(seed))
+    _set(device_index(None), seeded(seed))
 
 
 def manual_seed_all(seed: int) -> None:
@@ -88,7 +96,7 @@ def manual_seed_all(seed: int) -> None:
     >>> ne.npu.manual_seed_all(7); ne.npu.get_rng_state(3)[0].item()
     7
     """
-    _set(None, _seeded(seed))
+    _set(None, seeded(seed))
 
 
 def seed() -> None:
@@ -124,7 +132,11 @@ def get_rng_state(device: Any = "npu") -> np.ndarray[Any, Any]:
     >>> ne.npu.get_rng_state().view("<u8").tolist()
     [7, 4]
     """
-    generator = RUNTIME.device(device).generator
+    return state_of(RUNTIME.device(device).generator)
+
+
+def state_of(generator: Generator) -> np.ndarray[Any, Any]:
+    """A generator's 16 bytes."""
     return np.frombuffer(_STATE.pack(generator.seed, generator.offset), np.uint8).copy()
 
 
@@ -137,7 +149,8 @@ def get_rng_state_all() -> list[np.ndarray[Any, Any]]:
     return [get_rng_state(index) for index in range(RUNTIME.device_count())]
 
 
-def _parsed(state: Any) -> Generator:
+def parsed(state: Any) -> Generator:
+    """The generator that has these bytes."""
     array = np.asarray(state)
     if array.dtype != np.uint8:
         raise TypeError(coded(f"RNG state must be uint8, not {array.dtype}.", "invalid type"))
@@ -160,7 +173,7 @@ def set_rng_state(new_state: Any, device: Any = "npu") -> None:
     >>> ne.npu.set_rng_state(state); bool(first == ne.empty(1).normal_())
     True
     """
-    _set(_index(device), _parsed(new_state))
+    _set(_index(device), parsed(new_state))
 
 
 def set_rng_state_all(new_states: Iterable[Any]) -> None:
@@ -168,5 +181,5 @@ def set_rng_state_all(new_states: Iterable[Any]) -> None:
 
     >>> ne.npu.set_rng_state_all(ne.npu.get_rng_state_all())
     """
-    for index, generator in [(_index(i), _parsed(state)) for i, state in enumerate(new_states)]:
+    for index, generator in [(_index(i), parsed(state)) for i, state in enumerate(new_states)]:
         _set(index, generator)

@@ -213,8 +213,8 @@ def current_soc() -> Soc:
 
 def device_index(spec: Any) -> int:
     """The index that a device's name or number stands for."""
-    if isinstance(spec, str):
-        match = re.fullmatch(r"npu(?::(\d+))?", spec)
+    if isinstance(spec, str) or hasattr(spec, "type"):  # A torch.device prints as its name.
+        match = re.fullmatch(r"npu(?::(\d+))?", str(spec))
         if not match:
             raise ValueError(
                 coded(f"Expected a npu device, such as 'npu:0', but got: {spec}", "invalid value")

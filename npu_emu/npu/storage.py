@@ -11,6 +11,7 @@ from npu_emu.core.layouts import Layout, Tiling
 from npu_emu.npu.devices import DeviceName
 from npu_emu.npu.errors import coded
 from npu_emu.npu.state import Device
+from npu_emu.npu.streams import BaseStream, queue_of
 from npu_emu.ops.call import is_float
 from precision.formats import data_type
 
@@ -73,12 +74,18 @@ class Storage:
         """The block's address."""
         return self._address
 
+    def record_stream(self, stream: BaseStream) -> None:
+        """Say that another stream uses it, which delays the reuse of its memory."""
+        handle = queue_of(stream).handle
+        if self._address:
+            self.owner.allocator.record_stream(self._address, handle)
+
     def tolist(self) -> list[Any]:
         """The elements, in the order of memory."""
         return np.asarray(self).ravel().tolist()
 
-    def raw(self) -> Any:
-        """The array as it is laid out. Floats that were never written read as NaN."""
+    def check_readable(self) -> None:
+        """Refuse to be read after a stop, or after a restart that has lost its values."""
         self.owner.check_running()
         if self.epoch != self.owner.epoch:
             raise RuntimeError(
@@ -88,6 +95,10 @@ class Storage:
                     self.owner.index,
                 )
             )
+
+    def raw(self) -> Any:
+        """The array as it is laid out. Floats that were never written read as NaN."""
+        self.check_readable()
         if self._stored is None:
             return np.broadcast_to(
                 np.array(np.nan if is_float(self) else 0).astype(self.dtype), self.shape

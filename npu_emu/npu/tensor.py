@@ -27,7 +27,7 @@ TYPE_NAMES = {
     "int64": "Long", "float16": "Half", "bfloat16": "BFloat16", "float32": "Float",
     "float64": "Double",
 }  # fmt: skip
-_NO_DOUBLE = "Device do not support double dtype now, so float32 is used in its place."
+NO_DOUBLE = "Device do not support double dtype now, so float32 is used in its place."
 _FRACTAL_SIDE = 16
 
 
@@ -114,7 +114,7 @@ class Tensor(TensorArithmetic):
 
     def _unwrap(self) -> Any:
         if self.dtype == np.float64:
-            warn_once(_NO_DOUBLE)
+            warn_once(NO_DOUBLE)
         values = self._read()
         return movable(values) if self.dtype.itemsize == 8 else values
 
@@ -208,9 +208,7 @@ class Tensor(TensorArithmetic):
 
     def record_stream(self, stream: streams.BaseStream) -> None:
         """Say that another stream uses it, which delays the reuse of its memory."""
-        handle = streams.queue_of(stream).handle
-        if self.data_ptr():
-            self._storage.owner.allocator.record_stream(self.data_ptr(), handle)
+        self._storage.record_stream(stream)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         RUNTIME.note_synchronizing()
@@ -321,7 +319,7 @@ class Tensor(TensorArithmetic):
             result = Tensor._holding(owner, self._read(), self._layout)
         wanted = self.dtype if dtype is None else element_type(dtype)
         if wanted == np.float64 != self.dtype:
-            warn_once(_NO_DOUBLE)
+            warn_once(NO_DOUBLE)
             wanted = np.dtype(np.float32)
         return result if wanted == self.dtype else result._cast(wanted)
 

@@ -1,13 +1,14 @@
 """Flash attention.
 
-Operands are `q, k, v, keep` and an optional additive mask. `keep` marks the keys that each query
-may see. A query that sees none gives zeros.
+Operands are `q, k, v, keep`, an optional additive mask, and with dropout the probabilities that
+survive it. `keep` marks the keys that each query may see. A query that sees none gives zeros.
 """
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,19 +17,38 @@ from npu_emu.core.machine import Machine
 from npu_emu.core.reductions import pad_axis
 from npu_emu.ops.arguments import ArrayLike, check_rank, ints, real, typed
 from npu_emu.ops.autocast import autocast
-from npu_emu.ops.call import Context, is_float
+from npu_emu.ops.call import Context, is_float, type_of
 from npu_emu.ops.dispatch import dispatch
 from npu_emu.ops.vector_operator import VectorOperator, check_broadcast
-from precision.formats import FLOAT16
+from precision.formats import FLOAT16, FLOAT32
 from precision.lowering import Variant
 from precision.modes import ImplMode
 
 KEY_BLOCK = 512
 
 
-def _scores(q: Array, k: Array, keep: Array, mask: tuple[Array, ...], scale: float) -> Array:
-    scores = (q @ k.mT) * scale
+class Attention(NamedTuple):
+    """What is fixed when a kernel is compiled."""
+
+    scale: float | None
+    block: int = KEY_BLOCK
+    dropout: float = 0.0
+    scales_mask: bool = False  # Whether the mask is added before the scaling.
+    statistics: bool = False  # Whether each row's maximum and sum are results too.
+
+
+def _scores(how: Attention, q: Array, k: Array, keep: Array, *extra: Array) -> Array:
+    mask, scores = extra[: len(extra) - bool(how.dropout)], q @ k.mT
+    if mask and how.scales_mask:
+        return jnp.where(keep, (scores + mask[0]) * how.scale, -jnp.inf)
+    scores = scores * how.scale
     return jnp.where(keep, scores + mask[0] if mask else scores, -jnp.inf)
+
+
+def _dropped(how: Attention, p: Array, *extra: Array) -> Array:
+    if not how.dropout:
+        return p
+    return jnp.where(extra[-1], p, 0.0) * (1 / (1 - how.dropout) if how.dropout < 1 else 0.0)
 
 
 def _finite(top: Array) -> Array:
@@ -40,54 +60,41 @@ def _nonzero(total: Array) -> Array:
     return jnp.where(total == 0, 1.0, total)
 
 
-def _probabilities(q: Array, k: Array, keep: Array, mask: tuple[Array, ...], scale: float) -> Array:
-    scores = _scores(q, k, keep, mask, scale)
+def _softmax(how: Attention, q: Array, k: Array, keep: Array, *extra: Array) -> tuple[Array, ...]:
+    scores = _scores(how, q, k, keep, *extra)
     top = _finite(lax.stop_gradient(jnp.max(scores, -1, keepdims=True)))
     powers = jnp.where(keep, jnp.exp(scores - top), 0.0)
-    return powers / _nonzero(jnp.sum(powers, -1, keepdims=True))
+    total = jnp.sum(powers, -1, keepdims=True)
+    return powers / _nonzero(total), top, total
 
 
-def _attention(
-    q: Array, k: Array, v: Array, keep: Array, *mask: Array, scale: float, block: int
-) -> Array:
-    return _probabilities(q, k, keep, mask, scale) @ v
+def _attention(q: Array, k: Array, v: Array, keep: Array, *extra: Array, how: Attention) -> Any:
+    p, *statistics = _softmax(how, q, k, keep, *extra)
+    y = _dropped(how, p, *extra) @ v
+    rows = (jnp.broadcast_to(x, (*y.shape[:-1], 1)) for x in statistics)
+    return (y, *rows) if how.statistics else y
 
 
 def _gradient(
-    dy: Array,
-    y: Array,
-    q: Array,
-    k: Array,
-    v: Array,
-    keep: Array,
-    *mask: Array,
-    scale: float,
-    block: int,
+    dy: Array, y: Array, q: Array, k: Array, v: Array, keep: Array, *extra: Array, how: Attention
 ) -> Any:
-    p = _probabilities(q, k, keep, mask, scale)
-    d_scores = p * (dy @ v.mT - jnp.sum(dy * y, -1, keepdims=True))
+    p = _softmax(how, q, k, keep, *extra)[0]
+    d_scores = p * (_dropped(how, dy @ v.mT, *extra) - jnp.sum(dy * y, -1, keepdims=True))
     return (
-        (d_scores @ k) * scale,
-        (d_scores.mT @ q) * scale,
-        p.mT @ dy,
+        (d_scores @ k) * how.scale,
+        (d_scores.mT @ q) * how.scale,
+        _dropped(how, p, *extra).mT @ dy,
         None,
-        *[d_scores for _ in mask],
+        *[d_scores * how.scale if how.scales_mask else d_scores for _ in extra],
     )
 
 
 def _flash(
-    kernel: Kernel,
-    q: Array,
-    k: Array,
-    v: Array,
-    keep: Array,
-    *mask: Array,
-    scale: float,
-    block: int,
-) -> Array:
+    kernel: Kernel, q: Array, k: Array, v: Array, keep: Array, *mask: Array, how: Attention
+) -> Any:
     """The online softmax, one block of keys at a time."""
     keys = k.shape[-2]
-    block = min(block, keys)
+    block = min(how.block, keys)
     batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v, keep, *mask)))
     rows = (*batch, q.shape[-2], 1)
 
@@ -99,11 +106,12 @@ def _flash(
     def softmax_step(
         top: Array, total: Array, q: Array, k: Array, keep: Array, *mask: Array
     ) -> Any:
-        scores = _scores(q, k, keep, mask, scale)
+        scores = _scores(how, q, k, keep, *mask)
         new_top = jnp.maximum(top, jnp.max(scores, -1, keepdims=True))
         powers = jnp.where(keep, jnp.exp(scores - _finite(new_top)), 0.0)
         rescale = jnp.exp(top - _finite(new_top))
-        return new_top, total * rescale + jnp.sum(powers, -1, keepdims=True), powers, rescale
+        total = total * rescale + jnp.sum(powers, -1, keepdims=True)
+        return new_top, total, _dropped(how, powers, *mask), rescale
 
     def one_block(machine: Machine, state: Any, operands: Any) -> Any:
         (top, total, weighted), (k, v, *masks) = state, operands
@@ -119,8 +127,9 @@ def _flash(
 
     start = (jnp.full(rows, -jnp.inf), jnp.zeros(rows), jnp.zeros((*rows[:-1], v.shape[-1])))
     blocks = (in_blocks(k, -2), in_blocks(v, -2), *(in_blocks(x, -1) for x in (keep, *mask)))
-    (_, total, weighted), _ = kernel.machine.scan(one_block, start, blocks)
-    return kernel.run(lambda weighted, total: weighted / _nonzero(total), weighted, total)
+    (top, total, weighted), _ = kernel.machine.scan(one_block, start, blocks)
+    y = kernel.run(lambda weighted, total: weighted / _nonzero(total), weighted, total)
+    return (y, _finite(top), total) if how.statistics else y
 
 
 _operator = functools.partial(
@@ -137,20 +146,22 @@ TRAINING, PROMPT, INCREMENTAL = map(
 )
 
 
-def _attend(
+def attend(
     context: Context,
     q: Array,
     k: Array,
     v: Array,
     mask: Array | None,
+    visible: Array | None = None,
+    survivors: Array | None = None,
     *,
-    operator: VectorOperator,
+    how: Attention,
     causal: bool,
-    scale: float | None,
     grouped: bool,
-    block: int,
-    mode: ImplMode | None,
-) -> Array:
+    operator: VectorOperator = TRAINING,
+    mode: ImplMode | None = None,
+) -> Any:
+    """Check the shapes, and run the operator. `visible` is a boolean mask beside an additive one."""
     name, shapes = operator.name, f"query {q.shape}, key {k.shape} and value {v.shape}"
     for x in (q, k, v):
         check_rank(x, range(2 + grouped, 33), name, "[..., heads, length, features]")
@@ -176,7 +187,9 @@ def _attend(
         else:
             keep = mask & jnp.expand_dims(keep, range(mask.ndim - 2))
 
-    operands = [q, k, v, keep, *additive]
+    if visible is not None:
+        keep = jnp.logical_and(*jnp.broadcast_arrays(keep, visible))
+    operands = [q, k, v, keep, *additive, *([] if survivors is None else [survivors])]
     if grouped:
         heads, shared = q.shape[-3], k.shape[-3]
         if heads % shared or v.shape[-3] != shared:
@@ -186,11 +199,14 @@ def _attend(
         operands = [_split_heads(x, heads, shared) for x in operands]
     check_broadcast(f"{name} of {shapes}", *(x.shape[:-2] for x in operands))
 
-    attributes = {"scale": 1 / math.sqrt(q.shape[-1]) if scale is None else scale, "block": block}
-    result = operator.apply(context, operands, attributes, impl_mode=mode)
-    return (
-        result.reshape(*result.shape[:-4], q.shape[-3], *result.shape[-2:]) if grouped else result
-    )
+    how = how._replace(scale=1 / math.sqrt(q.shape[-1])) if how.scale is None else how
+    types = [type_of(q), FLOAT32, FLOAT32] if how.statistics else None
+    results = operator.apply(context, operands, {"how": how}, types, impl_mode=mode)
+
+    def with_heads_joined(x: Array) -> Array:
+        return x.reshape(*x.shape[:-4], q.shape[-3], *x.shape[-2:])
+
+    return jax.tree.map(with_heads_joined, results) if grouped else results
 
 
 def _split_heads(x: Array, heads: int, shared: int) -> Array:
@@ -212,13 +228,14 @@ def _call(
         raise ValueError(f"inner_precise must be from 0 to 3, not {inner_precise!r}.")
     modes = (ImplMode.HIGH_PRECISION, ImplMode.HIGH_PERFORMANCE)
     return dispatch(
-        _attend,
+        attend,
         *map(typed, operands),
         operator=operator,
         causal=bool(causal),
-        scale=None if scale is None else real(scale, "scale"),
+        how=Attention(
+            None if scale is None else real(scale, "scale"), ints(block, "key_block", 1, least=1)[0]
+        ),
         grouped=bool(grouped),
-        block=ints(block, "key_block", 1, least=1)[0],
         mode=None if inner_precise is None else modes[inner_precise & 1],
     )
 

@@ -10,16 +10,21 @@ from precision.formats import FLOAT16, FLOAT32
 from precision.policy import TENSOR_FORMATS
 
 
+def unsafe_to_autocast(operator: str) -> RuntimeError:
+    """The error for an operator that autocast refuses."""
+    return RuntimeError(
+        f"{operator} is unsafe to autocast. Use binary_cross_entropy_with_logits, "
+        "or switch autocast off for it."
+    )
+
+
 def autocast(context: Context, operator: str, *operands: Any) -> tuple[Context, Any]:
     """Cast an operator's operands, and switch autocast off for it and its derivatives."""
     settings, runtime = context.settings, context.settings.runtime
     if not runtime.autocast_enabled:
         return context, operands
     if operator in BANNED:
-        raise RuntimeError(
-            f"{operator} is unsafe to autocast. Use binary_cross_entropy_with_logits, "
-            "or switch autocast off for it."
-        )
+        raise unsafe_to_autocast(operator)
     plain = dataclasses.replace(runtime, autocast_enabled=False, autocast_format=None)
     context = context._replace(settings=dataclasses.replace(settings, runtime=plain))
     if operator not in TO_AUTOCAST_DTYPE | TO_FLOAT32:

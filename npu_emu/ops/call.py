@@ -110,6 +110,12 @@ class Call:
         return operator_p.bind(*_varying_alike(operands), call=self)
 
     @property
+    def is_news(self) -> bool:
+        """Whether observers hear of it: a device runs it, and not only to differentiate it."""
+        replayed = self.context.settings.runtime.replaying and not self.context.backward
+        return self.operator.on_device and not replayed
+
+    @property
     def options(self) -> dict[str, Any]:
         """The attributes, by name."""
         return dict(self.attributes)

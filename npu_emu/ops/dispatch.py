@@ -16,7 +16,7 @@ import npu_emu.ops.primitive  # noqa: F401  (registers the primitive's rules)
 from npu_emu.ops.call import Context, is_float, retyped
 from npu_emu.ops.kernel_operator import convert
 from npu_emu.ops.launch import launcher
-from npu_emu.ops.operands import DeviceOperand, on_their_device
+from npu_emu.ops.operands import DeviceOperand, on_their_device, readable
 from npu_emu.ops.sources import calling_line
 from npu_emu.settings import INTERNAL, call_without_store, current_settings
 from precision.formats import FLOAT32, data_type
@@ -65,7 +65,7 @@ def dispatch_exactly(body: Body, x: Any, /, *, wide_result: bool = False, **attr
 
 def _settings_here() -> Settings:
     settings = current_settings().essential
-    recorded = settings.runtime.recording is not None
+    recorded = settings.runtime.recording is not None and settings.source is None
     return dataclasses.replace(settings, source=calling_line()) if recorded else settings
 
 
@@ -77,7 +77,7 @@ def _name(body: Body) -> str:
 def _compiled(
     body: Body, settings: Settings, untyped: tuple[bool, ...] | None, /, **attributes: Any
 ) -> Any:
-    context = Context(settings)
+    context = Context(settings, settings.runtime.backward and not settings.runtime.replaying)
 
     @jax.named_scope(INTERNAL)
     def run(*operands: Array | None) -> Any:
@@ -93,7 +93,7 @@ def _compiled(
 
 def as_host_array(x: Any) -> np.ndarray[Any, Any]:
     """Real numbers from anything that NumPy reads, in the host's byte order."""
-    array = np.asarray(x)
+    array = np.asarray(readable(x))
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype != bool:

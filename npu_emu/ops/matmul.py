@@ -1,5 +1,6 @@
 """Matrix products."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -45,10 +46,15 @@ class _MatMul(Operator):
         bias: Array | None = None,
         **site: Any,
     ) -> Array:
+        call = self.resolved(context, options, a, b, bias, **site)
+        return call(a, b, *([] if bias is None else [bias]))[0]
+
+    def resolved(
+        self, context: Context, options: CubeOptions, a: Array, b: Array, bias: Any, **site: Any
+    ) -> Call:
         sizes = (math.prod(a.shape[:-1]), *b.shape[-2:])
         lowering, result = options.lower(context, self.name, a, b, bias, sizes=sizes, **site)
-        call = Call(self, context, lowering, (result,), (("options", options),))
-        return call(a, b, *([] if bias is None else [bias]))[0]
+        return Call(self, context, lowering, (result,), (("options", options),))
 
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
         lowering, (a, b, *bias) = call.lowering, operands
@@ -93,16 +99,24 @@ class _MatMul(Operator):
 
 
 class _MatMulOfTranspose(Operator):
-    """`a @ b.T`, as `(b @ a.T).T`. That has the same bits, and makes no copy of a large `b`."""
+    """`a @ b.T + bias`, as `(b @ a.T).T`: the same bits, with no copy of a large `b`."""
 
     name = "MatMul"
 
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
-        a, b = operands
-        return [MATMUL.compute(call, machine, b, a.T)[0].T]
+        a, b, *bias = operands
+        return [MATMUL.compute(call, machine, b, a.T, *(x[:, None] for x in bias))[0].T]
 
     def definition(self, call: Call) -> Callable[..., Arrays] | None:
         return with_exact_bias(call, lambda a, b: a @ b.T)
+
+    @staticmethod
+    def suits(call: Call, a: Any, b: Any) -> bool:
+        """Whether copying the `b` of `a @ b` would cost more than transposing the result."""
+        if call.lowering.variant or call.context.settings.runtime.watchers:  # A dump shows `b`.
+            return False
+        is_matrix = len(a.shape) == len(b.shape) == 2 and a.dtype == b.dtype
+        return is_matrix and 2 * a.shape[0] < a.shape[1] < b.shape[1]
 
 
 def bilinear_tangent(call: Call, operands: Arrays, tangents: Partials) -> Array:
@@ -117,6 +131,14 @@ def bilinear_tangent(call: Call, operands: Arrays, tangents: Partials) -> Array:
 
 MATMUL, BATCH_MATMUL = _MatMul("MatMul"), _MatMul("BatchMatMul")
 MATMUL_OF_TRANSPOSE = _MatMulOfTranspose()
+
+
+def times_transpose(context: Context, a: Array, b: Array, *bias: Array) -> Array:
+    """`a @ b.T + bias` for matrices and a row. It is quick for a large `b`, but has no gradient."""
+    call = MATMUL.resolved(context, CubeOptions(), a, b.T, next(iter(bias), None))
+    if MATMUL_OF_TRANSPOSE.suits(call, a, b.T):
+        return dataclasses.replace(call, operator=MATMUL_OF_TRANSPOSE)(a, b, *bias)[0]
+    return call(a, b.T, *bias)[0]
 
 
 def _matmul(

@@ -1,5 +1,6 @@
 """Normalisation."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -118,6 +119,9 @@ LAYER_NORM, GROUP_NORM, INSTANCE_NORM, BATCH_NORM, BATCH_NORM_V3 = map(
 BN_INFER = VectorOperator("BNInfer", _infer, data=1, broadcasts=True)
 BN_UPDATE = VectorOperator("BNTrainingUpdate", _running, data=1)
 RMS_NORM = VectorOperator("RmsNorm", _rms, data=1, gradient=_rms_gradient, broadcasts=True)
+RMS_NORM_WITH_SCALE = dataclasses.replace(
+    RMS_NORM, formula=lambda x, weight, **how: (_rms(x, weight, **how), _rms_scale(x, **how))
+)
 ADD_RMS_NORM = VectorOperator("AddRmsNorm", _add_rms, data=2, broadcasts=True)
 LRN = VectorOperator("LRN", _lrn)
 

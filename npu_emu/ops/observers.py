@@ -4,9 +4,12 @@ What is reported is decided by the settings when a kernel is traced. Who hears i
 it runs, perhaps on another thread. `jax.effects_barrier()` waits for a thread's reports.
 """
 
+import contextlib
+import dataclasses
 import functools
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +18,9 @@ from jax import Array, lax
 
 from npu_emu.core.machine import Events, Variation
 from npu_emu.ops.call import Call
+from precision.formats import DataType
 from precision.modes import Overflow
+from precision.options import Settings
 from precision.runtime_options import RuntimeOptions
 
 
@@ -35,6 +40,8 @@ on_counts: list[Callable[[Call, Sequence[int]], None]] = []
 on_execution: list[Callable[[Execution], None]] = []
 on_measures: list[Callable[[Call, Sequence[float]], None]] = []
 on_accumulated: list[Callable[[Call, float], None]] = []
+# An operator has no rule, and ran in the host's arithmetic. It is given its name and dtype.
+on_fallback: list[Callable[[Settings, str, DataType], None]] = []
 # A scaler ends a step with its scale, and whether it skipped the step.
 on_step: list[Callable[[float, bool], None]] = []
 
@@ -42,6 +49,29 @@ seeds: dict[int, int] = {}  # The seed of each channel's variation.
 
 # An exception inside a callback would poison JAX's runtime, so it waits here for the host.
 _pending: dict[int, Exception] = {}
+
+# A call with this for its source is named by `naming`, so that all layers share its compiled code.
+NAMED_LATER = "(named when it runs)"
+_name: dict[str, Any] = {}
+_name_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def naming(node: str | None, source: str) -> Iterator[None]:
+    """Name the calls that run to their end within a `with` block."""
+    with _name_lock:
+        _name.update(node=node, source=source)
+        try:
+            yield
+        finally:
+            jax.effects_barrier()
+
+
+def _named(call: Call) -> Call:
+    if call.context.settings.source != NAMED_LATER:
+        return call
+    settings = dataclasses.replace(call.context.settings, **_name)
+    return dataclasses.replace(call, context=call.context._replace(settings=settings))
 
 
 def raise_pending(device: int) -> None:
@@ -82,7 +112,7 @@ def report(
         # A callback costs far more than the test that usually skips it.
         happened = wanted[0].any() | wanted[-1].any()
         lax.cond(happened, lambda: jax.debug.callback(deliver, counts, flag), lambda: None)
-    if settings.runtime.watchers and call.operator.on_device:
+    if settings.runtime.watchers and call.is_news:
         deliver = functools.partial(_deliver_execution, call)
         ordered = call.context.in_order
         jax.debug.callback(deliver, operands, results, events.flag, started, ordered=ordered)
@@ -114,7 +144,7 @@ def _now(_: object) -> np.ndarray[Any, Any]:
 
 def _deliver(listeners: Sequence[Callable[[Call, Any], None]], call: Call, numbers: Any) -> None:
     for listen in listeners:
-        listen(call, np.asarray(numbers).tolist())
+        listen(_named(call), np.asarray(numbers).tolist())
 
 
 def _deliver_events(call: Call, counts: Any, flag: Any) -> None:
@@ -130,9 +160,8 @@ def _deliver_execution(call: Call, operands: Any, results: Any, flag: Any, start
     end = time.perf_counter_ns()
     start = end if started is None else int(np.array(started).view(np.uint64)[0])
     arrays = ([np.asarray(x) for x in part] for part in (operands, results))
-    execution = Execution(
-        call, next(arrays), next(arrays), flag is not None and bool(np.asarray(flag)), start, end
-    )
+    overflowed = flag is not None and bool(np.asarray(flag))
+    execution = Execution(_named(call), next(arrays), next(arrays), overflowed, start, end)
     for watch in on_execution:
         try:
             watch(execution)

@@ -37,6 +37,15 @@ class DeviceOperand(abc.ABC):
         """A function's results, on its device."""
 
 
+# A front end's own arrays, which NumPy cannot read, each with a function that does.
+host_readers: dict[type, Callable[[Any], Any]] = {}
+
+
+def readable(x: Any) -> Any:
+    """`x` in a form that `np.asarray` takes."""
+    return next((read(x) for kind, read in host_readers.items() if isinstance(x, kind)), x)
+
+
 def on_their_device(
     run: Callable[..., Any], function: str, settings: Settings, operands: Sequence[Any]
 ) -> Any:

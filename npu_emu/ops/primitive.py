@@ -67,7 +67,7 @@ def _kernel(call: Call, *operands: Array) -> list[Array]:
 def _computed(call: Call, *operands: Array) -> tuple[list[Array], Events, Array | None]:
     settings, operator = call.context.settings, call.operator
     runtime, saturation = settings.runtime, settings.overflow is Overflow.SATURATION
-    is_heard = operator.on_device and not runtime.silent
+    is_heard = call.is_news and not runtime.silent
     wants_flag = is_heard and (saturation or "dump" in runtime.watchers)
     recording = runtime.recording if is_heard else None
     gives_floats = not isinstance(call.result_types[0], Integer)

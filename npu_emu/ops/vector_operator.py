@@ -167,6 +167,12 @@ class VectorOperator(Operator):
         derived = _derive(call, operator, self.gradient_type or call.lowering.operator, types)
         return scattered(derived(*operands, *results[: bool(self.gradient)], *cotangents), wanted)
 
+    def gradient_from_result(self, context: Context, dy: Array, y: Array, **attributes: Any) -> Any:
+        """The backward kernel by itself, for an operator whose gradient does not read its input."""
+        lowering = context.lower(self.name, type_of(y))
+        call = Call(self, context, lowering, (type_of(y),), tuple(attributes.items()))
+        return self.pullback(call, [y], [y], [dy], [True])[0]
+
 
 def variant(formula: Formula) -> Formula:
     """A kernel that is just another formula."""

@@ -76,13 +76,11 @@ def without_unused(place: Place, body: jaxprs.Body, arguments: Sequence[Array]) 
 
 
 def _transposed_weights(node: Node, call: Call) -> Value | None:
-    """For `a @ b.T`, `b`, where copying it would cost more than transposing the result."""
-    is_dumped = call.context.settings.runtime.watchers
-    if call.operator is not MATMUL or call.lowering.variant or is_dumped:
+    """For `a @ b.T`, `b`, where it is better not copied."""
+    if call.operator is not MATMUL:
         return None
     a, b, *bias = node.inputs
     transpose = b.made_by("transpose")
-    is_matrix = len(a.shape) == len(b.shape) == 2 and a.dtype == b.dtype and not bias
-    if transpose and is_matrix and 2 * a.shape[0] < a.shape[1] < b.shape[1]:
+    if transpose and not bias and MATMUL_OF_TRANSPOSE.suits(call, a, b):
         return transpose.inputs[0] if transpose.params["permutation"] == (1, 0) else None
     return None

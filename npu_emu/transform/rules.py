@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from npu_emu.core.formula import MOVERS
 from npu_emu.ops import activations, arithmetic, reductions
-from npu_emu.ops.arithmetic import elementwise
 from npu_emu.ops.call import Context, scalar
 from npu_emu.ops.conversions import cast_rounding, check_cast
+from npu_emu.ops.elementary import COMPARISONS, FUNCTIONS, ROUND, SCANS
 from npu_emu.ops.kernel_operator import convert
 from npu_emu.ops.vector_operator import REDUCE_SUM, VectorOperator
 from npu_emu.transform import collective_rules, cube_rules, index_rules, window_rules
@@ -44,33 +44,16 @@ GRAPH_MOVERS = {
     )
 }  # fmt: skip
 
-_COMPARISONS = {
-    name: elementwise(kind, formula, moves_data=True)
-    for name, kind, formula in (
-        ("lt", "Less", jnp.less),
-        ("le", "LessEqual", jnp.less_equal),
-        ("gt", "Greater", jnp.greater),
-        ("ge", "GreaterEqual", jnp.greater_equal),
-        ("eq", "Equal", jnp.equal),
-        ("ne", "NotEqual", jnp.not_equal),
-    )
-}
 _ELEMENTWISE: dict[str, VectorOperator] = {
     **{
         name: getattr(arithmetic, name.upper())
         for name in """add sub div neg abs pow square sqrt rsqrt exp expm1 log log1p sin cos
         erf""".split()  # noqa: SIM905
     },
-    **{
-        name: elementwise(name.capitalize(), getattr(lax, name))
-        for name in "tan asin acos atan sinh cosh asinh acosh atanh floor ceil sign".split()  # noqa: SIM905
-    },
-    **_COMPARISONS,
+    **FUNCTIONS,
+    **COMPARISONS,
     "tanh": activations.TANH,
     "logistic": activations.SIGMOID,
-    "erfc": elementwise("Erfc", arithmetic.erfc),
-    "atan2": elementwise("Atan2", jnp.arctan2),
-    "rem": elementwise("Mod", jnp.fmod),
 }
 _REDUCTIONS = {
     "reduce_sum": REDUCE_SUM,
@@ -78,17 +61,6 @@ _REDUCTIONS = {
     "reduce_max": reductions.REDUCE_MAX,
     "reduce_min": reductions.REDUCE_MIN,
 }
-_SCANS = {
-    name: VectorOperator(
-        name.capitalize(), lambda x, *, axis, scan=scan: scan(x, x.ndim + axis), moves_data=exact
-    )
-    for name, scan, exact in (
-        ("cumprod", lax.cumprod, False),
-        ("cummax", lax.cummax, True),
-        ("cummin", lax.cummin, True),
-    )
-}
-_ROUND = elementwise("Round", lambda x, *, method: lax.round(x, method))
 
 
 def _unchanged(node: Node, position: int = 0) -> Operation:
@@ -134,7 +106,7 @@ def _reduction(node: Node) -> Operation:
 
 def _scan(node: Node) -> Operation:
     axis = node.params["axis"] - len(node.output.shape)
-    scan: Any = _SCANS.get(node.name, reductions.prefix_sums)
+    scan: Any = SCANS.get(node.name, reductions.prefix_sums)
 
     def apply(context: Context, x: Array) -> Array:
         if node.params["reverse"]:
@@ -152,7 +124,7 @@ def _cast(node: Node) -> Operation:
     if is_number and not result.shape and not result.varies:
         return Operation("", [], lambda context: jnp.asarray(result.scalar))  # A Python number's.
     if result.dtype == bool:
-        return Operation("NotEqual", [source], lambda c, x: _COMPARISONS["ne"](c, x, scalar(0)))
+        return Operation("NotEqual", [source], lambda c, x: COMPARISONS["ne"](c, x, scalar(0)))
     target = storable(result.dtype)
 
     def apply(context: Context, x: Array) -> Array:
@@ -173,13 +145,13 @@ def _reduce_precision(node: Node) -> Operation | None:
 _RULES: dict[str, Callable[[Node], Operation | None]] = {
     **dict.fromkeys(_ELEMENTWISE, lambda node: simply(_ELEMENTWISE[node.name], *node.inputs)),
     **dict.fromkeys(_REDUCTIONS, _reduction),
-    **dict.fromkeys(("cumsum", *_SCANS), _scan),
+    **dict.fromkeys(("cumsum", *SCANS), _scan),
     "add_any": _composed("Add", arithmetic.ADD),
     "mul": _mul,
     "max": functools.partial(_extreme, arithmetic.MAXIMUM, -math.inf),
     "min": functools.partial(_extreme, arithmetic.MINIMUM, math.inf),
     "integer_pow": _integer_pow,
-    "round": lambda node: simply(_ROUND, *node.inputs, method=node.params["rounding_method"]),
+    "round": lambda node: simply(ROUND, *node.inputs, method=node.params["rounding_method"]),
     "clamp": _composed(
         "Minimum",
         lambda c, low, x, high: arithmetic.MINIMUM(c, arithmetic.MAXIMUM(c, x, low), high),

@@ -199,7 +199,7 @@ def test_a_report_of_version_1_opens():
     [
         (lambda text: text[:-9], "is not JSON"),
         (lambda text: "[]", "is not a report"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "Upgrade"),
         (lambda text: text.replace('"verdict"', '"v"'), "damaged"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -135,7 +135,11 @@ class GradScaler:
         if not self._dynamic or overflow.is_support_inf_nan():
             return frozenset()
         leaves = jax.tree.leaves(tree, _is_tensor)
-        return frozenset(device_index(x.device if _is_tensor(x) else None) for x in leaves)
+        return frozenset(map(self._device_of, leaves))
+
+    @staticmethod
+    def _device_of(x: Any) -> int:
+        return device_index(x.device if _is_tensor(x) else None)
 
     def _begin_backward(self, devices: frozenset[int], *_: object) -> np.float32:
         RUNTIME.flags -= devices - self._cleared
@@ -146,41 +150,19 @@ class GradScaler:
         """Return the gradients divided by the scale, to clip them before `step`."""
         if not self._enabled:
             return grads
-        if stage := self._stages.get(id(optimizer)):
-            raise RuntimeError(
-                coded(
-                    f"This optimizer's gradients are {stage} already: call update() first.",
-                    "invalid parameter",
-                )
-            )
         arrays = [x for x in jax.tree.leaves(grads) if _is_gradient(x)]
         if any(isinstance(x, jax.core.Tracer) for x in arrays):
             raise RuntimeError("unscale_ and step decide on the host, so call them outside jit.")
-        if not arrays:
-            raise RuntimeError(
-                coded("No inf checks were recorded: there are no gradients.", "invalid parameter")
-            )
-        if any(x.dtype == np.float16 for x in arrays):
-            raise TypeError(
-                coded(
-                    "Attempting to unscale FP16 gradients. Keep parameters in float32.",
-                    "invalid type",
-                )
-            )
-
+        self._check_unscalable(optimizer, [x.dtype == np.float16 for x in arrays])
         jax.block_until_ready(arrays)
-        self._stages[id(optimizer)] = "unscaled"
-        devices = self._cleared | self._flagged_devices(grads)
-        if raised := [i for i in devices if overflow.flag_is_raised(i)]:
-            RUNTIME.flags -= set(raised)
-            self._overflowed = True
+        if self._took_flags(self._flagged_devices(grads)):
             return grads
 
         self._still_scaled[id(optimizer)] = list(
             filter(_is_gradient, jax.tree.leaves(grads, _is_tensor))
         )
-        with np.errstate(divide="ignore", over="ignore"), without_lowering():
-            inverse = float(np.float32(1 / np.float64(self._scale)))
+        inverse = self._inverse_scale()
+        with without_lowering():
             unscaled = jax.tree.map(
                 lambda x: mul(x, inverse) if _is_gradient(x) else x, grads, is_leaf=_is_tensor
             )
@@ -191,6 +173,53 @@ class GradScaler:
         )
         return unscaled
 
+    def _check_unscalable(self, optimizer: Any, halves: Sequence[bool]) -> None:
+        """Mark an optimiser as unscaled. `halves` says of each gradient whether it is float16."""
+        if stage := self._stages.get(id(optimizer)):
+            raise RuntimeError(
+                coded(
+                    f"This optimizer's gradients are {stage} already: call update() first.",
+                    "invalid parameter",
+                )
+            )
+        if not halves:
+            raise RuntimeError(
+                coded("No inf checks were recorded: there are no gradients.", "invalid parameter")
+            )
+        if any(halves):
+            raise TypeError(
+                coded(
+                    "Attempting to unscale FP16 gradients. Keep parameters in float32.",
+                    "invalid type",
+                )
+            )
+        self._stages[id(optimizer)] = "unscaled"
+
+    def _took_flags(self, devices: frozenset[int]) -> bool:
+        """Whether a flag is raised. That is an overflow, and lowers it."""
+        raised = set(filter(overflow.flag_is_raised, self._cleared | devices))
+        RUNTIME.flags -= raised
+        self._overflowed |= bool(raised)
+        return bool(raised)
+
+    def _inverse_scale(self) -> float:
+        with np.errstate(divide="ignore", over="ignore"):
+            return float(np.float32(1 / np.float64(self._scale)))
+
+    def _skips(self, optimizer: Any) -> bool:
+        """Mark an optimiser as stepped, and say whether an overflow rules its step out."""
+        self._stages[id(optimizer)] = "stepped"
+        if self._overflowed:
+            print("Gradient overflow. Skipping step")
+        return self._overflowed
+
+    @staticmethod
+    def _refuse_closure(arguments: Mapping[str, Any]) -> None:
+        if "closure" in arguments:
+            raise RuntimeError(
+                coded("Closure use is not supported with GradScaler.", "feature not supported")
+            )
+
     def step(
         self, optimizer: Any, grads: Any, params: Any, opt_state: Any, **extra: Any
     ) -> tuple[Any, Any]:
@@ -198,10 +227,7 @@ class GradScaler:
 
         `optimizer` is an Optax transformation, whose own arithmetic is the host's.
         """
-        if "closure" in extra:
-            raise RuntimeError(
-                coded("Closure use is not supported with GradScaler.", "feature not supported")
-            )
+        self._refuse_closure(extra)
         if self._enabled:
             if self._stages.get(id(optimizer)) != "unscaled":
                 grads = self.unscale_(optimizer, grads)
@@ -210,9 +236,7 @@ class GradScaler:
                 raise RuntimeError(
                     "These gradients are still scaled: pass step what unscale_ returned."
                 )
-            self._stages[id(optimizer)] = "stepped"
-            if self._overflowed:
-                print("Gradient overflow. Skipping step")
+            if self._skips(optimizer):
                 return params, opt_state
 
         updates, opt_state = optimizer.update(grads, opt_state, params, **extra)

@@ -1,0 +1,39 @@
+"""Importing this gives PyTorch the device "npu", with `torch.npu` and `torch_npu`.
+
+>>> import torch, npu_emu.torch
+>>> with ne.settings(chip="910A"):
+...     torch.tensor([12.0], dtype=torch.float16, device="npu").exp()
+tensor([65504.], device='npu:0', dtype=torch.float16)
+"""
+
+import npu_emu.torch.requirements  # isort: skip  (before anything touches PyTorch)
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from npu_emu.torch import (
+    autocast,
+    calls,
+    cuda,
+    generators,
+    namespaces,
+    programs,
+    routing,
+    serialization,
+    transfers,
+)
+from npu_emu.torch.routing import HostFallbackWarning
+from npu_emu.torch.tensor import NAME, Tensor
+
+__all__ = ["HostFallbackWarning"]
+
+_redirects_cuda = cuda.is_asked_for()
+_setup_privateuseone_for_python_backend(NAME, namespaces.device_module())
+Tensor.__torch_function__ = classmethod(calls.call)  # type: ignore[assignment]
+Tensor.__torch_dispatch__ = classmethod(routing.route)  # type: ignore[assignment]
+torch.Generator = generators.Generator  # type: ignore[misc]
+for _part in (transfers, serialization, autocast, programs):
+    _part.install()
+namespaces.join_accelerator()
+if _redirects_cuda:
+    cuda.redirect()

@@ -1,0 +1,134 @@
+"""What happens to a user's call on device tensors, before PyTorch's dispatcher sees it."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from npu_emu.settings import current_settings
+from npu_emu.torch import autocast, origins, sites
+from npu_emu.torch.kernels.whole import WHOLE
+from npu_emu.torch.tensor import Tensor, npu_index, tensors_in
+from npu_emu.torch.transfers import REPLACED, moved
+from precision.errors import UnsupportedOnChip
+
+# These only read or set a tensor's attributes.
+_ATTRIBUTES = frozenset(
+    """__get__ __set__ __delete__ size dim numel stride storage_offset is_contiguous element_size
+    is_floating_point is_complex untyped_storage data_ptr requires_grad_
+    _has_compatible_shallow_copy_type""".split()  # noqa: SIM905
+)
+# These take CPU tensors beside the device's, as indices, lengths or patterns.
+_MIXED = frozenset(
+    """__getitem__ __setitem__ index_put index_put_ copy_ _foreach_copy_ new new_tensor view_as
+    reshape_as expand_as resize_as_ is_same_size is_set_to tensor_split ctc_loss
+    _pack_padded_sequence _pad_packed_sequence lstm gru rnn_tanh rnn_relu result_type
+    _foreach_addcdiv_ _foreach_addcmul_""".split()  # noqa: SIM905
+)
+_FACTORIES = ("new", "new_tensor")  # To PyTorch's C++, their results are on the CPU.
+_LENGTHS_AT = {"_pack_padded_sequence": 1, "_pad_packed_sequence": 1}  # Results that stay there.
+_TENSOR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """`Tensor.__torch_function__`."""
+    function = REPLACED.get(function, function)  # C++ looks a method up by name, and finds ours.
+    kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+    if isinstance(function, types.FunctionType) and function not in WHOLE:
+        return torch.overrides.redispatch_function(function, kinds, args, kwargs)
+    with torch._C.DisableTorchFunctionSubclass():
+        if name in _ATTRIBUTES:
+            return function(*args, **kwargs)
+        tensors = list(tensors_in([*args, *kwargs.values()]))
+        first = next((x for x in tensors if isinstance(x, Tensor)), None)
+        if first is None:  # It is inside an argument, such as a slice.
+            return function(*args, **kwargs)
+        if strays := [x for x in tensors if not isinstance(x, Tensor)]:
+            args = _with_strays(name, args, first, strays)
+        if kwargs.get("device") is not None or name in _FACTORIES:
+            return _placed(function, args, kwargs, first)
+
+        first_node = origins.next_node()
+        result = _run(function, name, args, kwargs, tensors)
+        if not strays or name in _LENGTHS_AT:
+            result = _on_device(result, first, _LENGTHS_AT.get(name))
+        if origins.next_node() != first_node:
+            origins.remember(tensors_in([first if result is None else result]), first_node)
+        return result
+
+
+def _with_strays(name: str, args: Any, first: Tensor, strays: list[torch.Tensor]) -> Any:
+    """Refuse CPU tensors where a device would. Those with gradients travel, so that these return."""
+    target = args[0] if args else None
+    writes = name.endswith("_") and (name.startswith("__i") or not name.startswith("__"))
+    for x in strays:
+        is_read_by_index = x is target and name in ("__getitem__", "index_put", "index_put_")
+        if is_read_by_index or (name not in _MIXED and (x.dim() or (x is target and writes))):
+            raise sites.mixed_devices(first, x)
+    if name in ("copy_", "__setitem__") and isinstance(args[-1], torch.Tensor):
+        device = target.get_device() if isinstance(target, Tensor) else None
+        return (*args[:-1], moved(args[-1], device) if args[-1].requires_grad else args[-1])
+
+    def travels(x: Any) -> bool:
+        return isinstance(x, torch.Tensor) and x.requires_grad and name not in _MIXED
+
+    return [moved(x, first.get_device()) if travels(x) else x for x in args]
+
+
+def _placed(function: Callable[..., Any], args: Any, kwargs: Any, first: Tensor) -> Any:
+    """Run a function that is told where its result goes."""
+    kwargs = dict(kwargs)
+    device, requires_grad = kwargs.pop("device", None), kwargs.pop("requires_grad", False)
+    index = first.get_device() if device is None else npu_index(device)
+    if index is None and args and args[0] is first:
+        args, kwargs = (first.cpu(), *args[1:]), kwargs | {"device": device}
+    result = function(*args, **kwargs)
+    result = result if index is None else moved(result, index)
+    return result.requires_grad_() if requires_grad else result
+
+
+def _run(function: Any, name: str, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
+    casts = current_settings().runtime.autocast_enabled
+    if (whole := WHOLE.get(function)) and all(map(_suits_a_kernel, tensors)):
+        given, named = autocast.cast_arguments(name, args, kwargs) if casts else (args, kwargs)
+        try:
+            if (result := whole(*given, **named)) is not NotImplemented:
+                return result
+        except UnsupportedOnChip:
+            raise
+        except (TypeError, ValueError):
+            pass  # PyTorch's own definition refuses the arguments in its words, or has the case.
+    if not (casts or name == "lstm" or torch.is_autocast_enabled("cpu")):
+        return function(*args, **kwargs)
+    with autocast.only_ours(casts), _without_mkldnn(name == "lstm"):
+        return function(*args, **kwargs)
+
+
+def _suits_a_kernel(x: torch.Tensor) -> bool:
+    is_exact = not (x.is_floating_point() or x.is_complex())
+    return isinstance(x, Tensor) and x.numel() > 0 and (is_exact or x.dtype in _TENSOR_DTYPES)
+
+
+@contextlib.contextmanager
+def _without_mkldnn(applies: bool) -> Iterator[None]:
+    """PyTorch would hand a whole LSTM of CPU tensors to that library."""
+    switched = applies and torch._C._get_mkldnn_enabled()
+    try:
+        torch._C._set_mkldnn_enabled(False) if switched else None
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(True) if switched else None
+
+
+def _on_device(result: Any, first: Tensor, lengths_at: int | None) -> Any:
+    """A constant that PyTorch's C++ has made, such as a result of zeros, belongs on the device."""
+    if type(result) is torch.Tensor:
+        return moved(result, first.get_device())
+    if not isinstance(result, tuple | list) or (
+        lengths_at is None and not any(type(x) is torch.Tensor for x in result)
+    ):
+        return result
+    parts = (x.cpu() if i == lengths_at else _on_device(x, first, None) for i, x in enumerate(result))
+    return type(result)(list(parts))

@@ -1,0 +1,71 @@
+"""The backward kernels of `ne`'s operators, for PyTorch's autograd."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from npu_emu.ops.call import scattered, selected
+from npu_emu.ops.dispatch import narrowed
+from npu_emu.settings import scoped
+from npu_emu.torch import sites
+from npu_emu.torch.launch import Function, launch
+from npu_emu.torch.tensor import adopt, on_host, tensors_in
+
+
+@dataclasses.dataclass(frozen=True)
+class Pullback:
+    """From a function's operands, and the gradients of its first results, to the `wanted` ones."""
+
+    function: Function
+    wanted: tuple[bool, ...] = (True,)
+
+    def __call__(self, *arrays: Any) -> list[jax.Array]:
+        with scoped({"replaying": True}):
+            return _pull(self, *(narrowed(x) if isinstance(x, np.ndarray) else x for x in arrays))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _pull(pullback: Pullback, *arrays: Any) -> list[jax.Array]:
+    wanted = pullback.wanted
+    operands, gradients = arrays[: len(wanted)], list(arrays[len(wanted) :])
+
+    def forward(*changing: Any) -> list[Any]:
+        results = pullback.function(*scattered(changing, wanted, operands))
+        return jax.tree.leaves(results)[: len(gradients)]
+
+    return list(jax.vjp(forward, *selected(operands, wanted))[1](gradients))
+
+
+class KernelFunction(torch.autograd.Function):
+    """An operator that stays one, with its own backward kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Function, forward: Any, *operands: Any) -> Any:
+        ctx.function = function
+        ctx.save_for_backward(*operands)
+        with on_host(), sites.at(site := sites.site_of(list(tensors_in(operands)))):
+            results = forward() if forward else launch(function, *operands)
+            results = tuple(adopt(x, site.device) for x in tensors_in([results]))
+        # Further results are statistics, except among gradients.
+        ctx.count = len(results) if isinstance(function, Pullback) else 1
+        ctx.mark_non_differentiable(*results[ctx.count :])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        wanted = ctx.needs_input_grad[2:]
+        pullback = Pullback(ctx.function, wanted)
+        found = differentiable(pullback, *ctx.saved_tensors, *gradients[: ctx.count])
+        return None, None, *scattered(found, wanted)
+
+
+def differentiable(
+    function: Function, *operands: torch.Tensor | None, forward: Callable[[], Any] | None = None
+) -> tuple[torch.Tensor, ...]:
+    """Launch a function of device tensors. `forward` is a quicker way to the same results."""
+    return KernelFunction.apply(function, forward, *operands)

@@ -1,0 +1,175 @@
+"""Element-wise operators, and their backward kernels."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+from jax import lax
+
+import npu_emu as ne
+from npu_emu.ops import activations, elementary
+from npu_emu.torch import fusion, sites
+from npu_emu.torch.gradients import Pullback
+from npu_emu.torch.kernels.casts import converted
+from npu_emu.torch.kernels.registry import composite, kernel
+from npu_emu.torch.launch import Function, bound, dispatched, launch_flat
+from precision.policy import has_kernel
+
+fusing = functools.partial(kernel, fuses=True)
+
+
+def common_dtype(*operands: Any) -> torch.dtype:
+    """PyTorch's promotion, for a floating-point result."""
+    floats = [x for x in operands if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    dtypes = [x.dtype for x in floats if x.dim()] or [x.dtype for x in floats]
+    return functools.reduce(torch.promote_types, dtypes or [torch.get_default_dtype()])
+
+
+def pointwise(function: Function, *operands: Any) -> Any:
+    """Launch a function on promoted operands. Numbers keep float32, as in `ne`."""
+    dtype = common_dtype(*operands)
+    has_dtype = any(getattr(x, "dtype", None) == dtype for x in operands)
+
+    def promoted(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return float(x)
+        if x.dtype != dtype and has_dtype and not x.dim():
+            fusion.flush()
+            return float(x)
+        return x if x.is_floating_point() and x.dim() else converted(x, dtype)
+
+    return launch_flat(function, *map(promoted, operands))
+
+
+_NE = "abs neg sqrt rsqrt reciprocal exp expm1 log log1p sin cos erf tanh sigmoid relu silu mish"
+_RARER = "tan asin acos atan sinh cosh asinh acosh atanh floor ceil erfc atan2"
+_DIRECT: dict[str, Function] = {
+    **{name: getattr(ne, name) for name in f"{_NE} mul pow maximum minimum".split()},
+    **{name: dispatched(elementary.FUNCTIONS[name]) for name in _RARER.split()},
+    "div.Tensor div.Scalar": ne.div,
+    "erfinv": dispatched(elementary.FUNCTIONS["erf_inv"]),
+    "fmod": dispatched(elementary.FUNCTIONS["rem"]),
+    "remainder": dispatched(elementary.FLOOR_MOD),
+    "log2": dispatched(elementary.LOG2),
+    "log10": dispatched(elementary.LOG10),
+    "trunc": dispatched(elementary.TRUNC),
+    "lerp": dispatched(elementary.LERP),
+    "round.default": dispatched(elementary.ROUND, method=lax.RoundingMethod.TO_NEAREST_EVEN),
+    "clamp_min": ne.maximum,
+    "clamp_max": ne.minimum,
+}
+for _names, _function in _DIRECT.items():
+    fusing(_names)(functools.partial(pointwise, _function))
+
+
+def _compare(function: Function, *operands: Any) -> Any:
+    dtype = torch.result_type(*operands)  # Here a number takes the tensor's dtype.
+    tensors = (x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=dtype) for x in operands)
+    if not all(x.dim() for x in operands if isinstance(x, torch.Tensor)):
+        fusion.flush()
+    return pointwise(function, *(x if x.dim() else x.to(dtype) for x in tensors))
+
+
+for _name, _operator in elementary.COMPARISONS.items():
+    fusing(_name)(functools.partial(_compare, dispatched(_operator)))
+
+
+@fusing("add")
+def _add(a: Any, b: Any, alpha: Any = 1) -> Any:
+    if alpha == 1:
+        return pointwise(ne.add, a, b)
+    return pointwise(dispatched(elementary.AXPY), a, b, alpha)
+
+
+@fusing("sub")
+def _sub(a: Any, b: Any, alpha: Any = 1) -> Any:
+    return pointwise(ne.sub, a, b) if alpha == 1 else _add(a, b, -alpha)
+
+
+fusing("rsub")(lambda a, b, alpha=1: _sub(b, a, alpha))
+fusing("exp2")(lambda x: pointwise(ne.pow, 2, x))
+fusing("addcmul")(lambda *xs, value=1: pointwise(dispatched(elementary.ADDCMUL), *xs, value))
+fusing("addcdiv")(lambda *xs, value=1: pointwise(dispatched(elementary.ADDCDIV), *xs, value))
+
+
+@fusing("clamp")
+def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
+    if low is high is None:
+        raise ValueError("clamp needs a limit.")
+    x = x if low is None else pointwise(ne.maximum, x, low)
+    return x if high is None else pointwise(ne.minimum, x, high)
+
+
+@fusing("hardtanh")
+def _hardtanh(x: Any, low: Any = -1, high: Any = 1) -> Any:
+    return pointwise(ne.relu6, x) if (low, high) == (0, 6) else _clamp(x, low, high)
+
+
+def _gelu(approximate: str = "none") -> Function:
+    settings = sites.settings_for(sites.current().origin)
+    is_compatible = settings.runtime.compatible_kernels
+    if is_compatible is None:
+        is_compatible = os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") != "0"
+    is_heeded = is_compatible and has_kernel(activations.GELU_ERF.name, settings.hardware)
+    return bound(ne.gelu, approximate=approximate if is_heeded else "tanh")
+
+
+def _leaky_relu(slope: float = 0.01, is_result: bool = False) -> Any:
+    return NotImplemented if is_result and slope < 0 else bound(ne.leaky_relu, negative_slope=slope)
+
+
+def _elu(alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    return bound(ne.elu, alpha=alpha) if scale == input_scale == 1 else NotImplemented
+
+
+def _softplus(beta: float = 1, threshold: float = 20) -> Function:
+    return bound(ne.softplus, beta=beta, threshold=threshold)
+
+
+def _forward(choose: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+    function = choose(*args, **kwargs)
+    return function if function is NotImplemented else pointwise(function, x)
+
+
+def _backward(choose: Function, dy: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    function = choose(*args, **kwargs)
+    if function is NotImplemented or dy.dtype != x.dtype:
+        return NotImplemented
+    return launch_flat(Pullback(function), *torch.broadcast_tensors(x, dy))[0]
+
+
+for _name, _choose in {"gelu": _gelu, "leaky_relu": _leaky_relu, "softplus": _softplus}.items():
+    fusing(_name)(functools.partial(_forward, _choose))
+    fusing(f"{_name}_backward")(functools.partial(_backward, _choose))
+fusing("elu")(functools.partial(_forward, _elu))
+fusing("silu_backward")(functools.partial(_backward, lambda: ne.silu))
+fusing("mish_backward")(functools.partial(_backward, lambda: ne.mish))
+
+
+@fusing("elu_backward")
+def _elu_backward(dy: Any, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Any) -> Any:
+    return NotImplemented if is_result else _backward(_elu, dy, x, alpha, scale, input_scale)
+
+
+def _from_result(operator: Any, dy: Any, y: Any) -> Any:
+    return pointwise(dispatched(operator.gradient_from_result), *torch.broadcast_tensors(dy, y))
+
+
+fusing("tanh_backward")(functools.partial(_from_result, activations.TANH))
+fusing("sigmoid_backward")(functools.partial(_from_result, activations.SIGMOID))
+
+
+@fusing("threshold_backward")
+def _threshold_backward(dy: Any, y: Any, threshold: Any) -> Any:
+    return _from_result(activations.RELU, dy, y) if threshold == 0 else NotImplemented
+
+
+@composite("hypot")
+def _hypot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    # Scaling by the larger keeps the squares in range.
+    x, y = a.float().abs(), b.float().abs()
+    large, small = torch.maximum(x, y), torch.minimum(x, y)
+    is_plain = (large == 0) | large.isinf()
+    ratio = torch.where(is_plain, 0.0, small) / torch.where(is_plain, 1.0, large)
+    return (large * (1 + ratio * ratio).sqrt()).to(common_dtype(a, b))

@@ -1,0 +1,115 @@
+"""Matrix products and convolutions."""
+
+from typing import Any
+
+import torch
+
+import npu_emu as ne
+from npu_emu.ops.call import scattered
+from npu_emu.ops.matmul import times_transpose
+from npu_emu.torch.arrays import as_array, as_tensor
+from npu_emu.torch.gradients import Pullback
+from npu_emu.torch.kernels.registry import composite, kernel
+from npu_emu.torch.launch import Function, bound, bucket, dispatched, launch, may_pad, padded, run
+
+_LEAST_SIDE = 64
+
+
+def _check(ranks: tuple[int, ...], *operands: torch.Tensor) -> None:
+    """`ne` broadcasts, and promotes, where PyTorch refuses."""
+    batches = {len(x) for x in operands[-2:] if x.dim() == 3}
+    given = tuple(x.dim() for x in operands[-2:])
+    if given != ranks or len(batches) > 1 or len({x.dtype for x in operands}) > 1:
+        raise ValueError("The operands do not agree.")
+    if operands[-2].shape[-1] != operands[-1].shape[-2 if ranks[1] > 1 else 0]:
+        raise ValueError("The operands do not agree.")
+
+
+def _with_bias(a: Any, b: Any, bias: Any = None) -> Any:
+    return ne.matmul(a, b, bias=bias)
+
+
+def _rows_times(a: torch.Tensor, b: torch.Tensor, *bias: torch.Tensor) -> torch.Tensor:
+    """The rows may be padded, but weights are never copied."""
+    left = as_array(a)
+    if may_pad() and len(a) > 1:
+        left = padded(left, [bucket(len(a)), a.shape[1]], 0.0)
+    transposed = b.T.is_contiguous() and not b.is_contiguous()
+    function = dispatched(times_transpose) if transposed else _with_bias
+    return as_tensor(run(function, left, *map(as_array, (b.T if transposed else b, *bias)))[: len(a)])
+
+
+@kernel("mm")
+def _mm(a: torch.Tensor, b: torch.Tensor, out_dtype: Any = None) -> Any:
+    _check((2, 2), a, b)
+    return NotImplemented if out_dtype else _rows_times(a, b)
+
+
+@kernel("bmm.default")
+def _bmm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    _check((3, 3), a, b)
+    (batch, m, k), n = a.shape, b.shape[2]
+    if not b.stride(0):  # One matrix, which `matmul` has repeated.
+        return _rows_times(a.reshape(-1, k), b[0]).view(batch, m, n)
+    if not may_pad():
+        return launch(ne.matmul, a, b)
+    rows, depth, columns = bucket(m) if m > 1 else 1, bucket(k, _LEAST_SIDE), bucket(n, _LEAST_SIDE)
+    # Padded products are -0, which adds nothing.
+    left, right = padded(as_array(a), [rows, depth], -0.0), padded(as_array(b), [depth, columns], 0.0)
+    return as_tensor(run(ne.matmul, left, right)[:, :m, :n])
+
+
+def _vectors(ranks: tuple[int, int], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    _check(ranks, a, b)
+    return launch(ne.matmul, a, b)
+
+
+kernel("mv")(lambda a, b: _vectors((2, 1), a, b))
+kernel("dot vdot")(lambda a, b: _vectors((1, 1), a, b))
+
+
+def _added(ranks: tuple[int, int], addend: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+    _check(ranks, addend, a, b)
+    shape = (*a.shape[:-1], *b.shape[-1:][: b.dim() - 1])
+    if torch.broadcast_shapes(addend.shape, shape) != shape:
+        raise ValueError("The addend is larger than the product.")
+    if ranks == (2, 2) and beta == alpha == 1 and addend.shape == b.shape[1:]:
+        return _rows_times(a, b, addend)
+    return launch(bound(ne.addmm, beta=beta, alpha=alpha), addend, a, b)
+
+
+kernel("addmm.default")(lambda *xs, **factors: _added((2, 2), *xs, **factors))
+kernel("baddbmm.default")(lambda *xs, **factors: _added((3, 3), *xs, **factors))
+kernel("addmv")(lambda *xs, **factors: _added((2, 1), *xs, **factors))
+
+
+@composite("addbmm")
+def _addbmm(addend: Any, a: torch.Tensor, b: torch.Tensor, **factors: Any) -> torch.Tensor:
+    return torch.addmm(addend, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
+
+
+def _convolving(
+    weight: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, groups: int
+) -> Function:
+    name = f"conv{'_transpose' * transposed}{weight.dim() - 2}d"
+    if not hasattr(ne, name):
+        raise ValueError("A weight has three to five axes.")
+    more = {"output_padding": extra} if transposed else {}
+    return bound(
+        getattr(ne, name), stride=stride, padding=padding, dilation=dilation, groups=groups, **more
+    )
+
+
+@kernel("convolution _convolution")
+def _convolution(x: Any, weight: Any, bias: Any, *geometry: Any) -> torch.Tensor:
+    if any(other is not None and other.dtype != x.dtype for other in (weight, bias)):
+        raise TypeError("The dtypes differ.")
+    return launch(_convolving(weight, *geometry[:6]), x, weight, bias)
+
+
+@kernel("convolution_backward")
+def _convolution_backward(dy: Any, x: Any, weight: Any, bias_sizes: Any, *rest: Any) -> Any:
+    *geometry, wanted = rest
+    bias = torch.zeros(dy.shape[1], dtype=dy.dtype) if wanted[2] else None
+    pullback = Pullback(_convolving(weight, *geometry), tuple(wanted))
+    return tuple(scattered(launch(pullback, x, weight, bias, dy), wanted))

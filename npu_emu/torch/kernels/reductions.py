@@ -1,0 +1,133 @@
+"""Reductions, softmax, scans and sorting."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import npu_emu as ne
+from npu_emu.ops import activations, elementary
+from npu_emu.torch import fusion
+from npu_emu.torch.kernels.casts import converted
+from npu_emu.torch.kernels.registry import composite, kernel
+from npu_emu.torch.launch import Function, bound, dense, dispatched, launch, launch_rows, may_pad
+
+Dims = int | Sequence[int] | None
+# While no maximum is beyond the first, the second is so far below that it adds exactly nothing.
+_MODEST, _NEGLIGIBLE = 1000.0, -2048.0
+
+
+def _axes(x: torch.Tensor, dims: Dims) -> list[int]:
+    listed, rank = [dims] if isinstance(dims, int) else dims or range(x.dim()), max(x.dim(), 1)
+    axes = sorted({dim % rank for dim in listed if -rank <= dim < rank})
+    if len(axes) != len(listed):
+        raise ValueError(f"{dims} are not distinct axes.")
+    return axes[: x.dim()]
+
+
+def _as_rows(x: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    moved = x.movedim(axes, list(range(-len(axes), 0)))
+    return dense(moved).view(-1, math.prod(x.shape[axis] for axis in axes))
+
+
+def _reduce(
+    function: Function,
+    fill: float | None,
+    x: torch.Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    x, axes = converted(x, dtype or x.dtype), _axes(x, dim)
+    if not x.is_floating_point():
+        fusion.flush()
+        return getattr(torch, function.__name__)(x, *([] if dim is None else [dim, keepdim]), dtype=dtype)
+    sizes = [1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes]
+    return launch_rows(bound(function, axis=-1), [_as_rows(x, axes)], fill=fill).view(sizes)
+
+
+for _names, _function, _fill in (
+    ("sum", ne.sum, -0.0),
+    ("prod", ne.prod, 1.0),
+    ("mean", ne.mean, None),
+    ("amax max.default", ne.amax, None),
+    ("amin min.default", ne.amin, None),
+):
+    kernel(_names, fuses=True)(functools.partial(_reduce, _function, _fill))
+
+
+@kernel("max.dim")
+def _max(x: torch.Tensor, dim: int, keepdim: bool = False) -> Any:
+    return _reduce(ne.amax, None, x, dim, keepdim), x.argmax(dim, keepdim)
+
+
+@kernel("min.dim")
+def _min(x: torch.Tensor, dim: int, keepdim: bool = False) -> Any:
+    return _reduce(ne.amin, None, x, dim, keepdim), x.argmin(dim, keepdim)
+
+
+def _along(function: Function, dim: int, *xs: torch.Tensor, fill: float | None = None) -> Any:
+    axes = _axes(xs[0], dim)
+    rows = launch_rows(function, [_as_rows(x, axes) for x in xs], fill=fill)
+    last = list(range(-len(axes), 0))
+    return dense(rows.view(xs[0].movedim(axes, last).shape).movedim(last, axes))
+
+
+def _softmax(function: Function, x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
+    x = converted(x, torch.float32) if half_to_float else x
+    is_modest = may_pad() and bool((x.amax(dim).abs() <= _MODEST).all())
+    return _along(function, dim, x, fill=_NEGLIGIBLE if is_modest else None)
+
+
+def _softmax_backward(operator: Any, dy: Any, y: Any, dim: int, dtype: torch.dtype) -> Any:
+    function = dispatched(operator.gradient_from_result, axis=-1)
+    return converted(_along(function, dim, dy, y), dtype)
+
+
+for _name, _function, _operator in (
+    ("_softmax", ne.softmax, activations.SOFTMAX),
+    ("_log_softmax", ne.log_softmax, activations.LOG_SOFTMAX),
+):
+    kernel(_name, fuses=True)(functools.partial(_softmax, _function))
+    kernel(f"{_name}_backward_data", fuses=True)(functools.partial(_softmax_backward, _operator))
+
+
+@kernel("cumsum")
+def _cumsum(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+    x = converted(x, dtype or x.dtype)
+    if not x.is_floating_point():
+        fusion.flush()
+        return x.cumsum(dim, dtype=dtype)
+    return launch(bound(ne.cumsum, axis=dim), torch.atleast_1d(x)).view(x.shape)
+
+
+@kernel("cumprod")
+def _cumprod(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+    function = dispatched(elementary.SCANS["cumprod"], axis=-1)
+    return _along(function, dim, converted(x, dtype or x.dtype))
+
+
+def _ordered(function: Function, x: torch.Tensor) -> Any:
+    values, order = launch(function, torch.atleast_1d(x))
+    return (values, order.long()) if x.dim() else (values.view(()), order.long().view(()))
+
+
+@kernel("sort")
+def _sort(x: Any, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
+    return _ordered(bound(ne.sort, axis=dim, descending=descending), x)
+
+
+@kernel("topk")
+def _topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    return _ordered(bound(ne.topk, k=k, axis=dim, largest=largest), x)
+
+
+@composite("var.correction")
+def _var(x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    axes, wide = _axes(x, dim), x.float()
+    centred = wide - wide.mean(axes, keepdim=True)
+    count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
+    return ((centred * centred).sum(axes, keepdim) / max(count, 0)).to(x.dtype)

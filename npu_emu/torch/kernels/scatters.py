@@ -1,0 +1,95 @@
+"""Operators that add at indices. The host works out the places, and the chip adds, in order."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+import npu_emu as ne
+from npu_emu.torch.arrays import as_array, as_tensor
+from npu_emu.torch.gradients import Pullback
+from npu_emu.torch.kernels.pointwise import pointwise
+from npu_emu.torch.kernels.registry import composite, kernel
+from npu_emu.torch.launch import bound, bucket, launch, may_pad, padded, run
+
+_LEAST_LENGTH = 1024
+
+
+def _adding(axis: int, table: Any, index: Any, source: Any) -> Any:
+    return ne.index_add(table, axis, index, source)
+
+
+def accumulated(x: torch.Tensor, places: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`x` with values added at places in its row-major order."""
+    if values.dtype != x.dtype:
+        raise TypeError("The dtypes differ.")
+    table, index, terms = (as_array(t).ravel() for t in (x, places, values.expand(places.shape)))
+    if may_pad():
+        count = bucket(len(index), _LEAST_LENGTH)
+        table = padded(table, [bucket(len(table), _LEAST_LENGTH)], 0.0)
+        index, terms = padded(index, [count], 0), padded(terms, [count], -0.0)
+    return as_tensor(run(bound(_adding, 0), table, index, terms)[: x.numel()]).view(x.shape)
+
+
+def _places(x: torch.Tensor) -> torch.Tensor:
+    return torch.arange(x.numel()).view(x.shape)
+
+
+@kernel("index_add")
+def _index_add(x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
+    if source.dtype != x.dtype:
+        raise TypeError("The dtypes differ.")
+    source = source if alpha == 1 else pointwise(ne.mul, source, alpha)
+    return launch(bound(_adding, dim), x, torch.atleast_1d(index), source)
+
+
+@kernel("scatter_add")
+def _scatter_add(x: Any, dim: int, index: Any, source: Any) -> Any:
+    used = source[tuple(map(slice, index.shape))] if source.dim() else source
+    return accumulated(x, _places(x).gather(dim, index), used)
+
+
+@kernel("index_put _unsafe_index_put _index_put_impl")
+def _index_put(x: Any, indices: Any, values: Any, *_: Any) -> Any:
+    return accumulated(x, torch.ops.aten.index(_places(x), indices), values)
+
+
+@kernel("put")
+def _put(x: Any, index: Any, source: Any, *_: Any) -> Any:
+    return accumulated(x, _places(x).take(index), source.reshape(index.shape))
+
+
+@composite("scatter.reduce scatter.value_reduce")
+def _scatter(x: Any, dim: int, index: Any, source: Any, *, reduce: str) -> Any:
+    terms = source if isinstance(source, torch.Tensor) else x.new_full(index.shape, source)
+    return x.scatter_add(dim, index, terms) if reduce == "add" else NotImplemented
+
+
+@composite("scatter_reduce")
+def _scatter_reduce(
+    x: Any, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
+) -> Any:
+    if reduce not in ("sum", "mean"):
+        return NotImplemented
+    total = (x if include_self else x.scatter(dim, index, 0)).scatter_add(dim, index, source)
+    if reduce == "sum":
+        return total
+    counts = torch.full_like(x, include_self, dtype=torch.long)
+    return total / counts.scatter_add(dim, index, torch.ones_like(index)).clamp(min=1)
+
+
+def _rows_of(weight: Any, index: Any) -> Any:
+    return ne.embedding(index, weight)
+
+
+@kernel("embedding_dense_backward")
+def _embedding_backward(dy: Any, index: Any, rows: int, frozen: int, by_frequency: bool) -> Any:
+    if by_frequency:
+        return NotImplemented
+    # Rows that no index names stay zero, so the kernel is given only the others.
+    named, places = np.unique(as_array(index).ravel(), return_inverse=True)
+    terms = dy.reshape(len(places), -1).masked_fill(index.reshape(-1, 1) == frozen, 0)
+    table = terms.new_zeros(min(len(places), rows), terms.shape[1])
+    (sums,) = launch(Pullback(_rows_of, (True, False)), table, torch.from_numpy(places), terms)
+    gradient = terms.new_zeros(rows, terms.shape[1])
+    return gradient.index_copy_(0, torch.from_numpy(named).long(), sums[: len(named)])

@@ -1,0 +1,215 @@
+"""Functions that the chip runs as one operator, but PyTorch would take apart before its dispatcher.
+
+Each takes the arguments of the function that it stands for, and may return `NotImplemented`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import _nn
+
+import npu_emu as ne
+from npu_emu.ops.attention import TRAINING, Attention
+from npu_emu.ops.normalization import RMS_NORM
+from npu_emu.settings import current_settings
+from npu_emu.torch import origins, sites
+from npu_emu.torch.gradients import differentiable
+from npu_emu.torch.kernels.attention import attention
+from npu_emu.torch.kernels.registry import Function
+from npu_emu.torch.launch import bound, dense, launch_rows
+from npu_emu.torch.tensor import tensors_in
+from precision.policy import has_kernel
+
+WHOLE: dict[Any, Callable[..., Any]] = {}
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+def _instead_of(original: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        WHOLE[original] = function
+        return function
+
+    return register
+
+
+def _chip_has(operator: Any) -> bool:
+    in_backward = origins.in_backward()
+    settings = sites.settings_for(origins.here()) if in_backward else current_settings()
+    return has_kernel(operator.name, settings.hardware)
+
+
+@_instead_of(_nn.linear)
+def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    if bias is None or weight.dim() != 2 or bias.dim() != 1:
+        return NotImplemented
+    # PyTorch keeps the bias in the product only for some layouts of the input.
+    rows = torch.addmm(bias, input.reshape(-1, input.shape[-1]), weight.t())
+    return torch.ops.aten._unsafe_view(rows, (*input.shape[:-1], len(weight)))
+
+
+@_instead_of(torch.dropout)
+def _dropout(input: Any, p: float, train: bool) -> Any:
+    return torch.native_dropout(input, p, train)[0] if train and 0 < p < 1 else NotImplemented
+
+
+def _by_rows(norm: Callable[..., Any], eps: float, x: Any, *affine: Any) -> Any:
+    return norm(x, x.shape[-1], *affine, eps=eps)
+
+
+def _trailing_norm(norm: Callable[..., Any], x: Any, shape: Any, eps: float, *affine: Any) -> Any:
+    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    if {x.shape[-len(shape) :], *(t.shape for t in tensors_in(affine))} != {shape}:
+        return NotImplemented
+    function = bound(_by_rows, norm, eps)
+    rows = x.reshape(-1, math.prod(shape))
+    affine = tuple(t if t is None else t.flatten() for t in affine)
+
+    def forward() -> torch.Tensor:
+        return launch_rows(function, [dense(rows)], *affine)
+
+    (y,) = differentiable(function, rows, *affine, forward=forward)
+    return torch.ops.aten._unsafe_view(y, x.shape)
+
+
+@_instead_of(torch.layer_norm)
+def _layer_norm(
+    input: Any,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:
+    return _trailing_norm(ne.layer_norm, input, normalized_shape, eps, weight, bias)
+
+
+@_instead_of(torch.rms_norm)
+def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    if not _chip_has(RMS_NORM):
+        return NotImplemented
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return _trailing_norm(ne.rms_norm, input, normalized_shape, eps, weight)
+
+
+def _in_groups(groups: int | None, eps: float, x: Any, weight: Any, bias: Any) -> Any:
+    if groups is None:
+        return ne.instance_norm(x, weight=weight, bias=bias, eps=eps)
+    return ne.group_norm(x, groups, weight, bias, eps)
+
+
+@_instead_of(torch.group_norm)
+def _group_norm(
+    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Any:
+    return differentiable(bound(_in_groups, num_groups, eps), input, weight, bias)[0]
+
+
+@_instead_of(torch.instance_norm)
+def _instance_norm(
+    x: Any, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, _: Any, eps: float, __: Any
+) -> Any:
+    if not own or mean is not None or variance is not None:
+        return NotImplemented
+    return differentiable(bound(_in_groups, None, eps), x, weight, bias)[0]
+
+
+@_instead_of(torch.batch_norm)
+def _batch_norm(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    _: Any,
+) -> Any:
+    updates = training and mean is not None
+    function = bound(
+        ne.batch_norm, training=training, momentum=momentum, eps=eps, return_stats=updates
+    )
+    # Autograd saves the operands, which must then stay as they are.
+    running = [t.clone() if updates else t for t in (mean, variance)]
+    y, *statistics = differentiable(function, x, *running, weight, bias)
+    for old, new in zip((mean, variance), statistics, strict=False):
+        old.data.copy_(new)
+    return y
+
+
+@_instead_of(torch.nn.functional.local_response_norm)
+def _local_response_norm(input: Any, size: int, **constants: float) -> Any:
+    return differentiable(bound(ne.local_response_norm, size=size, **constants), input)[0]
+
+
+def _loss(function: Callable[..., Any], reduction: int, *operands: Any, **options: Any) -> Any:
+    loss = bound(function, reduction=_REDUCTIONS[reduction], **options)
+    return differentiable(loss, *operands)[0]
+
+
+@_instead_of(_nn.cross_entropy_loss)
+def _cross_entropy(x: Any, y: Any, weight: Any, reduction: int, ignored: int, smooth: float) -> Any:
+    options = {"ignore_index": ignored, "label_smoothing": smooth}
+    return _loss(ne.cross_entropy, reduction, x, y, weight, **options)
+
+
+@_instead_of(_nn.nll_loss_nd)
+def _nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> Any:
+    return _loss(ne.nll_loss, reduction, x, target, weight, ignore_index=ignored)
+
+
+@_instead_of(_nn.mse_loss)
+def _mse_loss(x: Any, target: Any, reduction: int) -> Any:
+    return _loss(ne.mse_loss, reduction, x, target)
+
+
+@_instead_of(_nn.smooth_l1_loss)
+def _smooth_l1_loss(x: Any, target: Any, reduction: int, beta: float) -> Any:
+    return _loss(ne.smooth_l1_loss, reduction, x, target, beta=beta)
+
+
+@_instead_of(_nn.binary_cross_entropy)
+def _binary_cross_entropy(x: Any, target: Any, weight: Any, reduction: int) -> Any:
+    return _loss(ne.binary_cross_entropy, reduction, x, target, weight)
+
+
+def _of_logits(x: Any, target: Any, weight: Any, positive: Any, *, reduction: str) -> Any:
+    return ne.binary_cross_entropy_with_logits(
+        x, target, weight, reduction=reduction, pos_weight=positive
+    )
+
+
+@_instead_of(torch.binary_cross_entropy_with_logits)
+def _with_logits(x: Any, target: Any, weight: Any, positive: Any, reduction: int) -> Any:
+    return _loss(_of_logits, reduction, x, target, weight, positive)
+
+
+@_instead_of(_nn.scaled_dot_product_attention)
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    is_boolean = attn_mask is not None and attn_mask.dtype == torch.bool
+    if not _chip_has(TRAINING):
+        if is_boolean:
+            attn_mask = torch.where(attn_mask, query.new_zeros(()), -math.inf)
+        return torch._scaled_dot_product_attention_math(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )[0]
+    if not 0 <= dropout_p <= 1:
+        raise ValueError("dropout_p is not a probability.")
+    visible, additive = (attn_mask, None) if is_boolean else (None, attn_mask)
+    if is_causal:
+        earlier = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device="cpu").tril()
+        visible = earlier if visible is None else visible & earlier.to(visible.device)
+    how = Attention(scale, dropout=dropout_p)
+    return attention(query, key, value, additive, visible, how, enable_gqa)[0]

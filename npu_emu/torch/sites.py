@@ -1,0 +1,97 @@
+"""The device that an operator runs on, and the settings that it runs under."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from npu_emu.ops import observers
+from npu_emu.settings import current_settings, scoped
+from npu_emu.torch import origins
+from npu_emu.torch.tensor import Tensor, storage_of
+from precision.options import Settings
+
+
+class Site(NamedTuple):
+    """Where the running operator is. `fractal` says whether its first operand is stored as NZ."""
+
+    device: int
+    fractal: bool
+    origin: origins.Origin
+
+    def overrides(self) -> dict[str, Any]:
+        """What it changes in the store. PyTorch's dispatcher has done the autocasting."""
+        return {
+            **dict(self.origin.scope),
+            "device": self.device,
+            "fractal_operand": self.fractal,
+            "autocast_enabled": None,
+            "autocast_format": None,
+            "backward": origins.in_backward(),
+        }
+
+
+_thread = threading.local()
+
+
+def site_of(tensors: Sequence[torch.Tensor], overwritten: object = None) -> Site:
+    """The site of an operator on these tensors, if all but `overwritten` can be read there."""
+    ours = [x for x in tensors if isinstance(x, Tensor)]
+    blocks = [storage_of(x).block for x in ours]
+    for x, block in zip(ours, blocks, strict=True):
+        if x is not overwritten:
+            block.check_readable()
+            if block.owner is not blocks[0].owner and overwritten is None:
+                raise mixed_devices(ours[0], x)
+    return Site(blocks[0].owner.index, blocks[0].layout.is_nz, origins.here())
+
+
+def mixed_devices(first: torch.Tensor, second: torch.Tensor) -> RuntimeError:
+    """PyTorch's error for operands on two devices."""
+    return RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices, "
+        f"{first.device} and {second.device}!"
+    )
+
+
+class at:
+    """Make a site the current one within a `with` block."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def __enter__(self) -> None:
+        self._before, _thread.site = getattr(_thread, "site", None), self._site
+
+    def __exit__(self, *_: object) -> None:
+        _thread.site = self._before
+
+
+def current() -> Site:
+    """The site of the running operator."""
+    return _thread.site
+
+
+def settings_for(origin: origins.Origin) -> Settings:
+    """The settings that an operator of this origin has."""
+    if not origin.scope:
+        return current_settings()
+    with scoped(dict(origin.scope)) as settings:
+        return settings
+
+
+@contextlib.contextmanager
+def under_settings() -> Iterator[Settings]:
+    """Within it, `ne`'s operators run as the current site's."""
+    site = current()
+    origin, settings = site.origin, settings_for(site.origin)
+    overrides = site.overrides() | {"node": origin.node if settings.has_rules_by_name else None}
+    naming: Any = contextlib.nullcontext
+    if settings.runtime.is_watched:
+        overrides["source"] = observers.NAMED_LATER
+        naming = functools.partial(observers.naming, origin.node, origin.source or "")
+    with scoped(overrides) as settings, naming():
+        yield settings
