@@ -1,8 +1,10 @@
 """The names that docstring examples use, and a fresh process state for every test."""
 
 import gc
+import importlib.util
 import os
 import pathlib
+import sys
 
 import jax
 import numpy as np
@@ -21,12 +23,18 @@ for variable in list(os.environ):
             "INF_NAN_MODE_",
             "ASCEND_",
             "PYTORCH_",
+            "TORCH_NPU_",
+            "TORCH_TRANSFER_",
             "STREAMS_PER",
             "INDUCTOR_",
             "TORCHINDUCTOR_",
         )
     ):
         del os.environ[variable]
+
+# PyTorch is an extra.
+HAS_TORCH = bool(importlib.util.find_spec("torch"))
+collect_ignore = [] if HAS_TORCH else ["npu_emu/torch", "tests/torch", "docs/pytorch.md"]
 
 # Tracing makes many objects that live on, and collecting among them takes a fifth of its time.
 gc.set_threshold(100_000, 50, 100)
@@ -37,6 +45,10 @@ def _fresh_process(doctest_namespace, tmp_path, monkeypatch):
     doctest_namespace.update(
         ne=npu_emu, np=np, jax=jax, jnp=jax.numpy, pytest=pytest, Path=pathlib.Path
     )
+    if "npu_emu.torch" in sys.modules:
+        doctest_namespace.update(
+            npu_emu=npu_emu, torch=sys.modules["torch"], torch_npu=sys.modules["torch_npu"]
+        )
     monkeypatch.chdir(tmp_path)
     with for_thread(device=None, autocast_enabled=None, autocast_format=None):
         yield

@@ -4,22 +4,26 @@ import argparse
 import dataclasses
 import itertools
 import json
+import os
 import signal
 import sys
 import textwrap
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import npu_emu
 from npu_emu.accuracy import array_files, diff, sweep, sweep_output
+from npu_emu.run import process
 from precision.chips import CHIPS, find_chip
 from precision.errors import choose
 from precision.facts import Fact, Grade
 from precision.formats import data_type
 from precision.modes import PrecisionMode
 
-_EXPLAIN_OPTIONS = {
+_FILES = ("op_precision_mode", "modify_mixlist", "keep_dtype", "customize_dtypes")
+_SETTINGS = {
     "chip": "910B, 910A, 310P, A3, 950, a SoC name, cpu or gpu",
     "overflow": "inf_nan or saturation",
     "precision_mode": "such as allow_fp32_to_fp16 or allow_mix_precision",
@@ -27,11 +31,11 @@ _EXPLAIN_OPTIONS = {
     "cube_math_type": "0 to 4, or its name",
     "impl_mode": "such as high_performance",
     "optypelist_for_implmode": "operator types, separated by commas",
-    "op_precision_mode": "the vendor's file",
-    "modify_mixlist": "the vendor's file",
-    "keep_dtype": "the vendor's file",
-    "customize_dtypes": "the vendor's file",
+    **dict.fromkeys(_FILES, "the vendor's file"),
     "accumulate": "cube or host",
+}
+_EXPLAIN_OPTIONS = {
+    **_SETTINGS,
     "out_dtype": "the result's dtype, for a Cube operator or a Cast",
     "name": "the node's name, for rules that choose by name",
 }
@@ -44,6 +48,23 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"npu-emu {npu_emu.__version__}")
     parser.set_defaults(status=0)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser("run", help="run a script that was written for torch_npu or pyasc")
+    run.set_defaults(run=_run)
+    for name, text in _SETTINGS.items():
+        run.add_argument(f"--{name.replace('_', '-')}", help=text)
+    for kind in ("matmul", "conv"):
+        run.add_argument(
+            f"--{kind}-allow-hf32", action=argparse.BooleanOptionalAction, help="an HF32 switch"
+        )
+    run.add_argument("--report", type=Path, metavar="FILE", help="write a report: .html, or JSON")
+    run.add_argument(
+        "--reference",
+        action="store_true",
+        help="in the report, also compare every run of every operator with float64",
+    )
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
 
     compare = commands.add_parser("compare", help="multiply two matrices under each chip and mode")
     compare.set_defaults(run=_compare)
@@ -103,6 +124,20 @@ def _parser() -> argparse.ArgumentParser:
     style.add_argument("--json", action="store_true", help="print JSON")
     style.add_argument("--markdown", action="store_true", help="print Markdown tables")
     return parser
+
+
+def _run(args: argparse.Namespace) -> NoReturn:
+    script = args.script[args.script[:1] == ["--"] and args.module is None :]
+    if not (args.module or script):
+        raise ValueError("Give a script, or -m and a module.")
+    if args.reference and not args.report:
+        raise ValueError("--reference is for a report, so give --report too.")
+    names = (*_SETTINGS, "matmul_allow_hf32", "conv_allow_hf32")
+    changes = {name: value for name in names if (value := getattr(args, name)) is not None}
+    # The script may change its folder before it reads them.
+    changes |= {name: os.path.abspath(changes[name]) for name in _FILES if name in changes}
+    arguments = script if args.module is None else ["-m", *args.module, *script]
+    process.start(arguments, changes, args.report, args.reference)
 
 
 def _compare(args: argparse.Namespace) -> str:

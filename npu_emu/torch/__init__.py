@@ -8,6 +8,8 @@ tensor([65504.], device='npu:0', dtype=torch.float16)
 
 import npu_emu.torch.requirements  # isort: skip  (before anything touches PyTorch)
 
+import warnings
+
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -35,5 +37,7 @@ torch.Generator = generators.Generator  # type: ignore[misc]
 for _part in (transfers, serialization, autocast, programs):
     _part.install()
 namespaces.join_accelerator()
+# A DataLoader forks its workers. They never reach JAX, for the device refuses a forked child.
+warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
 if _redirects_cuda:
     cuda.redirect()

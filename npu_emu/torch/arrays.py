@@ -5,21 +5,33 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_emu.torch.tensor import dtype_name
+from npu_emu.torch.tensor import UntypedStorage, dtype_name
 
 Host = np.ndarray[Any, Any]
 
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+class _Memory:
+    """A tensor's bytes, for NumPy. `numpy()` would forbid the storage ever to grow again."""
+
+    def __init__(self, x: torch.Tensor) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": f"|V{x.itemsize}",
+            "data": (x.data_ptr(), False),
+            "shape": tuple(x.shape),
+            "strides": tuple(step * x.itemsize for step in x.stride()),
+        }
+        # JAX lets go of its arguments at some later call, which must not delay a block's release.
+        self.owner = None if isinstance(x.untyped_storage(), UntypedStorage) else x
 
 
 def as_array(x: Any) -> Any:
-    """A tensor's own memory. Anything else stays as it is."""
+    """A tensor's own memory, or anything else as it is. Hold on to a device tensor meanwhile."""
     if not isinstance(x, torch.Tensor):
         return x
-    # NumPy has bfloat16 and the 8-bit floats from ml_dtypes, which PyTorch does not know of.
-    words = x.detach().resolve_neg().view(_WORDS[x.itemsize])
-    # `numpy()` forbids a storage ever to grow, which `out=` needs. DLPack lends it another.
-    return torch._C._from_dlpack(torch._C._to_dlpack(words)).numpy().view(dtype_name(x.dtype))
+    if not x.numel():
+        return np.empty(x.shape, dtype_name(x.dtype))
+    return np.asarray(_Memory(x.resolve_neg().resolve_conj())).view(dtype_name(x.dtype))
 
 
 def empty_for(shape: tuple[int, ...], dtype: Any) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """What happens to a user's call on device tensors, before PyTorch's dispatcher sees it."""
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -36,8 +37,9 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
     """`Tensor.__torch_function__`."""
     function = REPLACED.get(function, function)  # C++ looks a method up by name, and finds ours.
     kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-    if isinstance(function, types.FunctionType) and function not in WHOLE:
-        return torch.overrides.redispatch_function(function, kinds, args, kwargs)
+    if _is_made_of_calls(function):
+        result = torch.overrides.redispatch_function(function, kinds, args, kwargs)
+        return _beside(result, args[1]) if function is torch.autograd.grad else result
     with torch._C.DisableTorchFunctionSubclass():
         if name in _ATTRIBUTES:
             return function(*args, **kwargs)
@@ -57,6 +59,24 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
         if origins.next_node() != first_node:
             origins.remember(tensors_in([first if result is None else result]), first_node)
         return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_made_of_calls(function: Any) -> bool:
+    """Whether it is a Python function, whose inner calls we want to see."""
+    if not isinstance(function, types.FunctionType) or function in WHOLE:
+        return False
+    # A method that wraps its C++ namesake would come back here, as itself, for ever.
+    name = function.__name__
+    return not (name in vars(torch._C.TensorBase) and function is getattr(torch.Tensor, name))
+
+
+def _beside(gradients: Any, inputs: Any) -> tuple[Any, ...]:
+    """Each gradient on its input's device. PyTorch's C++ makes those of zeros on the CPU."""
+    return tuple(
+        moved(gradient, x.get_device()) if gradient is not None and isinstance(x, Tensor) else gradient
+        for gradient, x in zip(gradients, inputs, strict=True)
+    )
 
 
 def _with_strays(name: str, args: Any, first: Tensor, strays: list[torch.Tensor]) -> Any:

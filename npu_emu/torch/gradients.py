@@ -69,3 +69,15 @@ def differentiable(
 ) -> tuple[torch.Tensor, ...]:
     """Launch a function of device tensors. `forward` is a quicker way to the same results."""
     return KernelFunction.apply(function, forward, *operands)
+
+
+def through_autograd(forward: Function, dy: torch.Tensor, *operands: torch.Tensor) -> Any:
+    """For a backward operator that we lack: run its forward pass again, and differentiate that."""
+    key = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(key.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(key.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        leaves = [x.detach().requires_grad_() for x in operands]
+        return torch.autograd.grad(forward(*leaves), leaves, dy.detach(), materialize_grads=True)

@@ -117,12 +117,13 @@ def launch_flat(function: Function, *operands: Any, fuses: bool = True) -> Any:
     flat, starts = list(map(flattened, arrays)), range(0, count, most)
     with sites.under_settings():
         pieces = [function(*(piece(x, start) for x in flat)) for start in starts]
+        pieces = jax.tree.map(np.asarray, pieces)
 
     def joined(*parts: Any) -> torch.Tensor:
         result = empty_for(shape, parts[0].dtype)
         target = as_array(result).reshape(-1)
         for start, part in zip(starts, parts, strict=True):
-            target[start : start + most] = np.asarray(part)[: count - start]
+            target[start : start + most] = part[: count - start]
         return result
 
     return jax.tree.map(joined, *pieces)

@@ -45,27 +45,21 @@ def _compiled(model: Any = None, **options: Any) -> Any:
     """Dynamo cannot trace our tensors, and need not: fusion happens as the operators arrive."""
     if model is None:
         return functools.partial(_compiled, **options)
-    on_cpu = _compile(model, **options | {"backend": _known(options.get("backend", "inductor"))})
-    is_module = isinstance(model, torch.nn.Module)
-    for_cpu = on_cpu.forward if is_module else on_cpu
+    for_cpu = functools.cache(lambda: _compile(model, **options))
     fuses = not options.get("disable") and options.get("backend") not in ("eager", "aot_eager")
 
     def run(*args: Any, **kwargs: Any) -> Any:
         on_device = [isinstance(x, Tensor) for x in _tensors(model, (args, kwargs))]
         if on_device and not any(on_device):
-            return for_cpu(*args, **kwargs)
+            return for_cpu()(*args, **kwargs)
         with _fusing() if fuses else contextlib.nullcontext():
             return model(*args, **kwargs)
 
-    if not is_module:
+    if not isinstance(model, torch.nn.Module):
         return functools.wraps(model)(run)
-    if on_cpu is not model:
-        on_cpu.forward = run
-    return on_cpu
-
-
-def _known(backend: Any) -> Any:
-    return "inductor" if backend in ("npu", "npugraphs") else backend
+    shell: Any = _compile(model, backend="eager")  # It has the names that checkpoints expect.
+    shell.forward = run
+    return shell
 
 
 def _runnable(fn: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Callable[[], Any] | None:

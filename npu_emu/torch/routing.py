@@ -15,7 +15,7 @@ from npu_emu.settings import scoped
 from npu_emu.torch import fusion, generators, sites
 from npu_emu.torch.kernels import registry
 from npu_emu.torch.kernels.casts import converted
-from npu_emu.torch.kernels.movers import is_mover, is_view, overwrites
+from npu_emu.torch.kernels.movers import is_defined, is_mover, is_view, overwrites
 from npu_emu.torch.tensor import (
     Tensor,
     adopt,
@@ -62,8 +62,8 @@ def route(cls: type, op: Operator, types: Any, args: Args = (), kwargs: Any = No
         if is_view(op):
             first = next(x for x in tensors if isinstance(x, Tensor))
             return _adopted(_on_host(op, args, kwargs), first.get_device(), tensors)
-        if _is_made_of_others(op) and not registry.find(op):
-            return _composed(op, args, kwargs)
+        if key := _composite_key(op):
+            return op._op_dk(key, *args, **kwargs)
 
         written = args[0] if overwrites(op) else None
         with sites.at(site := sites.site_of(tensors, written)):
@@ -75,14 +75,14 @@ def route(cls: type, op: Operator, types: Any, args: Args = (), kwargs: Any = No
 
 
 def _adopted(result: Any, device: int, operands: Sequence[torch.Tensor]) -> Any:
-    def adopted(x: Any) -> Any:
-        if isinstance(x, list | tuple):
-            return type(x)(map(adopted, x))
-        is_users = type(x) is not Tensor and any(x is given for given in operands)
-        return adopt(x, device) if isinstance(x, torch.Tensor) and not is_users else x
-
+    if isinstance(result, list | tuple):
+        parts = [_adopted(x, device, operands) for x in result]
+        return parts if isinstance(result, list) else tuple(parts)
+    is_users = not isinstance(result, Tensor) and any(result is x for x in operands)
+    if is_users or not isinstance(result, torch.Tensor):
+        return result
     with on_host():
-        return adopted(result)
+        return adopt(result, device)
 
 
 def _on_host(op: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -91,17 +91,14 @@ def _on_host(op: Operator, args: Args, kwargs: Kwargs) -> Any:
 
 
 @functools.cache
-def _is_made_of_others(op: Operator) -> bool:
-    """Whether PyTorch's own definition only calls other operators. Autograd mostly expands those."""
-    is_loop = op.name().startswith("aten::_foreach_") or op.namespace == "prims"
+def _composite_key(op: Operator) -> Any:
+    """The key of PyTorch's own definition, if that only calls other operators."""
+    is_loop = op.name().startswith("aten::_foreach_")
     is_random_like = op._opname.endswith("_like") and torch.Tag.nondeterministic_seeded in op.tags
-    return is_loop or is_random_like or op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd)
-
-
-def _composed(op: Operator, args: Args, kwargs: Kwargs) -> Any:
-    implicit = op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd)
-    key = _Key.CompositeImplicitAutograd if implicit else _Key.CompositeExplicitAutograd
-    return op._op_dk(key, *args, **kwargs)
+    keys = [_Key.CompositeImplicitAutograd]  # Autograd expands these, unless it is off.
+    if is_loop or is_random_like or op.namespace != "aten":
+        keys.append(_Key.CompositeExplicitAutograd)
+    return None if registry.find(op) else next((key for key in keys if is_defined(op, key)), None)
 
 
 def _result(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]) -> Any:
@@ -188,8 +185,8 @@ def _by_functional_form(op: Operator, args: Args, kwargs: Kwargs) -> Any:
     outs = [a.name for a in op._schema.arguments if a.is_out]
     targets = list(tensors_in([kwargs[name] for name in outs] or args[:1]))
     given = {name: x for name, x in kwargs.items() if name not in outs}
-    if _is_made_of_others(form) and not registry.find(form):
-        values = _composed(form, args, given)
+    if key := _composite_key(form):
+        values = form._op_dk(key, *args, **given)
     else:  # Not through the dispatcher, which would reserve device memory for the result.
         values = _result(form, args, given, list(tensors_in([*args, *given.values()])))
     fusion.flush()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from npu_emu.npu.state import RUNTIME
 from npu_emu.ops import observers
 from npu_emu.settings import current_settings, scoped
 from npu_emu.torch import origins
@@ -94,4 +95,8 @@ def under_settings() -> Iterator[Settings]:
         overrides["source"] = observers.NAMED_LATER
         naming = functools.partial(observers.naming, origin.node, origin.source or "")
     with scoped(overrides) as settings, naming():
-        yield settings
+        try:
+            yield settings
+        except KeyboardInterrupt:
+            RUNTIME.synchronize()  # A kernel may still be reading the operands' memory.
+            raise

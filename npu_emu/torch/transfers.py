@@ -55,8 +55,8 @@ def _may_name_a_device(x: object) -> bool:
     return isinstance(x, str | int | torch.device | Tensor) and not isinstance(x, bool)
 
 
-@functools.wraps(_Base.to, assigned=("__name__", "__doc__"))
 def _to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """PyTorch's `Tensor.to`, which also knows the device "npu"."""
     given = [*args, *kwargs.values()]
     named = next(filter(_may_name_a_device, given), None)
     other = next((x for x in given if isinstance(x, torch.Tensor)), None)

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import npu_emu as ne
 import npu_emu.torch
-from npu_emu.torch import sites
+from npu_emu.torch import generators, sites
 
 SAMPLES = 6
 LEAST_PASSING = 300
@@ -78,7 +78,7 @@ def _assert_close(actual, expected):
     for got, want in zip(actual, expected, strict=True):
         if isinstance(want, torch.Tensor):
             assert got.is_npu, "The result is not on the device."
-            finite = want.detach()[want.isfinite()]
+            finite = want.detach()[want.isfinite()] * 1.0
             scale = max(float(finite.abs().max()), 1.0) if finite.numel() else 1.0
             tolerance = {"rtol": 1e-4, "atol": 2e-5 * scale} if want.is_floating_point() else {}
             torch.testing.assert_close(got.cpu(), want, equal_nan=True, **tolerance)
@@ -97,9 +97,9 @@ def _outcome(op, sample):
         with (
             warnings.catch_warnings(record=True) as caught,
             mock.patch.object(sites, "under_settings", wraps=sites.under_settings) as launches,
+            mock.patch.object(generators, "source", wraps=generators.source) as draws,
         ):
             warnings.simplefilter("always")
-            torch.npu.manual_seed(0)
             actual = _results(op, placed)
     except (ne.UnsupportedOnChip, NotImplementedError) as error:
         is_refusal = re.search("float64|sparse", str(error), re.I)
@@ -109,7 +109,7 @@ def _outcome(op, sample):
 
     if fallen := [w for w in caught if w.category is npu_emu.torch.HostFallbackWarning]:
         return "fallback", str(fallen[0].message).split()[2]
-    if torch.npu.get_rng_state()[8:].any() or "empty" in op.name:
+    if draws.called or "empty" in op.name:
         return "random", ""
     try:
         for parts in zip(actual, expected, strict=True):

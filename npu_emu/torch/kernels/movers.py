@@ -29,10 +29,16 @@ _MOVERS = frozenset(f"{_COPIES} {_CONSTANTS} {_CHOICES}".split())
 _SUMS = (True, "add", "multiply", "sum", "mean", "prod")
 
 
+def is_defined(op: Any, key: Any) -> bool:
+    """Whether PyTorch's dispatcher has a kernel for an operator under a key."""
+    is_known = torch._C._dispatch_has_kernel(op.name())
+    return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
 @functools.cache
 def is_view(op: Any) -> bool:
     """Whether an operator reads no element."""
-    is_composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    is_composite = is_defined(op, torch._C.DispatchKey.CompositeImplicitAutograd)
     in_place = torch.Tag.inplace_view in op.tags and not op._opname.startswith("resize")
     return ((op.is_view or in_place) and not is_composite) or op._opname in _VIEWS
 

@@ -173,3 +173,6 @@ def _hypot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     is_plain = (large == 0) | large.isinf()
     ratio = torch.where(is_plain, 0.0, small) / torch.where(is_plain, 1.0, large)
     return (large * (1 + ratio * ratio).sqrt()).to(common_dtype(a, b))
+
+
+composite("allclose")(lambda *args: bool(torch.isclose(*args).all()))

@@ -10,6 +10,7 @@ import torch
 import npu_emu as ne
 from npu_emu.ops import activations, elementary
 from npu_emu.torch import fusion
+from npu_emu.torch.gradients import through_autograd
 from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.launch import Function, bound, dense, dispatched, launch, launch_rows, may_pad
@@ -131,3 +132,13 @@ def _var(x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: 
     centred = wide - wide.mean(axes, keepdim=True)
     count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
     return ((centred * centred).sum(axes, keepdim) / max(count, 0)).to(x.dtype)
+
+
+@composite("_cdist_forward")
+def _distances(a: torch.Tensor, b: torch.Tensor, p: float, compute_mode: Any) -> torch.Tensor:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+@composite("_cdist_backward")
+def _distances_backward(dy: Any, a: Any, b: Any, p: float, distances: Any) -> torch.Tensor:
+    return through_autograd(lambda a: _distances(a, b.detach(), p, None), dy, a)[0]

@@ -9,7 +9,7 @@ import torch
 import torch._decomp
 
 import npu_emu as ne
-from npu_emu.torch.gradients import Pullback
+from npu_emu.torch.gradients import Pullback, through_autograd
 from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.kernels.scatters import accumulated
 from npu_emu.torch.launch import Function, bound, launch
@@ -105,16 +105,9 @@ for _rank in (1, 2, 3):
 
 
 def _through(forward: Any, dy: torch.Tensor, operands: Sequence[Any], *args: Any) -> Any:
-    """Gradients by autograd, for an operator of which PyTorch decomposes only the forward pass."""
-    key = torch._C.DispatchKey
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(key.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(key.ADInplaceOrView, False),
-        torch.enable_grad(),
-    ):
-        leaves = [x.detach().requires_grad_() for x in operands]
-        y = torch._decomp.decomposition_table[forward](*leaves, *args)
-        return torch.autograd.grad(y, leaves, dy.detach(), materialize_grads=True)
+    """The gradients of an operator of which PyTorch decomposes only the forward pass."""
+    decomposed = torch._decomp.decomposition_table[forward]
+    return through_autograd(lambda *xs: decomposed(*xs, *args), dy, *operands)
 
 
 def _resampling_backward(forward: Any, dy: Any, size: Any, shape: Any, *how: Any) -> Any:

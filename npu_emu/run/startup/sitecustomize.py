@@ -1,0 +1,100 @@
+"""Python imports this as it starts, because `npu-emu run` puts its folder on PYTHONPATH.
+
+It imports nothing heavy, so a child process that uses no NPU stays as quick as it was.
+"""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+Spec = importlib.machinery.ModuleSpec
+
+# Each of the vendor's packages, and ours that provides it.
+_PROVIDERS = {"torch_npu": "npu_emu.torch", "asc": "npu_emu.asc"}
+
+
+class _Provided:
+    """Loads a module by handing over one that exists already."""
+
+    def create_module(self, spec: Spec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        package, dot, rest = name.partition(".")
+        del sys.modules[name]
+        importlib.import_module(_PROVIDERS[package])
+        if name not in sys.modules:  # `npu_emu.torch` has registered its own.
+            sys.modules[name] = importlib.import_module(_PROVIDERS[package] + dot + rest)
+
+
+class _Followed:
+    """A module's own loader, and something to do once it has run."""
+
+    def __init__(self, loader: Any, then: Callable[[], object]) -> None:
+        self._loader, self._then = loader, then
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._then()
+
+
+def _after_torch() -> None:
+    # As PyTorch loads an installed torch_npu by itself. If ours has imported it, it is under way.
+    if "npu_emu.torch" not in sys.modules:
+        importlib.import_module("npu_emu.torch")
+
+
+def _after_npu_emu() -> None:
+    if "NPU_EMU_RUN" in os.environ:
+        importlib.import_module("npu_emu.run.process").join()
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Spec | None:
+        then = {"torch": _after_torch, "npu_emu": _after_npu_emu}.get(name)
+        if then is None and name.partition(".")[0] != "asc" and name != "torch_npu":
+            return None
+        if name.startswith("asc."):
+            exists = importlib.util.find_spec(f"npu_emu.{name}")
+            return Spec(name, _Provided(), is_package=True) if exists else None  # type: ignore[arg-type]
+        if not self._find_elsewhere("npu_emu"):  # Another Python's child must run as it would have.
+            return None
+        spec = self._find_elsewhere(name)
+        if then is None:
+            if name == "torch_npu" and (spec or not self._find_elsewhere("torch")):
+                return None  # A real one is refused as `torch` is imported.
+            return Spec(name, _Provided(), is_package=True)  # type: ignore[arg-type]
+        if spec and spec.loader:
+            spec.loader = _Followed(spec.loader, then)  # type: ignore[assignment]
+        return spec
+
+    def _find_elsewhere(self, name: str) -> Spec | None:
+        specs = (finder.find_spec(name, None) for finder in sys.meta_path if finder is not self)
+        return next(filter(None, specs), None)
+
+
+def _run_the_hidden_one() -> None:
+    """This file takes the place of any other `sitecustomize`."""
+    others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _Finder())
+    _run_the_hidden_one()
+    request = json.loads(os.environ.get("NPU_EMU_RUN", "{}"))
+    if request.get("report") and request["main"] == os.getpid():  # It always writes its report.
+        importlib.import_module("npu_emu")

@@ -1,0 +1,241 @@
+"""Tensors, modules, autograd, memory and files."""
+
+import copy
+import gc
+import io
+import pickle
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+import torch_npu
+from torch import nn
+
+import npu_emu as ne
+import npu_emu.torch
+from tests.torch.helpers import half
+
+
+def test_tensors_go_where_they_are_told():
+    x = torch.ones(2).npu()
+    assert (x.device, x.is_npu, x.is_cpu) == (torch.device("npu:0"), True, False)
+    assert [x.to(where).device.index for where in ("npu:1", 2, torch.device("npu", 3))] == [1, 2, 3]
+    assert x.to("npu") is x
+    assert type(x.cpu()) is torch.Tensor
+    assert torch.zeros_like(x, device="cpu").is_cpu
+    assert torch.ones(1).to(x).is_npu
+    torch.npu.set_device(torch.device("npu:5"))
+    made = [torch.tensor([1.0], device="npu"), torch.arange(2, device="npu"), torch.ones(1).npu()]
+    with torch.device("npu"):
+        made.append(nn.Linear(1, 1).weight)
+    assert {y.device.index for y in made} == {5}
+    assert {y.device.index for y in (x.new_tensor([1]), x.new_ones(2), torch.rand_like(x))} == {0}
+
+
+def test_devices_do_not_mix():
+    x = torch.ones(2, device="npu")
+    for other in (torch.ones(2), torch.ones(2, device="npu:1")):
+        with pytest.raises(RuntimeError, match="same device"):
+            x + other
+    with pytest.raises(TypeError, match=r"Use Tensor.cpu\(\)"):
+        x.numpy()
+    assert (x * torch.tensor(2.0))[torch.tensor([0])].tolist() == [2.0]
+
+
+def test_views_and_writes_share_memory():
+    with ne.settings(chip="910A"):
+        x = half(1, 2, 300, 4).view(2, 2)
+        before = torch.npu.memory_allocated()
+        torch.npu.reset_peak_memory_stats()
+        x.T[0].mul_(x[1, 0])
+        x[0, 1] = 7
+    assert x.tolist() == [[300, 7], [65504, 4]]
+    assert torch.npu.max_memory_allocated() == before
+    out = torch.empty(0, device="npu")
+    assert torch.add(x, 1, out=out) is out
+    assert out[0].tolist() == [301, 8]
+
+
+def test_errors_are_pytorchs_own():
+    x = torch.ones(2, 3, device="npu")
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        x @ x
+    with pytest.raises(RuntimeError, match="must match the size"):
+        x + x.T
+    with pytest.raises(IndexError):
+        x.sum(2)
+
+
+def test_a_module_keeps_its_parameters_and_their_ties():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.LazyLinear(1))
+    model[1].weight = weight = model[0].weight
+    model[0](torch.ones(2)).sum().backward()
+    model.npu()(torch.ones(2, device="npu"))
+    assert model[1].weight is model[0].weight is weight
+    assert all(isinstance(p, nn.Parameter) and p.is_npu for p in model.parameters())
+    assert weight.grad.is_npu
+    assert copy.deepcopy(model)[0].weight.is_npu
+    assert {type(p) for p in model.cpu().parameters()} == {nn.Parameter}
+
+
+def test_gradients_return_to_their_devices():
+    x, factor = torch.ones(2, requires_grad=True), torch.tensor(3.0, requires_grad=True)
+    (x.npu().to("npu:1") * factor).sum().cpu().backward()
+    assert (x.grad.is_cpu, x.grad.tolist()) == (True, [3, 3])
+    assert (factor.grad.is_cpu, factor.grad.item()) == (True, 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_training_follows_the_cpu_and_gives_its_memory_back(options):
+    def train(model, device):
+        optimizer = torch.optim.AdamW(model.to(device).parameters(), 0.05, **options)
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = F.mse_loss(model(x.to(device)), x.to(device))
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        return loss.item()
+
+    x, model = torch.randn(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    torch.optim.SGD(model.parameters())  # The first one imports modules, which keep its frames.
+    gc.collect()
+    start = torch.npu.memory_allocated()
+    loss = train(copy.deepcopy(model), "npu")
+    assert loss == pytest.approx(train(model, "cpu"), rel=1e-5)
+    assert torch.npu.max_memory_allocated() > start == torch.npu.memory_allocated()
+
+
+def test_an_error_in_the_backward_pass_is_an_exception():
+    x = torch.ones(2, device="npu", requires_grad=True)
+    y = x * 2
+    y.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        y.sum().backward()
+    loss = (x * 2).sum()
+    torch.npu.stop_device(0)
+    with pytest.raises(RuntimeError, match="FORCE STOP"):
+        loss.backward()
+    torch.npu.restart_device(0)
+    (x * 2).sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
+def test_running_out_of_memory_is_an_exception():
+    large = torch.empty(40 << 30, dtype=torch.uint8, device="npu")
+    assert ne.npu.memory_allocated() >> 30 == 40
+    with pytest.raises(torch.OutOfMemoryError, match="NPU out of memory"):
+        torch.zeros(40 << 30, dtype=torch.uint8, device="npu")
+    del large
+    torch.npu.empty_cache()
+    x = torch.ones(1, device="npu", requires_grad=True)
+    loss = x.expand(1 << 24)[:1].sum()
+    torch.npu.set_per_process_memory_fraction(0.0005)
+    with pytest.raises(torch.npu.OutOfMemoryError):
+        loss.backward()
+    assert (x + 1).item() == 2
+
+
+def test_settings_reach_the_backward_pass():
+    def loss(x):
+        return (x * 300 * 300).sum()
+
+    x, y, z = (half(0).requires_grad_() for _ in range(3))
+    with ne.settings(chip="910A"):
+        loss(x).backward()
+        later, recomputed = loss(y), torch.utils.checkpoint.checkpoint(loss, z, use_reentrant=False)
+    recomputed.backward()
+    thread = threading.Thread(target=later.backward)
+    thread.start()
+    thread.join()
+    assert [t.grad.item() for t in (x, y, z)] == [65504] * 3
+    assert torch.autograd.grad(loss(x), x)[0].item() == float("inf")
+
+
+def test_what_the_chip_lacks_fails():
+    for chip in ("910A", "310P"):
+        with ne.settings(chip=chip), pytest.raises(ne.UnsupportedOnChip, match="bfloat16"):
+            torch.ones(1, device="npu").bfloat16()
+    stored = torch.ones(1, dtype=torch.float64).npu()
+    assert stored.type() == "torch.npu.DoubleTensor"
+    with pytest.raises(RuntimeError, match="float64"):
+        stored + 1
+    with pytest.warns(UserWarning, match="double dtype"):
+        assert stored.float().double().dtype == torch.float32
+
+
+def test_a_fallback_is_named_in_a_warning_and_in_the_report():
+    with ne.record() as report, pytest.warns(npu_emu.torch.HostFallbackWarning, match="lgamma"):
+        assert torch.tensor([3.0]).npu().lgamma().is_npu
+    report.save("report.json")
+    assert [row.operator for row in ne.Report.load("report.json").fallbacks] == ["aten::lgamma"]
+    assert "on the host: aten::lgamma" in repr(report)
+
+
+def test_files_keep_devices_and_sharing_and_need_nothing_of_ours():
+    x = torch.arange(4.0, device="npu:1")
+    file = io.BytesIO()
+    torch.save({"x": x, "view": x[2:], "p": nn.Parameter(x.half())}, file)
+    assert b"npu_emu" not in file.getvalue()
+
+    def load(**options):
+        return torch.load(io.BytesIO(file.getvalue()), **options)
+
+    loaded = load()
+    loaded["view"].zero_()
+    assert (loaded["x"].tolist(), loaded["x"].device) == ([0, 1, 0, 0], x.device)
+    assert isinstance(loaded["p"], nn.Parameter)
+    assert load(map_location="cpu")["p"].is_cpu
+    assert load(map_location="npu:2")["x"].device.index == 2
+    assert pickle.loads(pickle.dumps(x)).device == x.device
+
+
+def test_random_state_is_the_one_of_ne():
+    def draws(**options):
+        x = torch.rand(8, device="npu", **options)
+        return x.tolist(), torch.multinomial(x, 4, **options).tolist()
+
+    state, host = torch.npu.get_rng_state(), torch.get_rng_state()
+    first = draws()
+    assert first != draws()
+    assert torch.equal(host, torch.get_rng_state())
+    ne.npu.set_rng_state(state)
+    assert first == draws() == draws(generator=torch.Generator("npu").manual_seed(0))
+    with pytest.raises(RuntimeError, match="device type for generator"):
+        draws(generator=torch.Generator())
+    assert isinstance(torch.default_generator, torch.Generator)
+
+
+def test_the_api_is_the_one_of_ne():
+    assert torch.npu is torch_npu.npu
+    assert all(hasattr(torch.npu, name) for name in ne.npu.__all__)
+    assert torch.npu.memory_stats is ne.npu.memory_stats
+    torch.npu.matmul.allow_hf32 = True
+    assert ne.current_settings().matmul_allow_hf32
+    assert torch.npu.get_amp_supported_dtype() == [torch.float16, torch.bfloat16, torch.float32]
+    with pytest.warns(UserWarning, match="discouraged"):
+        x = torch.npu.HalfTensor([1, 2])
+    assert isinstance(x, torch.npu.HalfTensor)
+    assert not isinstance(x, torch.npu.FloatTensor)
+    assert torch.ones(1).type(torch.npu.IntTensor).type() == "torch.npu.IntTensor"
+    assert isinstance(torch.npu.FloatStorage(3), torch.npu.FloatStorage)
+
+
+def test_a_format_keeps_the_values_and_counts_its_padding():
+    torch.npu.config.allow_internal_format = True
+    x = torch.randn(17, 40).half().npu()
+    before = torch.npu.memory_stats()["requested_bytes.all.current"]
+    nz = torch_npu.npu_format_cast(x, 29)
+    assert torch.npu.memory_stats()["requested_bytes.all.current"] - before == 32 * 48 * 2
+    assert torch_npu.get_npu_format(nz) == torch_npu.Format.FRACTAL_NZ
+    assert torch.equal(nz, x)
+
+
+def test_gelu_is_the_tanh_form_where_torch_npu_has_no_other():
+    x = torch.linspace(-3, 3, 50, device="npu")
+    tanh_form = F.gelu(x, approximate="tanh")
+    assert not torch.equal(F.gelu(x), tanh_form)
+    torch.npu.set_option({"TORCH_NPU_USE_COMPATIBLE_IMPL": "disable"})
+    assert torch.equal(F.gelu(x), tanh_form)

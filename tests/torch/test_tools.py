@@ -1,0 +1,115 @@
+"""The accuracy tools and `torch.compile`, on torch modules."""
+
+import collections
+import json
+import logging
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import npu_emu as ne
+from tests.oracles import same_bits
+from tests.torch.helpers import half, to_numpy
+
+
+def model(gain=1.0):
+    body = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh())
+    head = nn.Linear(4, 4, bias=False)
+    nn.init.constant_(body[0].weight, 1)
+    nn.init.constant_(head.weight, gain)
+    return nn.Sequential(collections.OrderedDict(body=body, head=head))
+
+
+def test_rows_are_named_by_module_in_both_passes():
+    net = model(30000).half().npu()
+    with ne.record(reference=False) as report:
+        net(half(1, 1, 1, 1)[None]).backward(half(1, 0, 0, 0)[None])
+    assert report.first_overflow.name == "head"
+    assert report.first_overflow.source.startswith(__file__)
+    assert [(row.name, row.backward) for row in report.ops if row.operator.startswith("Tanh")] == [
+        ("body.1", False),
+        ("body.1", True),
+    ]
+
+
+def test_check_accuracy_takes_a_module_on_the_cpu_and_leaves_it_there():
+    net = model(70000)
+    report = ne.check_accuracy(net, torch.ones(1, 4), chip="910A")
+    assert (report.first_overflow.name, net.head.weight.is_cpu) == ("head", True)
+
+
+def test_rules_choose_by_module():
+    net, x = model(1.0001).npu(), torch.full((1, 4), 9.0).npu()
+    with ne.settings(precision_mode="force_fp16"):
+        assert net(x)[0, 0].item() == 4
+        with ne.settings(keep_dtype=["head"]):
+            assert net(x)[0, 0].item() == np.float32(1.0001) * 4
+
+
+@pytest.mark.slow
+def test_a_band_holds_the_cpu_but_not_a_bug():
+    net, x = nn.Linear(256, 8), torch.randn(8, 256)
+    band = ne.rounding_band(net, x)
+    assert net(x) in band
+    assert net(x * (torch.arange(256) < 255)) not in band
+
+
+def test_dumps_are_named_by_module():
+    with ne.msprobe_dump("dump") as file:
+        model().npu()(torch.ones(1, 4).npu())
+    assert list(json.loads(file.read_text())["npu_emu_nodes"].values()) == ["body.0", "body.1", "head"]
+
+
+def test_baselines_and_assertions_take_tensors(npu_baseline):
+    y = half(0.5, 12).requires_grad_().exp()
+    ne.testing.assert_close({"y": y.bfloat16()}, {"y": [np.exp(0.5), np.inf]})
+    stored = type(npu_baseline)(Path(), "test", True)
+    stored(y)
+    with pytest.raises(AssertionError, match="bits of 1 of 2"):
+        type(npu_baseline)(Path(), "test", False)(y + half(1, 0))
+
+
+def chain(x):
+    return (x * 300 * 300).view(-1) / 1000
+
+
+def test_compiled_chains_keep_float32_in_both_passes():
+    x = half(1, 2).requires_grad_()
+    assert chain(x).tolist() == [float("inf")] * 2
+    assert torch.compile(chain)(x).tolist() == [90, 180]
+    torch.compile(lambda x: x / 1000 * 300 * 300)(x).backward(half(1, 2))
+    assert x.grad.tolist() == [90, 180]
+
+
+def test_compiled_code_is_what_emulate_fuses():
+    def ours(x):
+        return ne.softmax(ne.mul(ne.tanh(x), 0.3))
+
+    x = np.random.default_rng(0).standard_normal((3, 20)).astype(np.float16)
+    compiled = torch.compile(lambda x: (x.tanh() * 0.3).softmax(-1))
+    same_bits(to_numpy(compiled(torch.tensor(x).npu())), ne.emulate(ours, fuse=True)(x))
+
+
+def test_compiled_code_may_read_and_write_its_values():
+    def program(x):
+        y = x + 1
+        doubled = y * 2
+        y[0] = 0
+        return doubled.T + y.T if y.sum() > 0 else y
+
+    x = torch.arange(4.0).view(2, 2)
+    assert torch.compile(program)(x.npu()).tolist() == program(x).tolist()
+
+
+def test_the_inductor_checker_sees_compiled_kernels(monkeypatch, caplog):
+    monkeypatch.setenv("INDUCTOR_ASCEND_CHECK_ACCURACY", "1")
+    monkeypatch.setenv("INDUCTOR_ASCEND_FX_GRAPH_CACHE", "kernels")
+    with caplog.at_level(logging.WARNING):
+        torch.compile(chain)(half(0.001, 0.002))
+        assert not caplog.text
+        torch.compile(chain)(half(1, 2))
+    assert "CHECK ACCURACY FAILED! Kernel: triton_fused_mul_realdiv" in caplog.text
+    assert list(Path("kernels").glob("*/data_fail_1.npz"))
