@@ -1,16 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# With TESTS=test, PyTorch is not installed, and its tests are left out.
+TESTS ?= torch-test
 
-.PHONY: demo test test-slow lint notebooks msprobe docs benchmarks
+.PHONY: demo test test-slow lint notebooks msprobe opinfo docs benchmarks
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.has-test
+test: $(VENV)/.has-$(TESTS)
 	$(BIN)/python -m pytest -q -n auto -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/.has-test
+test-slow: $(VENV)/.has-$(TESTS)
 	$(BIN)/python -m pytest -q -n auto -m slow $(ARGS)
 
 lint: $(VENV)/.has-dev
@@ -26,12 +28,16 @@ msprobe: $(VENV)/.has-msprobe
 	test -x $(BIN)/msprobe
 	$(BIN)/python -m pytest -q tests/accuracy/test_diff.py -k msprobe_reads
 
+opinfo: $(VENV)/.has-torch-test
+	$(BIN)/python -m tests.torch.opinfo $(ARGS)
+
 docs: $(VENV)/.has-core
 	$(BIN)/python docs/generate.py
 
 benchmarks: $(VENV)/.has-dev
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python -m benchmarks.model
+	$(BIN)/python -m benchmarks.pytorch
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -63,7 +63,9 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="in the report, also compare every run of every operator with float64",
     )
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
+    run.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments"
+    )
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
 
     compare = commands.add_parser("compare", help="multiply two matrices under each chip and mode")

@@ -25,6 +25,7 @@ PYTORCH = {
     binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp""",
     "float32 unless told": """prod softmax log_softmax cumprod cumsum linalg_vector_norm
     linalg_matrix_norm sum norm""",
-    "widest": "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put tensordot scatter_add",
+    "widest": """addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put tensordot
+    scatter_add""",
     "banned": "binary_cross_entropy",
 }

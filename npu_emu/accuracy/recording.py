@@ -65,8 +65,8 @@ def check_accuracy(
 ) -> Report:
     """Run `emulate(fn, **options)(*args)`, and report on each operator as `record` does.
 
-    A float64 run goes alongside, so each row also has the error accumulated so far. A PyTorch module,
-    or a function of torch tensors, runs on the `npu` device, and has no such run.
+    A float64 run goes alongside, so each row also has the error accumulated so far. A PyTorch
+    module, or a function of torch tensors, runs on the `npu` device, and has no such run.
 
     >>> x = np.linspace(-3, 3, 64, dtype=np.float32)
     >>> ne.check_accuracy(jax.nn.gelu, x).passed

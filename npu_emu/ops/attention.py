@@ -161,7 +161,7 @@ def attend(
     operator: VectorOperator = TRAINING,
     mode: ImplMode | None = None,
 ) -> Any:
-    """Check the shapes, and run the operator. `visible` is a boolean mask beside an additive one."""
+    """Check the shapes, and run. `visible` is a boolean mask beside an additive one."""
     name, shapes = operator.name, f"query {q.shape}, key {k.shape} and value {v.shape}"
     for x in (q, k, v):
         check_rank(x, range(2 + grouped, 33), name, "[..., heads, length, features]")

@@ -6,7 +6,7 @@
 tensor([65504.], device='npu:0', dtype=torch.float16)
 """
 
-import npu_emu.torch.requirements  # isort: skip  (before anything touches PyTorch)
+import npu_emu.torch.requirements  # noqa: F401  # isort: skip  (it must come first)
 
 import warnings
 

@@ -74,13 +74,15 @@ def _is_made_of_calls(function: Any) -> bool:
 def _beside(gradients: Any, inputs: Any) -> tuple[Any, ...]:
     """Each gradient on its input's device. PyTorch's C++ makes those of zeros on the CPU."""
     return tuple(
-        moved(gradient, x.get_device()) if gradient is not None and isinstance(x, Tensor) else gradient
+        moved(gradient, x.get_device())
+        if gradient is not None and isinstance(x, Tensor)
+        else gradient
         for gradient, x in zip(gradients, inputs, strict=True)
     )
 
 
 def _with_strays(name: str, args: Any, first: Tensor, strays: list[torch.Tensor]) -> Any:
-    """Refuse CPU tensors where a device would. Those with gradients travel, so that these return."""
+    """Refuse CPU tensors where a device would. Those with gradients move, so those return."""
     target = args[0] if args else None
     writes = name.endswith("_") and (name.startswith("__i") or not name.startswith("__"))
     for x in strays:
@@ -150,5 +152,7 @@ def _on_device(result: Any, first: Tensor, lengths_at: int | None) -> Any:
         lengths_at is None and not any(type(x) is torch.Tensor for x in result)
     ):
         return result
-    parts = (x.cpu() if i == lengths_at else _on_device(x, first, None) for i, x in enumerate(result))
+    parts = (
+        x.cpu() if i == lengths_at else _on_device(x, first, None) for i, x in enumerate(result)
+    )
     return type(result)(list(parts))

@@ -62,7 +62,11 @@ def redirect() -> None:
     module = sys.modules["torch.npu"]
     for name, member in vars(module).items():
         # PyTorch's own code asks for a capability, which it then compares.
-        if not name.startswith("_") and name in vars(torch.cuda) and name != "get_device_capability":
+        if (
+            not name.startswith("_")
+            and name in vars(torch.cuda)
+            and name != "get_device_capability"
+        ):
             if name in ("amp", "memory", "random", "streams"):
                 vars(getattr(torch.cuda, name)).update(_public(vars(member)))
             else:

@@ -147,7 +147,9 @@ def npu_fusion_attention(
     def attend(q: Any, k: Any, v: Any) -> tuple[torch.Tensor, ...]:
         if q.shape[-3] != head_num:
             raise ValueError(f"head_num is {head_num}, but the query has {q.shape[-3]} heads.")
-        visible = _visible(atten_mask, sparse_mode, q.shape[-2], k.shape[-2], pre_tockens, next_tockens)
+        visible = _visible(
+            atten_mask, sparse_mode, q.shape[-2], k.shape[-2], pre_tockens, next_tockens
+        )
         return attention(q, k, v, pse, visible, how, grouped=True)
 
     operands = (query, key, value)

@@ -90,7 +90,11 @@ def flush() -> None:
     if not _waiting.steps:
         return
     overrides, steps, arguments = _waiting.overrides, tuple(_waiting.steps), _waiting.arguments
-    live = {i: storage for i, (held, _) in enumerate(_waiting.results) if (storage := held()) is not None}
+    live = {
+        i: storage
+        for i, (held, _) in enumerate(_waiting.results)
+        if (storage := held()) is not None
+    }
     dtypes = [dtype for _, dtype in _waiting.results]
     _waiting.__init__()  # type: ignore[misc]
     with scoped(overrides), on_host():
@@ -105,7 +109,9 @@ def _program(steps: tuple[_Step, ...], kept: tuple[int, ...]) -> Callable[..., A
     def compiled(*arguments: Any) -> list[Any]:
         remaining, values = iter(arguments), []  # type: ignore[var-annotated]
         for function, operands, node in steps:
-            given = [values[x.position].reshape(x.shape) if x else next(remaining) for x in operands]
+            given = [
+                values[x.position].reshape(x.shape) if x else next(remaining) for x in operands
+            ]
             with scoped({"node": node}):
                 values += jax.tree.leaves(function(*given))
         return [values[position] for position in kept]

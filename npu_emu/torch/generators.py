@@ -20,7 +20,7 @@ _by_address: "weakref.WeakValueDictionary[int, DeviceGenerator]" = weakref.WeakV
 
 
 class DeviceGenerator(_HostGenerator):
-    """A seed and a Philox offset. PyTorch's dispatcher carries it as the CPU generator it extends."""
+    """A seed and a Philox offset. PyTorch's dispatcher carries it as a CPU generator."""
 
     def __new__(cls, index: int) -> Any:
         new = _by_address[new._cdata] = super().__new__(cls)  # type: ignore[attr-defined]

@@ -20,7 +20,7 @@ from npu_emu.torch.arrays import Host, as_array, as_tensor, empty_for
 
 Function = Callable[..., Any]
 
-_FLAT_SIZES = (1 << 12, 1 << 16)  # Element-wise work goes in pieces of the last.
+_SHORT, _LONG = 1 << 12, 1 << 16  # Element-wise work goes in pieces of one of these lengths.
 _LEAST_ROWS = 16
 
 
@@ -101,7 +101,8 @@ def launch_flat(function: Function, *operands: Any, fuses: bool = True) -> Any:
     fusion.flush()
     arrays = list(map(as_array, operands))
     shape = np.broadcast_shapes(*map(np.shape, arrays))
-    count, most = math.prod(shape), _FLAT_SIZES[-1]
+    count = math.prod(shape)
+    most = _SHORT if count <= _LONG else _LONG
 
     def flattened(x: Any) -> Any:
         if not isinstance(x, np.ndarray) or (x.ndim == 0 and shape):
@@ -112,7 +113,7 @@ def launch_flat(function: Function, *operands: Any, fuses: bool = True) -> Any:
         if not np.ndim(x):
             return x
         part = x[start : start + most]
-        return padded(part, [next(n for n in _FLAT_SIZES if n >= len(part))], float(part[0]))
+        return padded(part, [most], float(part[0]))
 
     flat, starts = list(map(flattened, arrays)), range(0, count, most)
     with sites.under_settings():
@@ -140,7 +141,7 @@ def launch_rows(
         return _unpadded(function, *rows, *shared)
     fusion.flush()
     count, length = rows[0].shape
-    is_short = length <= _FLAT_SIZES[0]
+    is_short = length <= _SHORT
     height = bucket(count, _LEAST_ROWS if is_short else 1)
     width = length if fill is None else bucket(length, 64)
     arrays = (padded(padded(as_array(x), [width], fill), [height, width], None) for x in rows)

@@ -1,4 +1,4 @@
-"""`torch.npu` and `torch_npu`: `ne.npu`'s own functions, but for those that show a tensor or a dtype."""
+"""`torch.npu` and `torch_npu`: `ne.npu`'s own functions, but for those with torch's types."""
 
 import contextlib
 import functools
@@ -21,8 +21,8 @@ from npu_emu.torch.tensor import NAME, OutOfMemoryError, Tensor, UntypedStorage
 _FUNCTIONS = """npu_fusion_attention npu_rms_norm npu_swiglu npu_rotary_mul npu_format_cast
 npu_format_cast_ get_npu_format"""
 # torch.accelerator's C++ knows of one device, with no streams and no allocator.
-_OF_THE_ACCELERATOR = """synchronize current_stream set_stream empty_cache memory_stats memory_allocated
-max_memory_allocated memory_reserved max_memory_reserved reset_peak_memory_stats
+_OF_THE_ACCELERATOR = """synchronize current_stream set_stream empty_cache memory_stats
+memory_allocated max_memory_allocated memory_reserved max_memory_reserved reset_peak_memory_stats
 reset_accumulated_memory_stats"""
 
 

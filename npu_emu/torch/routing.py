@@ -233,7 +233,9 @@ def _fallen_back(op: Operator, args: Args, kwargs: Kwargs, floats: Sequence[torc
     fusion.flush()
     result, site = _on_host(op, args, kwargs), sites.current()
     name = op.name().partition(".")[0]
-    with scoped(site.overrides() | {"node": site.origin.node, "source": site.origin.source}) as here:
+    with scoped(
+        site.overrides() | {"node": site.origin.node, "source": site.origin.source}
+    ) as here:
         format = _FORMATS.get(dtype_name(floats[0].dtype) if floats else "", FLOAT32)
         for listen in observers.on_fallback:
             listen(here, name, format)

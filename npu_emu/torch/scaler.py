@@ -38,9 +38,13 @@ class GradScaler(npu.amp.GradScaler, torch.amp.GradScaler):  # type: ignore[misc
             scale = self._begin_backward(self._flagged_devices(outputs))
             return outputs * torch.tensor(scale, device=outputs.device)
         if isinstance(outputs, torch.Tensor):
-            raise ValueError(coded(f"scale takes npu tensors, not {outputs.device}.", "invalid value"))
+            raise ValueError(
+                coded(f"scale takes npu tensors, not {outputs.device}.", "invalid value")
+            )
         if not isinstance(outputs, Iterable) or isinstance(outputs, str):
-            raise TypeError(coded("outputs must be a Tensor or an iterable of them.", "invalid type"))
+            raise TypeError(
+                coded("outputs must be a Tensor or an iterable of them.", "invalid type")
+            )
         scaled = map(self.scale, outputs)
         return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
 

@@ -1,4 +1,4 @@
-"""Saving and copying device tensors. A file holds only PyTorch's own types, and the device's name."""
+"""Saving and copying device tensors. A file holds only PyTorch's own types."""
 
 import collections
 import copy

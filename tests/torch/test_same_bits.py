@@ -20,8 +20,12 @@ LABELS, PICKS = np.array([3, 0, 36, -100, 3]), np.array([4, 0, 4, 4, 1])
 def both(name, *shapes, gradient=True, **options):
     theirs = getattr(F, name, None) or getattr(torch, name)
     ours = getattr(ne, name)
-    return functools.partial(theirs, **options), functools.partial(ours, **options), shapes, gradient
-
+    return (
+        functools.partial(theirs, **options),
+        functools.partial(ours, **options),
+        shapes,
+        gradient,
+    )
 
 
 # Each has torch's function, ours, the shapes, and whether their backward operators are the same.

@@ -60,7 +60,11 @@ def test_a_band_holds_the_cpu_but_not_a_bug():
 def test_dumps_are_named_by_module():
     with ne.msprobe_dump("dump") as file:
         model().npu()(torch.ones(1, 4).npu())
-    assert list(json.loads(file.read_text())["npu_emu_nodes"].values()) == ["body.0", "body.1", "head"]
+    assert list(json.loads(file.read_text())["npu_emu_nodes"].values()) == [
+        "body.0",
+        "body.1",
+        "head",
+    ]
 
 
 def test_baselines_and_assertions_take_tensors(npu_baseline):

@@ -25,7 +25,9 @@ def test_distilgpt2_generates_the_cpus_text():
 def test_distilgpt2_is_fine_tuned_under_amp(overflow):
     ne.configure(overflow=overflow, accumulate="host")
     model = transformers.AutoModelForCausalLM.from_pretrained(GPT2).npu().train()
-    ids = transformers.AutoTokenizer.from_pretrained(GPT2)(TEXT, return_tensors="pt").input_ids.npu()
+    ids = transformers.AutoTokenizer.from_pretrained(GPT2)(
+        TEXT, return_tensors="pt"
+    ).input_ids.npu()
     optimizer, losses = torch.optim.SGD(model.parameters(), 3e-3), []
     scaler = torch.npu.amp.GradScaler(2.0**24, backoff_factor=2.0**-16)  # One step must overflow.
     for _ in range(4):

@@ -26,7 +26,7 @@ def attention(
     how: Attention,
     grouped: bool,
 ) -> tuple[torch.Tensor, ...]:
-    """Attend to the `visible` keys, which may be a CPU tensor. Shapes are `[..., length, width]`."""
+    """Attend to the `visible` keys, which may be a CPU tensor."""
     lengths = (q.shape[-2], k.shape[-2])
     kept = None
     with sites.at(sites.site_of([q, k, v])), on_host():
@@ -43,10 +43,14 @@ def attention(
         if not may_pad():
             return launch(function, *operands)
         sizes = [bucket(lengths[0]), bucket(lengths[1], _LEAST_KEYS)]
-        rows = (padded(as_array(x), [sizes[i], x.shape[-1]], 0) for x, i in ((q, 0), (k, 1), (v, 1)))
+        rows = (
+            padded(as_array(x), [sizes[i], x.shape[-1]], 0) for x, i in ((q, 0), (k, 1), (v, 1))
+        )
         masks = (x if x is None else _padded_mask(x, lengths, sizes) for x in operands[3:])
         results = run(function, *rows, *masks)
-        return [as_tensor(x[..., : lengths[0], :]) for x in (results if how.statistics else [results])]
+        return [
+            as_tensor(x[..., : lengths[0], :]) for x in (results if how.statistics else [results])
+        ]
 
     if k.shape[-2] != v.shape[-2]:
         raise ValueError(f"There are {k.shape[-2]} keys, but {v.shape[-2]} values.")

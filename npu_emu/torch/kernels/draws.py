@@ -1,4 +1,4 @@
-"""The random draws that `ne.Tensor` has too, and dropout. PyTorch makes the others, from our seed."""
+"""The random draws that `ne.Tensor` has too, and dropout. PyTorch makes the others."""
 
 from typing import Any
 

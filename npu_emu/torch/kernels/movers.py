@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-_VIEWS = frozenset("_unsafe_view lift_fresh _has_compatible_shallow_copy_type is_same_size is_set_to is_pinned".split())  # noqa: SIM905
+_VIEWS = """_unsafe_view lift_fresh _has_compatible_shallow_copy_type is_same_size is_set_to
+is_pinned""".split()  # noqa: SIM905
 _COPIES = """clone cat stack block_diag index _unsafe_index index_select gather embedding take
 masked_select masked_fill masked_scatter index_copy index_fill index_put _index_put_impl
 _unsafe_index_put put scatter scatter_reduce index_reduce where flip roll rot90 repeat
@@ -20,10 +21,10 @@ _chunk_cat _pack_padded_sequence _unsafe_masked_index _local_scalar_dense resize
 complex"""
 _CONSTANTS = """fill zero empty_like zeros_like ones_like full_like new_empty new_empty_strided
 new_zeros new_ones new_full _new_zeros_with_same_feature_meta arange range linspace logspace eye"""
-_CHOICES = """isnan isinf isposinf isneginf signbit logical_not logical_and logical_or logical_xor any
-all equal isin nonzero nonzero_static count_nonzero _unique _unique2 unique_dim unique_consecutive
-searchsorted bucketize argmax argmin kthvalue median nanmedian mode cummax cummin _cummax_helper
-_cummin_helper copysign nextafter nan_to_num sign sgn heaviside frexp histc fmax fmin
+_CHOICES = """isnan isinf isposinf isneginf signbit logical_not logical_and logical_or logical_xor
+any all equal isin nonzero nonzero_static count_nonzero _unique _unique2 unique_dim
+unique_consecutive searchsorted bucketize argmax argmin kthvalue median nanmedian mode cummax cummin
+_cummax_helper _cummin_helper copysign nextafter nan_to_num sign sgn heaviside frexp histc fmax fmin
 adaptive_max_pool2d adaptive_max_pool3d _assert_async _is_all_true _is_any_true"""
 _MOVERS = frozenset(f"{_COPIES} {_CONSTANTS} {_CHOICES}".split())
 _SUMS = (True, "add", "multiply", "sum", "mean", "prod")

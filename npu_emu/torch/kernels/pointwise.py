@@ -148,7 +148,9 @@ fusing("mish_backward")(functools.partial(_backward, lambda: ne.mish))
 
 
 @fusing("elu_backward")
-def _elu_backward(dy: Any, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Any) -> Any:
+def _elu_backward(
+    dy: Any, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Any
+) -> Any:
     return NotImplemented if is_result else _backward(_elu, dy, x, alpha, scale, input_scale)
 
 
@@ -176,3 +178,6 @@ def _hypot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 composite("allclose")(lambda *args: bool(torch.isclose(*args).all()))
+composite("softshrink_backward hardshrink_backward")(
+    lambda dy, x, limit: dy.masked_fill(x.abs() <= limit, 0)
+)

@@ -1,5 +1,6 @@
 """Matrix products and convolutions."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -36,7 +37,9 @@ def _rows_times(a: torch.Tensor, b: torch.Tensor, *bias: torch.Tensor) -> torch.
         left = padded(left, [bucket(len(a)), a.shape[1]], 0.0)
     transposed = b.T.is_contiguous() and not b.is_contiguous()
     function = dispatched(times_transpose) if transposed else _with_bias
-    return as_tensor(run(function, left, *map(as_array, (b.T if transposed else b, *bias)))[: len(a)])
+    return as_tensor(
+        run(function, left, *map(as_array, (b.T if transposed else b, *bias)))[: len(a)]
+    )
 
 
 @kernel("mm")
@@ -55,7 +58,10 @@ def _bmm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return launch(ne.matmul, a, b)
     rows, depth, columns = bucket(m) if m > 1 else 1, bucket(k, _LEAST_SIDE), bucket(n, _LEAST_SIDE)
     # Padded products are -0, which adds nothing.
-    left, right = padded(as_array(a), [rows, depth], -0.0), padded(as_array(b), [depth, columns], 0.0)
+    left, right = (
+        padded(as_array(a), [rows, depth], -0.0),
+        padded(as_array(b), [depth, columns], 0.0),
+    )
     return as_tensor(run(ne.matmul, left, right)[:, :m, :n])
 
 
@@ -68,7 +74,9 @@ kernel("mv")(lambda a, b: _vectors((2, 1), a, b))
 kernel("dot vdot")(lambda a, b: _vectors((1, 1), a, b))
 
 
-def _added(ranks: tuple[int, int], addend: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+def _added(
+    ranks: tuple[int, int], addend: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1
+) -> Any:
     _check(ranks, addend, a, b)
     shape = (*a.shape[:-1], *b.shape[-1:][: b.dim() - 1])
     if torch.broadcast_shapes(addend.shape, shape) != shape:
@@ -113,3 +121,13 @@ def _convolution_backward(dy: Any, x: Any, weight: Any, bias_sizes: Any, *rest: 
     bias = torch.zeros(dy.shape[1], dtype=dy.dtype) if wanted[2] else None
     pullback = Pullback(_convolving(weight, *geometry), tuple(wanted))
     return tuple(scattered(launch(pullback, x, weight, bias, dy), wanted))
+
+
+@composite("_trilinear")
+def _trilinear(*args: Any) -> torch.Tensor:
+    """The product of three tensors, each with axes added, summed over some."""
+    operands, added, summed = args[:3], args[3:6], args[6]
+    axes = range(operands[0].dim() + len(added[0]))
+    own = ([axis for axis in axes if axis not in new] for new in added)
+    pairs = itertools.chain(*zip(operands, own, strict=True))
+    return torch.einsum(*pairs, [axis for axis in axes if axis not in summed])

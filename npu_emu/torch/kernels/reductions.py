@@ -45,8 +45,12 @@ def _reduce(
     x, axes = converted(x, dtype or x.dtype), _axes(x, dim)
     if not x.is_floating_point():
         fusion.flush()
-        return getattr(torch, function.__name__)(x, *([] if dim is None else [dim, keepdim]), dtype=dtype)
-    sizes = [1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes]
+        return getattr(torch, function.__name__)(
+            x, *([] if dim is None else [dim, keepdim]), dtype=dtype
+        )
+    sizes = [
+        1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes
+    ]
     return launch_rows(bound(function, axis=-1), [_as_rows(x, axes)], fill=fill).view(sizes)
 
 
@@ -127,7 +131,9 @@ def _topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = Tr
 
 
 @composite("var.correction")
-def _var(x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+def _var(
+    x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
     axes, wide = _axes(x, dim), x.float()
     centred = wide - wide.mean(axes, keepdim=True)
     count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)

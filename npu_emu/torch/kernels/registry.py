@@ -27,7 +27,7 @@ _KERNELS: dict[str, Kernel] = {}
 
 
 def kernel(names: str, **traits: bool) -> Callable[[Function], Function]:
-    """Register a function for operators such as "add", or single overloads such as "max.default"."""
+    """Register a function for operators such as "add", or overloads such as "max.default"."""
 
     def register(function: Function) -> Function:
         _KERNELS.update(dict.fromkeys(names.split(), Kernel(function, **traits)))

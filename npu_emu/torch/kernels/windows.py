@@ -127,3 +127,18 @@ def _adaptive_avg_pool_backward(dy: Any, x: Any) -> Any:
 @composite("grid_sampler_2d_backward")
 def _grid_sampler_backward(dy: Any, x: Any, grid: Any, *modes: Any) -> Any:
     return _through(aten.grid_sampler_2d.default, dy, [x, grid], *modes[:-1])
+
+
+@composite("_adaptive_avg_pool3d")
+def _adaptive_avg_pool3d(x: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    depth, count = x.shape[-3], size[0]
+    planes = aten._adaptive_avg_pool2d(x.float().flatten(0, -3), size[1:]).unflatten(
+        0, x.shape[:-2]
+    )
+    spans = (slice(i * depth // count, math.ceil((i + 1) * depth / count)) for i in range(count))
+    return torch.stack([planes[..., span, :, :].mean(-3) for span in spans], -3).to(x.dtype)
+
+
+@composite("_adaptive_avg_pool3d_backward")
+def _adaptive_avg_pool3d_backward(dy: Any, x: Any) -> Any:
+    return through_autograd(lambda x: _adaptive_avg_pool3d(x, dy.shape[-3:]), dy, x)[0]
