@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from npu_emu.core.formula import Kernel
@@ -30,7 +31,7 @@ KEY_BLOCK = 512
 class Attention(NamedTuple):
     """What is fixed when a kernel is compiled."""
 
-    scale: float | None
+    scale: float
     block: int = KEY_BLOCK
     dropout: float = 0.0
     scales_mask: bool = False  # Whether the mask is added before the scaling.
@@ -199,7 +200,6 @@ def attend(
         operands = [_split_heads(x, heads, shared) for x in operands]
     check_broadcast(f"{name} of {shapes}", *(x.shape[:-2] for x in operands))
 
-    how = how._replace(scale=1 / math.sqrt(q.shape[-1])) if how.scale is None else how
     types = [type_of(q), FLOAT32, FLOAT32] if how.statistics else None
     results = operator.apply(context, operands, {"how": how}, types, impl_mode=mode)
 
@@ -207,6 +207,11 @@ def attend(
         return x.reshape(*x.shape[:-4], q.shape[-3], *x.shape[-2:])
 
     return jax.tree.map(with_heads_joined, results) if grouped else results
+
+
+def default_scale(query: Any) -> float:
+    """One over the root of the number of features."""
+    return 1 / math.sqrt(max((1, *np.shape(query)[-1:])))
 
 
 def _split_heads(x: Array, heads: int, shared: int) -> Array:
@@ -233,7 +238,8 @@ def _call(
         operator=operator,
         causal=bool(causal),
         how=Attention(
-            None if scale is None else real(scale, "scale"), ints(block, "key_block", 1, least=1)[0]
+            default_scale(operands[0]) if scale is None else real(scale, "scale"),
+            ints(block, "key_block", 1, least=1)[0],
         ),
         grouped=bool(grouped),
         mode=None if inner_precise is None else modes[inner_precise & 1],

@@ -17,7 +17,7 @@ from npu_emu.ops.autocast import unsafe_to_autocast
 from npu_emu.torch.tensor import NAME, dtype_name, tensors_in
 from precision.autocast import PYTORCH
 
-_Key = torch._C.DispatchKey
+_Key: Any = torch._C.DispatchKey
 _OURS = torch._C.DispatchKeySet(_Key.AutocastPrivateUse1)
 _POLICIES = {name: policy for policy, names in PYTORCH.items() for name in names.split()}
 _libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")

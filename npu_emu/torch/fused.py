@@ -169,7 +169,7 @@ def npu_fusion_attention(
             width = query.shape[-1] // head_num
             shared = key.shape[-1] // width
             pairs = zip(operands, (head_num, shared, shared), strict=True)
-            operands = tuple(x.unflatten(-1, (heads, -1)) for x, heads in pairs)  # type: ignore[assignment]
+            operands = tuple(x.unflatten(-1, (heads, -1)) for x, heads in pairs)
         y, *rows = attend(*(x.permute(order) for x in operands))
         y = y.permute([order.index(axis) for axis in range(4)])
         y = y.flatten(2) if is_joined else y

@@ -23,7 +23,8 @@ class DeviceGenerator(_HostGenerator):
     """A seed and a Philox offset. PyTorch's dispatcher carries it as a CPU generator."""
 
     def __new__(cls, index: int) -> Any:
-        new = _by_address[new._cdata] = super().__new__(cls)  # type: ignore[attr-defined]
+        new: Any = super().__new__(cls)
+        _by_address[new._cdata] = new
         return new
 
     def __init__(self, index: int) -> None:
@@ -64,7 +65,7 @@ class DefaultGenerator(DeviceGenerator):
         self._index, self.lock = index, RUNTIME.device(index).lock
 
     @property
-    def generator(self) -> Any:  # type: ignore[override]
+    def generator(self) -> Any:
         return RUNTIME.device(self._index).generator
 
     @generator.setter

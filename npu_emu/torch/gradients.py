@@ -68,7 +68,7 @@ def differentiable(
     function: Function, *operands: torch.Tensor | None, forward: Callable[[], Any] | None = None
 ) -> tuple[torch.Tensor, ...]:
     """Launch a function of device tensors. `forward` is a quicker way to the same results."""
-    return KernelFunction.apply(function, forward, *operands)
+    return KernelFunction.apply(function, forward, *operands)  # type: ignore[no-untyped-call]
 
 
 def through_autograd(forward: Function, dy: torch.Tensor, *operands: torch.Tensor) -> Any:

@@ -83,7 +83,7 @@ _WITH_TORCH_TYPES = {
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Makes `torch_npu.contrib.transfer_to_npu`, whose import is what redirects CUDA code."""
 
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
         is_ours = name == "torch_npu.contrib.transfer_to_npu"
         return importlib.machinery.ModuleSpec(name, self) if is_ours else None
 

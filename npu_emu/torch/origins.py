@@ -49,7 +49,8 @@ def in_backward() -> bool:
 
 def here() -> Origin:
     """The caller's origin. In a backward pass, it is that of the forward operator."""
-    if node := torch._C._current_autograd_node():
+    node: Any = torch._C._current_autograd_node()
+    if node:
         return node.metadata.get(_KEY, _NOWHERE)
     settings, scope = current_settings(), _numerical(snapshot()[2])
     if not (settings.runtime.is_watched or settings.has_rules_by_name):

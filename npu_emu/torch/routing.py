@@ -29,7 +29,8 @@ from precision.errors import UnsupportedOnChip
 from precision.formats import FLOAT32, FLOATS
 
 Operator = Any  # PyTorch's `OpOverload`.
-Args, Kwargs = Sequence[Any], Mapping[str, Any]
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
 
 _Key = torch._C.DispatchKey
 _DEEPEST_DECOMPOSITION = 2  # Deeper than this within itself, it goes round in a circle.

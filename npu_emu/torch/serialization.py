@@ -26,7 +26,7 @@ def _reduce(self: Tensor, protocol: Any) -> Any:
     fusion.flush()
     state = {name: x for name, x in vars(self).items() if name != "_is_param"}
     if isinstance(self, torch.nn.Parameter):
-        parts = (self.detach(), self.requires_grad, collections.OrderedDict())
+        parts: Any = (self.detach(), self.requires_grad, collections.OrderedDict())
         if not state:
             return torch._utils._rebuild_parameter, parts
         return torch._utils._rebuild_parameter_with_state, (*parts, state)
@@ -53,7 +53,7 @@ def _deepcopy(self: Tensor, memo: dict[Any, Any]) -> Any:
     return result
 
 
-def _restore(storage: torch.UntypedStorage, location: str) -> UntypedStorage | None:
+def _restore(storage: Any, location: str) -> Any:
     index = npu_index(location)
     return None if index is None else storage_on(index, storage)
 

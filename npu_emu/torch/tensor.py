@@ -65,7 +65,7 @@ class UntypedStorage(torch.UntypedStorage):
 class Tensor(torch.Tensor):
     """A tensor on an emulated device."""
 
-    is_npu, is_cpu = True, False  # type: ignore[assignment]
+    is_npu, is_cpu = True, False
 
     def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> Any:
         """As `Parameter`, for libraries that call a parameter's own type to make another."""
@@ -89,15 +89,15 @@ class Tensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.detach().cpu().tolist()
 
-    def type(self, dtype: Any = None, non_blocking: bool = False, **_: Any) -> Any:  # type: ignore[override]
+    def type(self, dtype: Any = None, non_blocking: bool = False, **_: Any) -> Any:
         if dtype is None:
             return f"torch.npu.{TYPE_NAMES.get(dtype_name(self.dtype), self.dtype)}Tensor"
         return self.to(dtype) if isinstance(dtype, torch.dtype) else as_type(self, dtype)
 
-    def record_stream(self, stream: Any) -> None:  # type: ignore[override]
+    def record_stream(self, stream: Any) -> None:
         storage_of(self).block.record_stream(stream)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         body = repr(self.detach().cpu()).removesuffix(")")
         body, comma, dtype = body.partition("dtype=")
         body = f"{body}device='{self.device}', {comma}{dtype}" if comma else body

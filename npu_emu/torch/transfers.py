@@ -42,13 +42,13 @@ class CopyToDevice(torch.autograd.Function):
             return copy if index is None else adopt(copy, index)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Any) -> Any:
         return moved(gradient, ctx.source), None
 
 
 def moved(x: torch.Tensor, index: int | None) -> torch.Tensor:
     """`x` on a device, or with None on the host."""
-    return x if index_of(x) == index else CopyToDevice.apply(x, index)
+    return x if index_of(x) == index else CopyToDevice.apply(x, index)  # type: ignore[no-untyped-call]
 
 
 def _may_name_a_device(x: object) -> bool:
@@ -92,7 +92,7 @@ def _npu(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **k
     return _to(self, device, **kwargs)
 
 
-REPLACED = {_to: _Base.to, _type: _Base.type, _type_as: _Base.type_as}
+REPLACED: dict[Any, Any] = {_to: _Base.to, _type: _Base.type, _type_as: _Base.type_as}
 
 
 def _set_data(self: torch.Tensor, data: torch.Tensor) -> None:
@@ -174,7 +174,7 @@ def install() -> None:
     }
     for name, member in for_every_tensor.items():
         setattr(torch.Tensor, name, member)
-    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(_to)
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(_to)  # type: ignore[attr-defined]
     for_ours = {
         "cpu": lambda self, *args, **kwargs: _Base.cpu(moved(self, None), *args, **kwargs),
         "grad": property(_gradient, _Base.grad.__set__, _Base.grad.__delete__),

@@ -1,6 +1,5 @@
 """Attention as one operator, for `scaled_dot_product_attention` and `npu_fusion_attention`."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,6 @@ def attention(
         visible = visible.expand(*visible.shape[:-2], *lengths)
         if how.dropout:
             kept = survivors((*q.shape[:-1], lengths[1]), how.dropout)
-    how = how._replace(scale=1 / math.sqrt(q.shape[-1])) if how.scale is None else how
     function = dispatched(attend, how=how, causal=False, grouped=grouped)
     operands = (q, k, v, additive, visible, kept)
 

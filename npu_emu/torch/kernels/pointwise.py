@@ -139,7 +139,8 @@ def _backward(choose: Function, dy: Any, x: Any, *args: Any, **kwargs: Any) -> A
     return launch_flat(Pullback(function), *torch.broadcast_tensors(x, dy))[0]
 
 
-for _name, _choose in {"gelu": _gelu, "leaky_relu": _leaky_relu, "softplus": _softplus}.items():
+_CHOSEN: dict[str, Function] = {"gelu": _gelu, "leaky_relu": _leaky_relu, "softplus": _softplus}
+for _name, _choose in _CHOSEN.items():
     fusing(_name)(functools.partial(_forward, _choose))
     fusing(f"{_name}_backward")(functools.partial(_backward, _choose))
 fusing("elu")(functools.partial(_forward, _elu))

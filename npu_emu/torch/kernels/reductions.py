@@ -54,6 +54,7 @@ def _reduce(
     return launch_rows(bound(function, axis=-1), [_as_rows(x, axes)], fill=fill).view(sizes)
 
 
+_function: Function
 for _names, _function, _fill in (
     ("sum", ne.sum, -0.0),
     ("prod", ne.prod, 1.0),

@@ -58,8 +58,10 @@ def _update_scale(scale: torch.Tensor, tracker: Any, found: torch.Tensor, *rule:
 
 
 def _adamw(*operands: Any) -> Any:
-    *arrays, step, lr, beta1, beta2, eps, decay = operands
-    return ne.adamw_step(*arrays, step, lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=decay)
+    w, dw, mean, square, step, lr, beta1, beta2, eps, decay = operands
+    return ne.adamw_step(
+        w, dw, mean, square, step, lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=decay
+    )
 
 
 def _adam(

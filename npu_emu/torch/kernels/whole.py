@@ -11,7 +11,7 @@ import torch
 from torch._C import _nn
 
 import npu_emu as ne
-from npu_emu.ops.attention import TRAINING, Attention
+from npu_emu.ops.attention import TRAINING, Attention, default_scale
 from npu_emu.ops.normalization import RMS_NORM
 from npu_emu.settings import current_settings
 from npu_emu.torch import origins, sites
@@ -211,5 +211,5 @@ def _attention(
     if is_causal:
         earlier = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device="cpu").tril()
         visible = earlier if visible is None else visible & earlier.to(visible.device)
-    how = Attention(scale, dropout=dropout_p)
+    how = Attention(default_scale(query) if scale is None else scale, dropout=dropout_p)
     return attention(query, key, value, additive, visible, how, enable_gqa)[0]

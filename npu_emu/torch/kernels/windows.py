@@ -54,6 +54,7 @@ def _adaptive_max_pool_backward(rank: int, dy: Any, x: Any, places: Any) -> Any:
     return accumulated(x.new_zeros(x.shape), planes + places, dy)
 
 
+_function: Function
 for _rank in (2, 3):
     for _name, _function in (
         ("max_pool{}d_with_indices", _max_pool),
