@@ -56,8 +56,8 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """Whether any operator ran, and all passed."""
-        return bool(self.ops) and not self.failures
+        """Whether any operator was emulated, and all passed."""
+        return len(self.ops) > len(self.fallbacks) and not self.failures
 
     @property
     def first_overflow(self) -> Row | None:

@@ -39,7 +39,7 @@ def dumps(rows: Sequence[Row]) -> str:
 
     document = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if any(row.verdict is Verdict.FALLBACK for row in rows) else 1,
         "emulator": __version__,
         "lowerings": list(map(_of_lowering, lowerings)),
         "ops": list(map(of_row, rows)),

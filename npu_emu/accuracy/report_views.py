@@ -37,7 +37,7 @@ def summary(rows: Sequence[Row]) -> list[str]:
     if unmeasured := sum(row.runs for row in rows if row.error is None) - counts[Verdict.FALLBACK]:
         tally += f" ({unmeasured:,} judged by range events alone)"
     return [
-        f"{'FAILED' if firsts else 'PASSED'}: {tally}",
+        f"{'FAILED' if firsts or set(counts) == {Verdict.FALLBACK} else 'PASSED'}: {tally}",
         *(f"First {v}: {r}" for v, r in firsts.items()),
         *[f"Not emulated, but run on the host: {', '.join(on_host)}"] * bool(on_host),
     ]

@@ -16,9 +16,11 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from npu_emu.torch import (
     autocast,
     calls,
+    compilation,
     cuda,
     generators,
     namespaces,
+    origins,
     programs,
     routing,
     serialization,
@@ -34,7 +36,7 @@ _setup_privateuseone_for_python_backend(NAME, namespaces.device_module())
 Tensor.__torch_function__ = classmethod(calls.call)  # type: ignore[assignment]
 Tensor.__torch_dispatch__ = classmethod(routing.route)  # type: ignore[assignment]
 torch.Generator = generators.Generator  # type: ignore[misc]
-for _part in (transfers, serialization, autocast, programs):
+for _part in (transfers, serialization, autocast, origins, compilation, programs):
     _part.install()
 namespaces.join_accelerator()
 # A DataLoader forks its workers. They never reach JAX, for the device refuses a forked child.

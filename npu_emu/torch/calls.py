@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from npu_emu.settings import current_settings
-from npu_emu.torch import autocast, origins, sites
+from npu_emu.torch import autocast, fusion, origins, sites
 from npu_emu.torch.kernels.whole import WHOLE
 from npu_emu.torch.tensor import Tensor, npu_index, tensors_in
 from npu_emu.torch.transfers import REPLACED, moved
@@ -28,6 +28,10 @@ _MIXED = frozenset(
     _pack_padded_sequence _pad_packed_sequence lstm gru rnn_tanh rnn_relu result_type
     _foreach_addcdiv_ _foreach_addcmul_""".split()  # noqa: SIM905
 )
+_SEEDS: dict[Any, str] = {
+    torch.autograd.backward: "grad_tensors",
+    torch.autograd.grad: "grad_outputs",
+}
 _FACTORIES = ("new", "new_tensor")  # To PyTorch's C++, their results are on the CPU.
 _LENGTHS_AT = {"_pack_padded_sequence": 1, "_pad_packed_sequence": 1}  # Results that stay there.
 _TENSOR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -38,6 +42,8 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
     function = REPLACED.get(function, function)  # C++ looks a method up by name, and finds ours.
     kwargs, name = kwargs or {}, getattr(function, "__name__", "")
     if _is_made_of_calls(function):
+        if key := _SEEDS.get(function):
+            kwargs = kwargs | {key: _seeds(args[0], kwargs.get(key))}
         result = torch.overrides.redispatch_function(function, kinds, args, kwargs)
         return _beside(result, args[1]) if function is torch.autograd.grad else result
     with torch._C.DisableTorchFunctionSubclass():
@@ -71,6 +77,19 @@ def _is_made_of_calls(function: Any) -> bool:
     return not (name in vars(torch._C.TensorBase) and function is getattr(torch.Tensor, name))
 
 
+def _seeds(outputs: Any, gradients: Any) -> Any:
+    """The gradients that a backward pass starts from. On the CPU, it would run there."""
+    if gradients is None:
+        return None
+    listed = [gradients] if isinstance(gradients, torch.Tensor) else list(gradients)
+    for position, (y, dy) in enumerate(zip(outputs, listed, strict=False)):
+        if isinstance(y, Tensor) and isinstance(dy, torch.Tensor):
+            if dy.dim() and dy.device != y.device:
+                raise sites.mixed_devices(y, dy)
+            listed[position] = moved(dy, y.get_device())
+    return listed
+
+
 def _beside(gradients: Any, inputs: Any) -> tuple[Any, ...]:
     """Each gradient on its input's device. PyTorch's C++ makes those of zeros on the CPU."""
     return tuple(
@@ -101,6 +120,7 @@ def _with_strays(name: str, args: Any, first: Tensor, strays: list[torch.Tensor]
 
 def _placed(function: Callable[..., Any], args: Any, kwargs: Any, first: Tensor) -> Any:
     """Run a function that is told where its result goes."""
+    fusion.flush()  # C++ reads the numbers in a list of tensors straight from their memory.
     kwargs = dict(kwargs)
     device, requires_grad = kwargs.pop("device", None), kwargs.pop("requires_grad", False)
     index = first.get_device() if device is None else npu_index(device)

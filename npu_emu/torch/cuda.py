@@ -54,10 +54,14 @@ def redirect() -> None:
         (torch.amp.GradScaler, "__init__"),
         (torch.utils._device.DeviceContext, "__init__"),
         (torch.nn.Module, "to to_empty"),
+        (torch.amp, "custom_fwd custom_bwd"),
         (torch, "is_autocast_enabled get_autocast_dtype"),
     ):
         for name in names.split():
             setattr(owner, name, _redirected(getattr(owner, name)))
+
+    is_enabled = torch.is_autocast_enabled
+    torch.is_autocast_enabled = lambda device_type=NAME: is_enabled(device_type)  # type: ignore[misc]
 
     module = sys.modules["torch.npu"]
     for name, member in vars(module).items():

@@ -15,7 +15,6 @@ from npu_emu.ops.attention import Attention
 from npu_emu.ops.call import Context, type_of
 from npu_emu.ops.elementary import ROTARY
 from npu_emu.ops.normalization import RMS_NORM_WITH_SCALE
-from npu_emu.torch import origins
 from npu_emu.torch.gradients import differentiable
 from npu_emu.torch.kernels.attention import attention
 from npu_emu.torch.launch import Function, bound, dispatched
@@ -46,10 +45,7 @@ def _check(name: str, *tensors: Any) -> None:
 
 def _one_kernel(name: str, function: Function, *operands: Any) -> tuple[torch.Tensor, ...]:
     _check(name, *operands)
-    first = origins.next_node()
-    results = differentiable(function, *operands)
-    origins.remember(results, first)
-    return results
+    return differentiable(function, *operands)
 
 
 def _rms_norm(context: Context, x: Any, weight: Any, *, eps: float) -> Any:
@@ -142,7 +138,7 @@ def npu_fusion_attention(
     if not 0 < keep_prob <= 1:
         raise ValueError(f"keep_prob must be above 0 and at most 1, not {keep_prob}.")
     how = Attention(float(scale), dropout=1 - keep_prob, scales_mask=True, statistics=True)
-    first, state = origins.next_node(), ne.npu.get_rng_state(query.device).view("<i8")
+    state = ne.npu.get_rng_state(query.device).view("<i8")
 
     def attend(q: Any, k: Any, v: Any) -> tuple[torch.Tensor, ...]:
         if q.shape[-3] != head_num:
@@ -174,7 +170,6 @@ def npu_fusion_attention(
         y = y.permute([order.index(axis) for axis in range(4)])
         y = y.flatten(2) if is_joined else y
     y = y.contiguous()
-    origins.remember([y], first)
     statistics = (x.repeat_interleave(_STATISTIC_COPIES, -1) for x in rows)
     drawn = int(ne.npu.get_rng_state(query.device).view("<i8")[1] - state[1])
     return y, *statistics, query.new_empty(0), *map(int, state), drawn

@@ -85,7 +85,9 @@ class Generator(_HostGenerator, metaclass=_AnyGenerator):
 
     def __new__(cls, device: Any = "cpu") -> Any:
         index = npu_index(device)
-        return _HostGenerator(device) if index is None else DeviceGenerator(index)
+        if index is not None:
+            return DeviceGenerator(index)
+        return _HostGenerator(device) if cls is Generator else super().__new__(cls, device)
 
 
 def source(generator: Any) -> random.Source:

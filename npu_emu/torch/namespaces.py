@@ -7,14 +7,14 @@ import importlib.machinery
 import importlib.util
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from npu_emu import npu
 from npu_emu.npu.state import RUNTIME
-from npu_emu.torch import autocast, cuda, fused, generators, typed
+from npu_emu.torch import autocast, cuda, fused, fusion, generators, typed
 from npu_emu.torch.scaler import GradScaler
 from npu_emu.torch.tensor import NAME, OutOfMemoryError, Tensor, UntypedStorage
 
@@ -53,6 +53,17 @@ def _check_overflow(grad: Any) -> bool:
     return npu.npu_check_overflow(grad)
 
 
+def _settled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that first runs what `torch.compile` has left waiting."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        fusion.flush()
+        return function(*args, **kwargs)
+
+    return call
+
+
 def _device_of(x: Any) -> contextlib.AbstractContextManager[None]:
     return npu.device(x.device) if isinstance(x, Tensor | UntypedStorage) else npu.device_of(x)
 
@@ -69,7 +80,9 @@ _WITH_TORCH_TYPES = {
     "get_autocast_dtype": autocast.get_autocast_dtype,
     "set_autocast_dtype": lambda dtype: torch.set_autocast_dtype(NAME, dtype),
     "set_autocast_enabled": lambda enable: torch.set_autocast_enabled(NAME, enable),
-    "npu_check_overflow": _check_overflow,
+    "npu_check_overflow": _settled(_check_overflow),
+    "get_npu_overflow_flag": _settled(npu.get_npu_overflow_flag),
+    "clear_npu_overflow_flag": _settled(npu.clear_npu_overflow_flag),
     "device_of": _device_of,
     "default_generators": _DefaultGenerators(),
     "is_bf16_supported": lambda including_emulation=True: npu.is_bf16_supported(),

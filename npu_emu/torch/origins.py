@@ -12,9 +12,11 @@ import torch
 
 from npu_emu.ops.sources import calling_line
 from npu_emu.settings import Overrides, current_settings, snapshot
+from npu_emu.torch.tensor import Tensor, tensors_in
 from precision.runtime_options import RUNTIME_FIELDS
 
 _KEY = "npu_emu.origin"
+_plain_apply = vars(torch.autograd.Function)["apply"].__func__
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _paths: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
 
@@ -51,7 +53,10 @@ def here() -> Origin:
     """The caller's origin. In a backward pass, it is that of the forward operator."""
     node: Any = torch._C._current_autograd_node()
     if node:
-        return node.metadata.get(_KEY, _NOWHERE)
+        origin: Origin = node.metadata.get(_KEY, _NOWHERE)
+        # A checkpoint runs modules again, from within whichever node first needs their results.
+        path = origin.source is not None and _module_path(again=True)
+        return origin._replace(node=path, source=calling_line()) if path else origin
     settings, scope = current_settings(), _numerical(snapshot()[2])
     if not (settings.runtime.is_watched or settings.has_rules_by_name):
         return Origin(scope, compiled=_thread.compiled)
@@ -81,17 +86,23 @@ def remember(results: Iterable[torch.Tensor], first: int) -> None:
         return
     seen = set()
     while nodes:
-        node = nodes.pop()
-        # A user's Function makes its node unseen, so that takes the origin of what follows it.
-        is_users = isinstance(node, torch.autograd.function.BackwardCFunction)
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if node._sequence_nr() >= first:
+        if (node := nodes.pop()) and node not in seen and node._sequence_nr() >= first:
+            seen.add(node)
             node.metadata[_KEY] = origin
             nodes += [before for before, _ in node.next_functions]
-        elif is_users:
-            node.metadata.setdefault(_KEY, origin)
+
+
+def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """`Function.apply`, whose node no call on a tensor would show us."""
+    first = next_node()
+    result = _plain_apply(cls, *args, **kwargs)
+    remember((x for x in tensors_in([result]) if isinstance(x, Tensor)), first)
+    return result
+
+
+def install() -> None:
+    """Give users' autograd functions their origins too."""
+    torch.autograd.Function.apply = classmethod(_apply)  # type: ignore[assignment, method-assign]
 
 
 @functools.lru_cache(maxsize=256)
@@ -99,7 +110,7 @@ def _numerical(scope: Overrides) -> Overrides:
     return frozenset(item for item in scope if item[0] not in RUNTIME_FIELDS)
 
 
-def _module_path() -> str:
+def _module_path(again: bool = False) -> str:
     """The innermost running module's name within the outermost. The stack tells, with no hooks."""
     modules, frame = [], sys._getframe()
     while frame.f_back:
@@ -109,6 +120,9 @@ def _module_path() -> str:
     if not modules:
         return ""
     root = modules[-1]
+    if again:
+        holders = (known for known, names in _paths.items() if root in names)
+        root = max(holders, key=lambda known: len(_paths[known]), default=root)
     if modules[0] not in _paths.get(root, ()):
         _paths[root] = weakref.WeakKeyDictionary({m: name for name, m in root.named_modules()})
     path = next(_paths[root][module] for module in modules if module in _paths[root])

@@ -64,6 +64,8 @@ def route(cls: type, op: Operator, types: Any, args: Args = (), kwargs: Any = No
             first = next(x for x in tensors if isinstance(x, Tensor))
             return _adopted(_on_host(op, args, kwargs), first.get_device(), tensors)
         if key := _composite_key(op):
+            if op.name().startswith("aten::_foreach_") and op._opname.endswith("_"):
+                torch.autograd.graph.increment_version(args[0])  # Its loop is below autograd here.
             return op._op_dk(key, *args, **kwargs)
 
         written = args[0] if overwrites(op) else None
@@ -109,17 +111,20 @@ def _result(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Te
     if kernel and kernel.takes_any_dtype:
         with on_host():
             return kernel.function(*args, **kwargs)
-    if generators.takes_generator(op):
+    if generators.takes_generator(op) and not _is_computed(op):
         return _on_host(op, *generators.seeded_arguments(op, args, kwargs))
     if is_mover(op, args, kwargs):
         return _on_host(op, args, kwargs)
 
     floats = list(filter(_is_inexact, tensors))
-    if not floats or not all(x.numel() for x in tensors if x is not kwargs.get("out")):
-        # Integers are exact anywhere, and an empty operand leaves nothing to round.
+    if _is_idle(op, args, kwargs, floats):
+        fusion.flush()
+        return _on_host(op, args, kwargs)
+    if not floats or not (op._schema.is_mutable or all(x.numel() for x in tensors)):
+        # Integers are exact anywhere, and so is an empty result. Only running it tells.
         fusion.flush()
         result = _on_host(op, args, kwargs)
-        if floats or not any(_is_inexact(x) and x.numel() for x in tensors_in([result])):
+        if not any(_is_inexact(x) and x.numel() for x in tensors_in([result])):
             return result
     _refuse_float64(op, floats, kwargs)
 
@@ -128,6 +133,20 @@ def _result(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Te
             if (result := attempt(op, args, kwargs)) is not NotImplemented:
                 return result
     return _fallen_back(op, args, kwargs, floats)
+
+
+def _is_computed(op: Operator) -> bool:
+    """Whether we have a kernel for it, or for its functional form."""
+    form = _functional_form(op)
+    return bool(registry.find(op) or (form and registry.find(form)))
+
+
+def _is_idle(op: Operator, args: Args, kwargs: Kwargs, floats: Sequence[torch.Tensor]) -> bool:
+    """Whether a call has no element to round."""
+    outs = [kwargs[x.name] for x in op._schema.arguments if x.is_out]
+    read = [x for x in floats if not any(x is out for out in outs)]
+    is_written = op._schema.is_mutable and not outs
+    return not any(x.numel() for x in (tensors_in(args[:1]) if is_written else read)) and bool(read)
 
 
 def _is_inexact(x: torch.Tensor) -> bool:
@@ -172,7 +191,7 @@ def _functional_form(op: Operator) -> Operator | None:
     def inputs(op: Operator) -> list[str]:
         return [str(a.type) for a in op._schema.arguments if not a.is_out]
 
-    if not op._schema.is_mutable or op.namespace != "aten":
+    if not op._schema.is_mutable or op.namespace != "aten" or not op._schema.returns:
         return None
     packet = getattr(torch.ops.aten, op._opname.removesuffix("_"), None)
     forms = [getattr(packet, name) for name in packet.overloads()] if packet else []

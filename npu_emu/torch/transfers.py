@@ -57,6 +57,8 @@ def _may_name_a_device(x: object) -> bool:
 
 def _to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """PyTorch's `Tensor.to`, which also knows the device "npu"."""
+    if torch.compiler.is_dynamo_compiling():
+        return self._host_to(*args, **kwargs)  # type: ignore[attr-defined]
     given = [*args, *kwargs.values()]
     named = next(filter(_may_name_a_device, given), None)
     other = next((x for x in given if isinstance(x, torch.Tensor)), None)
@@ -131,6 +133,9 @@ def _constructor(original: Callable[..., torch.Tensor], copies: bool) -> Callabl
 
     @functools.wraps(original)
     def construct(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if torch.compiler.is_dynamo_compiling():
+            return original(*args, **kwargs)
+        fusion.flush()  # C++ reads the numbers in a list of tensors straight from their memory.
         data = args[0] if args else None
         device = kwargs.get("device", next(filter(_may_name_a_device, args[2:]), None))
         if not isinstance(data, Tensor) and npu_index(device) is None:
@@ -159,12 +164,20 @@ def _empty(size: Any, *, memory_format: Any = None, **options: Any) -> Any:
     return _empty_strided(size, pattern.stride(), **options)
 
 
+def _made_on_host(factory: Callable[..., Any], *args: Any, device: Any, **options: Any) -> Any:
+    return factory(*args, dtype=options.get("dtype", torch.long), device="cpu").to(device)
+
+
 def install() -> None:
     """Teach PyTorch's tensors and factories the device."""
     _library.impl("empty.memory_format", _empty, "PrivateUse1")
     _library.impl("empty_strided", _empty_strided, "PrivateUse1")
+    for name in ("tril_indices", "triu_indices"):  # The other factories start from `empty`.
+        _library.impl(name, functools.partial(_made_on_host, getattr(torch, name)), "PrivateUse1")
     for_every_tensor = {
         "to": _to,
+        # Dynamo knows a C++ method only if a tensor has it under some name.
+        **{f"_host_{original.__name__}": original for original in REPLACED.values()},
         "npu": _npu,
         "type": _type,
         "type_as": _type_as,
@@ -191,4 +204,5 @@ def replace_builtin(name: str, function: Callable[..., Any]) -> None:
     """Replace a function of `torch`, and keep it known to TorchScript."""
     if builtin := torch.jit._builtins._find_builtin(getattr(torch, name)):
         torch.jit._builtins._register_builtin(function, builtin)
+    function.__module__, function.__qualname__ = "torch", name  # For pickle.
     setattr(torch, name, function)

@@ -239,3 +239,49 @@ def test_gelu_is_the_tanh_form_where_torch_npu_has_no_other():
     assert not torch.equal(F.gelu(x), tanh_form)
     torch.npu.set_option({"TORCH_NPU_USE_COMPATIBLE_IMPL": "disable"})
     assert torch.equal(F.gelu(x), tanh_form)
+
+
+def test_settings_reach_a_users_backward_function():
+    x = half(12).requires_grad_()
+    with ne.settings(chip="910A"):
+        y = torch.utils.checkpoint.checkpoint(torch.exp, x, use_reentrant=True)
+    with pytest.raises(RuntimeError, match="same device"):
+        y.backward(torch.ones(1).half())
+    y.backward(half(0.5))
+    assert x.grad.item() == 65504 / 2
+
+
+def test_no_arithmetic_slips_to_the_host():
+    with ne.settings(chip="910A"):
+        large, none = half(60000)[None], half()[None]
+        results = [
+            torch.addmm(large, none, none.T, beta=2),
+            torch.cat([torch.tensor([100000]).npu(), half(1)]),
+            torch.where(large > 0, torch.tensor(1e6).npu(), large),
+            torch.normal(half(*[65504] * 64), 30000.0),
+        ]
+    assert [y.max().item() for y in results] == [65504] * 4
+    with pytest.warns(npu_emu.torch.HostFallbackWarning, match="qr"):
+        torch.linalg.qr(torch.eye(2).npu(), out=(torch.empty(0).npu(), torch.empty(0).npu()))
+
+
+def test_autograd_notices_a_foreach_write():
+    y = torch.ones(2, device="npu", requires_grad=True).exp()
+    with torch.no_grad():
+        torch._foreach_add_([y], 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_fused_sgd_and_grouped_products_follow_the_cpu():
+    def run(device):
+        torch.manual_seed(0)
+        w = torch.randn(2, 8, 8).to(device).requires_grad_()
+        x, ends = torch.randn(8, 8).to(device), torch.tensor([4, 8], dtype=torch.int32).to(device)
+        optimizer = torch.optim.SGD([w], 0.1, 0.9, weight_decay=0.1, nesterov=True, fused=True)
+        for _ in range(2):
+            torch._grouped_mm(x, w, ends).backward(x)
+            optimizer.step()
+        return w.cpu()
+
+    torch.testing.assert_close(run("npu"), run("cpu"))

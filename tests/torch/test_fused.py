@@ -49,6 +49,7 @@ SHAPES = (2, 4, 3, 8), (2, 2, 5, 8), (2, 2, 5, 8)
 AHEAD = torch.arange(5) - torch.arange(3)[:, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "options", "hidden"),
     [
@@ -102,6 +103,7 @@ def test_dropout_stays_inside_attention():
     assert_agree(fused, lambda q, k, v: (q @ k.mT / 2).softmax(-1) * shares @ v, *[(1, 8, 8)] * 3)
 
 
+@pytest.mark.slow
 def test_operators_that_the_chip_runs_as_one_stay_one():
     x = torch.randn(1, 2, 4, 4, device="npu", requires_grad=True)
     with ne.record(reference=False) as report:

@@ -201,3 +201,9 @@ def test_fused_adamw_is_the_one_operator():
     w.grad = to_torch(gradient)
     torch.optim.AdamW([w], fused=True).step()
     same_bits(to_numpy(w), ne.adamw_step(start, gradient, 0 * start, 0 * start, 1)[0])
+
+
+@pytest.mark.slow
+def test_a_weights_gradient_takes_the_kernel_for_a_transposed_operand():
+    with ne.settings(chip="950", cube_math_type="USE_FP32_ADD"):
+        compare("matmul", "float32", with_gradients=True)

@@ -1,6 +1,7 @@
 """The accuracy tools and `torch.compile`, on torch modules."""
 
 import collections
+import copy
 import json
 import logging
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 import npu_emu as ne
@@ -117,3 +119,47 @@ def test_the_inductor_checker_sees_compiled_kernels(monkeypatch, caplog):
         torch.compile(chain)(half(1, 2))
     assert "CHECK ACCURACY FAILED! Kernel: triton_fused_mul_realdiv" in caplog.text
     assert list(Path("kernels").glob("*/data_fail_1.npz"))
+
+
+def test_compiled_code_never_reads_a_value_before_it_is_there():
+    def residual(h, x):
+        y = h * 2
+        y += x
+        return y, torch.tensor([(x * 3).sum()]), torch.npu.get_npu_overflow_flag()
+
+    with ne.settings(chip="910A"):
+        y, total, flag = torch.compile(residual)(half(1, 60000), torch.ones(2).npu())
+    assert (y.tolist(), total.tolist(), flag) == ([3, 65504], [6], True)
+
+
+def test_a_compiled_module_can_be_copied():
+    compiled = copy.deepcopy(torch.compile(model().npu()))
+    assert compiled(torch.zeros(1, 4).npu()).tolist() == [[0] * 4]
+    assert "_orig_mod.head.weight" in compiled.state_dict()
+
+
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated")  # Dynamo does that itself.
+def test_dynamo_still_traces_cpu_code():
+    class Twice(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    def program(x):
+        return Twice.apply(x.to(torch.half).type_as(x).type(torch.int32)) + torch.tensor(1)
+
+    assert torch.compile(program, backend="eager", fullgraph=True)(torch.ones(1)).item() == 3
+
+
+def test_a_band_starts_each_sample_alike():
+    band = ne.rounding_band(lambda x: x.mul_(2), torch.ones(4).npu(), samples=8)
+    assert band.centre.tolist() == [2] * 4
+
+
+def test_recomputed_operators_keep_their_names():
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self.body, x, use_reentrant=False)
+
+    net = Checkpointed(collections.OrderedDict(model()._modules)).npu()
+    with ne.record(reference=False) as report:
+        net(torch.ones(1, 4).npu()).backward(torch.ones(1, 4).npu())
+    assert {row.name for row in report.ops if row.operator == "MatMul"} == {"body.0"}

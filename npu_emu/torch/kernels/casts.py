@@ -1,5 +1,7 @@
 """Copies, and the Cast that goes with those that change a dtype."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,11 +16,12 @@ from npu_emu.torch.launch import bound, launch_flat
 from npu_emu.torch.tensor import Tensor, dtype_name
 
 
-def converted(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`x` in a dtype. Between integers, and to or from booleans, there is nothing to round."""
+def converted(x: torch.Tensor, dtype: torch.dtype, fuses: bool = False) -> torch.Tensor:
+    """`x` in a dtype. With `fuses`, its values may come only with the next flush."""
     if x.dtype == dtype:
         return x
     kinds = (x.dtype, dtype)
+    # Between integers, and to or from booleans, there is nothing to round.
     is_exact = torch.bool in kinds or dtype == torch.float64 or not x.numel()
     if is_exact or any(d.is_complex for d in kinds) or not any(d.is_floating_point for d in kinds):
         fusion.flush()
@@ -26,7 +29,7 @@ def converted(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     cast = bound(ne.cast, dtype=dtype_name(dtype))
     # A fused program has no 64-bit values.
     is_wide = 8 in (x.itemsize, dtype.itemsize)
-    return launch_flat(cast, x, fuses=not is_wide)
+    return launch_flat(cast, x, fuses=fuses and not is_wide)
 
 
 @kernel("_to_copy", takes_any_dtype=True, fuses=True)
@@ -34,7 +37,7 @@ def _to_copy(x: torch.Tensor, *, dtype: Any = None, memory_format: Any = None, *
     if dtype == torch.float64 != x.dtype:
         warn_once(NO_DOUBLE)
         dtype = torch.float32
-    values = converted(x, dtype or x.dtype)
+    values = converted(x, dtype or x.dtype, fuses=True)
     is_plain = x.is_contiguous() and memory_format in (None, torch.preserve_format)
     if values is not x and is_plain:
         return values
@@ -46,15 +49,35 @@ def _to_copy(x: torch.Tensor, *, dtype: Any = None, memory_format: Any = None, *
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if isinstance(target, Tensor) and isinstance(source, Tensor):  # Otherwise the host converts.
         source = converted(source, target.dtype)
-        fusion.flush()
     return target.copy_(source)
 
 
 @kernel("copy", takes_any_dtype=True)
 def _copied(pattern: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
-    values = converted(source, pattern.dtype)
-    fusion.flush()
-    return torch.empty_like(pattern).copy_(values)
+    return torch.empty_like(pattern).copy_(converted(source, pattern.dtype))
+
+
+@kernel("where.self", takes_any_dtype=True)
+def _where(condition: torch.Tensor, *choices: torch.Tensor) -> torch.Tensor:
+    dtype = torch.result_type(*choices)
+    return torch.where(condition, *(_promoted(x, dtype) for x in choices))
+
+
+@kernel("cat.default", takes_any_dtype=True)
+def _cat(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    dtype = functools.reduce(torch.promote_types, (x.dtype for x in parts))
+    return torch.cat([_promoted(x, dtype) for x in parts], dim)
+
+
+def _promoted(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An operand of an operator that only moves data. Only a narrowing needs the chip."""
+    widens = x.is_floating_point() and x.itemsize < dtype.itemsize
+    return x if widens or not isinstance(x, Tensor) else converted(x, dtype)
+
+
+@kernel("histc", takes_any_dtype=True)
+def _histogram(x: torch.Tensor, *args: Any) -> torch.Tensor:
+    return torch.histc(x.double(), *args).to(x.dtype)  # PyTorch's CPU kernel lacks integers.
 
 
 @kernel("_local_scalar_dense", takes_any_dtype=True)

@@ -8,7 +8,8 @@ import npu_emu as ne
 from npu_emu.npu import random
 from npu_emu.torch import generators
 from npu_emu.torch.kernels.pointwise import pointwise
-from npu_emu.torch.kernels.registry import kernel
+from npu_emu.torch.kernels.registry import composite, kernel
+from npu_emu.torch.tensor import tensors_in
 
 
 def _draws(draw: Any, like: torch.Tensor, generator: Any) -> torch.Tensor:
@@ -46,3 +47,26 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     mask = survivors(x.shape, p)
     return _scaled_survivors(x, mask, 1 / (1 - p) if p < 1 else 0), mask
+
+
+@composite("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")
+def _normal_around(mean: Any = 0.0, std: Any = 1.0, *, generator: Any = None) -> torch.Tensor:
+    pattern = torch.broadcast_tensors(*tensors_in([mean, std]))[0]
+    return pattern.new_empty(pattern.shape).normal_(generator=generator) * std + mean
+
+
+@composite("rrelu_with_noise")
+def _random_relu(
+    x: Any,
+    noise: Any,
+    low: float = 1 / 8,
+    high: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> Any:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (low + high) / 2)
+    return x * noise.uniform_(low, high, generator=generator).masked_fill_(x > 0, 1)
+
+
+composite("rrelu_with_noise_")(lambda x, *rest: x.copy_(_random_relu(x, *rest)))

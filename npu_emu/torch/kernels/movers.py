@@ -24,8 +24,9 @@ new_zeros new_ones new_full _new_zeros_with_same_feature_meta arange range linsp
 _CHOICES = """isnan isinf isposinf isneginf signbit logical_not logical_and logical_or logical_xor
 any all equal isin nonzero nonzero_static count_nonzero _unique _unique2 unique_dim
 unique_consecutive searchsorted bucketize argmax argmin kthvalue median nanmedian mode cummax cummin
-_cummax_helper _cummin_helper copysign nextafter nan_to_num sign sgn heaviside frexp histc fmax fmin
-adaptive_max_pool2d adaptive_max_pool3d _assert_async _is_all_true _is_any_true"""
+_cummax_helper _cummin_helper copysign nextafter nan_to_num sign sgn heaviside frexp fmax fmin
+adaptive_max_pool2d adaptive_max_pool3d _assert_async _is_all_true _is_any_true
+_nested_tensor_from_mask_left_aligned"""
 _MOVERS = frozenset(f"{_COPIES} {_CONSTANTS} {_CHOICES}".split())
 _SUMS = (True, "add", "multiply", "sum", "mean", "prod")
 

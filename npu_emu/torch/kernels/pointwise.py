@@ -37,7 +37,7 @@ def pointwise(function: Function, *operands: Any) -> Any:
         if x.dtype != dtype and has_dtype and not x.dim():
             fusion.flush()
             return float(x)
-        return x if x.is_floating_point() and x.dim() else converted(x, dtype)
+        return x if x.is_floating_point() and x.dim() else converted(x, dtype, fuses=True)
 
     return launch_flat(function, *map(promoted, operands))
 

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 import npu_emu as ne
-from npu_emu.ops.call import scattered
-from npu_emu.ops.matmul import times_transpose
+from npu_emu.ops.call import Context, scattered
+from npu_emu.ops.cube_operator import CubeOptions
+from npu_emu.ops.matmul import MATMUL, times_transpose
+from npu_emu.torch import origins
 from npu_emu.torch.arrays import as_array, as_tensor
 from npu_emu.torch.gradients import Pullback
 from npu_emu.torch.kernels.registry import composite, kernel
@@ -30,6 +32,10 @@ def _with_bias(a: Any, b: Any, bias: Any = None) -> Any:
     return ne.matmul(a, b, bias=bias)
 
 
+def _weight_gradient(context: Context, a: Any, b: Any) -> Any:
+    return MATMUL(context, CubeOptions(), a, b, left_transposed=True)
+
+
 def _rows_times(a: torch.Tensor, b: torch.Tensor, *bias: torch.Tensor) -> torch.Tensor:
     """The rows may be padded, but weights are never copied."""
     left = as_array(a)
@@ -37,6 +43,8 @@ def _rows_times(a: torch.Tensor, b: torch.Tensor, *bias: torch.Tensor) -> torch.
         left = padded(left, [bucket(len(a)), a.shape[1]], 0.0)
     transposed = b.T.is_contiguous() and not b.is_contiguous()
     function = dispatched(times_transpose) if transposed else _with_bias
+    if origins.in_backward() and a.T.is_contiguous() and not (a.is_contiguous() or bias):
+        function, transposed = dispatched(_weight_gradient), False
     return as_tensor(
         run(function, left, *map(as_array, (b.T if transposed else b, *bias)))[: len(a)]
     )
@@ -131,3 +139,19 @@ def _trilinear(*args: Any) -> torch.Tensor:
     own = ([axis for axis in axes if axis not in new] for new in added)
     pairs = itertools.chain(*zip(operands, own, strict=True))
     return torch.einsum(*pairs, [axis for axis in axes if axis not in summed])
+
+
+@composite("_grouped_mm")
+def _grouped(a: Any, b: Any, ends: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """A product for each expert. `ends` splits the operands that are matrices."""
+    if bias is not None or out_dtype not in (None, a.dtype):
+        return NotImplemented
+    if ends is None:
+        return a @ b
+    spans = [slice(*pair) for pair in itertools.pairwise([0, *ends.tolist()])]
+    if a.dim() == b.dim():
+        return torch.stack([a[:, span] @ b[span] for span in spans])
+    if b.dim() == 2:
+        return _grouped(b.mT, a.mT, ends).mT
+    products = [a[span] @ weight for span, weight in zip(spans, b, strict=True)]
+    return torch.cat([*products, a.new_zeros(len(a) - spans[-1].stop, b.shape[-1])])

@@ -1,6 +1,7 @@
-"""The kernels behind `torch.amp.GradScaler`, and fused Adam."""
+"""The kernels behind `torch.amp.GradScaler`, fused optimisers and weight norm."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ from npu_emu.ops import observers
 from npu_emu.settings import without_lowering
 from npu_emu.torch import fusion, sites
 from npu_emu.torch.arrays import as_array
+from npu_emu.torch.gradients import through_autograd
 from npu_emu.torch.kernels.pointwise import pointwise
-from npu_emu.torch.kernels.registry import kernel
+from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.launch import launch_flat
 from precision.modes import Overflow
 
@@ -99,3 +101,37 @@ def _adam(
 
 kernel("_fused_adamw_", takes_any_dtype=True)(functools.partial(_adam, True))
 kernel("_fused_adam_", takes_any_dtype=True)(functools.partial(_adam, False))
+
+
+@composite("_fused_sgd_")
+def _sgd(
+    weights: Tensors,
+    gradients: Tensors,
+    velocities: Tensors,
+    *,
+    weight_decay: float,
+    momentum: float,
+    lr: Any,
+    dampening: float,
+    nesterov: bool,
+    maximize: bool,
+    is_first_step: bool,
+    grad_scale: Any = None,
+    found_inf: Any = None,
+) -> None:
+    if found_inf is not None and found_inf:
+        return
+    for weight, gradient, velocity in itertools.zip_longest(weights, gradients, velocities):
+        step = gradient if grad_scale is None else gradient.div_(float(grad_scale))
+        step = -step if maximize else step
+        step = step.add(weight, alpha=weight_decay) if weight_decay else step
+        if momentum:
+            moved = step if is_first_step else (velocity * momentum).add(step, alpha=1 - dampening)
+            velocity.copy_(moved)
+            step = step.add(velocity, alpha=momentum) if nesterov else velocity
+        weight.add_(step, alpha=-float(lr))
+
+
+@composite("_weight_norm_interface_backward")
+def _weight_norm_backward(dy: Any, v: Any, g: Any, norms: Any, dim: int) -> Any:
+    return through_autograd(lambda v, g: v * (g / torch.norm_except_dim(v, 2, dim)), dy, v, g)
