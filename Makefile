@@ -35,7 +35,7 @@ docs: $(VENV)/.has-core
 	$(BIN)/python docs/generate.py
 
 benchmarks: $(VENV)/.has-dev
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.model
 	$(BIN)/python -m benchmarks.pytorch
 

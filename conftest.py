@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import npu_emu
+from npu_emu import asc
 from npu_emu.context import api as context
 from npu_emu.npu import compiler_files, dump, errors, options
 from npu_emu.npu.state import RUNTIME
@@ -44,7 +45,7 @@ gc.set_threshold(100_000, 50, 100)
 @pytest.fixture(autouse=True)
 def _fresh_process(doctest_namespace, tmp_path, monkeypatch):
     doctest_namespace.update(
-        ne=npu_emu, np=np, jax=jax, jnp=jax.numpy, pytest=pytest, Path=pathlib.Path
+        ne=npu_emu, asc=asc, np=np, jax=jax, jnp=jax.numpy, pytest=pytest, Path=pathlib.Path
     )
     if "npu_emu.torch" in sys.modules:
         doctest_namespace.update(

@@ -21,6 +21,7 @@ import ml_dtypes
 import numpy as np
 
 import npu_emu as ne
+from examples.kernels import add_with_queues
 
 Work = Callable[[], object]
 _random = np.random.default_rng(0)
@@ -168,6 +169,18 @@ def allocator() -> None:
         "15x",
         turns=3,
     )
+
+
+def kernels() -> None:
+    """A pyasc vector add over 8 cores in tiles of 2,048, with the sanitiser on."""
+
+    def add(length: int) -> tuple[Work, Work]:
+        x, y, z = np.ones((3, length), np.float16)
+        return lambda: add_with_queues[8](x, y, z, length // 8, 2048), lambda: np.add(x, y, out=z)
+
+    kernel, plain = add(2**20)
+    report("pyasc vector add of 2^20 values / NumPy", kernel, plain, "200x", turns=5)
+    report("The same of ten times as many / 2^20", add(10 * 2**20)[0], kernel, "about 10x", turns=3)
 
 
 def compile_time() -> None:

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import npu_emu
+from npu_emu.asc.lacking import LACKING
 from npu_emu.cli import facts_as_markdown
 from npu_emu.context.keys import CONFIGS, KEYS
 from npu_emu.npu.options import OPTIONS
 from precision.chips import find_chip
+from precision.memories import ALIGNMENT, core_design
 from precision.operators import LETTERS, TABLE, Row
 
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.S)
@@ -73,7 +75,37 @@ def context() -> str:
     return "\n\n".join([keys(KEYS), *inner])
 
 
+def memories() -> str:
+    """Each chip's memories, and its paths for copies."""
+    chips = ("910A", "310P", "910B", "950")
+    designs = [core_design(find_chip(chip)[0]) for chip in chips]
+    columns, rule = "910A | 310P | 910B, A3 | 950 |", "|---" * 6 + "|"
+    lines = [f"| Memory, KiB | Alignment, bytes | {columns}", rule]
+    for buffer in designs[0].sizes:
+        sizes = " | ".join(f"{design.sizes[buffer] / 1024:g}" for design in designs)
+        lines.append(f"| {buffer} | {ALIGNMENT[buffer]} | {sizes} |")
+    forms = collections.defaultdict(list)
+    for key, path in {
+        k: path for design in designs[::-1] for k, path in design.paths.items()
+    }.items():
+        found = (design.paths.get(key) for design in designs)
+        cells = " | ".join(("via GM" if x.through_global else "yes") if x else "-" for x in found)
+        forms[f"{key[0]} to {key[1]}, on {path.pipe}", cells].append(key[2])
+    lines += ["", f"| Path | Forms | {columns}", rule]
+    lines += [
+        f"| {path} | {', '.join(x)} | {cells} |" for (path, cells), x in sorted(forms.items())
+    ]
+    return "\n".join(lines)
+
+
+def lacking() -> str:
+    """The names of pyasc that the emulator lacks."""
+    return "\n".join(f"- `{owner}`: {', '.join(x.split())}" for owner, x in LACKING.items())
+
+
 TABLES = {
+    "memories": memories,
+    "lacking": lacking,
     "operators": operators,
     "facts": lambda: facts_as_markdown(npu_emu.facts()),
     "names": names,

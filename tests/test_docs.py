@@ -1,3 +1,4 @@
+import inspect
 import re
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 
 import npu_emu as ne
 from docs.generate import regenerated
+from npu_emu import asc
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -23,6 +25,12 @@ def test_generated_tables_are_current_and_links_lead_somewhere(page):
 def test_every_public_function_has_an_example(module):
     public = {name: getattr(module, name) for name in module.__all__}
     assert [name for name, x in public.items() if callable(x) and ">>>" not in x.__doc__] == []
+
+
+@pytest.mark.parametrize("module", [asc, asc.adv, asc.lib.host, asc.lib.runtime])
+def test_every_function_of_asc_has_an_example(module):
+    functions = filter(inspect.isfunction, (getattr(module, name) for name in module.__all__))
+    assert [x.__name__ for x in functions if ">>>" not in x.__doc__] == []
 
 
 def test_every_fact_that_the_source_cites_exists():

@@ -4,7 +4,10 @@ import enum
 import math
 from typing import Any
 
+import numpy as np
+
 Shape = tuple[int, ...]
+FRACTAL = 16  # The rows of a fractal, and the columns of an accumulator's.
 
 
 class Layout(enum.IntEnum):
@@ -73,7 +76,7 @@ class Tiling:
         if layout.is_nz:
             width = layout.name.partition("_C0_")[2] or (32 if itemsize == 1 else 16)
             lead = len(shape) - 2
-            blocks, merged = {lead: 16, lead + 1: int(width)}, 1
+            blocks, merged = {lead: FRACTAL, lead + 1: int(width)}, 1
             self._order = (*range(lead), lead + 2, lead, lead + 1, lead + 3)
         else:
             rank, blocks, self._order, merged = _CHANNEL_BLOCKED[layout]
@@ -103,3 +106,10 @@ class Tiling:
         back = [self._order.index(axis) for axis in range(len(self._order))]
         padded = stored.reshape(self._ordered).transpose(back).reshape(self._padded)
         return padded[tuple(map(slice, self._full))].reshape(self._shape)
+
+
+def nz_offsets(rows: int, columns: int, width: int, strip_stride: int, row_stride: int) -> Any:
+    """Where each element of an NZ matrix lies, if its strips of `width` columns have these strides."""
+    tiling = Tiling(Layout[f"FRACTAL_NZ_C0_{width}"], (rows, columns), 0)
+    strip, fractal, row, column = np.indices(tiling.shape, sparse=True)
+    return tiling.unpack(strip * strip_stride + (fractal * FRACTAL + row) * row_stride + column)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from npu_emu.core.layouts import Layout, base_layout
+from npu_emu.core.layouts import FRACTAL, Layout, base_layout
 from npu_emu.npu import indexing, random, streams
 from npu_emu.npu.devices import DeviceName
 from npu_emu.npu.errors import warn_once
@@ -28,7 +28,6 @@ TYPE_NAMES = {
     "float64": "Double",
 }  # fmt: skip
 NO_DOUBLE = "Device do not support double dtype now, so float32 is used in its place."
-_FRACTAL_SIDE = 16
 
 
 class _OnHost(np.ndarray[Any, Any]):
@@ -379,9 +378,7 @@ def _result_layout(function: str, result: Any, operands: Sequence[Any]) -> Layou
         or result.ndim < 2
     ):
         return None
-    aligned = all(
-        n % _FRACTAL_SIDE == 0 for x in operands if np.ndim(x) > 1 for n in np.shape(x)[-2:]
-    )
+    aligned = all(n % FRACTAL == 0 for x in operands if np.ndim(x) > 1 for n in np.shape(x)[-2:])
     stays_nd = not current_settings().allow_internal_format or (RUNTIME.matmul_nd and aligned)
     return None if stays_nd else Layout.FRACTAL_NZ
 

@@ -14,7 +14,7 @@ from npu_emu.core.machine import Machine
 from npu_emu.ops.arguments import ArrayLike, check_rank, check_shape, real
 from npu_emu.ops.arithmetic import ADD, MUL
 from npu_emu.ops.autocast import autocast
-from npu_emu.ops.call import Arrays, Call, Context, Operator, Partials, scalar, type_of
+from npu_emu.ops.call import Arrays, Call, Context, Operator, Partials, is_float, scalar, type_of
 from npu_emu.ops.cube_operator import (
     BILINEAR_WITH_BIAS,
     CubeOptions,
@@ -24,7 +24,9 @@ from npu_emu.ops.cube_operator import (
 from npu_emu.ops.dispatch import dispatch
 from npu_emu.ops.kernel_operator import alike, convert
 from npu_emu.ops.vector_operator import BIAS_ADD_GRAD, check_broadcast, fit
+from precision.errors import UnsupportedOnChip
 from precision.formats import FLOAT32
+from precision.modes import Rounding
 from precision.policy import TENSOR_FORMATS, adds_in_float32
 
 
@@ -119,6 +121,37 @@ class _MatMulOfTranspose(Operator):
         return is_matrix and 2 * a.shape[0] < a.shape[1] < b.shape[1]
 
 
+class _Mmad(Operator):
+    """The Cube's one instruction, whose accumulator starts from any values on every chip."""
+
+    name = "Mmad"
+
+    def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
+        lowering, (a, b, start) = call.lowering, operands
+        a, b = (cube.take_operand(machine, lowering, x, axis) for x, axis in ((a, -1), (b, -2)))
+
+        def product(_: object) -> Array:
+            initial = start if is_float(start) else start.astype(jnp.float64)
+            return cube.matmul(machine, lowering, a, b, initial)
+
+        return [cube.with_bias(machine, lowering, product, None, *call.result_types)]
+
+    def definition(self, call: Call) -> Callable[..., Arrays] | None:
+        return with_exact_bias(call, jnp.matmul)
+
+
+def multiply_accumulate(
+    context: Context, a: Array, b: Array, start: Array, *, hf32_rounding: Rounding | None
+) -> Array:
+    """`start + a @ b` in the accumulator's type, with no lowering but HF32, if it is given a mode."""
+    chip = context.settings.hardware
+    if type_of(a) == FLOAT32 and not chip.cube_float32:
+        raise UnsupportedOnChip(f"Mmad cannot take float32 on {chip.name}. Cast to float16.")
+    options = CubeOptions(hf32_rounding is not None, type_of(start), None, hf32_rounding)
+    call = MATMUL.resolved(context, options, a, b, None)
+    return dataclasses.replace(call, operator=_MMAD)(a, b, start)[0]
+
+
 def bilinear_tangent(call: Call, operands: Arrays, tangents: Partials) -> Array:
     """The tangent of `product(a, b) + bias`: the same kernel on each tangent, added on the chip."""
     (a, b, *bias), (da, db, *dbias) = operands, tangents
@@ -130,7 +163,7 @@ def bilinear_tangent(call: Call, operands: Arrays, tangents: Partials) -> Array:
 
 
 MATMUL, BATCH_MATMUL = _MatMul("MatMul"), _MatMul("BatchMatMul")
-MATMUL_OF_TRANSPOSE = _MatMulOfTranspose()
+MATMUL_OF_TRANSPOSE, _MMAD = _MatMulOfTranspose(), _Mmad()
 
 
 def times_transpose(context: Context, a: Array, b: Array, *bias: Array) -> Array:

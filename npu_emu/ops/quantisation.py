@@ -238,6 +238,14 @@ def _through_fixpipe(
 _FIXPIPE = KernelOperator("Fixpipe", _through_fixpipe, "cube.fixpipe", unit=Unit.CUBE)
 
 
+def scaled_accumulator(
+    context: Context, x: Array, *scale_and_offset: Array, target: DataType, relu: bool
+) -> Any:
+    """Fixpipe's arithmetic, for a caller that has checked its types and its chip's path."""
+    options = {"target": target, "relu": relu, "rounding": Rounding.NEAREST_EVEN}
+    return _FIXPIPE(context, target, x, *scale_and_offset, **options)
+
+
 def _fixpipe(
     context: Context,
     x: Array,

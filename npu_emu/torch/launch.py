@@ -15,8 +15,9 @@ import numpy as np
 import torch
 
 from npu_emu.ops.dispatch import dispatch
+from npu_emu.ops.padding import bucket, padded
 from npu_emu.torch import fusion, sites
-from npu_emu.torch.arrays import Host, as_array, as_tensor, empty_for
+from npu_emu.torch.arrays import as_array, as_tensor, empty_for
 
 Function = Callable[..., Any]
 
@@ -49,26 +50,7 @@ def may_pad() -> bool:
     """Whether nothing would notice padding."""
     origin = sites.current().origin
     runtime = sites.settings_for(origin).runtime
-    is_seen = runtime.is_watched or runtime.event_channel is not None or runtime.graph_folders
-    return not (is_seen or origin.compiled)
-
-
-def bucket(length: int, least: int = _LEAST_ROWS) -> int:
-    """The next size with at most two leading bits: 16, 32, 48, 64, 96, 128, 192 and so on."""
-    step = max(1 << max(length.bit_length() - 2, 0), least)
-    return length + -length % step
-
-
-def padded(x: Host, sizes: Sequence[int], fill: float | None) -> Host:
-    """`x` with its last axes lengthened. With no `fill`, their last elements repeat."""
-    shape = (*x.shape[: x.ndim - len(sizes)], *sizes)
-    if shape == x.shape:
-        return x
-    if fill is None:
-        return np.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)], "edge")
-    longer = np.full(shape, fill, x.dtype)
-    longer[tuple(map(slice, x.shape))] = x
-    return longer
+    return not (runtime.sees_operands or origin.compiled)
 
 
 def dense(x: torch.Tensor) -> torch.Tensor:

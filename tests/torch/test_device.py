@@ -15,6 +15,7 @@ from torch import nn
 
 import npu_emu as ne
 import npu_emu.torch
+from examples.kernels import add_with_queues
 from tests.torch.helpers import half
 
 
@@ -285,3 +286,10 @@ def test_fused_sgd_and_grouped_products_follow_the_cpu():
         return w.cpu()
 
     torch.testing.assert_close(run("npu"), run("cpu"))
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_a_pyasc_kernel_takes_torch_tensors(device):
+    x, z = torch.arange(64.0, device=device), torch.zeros(4, 16, device=device)
+    add_with_queues[2](x, x, z, 32, 16)
+    assert z.flatten().tolist() == list(range(0, 128, 2))

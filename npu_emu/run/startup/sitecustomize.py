@@ -28,6 +28,10 @@ class _Provided:
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         package, dot, rest = name.partition(".")
+        if name.startswith("asc.language"):  # pyasc's inner modules only repeat its names.
+            owner = importlib.import_module("npu_emu.asc" + ".adv" * (".adv" in name))
+            vars(module).update({key: getattr(owner, key) for key in owner.__all__})
+            return
         del sys.modules[name]
         importlib.import_module(_PROVIDERS[package])
         if name not in sys.modules:  # `npu_emu.torch` has registered its own.
@@ -66,7 +70,7 @@ class _Finder:
         if then is None and name.partition(".")[0] != "asc" and name != "torch_npu":
             return None
         if name.startswith("asc."):
-            exists = importlib.util.find_spec(f"npu_emu.{name}")
+            exists = name.startswith("asc.language") or importlib.util.find_spec(f"npu_emu.{name}")
             return Spec(name, _Provided(), is_package=True) if exists else None  # type: ignore[arg-type]
         if not self._find_elsewhere("npu_emu"):  # Another Python's child must run as it would have.
             return None

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from npu_emu.ops.attention import Attention, attend
+from npu_emu.ops.padding import bucket, padded
 from npu_emu.torch import fusion, sites
 from npu_emu.torch.arrays import as_array, as_tensor
 from npu_emu.torch.gradients import differentiable
 from npu_emu.torch.kernels.draws import survivors
-from npu_emu.torch.launch import bucket, dispatched, launch, may_pad, padded, run
+from npu_emu.torch.launch import dispatched, launch, may_pad, run
 from npu_emu.torch.tensor import on_host
 
 _LEAST_KEYS = 128

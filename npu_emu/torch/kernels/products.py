@@ -9,11 +9,12 @@ import npu_emu as ne
 from npu_emu.ops.call import Context, scattered
 from npu_emu.ops.cube_operator import CubeOptions
 from npu_emu.ops.matmul import MATMUL, times_transpose
+from npu_emu.ops.padding import bucket, padded
 from npu_emu.torch import origins
 from npu_emu.torch.arrays import as_array, as_tensor
 from npu_emu.torch.gradients import Pullback
 from npu_emu.torch.kernels.registry import composite, kernel
-from npu_emu.torch.launch import Function, bound, bucket, dispatched, launch, may_pad, padded, run
+from npu_emu.torch.launch import Function, bound, dispatched, launch, may_pad, run
 
 _LEAST_SIDE = 64
 

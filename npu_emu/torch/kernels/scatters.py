@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 import npu_emu as ne
+from npu_emu.ops.padding import bucket, padded
 from npu_emu.torch.arrays import as_array, as_tensor
 from npu_emu.torch.gradients import Pullback
 from npu_emu.torch.kernels.pointwise import pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
-from npu_emu.torch.launch import bound, bucket, launch, may_pad, padded, run
+from npu_emu.torch.launch import bound, launch, may_pad, run
 
 _LEAST_LENGTH = 1024
 

@@ -1,0 +1,57 @@
+"""pyasc's element types."""
+
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16)
+import numpy as np
+
+from precision.errors import choose
+
+_NAMES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_NAMES += ["float16", "float32", "float64", "bfloat16"]
+_KNOWN = {name: name for name in _NAMES}
+
+
+class DataType:
+    """An element type, by name.
+
+    >>> asc.DataType("float16") == asc.half, asc.half.sizeof()
+    (True, 2)
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = choose("dtype", name, _KNOWN)
+        self.numpy: np.dtype[Any] = np.dtype(self.name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DataType) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def sizeof(self) -> int:
+        """The bytes of one element."""
+        return self.numpy.itemsize
+
+    def is_float(self) -> bool:
+        """Whether it is a floating-point type."""
+        return "float" in self.name
+
+    def is_int(self) -> bool:
+        """Whether it is an integer type."""
+        return not self.is_float()
+
+
+def checked(dtype: object) -> DataType:
+    """Refuse anything but one of pyasc's types."""
+    if not isinstance(dtype, DataType):
+        raise TypeError(f"Expected a dtype such as asc.half, not {dtype!r}.")
+    return dtype
+
+
+int8, int16, int32, int64, uint8, uint16, uint32, uint64 = map(DataType, _NAMES[:8])
+float16, float32, float64, bfloat16 = map(DataType, _NAMES[8:])
+half, float_, double, int_, bool_ = float16, float32, float64, int32, int8

@@ -1,0 +1,41 @@
+"""pyasc's enumerations."""
+
+import enum
+from typing import Any
+
+
+def _numbered(name: str, members: str, prefix: str = "") -> Any:
+    return enum.IntEnum(name, [prefix + x for x in members.split()], start=0, module="npu_emu.asc")
+
+
+# C2PIPE2GM, the Fixpipe buffer, is Ascend C's. pyasc has no name for it.
+TPosition = _numbered(
+    "TPosition", "GM A1 A2 B1 B2 C1 C2 CO1 CO2 VECIN VECOUT VECCALC MAX C2PIPE2GM"
+)
+PipeID = _numbered("PipeID", "S V M MTE1 MTE2 MTE3 ALL MTE4 MTE5 V2 FIX", "PIPE_")
+HardEvent = _numbered(
+    "HardEvent",
+    """MTE2_MTE1 MTE1_MTE2 MTE1_M M_MTE1 MTE2_V V_MTE2 MTE3_V V_MTE3 M_V V_M V_V MTE3_MTE1 MTE1_MTE3
+    MTE1_V MTE2_M M_MTE2 V_MTE1 M_FIX FIX_M MTE3_MTE2 MTE2_MTE3 S_V V_S S_MTE2 MTE2_S S_MTE3 MTE3_S
+    MTE2_FIX FIX_MTE2 FIX_S M_S FIX_MTE3 MTE1_FIX FIX_MTE1 FIX_FIX""",
+)
+BlockMode = _numbered("BlockMode", "NORMAL MATRIX VECTOR SMALL_CHANNEL DEPTHWISE", "BLOCK_MODE_")
+DeqScale = _numbered("DeqScale", "DEQ_NONE DEQ VDEQ DEQ8 VDEQ8 DEQ16 VDEQ16")
+pad_t = _numbered("pad_t", "NONE " + " ".join(f"MODE{n}" for n in range(1, 9)), "PAD_")
+QuantModes = _numbered(
+    "QuantModes", "NoQuant F322F16 F322BF16 DEQF16 VDEQF16 QF322B8_PRE VQF322B8_PRE REQ8 VREQ8"
+)
+RoundMode = _numbered("RoundMode", "NONE RINT FLOOR CEIL ROUND TRUNC ODD", "CAST_")
+MaskMode = _numbered("MaskMode", "NORMAL COUNTER")
+ReduceOrder = _numbered("ReduceOrder", "VALUE_INDEX INDEX_VALUE ONLY_VALUE ONLY_INDEX", "ORDER_")
+CMPMODE = _numbered("CMPMODE", "LT GT EQ LE GE NE")
+SelMode = _numbered("SelMode", "CMPMASK_SPR TENSOR_SCALAR_MODE TENSOR_TENSOR_MODE", "VSEL_")
+CubeFormat = _numbered("CubeFormat", "ND NZ ZN ZZ NN ND_ALIGN SCALAR VECTOR")
+LayoutMode = _numbered("LayoutMode", "NONE BSNGD SBNGD BNGS1S2 NORMAL")
+DataFormat = _numbered("DataFormat", "ND NZ NCHW NC1HWC0 NHWC")
+CO2Layout = _numbered("CO2Layout", "NZ ROW_MAJOR")
+KernelType = _numbered(
+    "KernelType",
+    """AIV_ONLY AIC_ONLY MIX_AIV_HARD_SYNC MIX_AIC_HARD_SYNC MIX_AIV_1_0 MIX_AIC_1_0 MIX_AIC_1_1
+    MIX_AIC_1_2""",
+)

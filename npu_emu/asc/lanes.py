@@ -1,0 +1,81 @@
+"""Which elements a vector instruction takes: a count, or a mask with repeats and strides."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npu_emu.asc import cores
+from npu_emu.asc.cores import Instruction
+from npu_emu.asc.memory import Host
+from npu_emu.asc.paths import check_volume
+from npu_emu.asc.tensors import BaseTensor
+from npu_emu.core.reductions import REPEAT_BYTES
+from precision.memories import Buffer
+
+_MOST_REPEATS = 255
+
+
+class Strides(NamedTuple):
+    """In blocks, from start to start: within a repeat, and between repeats."""
+
+    block: Any
+    repeat: Any
+
+
+def issue(name: str, *tensors: Any, loose: BaseTensor | None = None) -> Instruction | None:
+    """Put an instruction on the vector pipe. A `loose` tensor need not start a block."""
+    core = cores.current()
+    for tensor in tensors:
+        if not isinstance(tensor, BaseTensor):
+            raise RuntimeError(f"{name} takes local tensors, but got {tensor!r}.")
+        if tensor._buffer is not Buffer.UB:
+            raise core.fault("illegal path", f"{name} works only on the UB", tensor._name)
+        tensor._aligned(name, tensor.dtype.sizeof() if tensor is loose else None)
+    return core.issue(name, "V") if core.runs(name, Buffer.UB) else None
+
+
+def enabled(mask: Any, repeats: Any, widest: BaseTensor, sets_mask: bool = True) -> Host:
+    """For each repeat, which of its lanes work."""
+    core, lanes = cores.current(), REPEAT_BYTES // widest.dtype.sizeof()
+    registers = core.registers
+    if sets_mask and isinstance(mask, list | tuple):
+        registers.mask = sum(operator.index(word) % 2**64 << 64 * i for i, word in enumerate(mask))
+    elif sets_mask:
+        count = operator.index(mask)
+        core.require(count >= 0, f"the mask is {count}")
+        registers.mask = count if registers.counts else (1 << min(count, lanes)) - 1
+    if registers.counts:
+        check_volume(registers.mask, widest)
+        return np.arange(-(-registers.mask // lanes) * lanes).reshape(-1, lanes) < registers.mask
+    repeats = operator.index(repeats)
+    core.require(0 <= repeats <= _MOST_REPEATS, f"repeat_times is {repeats}, and 255 at most")
+    return np.tile(
+        np.array([registers.mask >> lane & 1 for lane in range(lanes)], bool), (repeats, 1)
+    )
+
+
+def offsets(lanes: Host, tensor: BaseTensor, strides: Strides) -> Host:
+    """The element of a tensor that each lane of each repeat has."""
+    repeat, (block, place) = (
+        np.arange(len(lanes)),
+        np.divmod(np.arange(lanes.shape[1]), tensor._per_block),
+    )
+    blocks = repeat[:, None] * operator.index(strides.repeat) + block * operator.index(
+        strides.block
+    )
+    return blocks * tensor._per_block + place
+
+
+def bound(name: str, args: Any, named: dict[str, Any], *forms: str) -> dict[str, Any]:
+    """A call's arguments by name, under the first form that they fit. A "?" marks an optional one."""
+    for form in forms:
+        names = [word.removesuffix("?") for word in form.split()]
+        found = dict(zip(names, args, strict=False))
+        is_apart = len(args) <= len(names) and not found.keys() & named.keys()
+        found |= named
+        needed = {word for word in form.split() if not word.endswith("?")}
+        if is_apart and needed <= found.keys() <= set(names):
+            return found
+    choices = " or ".join(f"({', '.join(form.split())})" for form in forms)
+    raise RuntimeError(f"No form of {name} takes these arguments. It has {choices}.")

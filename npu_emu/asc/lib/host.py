@@ -1,0 +1,151 @@
+"""Tiling a product on the host. The split is a valid one, and not the vendor's."""
+
+import enum
+import operator
+from typing import Any
+
+from npu_emu.asc.adv.tiling import TCubeTiling
+from npu_emu.asc.enums import CubeFormat, TPosition
+from npu_emu.asc.lacking import refusing
+from npu_emu.asc.tensors import round_up
+from npu_emu.core.layouts import FRACTAL
+from npu_emu.settings import current_settings
+from precision.chips import DEFAULT_CHIP
+from precision.memories import Buffer, core_design
+from precision.socs import Soc, find_soc
+
+__all__ = [
+    "CubeFormat",
+    "DataType",
+    "MatmulApiTiling",
+    "MatrixTraverse",
+    "MultiCoreMatmulTiling",
+    "TPosition",
+    "get_ascendc_platform",
+]
+__getattr__ = refusing("asc.lib.host", lambda: __all__)
+
+DataType = enum.Enum(
+    "DataType", "DT_FLOAT DT_FLOAT16 DT_BF16 DT_BFLOAT16 DT_INT8 DT_UINT8 DT_INT32"
+)
+MatrixTraverse = enum.Enum("MatrixTraverse", "NOSET FIRSTM FIRSTN")
+_USUAL_TILE = 128
+
+
+def get_ascendc_platform() -> Soc:
+    """The SoC that is set.
+
+    >>> asc.lib.host.get_ascendc_platform().vector_cores
+    48
+    """
+    return find_soc(current_settings().soc or str(DEFAULT_CHIP.soc))
+
+
+class MatmulApiTiling:
+    """Tiles a product for one core. Each setter returns 0, and `get_tiling` -1 if it cannot.
+
+    >>> host, tiling = asc.lib.host.MatmulApiTiling(), asc.adv.TCubeTiling()
+    >>> host.set_shape(256, 40, 64), host.get_tiling(tiling), tiling.base_m, tiling.base_n
+    (0, 0, 128, 48)
+    """
+
+    def __init__(self, platform: Soc | None = None) -> None:
+        self._sizes = {"dim": 1, "is_bias": 0, "iterate_order": 0}
+
+    def _set(self, **sizes: Any) -> int:
+        self._sizes |= {name: n for name, x in sizes.items() if (n := operator.index(x)) != -1}
+        return 0
+
+    def set_a_type(self, *kind: Any, **named: Any) -> int:
+        """An operand's position, format and type. No split here depends on them."""
+        return 0
+
+    set_b_type = set_c_type = set_bias_type = set_buffer_space = set_a_type
+
+    def set_shape(self, m: int, n: int, k: int) -> int:
+        """The sizes to compute."""
+        return self._set(shape_m=m, shape_n=n, shape_k=k)
+
+    def set_org_shape(self, org_m: int, org_n: int, org_ka: int, org_kb: int = -1) -> int:
+        """The whole matrices' sizes."""
+        return self._set(m=org_m, n=org_n, k_a=org_ka, k_b=org_ka if org_kb == -1 else org_kb)
+
+    def set_fix_split(self, base_m: int = -1, base_n: int = -1, base_k: int = -1) -> int:
+        """A tile's sizes."""
+        return self._set(base_m=base_m, base_n=base_n, base_k=base_k)
+
+    def enable_bias(self, is_bias: bool = False) -> int:
+        """Whether there is a bias."""
+        return self._set(is_bias=bool(is_bias))
+
+    set_bias = enable_bias
+
+    def set_traverse(self, traverse: MatrixTraverse) -> int:
+        """Whether tiles go down M first, or along N."""
+        return self._set(iterate_order=traverse is MatrixTraverse.FIRSTN)
+
+    def _shares(self, axis: str, length: int) -> list[int]:
+        """The lengths that a core may have: equal ones, of whole tiles."""
+        if fixed := self._sizes.get(f"single_core_{axis}"):
+            return [fixed]
+        unit, counts = self._sizes.get(f"base_{axis}", FRACTAL), range(2, self._sizes["dim"] + 1)
+        return [length, *(length // count for count in counts if not length % (count * unit))]
+
+    def get_tiling(self, tiling: TCubeTiling) -> int:
+        """Fill a tiling in."""
+        given = self._sizes
+        m, n, k = (given.get(f"shape_{x[0]}", given.get(x, 0)) for x in ("m", "n", "k_a"))
+        if min(m, n, k, *(given.get(f"base_{axis}", 1) for axis in "mnk")) < 1:
+            return -1
+        splits = (
+            (-(-m // rows) * -(-n // columns), -rows - columns, rows, columns)
+            for rows in self._shares("m", m)
+            for columns in self._shares("n", n)
+        )
+        # The most cores, and then the squarest pieces.
+        used, _, rows, columns = max((s for s in splits if s[0] <= given["dim"]), default=(0,) * 4)
+        pieces = {"m": rows, "n": columns, "k": k}
+        sizes = {
+            **{"m": m, "n": n, "k_a": k, "k_b": k, "used_core_num": used},
+            **{f"single_core_{axis}": size for axis, size in pieces.items()},
+            **{f"base_{axis}": _tile(size) for axis, size in pieces.items()},
+            **dict.fromkeys(
+                ("depth_a1", "depth_b1", "step_m", "step_n", "step_k_a", "step_k_b"), 1
+            ),
+        } | {name: size for name, size in given.items() if name in TCubeTiling.FIELDS}
+        room = core_design(current_settings().hardware).sizes[Buffer.L0C]
+        if not used or sizes["base_m"] * sizes["base_n"] * 4 > room:
+            return -1
+        for name, size in sizes.items():
+            setattr(tiling, name, size)
+        return 0
+
+
+def _tile(length: int) -> int:
+    """The largest tile that divides a core's piece, if any does."""
+    dividing = (size for size in range(_USUAL_TILE, 0, -FRACTAL) if length and not length % size)
+    return next(dividing, min(round_up(length, FRACTAL), _USUAL_TILE))
+
+
+class MultiCoreMatmulTiling(MatmulApiTiling):
+    """Also splits M and N evenly between cores.
+
+    >>> host, tiling = asc.lib.host.MultiCoreMatmulTiling(), asc.adv.TCubeTiling()
+    >>> host.set_dim(6), host.set_shape(128, 96, 64), host.get_tiling(tiling)
+    (0, 0, 0)
+    >>> tiling.used_core_num, tiling.single_core_m, tiling.single_core_n
+    (6, 64, 32)
+    """
+
+    def __init__(self, platform: Soc | None = None) -> None:
+        super().__init__()
+        soc = platform or get_ascendc_platform()
+        self.set_dim(soc.vector_cores or soc.cube_cores)
+
+    def set_dim(self, dim: int) -> int:
+        """The most cores to use. In a kernel with both kinds, it counts vector cores."""
+        return self._set(dim=dim)
+
+    def set_single_shape(self, single_m: int = -1, single_n: int = -1, single_k: int = -1) -> int:
+        """A core's sizes."""
+        return self._set(single_core_m=single_m, single_core_n=single_n, single_core_k=single_k)

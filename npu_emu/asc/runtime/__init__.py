@@ -1,0 +1,5 @@
+"""pyasc's configuration."""
+
+from npu_emu.asc.runtime import config
+
+__all__ = ["config"]
