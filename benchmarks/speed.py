@@ -1,4 +1,4 @@
-"""Speed and scale, as ratios within one run: `python benchmarks/speed.py`.
+"""Speed and scale, as ratios within one run: `python -m benchmarks.speed`.
 
 Each pair is timed in turns, so that both sides meet the same noise. The best times are compared.
 Run it on an otherwise idle machine.
@@ -210,7 +210,7 @@ if __name__ == "__main__":
     memory()  # First, because a child starts out as large as its parent.
     print(f"JAX {jax.__version__} on {jax.default_backend()}, {platform.machine()}\n")
     print("| Work / baseline | ms | Baseline ms | Ratio | At most |\n|---|---|---|---|---|")
-    for benchmark in (rounding, matmul, convolution, overhead, overflow_flag, allocator):
+    for benchmark in (rounding, matmul, convolution, overhead, overflow_flag, allocator, kernels):
         benchmark()
     print()
     compile_time()

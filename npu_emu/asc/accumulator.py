@@ -84,7 +84,7 @@ def _quantised(x: Host, dst: BaseTensor, relu: bool, scales: Host, words: Host) 
 
 
 def converted(x: Host, dst: BaseTensor, mode: Any, relu: bool, words: Host | None) -> Host:
-    """An accumulator's values in a destination's type. There is one word, or one for each column."""
+    """An accumulator's values in a destination's type. There is one word, or one per column."""
     core, name, given = cores.current(), QuantModes(mode).name, DataType(x.dtype.name)
     source, targets, scales = _MODES.get(name.removeprefix("V"), (given, (given,), False))
     is_known = given in (dtypes.float32, dtypes.int32)

@@ -168,7 +168,7 @@ def reset_mask() -> None:
 
 
 def set_vector_mask(*args: Any, **named: Any) -> None:
-    """Set the mask that `is_set_mask=False` uses: `(length, ...)` or `(mask_high, mask_low, ...)`."""
+    """Set the mask for `is_set_mask=False`: `(length, ...)` or `(mask_high, mask_low, ...)`."""
     given = [*args, *(named[key] for key in ("length", "mask_high", "mask_low") if key in named)]
     numbers = [operator.index(x) for x in given if not isinstance(x, DataType | MaskMode)]
     registers = cores.current().registers
@@ -257,7 +257,7 @@ def set_fix_pipe_config(words: BaseTensor) -> None:
 
 
 def set_fixpipe_nz2nd_flag(nd_num: Any, src_nd_stride: Any, dst_nd_stride: Any) -> None:
-    """Ours, after Ascend C's: how many matrices leave L0C, and their strides in KiB and elements."""
+    """Ours, after Ascend C's: how many matrices leave L0C, with strides in KiB and elements."""
     count, source, target = map(operator.index, (nd_num, src_nd_stride, dst_nd_stride))
     cores.current().registers.matrices = (count, source, target)
 

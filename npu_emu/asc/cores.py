@@ -124,7 +124,7 @@ class Core:
         return self._memories[buffer]
 
     def runs(self, name: str, buffer: Buffer) -> bool:
-        """Whether this core has the memory that an instruction works on. If not, it does nothing."""
+        """Whether this core has the memory that an instruction works on. If not, it skips it."""
         needed = "vector" if buffer is Buffer.UB else "cube"
         if self.kind in (None, needed) or not self.design.is_split:
             return True

@@ -68,7 +68,7 @@ def offsets(lanes: Host, tensor: BaseTensor, strides: Strides) -> Host:
 
 
 def bound(name: str, args: Any, named: dict[str, Any], *forms: str) -> dict[str, Any]:
-    """A call's arguments by name, under the first form that they fit. A "?" marks an optional one."""
+    """A call's arguments by name, under the first form they fit. A "?" marks an optional one."""
     for form in forms:
         names = [word.removesuffix("?") for word in form.split()]
         found = dict(zip(names, args, strict=False))

@@ -119,8 +119,8 @@ class Kernel:
         value = at_run_time(x)
         if not isinstance(value, Scalar | Struct):
             raise TypeError(
-                f"{name} is a {type(x).__name__}. A kernel takes NumPy arrays, ne and torch tensors, "
-                "numbers and structs, and anything else as an asc.ConstExpr."
+                f"{name} is a {type(x).__name__}. A kernel takes NumPy arrays, ne and torch "
+                "tensors, numbers and structs, and anything else as an asc.ConstExpr."
             )
         if type(x) is int and int(value) != x:  # type: ignore[arg-type]
             raise ValueError(f"{name} is {x}, but an int becomes an int32. Pass a NumPy integer.")

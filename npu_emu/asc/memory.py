@@ -81,7 +81,7 @@ class Memory:
             self._written[cells] = written
 
     def conflicts(self, cells: Places, touch: Touch, first: int) -> Iterator[tuple[Touch, int]]:
-        """Earlier instructions whose order against a touch matters. This core's begin at `first`."""
+        """Earlier instructions that a touch may race with. This core's begin at `first`."""
         for other, numbers in self._earliest.items():
             if touch.conflicts_with(other) and (number := numbers[cells].min()) < first:
                 yield other, int(number)

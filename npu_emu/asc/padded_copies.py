@@ -82,7 +82,7 @@ def data_copy_pad(
     *,
     nd2nz_params: Nd2NzParams | None = None,
 ) -> None:
-    """Copy bursts of `block_len` bytes. In the UB, each starts a block, and is padded to whole ones.
+    """Copy bursts of `block_len` bytes. In the UB, each is padded to whole blocks.
 
     Into the UB it takes `pad_params`, and into L1 `nd2nz_params`.
 

@@ -1,16 +1,15 @@
 """The parameter records of copies and instructions. Their fields are in pyasc's order."""
 
-import dataclasses
 import enum
 import operator
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
 from npu_emu.asc.dtypes import DataType
 from npu_emu.asc.enums import BlockMode, CO2Layout, DataFormat, DeqScale, QuantModes, pad_t
 from npu_emu.asc.scalars import Scalar
 
-record = dataclasses.dataclass
 _WORD = (0, 65535)
 
 
@@ -21,6 +20,7 @@ class Record:
 
     def plain(self) -> Self:
         """A copy with Python's numbers, or a `ValueError` for one that is out of its range."""
+        values: dict[str, Any]
         values = {name: x.value if isinstance(x, Scalar) else x for name, x in vars(self).items()}
         for name, (least, most) in self.ranges.items():
             if not least <= operator.index(values[name]) <= most:
@@ -33,7 +33,7 @@ def _limits(**ranges: int | tuple[int, int]) -> dict[str, tuple[int, int]]:
     return {name: (0, x) if isinstance(x, int) else x for name, x in ranges.items()}
 
 
-@record
+@dataclass
 class DataCopyParams(Record):
     """Bursts of 32-byte blocks. The strides are gaps, from one's end to the next's start."""
 
@@ -44,7 +44,7 @@ class DataCopyParams(Record):
     ranges = _limits(block_count=4095, block_len=_WORD, src_stride=_WORD, dst_stride=_WORD)
 
 
-@record
+@dataclass
 class DataCopyExtParams(Record):
     """Bursts of bytes. A gap is in bytes in global memory, and in blocks in the UB."""
 
@@ -56,7 +56,7 @@ class DataCopyExtParams(Record):
     ranges = _limits(block_count=4095, block_len=2**21 - 1, src_stride=2**32, dst_stride=2**32)
 
 
-@record
+@dataclass
 class DataCopyPadParams(Record):
     """Elements to put before and after each burst."""
 
@@ -67,7 +67,7 @@ class DataCopyPadParams(Record):
     ranges = _limits(left_padding=32, right_padding=32)
 
 
-@record
+@dataclass
 class DataCopyPadExtParams(Record):
     """`DataCopyPadParams`, for `DataCopyExtParams`."""
 
@@ -79,7 +79,7 @@ class DataCopyPadExtParams(Record):
     ranges = DataCopyPadParams.ranges
 
 
-@record
+@dataclass
 class DataCopyEnhancedParams(Record):
     """The conversion out of 310P's L0C. `deq_tensor`, the V modes' words in the UB, is ours."""
 
@@ -94,7 +94,7 @@ class DataCopyEnhancedParams(Record):
     ranges = _limits(sid_store_mode_in=2)
 
 
-@record
+@dataclass
 class SliceInfo(Record):
     """One axis of a slice. `end_index` is inclusive, `stride` a gap, and `burst_len` in blocks."""
 
@@ -108,7 +108,7 @@ class SliceInfo(Record):
         self.end_index, self.burst_len = self.end_index or 31, self.burst_len or 32  # For 0 too.
 
 
-@record
+@dataclass
 class Nd2NzParams(Record):
     """From rows to columns one block wide. The c0 and n strides are in blocks."""
 
@@ -132,7 +132,7 @@ class Nd2NzParams(Record):
     )
 
 
-@record
+@dataclass
 class Nz2NdParamsFull(Record):
     """From columns 16 wide to rows. `src_nd_matrix_stride` is in fractals of 256 elements."""
 
@@ -154,7 +154,7 @@ class Nz2NdParamsFull(Record):
     )
 
 
-@record
+@dataclass
 class DataCopyCO12DstParams(Record):
     """Out of L0C. `dst_stride` is in elements with `nz2nd_en`, and otherwise in blocks."""
 
@@ -169,7 +169,7 @@ class DataCopyCO12DstParams(Record):
     ranges = _limits(n_size=4095, m_size=_WORD, src_stride=_WORD, relu_pre=1)
 
 
-@record
+@dataclass
 class FixpipeParamsV220(Record):
     """As `DataCopyCO12DstParams`, with the registers as fields, and the strides the other way."""
 
@@ -202,7 +202,7 @@ class FixpipeConfig(enum.Enum):
     cfg_row_major = CO2Layout.ROW_MAJOR
 
 
-@record
+@dataclass
 class LoadData2DParams(Record):
     """Fractals of 512 bytes. `src_stride` is from start to start, and `dst_gap` a gap."""
 
@@ -218,21 +218,21 @@ class LoadData2DParams(Record):
     )
 
 
-@record
+@dataclass
 class MmadParams(Record):
     """The sizes of a product, and where its accumulator starts."""
 
     m: int = 0
     n: int = 0
     k: int = 0
-    _: dataclasses.KW_ONLY
+    _: KW_ONLY
     unit_flag: int = 0
     cmatrix_source: bool = False
     cmatrix_init_val: bool = True
     ranges = _limits(m=4095, n=4095, k=4095)
 
 
-@record
+@dataclass
 class UnaryRepeatParams(Record):
     """Strides in blocks, from start to start: within a repeat, and between repeats."""
 
@@ -245,7 +245,7 @@ class UnaryRepeatParams(Record):
     )
 
 
-@record
+@dataclass
 class BinaryRepeatParams(Record):
     """`UnaryRepeatParams`, for two sources."""
 
@@ -258,7 +258,7 @@ class BinaryRepeatParams(Record):
     ranges = {f"{x}_{y}_stride": (0, 255) for x in ("dst", "src0", "src1") for y in ("blk", "rep")}  # noqa: RUF012
 
 
-@record
+@dataclass
 class BrcbRepeatParams(Record):
     """The strides of `brcb`'s result, in blocks."""
 

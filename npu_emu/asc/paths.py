@@ -95,7 +95,7 @@ def check_types(dst: BaseTensor, src: BaseTensor, sizes: Sequence[int] = (1, 2, 
 def fetch(
     instruction: Instruction, dst: BaseTensor, src: BaseTensor, where: Where
 ) -> tuple[Host, Host | None]:
-    """A copy's source. Within a core it may carry unwritten padding along, as long as none is used."""
+    """A copy's source. Within a core it may carry unwritten padding along, if none is used."""
     values, written = src._fetch(instruction, where)
     if written is not None and (dst._buffer is Buffer.GM or not written.any()):
         src._warn_of_unwritten(instruction, written)
@@ -118,7 +118,7 @@ def store(
     written: Host | None = None,
     atomic: str | None = None,
 ) -> None:
-    """Write elements, or in global memory combine them with what is there, if the core is told to."""
+    """Write elements, or in global memory combine them with what is there, if atomics are on."""
     core = cores.current()
     atomic = atomic or core.registers.atomic
     if not (atomic and dst._buffer is Buffer.GM):

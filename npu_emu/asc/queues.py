@@ -121,8 +121,9 @@ class TQueBind:
         """The oldest tensor that was handed on."""
         if not (self._ready() and self._waiting):
             raise self._misuse("deque finds it empty, and would wait for ever")
-        slot = getattr(dtype, "_slot", None)
-        self._waiting.remove(slot := slot if slot in self._waiting else self._waiting[0])
+        named = getattr(dtype, "_slot", None)
+        slot = next((slot for slot in self._waiting if slot is named), self._waiting[0])
+        self._waiting.remove(slot)
         cores.current().wait(self._taker, slot.flag)
         slot.state = "dequeued"
         return self._handed(slot, dtype)

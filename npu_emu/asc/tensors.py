@@ -161,7 +161,7 @@ class BaseTensor:
         places = np.arange(places.start, places.stop) if isinstance(places, slice) else places
         written = memory.written(memory.cells(places, self.dtype.sizeof()))
         assert written is not None
-        return values, written.reshape(*values.shape, -1).all(-1)
+        return values, np.asarray(written.reshape(*values.shape, -1).all(-1))
 
     def _read(self, instruction: Instruction, where: Where) -> Host:
         """Some elements, all of which matter."""

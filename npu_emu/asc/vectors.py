@@ -44,7 +44,7 @@ def _placed(
         count = operator.index(given["count"])
         cores.current().require(count >= 0, f"count is {count}")
         check_volume(count, *tensors)
-        return [count] * len(tensors) * (count > 0), None
+        return [count for _ in tensors if count], None
     widest = max(tensors, key=lambda tensor: tensor.dtype.sizeof())
     on = lanes.enabled(given["mask"], given["repeat_times"], widest, given.get("is_set_mask", True))
     pairs = zip(tensors, strides or _strides(given, len(tensors) - 1), strict=True)

@@ -109,7 +109,7 @@ class Tiling:
 
 
 def nz_offsets(rows: int, columns: int, width: int, strip_stride: int, row_stride: int) -> Any:
-    """Where each element of an NZ matrix lies, if its strips of `width` columns have these strides."""
+    """Where each element of an NZ matrix lies, given its strips' `width` and strides."""
     tiling = Tiling(Layout[f"FRACTAL_NZ_C0_{width}"], (rows, columns), 0)
     strip, fractal, row, column = np.indices(tiling.shape, sparse=True)
     return tiling.unpack(strip * strip_stride + (fractal * FRACTAL + row) * row_stride + column)

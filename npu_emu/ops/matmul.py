@@ -143,7 +143,7 @@ class _Mmad(Operator):
 def multiply_accumulate(
     context: Context, a: Array, b: Array, start: Array, *, hf32_rounding: Rounding | None
 ) -> Array:
-    """`start + a @ b` in the accumulator's type, with no lowering but HF32, if it is given a mode."""
+    """`start + a @ b` in the accumulator's type, with no lowering but HF32, if a mode is given."""
     chip = context.settings.hardware
     if type_of(a) == FLOAT32 and not chip.cube_float32:
         raise UnsupportedOnChip(f"Mmad cannot take float32 on {chip.name}. Cast to float16.")

@@ -61,7 +61,7 @@ def redirect() -> None:
             setattr(owner, name, _redirected(getattr(owner, name)))
 
     is_enabled = torch.is_autocast_enabled
-    torch.is_autocast_enabled = lambda device_type=NAME: is_enabled(device_type)  # type: ignore[misc]
+    torch.is_autocast_enabled = lambda device_type=NAME: is_enabled(device_type)
 
     module = sys.modules["torch.npu"]
     for name, member in vars(module).items():

@@ -87,7 +87,7 @@ class Generator(_HostGenerator, metaclass=_AnyGenerator):
         index = npu_index(device)
         if index is not None:
             return DeviceGenerator(index)
-        return _HostGenerator(device) if cls is Generator else super().__new__(cls, device)
+        return _HostGenerator(device) if cls is Generator else super().__new__(cls, device)  # type: ignore[call-arg]
 
 
 def source(generator: Any) -> random.Source:

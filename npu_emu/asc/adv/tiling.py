@@ -13,8 +13,9 @@ class TCubeTiling(Struct):
 
     FIELDS = """used_core_num m n k_a k_b single_core_m single_core_n single_core_k base_m base_n
     base_k depth_a1 depth_b1 step_m step_n is_bias trans_length iterate_order share_mode
-    share_l1_size share_l0c_size share_ub_size batch_m batch_n single_batch_m single_batch_n step_k_a
-    step_k_b depth_a_l1_cache_ub depth_b_l1_cache_ub db_l0a db_l0b db_l0c batch_num""".split()  # noqa: SIM905
+    share_l1_size share_l0c_size share_ub_size batch_m batch_n single_batch_m single_batch_n
+    step_k_a step_k_b depth_a_l1_cache_ub depth_b_l1_cache_ub db_l0a
+    db_l0b db_l0c batch_num""".split()  # noqa: SIM905
 
 
 for _name in TCubeTiling.FIELDS:

@@ -9,7 +9,7 @@ from precision.socs import SOCS
 
 __all__ = ["Backend", "KernelType", "Platform", "set_platform"]
 
-Backend: Any = enum.Enum("Backend", {"Model": "Model", "NPU": "NPU"})
+Backend = enum.Enum("Backend", {"Model": "Model", "NPU": "NPU"})
 # pyasc compiles only for Atlas A2 and A3. The other chips' SoCs are our addition.
 Platform: Any = enum.Enum("Platform", {name.replace("-", "_"): name for name in SOCS})  # type: ignore[misc]
 

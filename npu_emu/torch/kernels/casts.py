@@ -58,9 +58,9 @@ def _copied(pattern: torch.Tensor, source: Any, non_blocking: bool = False) -> t
 
 
 @kernel("where.self", takes_any_dtype=True)
-def _where(condition: torch.Tensor, *choices: torch.Tensor) -> torch.Tensor:
-    dtype = torch.result_type(*choices)
-    return torch.where(condition, *(_promoted(x, dtype) for x in choices))
+def _where(condition: torch.Tensor, chosen: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    dtype = torch.result_type(chosen, other)
+    return torch.where(condition, _promoted(chosen, dtype), _promoted(other, dtype))
 
 
 @kernel("cat.default", takes_any_dtype=True)
