@@ -20,9 +20,8 @@ from npu_emu.settings import current_settings
 from precision.memories import Buffer, core_design
 
 PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX")
-Clock = dict[
-    str, int
-]  # For each pipe, the number of its latest instruction that is known to be done.
+# For each pipe, the number of its latest instruction that is known to be done.
+Clock = dict[str, int]
 Line = tuple[str, int]
 
 _OWN_FILES = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
