@@ -142,7 +142,7 @@ def leaky_matmul(a, b, bias, c, slope: float, tiling: asc.adv.TCubeTiling):
 
 
 def run_leaky_matmul(a, b, bias, slope):
-    """Tile the product for four vector cores, and launch it on the two cube cores they share."""
+    """Tile the product for four vector cores. From Atlas A2 on, each two share a cube core."""
     splitter = host.MultiCoreMatmulTiling(host.get_ascendc_platform())
     splitter.set_dim(4)
     splitter.set_shape(len(a), b.shape[1], len(b))

@@ -148,3 +148,8 @@ _DESIGNS = {
 def core_design(chip: Chip) -> CoreDesign:
     """A chip's cores. A reference profile has those of Atlas A2."""
     return _DESIGNS[chip.family]
+
+
+def round_up(size: int, multiple: int) -> int:
+    """The least multiple that is not below `size`."""
+    return size + -size % multiple

@@ -17,7 +17,8 @@ PAGES = {
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_generated_tables_are_current_and_links_lead_somewhere(page):
     assert PAGES[page] == regenerated(PAGES[page]), "Run `make docs`."
-    for target in re.findall(r"\]\((?!http)([^)#]+)", PAGES[page]):
+    prose = re.sub(r"(?s)```.*?```|`.*?`", "", PAGES[page])  # `kernel[2](x)` is no link.
+    for target in re.findall(r"\]\((?!http)([^)#]+)", prose):
         assert (page.parent / target).exists()
 
 

@@ -16,7 +16,7 @@ from npu_emu.asc.parameters import DataCopyCO12DstParams, FixpipeConfig, Fixpipe
 from npu_emu.asc.tensors import BaseTensor
 from npu_emu.core.layouts import FRACTAL, nz_offsets
 from npu_emu.ops.dispatch import dispatch
-from npu_emu.ops.quantisation import scaled_accumulator
+from npu_emu.ops.quantisation import check_offset, scaled_accumulator
 from precision.formats import data_type
 from precision.memories import Buffer
 
@@ -39,8 +39,7 @@ def scale_word(scale: float, offset: int = 0, signed: bool = True) -> int:
     >>> hex(asc.scale_word(2.0, offset=-1))
     '0x7fe040000000'
     """
-    if not -256 <= offset <= 255:
-        raise ValueError(f"Fixpipe's offset is a 9-bit integer, from -256 to 255, not {offset}.")
+    check_offset(np.asarray(offset))
     return int(np.float32(scale).view(np.uint32)) | offset % 512 << _OFFSET | signed << _SIGNED
 
 
@@ -81,6 +80,12 @@ def _quantised(x: Host, dst: BaseTensor, relu: bool, scales: Host, words: Host) 
         _through_fixpipe(x, kind, relu, scales, offsets).view(dst.dtype.numpy) for kind in needed
     ]
     return np.where(signed, results[0], results[-1])
+
+
+def mode_between(source: DataType, target: DataType) -> Any:
+    """The mode that turns one type into another."""
+    modes = (name for name, rule in _MODES.items() if rule[0] == source and target in rule[1])
+    return QuantModes[next(modes, "NoQuant")]
 
 
 def converted(x: Host, dst: BaseTensor, mode: Any, relu: bool, words: Host | None) -> Host:
@@ -126,7 +131,8 @@ def _leave(
     matrices = np.arange(p.nd_num if as_rows else 1)[:, None, None]
     to = matrices * p.dst_nd_stride + _destinations(dst, p, as_rows)
     where = nz_offsets(p.m_size, p.n_size, FRACTAL, p.src_stride * FRACTAL, FRACTAL)
-    if p.unit_flag:  # The hardware then orders this after the product by itself.
+    is_paired = p.unit_flag and cores.current().registers.unit_flag
+    if is_paired:  # The hardware then orders this after the product by itself.
         cores.current().wait("FIX", cores.current().signal("M"))
     x = src._read(instruction, matrices * p.src_nd_stride * _SOURCE_STRIDE_UNIT + where)
 
@@ -134,7 +140,7 @@ def _leave(
     if QuantModes(p.quant_pre).name.startswith("V"):
         words = vector and vector._as(dtypes.uint64)._read(instruction, p.n_size)
     paths.store(instruction, dst, to, converted(x, dst, p.quant_pre, bool(p.relu_en), words))
-    if p.unit_flag:
+    if is_paired:
         cores.current().wait("M", {"FIX": instruction.number})
 
 

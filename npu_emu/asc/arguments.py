@@ -1,6 +1,8 @@
 """A launch's arrays: into global memory, and back."""
 
+import itertools
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -35,6 +37,35 @@ def _read(x: Any, name: str) -> tuple[Host, int | None]:
     return data.view(
         str(x.dtype).removeprefix("torch.")
     ).copy(), None if x.is_cpu else x.device.index
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return bool(np.shares_memory(a, b))
+    (here, start, end), (there, other_start, other_end) = _extent(a), _extent(b)
+    return here == there and max(start, other_start) < min(end, other_end)
+
+
+def _extent(x: Any) -> tuple[str, int, int]:
+    """The device, and the addresses between which an array lies."""
+    if isinstance(x, np.ndarray):
+        return "cpu", *np.lib.array_utils.byte_bounds(x)
+    length = x.nbytes
+    if _is_torchs(x) and length:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        length = (last + 1) * x.element_size()
+    return str(x.device), x.data_ptr(), x.data_ptr() + length
+
+
+def check_apart(arrays: Iterable["Placed"]) -> None:
+    """Each array is a memory of its own here, so a write to one would not reach its other views."""
+    for a, b in itertools.permutations(arrays, 2):
+        if a.address.memory.is_changed and _overlap(a._array, b._array):
+            written, other = a.address.memory.name, b.address.memory.name
+            raise ValueError(
+                f"The kernel has written to {written}, which overlaps {other}. Pass the same "
+                "array for both, and add offsets in the kernel."
+            )
 
 
 class Placed:

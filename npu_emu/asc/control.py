@@ -172,12 +172,12 @@ def set_vector_mask(*args: Any, **named: Any) -> None:
     given = [*args, *(named[key] for key in ("length", "mask_high", "mask_low") if key in named)]
     numbers = [operator.index(x) for x in given if not isinstance(x, DataType | MaskMode)]
     registers = cores.current().registers
+    modes = [x for x in (*args, *named.values()) if isinstance(x, MaskMode)]
+    counts = modes[0] == MaskMode.COUNTER if modes else registers.counts
     if numbers[1:]:
         registers.mask = numbers[0] % 2**64 << 64 | numbers[1] % 2**64
     else:
-        registers.mask = (
-            numbers[0] if registers.counts else (1 << builtins.min(numbers[0], 128)) - 1
-        )
+        registers.mask = numbers[0] if counts else (1 << builtins.min(numbers[0], 128)) - 1
 
 
 def _atomic(operation: str | None, dtype: DataType | None) -> None:

@@ -20,9 +20,9 @@ from npu_emu.asc.parameters import (
     Nz2NdParamsFull,
     SliceInfo,
 )
-from npu_emu.asc.tensors import BaseTensor, round_up
+from npu_emu.asc.tensors import BaseTensor
 from npu_emu.core.layouts import FRACTAL, nz_offsets
-from precision.memories import ALIGNMENT, BLOCK, Buffer
+from precision.memories import ALIGNMENT, BLOCK, Buffer, round_up
 
 _NAME = "data_copy"
 _MOST_AXES, _MOST_ROWS = 8, 1536
@@ -159,6 +159,8 @@ def nd_to_nz(
         return
     width, columns = dst._per_block, round_up(p.d_value, dst._per_block)
     paths.check_volume(p.nd_num * p.n_value * columns, dst)
+    fits = dst._buffer is not Buffer.L1 or p.dst_nz_matrix_stride <= 16384
+    cores.current().require(fits, "in L1, dst_nz_matrix_stride is at most 16384", dst._name)
     matrices = np.arange(p.nd_num)[:, None, None]
     rows = paths.bursts(p.n_value, p.d_value, p.src_d_value - p.d_value)
     values, written = read(matrices * p.src_nd_matrix_stride + rows)

@@ -10,7 +10,7 @@ import dataclasses
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from npu_emu.asc import faults
@@ -55,6 +55,8 @@ class Launch:
     insert_sync: bool = False
     vectors_per_cube: int = 1
     is_mixed: bool = False
+    expects_matmul: bool = True
+    cores: Sequence[tuple[int, str | None]] = ((0, None),)  # Each one's index and kind.
     trace: Trace = dataclasses.field(default_factory=Trace)
     reported: set[object] = dataclasses.field(default_factory=set)
     workspace: Any = None
@@ -72,6 +74,7 @@ class Registers:
     scale_word: int | None = None
     scale_words: Any = None
     matrices: tuple[int, int, int] = (1, 0, 0)
+    unit_flag: bool = False  # Whether the latest product had it.
     hf32: bool = False
     hf32_ties_away: bool = False
     saturates: bool | None = None  # None follows the settings.
@@ -106,8 +109,10 @@ class Core:
         self.pipe: Any = None  # Its TPipe.
         self.flags: dict[tuple[str, int], tuple[Clock, Line]] = {}
         self.automatic: dict[object, Any] = {}  # Each LocalTensorAuto's place.
+        self.unrolled: list[int] = []  # The turn of each static loop that is running.
         self.used = dict.fromkeys(Buffer, 0)
         self._memories: dict[Buffer, Memory] = {}
+        self._reads: list[tuple[Instruction, Memory, Places]] = []
         self._first = len(launch.trace.instructions) + 1
         self._issued = dict.fromkeys(PIPES, 0)
         self._clocks = {pipe: dict(self._issued) for pipe in PIPES}
@@ -166,9 +171,16 @@ class Core:
         """Look for races, and remember the access."""
         if self.mode == "off":
             return
-        for other, number in memory.conflicts(cells, touch, self._first):
+        if self._reads and self._reads[0][0] is not instruction:
+            self._note_reads()
+        # The latest comes first, as a wait for it is also one for all that it has waited for.
+        covered: list[Clock] = []
+        for number, other in sorted(memory.conflicts(cells, touch, self._first), reverse=True):
             earlier = self.launch.trace.instructions[number - 1]
+            if number >= self._first and any(number <= done[earlier.pipe] for done in covered):
+                continue
             if advice := self._unordered(earlier, instruction):
+                covered.append(earlier.after)
                 self.launch.trace.races.append((earlier, instruction))
                 who = f"on {earlier.pipe}" if number >= self._first else f"of core {earlier.core}"
                 self.warn(
@@ -177,7 +189,16 @@ class Core:
                     f"{other} at {earlier.line[0]}:{earlier.line[1]}. {advice}",
                     buffer,
                 )
-        memory.note(cells, touch, instruction.pipe, instruction.number)
+        if touch is Touch.READ:
+            self._reads.append((instruction, memory, cells))
+        else:
+            memory.note(cells, touch, instruction.pipe, instruction.number)
+
+    def _note_reads(self) -> None:
+        """Reads are noted late, or one in place would hide earlier readers from its own write."""
+        for instruction, memory, cells in self._reads:
+            memory.note(cells, Touch.READ, instruction.pipe, instruction.number)
+        self._reads.clear()
 
     def _unordered(self, earlier: Instruction, later: Instruction) -> str | None:
         """What would order two instructions, unless something does."""
@@ -187,7 +208,8 @@ class Core:
         if is_done or earlier is later or self.inserts_sync:
             return None
         if self.launch.auto_sync and self.kind != "cube" and "S" in (earlier.pipe, later.pipe):
-            self.wait(later.pipe, {earlier.pipe: earlier.number})  # The compiler adds this flag.
+            # The compiler adds this flag.
+            self.wait(later.pipe, earlier.after | {earlier.pipe: earlier.number})
             return None
         if earlier.pipe == later.pipe:
             return f"They need pipe_barrier(PIPE_{later.pipe}) between them"
@@ -235,6 +257,7 @@ class Core:
 
     def finish(self) -> None:
         """Look for what the kernel has left behind."""
+        self._note_reads()
         if self.pipe:
             self.pipe.destroy()
         for (event, number), (_, line) in self.flags.items():

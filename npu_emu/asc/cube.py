@@ -9,9 +9,9 @@ from npu_emu.asc.dtypes import DataType
 from npu_emu.asc.faults import not_emulated
 from npu_emu.asc.memory import Host
 from npu_emu.asc.parameters import LoadData2DParams, MmadParams
-from npu_emu.asc.tensors import BaseTensor, LocalTensor, round_up
+from npu_emu.asc.tensors import BaseTensor, LocalTensor
 from npu_emu.core.layouts import FRACTAL, nz_offsets
-from precision.memories import Buffer
+from precision.memories import Buffer, round_up
 
 _RESULT_ALIGNMENT = 1024
 _LEAST_UNHURRIED = 10  # With so many fractals, one product is done before the next reads it.
@@ -67,7 +67,7 @@ def mmad(
 ) -> None:
     """`dst = start + fm @ filter`, for `(dst, fm, filter, [bias,] params)`.
 
-    The start is the bias, or zero, or with `cmatrix_init_val=False` what `dst` holds.
+    The start is zero. With `cmatrix_init_val=False` it is the bias, or else what `dst` holds.
 
     >>> with asc.interactive():
     ...     a = asc.local([1, 2], pos=asc.TPosition.A2)
@@ -100,13 +100,16 @@ def mmad(
     b = filter._read(instruction, nz_offsets(p.n, p.k, width, padded_n * width, width).T)
     to = nz_offsets(p.m, padded_n, FRACTAL, padded_m * FRACTAL, FRACTAL)
     used = to[:, : p.n]
-    if bias is not None:
+    if p.cmatrix_init_val:
+        start = np.zeros(used.shape, wanted.numpy)
+        if bias is not None:
+            core.warn(
+                "bad parameter", "the bias counts only with cmatrix_init_val=False", dst._name
+            )
+    elif bias is not None:
         start = np.broadcast_to(bias._read(instruction, p.n), used.shape)
     else:
-        start = (
-            np.zeros(used.shape, wanted.numpy)
-            if p.cmatrix_init_val
-            else dst._read(instruction, used)
-        )
+        start = dst._read(instruction, used)
+    core.registers.unit_flag = bool(p.unit_flag)
     sums = arithmetic.product(a, b, start, core.registers.hf32, core.registers.hf32_ties_away)
     dst._write(instruction, used, sums)

@@ -38,7 +38,8 @@ def _instruction(
     def instruction(*args: Any, **named: Any) -> None:
         given = arguments(name, f"dst {operands}", args, named)
         sources, dst = [given[key] for key in tensors], given["dst"]
-        widens = function is _accumulate and getattr(dst, "dtype", None) == dtypes.float32
+        types = [getattr(tensor, "dtype", None) for tensor in (dst, sources[0])]
+        widens = function is _accumulate and types == [dtypes.float32, dtypes.half]
         check_alike(name, *sources, *[dst] * (not widens))
         scalars = [constant(given["scalar"], sources[0])] if "scalar" in given else []
         execute(name, given, lambda *xs: function(*xs, *scalars), sources, reads_dst)

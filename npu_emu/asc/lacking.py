@@ -18,7 +18,9 @@ LACKING = {
     set_mm_layout_transform sort sort32 sub_relu_cast sync_all trans_data_to_5hd transpose
     AippParams CacheMode CopyRepeatParams GatherMaskParams GatherRepeatParams ListTensorDesc
     LoadData2DParamsV2 LoadData3DParamsV1 LoadData3DParamsV2 TBufPool TransDataTo5HDParams
-    TransposeParamsExt""",
+    TransposeParamsExt AippInputFormat AippPaddingParams BatchMode CacheLine CacheRwMode DcciDst
+    GatherMaskMode IterateMode IterateOrder MatmulConfigMode MemDsbT ScheduleType TransposeType
+    void""",
     "asc.adv": """acos acosh asin asinh atan atanh axpy ceil concat cos cosh digamma erf erfc exp
     extract floor frac get_basic_config get_ib_share_norm_config get_matmul_api_tiling
     get_special_mdl_config lgamma log power quant rmsnorm round sign sin sinh softmax tan tanh trunc

@@ -48,23 +48,23 @@ def enabled(mask: Any, repeats: Any, widest: BaseTensor, sets_mask: bool = True)
     if registers.counts:
         check_volume(registers.mask, widest)
         return np.arange(-(-registers.mask // lanes) * lanes).reshape(-1, lanes) < registers.mask
-    repeats = operator.index(repeats)
-    core.require(0 <= repeats <= _MOST_REPEATS, f"repeat_times is {repeats}, and 255 at most")
-    return np.tile(
-        np.array([registers.mask >> lane & 1 for lane in range(lanes)], bool), (repeats, 1)
-    )
+    on = np.array([registers.mask >> lane & 1 for lane in range(lanes)], bool)
+    return np.tile(on, (checked_repeats(repeats), 1))
+
+
+def checked_repeats(repeats: Any) -> int:
+    """An instruction's `repeat_times`."""
+    problem = f"repeat_times is {repeats}, and {_MOST_REPEATS} at most"
+    cores.current().require(0 <= operator.index(repeats) <= _MOST_REPEATS, problem)
+    return operator.index(repeats)
 
 
 def offsets(lanes: Host, tensor: BaseTensor, strides: Strides) -> Host:
     """The element of a tensor that each lane of each repeat has."""
-    repeat, (block, place) = (
-        np.arange(len(lanes)),
-        np.divmod(np.arange(lanes.shape[1]), tensor._per_block),
-    )
-    blocks = repeat[:, None] * operator.index(strides.repeat) + block * operator.index(
-        strides.block
-    )
-    return blocks * tensor._per_block + place
+    within, between = map(operator.index, strides)
+    cores.current().require(min(within, between) >= 0, "a stride is negative", tensor._name)
+    block, place = np.divmod(np.arange(lanes.shape[1]), tensor._per_block)
+    return (np.arange(len(lanes))[:, None] * between + block * within) * tensor._per_block + place
 
 
 def bound(name: str, args: Any, named: dict[str, Any], *forms: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from npu_emu.asc import cores, syntax
-from npu_emu.asc.arguments import Placed, is_array
+from npu_emu.asc.arguments import Placed, check_apart, is_array
 from npu_emu.asc.cores import Core, Launch, Trace
 from npu_emu.asc.enums import KernelType
 from npu_emu.asc.scalars import Scalar, at_run_time
@@ -74,14 +74,27 @@ class Kernel:
         device = getattr(getattr(stream, "device", None), "index", None)
         return functools.partial(self._launch, operator.index(count), device)
 
-    def _names(self, seen: set["Kernel"]) -> set[str]:
-        """The names in its code, and in that of the functions that it calls."""
-        seen.add(self)
-        names, found = set(self.fn.__code__.co_names), inspect.getclosurevars(self.fn)
-        values = [*found.globals.values(), *found.nonlocals.values()]
-        values += [vars(x).get(name) for x in values if inspect.ismodule(x) for name in names]
-        called = (x for x in values if isinstance(x, Kernel) and x not in seen)
-        return names.union(*(x._names(seen) for x in called))
+    def _names(self) -> set[str]:
+        """The names in its code, and in that of the functions and methods that it may call."""
+        names: set[str] = {"__init__", "__call__"}
+        reached: list[Any] = [self]
+        while True:
+            before = len(names), len(reached)
+            for holder in list(reached):
+                if isinstance(holder, Kernel):
+                    names.update(holder.fn.__code__.co_names)
+                    scope = inspect.getclosurevars(holder.fn)
+                    values = [*scope.globals.values(), *scope.nonlocals.values()]
+                else:
+                    spaces = map(vars, getattr(holder, "__mro__", [holder]))
+                    values = [space[name] for space in spaces for name in names & space.keys()]
+                for value in (x.__func__ if isinstance(x, staticmethod) else x for x in values):
+                    if isinstance(value, type | types.FunctionType):
+                        names.add(value.__name__)  # It may have been imported under another.
+                    if isinstance(value, Kernel | type | types.ModuleType) and value not in reached:
+                        reached.append(value)
+            if before == (len(names), len(reached)):
+                return names
 
     def _launch(self, count: int, device: int | None, /, *args: Any, **kwargs: Any) -> None:
         if cores.is_running():
@@ -89,7 +102,7 @@ class Kernel:
         own = {
             name: kwargs.pop(name) for name in list(kwargs) if name in self._signature.parameters
         }
-        options, names = {**self._options, **_checked(kwargs)}, self._names(set())
+        options, names = {**self._options, **_checked(kwargs)}, self._names()
         call = self._signature.bind(*args, **own)
         call.apply_defaults()
         arrays: dict[int, Placed] = {}  # An array that is given twice is one memory.
@@ -97,15 +110,18 @@ class Kernel:
 
         inserts = bool(options.get("insert_sync")) or "LocalTensorAuto" in names
         launch = Launch(count, bool(options.get("auto_sync", True)), inserts)
+        launch.expects_matmul = "register_matmul" in names
         if (traces := _traces.get()) is not None:
             traces.append(launch.trace)
         with _on_device(device):
-            for index, kind in _cores(launch, options, "register_matmul" in names):
+            launch.cores = _cores(launch, options)
+            for index, kind in launch.cores:
                 call.arguments = {
                     k: x._copy() if isinstance(x, Struct) else x for k, x in given.items()
                 }
                 with cores.running(Core(launch, index, kind)):
                     self._runnable(*call.args, **call.kwargs)
+        check_apart(arrays.values())
         for array in arrays.values():
             array.copy_back()
 
@@ -127,9 +143,9 @@ class Kernel:
         return value
 
 
-def _cores(launch: Launch, options: Mapping[str, Any], has_matmul: bool) -> list[tuple[int, Any]]:
+def _cores(launch: Launch, options: Mapping[str, Any]) -> list[tuple[int, Any]]:
     """Each core that runs the kernel's code, with its kind."""
-    kind = options.get("kernel_type")
+    kind, has_matmul = options.get("kernel_type"), launch.expects_matmul
     if kind is None and has_matmul:
         kind = KernelType.AIC_ONLY if options.get("matmul_cube_only") else KernelType.MIX_AIC_1_2
     if kind is None or not core_design(current_settings().hardware).is_split:

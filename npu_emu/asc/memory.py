@@ -20,7 +20,9 @@ class Touch(enum.StrEnum):
 
     READ = "reads"
     WRITE = "writes"
-    ATOMIC = "updates"
+    ADD = "adds to"
+    MAX = "takes the maximum with"
+    MIN = "takes the minimum with"
 
     def conflicts_with(self, other: "Touch") -> bool:
         """Whether the order of the two matters."""
@@ -80,14 +82,14 @@ class Memory:
         if self._written is not None:
             self._written[cells] = written
 
-    def conflicts(self, cells: Places, touch: Touch, first: int) -> Iterator[tuple[Touch, int]]:
+    def conflicts(self, cells: Places, touch: Touch, first: int) -> Iterator[tuple[int, Touch]]:
         """Earlier instructions that a touch may race with. This core's begin at `first`."""
         for other, numbers in self._earliest.items():
             if touch.conflicts_with(other) and (number := numbers[cells].min()) < first:
-                yield other, int(number)
+                yield int(number), other
         for (other, _), numbers in self._latest.items():
             if touch.conflicts_with(other) and (number := numbers[cells].max()) >= first:
-                yield other, int(number)
+                yield int(number), other
 
     def note(self, cells: Places, touch: Touch, pipe: str, number: int) -> None:
         """Remember that an instruction has touched some cells."""

@@ -16,8 +16,8 @@ from npu_emu.asc.parameters import (
     Nd2NzParams,
 )
 from npu_emu.asc.scalars import converted
-from npu_emu.asc.tensors import BaseTensor, round_up
-from precision.memories import BLOCK, Buffer
+from npu_emu.asc.tensors import BaseTensor
+from precision.memories import BLOCK, Buffer, round_up
 
 
 def _into_ub(instruction: Instruction, dst: BaseTensor, src: BaseTensor, p: Any, pad: Any) -> None:
@@ -67,9 +67,8 @@ def _into_l1(instruction: Instruction, dst: BaseTensor, src: BaseTensor, p: Any,
     def read(where: Host) -> tuple[Host, Host]:
         burst, place = np.divmod(where, (p.block_len + p.dst_stride) // size)
         inside = (burst < len(values)) & (place < values.shape[1])
-        return values[burst * inside, place * inside], written[
-            burst * inside, place * inside
-        ] & inside
+        found = burst * inside, place * inside
+        return values[found], written[found] & inside
 
     nd_to_nz(instruction, dst, nz, read)
 
@@ -107,6 +106,8 @@ def data_copy_pad(
     paths.check_volume(p.block_count * p.block_len // src.dtype.sizeof(), dst, src)
     if dst._buffer is Buffer.UB:
         pad = core.checked(extra, DataCopyPadExtParams, DataCopyPadParams)
+        dtype = getattr(pad, "dtype", dst.dtype)
+        core.require(dtype == dst.dtype, f"the padding is {dtype}, and not {dst.dtype}", dst._name)
         _into_ub(instruction, dst, src, p, pad)
     elif dst._buffer is Buffer.L1:
         _into_l1(instruction, dst, src, p, core.checked(extra, Nd2NzParams))

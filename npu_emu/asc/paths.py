@@ -108,6 +108,21 @@ def move(
 ) -> None:
     """Copy elements."""
     store(instruction, dst, to, *fetch(instruction, dst, src, where))
+    warn_of_overlap(instruction.name, dst, to, src, where)
+
+
+def starts(tensor: BaseTensor, where: Where) -> Host:
+    """The address of each of some elements."""
+    offsets = np.arange(where) if isinstance(where, int) else where
+    return tensor._address + offsets * tensor.dtype.sizeof()
+
+
+def warn_of_overlap(name: str, dst: BaseTensor, to: Where, src: BaseTensor, where: Where) -> None:
+    """A source and a destination of one type must coincide, or be apart."""
+    if dst._memory is src._memory:
+        written, read = starts(dst, to).ravel(), starts(src, where).ravel()
+        if not np.array_equal(written, read) and np.isin(read, written).any():
+            cores.current().warn("race", f"{name} reads what it writes elsewhere", dst._name)
 
 
 def store(
@@ -127,15 +142,16 @@ def store(
     dtype = core.registers.atomic_type or dst.dtype
     core.require(dtype == dst.dtype, f"the atomic type is {dtype}, and not {dst.dtype}", dst._name)
     core.require(dtype.name in _ATOMIC_TYPES.split(), f"there are no atomics of {dtype}", dst._name)
-    old = dst._memory.elements(dtype.numpy)[dst._places(instruction, where, Touch.ATOMIC)]
-    if (
-        dtype == dtypes.bfloat16
-    ):  # The vector unit lacks it, and float32 holds the operands exactly.
+    memory, touch = dst._memory, Touch[atomic.upper()]
+    old = memory.elements(dtype.numpy)[places := dst._places(instruction, where, touch)]
+    if (written := memory.written(memory.cells(places, dtype.sizeof()))) is not None:
+        dst._warn_of_unwritten(instruction, written)
+    if dtype == dtypes.bfloat16:  # The vector unit lacks it, and float32 holds it exactly.
         wide = arithmetic.instruction(atomic, old.astype(np.float32), values.astype(np.float32))
         combined = arithmetic.elementwise(functools.partial(vector.cast, dtype="bfloat16"), wide)
     else:
         combined = arithmetic.instruction(atomic, old, values)
-    dst._write(instruction, where, combined, touch=Touch.ATOMIC)
+    dst._write(instruction, where, combined, touch=touch)
 
 
 def bursts(count: int, length: int, gap: int) -> Host:

@@ -82,8 +82,8 @@ class TQueBind:
         if slot not in self._ready():
             raise self._misuse(f"{name} was given {tensor!r}, which is not from this queue")
         assert slot is not None
-        if slot.state in ("free", "enqueued"):
-            raise self._misuse(f"{name} was given a tensor that is {slot.state} already")
+        if (state := "free" if tensor._is_freed else slot.state) in ("free", "enqueued"):
+            raise self._misuse(f"{name} was given a tensor that is {state} already")
         return slot
 
     @staticmethod
@@ -104,6 +104,7 @@ class TQueBind:
             raise self._misuse(f"a position has flags for only {core.design.events} live buffers")
         core.wait(self._filler, slot.flag)
         slot.state, slot.allocated_at = "allocated", cores.calling_line()
+        slot.tensor._lease += 1
         self._next = (slots.index(slot) + 1) % len(slots)
         slot.tensor._memory.set_written(slice(*slot.tensor._bounds), False)
         return self._handed(slot, dtype)

@@ -32,6 +32,8 @@ def converted(value: Any, dtype: DataType) -> Number:
     if dtype.is_float():
         with np.errstate(over="ignore"):
             return float(dtype.numpy.type(value))
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{value} has no value as {dtype}.")
     bits = 8 * dtype.sizeof()
     least = 0 if dtype.numpy.kind == "u" else -(1 << bits - 1)
     return (int(value) - least) % (1 << bits) + least
@@ -56,6 +58,8 @@ def _method(
     def apply(self: "Scalar", other: Any) -> Any:
         if not isinstance(other, Scalar | int | float | np.number):
             return NotImplemented
+        if self.dtype is bool_:  # As in C, a truth takes the other operand's type.
+            self = self.cast(at_run_time(other).dtype)
         a, b = self.value, converted(other, self.dtype)  # The first run-time operand's type wins.
         return Scalar(function(b, a) if reflected else function(a, b), result or self.dtype)
 

@@ -5,15 +5,18 @@ Lines keep their numbers, so tracebacks and `pdb` show the author's own source.
 
 import ast
 import inspect
+import re
 import textwrap
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from npu_emu.asc import cores, dtypes, scalars
+from npu_emu.asc.faults import not_emulated
 from npu_emu.asc.scalars import Scalar, at_run_time
 
 _HELPERS = "_asc"
+_STATIC = (range, list, tuple, int, float, str, type(None))
 _REFUSED = {
     ast.Break: "break",
     ast.Continue: "continue",
@@ -30,14 +33,20 @@ class Tiles:
     """What `Matmul.iterate` gives: a loop in `with`, and one step as a condition."""
 
     def __init__(self, advance: Callable[[], bool]) -> None:
-        self._advance = advance
+        self._advance, self.is_used = advance, False
+
+    def __enter__(self) -> None:
+        raise not_emulated("iterate() apart from its `with`")
+
+    def __exit__(self, *error: object) -> None: ...
 
     def __bool__(self) -> bool:
+        self.is_used = True
         return self._advance()
 
     def __iter__(self) -> Iterator[Scalar]:
         count = 0
-        while self._advance():
+        while self:
             yield Scalar(count, dtypes.int32)
             count += 1
 
@@ -62,13 +71,27 @@ class _Helpers:
     @staticmethod
     def joined(value: Any, decider: Any) -> Any:
         """A variable that a run-time loop or branch assigns is itself known only at run time."""
-        is_static = isinstance(decider, range | list | tuple | bool | int | float | None | str)
-        return value if is_static else at_run_time(value)
+        return value if isinstance(decider, _STATIC) else at_run_time(value)
+
+    @staticmethod
+    def turns(items: Any) -> Any:
+        return _unrolled(items) if isinstance(items, _STATIC) else items
+
+
+def _unrolled(items: Any) -> Iterator[Any]:
+    turns = cores.current().unrolled
+    for turn, item in enumerate(items):
+        turns.append(turn)
+        try:
+            yield item
+        finally:
+            turns.pop()
 
 
 def _assigned(statements: list[ast.stmt]) -> list[str]:
     nodes = (node for statement in statements for node in ast.walk(statement))
-    stored = (n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+    targets = (n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Store))
+    stored = (name for name in map(ast.unparse, targets) if re.fullmatch(r"[\w.]+", name))
     return [name for name in dict.fromkeys(stored) if not name.startswith(_HELPERS)]
 
 
@@ -87,11 +110,29 @@ def _helper(name: str, argument: ast.expr) -> ast.expr:
 
 
 def _joins(statements: list[ast.stmt], decider: str, at: ast.AST) -> list[ast.stmt]:
-    template = "try: {0} = {1}.joined({0}, {2})\nexcept NameError: pass"
+    template = "try: {0} = {1}.joined({0}, {2})\nexcept (NameError, AttributeError): pass"
     return [_parsed(template.format(x, _HELPERS, decider), at) for x in _assigned(statements)]
 
 
 class _Rewriter(ast.NodeTransformer):
+    def __init__(self, code: types.CodeType) -> None:
+        self._names = code.co_names
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        """Outside its class, a private name would not get the class's prefix."""
+        self.generic_visit(node)
+        if node.attr.startswith("__") and node.attr not in self._names:
+            node.attr = next((x for x in self._names if x.endswith(node.attr)), node.attr)
+        return node
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        self.generic_visit(node)
+        name = f"{_HELPERS}_{node.lineno}_{node.col_offset}"
+        call = _parsed(f"{_HELPERS}.joined(({name} := None), {name})", node).value
+        decision = call.args[0]
+        decision.value, node.test, call.args[0] = node.test, decision, node
+        return call
+
     def _decided(self, value: ast.expr, at: ast.stmt) -> tuple[ast.stmt, str]:
         name = f"{_HELPERS}_{at.lineno}"
         assignment = _parsed(f"{name} = None", at)
@@ -116,12 +157,16 @@ class _Rewriter(ast.NodeTransformer):
 
     def _loop(self, node: ast.For) -> list[ast.stmt]:
         decision, name = self._decided(node.iter, node)
-        node.iter = _parsed(name, node).value
-        return [decision, *_joins(node.body, name, node), node]
+        node.iter = _helper("turns", _parsed(name, node).value)
+        joins = _joins(node.body, name, node)
+        node.body = node.body + joins
+        return [decision, *joins, node]
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         self.generic_visit(node)
-        return [*_joins(node.body, _HELPERS, node), node]
+        joins = _joins(node.body, _HELPERS, node)
+        node.body = node.body + joins
+        return [*joins, node]
 
     def visit_With(self, node: ast.With) -> Any:
         self.generic_visit(node)
@@ -161,7 +206,7 @@ def rewritten(function: types.FunctionType) -> Callable[..., Any]:
     definition = ast.increment_lineno(tree, first - 2).body[0].body[0]  # type: ignore[attr-defined]
     tree.body[0].lineno = 1
     _warn_of_refusals(definition, code.co_filename)
-    definition.body = _Rewriter().generic_visit(ast.Module(definition.body, [])).body  # type: ignore[attr-defined]
+    definition.body = _Rewriter(code).generic_visit(ast.Module(definition.body, [])).body  # type: ignore[attr-defined]
     if code.co_name not in code.co_freevars:  # Or its own name would become a free variable.
         tree.body[0].body.insert(0, _parsed(f"global {code.co_name}", tree.body[0]))  # type: ignore[attr-defined]
     outer = _inner(compile(tree, code.co_filename, "exec", dont_inherit=True), "outer")

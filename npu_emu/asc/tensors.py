@@ -16,14 +16,9 @@ from npu_emu.asc.enums import TPosition
 from npu_emu.asc.memory import Host, Memory, Places, Touch
 from npu_emu.asc.parameters import ShapeInfo
 from npu_emu.asc.scalars import Scalar, converted
-from precision.memories import ALIGNMENT, BLOCK, Buffer
+from precision.memories import ALIGNMENT, BLOCK, Buffer, round_up
 
 Where = int | Host  # The first so many elements of a tensor, or those at some offsets.
-
-
-def round_up(length: int, multiple: int) -> int:
-    """The next multiple."""
-    return length + -length % multiple
 
 
 class GlobalAddress:
@@ -62,6 +57,7 @@ class BaseTensor:
     _size = 0
     _shape = ShapeInfo()
     _slot: Any = None  # The queue's buffer, if it is one.
+    _lease = 0  # How often that had been allocated, when this was.
 
     def __repr__(self) -> str:
         return f"<{self.dtype} {self._name}, from byte {self._address - self._bounds[0]}>"
@@ -86,13 +82,15 @@ class BaseTensor:
 
     def get_value(self, index: Any) -> Any:
         """One element, read by the scalar unit."""
-        value = self._read(self._scalar("get_value"), np.array([operator.index(index)]))
-        return Scalar(value.item(), self.dtype)
+        instruction, where = self._scalar("get_value"), np.array([operator.index(index)])
+        return Scalar(self._read(instruction, where).item() if instruction else 0, self.dtype)
 
     def set_value(self, index: Any, value: Any) -> None:
         """Write one element, with the scalar unit."""
-        where = np.array([operator.index(index)])
-        self._write(self._scalar("set_value"), where, converted(value, self.dtype))
+        if instruction := self._scalar("set_value"):
+            self._write(
+                instruction, np.array([operator.index(index)]), converted(value, self.dtype)
+            )
 
     def get_shape_info(self) -> ShapeInfo:
         """What `set_shape_info` gave."""
@@ -113,6 +111,10 @@ class BaseTensor:
         return self._memory.buffer
 
     @property
+    def _is_freed(self) -> bool:
+        return bool(self._slot) and (self._slot.is_free or self._lease != self._slot.tensor._lease)
+
+    @property
     def _per_block(self) -> int:
         return BLOCK // self.dtype.sizeof()
 
@@ -121,14 +123,15 @@ class BaseTensor:
         view.dtype, view._size = dtype, self._size * self.dtype.sizeof() // dtype.sizeof()
         return view
 
-    def _scalar(self, name: str) -> Instruction:
+    def _scalar(self, name: str) -> Instruction | None:
         core = cores.current()
         if self._buffer not in (Buffer.UB, Buffer.GM):
             raise core.fault("illegal path", f"{name} reaches only the UB and GM", self._name)
         if self._memory.device not in (None, core.settings.runtime.device):
             problem = f"only copies reach npu:{self._memory.device} from another card"
             raise core.fault("illegal path", problem, self._name)
-        return core.issue(name, "S")
+        is_here = self._buffer is Buffer.GM or core.runs(name, Buffer.UB)
+        return core.issue(name, "S") if is_here else None
 
     def _aligned(self, name: str, alignment: int | None = None) -> None:
         alignment = alignment or ALIGNMENT[self._buffer]
@@ -138,7 +141,7 @@ class BaseTensor:
 
     def _places(self, instruction: Instruction, where: Where, touch: Touch) -> Places:
         core, size = cores.current(), self.dtype.sizeof()
-        if self._slot and self._slot.is_free:
+        if self._is_freed:
             problem = f"{instruction.name} {touch} a tensor that has been freed"
             raise core.fault("queue misuse", problem, self._name)
         self._aligned(instruction.name, size)
@@ -322,10 +325,12 @@ class LocalTensorAuto(LocalTensor):
         core, sizes = cores.current(), shape if isinstance(shape, Sequence) else [shape]
         count = math.prod(map(operator.index, sizes))
         length, frame, site = count * checked(dtype).sizeof(), sys._getframe(1), []
-        while frame.f_back:  # The compiler gives each place in the code one buffer, even in a loop.
+        while (
+            frame.f_back
+        ):  # The compiler gives each place in the code one buffer, unless unrolled.
             site.append((frame.f_code, frame.f_lasti))
             frame = frame.f_back
-        if (key := (*site, length)) not in core.automatic:
+        if (key := (*site, *core.unrolled, length)) not in core.automatic:
             core.automatic[key] = reserved(TPosition.VECCALC, length, "LocalTensorAuto")
         vars(self).update(vars(core.automatic[key]._as(dtype)), _size=count)
         self._memory.set_written(slice(*self._bounds), False)

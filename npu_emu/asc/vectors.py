@@ -15,7 +15,7 @@ from npu_emu.asc.enums import CMPMODE, RoundMode, SelMode
 from npu_emu.asc.lanes import Strides
 from npu_emu.asc.memory import Host
 from npu_emu.asc.parameters import BinaryRepeatParams, BrcbRepeatParams, UnaryRepeatParams
-from npu_emu.asc.paths import check_volume
+from npu_emu.asc.paths import check_volume, starts, warn_of_overlap
 from npu_emu.asc.scalars import converted
 from npu_emu.asc.tensors import BaseTensor, Where
 from npu_emu.core.reductions import REPEAT_BYTES
@@ -52,18 +52,13 @@ def _placed(
     return places * bool(on.any()), np.nonzero(on)[0]
 
 
-def _starts(tensor: BaseTensor, where: Where) -> Host:
-    offsets = np.arange(where) if isinstance(where, int) else where
-    return tensor._address + offsets * tensor.dtype.sizeof()
-
-
 def _hazard(dst: BaseTensor, to: Where, src: BaseTensor, where: Where, repeats: Host | None) -> str:
     """How a source meets the destination: "" for not at all or lane for lane, or else where."""
     if dst._bounds[1] <= src._bounds[0] or src._bounds[1] <= dst._bounds[0]:
         return ""
     if repeats is None and (dst._address, dst.dtype) == (src._address, src.dtype):
         return ""
-    size, written, read = dst.dtype.sizeof(), _starts(dst, to), _starts(src, where)
+    size, written, read = dst.dtype.sizeof(), starts(dst, to), starts(src, where)
     if repeats is None:
         repeats = np.arange(len(read)) * max(size, src.dtype.sizeof()) // REPEAT_BYTES
     places, first = np.unique(written // size, return_index=True)
@@ -71,7 +66,7 @@ def _hazard(dst: BaseTensor, to: Where, src: BaseTensor, where: Where, repeats: 
     meets, writer = places[found] == read // size, repeats[first[found]]
     if (meets & (writer < repeats)).any():
         return "an earlier repeat"
-    is_shifted = meets & (writer == repeats) & (written != read) & (size == src.dtype.sizeof())
+    is_shifted = meets & (writer == repeats) & (written != read) & (size >= src.dtype.sizeof())
     return "another lane" * bool(is_shifted.any())
 
 
@@ -165,14 +160,14 @@ def brcb(dst: BaseTensor, src0: BaseTensor, repeat_times: Any, repeat_params: An
     ...     asc.brcb(y, x, 1, asc.BrcbRepeatParams()); y.numpy()[6:10].tolist()
     [0, 0, 1, 1]
     """
-    core, repeats = cores.current(), operator.index(repeat_times)
-    p = core.checked(repeat_params, BrcbRepeatParams)
-    core.require(0 <= repeats <= 255, f"repeat_times is {repeats}, and 255 at most")
+    p = cores.current().checked(repeat_params, BrcbRepeatParams)
+    repeats = lanes.checked_repeats(repeat_times)
     check_alike("brcb", dst, src0)
     if (instruction := lanes.issue("brcb", dst, src0)) and repeats:
         values = src0._read(instruction, 8 * repeats).repeat(dst._per_block).reshape(repeats, -1)
         strides = Strides(p.dst_blk_stride, p.dst_rep_stride)
-        dst._write(instruction, lanes.offsets(values, dst, strides), values)
+        dst._write(instruction, to := lanes.offsets(values, dst, strides), values)
+        warn_of_overlap("brcb", dst, to, src0, 8 * repeats)
 
 
 def _by_bit(given: dict[str, Any], sources: Sequence[BaseTensor], skipped: int) -> tuple[Any, Host]:
@@ -259,3 +254,5 @@ def select(*args: Any, **named: Any) -> None:
         other = values[1] if values[1:] else constant(given["src1"], tensors[0])
         chosen = np.where(_chosen(instruction, given, bits), values[0], other)
         tensors[0]._write(instruction, places[0], chosen)
+        for src, where in zip(tensors[1:], places[1:], strict=True):
+            warn_of_overlap("select", tensors[0], places[0], src, where)

@@ -295,6 +295,13 @@ def _fixpipe(
     return _FIXPIPE(context, target, x, *given, target=target, **options)
 
 
+def check_offset(offset: np.ndarray[Any, Any]) -> None:
+    """Refuse what Fixpipe's field for the offset cannot hold."""
+    least, most = unit.OFFSET.min, unit.OFFSET.max
+    if offset.dtype.kind not in "iu" or np.any((offset < least) | (offset > most)):
+        raise ValueError("Fixpipe's offset is a 9-bit integer, from -256 to 255.")
+
+
 def fixpipe(
     accumulator: ArrayLike,
     dtype: Any,
@@ -321,11 +328,7 @@ def fixpipe(
     is_hifloat8 = isinstance(dtype, str) and dtype.lower() in ("hifloat8", "hif8")
     target = number_format(dtype) if is_hifloat8 else data_type(dtype)
     if offset is not None and not isinstance(offset, jax.core.Tracer):
-        offset = as_host_array(offset)
-        if offset.dtype.kind not in "iu" or np.any(
-            (offset < unit.OFFSET.min) | (offset > unit.OFFSET.max)
-        ):
-            raise ValueError("Fixpipe's offset is a 9-bit integer, from -256 to 255.")
+        check_offset(offset := as_host_array(offset))
     elif offset is not None:
         offset = jnp.asarray(offset, jnp.int32)
     mode = None if rounding is None else Rounding.parse(rounding)

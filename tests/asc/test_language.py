@@ -159,7 +159,7 @@ def test_mmad_reads_the_documented_layouts(chip):
         c = asc.LocalTensor(asc.int32, asc.TPosition.CO1, 0, 1024)
         operands = asc.local(left, asc.int8, asc.TPosition.A2), asc.local(right, asc.int8, 4)
         bias = asc.local(range(n), asc.int32, asc.TPosition.C2)
-        asc.mmad(c, *operands, bias, asc.MmadParams(m, n, k))
+        asc.mmad(c, *operands, bias, asc.MmadParams(m, n, k, cmatrix_init_val=False))
     actual = c.numpy().reshape(2, 32, 16).transpose(1, 0, 2).reshape(32, 32)
     assert (actual[:m, :n] == a @ b + np.arange(n)).all()
 

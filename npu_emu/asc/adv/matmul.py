@@ -13,23 +13,16 @@ from npu_emu.asc.adv.tiling import TCubeTiling
 from npu_emu.asc.cores import Instruction
 from npu_emu.asc.cube import accumulator_type
 from npu_emu.asc.dtypes import DataType
-from npu_emu.asc.enums import CubeFormat, LayoutMode, QuantModes
+from npu_emu.asc.enums import CubeFormat, LayoutMode
 from npu_emu.asc.faults import not_emulated
 from npu_emu.asc.lacking import refusing
 from npu_emu.asc.memory import Host
 from npu_emu.asc.syntax import Tiles
-from npu_emu.asc.tensors import BaseTensor, round_up
+from npu_emu.asc.tensors import BaseTensor
 from npu_emu.core.layouts import FRACTAL, nz_offsets
-from precision.memories import Buffer
+from precision.memories import Buffer, round_up
 
 _ATOMICS = (None, "add", "max", "min")
-_MODES = {
-    ("float32", "float16"): "F322F16",
-    ("float32", "bfloat16"): "F322BF16",
-    ("int32", "float16"): "DEQF16",
-    **{("float32", byte): "QF322B8_PRE" for byte in ("int8", "uint8")},
-    **{("int32", byte): "REQ8" for byte in ("int8", "uint8")},
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +100,7 @@ class Matmul:
         self._hf32, self._words = (False, False), None  # type: tuple[bool, bool], Any
         self._tiles: Iterator[tuple[range, range]] | None = None
         self._tile: _Tile | None = None
+        self._loop: Tiles | None = None
 
     def __getattr__(self, name: str) -> Any:
         refusing("asc.adv.Matmul", lambda: dir(Matmul))(name)
@@ -115,6 +109,10 @@ class Matmul:
         """Take a tiling."""
         self._tiling = {name: int(getattr(cube_tiling, name)) for name in TCubeTiling.FIELDS}
         self._tiling["k_c"] = 0
+        core = cores.current()
+        if (wanted := self._tiling["used_core_num"]) > len(core.launch.cores):
+            problem = f"the tiling is for {wanted} cores, and {len(core.launch.cores)} run"
+            core.warn("bad parameter", problem)
 
     def _change(self, **sizes: Any) -> None:
         self._tiling |= {name: n for name, x in sizes.items() if (n := operator.index(x)) != -1}
@@ -209,6 +207,8 @@ class Matmul:
                 min(*sizes, t["single_core_k"]) > 0, f"a tiling has a size below 1: {sizes}"
             )
             down, across = _spans(*sizes[:2]), _spans(*sizes[2:])
+            is_single = len(down) * len(across) == 1
+            core.require(is_single or not accumulates, "en_partial_sum needs a single tile")
             m_first = ((rows, columns) for columns in across for rows in down)
             self._tiles = itertools.product(down, across) if t["iterate_order"] == 1 else m_first
         if (tile := next(self._tiles, None)) is None:
@@ -234,7 +234,8 @@ class Matmul:
 
     def iterate(self, en_partial_sum: Any = False, sync: Any = True) -> Tiles:
         """`with mm.iterate() as count:` runs its block once for each tile."""
-        return Tiles(lambda: self._advance(bool(en_partial_sum)))
+        self._loop = Tiles(lambda: self._advance(bool(en_partial_sum)))
+        return self._loop
 
     def get_tensor_c(
         self,
@@ -245,6 +246,8 @@ class Matmul:
     ) -> None:
         """Store the tile in its place, or with `en_sequential_write` packed at the start."""
         core, t = cores.current(), self._tiling
+        is_stale = self._loop is not None and not self._loop.is_used
+        core.require(not is_stale, "iterate() computes nothing outside a `with` or a condition")
         core.require(self._tile, "get_tensor_c needs an iterate before it")
         assert self._tile
         self._check("c", tensor)
@@ -255,7 +258,7 @@ class Matmul:
         )
         if isinstance(words, BaseTensor):
             words = words._as(dtypes.uint64)._read(instruction, np.array(columns))
-        mode = QuantModes[_MODES.get((sums.dtype.name, tensor.dtype.name), "NoQuant")]
+        mode = accumulator.mode_between(DataType(sums.dtype.name), tensor.dtype)
         values = accumulator.converted(sums, tensor, mode, False, words)
 
         height, width = t["m"], t["k_c"] or t["n"]
@@ -277,7 +280,7 @@ class Matmul:
         """Compute and store all of this core's piece."""
         if en_sequential_write:
             raise not_emulated("iterate_all with en_sequential_write")
-        self._tiles = None
+        self._tiles = self._loop = None
         while self._advance():
             self.get_tensor_c(tensor, en_atomic)
 
@@ -308,6 +311,9 @@ def register_matmul(
     0 1
     1 1
     """
-    cores.current().has_matmul = matmul._is_registered = True
+    core = cores.current()
+    if not core.launch.expects_matmul:  # The cores have been chosen without it.
+        raise not_emulated("register_matmul in a function that the kernel does not reach by name")
+    core.has_matmul = matmul._is_registered = True
     if tiling is not None:
         matmul.init(tiling)

@@ -7,11 +7,10 @@ from typing import Any
 from npu_emu.asc.adv.tiling import TCubeTiling
 from npu_emu.asc.enums import CubeFormat, TPosition
 from npu_emu.asc.lacking import refusing
-from npu_emu.asc.tensors import round_up
 from npu_emu.core.layouts import FRACTAL
 from npu_emu.settings import current_settings
 from precision.chips import DEFAULT_CHIP
-from precision.memories import Buffer, core_design
+from precision.memories import Buffer, core_design, round_up
 from precision.socs import Soc, find_soc
 
 __all__ = [
@@ -96,6 +95,9 @@ class MatmulApiTiling:
         given = self._sizes
         m, n, k = (given.get(f"shape_{x[0]}", given.get(x, 0)) for x in ("m", "n", "k_a"))
         if min(m, n, k, *(given.get(f"base_{axis}", 1) for axis in "mnk")) < 1:
+            return -1
+        is_ragged = any(given.get(f"base_{axis}", 0) % FRACTAL for axis in "mn")
+        if is_ragged or given.get("single_core_k", k) < k:  # K is never split between cores.
             return -1
         splits = (
             (-(-m // rows) * -(-n // columns), -rows - columns, rows, columns)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from precision.memories import round_up
 from precision.socs import MIB
 
 BLOCK = 512
@@ -24,11 +25,6 @@ IGNORED_KEYS = (
     "pinned_max_round_threshold_mb",
     "pinned_max_cached_size_mb",
 )
-
-
-def round_up(size: int, multiple: int) -> int:
-    """The least multiple that is not below `size`."""
-    return size + -size % multiple
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

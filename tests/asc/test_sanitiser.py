@@ -1,0 +1,245 @@
+"""Faults that the example kernels cannot be made to have, and programs that only look faulty."""
+
+import numpy as np
+import pytest
+
+import npu_emu as ne
+import npu_emu.asc as asc
+from examples.kernels import in_global, order, run_leaky_matmul
+from npu_emu.asc.adv import register_matmul as enrol
+from npu_emu.asc.runtime.config import KernelType
+
+P = asc.TPosition
+HALF = asc.adv.MatmulType(P.GM, asc.CubeFormat.ND, asc.half)
+
+
+def test_a_write_to_one_of_two_views_is_refused():
+    @asc.jit
+    def kernel(a, b):
+        in_global(a).set_value(0, 1)
+        in_global(b).set_value(1, 2)
+
+    x = np.zeros(4, np.int32)
+    with pytest.raises(ValueError, match="written to a, which overlaps b"):
+        kernel[1](x, x.reshape(2, 2))
+    kernel[1](x[::2], x[1::2])
+    assert x.tolist() == [1, 0, 0, 2]
+
+
+def test_what_a_loop_or_a_branch_assigns_divides_as_in_c():
+    class Counter:
+        def __init__(self):
+            self.total, self.__step = 0, 1
+
+        @asc.jit
+        def count(self, n):
+            for _ in range(n):
+                self.total += self.__step
+
+    seen = []
+
+    @asc.jit
+    def kernel(n):
+        a, b, counter = 0, 0, Counter()
+        for _ in range(n):
+            a = -7
+        while b == 0:
+            b = -7
+        counter.count(n)
+        seen.extend([a // 2, b // 2, (-7 if n > 0 else 5) // 2, counter.total / 2, (n > 0) * 1000])
+
+    kernel[1](7)
+    assert list(map(float, seen)) == [-3, -3, -3, 3, 1000]
+
+
+def test_a_matmul_that_a_method_registers_doubles_the_cores():
+    class Worker:
+        @asc.jit
+        def prepare(self):
+            enrol(asc.TPipe(), asc.get_sys_workspace(), asc.adv.Matmul(HALF, HALF, HALF))
+
+        @asc.jit
+        def run(self, x):
+            self.prepare()
+            in_global(x).set_value(asc.get_block_idx(), 1)
+
+    @asc.jit
+    def kernel(x):
+        Worker().run(x)
+
+    @asc.jit
+    def indirect(x, worker: asc.ConstExpr[object]):
+        worker.run(x)
+
+    kernel[2](x := np.zeros(4, np.int32))
+    assert x.tolist() == [1, 1, 1, 1]
+    with pytest.raises(asc.NotEmulated, match="register_matmul"):
+        indirect[2](x, Worker())
+
+
+def test_a_tiling_for_more_cores_than_run_warns():
+    ones = np.ones((32, 32), np.float16)
+    with ne.settings(chip="310P"), pytest.warns(asc.KernelWarning, match="for 4 cores, and 2 run"):
+        run_leaky_matmul(ones, ones, np.zeros(32, np.float32), 0.1)
+
+
+@pytest.mark.parametrize(
+    ("setter", "sizes"), [("set_single_shape", (16, 16, 32)), ("set_fix_split", (17, 5))]
+)
+def test_the_host_refuses_a_split_that_it_cannot_make(setter, sizes):
+    host = asc.lib.host.MultiCoreMatmulTiling()
+    host.set_shape(16, 16, 64)
+    getattr(host, setter)(*sizes)
+    assert host.get_tiling(asc.adv.TCubeTiling()) == -1
+
+
+@pytest.mark.parametrize(("partial", "message"), [(True, "single tile"), (False, "outside a")])
+def test_iterate_never_gives_another_tiles_sums(partial, message):
+    @asc.jit(matmul_cube_only=True)
+    def kernel(a, c, tiling):
+        matmul = asc.adv.Matmul(HALF, HALF, HALF)
+        enrol(asc.TPipe(), asc.get_sys_workspace(), matmul, tiling)
+        matmul.set_tensor_a(in_global(a))
+        matmul.set_tensor_b(in_global(a))
+        if matmul.iterate(partial):
+            matmul.iterate()
+            matmul.get_tensor_c(in_global(c))
+
+    host = asc.lib.host.MatmulApiTiling()
+    host.set_shape(32, 16, 16)
+    host.set_fix_split(16, 16)
+    host.get_tiling(tiling := asc.adv.TCubeTiling())
+    with pytest.raises(asc.KernelFault, match=message):
+        kernel[1](*np.ones((2, 512), np.float16), tiling)
+
+
+def test_an_unrolled_loop_has_an_automatic_tensor_for_each_turn():
+    places = []
+
+    @asc.jit
+    def kernel():
+        for _ in range(2):
+            for _ in asc.static_range(2):
+                places.append(int(asc.LocalTensorAuto(asc.half, 16).get_phy_addr()))
+
+    kernel[1]()
+    assert places == [0, 32, 0, 32]
+
+
+def test_a_counting_mask_may_be_set_before_its_mode():
+    with asc.interactive():
+        x = asc.local([0] * 128)
+        asc.set_vector_mask(5, dtype=asc.half, mode=asc.MaskMode.COUNTER)
+        asc.set_mask_count()
+        asc.duplicate(x, 1, 0, 1, 1, 8, is_set_mask=False)
+        assert x.numpy().sum() == 5
+
+
+SELECT = asc.SelMode.VSEL_TENSOR_SCALAR_MODE
+FAULTS = {
+    "a copy onto itself": ("race", lambda x: asc.data_copy(x[16:], x, 128)),
+    "brcb onto itself": ("race", lambda x: asc.brcb(x, x, 1, asc.BrcbRepeatParams())),
+    "a shifted select": ("race", lambda x: asc.select(x[16:], x, x, 0.0, SELECT, 128)),
+    "widening in place": (
+        "race",
+        lambda x: asc.cast(x.reinterpret_cast(asc.float32), x, asc.RoundMode.CAST_NONE, 64),
+    ),
+    "a negative stride": ("bad parameter", lambda x: asc.duplicate(x[128:], 1, 32, 1, -1, 8)),
+    "axpy of integers": (
+        "bad parameter",
+        lambda x: asc.axpy(asc.local([0], asc.float32), x.reinterpret_cast(asc.int32), 0.5, 1),
+    ),
+    "an unused bias": (
+        "bad parameter",
+        lambda x: asc.mmad(
+            asc.LocalTensor(asc.float32, P.CO1),
+            asc.local([1], pos=P.A2),
+            asc.local([1], pos=P.B2),
+            asc.local([1], asc.float32, P.C2),
+            asc.MmadParams(1, 1, 1),
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize(("kind", "instruction"), FAULTS.values(), ids=FAULTS)
+def test_single_instructions(kind, instruction):
+    with asc.sanitiser("raise"), asc.interactive(), pytest.raises(asc.KernelFault) as caught:
+        instruction(asc.local(range(256)))
+    assert caught.value.kind == kind
+
+
+def test_an_instruction_in_place_races_with_an_earlier_reader():
+    @asc.jit(auto_sync=False)
+    def kernel():
+        x, y = asc.local([1]), asc.local([1])
+        asc.adds(y, x, 1, 1)
+        asc.adds(x, x, 1, 1)
+
+    with pytest.warns(asc.KernelWarning, match="PIPE_V"):
+        kernel[1]()
+
+
+def test_the_compilers_own_flag_carries_what_came_before_it():
+    @asc.jit
+    def kernel(address):
+        x, y = asc.local([0] * 16), asc.local([0] * 16)
+        asc.data_copy(x, in_global(address), 16)
+        order(asc.HardEvent.MTE2_V)
+        asc.adds(y, x, 1, 16)
+        y.get_value(0)
+        asc.data_copy(x, in_global(address), 16)
+
+    with asc.trace() as launches:
+        kernel[1](np.ones(16, np.float16))
+    assert launches[0].races == []
+
+
+@pytest.mark.parametrize("flag", [0, 3])
+def test_the_unit_flag_orders_only_a_product_that_has_it_too(flag):
+    @asc.jit
+    def kernel(x):
+        a, b = asc.local([1], pos=P.A2), asc.local([1], pos=P.B2)
+        asc.mmad(
+            c := asc.LocalTensor(asc.float32, P.CO1), a, b, asc.MmadParams(1, 1, 1, unit_flag=flag)
+        )
+        asc.fixpipe(in_global(x), c, asc.FixpipeParamsV220(1, 1, 16, 1, unit_flag=3))
+
+    with asc.trace() as launches, pytest.warns() if not flag else asc.sanitiser("raise"):
+        kernel[1](np.zeros(1, np.float32))
+    assert len(launches[0].races) == (not flag)
+
+
+def test_atomics_race_unless_they_commute_and_read_what_is_there():
+    @asc.jit
+    def kernel(x):
+        (asc.set_atomic_max if asc.get_block_idx() else asc.set_atomic_add)(asc.half)
+        asc.data_copy(in_global(x), asc.local([3] * 16), 16)
+
+    with pytest.warns(asc.KernelWarning, match="Nothing orders two cores"):
+        kernel[2](np.ones(16, np.float16))
+    with pytest.warns(asc.KernelWarning, match="unwritten"):
+        kernel[1](ne.empty(16, dtype="float16"))
+
+
+def test_a_freed_tensor_stays_so_when_its_buffer_is_used_again():
+    with asc.interactive():
+        asc.TPipe().init_buffer(queue := asc.TQue(P.VECIN, 1), 1, 32)
+        queue.free_tensor(old := queue.alloc_tensor(asc.half))
+        new = queue.alloc_tensor(asc.half)
+        with pytest.raises(asc.KernelFault, match="has been freed"):
+            asc.duplicate(old, 1, 16)
+        with pytest.raises(asc.KernelFault, match="free already"):
+            queue.free_tensor(old)
+        queue.free_tensor(new)
+
+
+def test_a_cube_core_skips_scalar_access_to_the_ub():
+    @asc.jit(kernel_type=KernelType.MIX_AIC_1_1)
+    def kernel():
+        asc.duplicate(x := asc.LocalTensor(asc.half, tile_size=16), 1, 16)
+        x.get_value(0)
+
+    with asc.trace() as launches:
+        kernel[1]()
+    assert [step.name for step in launches[0].instructions] == ["duplicate", "get_value"]
