@@ -44,6 +44,7 @@ def run(*arguments, **variables):
     return python("-m", "npu_emu", "run", *arguments, **variables)
 
 
+@pytest.mark.slow
 def test_a_script_and_its_child_run_unchanged():
     Path("train.py").write_text(SCRIPT)
     done = run("--chip", "910A", "--report", "out.json", "train.py", "--chip", "x")
