@@ -35,7 +35,7 @@ def load(length: int = 128) -> tuple[Weights, jax.Array]:
                 array
             )
     weights["h"] = [weights["h"][key] for key in sorted(weights["h"], key=int)]
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     return jax.tree.map(jnp.asarray, weights), jnp.asarray(tokenizer.encode(TEXT).ids[:length])
 
 
