@@ -67,7 +67,9 @@ def test_pdb_shows_the_authors_source():
 
     kernel[1](7)
     assert "(Pdb) 3\n" in output.getvalue()
-    assert '->\t        return "the line after"' in output.getvalue()
+    # From Python 3.13, pdb stops on the line that calls it.
+    line = "debugger.set_trace()" if sys.version_info >= (3, 13) else 'return "the line after"'
+    assert f"->\t        {line}" in output.getvalue()
 
 
 def test_what_real_pyasc_refuses_warns():
