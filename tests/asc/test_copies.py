@@ -145,6 +145,20 @@ def test_padded_copies(pick):
     check(dtype, "VECOUT GM", lambda d, s: asc.data_copy_pad(d, s, back), moves)
 
 
+def test_padded_copies_into_l1(pick):
+    (dtype, e), n, d = a_type(pick), pick.randint(1, 6), pick.randint(1, 50)
+    ub_gap, gm_gap, row = pick.randint(0, 2), pick.randint(0, 5), pick.randint(1, 2)
+    strip, width = n * row + pick.randint(0, 3), d + -d % e
+    p = asc.DataCopyExtParams(n, d * dtype.itemsize, ub_gap, gm_gap * dtype.itemsize)
+    nz = asc.Nd2NzParams(1, n, d, 0, d + gm_gap, strip, row, 0)
+    moves = [
+        ((c // e * strip + r * row) * e + c % e, r * (width + ub_gap * e) + c if c < d else [0])
+        for r, c in grid(n, width)
+    ]
+    with pytest.warns(asc.PortabilityWarning, match="registered Matmul"):
+        check(dtype, "VECIN A1", lambda to, s: asc.data_copy_pad(to, s, p, nd2nz_params=nz), moves)
+
+
 def test_out_of_l0c(pick):
     mode, source_type, dtype = pick.choice(
         [("NoQuant", "int32", "int32"), ("DEQF16", "int32", "float16"), ("REQ8", "int32", "int8")]
