@@ -71,6 +71,7 @@ class CoreDesign:
         left_is_nz: Whether L0A's fractals go down its columns, and not along its rows.
         shifts_accumulator: Whether a scale word can shift int32 first.
         software_nd2nz: Whether ND to NZ into the UB is a loop that departs from its documents.
+        extremes_use_scratch: Whether `reduce_max` and `reduce_min` write to the scratch given.
     """
 
     sizes: Mapping[Buffer, int]
@@ -82,6 +83,7 @@ class CoreDesign:
     left_is_nz: bool = False
     shifts_accumulator: bool = True
     software_nd2nz: bool = False
+    extremes_use_scratch: bool = True
 
     def buffer(self, position: str) -> Buffer:
         """The memory behind a position."""
@@ -140,6 +142,7 @@ _DESIGNS = {
         is_split=True,
         left_is_nz=True,
         shifts_accumulator=False,
+        extremes_use_scratch=False,
     ),
     Family.REFERENCE: _A2,
 }

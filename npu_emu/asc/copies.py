@@ -10,7 +10,8 @@ import numpy as np
 
 from npu_emu.asc import accumulator, cores, dtypes, paths
 from npu_emu.asc.cores import Instruction
-from npu_emu.asc.enums import BlockMode
+from npu_emu.asc.enums import BlockMode, pad_t
+from npu_emu.asc.faults import not_emulated
 from npu_emu.asc.memory import Host
 from npu_emu.asc.parameters import (
     DataCopyCO12DstParams,
@@ -75,6 +76,8 @@ def _enhanced(dst: BaseTensor, src: BaseTensor, repeat_params: Any, enhanced_par
     enhanced = core.checked(enhanced, DataCopyEnhancedParams)
     if Buffer.L0C not in (src._buffer, dst._buffer):
         return _blocks(dst, src, p)  # A device ignores the second record.
+    if enhanced.pad_mode_in != pad_t.PAD_NONE:
+        raise not_emulated("pad_mode_in for a copy into or out of L0C")
     if (
         not (instruction := paths.start(_NAME, dst, src, "enhanced"))
         or not p.block_count * p.block_len

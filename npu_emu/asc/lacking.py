@@ -28,6 +28,10 @@ LACKING = {
     "asc.adv.Matmul": """async_get_tensor_c get_batch_tensor_c get_offset_c iterate_batch
     iterate_n_batch set_batch_num set_self_define_data set_sparse_index set_user_def_info""",
     "asc.lib.host": "BatchMatmulTiling",
+    "asc.lib.host.MultiCoreMatmulTiling": """enable_multi_core_split_k set_a_layout set_align_split
+    set_b_layout set_batch_info_for_normal set_batch_num set_c_layout set_dequant_type
+    set_double_buffer set_mad_type set_matmul_config_params set_single_range set_sparse
+    set_split_range""",
 }
 
 

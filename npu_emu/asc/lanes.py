@@ -35,8 +35,10 @@ def issue(name: str, *tensors: Any, loose: BaseTensor | None = None) -> Instruct
     return core.issue(name, "V") if core.runs(name, Buffer.UB) else None
 
 
-def enabled(mask: Any, repeats: Any, widest: BaseTensor, sets_mask: bool = True) -> Host:
-    """For each repeat, which of its lanes work."""
+def enabled(
+    mask: Any, repeats: Any, widest: BaseTensor, sets_mask: bool = True, is_looped: bool = False
+) -> Host:
+    """For each repeat, which of its lanes work. A library's loop has no limit on its repeats."""
     core, lanes = cores.current(), REPEAT_BYTES // widest.dtype.sizeof()
     registers = core.registers
     if sets_mask and isinstance(mask, list | tuple):
@@ -49,6 +51,9 @@ def enabled(mask: Any, repeats: Any, widest: BaseTensor, sets_mask: bool = True)
         check_volume(registers.mask, widest)
         return np.arange(-(-registers.mask // lanes) * lanes).reshape(-1, lanes) < registers.mask
     on = np.array([registers.mask >> lane & 1 for lane in range(lanes)], bool)
+    if is_looped and operator.index(repeats) > _MOST_REPEATS:
+        check_volume(operator.index(repeats) * widest._per_block, widest)
+        return np.tile(on, (operator.index(repeats), 1))
     return np.tile(on, (checked_repeats(repeats), 1))
 
 

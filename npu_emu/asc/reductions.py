@@ -14,7 +14,10 @@ from npu_emu.asc.dtypes import DataType, uint32
 from npu_emu.asc.enums import ReduceOrder
 from npu_emu.asc.lanes import Strides
 from npu_emu.asc.memory import Host
+from npu_emu.asc.tensors import BaseTensor
+from npu_emu.core.reductions import REPEAT_BYTES
 from npu_emu.ops.arguments import named as presented
+from precision.memories import round_up
 
 _STRIDES = "dst_rep_stride src_blk_stride src_rep_stride"
 
@@ -30,8 +33,8 @@ def _start(name: str, given: dict[str, Any]) -> Instruction | None:
 
 def _lanes(instruction: Instruction, given: dict[str, Any], repeats: Any) -> tuple[Host, Host]:
     """The source's values by repeat and lane, and which of those are enabled."""
-    src = given["src"]
-    on = lanes.enabled(given["mask"], repeats, src, given.get("is_set_mask", True))
+    src, is_looped = given["src"], "shared_tmp_buffer" in given
+    on = lanes.enabled(given["mask"], repeats, src, given.get("is_set_mask", True), is_looped)
     values = np.zeros(on.shape, src.dtype.numpy)
     if on.any():
         strides = Strides(given.get("src_blk_stride", 1), given["src_rep_stride"])
@@ -90,6 +93,25 @@ def _in_groups(how: str, name: str, *args: Any, **named: Any) -> None:
         )
 
 
+def _scratch_size(how: str, given: dict[str, Any], repeats: int) -> int:
+    """How many elements of its scratch a whole tensor's reduction overwrites."""
+    core, src = cores.current(), given["src"]
+    if how == "sum":
+        is_in_sequence = "count" in given and core.settings.hardware.counted_sum == "sequence"
+        return 0 if is_in_sequence else round_up(repeats, src._per_block)
+    if not core.design.extremes_use_scratch:
+        return 0
+    # Each repeat leaves a value and an index. To trace an index back, every round's are kept.
+    rounds = [2 * repeats]
+    while given.get("cal_index") and (len(rounds) == 1 or rounds[-1] > 2):
+        rounds.append(2 * -(-rounds[-1] // _per_repeat(src)))
+    return sum(round_up(size, src._per_block) for size in rounds)
+
+
+def _per_repeat(tensor: BaseTensor) -> int:
+    return REPEAT_BYTES // tensor.dtype.sizeof()
+
+
 def _all(how: str, name: str, *args: Any, **named: Any) -> None:
     index = "cal_index?" * (how != "sum")
     tails = ("count", "mask repeat_time src_rep_stride")
@@ -100,10 +122,14 @@ def _all(how: str, name: str, *args: Any, **named: Any) -> None:
         return
     dst, src, count = given["dst"], given["src"], operator.index(given.get("count", 0))
     if "count" in given:
-        cores.current().require(count > 0, f"count is {count}")
+        cores.current().require(count >= 0, f"count is {count}")
+        if not count:
+            return
         values, on = src._read(instruction, count)[None], np.ones((1, count), bool)
+        repeats = max(count // _per_repeat(src), 1)
     else:
         values, on = _lanes(instruction, given, given["repeat_time"])
+        repeats = len(on)
     if not on.any():
         return
     if how == "sum" and count:
@@ -112,8 +138,10 @@ def _all(how: str, name: str, *args: Any, **named: Any) -> None:
         result, place = _reduced(how, values.reshape(1, -1), on.reshape(1, -1))
     if given.get("cal_index"):
         result = np.concatenate([result, _as_bits(place, dst.dtype)])
-    scratch = given["shared_tmp_buffer"]
-    scratch._write(instruction, 1, scratch.numpy()[:1], np.zeros(1, bool))  # It is spoilt.
+    if size := _scratch_size(how, given, repeats):  # What is left there counts as unwritten.
+        given["shared_tmp_buffer"]._as(src.dtype)._write(
+            instruction, size, np.nan, np.zeros(size, bool)
+        )
     dst._write(instruction, len(result), result)
 
 

@@ -202,6 +202,19 @@ def test_310p_converts_on_the_way_to_the_ub(pick):
     same_bits(actual, expected)
 
 
+def test_a_padding_mode_is_refused_only_where_a_device_would_heed_it():
+    padding = asc.DataCopyEnhancedParams(asc.BlockMode.BLOCK_MODE_VECTOR, pad_mode_in=1)
+
+    def copy(dst, src):
+        asc.data_copy(dst, src, asc.DataCopyParams(1, 1), padding)
+
+    with ne.settings(chip="310P"):
+        source, actual = copied("float32", "GM VECIN", copy)
+        same_bits(actual[:8], source[:8])
+        with pytest.raises(asc.NotEmulated, match="pad_mode_in"):
+            copied("float32", "CO1 CO2", copy)
+
+
 @pytest.mark.parametrize(
     ("chip", "route"), [("910A", "A1 GM"), ("950", "A1 GM"), ("910B", "A1 VECIN"), ("A3", "GM A2")]
 )

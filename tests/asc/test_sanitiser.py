@@ -93,6 +93,69 @@ def test_the_host_refuses_a_split_that_it_cannot_make(setter, sizes):
     assert host.get_tiling(asc.adv.TCubeTiling()) == -1
 
 
+def test_the_host_tells_its_split_by_pyascs_names():
+    host = asc.lib.host.MultiCoreMatmulTiling()
+    host.set_org_shape(org_m_in=64, org_n_in=96, org_k_in=32)
+    host.set_single_shape(single_m_in=32, single_n_in=32)
+    host.set_fix_split(base_m_in=16)
+    with pytest.raises(RuntimeError, match="until get_tiling"):
+        host.get_core_num()
+    host.get_tiling(asc.adv.TCubeTiling())
+    assert (host.get_core_num(), host.get_single_shape()) == ((6, 2, 3), (32, 32, 32))
+    assert (host.get_base_m(), host.get_base_n(), host.get_base_k()) == (16, 32, 32)
+    with pytest.raises(asc.NotEmulated, match="enable_multi_core_split_k"):
+        host.enable_multi_core_split_k(True)
+
+
+def test_a_matmul_option_that_matters_is_never_passed_over():
+    with pytest.raises(asc.NotEmulated, match="batch_loop"):
+        asc.adv.get_mdl_config(False, True)
+    with pytest.raises(TypeError, match="Did you mean 'enable_set_bias'"):
+        asc.adv.MatmulConfig(enable_bias=False)
+    config = asc.adv.MatmulConfig(enable_set_tail=False, is_partial_output=False)
+    with asc.interactive(), pytest.raises(asc.KernelFault, match="enable_set_tail off"):
+        asc.adv.Matmul(HALF, HALF, HALF, matmul_config=config).set_tail(16)
+
+
+# The first six sizes are the worked examples of the vendor's page for ReduceMax.
+@pytest.mark.parametrize(
+    ("chip", "how", "dtype", "arguments", "size"),
+    [
+        ("910B", "max", asc.half, (128, 65, 8, True), 176),
+        ("910B", "max", asc.half, (128, 255, 8, True), 544),
+        ("910B", "max", asc.half, (65408, True), 1056),
+        ("910B", "max", asc.half, (128, 4, 8, True), 32),
+        ("910B", "max", asc.half, (65408, False), 1024),
+        ("910B", "min", asc.float32, (64, 130, 8, True), 288),
+        ("910B", "sum", asc.half, (128, 300, 8), 304),
+        ("310P", "sum", asc.half, (8320,), 80),
+    ],
+)
+def test_a_reduction_needs_its_scratch(chip, how, dtype, arguments, size):
+    reduce, block = getattr(asc, f"reduce_{how}"), 32 // dtype.sizeof()
+    with ne.settings(chip=chip), asc.interactive():
+        dst, src = asc.local([0, 0], dtype), asc.local(np.zeros(65408 * block // 16), dtype)
+        reduce(dst, src, asc.local([0] * size, dtype), *arguments)
+        with pytest.raises(asc.KernelFault, match="out of range"):
+            reduce(dst, src, asc.local([0] * (size - block), dtype), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("chip", "how", "is_spoilt"),
+    [("910B", "sum", False), ("910B", "max", True), ("950", "max", False), ("310P", "sum", True)],
+)
+def test_a_source_that_serves_as_scratch_is_lost_where_the_chip_uses_one(chip, how, is_spoilt):
+    reduce = getattr(asc, f"reduce_{how}")
+    with ne.settings(chip=chip), asc.interactive():
+        dst, src = asc.local([7]), asc.local([0] * 31 + [2])
+        reduce(dst, src, src, 0)
+        assert dst.get_value(0) == 7
+        reduce(dst, src, src, 32)
+        assert dst.get_value(0) == 2
+        with pytest.warns(match="unwritten") if is_spoilt else asc.sanitiser("raise"):
+            src.get_value(15)
+
+
 @pytest.mark.parametrize(("partial", "message"), [(True, "single tile"), (False, "outside a")])
 def test_iterate_never_gives_another_tiles_sums(partial, message):
     @asc.jit(matmul_cube_only=True)

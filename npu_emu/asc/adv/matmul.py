@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npu_emu.asc import accumulator, arithmetic, cores, dtypes, paths
+from npu_emu.asc.adv.config import MatmulConfig
 from npu_emu.asc.adv.tiling import TCubeTiling
 from npu_emu.asc.cores import Instruction
 from npu_emu.asc.cube import accumulator_type
@@ -51,16 +52,6 @@ class MatmulType:
         return whole[rows.start :, columns.start :]
 
 
-class MatmulConfig:
-    """The vendor's choice of a template. It changes no number, so nothing reads it.
-
-    >>> config = asc.adv.MatmulConfig(enable_set_bias=False)
-    """
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        vars(self).update(options)
-
-
 class _Tile(NamedTuple):
     rows: range
     columns: range
@@ -91,8 +82,9 @@ class Matmul:
         b: MatmulType,
         c: MatmulType,
         bias: MatmulType | None = None,
-        matmul_config: Any = None,
+        matmul_config: MatmulConfig | None = None,
     ) -> None:
+        self._config = matmul_config or MatmulConfig()
         self._types = {"a": a, "b": b, "c": c, "bias": bias or c}
         self._tensors: dict[str, tuple[BaseTensor, bool]] = {}
         self._is_registered = False
@@ -114,6 +106,9 @@ class Matmul:
             problem = f"the tiling is for {wanted} cores, and {len(core.launch.cores)} run"
             core.warn("bad parameter", problem)
 
+    def _need(self, switch: str) -> None:
+        cores.current().require(getattr(self._config, switch), f"MatmulConfig has {switch} off")
+
     def _change(self, **sizes: Any) -> None:
         self._tiling |= {name: n for name, x in sizes.items() if (n := operator.index(x)) != -1}
         self._tiles = None
@@ -122,17 +117,19 @@ class Matmul:
         self, org_m: Any, org_n: Any, org_ka: Any, org_kb: Any = -1, org_kc: Any = 0
     ) -> None:
         """The whole matrices' sizes, which rows are addressed by."""
+        self._need("enable_set_org_shape")
         self._change(
             m=org_m, n=org_n, k_a=org_ka, k_b=org_ka if org_kb == -1 else org_kb, k_c=org_kc
         )
 
     def set_tail(self, tail_m: Any = -1, tail_n: Any = -1, tail_k: Any = -1) -> None:
         """This core's sizes. -1 keeps one."""
+        self._need("enable_set_tail")
         self._change(single_core_m=tail_m, single_core_n=tail_n, single_core_k=tail_k)
 
     def set_single_shape(self, single_m: Any, single_n: Any, single_k: Any) -> None:
         """As `set_tail`."""
-        self.set_tail(single_m, single_n, single_k)
+        self._change(single_core_m=single_m, single_core_n=single_n, single_core_k=single_k)
 
     def _give(self, role: str, tensor: BaseTensor, transpose: Any = False) -> None:
         self._check(role, tensor)
@@ -160,6 +157,7 @@ class Matmul:
 
     def set_bias(self, tensor: BaseTensor) -> None:
         """The start of this core's columns of the bias."""
+        self._need("enable_set_bias")
         self._give("bias", tensor)
 
     def disable_bias(self) -> None:
@@ -172,10 +170,12 @@ class Matmul:
 
     def set_quant_scalar(self, quant_scalar: Any) -> None:
         """One scale word for a quantised result."""
+        self._need("enable_quant_vector")
         self._words = np.array([operator.index(quant_scalar) % 2**64], np.uint64)
 
     def set_quant_vector(self, quant_vector: BaseTensor) -> None:
         """A uint64 scale word for each of this core's columns."""
+        self._need("enable_quant_vector")
         self._words = quant_vector
 
     def set_workspace(self, addr: Any, size: Any = 0) -> None:
@@ -276,10 +276,11 @@ class Matmul:
         sync: Any = True,
         en_sequential_write: Any = False,
         wait_iterate_all: Any = False,
+        fake_msg: Any = False,
     ) -> None:
         """Compute and store all of this core's piece."""
-        if en_sequential_write:
-            raise not_emulated("iterate_all with en_sequential_write")
+        if en_sequential_write or fake_msg:
+            raise not_emulated("iterate_all with en_sequential_write or fake_msg")
         self._tiles = self._loop = None
         while self._advance():
             self.get_tensor_c(tensor, en_atomic)

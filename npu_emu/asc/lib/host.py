@@ -50,6 +50,10 @@ class MatmulApiTiling:
 
     def __init__(self, platform: Soc | None = None) -> None:
         self._sizes = {"dim": 1, "is_bias": 0, "iterate_order": 0}
+        self._found: dict[str, int] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        refusing("asc.lib.host.MultiCoreMatmulTiling", lambda: dir(type(self)))(name)
 
     def _set(self, **sizes: Any) -> int:
         self._sizes |= {name: n for name, x in sizes.items() if (n := operator.index(x)) != -1}
@@ -65,17 +69,26 @@ class MatmulApiTiling:
         """The sizes to compute."""
         return self._set(shape_m=m, shape_n=n, shape_k=k)
 
-    def set_org_shape(self, org_m: int, org_n: int, org_ka: int, org_kb: int = -1) -> int:
-        """The whole matrices' sizes."""
-        return self._set(m=org_m, n=org_n, k_a=org_ka, k_b=org_ka if org_kb == -1 else org_kb)
+    def set_org_shape(
+        self,
+        org_m_in: int,
+        org_n_in: int,
+        org_ka_in: int = -1,
+        org_kb_in: int = -1,
+        *,
+        org_k_in: int = -1,
+    ) -> int:
+        """The whole matrices' sizes. One K serves both."""
+        k_a = org_k_in if org_ka_in == -1 else org_ka_in
+        return self._set(m=org_m_in, n=org_n_in, k_a=k_a, k_b=k_a if org_kb_in == -1 else org_kb_in)
 
-    def set_fix_split(self, base_m: int = -1, base_n: int = -1, base_k: int = -1) -> int:
+    def set_fix_split(self, base_m_in: int = -1, base_n_in: int = -1, base_k_in: int = -1) -> int:
         """A tile's sizes."""
-        return self._set(base_m=base_m, base_n=base_n, base_k=base_k)
+        return self._set(base_m=base_m_in, base_n=base_n_in, base_k=base_k_in)
 
-    def enable_bias(self, is_bias: bool = False) -> int:
+    def enable_bias(self, is_bias_in: bool = False) -> int:
         """Whether there is a bias."""
-        return self._set(is_bias=bool(is_bias))
+        return self._set(is_bias=bool(is_bias_in))
 
     set_bias = enable_bias
 
@@ -92,7 +105,7 @@ class MatmulApiTiling:
 
     def get_tiling(self, tiling: TCubeTiling) -> int:
         """Fill a tiling in."""
-        given = self._sizes
+        given, self._found = self._sizes, {}
         m, n, k = (given.get(f"shape_{x[0]}", given.get(x, 0)) for x in ("m", "n", "k_a"))
         if min(m, n, k, *(given.get(f"base_{axis}", 1) for axis in "mnk")) < 1:
             return -1
@@ -120,7 +133,25 @@ class MatmulApiTiling:
             return -1
         for name, size in sizes.items():
             setattr(tiling, name, size)
+        self._found = sizes | {"cores_m": -(-m // rows), "cores_n": -(-n // columns)}
         return 0
+
+    def _result(self, name: str) -> int:
+        if not self._found:
+            raise RuntimeError("There is no split to ask about until get_tiling has returned 0.")
+        return self._found[name]
+
+    def get_base_m(self) -> int:
+        """A tile's rows."""
+        return self._result("base_m")
+
+    def get_base_n(self) -> int:
+        """A tile's columns."""
+        return self._result("base_n")
+
+    def get_base_k(self) -> int:
+        """A tile's depth."""
+        return self._result("base_k")
 
 
 def _tile(length: int) -> int:
@@ -148,6 +179,18 @@ class MultiCoreMatmulTiling(MatmulApiTiling):
         """The most cores to use. In a kernel with both kinds, it counts vector cores."""
         return self._set(dim=dim)
 
-    def set_single_shape(self, single_m: int = -1, single_n: int = -1, single_k: int = -1) -> int:
+    def set_single_shape(
+        self, single_m_in: int = -1, single_n_in: int = -1, single_k_in: int = -1
+    ) -> int:
         """A core's sizes."""
-        return self._set(single_core_m=single_m, single_core_n=single_n, single_core_k=single_k)
+        return self._set(
+            single_core_m=single_m_in, single_core_n=single_n_in, single_core_k=single_k_in
+        )
+
+    def get_single_shape(self) -> tuple[int, ...]:
+        """A core's M, N and K."""
+        return tuple(self._result(f"single_core_{axis}") for axis in "mnk")
+
+    def get_core_num(self) -> tuple[int, ...]:
+        """How many cores are used: in all, down M, and along N."""
+        return tuple(map(self._result, ("used_core_num", "cores_m", "cores_n")))
