@@ -10,7 +10,6 @@ from npu_emu.asc.cores import Instruction
 from npu_emu.asc.memory import Host
 from npu_emu.asc.paths import check_volume
 from npu_emu.asc.tensors import BaseTensor
-from npu_emu.core.reductions import REPEAT_BYTES
 from precision.memories import Buffer
 
 _MOST_REPEATS = 255
@@ -39,7 +38,7 @@ def enabled(
     mask: Any, repeats: Any, widest: BaseTensor, sets_mask: bool = True, is_looped: bool = False
 ) -> Host:
     """For each repeat, which of its lanes work. A library's loop has no limit on its repeats."""
-    core, lanes = cores.current(), REPEAT_BYTES // widest.dtype.sizeof()
+    core, lanes = cores.current(), widest._per_repeat
     registers = core.registers
     if sets_mask and isinstance(mask, list | tuple):
         registers.mask = sum(operator.index(word) % 2**64 << 64 * i for i, word in enumerate(mask))
@@ -51,10 +50,12 @@ def enabled(
         check_volume(registers.mask, widest)
         return np.arange(-(-registers.mask // lanes) * lanes).reshape(-1, lanes) < registers.mask
     on = np.array([registers.mask >> lane & 1 for lane in range(lanes)], bool)
-    if is_looped and operator.index(repeats) > _MOST_REPEATS:
-        check_volume(operator.index(repeats) * widest._per_block, widest)
-        return np.tile(on, (operator.index(repeats), 1))
-    return np.tile(on, (checked_repeats(repeats), 1))
+    repeats = operator.index(repeats)
+    if is_looped and repeats > _MOST_REPEATS:
+        check_volume(repeats * widest._per_block, widest)
+    else:
+        checked_repeats(repeats)
+    return np.tile(on, (repeats, 1))
 
 
 def checked_repeats(repeats: Any) -> int:

@@ -14,8 +14,6 @@ from npu_emu.asc.dtypes import DataType, uint32
 from npu_emu.asc.enums import ReduceOrder
 from npu_emu.asc.lanes import Strides
 from npu_emu.asc.memory import Host
-from npu_emu.asc.tensors import BaseTensor
-from npu_emu.core.reductions import REPEAT_BYTES
 from npu_emu.ops.arguments import named as presented
 from precision.memories import round_up
 
@@ -104,12 +102,8 @@ def _scratch_size(how: str, given: dict[str, Any], repeats: int) -> int:
     # Each repeat leaves a value and an index. To trace an index back, every round's are kept.
     rounds = [2 * repeats]
     while given.get("cal_index") and (len(rounds) == 1 or rounds[-1] > 2):
-        rounds.append(2 * -(-rounds[-1] // _per_repeat(src)))
+        rounds.append(2 * -(-rounds[-1] // src._per_repeat))
     return sum(round_up(size, src._per_block) for size in rounds)
-
-
-def _per_repeat(tensor: BaseTensor) -> int:
-    return REPEAT_BYTES // tensor.dtype.sizeof()
 
 
 def _all(how: str, name: str, *args: Any, **named: Any) -> None:
@@ -126,7 +120,7 @@ def _all(how: str, name: str, *args: Any, **named: Any) -> None:
         if not count:
             return
         values, on = src._read(instruction, count)[None], np.ones((1, count), bool)
-        repeats = max(count // _per_repeat(src), 1)
+        repeats = max(count // src._per_repeat, 1)
     else:
         values, on = _lanes(instruction, given, given["repeat_time"])
         repeats = len(on)

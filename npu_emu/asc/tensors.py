@@ -16,6 +16,7 @@ from npu_emu.asc.enums import TPosition
 from npu_emu.asc.memory import Host, Memory, Places, Touch
 from npu_emu.asc.parameters import ShapeInfo
 from npu_emu.asc.scalars import Scalar, converted
+from npu_emu.core.reductions import REPEAT_BYTES
 from precision.memories import ALIGNMENT, BLOCK, Buffer, round_up
 
 Where = int | Host  # The first so many elements of a tensor, or those at some offsets.
@@ -117,6 +118,10 @@ class BaseTensor:
     @property
     def _per_block(self) -> int:
         return BLOCK // self.dtype.sizeof()
+
+    @property
+    def _per_repeat(self) -> int:
+        return REPEAT_BYTES // self.dtype.sizeof()
 
     def _as(self, dtype: DataType) -> Self:
         view = copy.copy(self)

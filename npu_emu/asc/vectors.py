@@ -229,7 +229,7 @@ def compare_scalar(*args: Any, **named: Any) -> None:
 
 def _chosen(instruction: Instruction, given: dict[str, Any], bits: Host) -> Host:
     if SelMode(given["sel_mode"]) == SelMode.VSEL_CMPMASK_SPR:  # Every repeat has the first's bits.
-        bits = bits % (REPEAT_BYTES // given["dst"].dtype.sizeof())
+        bits = bits % given["dst"]._per_repeat
     return given["sel_mask"]._as(dtypes.uint8)._read(instruction, bits // 8) >> bits % 8 & 1
 
 
