@@ -95,6 +95,8 @@ def test_the_host_refuses_a_split_that_it_cannot_make(setter, sizes):
 
 def test_the_host_tells_its_split_by_pyascs_names():
     host = asc.lib.host.MultiCoreMatmulTiling()
+    with pytest.raises(TypeError, match="needs org_k_in"):
+        host.set_org_shape(64, 96)
     host.set_org_shape(org_m_in=64, org_n_in=96, org_k_in=32)
     host.set_single_shape(single_m_in=32, single_n_in=32)
     host.set_fix_split(base_m_in=16)

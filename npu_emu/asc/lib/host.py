@@ -80,6 +80,8 @@ class MatmulApiTiling:
     ) -> int:
         """The whole matrices' sizes. One K serves both."""
         k_a = org_k_in if org_ka_in == -1 else org_ka_in
+        if k_a == -1:
+            raise TypeError("set_org_shape needs org_k_in or org_ka_in.")
         return self._set(m=org_m_in, n=org_n_in, k_a=k_a, k_b=k_a if org_kb_in == -1 else org_kb_in)
 
     def set_fix_split(self, base_m_in: int = -1, base_n_in: int = -1, base_k_in: int = -1) -> int:
