@@ -144,6 +144,10 @@ def leaky_matmul(a, b, bias, c, slope: float, tiling: asc.adv.TCubeTiling):
 def run_leaky_matmul(a, b, bias, slope):
     """Tile the product for four vector cores. From Atlas A2 on, each two share a cube core."""
     splitter = host.MultiCoreMatmulTiling(host.get_ascendc_platform())
+    splitter.set_a_type(Position.GM, host.CubeFormat.ND, host.DataType.DT_FLOAT16)
+    splitter.set_b_type(Position.GM, host.CubeFormat.ND, host.DataType.DT_FLOAT16)
+    splitter.set_c_type(Position.VECOUT, host.CubeFormat.ND, host.DataType.DT_FLOAT)
+    splitter.set_bias_type(Position.GM, host.CubeFormat.ND, host.DataType.DT_FLOAT)
     splitter.set_dim(4)
     splitter.set_shape(len(a), b.shape[1], len(b))
     splitter.set_fix_split(16, 16)

@@ -49,14 +49,17 @@ class Struct:
         for name, value in values.items():
             setattr(self, name, value)
 
+    def _is_field(self, name: str) -> bool:
+        return isinstance(getattr(type(self), name, None), Field)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if not isinstance(getattr(type(self), name, None), Field):
+        if not self._is_field(name):
             raise AttributeError(f"{type(self).__name__} has no field {name!r}.")
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        values = ", ".join(f"{name}={value}" for name, value in vars(self).items())
-        return f"{type(self).__name__}({values})"
+        values = (f"{name}={x}" for name, x in vars(self).items() if self._is_field(name))
+        return f"{type(self).__name__}({', '.join(values)})"
 
     def _copy(self) -> Self:
         return copy.copy(self)

@@ -93,6 +93,41 @@ def test_the_host_refuses_a_split_that_it_cannot_make(setter, sizes):
     assert host.get_tiling(asc.adv.TCubeTiling()) == -1
 
 
+@pytest.mark.parametrize(
+    ("role", "position", "layout", "dtype", "extra", "told"),
+    [
+        ("a", P.GM, "ND", "DT_INT8", (), "int8 ND in GM"),
+        ("b", P.GM, "NZ", "DT_FLOAT16", (), "float16 NZ in GM"),
+        ("b", P.GM, "ND", "DT_FLOAT16", (True,), "float16 ND in GM, transposed"),
+        ("c", P.VECIN, "ND", "DT_FLOAT16", (), "float16 ND in UB"),
+        ("bias", P.GM, "ND", "DT_FLOAT", (), "float32 ND in GM"),
+    ],
+)
+def test_a_tiling_for_other_operands_warns(role, position, layout, dtype, extra, told):
+    @asc.jit(matmul_cube_only=True)
+    def kernel(tiling):
+        enrol(asc.TPipe(), asc.get_sys_workspace(), asc.adv.Matmul(HALF, HALF, HALF), tiling)
+
+    host, tiling = asc.lib.host.MatmulApiTiling(), asc.adv.TCubeTiling()
+    host.set_shape(16, 16, 16)
+    host.enable_bias(True)
+    declare = getattr(host, f"set_{role}_type")
+    declare(position, asc.CubeFormat[layout], asc.lib.host.DataType[dtype], *extra)
+    host.get_tiling(tiling)
+    with pytest.warns(asc.KernelWarning, match=f"Matmul's {role}: .* as {told}, and the kernel"):
+        kernel[1](tiling)
+    assert "_operands" not in repr(tiling)
+
+
+def test_a_tile_fits_the_part_of_l0c_that_it_is_given():
+    host, tiling = asc.lib.host.MatmulApiTiling(), asc.adv.TCubeTiling()
+    host.set_shape(256, 256, 64)
+    host.set_buffer_space(l0_c_size=16384)
+    assert (host.get_tiling(tiling), tiling.base_m, tiling.base_n) == (0, 64, 64)
+    host.set_fix_split(128, 64)
+    assert host.get_tiling(tiling) == -1
+
+
 def test_the_host_tells_its_split_by_pyascs_names():
     host = asc.lib.host.MultiCoreMatmulTiling()
     with pytest.raises(TypeError, match="needs org_k_in"):

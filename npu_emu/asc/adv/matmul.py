@@ -44,6 +44,11 @@ class MatmulType:
         if self.format not in (CubeFormat.ND, CubeFormat.NZ) or self.layout != LayoutMode.NONE:
             raise not_emulated("Matmul operands other than plain ND and NZ")
 
+    @property
+    def _summary(self) -> str:
+        buffer = cores.current().design.buffer(self.position.name)
+        return f"{self.dtype} {CubeFormat(self.format).name} in {buffer}"
+
     def offsets(self, rows: range, columns: range, height: int, width: int, strip: int) -> Host:
         """Where a part of a matrix lies. As NZ, its columns are in strips."""
         if self.format == CubeFormat.ND:
@@ -105,6 +110,14 @@ class Matmul:
         if (wanted := self._tiling["used_core_num"]) > len(core.launch.cores):
             problem = f"the tiling is for {wanted} cores, and {len(core.launch.cores)} run"
             core.warn("bad parameter", problem)
+        for role, told in cube_tiling._operands.items():
+            own = self._types[role]
+            is_unused = role == "bias" and not self._tiling["is_bias"]
+            # A kernel's is_trans only allows transposing, so it may be set where the host's is not.
+            if not is_unused and (told._summary != own._summary or told.is_trans > own.is_trans):
+                tiled = told._summary + ", transposed" * told.is_trans
+                problem = f"the host tiled it as {tiled}, and the kernel has {own._summary}"
+                core.warn("bad parameter", problem, f"Matmul's {role}")
 
     def _need(self, switch: str) -> None:
         cores.current().require(getattr(self._config, switch), f"MatmulConfig has {switch} off")

@@ -1,5 +1,8 @@
 """The record that tells a kernel how a product is split."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from npu_emu.asc import dtypes
 from npu_emu.asc.structs import Field, Struct
 
@@ -16,6 +19,7 @@ class TCubeTiling(Struct):
     share_l1_size share_l0c_size share_ub_size batch_m batch_n single_batch_m single_batch_n
     step_k_a step_k_b depth_a_l1_cache_ub depth_b_l1_cache_ub db_l0a
     db_l0b db_l0c batch_num""".split()  # noqa: SIM905
+    _operands: Mapping[str, Any] = {}  # The MatmulTypes that the host was told of, by role.
 
 
 for _name in TCubeTiling.FIELDS:

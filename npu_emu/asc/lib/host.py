@@ -1,9 +1,12 @@
 """Tiling a product on the host. The split is a valid one, and not the vendor's."""
 
 import enum
+import math
 import operator
 from typing import Any
 
+from npu_emu.asc import dtypes
+from npu_emu.asc.adv.matmul import MatmulType
 from npu_emu.asc.adv.tiling import TCubeTiling
 from npu_emu.asc.enums import CubeFormat, TPosition
 from npu_emu.asc.lacking import refusing
@@ -25,7 +28,16 @@ __all__ = [
 __getattr__ = refusing("asc.lib.host", lambda: __all__)
 
 DataType = enum.Enum(
-    "DataType", "DT_FLOAT DT_FLOAT16 DT_BF16 DT_BFLOAT16 DT_INT8 DT_UINT8 DT_INT32"
+    "DataType",
+    {
+        "DT_FLOAT": dtypes.float32,
+        "DT_FLOAT16": dtypes.float16,
+        "DT_BF16": dtypes.bfloat16,
+        "DT_BFLOAT16": dtypes.bfloat16,
+        "DT_INT8": dtypes.int8,
+        "DT_UINT8": dtypes.uint8,
+        "DT_INT32": dtypes.int32,
+    },
 )
 MatrixTraverse = enum.Enum("MatrixTraverse", "NOSET FIRSTM FIRSTN")
 _USUAL_TILE = 128
@@ -50,6 +62,7 @@ class MatmulApiTiling:
 
     def __init__(self, platform: Soc | None = None) -> None:
         self._sizes = {"dim": 1, "is_bias": 0, "iterate_order": 0}
+        self._operands: dict[str, MatmulType] = {}
         self._found: dict[str, int] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -59,11 +72,34 @@ class MatmulApiTiling:
         self._sizes |= {name: n for name, x in sizes.items() if (n := operator.index(x)) != -1}
         return 0
 
-    def set_a_type(self, *kind: Any, **named: Any) -> int:
-        """An operand's position, format and type. No split here depends on them."""
+    def _declare(
+        self, role: str, pos: Any, layout: Any, data_type: DataType, is_trans: bool = False
+    ) -> int:
+        dtype = DataType(data_type).value
+        self._operands[role] = MatmulType(TPosition(pos), layout, dtype, is_trans)
         return 0
 
-    set_b_type = set_c_type = set_bias_type = set_buffer_space = set_a_type
+    def set_a_type(self, pos: Any, type: Any, data_type: DataType, is_trans: bool = False) -> int:
+        """A's position, format and type. A kernel's `Matmul` warns if its own differ."""
+        return self._declare("a", pos, type, data_type, is_trans)
+
+    def set_b_type(self, pos: Any, type: Any, data_type: DataType, is_trans: bool = False) -> int:
+        """B's."""
+        return self._declare("b", pos, type, data_type, is_trans)
+
+    def set_c_type(self, pos: Any, type: Any, data_type: DataType) -> int:
+        """The result's."""
+        return self._declare("c", pos, type, data_type)
+
+    def set_bias_type(self, pos: Any, type: Any, data_type: DataType) -> int:
+        """The bias's."""
+        return self._declare("bias", pos, type, data_type)
+
+    def set_buffer_space(
+        self, l1_size: int = -1, l0_c_size: int = -1, ub_size: int = -1, bt_size: int = -1
+    ) -> int:
+        """The bytes that the product may use. A tile must fit L0C's, and the rest bound nothing."""
+        return self._set(l0c=l0_c_size)
 
     def set_shape(self, m: int, n: int, k: int) -> int:
         """The sizes to compute."""
@@ -121,20 +157,22 @@ class MatmulApiTiling:
         )
         # The most cores, and then the squarest pieces.
         used, _, rows, columns = max((s for s in splits if s[0] <= given["dim"]), default=(0,) * 4)
+        whole = core_design(current_settings().hardware).sizes[Buffer.L0C]
+        sums = min(whole, given.get("l0c", whole)) // dtypes.float32.sizeof()
         pieces = {"m": rows, "n": columns, "k": k}
         sizes = {
             **{"m": m, "n": n, "k_a": k, "k_b": k, "used_core_num": used},
             **{f"single_core_{axis}": size for axis, size in pieces.items()},
-            **{f"base_{axis}": _tile(size) for axis, size in pieces.items()},
+            **{f"base_{axis}": _tile(size, sums) for axis, size in pieces.items()},
             **dict.fromkeys(
                 ("depth_a1", "depth_b1", "step_m", "step_n", "step_k_a", "step_k_b"), 1
             ),
         } | {name: size for name, size in given.items() if name in TCubeTiling.FIELDS}
-        room = core_design(current_settings().hardware).sizes[Buffer.L0C]
-        if not used or sizes["base_m"] * sizes["base_n"] * 4 > room:
+        if not used or sizes["base_m"] * sizes["base_n"] > sums:
             return -1
         for name, size in sizes.items():
             setattr(tiling, name, size)
+        vars(tiling)["_operands"] = dict(self._operands)
         self._found = sizes | {"cores_m": -(-m // rows), "cores_n": -(-n // columns)}
         return 0
 
@@ -156,10 +194,11 @@ class MatmulApiTiling:
         return self._result("base_k")
 
 
-def _tile(length: int) -> int:
-    """The largest tile that divides a core's piece, if any does."""
-    dividing = (size for size in range(_USUAL_TILE, 0, -FRACTAL) if length and not length % size)
-    return next(dividing, min(round_up(length, FRACTAL), _USUAL_TILE))
+def _tile(length: int, sums: int) -> int:
+    """The largest side that divides a core's piece, if any does, where L0C holds so many sums."""
+    most = min(_USUAL_TILE, math.isqrt(max(sums, FRACTAL**2)) // FRACTAL * FRACTAL)
+    dividing = (size for size in range(most, 0, -FRACTAL) if length and not length % size)
+    return next(dividing, min(round_up(length, FRACTAL), most))
 
 
 class MultiCoreMatmulTiling(MatmulApiTiling):
