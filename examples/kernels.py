@@ -68,7 +68,7 @@ def add_with_queues(x, y, z, share: int, tile: asc.ConstExpr[int]):
 
 @asc.jit
 def softmax(x, y, rows: int, length: asc.ConstExpr[int]):
-    """Along rows of float32, which need not be whole blocks. The cores take them in turn."""
+    """Along rows of float32, which need not be whole blocks. The scratch suits 1,792 at most."""
     row = asc.LocalTensor(asc.float32, Position.VECIN, 256, length)
     result = asc.LocalTensor(asc.float32, Position.VECCALC, 0, 8)
     scratch = asc.LocalTensor(asc.float32, Position.VECCALC, 32, 56)
@@ -121,6 +121,14 @@ def leaky_matmul(a, b, bias, c, slope: float, tiling: asc.adv.TCubeTiling):
     )
     asc.adv.register_matmul(pipe, asc.get_sys_workspace(), matmul, tiling)
 
+    if asc.get_block_idx() < tiling.used_core_num:  # An odd number leaves one core idle.
+        leaky_piece(matmul, tiles, a, b, bias, c, slope, tiling)
+    matmul.end()
+
+
+@asc.jit
+def leaky_piece(matmul, tiles, a, b, bias, c, slope, tiling):
+    """This core's part of the result."""
     pieces_down, tiles_down = tiling.m / tiling.single_core_m, tiling.single_core_m / tiling.base_m
     row = asc.get_block_idx() % pieces_down * tiling.single_core_m
     column = asc.get_block_idx() / pieces_down * tiling.single_core_n
@@ -138,11 +146,10 @@ def leaky_matmul(a, b, bias, c, slope: float, tiling: asc.adv.TCubeTiling):
         corner = c + top * tiling.n + column + count / tiles_down * tiling.base_n
         asc.data_copy(in_global(corner), tile, rows)
         tiles.free_tensor(tile)
-    matmul.end()
 
 
 def run_leaky_matmul(a, b, bias, slope):
-    """Tile the product for four vector cores. From Atlas A2 on, each two share a cube core."""
+    """Tile a product of whole 16s for four vector cores. From Atlas A2 on, two share a cube."""
     splitter = host.MultiCoreMatmulTiling(host.get_ascendc_platform())
     splitter.set_a_type(Position.GM, host.CubeFormat.ND, host.DataType.DT_FLOAT16)
     splitter.set_b_type(Position.GM, host.CubeFormat.ND, host.DataType.DT_FLOAT16)
@@ -154,5 +161,6 @@ def run_leaky_matmul(a, b, bias, slope):
     splitter.enable_bias(True)
     tiling, c = asc.adv.TCubeTiling(), np.zeros((len(a), b.shape[1]), np.float32)
     splitter.get_tiling(tiling)
-    leaky_matmul[tiling.used_core_num // 2](a, b, bias, c, slope, tiling)
+    sharing = 1 if host.get_ascendc_platform().chip in ("910A", "310P") else 2
+    leaky_matmul[asc.ceildiv(tiling.used_core_num, sharing)](a, b, bias, c, slope, tiling)
     return c

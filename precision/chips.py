@@ -63,6 +63,7 @@ class Chip:
     counted_sum: Literal["tree", "sequence", "elementwise"] = "tree"
     # The modes of each cast instruction. A pair with none is absent; an unlisted one is unchecked.
     casts: Casts = dataclasses.field(default_factory=dict)
+    modeless_casts: frozenset[Pair] = frozenset()  # Those that a kernel can give CAST_NONE.
 
     allocation_padding: int = 32
     # Whether torch_npu's operator compiler and internal formats are on, off, or cannot be.
@@ -140,6 +141,36 @@ _950_CASTS: Casts = {
     (f.FLOAT32, f.E5M2): _EVEN,
 }
 
+_910A_MODELESS: frozenset[Pair] = frozenset(
+    {
+        *((source, f.FLOAT16) for source in (f.INT8, f.UINT8, f.INT16, f.FLOAT32)),
+        *((f.FLOAT16, target) for target in (f.INT8, f.UINT8, f.FLOAT32)),
+        (f.INT32, f.FLOAT32),
+    }
+)
+_310P_MODELESS: frozenset[Pair] = _910A_MODELESS | {(f.INT32, f.INT16)}
+_A2_MODELESS: frozenset[Pair] = _310P_MODELESS | {
+    (f.INT16, f.FLOAT32),
+    (f.BFLOAT16, f.FLOAT32),
+    (f.INT32, f.INT64),
+    (f.INT64, f.INT32),
+}
+_950_MODELESS: frozenset[Pair] = (
+    _A2_MODELESS
+    - {(f.INT16, f.FLOAT16), (f.FLOAT16, f.INT8), (f.FLOAT16, f.UINT8), (f.INT32, f.FLOAT32)}
+) | {
+    (source, target)
+    for source, targets in {
+        f.INT8: (f.INT16, f.INT32),
+        f.UINT8: (f.UINT16, f.UINT32),
+        f.INT16: (f.UINT8, f.INT32, f.UINT32),
+        f.UINT16: (f.UINT8, f.UINT32),
+        f.INT32: (f.UINT8, f.UINT16),
+        f.UINT32: (f.UINT8, f.INT16, f.UINT16),
+    }.items()
+    for target in targets
+}
+
 _BASIC_TYPES: frozenset[DataType] = frozenset({f.FLOAT16, f.FLOAT32, *f.INTEGERS})
 _LOW_BIT_TYPES: frozenset[DataType] = frozenset(
     {f.E4M3, f.E5M2, f.HIFLOAT8, f.E2M1, f.E1M2, f.E8M0}
@@ -171,6 +202,7 @@ ASCEND_910A = Chip(
     estimates_reciprocals=True,
     reduction_types=(f.FLOAT16,),
     casts=_910A_CASTS,
+    modeless_casts=_910A_MODELESS,
     operator_compiler="on",
 )
 
@@ -185,6 +217,7 @@ ASCEND_310P = dataclasses.replace(
     cube_integers=_ALL_INTEGER_PAIRS,
     reduction_types=(f.FLOAT16, f.FLOAT32),
     casts=_310P_CASTS,
+    modeless_casts=_310P_MODELESS,
 )
 
 ASCEND_910B = Chip(
@@ -207,6 +240,7 @@ ASCEND_910B = Chip(
     integral_rounding_drops_zero_sign=True,
     counted_sum="sequence",
     casts=_A2_CASTS,
+    modeless_casts=_A2_MODELESS,
 )
 
 ASCEND_A3 = dataclasses.replace(
@@ -238,6 +272,7 @@ ASCEND_950 = Chip(
     ),
     counted_sum="elementwise",
     casts=_950_CASTS,
+    modeless_casts=_950_MODELESS,
     allocation_padding=0,
     operator_compiler="never",
 )

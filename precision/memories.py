@@ -72,6 +72,7 @@ class CoreDesign:
         shifts_accumulator: Whether a scale word can shift int32 first.
         software_nd2nz: Whether ND to NZ into the UB is a loop that departs from its documents.
         extremes_use_scratch: Whether `reduce_max` and `reduce_min` write to the scratch given.
+        compare_heeds_mask: Whether a comparison takes only the lanes of its mask.
     """
 
     sizes: Mapping[Buffer, int]
@@ -84,6 +85,7 @@ class CoreDesign:
     shifts_accumulator: bool = True
     software_nd2nz: bool = False
     extremes_use_scratch: bool = True
+    compare_heeds_mask: bool = False
 
     def buffer(self, position: str) -> Buffer:
         """The memory behind a position."""
@@ -143,6 +145,7 @@ _DESIGNS = {
         left_is_nz=True,
         shifts_accumulator=False,
         extremes_use_scratch=False,
+        compare_heeds_mask=True,
     ),
     Family.REFERENCE: _A2,
 }

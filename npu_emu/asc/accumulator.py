@@ -88,6 +88,12 @@ def mode_between(source: DataType, target: DataType) -> Any:
     return QuantModes[next(modes, "NoQuant")]
 
 
+def takes_scale(mode: Any) -> bool:
+    """Whether a mode reads scale words."""
+    rule = _MODES.get(QuantModes(mode).name.removeprefix("V"))
+    return rule is not None and rule[2]
+
+
 def converted(x: Host, dst: BaseTensor, mode: Any, relu: bool, words: Host | None) -> Host:
     """An accumulator's values in a destination's type. There is one word, or one per column."""
     core, name, given = cores.current(), QuantModes(mode).name, DataType(x.dtype.name)

@@ -62,6 +62,7 @@ def instruction(name: str, *operands: Any) -> Host:
 
 def product(a: Host, b: Host, initial: Host, hf32: bool, ties_away: bool) -> Host:
     """`initial + a @ b` on the Cube, in the accumulator's type."""
+    cores.current().require(np.float64 not in (a.dtype, b.dtype), "the Cube cannot take float64")
     rounding = Rounding.NEAREST_AWAY if ties_away else Rounding.NEAREST_EVEN
     options = {"hf32_rounding": rounding if hf32 and a.dtype == np.float32 else None}
     return run(lambda *xs: dispatch(multiply_accumulate, *xs, **options), a, b, initial)

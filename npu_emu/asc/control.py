@@ -171,6 +171,8 @@ def set_vector_mask(*args: Any, **named: Any) -> None:
     """Set the mask for `is_set_mask=False`: `(length, ...)` or `(mask_high, mask_low, ...)`."""
     given = [*args, *(named[key] for key in ("length", "mask_high", "mask_low") if key in named)]
     numbers = [operator.index(x) for x in given if not isinstance(x, DataType | MaskMode)]
+    if not numbers or named.keys() - {"length", "mask_high", "mask_low", "dtype", "mode"}:
+        raise TypeError("set_vector_mask takes length or mask_high, mask_low; then dtype and mode.")
     registers = cores.current().registers
     modes = [x for x in (*args, *named.values()) if isinstance(x, MaskMode)]
     counts = modes[0] == MaskMode.COUNTER if modes else registers.counts

@@ -8,8 +8,8 @@ import numpy as np
 from npu_emu.asc import cores
 from npu_emu.asc.cores import Instruction
 from npu_emu.asc.memory import Host
-from npu_emu.asc.paths import check_volume
-from npu_emu.asc.tensors import BaseTensor
+from npu_emu.asc.paths import check_volume, starts
+from npu_emu.asc.tensors import BaseTensor, Where
 from precision.memories import Buffer
 
 _MOST_REPEATS = 255
@@ -71,6 +71,22 @@ def offsets(lanes: Host, tensor: BaseTensor, strides: Strides) -> Host:
     cores.current().require(min(within, between) >= 0, "a stride is negative", tensor._name)
     block, place = np.divmod(np.arange(lanes.shape[1]), tensor._per_block)
     return (np.arange(len(lanes))[:, None] * between + block * within) * tensor._per_block + place
+
+
+def first_writers(written: Host, writers: Host, read: Host) -> Host:
+    """For each place that is read, the first repeat that writes it, or infinity."""
+    places, first = np.unique(written, return_index=True)
+    found = np.searchsorted(places, read).clip(max=len(places) - 1)
+    return np.where(places[found] == read, writers[first[found]], np.inf)
+
+
+def warn_of_feedback(
+    name: str, dst: BaseTensor, to: Host, writers: Host, src: BaseTensor, at: Where, readers: Host
+) -> None:
+    """No repeat may read an earlier one's results. `writers` and `readers` number the repeats."""
+    size = max(dst.dtype.sizeof(), src.dtype.sizeof())
+    if (first_writers(starts(dst, to) // size, writers, starts(src, at) // size) < readers).any():
+        cores.current().warn("race", f"{name} reads what an earlier repeat of it writes", dst._name)
 
 
 def bound(name: str, args: Any, named: dict[str, Any], *forms: str) -> dict[str, Any]:

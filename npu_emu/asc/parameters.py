@@ -23,8 +23,10 @@ class Record:
         values: dict[str, Any]
         values = {name: x.value if isinstance(x, Scalar) else x for name, x in vars(self).items()}
         for name, (least, most) in self.ranges.items():
+            field = f"{type(self).__name__}.{name}"
+            if isinstance(values[name], float):
+                raise ValueError(f"{field} is {values[name]}, but must be an integer. Use //")
             if not least <= operator.index(values[name]) <= most:
-                field = f"{type(self).__name__}.{name}"
                 raise ValueError(f"{field} is {values[name]}, but must be from {least} to {most}")
         return type(self)(**values)
 

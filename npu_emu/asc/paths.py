@@ -133,13 +133,20 @@ def store(
     written: Host | None = None,
     atomic: str | None = None,
 ) -> None:
-    """Write elements, or in global memory combine them with what is there, if atomics are on."""
+    """Write elements, or in global memory combine them with what is there, if atomics are on.
+
+    `atomic` overrides the core's registers, and "" is a plain store.
+    """
     core = cores.current()
-    atomic = atomic or core.registers.atomic
+    if not isinstance(where, int) and not np.diff(np.sort(where, axis=None)).all():
+        problem = f"{instruction.name} writes some elements twice. A stride is too short"
+        core.warn("race", problem, dst._name)
+    heeds_registers = atomic is None
+    atomic = core.registers.atomic if heeds_registers else atomic
     if not (atomic and dst._buffer is Buffer.GM):
         dst._write(instruction, where, values, written)
         return
-    dtype = core.registers.atomic_type or dst.dtype
+    dtype = (heeds_registers and core.registers.atomic_type) or dst.dtype
     core.require(dtype == dst.dtype, f"the atomic type is {dtype}, and not {dst.dtype}", dst._name)
     core.require(dtype.name in _ATOMIC_TYPES.split(), f"there are no atomics of {dtype}", dst._name)
     memory, touch = dst._memory, Touch[atomic.upper()]

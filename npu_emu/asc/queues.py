@@ -222,6 +222,7 @@ class TPipe:
     def init_buffer(self, que: Any = None, num: Any = 0, len: Any = 0, *, buf: Any = None) -> None:
         """Give a queue `num` buffers of `len` bytes, or a `TBuf` `num` bytes."""
         core, queue = cores.current(), que or buf
+        core.require(not (isinstance(queue, TBuf) and num and len), "a TBuf takes only its bytes")
         count, length = map(
             operator.index, (1, num or len) if isinstance(queue, TBuf) else (num, len)
         )

@@ -10,10 +10,12 @@ import numpy as np
 from npu_emu import vector
 from npu_emu.asc import arithmetic, cores, lanes
 from npu_emu.asc.cores import Instruction
-from npu_emu.asc.dtypes import DataType, uint32
+from npu_emu.asc.dtypes import DataType, float64, uint32
 from npu_emu.asc.enums import ReduceOrder
 from npu_emu.asc.lanes import Strides
 from npu_emu.asc.memory import Host
+from npu_emu.asc.paths import warn_of_overlap
+from npu_emu.asc.tensors import BaseTensor
 from npu_emu.ops.arguments import named as presented
 from precision.memories import round_up
 
@@ -24,8 +26,8 @@ def _start(name: str, given: dict[str, Any]) -> Instruction | None:
     dst, src = given["dst"], given["src"]
     scratch = [given["shared_tmp_buffer"]] if "shared_tmp_buffer" in given else []
     instruction = lanes.issue(name, dst, src, *scratch, loose=dst if dst is not src else None)
-    is_fit = dst.dtype == src.dtype and src.dtype.is_float()
-    cores.current().require(is_fit, f"{name} takes one floating-point dtype", dst._name)
+    is_fit = dst.dtype == src.dtype and src.dtype.is_float() and src.dtype != float64
+    cores.current().require(is_fit, f"{name} takes one dtype, half or float32", dst._name)
     return instruction
 
 
@@ -35,9 +37,28 @@ def _lanes(instruction: Instruction, given: dict[str, Any], repeats: Any) -> tup
     on = lanes.enabled(given["mask"], repeats, src, given.get("is_set_mask", True), is_looped)
     values = np.zeros(on.shape, src.dtype.numpy)
     if on.any():
-        strides = Strides(given.get("src_blk_stride", 1), given["src_rep_stride"])
-        values[on] = src._read(instruction, lanes.offsets(on, src, strides)[on])
+        values[on] = src._read(instruction, _sources(given, on))
     return values, on
+
+
+def _sources(given: dict[str, Any], on: Host) -> Host:
+    strides = Strides(given.get("src_blk_stride", 1), given["src_rep_stride"])
+    return lanes.offsets(on, given["src"], strides)[on]
+
+
+def _store(
+    instruction: Instruction,
+    given: dict[str, Any],
+    on: Host,
+    dst: BaseTensor,
+    to: Host,
+    writers: Host,
+    results: Host,
+) -> None:
+    """Write results, where `writers` has the repeat that gives each."""
+    dst._write(instruction, to, results)
+    read = (given["src"], _sources(given, on), np.nonzero(on)[0])
+    lanes.warn_of_feedback(instruction.name, dst, to, writers, *read)
 
 
 def _reduced(how: str, values: Host, on: Host) -> tuple[Host, Host]:
@@ -70,8 +91,9 @@ def _whole(how: str, name: str, *args: Any, **named: Any) -> None:
     parts = {"VALUE": results, "INDEX": _as_bits(places, dst.dtype)}
     rows = np.stack([parts[word] for word in order.split("_") if word in parts], axis=1)
     dst._aligned(name, rows[0].nbytes)
-    starts = np.arange(len(rows)) * operator.index(given["dst_rep_stride"]) * rows.shape[1]
-    dst._write(instruction, starts[:, None] + np.arange(rows.shape[1]), rows)
+    repeats, parts_at = np.divmod(np.arange(rows.size), rows.shape[1])
+    to = repeats * operator.index(given["dst_rep_stride"]) * rows.shape[1] + parts_at
+    _store(instruction, given, on, dst, to, repeats, rows.ravel())
 
 
 def _in_groups(how: str, name: str, *args: Any, **named: Any) -> None:
@@ -85,10 +107,9 @@ def _in_groups(how: str, name: str, *args: Any, **named: Any) -> None:
     groups, used = on.shape[1] // width, on.reshape(-1, width).any(1)
     if used.any():
         results, _ = _reduced(how, values.reshape(-1, width)[used], on.reshape(-1, width)[used])
-        starts = np.arange(len(on)) * operator.index(given["dst_rep_stride"]) * groups
-        given["dst"]._write(
-            instruction, (starts[:, None] + np.arange(groups)).ravel()[used], results
-        )
+        repeats, groups_at = np.divmod(np.flatnonzero(used), groups)
+        to = repeats * operator.index(given["dst_rep_stride"]) * groups + groups_at
+        _store(instruction, given, on, given["dst"], to, repeats, results)
 
 
 def _scratch_size(how: str, given: dict[str, Any], repeats: int) -> int:
@@ -133,9 +154,10 @@ def _all(how: str, name: str, *args: Any, **named: Any) -> None:
     if given.get("cal_index"):
         result = np.concatenate([result, _as_bits(place, dst.dtype)])
     if size := _scratch_size(how, given, repeats):  # What is left there counts as unwritten.
-        given["shared_tmp_buffer"]._as(src.dtype)._write(
-            instruction, size, np.nan, np.zeros(size, bool)
-        )
+        scratch = given["shared_tmp_buffer"]._as(src.dtype)
+        scratch._write(instruction, size, np.nan, np.zeros(size, bool))
+        if scratch._address != src._address:
+            warn_of_overlap(name, scratch, size, src, count or _sources(given, on))
     dst._write(instruction, len(result), result)
 
 

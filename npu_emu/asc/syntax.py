@@ -71,7 +71,11 @@ class _Helpers:
     @staticmethod
     def joined(value: Any, decider: Any) -> Any:
         """A variable that a run-time loop or branch assigns is itself known only at run time."""
-        return value if isinstance(decider, _STATIC) else at_run_time(value)
+        if isinstance(decider, _STATIC):
+            return value
+        if type(value) is int and not -(2**31) <= value < 2**31:  # Such as a mask or a scale word.
+            return Scalar(value, dtypes.int64 if value < 0 else dtypes.uint64)
+        return at_run_time(value)
 
     @staticmethod
     def turns(items: Any) -> Any:

@@ -11,7 +11,9 @@ import numpy as np
 from npu_emu import vector
 from npu_emu.asc import arithmetic, cores, dtypes, lanes
 from npu_emu.asc.cores import Instruction
+from npu_emu.asc.dtypes import DataType
 from npu_emu.asc.enums import CMPMODE, RoundMode, SelMode
+from npu_emu.asc.faults import not_emulated
 from npu_emu.asc.lanes import Strides
 from npu_emu.asc.memory import Host
 from npu_emu.asc.parameters import BinaryRepeatParams, BrcbRepeatParams, UnaryRepeatParams
@@ -19,15 +21,22 @@ from npu_emu.asc.paths import check_volume, starts, warn_of_overlap
 from npu_emu.asc.scalars import converted
 from npu_emu.asc.tensors import BaseTensor, Where
 from npu_emu.core.reductions import REPEAT_BYTES
+from precision.chips import DEFAULT_CHIP
+from precision.formats import data_type
+from precision.memories import round_up
 
 _op = arithmetic.instruction
 _MASKED = "mask repeat_times repeat_params is_set_mask?"
+_EARLIER = "an earlier repeat"
 _MAY_ACCUMULATE = ("add", "sub", "mul", "max", "min", "bitwise_and", "bitwise_or", "mul_add_dst")
 
 
 def arguments(name: str, leading: str, args: Any, named: dict[str, Any]) -> dict[str, Any]:
     """An instruction's arguments by name, in either form."""
-    return lanes.bound(name, args, named, f"{leading} count is_set_mask?", f"{leading} {_MASKED}")
+    given = lanes.bound(name, args, named, f"{leading} count is_set_mask?", f"{leading} {_MASKED}")
+    if "count" in given and not given.get("is_set_mask", True):
+        raise not_emulated(f"{name} with a count and is_set_mask=False")
+    return given
 
 
 def _strides(given: dict[str, Any], sources: int) -> list[Strides]:
@@ -61,12 +70,10 @@ def _hazard(dst: BaseTensor, to: Where, src: BaseTensor, where: Where, repeats: 
     size, written, read = dst.dtype.sizeof(), starts(dst, to), starts(src, where)
     if repeats is None:
         repeats = np.arange(len(read)) * max(size, src.dtype.sizeof()) // REPEAT_BYTES
-    places, first = np.unique(written // size, return_index=True)
-    found = np.searchsorted(places, read // size).clip(max=len(places) - 1)
-    meets, writer = places[found] == read // size, repeats[first[found]]
-    if (meets & (writer < repeats)).any():
-        return "an earlier repeat"
-    is_shifted = meets & (writer == repeats) & (written != read) & (size >= src.dtype.sizeof())
+    writer = lanes.first_writers(written // size, repeats, read // size)
+    if (writer < repeats).any():
+        return _EARLIER
+    is_shifted = (writer == repeats) & (written != read) & (size >= src.dtype.sizeof())
     return "another lane" * bool(is_shifted.any())
 
 
@@ -86,7 +93,7 @@ def execute(
         return
     operands = list(zip([dst, *sources], places, strict=True))[not reads_dst :]
     hazard = max(_hazard(dst, places[0], src, where, repeats) for src, where in operands)
-    accumulates = name in _MAY_ACCUMULATE and repeats is not None
+    accumulates = name in _MAY_ACCUMULATE and repeats is not None and hazard == _EARLIER
     if hazard and not (accumulates and not _strides(given, len(sources))[0].repeat):
         cores.current().warn("race", f"{name} reads what {hazard} of it writes", dst._name)
     is_serial = hazard and repeats is not None
@@ -109,6 +116,8 @@ def check_alike(name: str, *tensors: Any, sizes: Sequence[int] = (2, 4)) -> None
 
 def constant(value: Any, like: BaseTensor) -> Host:
     """A scalar operand in a tensor's type."""
+    problem = "a tensor stands where a scalar is needed. t[i] is a view, and t.get_value(i) a value"
+    cores.current().require(not isinstance(value, BaseTensor), problem)
     return np.array(converted(value, like.dtype), like.dtype.numpy)
 
 
@@ -128,6 +137,18 @@ def duplicate(*args: Any, **named: Any) -> None:
             dst._write(instruction, where, constant(given["scalar"], dst))
 
 
+def _check_cast(source: DataType, target: DataType, mode: str) -> None:
+    """Refuse a pair that has no instruction. The core then checks which of the modes it has."""
+    if (source, target) == (dtypes.int32, dtypes.half):
+        raise not_emulated("cast from int32 to half, which scales by set_deq_scale")
+    core, pair = cores.current(), (data_type(source.name), data_type(target.name))
+    chip = DEFAULT_CHIP if core.settings.hardware.is_reference else core.settings.hardware
+    core.require(
+        pair in (chip.modeless_casts if mode == "NONE" else chip.casts),
+        f"{chip} has no cast from {source} to {target} with CAST_{mode}",
+    )
+
+
 def cast(*args: Any, **named: Any) -> None:
     """Convert `(dst, src, round_mode, ...)`, in one of the chip's pairs of types and modes.
 
@@ -140,7 +161,7 @@ def cast(*args: Any, **named: Any) -> None:
     mode = RoundMode(given["round_mode"]).name.removeprefix("CAST_")
 
     def convert(x: Host) -> Host:
-        target = given["dst"].dtype
+        _check_cast(given["src"].dtype, target := given["dst"].dtype, mode)
         if x.dtype == target.numpy == np.float32:
             return arithmetic.elementwise(
                 functools.partial(vector.round_to_integral, rounding=mode), x
@@ -186,14 +207,25 @@ def _compare(
     check_alike(name, *sources)
     if not (instruction := lanes.issue(name, given["dst"], *sources)):
         return
-    places, bits = _by_bit(given, sources, 1)
+    core, width = cores.current(), sources[0]._per_repeat
+    if "mask" in given:
+        _strides(given, len(sources))  # Refuses the other kind of record.
+    if "mask" in given and not (core.design.compare_heeds_mask or core.registers.counts):
+        given = given | {"mask": width, "is_set_mask": True}
+        kept = core.registers.mask
+        places, bits = _by_bit(given, sources, 1)
+        core.registers.mask = kept
+    else:
+        places, bits = _by_bit(given, sources, 1)
     if places:
         _check_whole_repeats(name, given, sources[0])
         values = [src._read(instruction, where) for src, where in zip(sources, places, strict=True)]
-        truths = np.zeros(bits[-1] + 1, bool)
+        truths = np.zeros(round_up(bits[-1] + 1, width), bool)
         truths[bits] = _op(CMPMODE(given["cmp_mode"]).name.lower(), *values, *scalar)
-        packed = np.packbits(truths, bitorder="little")
-        given["dst"]._as(dtypes.uint8)._write(instruction, len(packed), packed)
+        packed, dst = np.packbits(truths, bitorder="little"), given["dst"]._as(dtypes.uint8)
+        dst._write(instruction, len(packed), packed)
+        for src, where in zip(sources, places, strict=True):
+            lanes.warn_of_feedback(name, dst, bits // 8, bits // width, src, where, bits // width)
 
 
 def _check_whole_repeats(name: str, given: dict[str, Any], src: BaseTensor) -> None:
@@ -244,6 +276,10 @@ def select(*args: Any, **named: Any) -> None:
     given = arguments("select", "dst sel_mask src0 src1 sel_mode", args, named)
     tensors = [x for x in (given["dst"], given["src0"], given["src1"]) if isinstance(x, BaseTensor)]
     check_alike("select", *tensors)
+    mode = SelMode(given["sel_mode"])
+    takes_scalar = mode == SelMode.VSEL_TENSOR_SCALAR_MODE
+    problem = f"with {mode.name}, src1 is a {'scalar' if takes_scalar else 'tensor'}"
+    cores.current().require(takes_scalar != isinstance(given["src1"], BaseTensor), problem)
     if not (instruction := lanes.issue("select", *tensors, given["sel_mask"])):
         return
     places, bits = _by_bit(given, tensors, 0)

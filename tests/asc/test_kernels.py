@@ -58,6 +58,14 @@ def test_the_leaky_matmul_has_the_bits_of_ne(chip):
     same_bits(actual, np.where(sums < 0, sums * np.float32(0.1), sums))
 
 
+@pytest.mark.parametrize(("chip", "rows"), [("910B", 16), ("910B", 48), ("310P", 64)])
+def test_the_leaky_matmul_launches_enough_cores(chip, rows):
+    with ne.settings(chip=chip):
+        ones = np.ones((rows, 16), np.float16)
+        actual = kernels.run_leaky_matmul(ones, ones[:16], np.ones(16, np.float32), 0.1)
+    assert (actual == 17).all()
+
+
 def planted(name, old, new):
     """The first fault that the sanitiser finds, with one piece of a kernel changed."""
     start = SOURCE.index(f"def {name}(")

@@ -5,7 +5,7 @@ import pytest
 
 import npu_emu as ne
 import npu_emu.asc as asc
-from examples.kernels import in_global, order, run_leaky_matmul
+from examples.kernels import in_global, order
 from npu_emu.asc.adv import register_matmul as enrol
 from npu_emu.asc.runtime.config import KernelType
 
@@ -78,9 +78,12 @@ def test_a_matmul_that_a_method_registers_doubles_the_cores():
 
 
 def test_a_tiling_for_more_cores_than_run_warns():
-    ones = np.ones((32, 32), np.float16)
+    @asc.jit
+    def kernel(tiling):
+        enrol(asc.TPipe(), asc.get_sys_workspace(), asc.adv.Matmul(HALF, HALF, HALF), tiling)
+
     with ne.settings(chip="310P"), pytest.warns(asc.KernelWarning, match="for 4 cores, and 2 run"):
-        run_leaky_matmul(ones, ones, np.zeros(32, np.float32), 0.1)
+        kernel[2](asc.adv.TCubeTiling(used_core_num=4))
 
 
 @pytest.mark.parametrize(
@@ -235,7 +238,7 @@ def test_a_counting_mask_may_be_set_before_its_mode():
         assert x.numpy().sum() == 5
 
 
-SELECT = asc.SelMode.VSEL_TENSOR_SCALAR_MODE
+SELECT, LESS = asc.SelMode.VSEL_TENSOR_SCALAR_MODE, asc.CMPMODE.LT
 FAULTS = {
     "a copy onto itself": ("race", lambda x: asc.data_copy(x[16:], x, 128)),
     "brcb onto itself": ("race", lambda x: asc.brcb(x, x, 1, asc.BrcbRepeatParams())),
@@ -243,6 +246,44 @@ FAULTS = {
     "widening in place": (
         "race",
         lambda x: asc.cast(x.reinterpret_cast(asc.float32), x, asc.RoundMode.CAST_NONE, 64),
+    ),
+    "a sum into the next repeat": (
+        "race",
+        lambda x: asc.whole_reduce_sum(x[128:], x, 128, 2, 1, 1, 8),
+    ),
+    "block sums into the next repeat": (
+        "race",
+        lambda x: asc.block_reduce_sum(x[128:], x, 2, 128, 1, 1, 8),
+    ),
+    "bits into the next repeat": (
+        "race",
+        lambda x: asc.compare_scalar(x[128:].reinterpret_cast(asc.uint8), x, 1, LESS, 256),
+    ),
+    "scratch inside the source": ("race", lambda x: asc.reduce_max(asc.local([0]), x, x[64:], 256)),
+    "a shifted sum in one repeat": (
+        "race",
+        lambda x: asc.add(x[16:], x, x, 128, 1, asc.BinaryRepeatParams(dst_rep_stride=0)),
+    ),
+    "rows that overlap out of L0C": (
+        "race",
+        lambda x: asc.fixpipe(
+            asc.LocalTensor(asc.float32, P.A1, 0, 64),
+            asc.local(range(32), asc.float32, P.CO1),
+            asc.FixpipeParamsV220(16, 2, 2, 8),
+        ),
+    ),
+    "a view for a scalar": ("bad parameter", lambda x: asc.adds(x, x, x[0], 16)),
+    "a tensor in select's scalar mode": (
+        "bad parameter",
+        lambda x: asc.select(x, asc.local([1], asc.uint8), x, x, SELECT, 8),
+    ),
+    "a float in a record": (
+        "bad parameter",
+        lambda x: asc.data_copy(x[128:], x, asc.DataCopyParams(1, 64 / 32)),
+    ),
+    "two sizes for a TBuf": (
+        "bad parameter",
+        lambda x: asc.TPipe().init_buffer(asc.TBuf(P.VECCALC), 1, 1024),
     ),
     "a negative stride": ("bad parameter", lambda x: asc.duplicate(x[128:], 1, 32, 1, -1, 8)),
     "axpy of integers": (

@@ -23,7 +23,7 @@ from npu_emu.asc.tensors import BaseTensor
 from npu_emu.core.layouts import FRACTAL, nz_offsets
 from precision.memories import Buffer, round_up
 
-_ATOMICS = (None, "add", "max", "min")
+_ATOMICS = ("", "add", "max", "min")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,6 +210,15 @@ class Matmul:
         values = tensor._read(instruction, self._types[role].offsets(*parts, tensor._per_block))
         return values.T if transposed else values
 
+    def _bias(self, instruction: Instruction, columns: range) -> Host:
+        core, (bias, _), operand = cores.current(), self._tensors["bias"], self._types["a"].dtype
+        kinds = (dtypes.float32, dtypes.half, operand) if operand.is_float() else (dtypes.int32,)
+        problem = f"products of {operand} cannot take a bias of {bias.dtype}"
+        core.require(bias.dtype in kinds, problem, bias._name)
+        if not self._tiling["is_bias"]:
+            core.warn("bad parameter", "the tiling has no bias. Call enable_bias", bias._name)
+        return bias._read(instruction, np.array(columns))
+
     def _advance(self, accumulates: bool = False) -> bool:
         core, t = cores.current(), self._tiling
         is_ready = self._is_registered and t and {"a", "b"} <= self._tensors.keys()
@@ -241,7 +250,7 @@ class Matmul:
         if accumulates and self._tile:
             start = self._tile.sums
         elif "bias" in self._tensors:
-            start[:] = self._tensors["bias"][0]._read(instruction, np.array(columns))
+            start[:] = self._bias(instruction, columns)
         self._tile = _Tile(rows, columns, arithmetic.product(a, b, start, *self._hf32))
         return True
 
@@ -272,6 +281,9 @@ class Matmul:
         if isinstance(words, BaseTensor):
             words = words._as(dtypes.uint64)._read(instruction, np.array(columns))
         mode = accumulator.mode_between(DataType(sums.dtype.name), tensor.dtype)
+        if words is not None and not accumulator.takes_scale(mode):
+            problem = f"no scale applies between {sums.dtype} and {tensor.dtype}, so it is unused"
+            core.warn("bad parameter", problem, tensor._name)
         values = accumulator.converted(sums, tensor, mode, False, words)
 
         height, width = t["m"], t["k_c"] or t["n"]
@@ -280,7 +292,10 @@ class Matmul:
         elif tensor._buffer is not Buffer.GM:
             height, width = t["single_core_m"], t["k_c"] or t["single_core_n"]
         to = self._types["c"].offsets(rows, columns, height, width, max(FRACTAL, tensor._per_block))
-        paths.store(instruction, tensor, to, values, atomic=_ATOMICS[en_atomic])
+        core.require(0 <= en_atomic < len(_ATOMICS), f"en_atomic is {en_atomic}, and 3 at most")
+        is_elsewhere = core.kind == "vector" and core.design.is_split  # On the cube core.
+        atomic = _ATOMICS[en_atomic] or ("" if is_elsewhere else None)
+        paths.store(instruction, tensor, to, values, atomic=atomic)
 
     def iterate_all(
         self,
