@@ -36,10 +36,12 @@ def summary(rows: Sequence[Row]) -> list[str]:
     on_host = dict.fromkeys(row.operator for row in rows if row.verdict is Verdict.FALLBACK)
     if unmeasured := sum(row.runs for row in rows if row.error is None) - counts[Verdict.FALLBACK]:
         tally += f" ({unmeasured:,} judged by range events alone)"
+    skips = {row.skipped for row in rows if row.loss_scale is not None}
     return [
         f"{'FAILED' if firsts or set(counts) == {Verdict.FALLBACK} else 'PASSED'}: {tally}",
         *(f"First {v}: {r}" for v, r in firsts.items()),
         *[f"Not emulated, but run on the host: {', '.join(on_host)}"] * bool(on_host),
+        *["The loss scaler skipped every step, so nothing was learnt."] * (skips == {True}),
     ]
 
 

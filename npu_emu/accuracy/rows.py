@@ -81,7 +81,7 @@ class Row:
         what = self.name + f" ({self.operator})" * (self.operator not in self.name)
         when = f"{'backward' if self.backward else 'forward'} pass of step {self.step}"
         notes = [
-            f"in {self.lowering.input}",
+            f"in {self.lowering.output if self.operator == 'Cast' else self.lowering.input}",
             f"{when}{', which the scaler skipped' * self.skipped}",
         ]
         return f"{what}: {self.verdict} " + ", ".join(

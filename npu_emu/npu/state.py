@@ -55,6 +55,7 @@ class Device:
         self.raw_addresses: set[int] = set()  # What `caching_allocator_delete` may free.
         self.bad_addresses: list[int] = []
         self.multi_bit_error = False
+        self.has_allocated = False
         self.epoch = 0  # Tensors from before a rebuilding restart are unsafe.
 
         handles = itertools.count(0x5500_0000 + (index << 16), 0x40)
@@ -85,6 +86,7 @@ class Device:
     def allocate(self, size: int, stream: int | None = None) -> int:
         """The address of `size` new bytes, or 0 for none."""
         self.check_running()
+        self.has_allocated = True
         if size == 0:
             return 0
         stream = self.queue.handle if stream is None else stream

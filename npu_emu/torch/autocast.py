@@ -41,7 +41,6 @@ def get_autocast_dtype() -> torch.dtype:
 def only_ours(enabled: bool) -> Iterator[None]:
     """Underneath they are CPU tensors, so the dispatcher must be told whose lists apply."""
     with (
-        torch._C._SetExcludeDispatchKeyGuard(_Key.AutocastCPU, True),
         torch._C._SetExcludeDispatchKeyGuard(_Key.AutocastPrivateUse1, not enabled),
         torch._C._IncludeDispatchKeyGuard(_Key.AutocastPrivateUse1),
     ):

@@ -39,6 +39,9 @@ _TENSOR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
     """`Tensor.__torch_function__`."""
+    if torch.is_autocast_enabled("cpu"):  # Its lists would apply, for ours are CPU tensors to it.
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCPU, True):
+            return call(cls, function, kinds, args, kwargs)
     function = REPLACED.get(function, function)  # C++ looks a method up by name, and finds ours.
     kwargs, name = kwargs or {}, getattr(function, "__name__", "")
     if _is_made_of_calls(function):
@@ -142,7 +145,7 @@ def _run(function: Any, name: str, args: Any, kwargs: Any, tensors: list[torch.T
             raise
         except (TypeError, ValueError):
             pass  # PyTorch's own definition refuses the arguments in its words, or has the case.
-    if not (casts or name == "lstm" or torch.is_autocast_enabled("cpu")):
+    if not (casts or name == "lstm"):
         return function(*args, **kwargs)
     with autocast.only_ours(casts), _without_mkldnn(name == "lstm"):
         return function(*args, **kwargs)

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from npu_emu.npu.state import RUNTIME
 from npu_emu.torch import fusion, origins
-from npu_emu.torch.tensor import Tensor
+from npu_emu.torch.tensor import thread
 
 _compile = torch.compile
 
@@ -35,15 +36,26 @@ def fusing(enabled: bool) -> Iterator[None]:
         fusion.flush()
 
 
+@contextlib.contextmanager
+def _in_dynamo() -> Iterator[None]:
+    before, thread.in_dynamo = thread.in_dynamo, True
+    try:
+        yield
+    finally:
+        thread.in_dynamo = before
+
+
 def compiled_function(fn: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
-    """A function that fuses on a device, and is PyTorch's own for CPU tensors."""
+    """A function that fuses on a device, and is PyTorch's own in a program that uses none."""
     for_cpu = functools.cache(lambda: _compile(fn, **options))
     fuses = not options.get("disable") and options.get("backend") not in ("eager", "aot_eager")
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        on_device = [isinstance(x, Tensor) for x in state_of(fn, (args, kwargs))]
-        if on_device and not any(on_device):
-            return for_cpu()(*args, **kwargs)
+        # Its arguments do not tell: it may move a batch to a model that it has closed over.
+        uses_a_device = any(device.has_allocated for device in RUNTIME.devices)
+        if not uses_a_device and next(state_of(fn, (args, kwargs)), None) is not None:
+            with _in_dynamo():
+                return for_cpu()(*args, **kwargs)
         with fusing(fuses):
             return fn(*args, **kwargs)
 

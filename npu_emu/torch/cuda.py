@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.utils._device
 
-from npu_emu.torch.tensor import NAME, Tensor, device_types
+from npu_emu.torch.tensor import NAME, Tensor, as_type, device_types
 from npu_emu.torch.transfers import replace_builtin
 
 _LIKE = "empty_like zeros_like ones_like full_like rand_like randn_like randint_like normal"
@@ -40,6 +40,12 @@ def _redirected(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _set_default_tensor_type(legacy: Any) -> None:
+    pattern = as_type(torch.empty(0, device="cpu"), legacy)
+    torch.set_default_dtype(pattern.dtype)
+    torch.set_default_device(NAME if isinstance(pattern, Tensor) else None)
+
+
 def redirect() -> None:
     """Send devices named "cuda", `.cuda()` and `torch.cuda` to the NPU, for good."""
     if "cuda" in device_types:
@@ -60,6 +66,7 @@ def redirect() -> None:
         for name in names.split():
             setattr(owner, name, _redirected(getattr(owner, name)))
 
+    torch.set_default_tensor_type = _set_default_tensor_type
     is_enabled = torch.is_autocast_enabled
     torch.is_autocast_enabled = lambda device_type=NAME: is_enabled(device_type)
 

@@ -133,6 +133,11 @@ def npu_fusion_attention(
     """
     _check("npu_fusion_attention", query, key, value, pse, atten_mask)
     order = choose("input_layout", input_layout, _LAYOUTS)
+    if {x.dim() for x in (query, key, value)} != {len(input_layout)}:
+        shapes = ", ".join(str(tuple(x.shape)) for x in (query, key, value))
+        raise ValueError(
+            f"The layout {input_layout} has {len(input_layout)} axes, unlike {shapes}."
+        )
     if sparse_mode not in range(5) or prefix is not None or padding_mask is not None:
         raise NoRule("npu_fusion_attention is emulated for sparse_mode 0 to 4, with no prefix.")
     if not 0 < keep_prob <= 1:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import threading
 import weakref
@@ -12,11 +13,13 @@ import torch
 
 from npu_emu.ops.sources import calling_line
 from npu_emu.settings import Overrides, current_settings, snapshot
-from npu_emu.torch.tensor import Tensor, tensors_in
+from npu_emu.torch.tensor import Tensor, index_of, tensors_in
+from npu_emu.torch.transfers import moved
 from precision.runtime_options import RUNTIME_FIELDS
 
-_KEY = "npu_emu.origin"
+_KEY, _DEVICES = "npu_emu.origin", "npu_emu.devices"
 _plain_apply = vars(torch.autograd.Function)["apply"].__func__
+_plain_backward = torch.autograd.function.BackwardCFunction.apply
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _paths: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
 
@@ -97,11 +100,27 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     first = next_node()
     result = _plain_apply(cls, *args, **kwargs)
     remember((x for x in tensors_in([result]) if isinstance(x, Tensor)), first)
+    if isinstance(result, tuple) and len(result) > 1:
+        _remember_devices(result, first)
     return result
+
+
+def _remember_devices(results: tuple[Any, ...], first: int) -> None:
+    node: Any = next((x.grad_fn for x in tensors_in(results) if x.grad_fn), None)
+    if node and node._sequence_nr() >= first:
+        node.metadata[_DEVICES] = list(map(index_of, results))
+
+
+def _backward(node: Any, *gradients: Any) -> Any:
+    """For a result that nothing used, PyTorch's C++ makes a gradient of zeros on the CPU."""
+    pairs = itertools.zip_longest(gradients, node.metadata.get(_DEVICES, ()))
+    placed = (x if x is None or index is None else moved(x, index) for x, index in pairs)
+    return _plain_backward(node, *placed)  # type: ignore[no-untyped-call]
 
 
 def install() -> None:
     """Give users' autograd functions their origins too."""
+    torch.autograd.function.BackwardCFunction.apply = _backward  # type: ignore[method-assign]
     torch.autograd.Function.apply = classmethod(_apply)  # type: ignore[assignment, method-assign]
 
 

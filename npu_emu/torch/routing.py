@@ -3,7 +3,7 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -101,6 +101,8 @@ def _composite_key(op: Operator) -> Any:
     keys = [_Key.CompositeImplicitAutograd]  # Autograd expands these, unless it is off.
     if is_loop or is_random_like or op.namespace != "aten":
         keys.append(_Key.CompositeExplicitAutograd)
+    if op.namespace != "aten":
+        keys.insert(0, _Key.PrivateUse1)  # A user's own kernel for "npu".
     return None if registry.find(op) else next((key for key in keys if is_defined(op, key)), None)
 
 
@@ -205,6 +207,8 @@ def _by_functional_form(op: Operator, args: Args, kwargs: Kwargs) -> Any:
     outs = [a.name for a in op._schema.arguments if a.is_out]
     targets = list(tensors_in([kwargs[name] for name in outs] or args[:1]))
     given = {name: x for name, x in kwargs.items() if name not in outs}
+    if torch.Tag.pointwise in form.tags:
+        _refuse_partial_overlap(targets[0], tensors_in(args))
     if key := _composite_key(form):
         values = form._op_dk(key, *args, **given)
     else:  # Not through the dispatcher, which would reserve device memory for the result.
@@ -225,6 +229,20 @@ def _by_functional_form(op: Operator, args: Args, kwargs: Kwargs) -> Any:
             target.resize_(value.shape) if value.shape != target.shape else None
             target.copy_(converted(value, target.dtype))
     return targets[0] if len(op._schema.returns) == 1 else tuple(targets)
+
+
+def _refuse_partial_overlap(target: torch.Tensor, operands: Iterable[torch.Tensor]) -> None:
+    """As PyTorch does, for the result would depend on the order of the elements."""
+    start = target.data_ptr()
+    for x in operands:
+        is_shifted = -x.nbytes < x.data_ptr() - start < target.nbytes and (
+            x.data_ptr() != start or x.nbytes != target.nbytes
+        )
+        if is_shifted and x.is_contiguous() and target.is_contiguous():
+            raise RuntimeError(
+                "unsupported operation: some elements of the input tensor and the written-to "
+                "tensor refer to a single memory location. Please clone() the tensor first."
+            )
 
 
 def _by_decomposition(op: Operator, args: Args, kwargs: Kwargs) -> Any:

@@ -8,6 +8,7 @@ gives a Python backend would abort the process instead.
 import functools
 import math
 import mmap
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -26,6 +27,13 @@ without_functions = torch._C.DisableTorchFunction
 _BYTE = np.dtype(np.uint8)
 _MAPPED_FROM = 1 << 30
 _NOT_ON_EVERY_CHIP = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class _Thread(threading.local):
+    in_dynamo = False  # PyTorch's own compiler, which would crash on a device tensor.
+
+
+thread = _Thread()
 
 
 class OutOfMemoryError(torch.OutOfMemoryError, npu.OutOfMemoryError):
@@ -160,7 +168,14 @@ def npu_index(device: Any) -> int | None:
     if device is None:
         return None
     device = torch.device(NAME, device) if isinstance(device, int) else torch.device(device)
-    return RUNTIME.device(device.index).index if device.type in device_types else None
+    if device.type not in device_types:
+        return None
+    if thread.in_dynamo:
+        raise RuntimeError(
+            "This call went to PyTorch's own compiler, as it took only CPU tensors and the device "
+            "was not in use. To use the device inside it, move a tensor there beforehand."
+        )
+    return RUNTIME.device(device.index).index
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:

@@ -1,6 +1,7 @@
 """Moving tensors to a device and back, and making them there."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -136,6 +137,7 @@ def _constructor(original: Callable[..., torch.Tensor], copies: bool) -> Callabl
         if torch.compiler.is_dynamo_compiling():
             return original(*args, **kwargs)
         fusion.flush()  # C++ reads the numbers in a list of tensors straight from their memory.
+        kwargs.pop("pin_memory", None)
         data = args[0] if args else None
         device = kwargs.get("device", next(filter(_may_name_a_device, args[2:]), None))
         if not isinstance(data, Tensor) and npu_index(device) is None:
@@ -150,6 +152,32 @@ def _constructor(original: Callable[..., torch.Tensor], copies: bool) -> Callabl
         return result.requires_grad_() if kwargs.get("requires_grad") else result
 
     return construct
+
+
+def _unpinned(factory: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    """A factory that would ask the device's C++ for an allocator of pinned memory."""
+
+    @functools.wraps(factory)
+    def make(*args: Any, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def _lazy(new: Callable[..., torch.Tensor]) -> Any:
+    """`__new__` of a lazy parameter or buffer, whose C++ cannot change a device tensor's class."""
+
+    @functools.wraps(new)
+    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+        given = inspect.signature(new).bind(*args, **kwargs).arguments
+        device = given.get("device") or torch.get_default_device()
+        if npu_index(device) is None:
+            return new(**given)
+        x = new(**given | {"device": "cpu"})
+        x.data = x.data.to(device)
+        return x
+
+    return staticmethod(make)
 
 
 def _empty_strided(size: Any, stride: Any, *, dtype: Any = None, device: Any, **_: Any) -> Any:
@@ -188,6 +216,8 @@ def install() -> None:
     for name, member in for_every_tensor.items():
         setattr(torch.Tensor, name, member)
     torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(_to)  # type: ignore[attr-defined]
+    for lazy in (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer):
+        setattr(lazy, "__new__", _lazy(lazy.__new__))  # noqa: B010
     for_ours = {
         "cpu": lambda self, *args, **kwargs: _Base.cpu(moved(self, None), *args, **kwargs),
         "grad": property(_gradient, _Base.grad.__set__, _Base.grad.__delete__),
@@ -198,6 +228,8 @@ def install() -> None:
     torch.utils._device._device_constructors()  # It must remember the originals.
     for name in ("tensor", "as_tensor", "asarray"):
         replace_builtin(name, _constructor(getattr(torch, name), copies=name == "tensor"))
+    for name in ("empty", "zeros", "ones", "full", "empty_like", "zeros_like"):
+        replace_builtin(name, _unpinned(getattr(torch, name)))
 
 
 def replace_builtin(name: str, function: Callable[..., Any]) -> None:

@@ -19,7 +19,9 @@ def test_autocast_follows_ascends_lists():
     assert {y.dtype for y in lowered} == {torch.float16}
     assert {y.dtype for y in widened} == {torch.float32}
     with torch.autocast("cpu"):
-        assert (x @ x).dtype == torch.float32
+        results = x @ x, F.linear(x, x, x[0]), F.scaled_dot_product_attention(x, x, x)
+        assert {y.dtype for y in results} == {torch.float32}
+        assert (x.cpu() @ x.cpu()).dtype == torch.bfloat16
     with ne.npu.amp.autocast(dtype="bfloat16"):
         assert (x @ x).dtype == torch.bfloat16
 
@@ -43,6 +45,13 @@ def test_both_scalers_skip_the_steps_that_overflow(kind, overflow):
     assert history == [(32768, 1), (16384, 1), (16384, 0.75), (16384, 0.5)]
 
 
+def test_the_cpus_autocast_does_not_reach_the_backward_pass():
+    x, w = torch.tensor([[1 + 2**-12]]).npu(), torch.ones(1, 1, device="npu", requires_grad=True)
+    with torch.autocast("cpu"):
+        (x @ w).backward()
+    assert w.grad.item() == 1 + 2**-12
+
+
 def test_the_scaler_keeps_torch_npus_rules():
     scaler, w = torch.npu.amp.GradScaler(4.0), half(1).requires_grad_()
     scaler.scale(w).backward()
@@ -51,3 +60,21 @@ def test_the_scaler_keeps_torch_npus_rules():
     with pytest.raises(ValueError, match="npu tensors"):
         scaler.scale(torch.ones(1))
     assert scaler.state_dict() == ne.npu.amp.GradScaler(4.0).state_dict()
+
+
+def test_a_report_says_when_every_step_was_skipped():
+    ne.configure(chip="910A")
+    scaler, w = torch.npu.amp.GradScaler(1.0), torch.ones(2, device="npu", requires_grad=True)
+    optimizer, mask = torch.optim.SGD([w]), torch.tensor([0, -torch.inf]).npu()
+
+    def step(micro_batches):
+        for _ in range(micro_batches):
+            scaler.scale((w + mask).softmax(0)[0]).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    with ne.record(reference=False) as report:
+        step(2)
+        assert "skipped every step" in repr(report)
+        step(1)
+        assert "skipped every step" not in repr(report)

@@ -81,6 +81,47 @@ def test_a_module_keeps_its_parameters_and_their_ties():
     assert {type(p) for p in model.cpu().parameters()} == {nn.Parameter}
 
 
+def test_a_lazy_module_can_start_on_the_device():
+    model = nn.Sequential(nn.LazyLinear(2, device="npu:1"), nn.LazyBatchNorm1d(device="npu:1"))
+    assert model(torch.ones(4, 3, device="npu:1")).shape == (4, 2)
+    assert {x.device.index for x in model.state_dict().values()} == {1}
+
+
+def test_asking_for_pinned_memory_works():
+    assert (
+        torch.zeros(2, pin_memory=True).tolist() == torch.tensor([0, 0], pin_memory=True).tolist()
+    )
+    x = torch.tensor([3.0], device="npu", requires_grad=True)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True, device_type="npu"):
+        y = x * x
+    assert torch.autograd.grad(y, x)[0].tolist() == [6]
+
+
+def test_an_unused_result_has_its_zero_gradient_on_the_device():
+    x = torch.ones(2, device="npu:1", requires_grad=True)
+    results = torch.utils.checkpoint.checkpoint(lambda x: (x * 2, 7, x * 3), x, use_reentrant=True)
+    results[0].sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
+def test_a_users_operator_runs_its_kernel_for_the_device():
+    @torch.library.custom_op("user::square", mutates_args=(), device_types="npu")
+    def square(x: torch.Tensor) -> torch.Tensor:
+        return x * x
+
+    with ne.settings(chip="910A"):
+        assert square(half(3, 300)).tolist() == [9, 65504]
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_a_write_may_not_overlap_its_operand_in_part(device):
+    x = torch.arange(4.0, device=device)
+    for target, operand in ((x[1:], x[:-1]), (x[:-1], x[1:]), (x, x[0])):
+        with pytest.raises(RuntimeError, match="single memory location"):
+            target.add_(operand)
+    assert x.add_(x)[:2].add_(x[2:]).tolist() == [4, 8]
+
+
 def test_gradients_return_to_their_devices():
     x, factor = torch.ones(2, requires_grad=True), torch.tensor(3.0, requires_grad=True)
     (x.npu().to("npu:1") * factor).sum().cpu().backward()

@@ -73,6 +73,12 @@ def test_attention_in_each_layout(layout, options, hidden):
 
 
 @pytest.mark.slow
+def test_attention_refuses_another_rank_than_its_layouts():
+    x = torch.ones(2, 4, 8, device="npu")
+    with pytest.raises(ValueError, match="BNSD has 4 axes"):
+        torch_npu.npu_fusion_attention(x, x, x, 2, "BNSD")
+
+
 def test_attention_over_packed_sequences():
     def formula(*xs):
         parts = zip(*(x.transpose(0, 1).split([2, 3], 1) for x in xs), strict=True)

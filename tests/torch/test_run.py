@@ -29,6 +29,8 @@ import torch
 {}
 layer = torch.nn.Linear(2, 2).cuda()
 x = torch.ones(1, 2, device="cuda").to(torch.device("cuda:0"))
+torch.set_default_tensor_type("torch.cuda.FloatTensor")
+x += torch.ones(2)
 with torch.autocast("cuda"):
     y = layer(x)
 print(y.device, y.dtype, y.is_cuda, torch.cuda.is_available(), torch.cuda.memory_allocated() > 0)

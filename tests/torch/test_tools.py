@@ -146,7 +146,25 @@ def test_dynamo_still_traces_cpu_code():
     def program(x):
         return Twice.apply(x.to(torch.half).type_as(x).type(torch.int32)) + torch.tensor(1)
 
-    assert torch.compile(program, backend="eager", fullgraph=True)(torch.ones(1)).item() == 3
+    graphs = []
+    compiled = torch.compile(program, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    assert [compiled(torch.ones(n)).tolist() for n in (1, 2)] == [[3], [3, 3]]
+    assert len(graphs) == 2
+
+
+def test_a_compiled_step_may_move_its_batch():
+    step = torch.compile(lambda batch: chain(batch.npu()), backend="aot_eager")
+    with pytest.raises(RuntimeError, match="move a tensor there beforehand"):
+        step(torch.ones(1))
+    weight = half(1)
+    step = torch.compile(lambda batch: chain(weight * batch.npu()))
+    assert step(torch.tensor([1, 2]).half()).tolist() == [90, 180]
+
+
+def test_a_cast_overflows_in_its_target():
+    with ne.record() as report:
+        torch.tensor([1e6]).npu().half()
+    assert repr(report.first_overflow).startswith("Cast: overflow in float16")
 
 
 def test_a_band_starts_each_sample_alike():
