@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from npu_emu.settings import scoped
-from npu_emu.torch import origins, sites
+from npu_emu.torch import origins, private, sites
 from npu_emu.torch.arrays import as_array, empty_for
 from npu_emu.torch.tensor import on_host
 from npu_emu.transform.api import emulate
@@ -52,7 +52,7 @@ def defer(function: Callable[..., Any], *operands: Any) -> Any:
     if site.overrides() != _waiting.overrides or not all(map(_is_traceable, operands)):
         flush()
     if not _waiting.steps and origins.in_backward():
-        torch.autograd.Variable._execution_engine.queue_callback(flush)
+        private.after_backward(flush)
     _waiting.overrides = site.overrides()
 
     arrays, earlier = list(map(as_array, operands)), tuple(map(_earlier, operands))

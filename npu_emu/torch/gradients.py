@@ -12,7 +12,7 @@ import torch
 from npu_emu.ops.call import scattered, selected
 from npu_emu.ops.dispatch import narrowed
 from npu_emu.settings import scoped
-from npu_emu.torch import sites
+from npu_emu.torch import private, sites
 from npu_emu.torch.launch import Function, launch
 from npu_emu.torch.tensor import adopt, on_host, tensors_in
 
@@ -73,10 +73,10 @@ def differentiable(
 
 def through_autograd(forward: Function, dy: torch.Tensor, *operands: torch.Tensor) -> Any:
     """For a backward operator that we lack: run its forward pass again, and differentiate that."""
-    key = torch._C.DispatchKey
+    key = private.DispatchKey
     with (
-        torch._C._SetExcludeDispatchKeyGuard(key.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(key.ADInplaceOrView, False),
+        private.set_key_excluded(key.AutogradFunctionality, False),
+        private.set_key_excluded(key.ADInplaceOrView, False),
         torch.enable_grad(),
     ):
         leaves = [x.detach().requires_grad_() for x in operands]

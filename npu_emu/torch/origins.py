@@ -13,14 +13,14 @@ import torch
 
 from npu_emu.ops.sources import calling_line
 from npu_emu.settings import Overrides, current_settings, snapshot
+from npu_emu.torch import private
 from npu_emu.torch.tensor import Tensor, index_of, tensors_in
 from npu_emu.torch.transfers import moved
 from precision.runtime_options import RUNTIME_FIELDS
 
 _KEY, _DEVICES = "npu_emu.origin", "npu_emu.devices"
-_plain_apply = vars(torch.autograd.Function)["apply"].__func__
+_plain_apply = vars(torch.autograd.Function)["apply"]  # Unbound, so that it gets the subclass.
 _plain_backward = torch.autograd.function.BackwardCFunction.apply
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
 _paths: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -49,12 +49,12 @@ _NOWHERE, _thread = Origin(), _Thread()
 
 def in_backward() -> bool:
     """Whether autograd is running one of its nodes."""
-    return torch._C._current_autograd_node() is not None
+    return private.current_node() is not None
 
 
 def here() -> Origin:
     """The caller's origin. In a backward pass, it is that of the forward operator."""
-    node: Any = torch._C._current_autograd_node()
+    node = private.current_node()
     if node:
         origin: Origin = node.metadata.get(_KEY, _NOWHERE)
         # A checkpoint runs modules again, from within whichever node first needs their results.
@@ -79,7 +79,7 @@ def compiled() -> Iterator[None]:
 
 def next_node() -> int:
     """The number that autograd will give this thread's next node."""
-    return torch._C._autograd._get_sequence_nr()
+    return private.next_node_number()
 
 
 def remember(results: Iterable[torch.Tensor], first: int) -> None:
@@ -89,7 +89,7 @@ def remember(results: Iterable[torch.Tensor], first: int) -> None:
         return
     seen = set()
     while nodes:
-        if (node := nodes.pop()) and node not in seen and node._sequence_nr() >= first:
+        if (node := nodes.pop()) and node not in seen and private.node_number(node) >= first:
             seen.add(node)
             node.metadata[_KEY] = origin
             nodes += [before for before, _ in node.next_functions]
@@ -98,7 +98,7 @@ def remember(results: Iterable[torch.Tensor], first: int) -> None:
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     """`Function.apply`, whose node no call on a tensor would show us."""
     first = next_node()
-    result = _plain_apply(cls, *args, **kwargs)
+    result = _plain_apply.__get__(None, cls)(*args, **kwargs)
     remember((x for x in tensors_in([result]) if isinstance(x, Tensor)), first)
     if isinstance(result, tuple) and len(result) > 1:
         _remember_devices(result, first)
@@ -107,7 +107,7 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _remember_devices(results: tuple[Any, ...], first: int) -> None:
     node: Any = next((x.grad_fn for x in tensors_in(results) if x.grad_fn), None)
-    if node and node._sequence_nr() >= first:
+    if node and private.node_number(node) >= first:
         node.metadata[_DEVICES] = list(map(index_of, results))
 
 
@@ -134,7 +134,7 @@ def _module_path(again: bool = False) -> str:
     modules, frame = [], sys._getframe()
     while frame.f_back:
         frame = frame.f_back
-        if frame.f_code is _MODULE_CALL:
+        if frame.f_code is private.MODULE_CALL:
             modules.append(frame.f_locals["self"])
     if not modules:
         return ""
@@ -145,4 +145,4 @@ def _module_path(again: bool = False) -> str:
     if modules[0] not in _paths.get(root, ()):
         _paths[root] = weakref.WeakKeyDictionary({m: name for name, m in root.named_modules()})
     path = next(_paths[root][module] for module in modules if module in _paths[root])
-    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+    return ".".join(part for part in path.split(".") if part != private.COMPILED_CHILD)

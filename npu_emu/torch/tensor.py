@@ -20,10 +20,11 @@ from npu_emu.core.layouts import Layout
 from npu_emu.npu.state import RUNTIME
 from npu_emu.npu.storage import Storage as Block
 from npu_emu.npu.tensor import TYPE_NAMES, element_type
+from npu_emu.torch import private
 
 NAME = "npu"
 device_types = {NAME}  # `transfer_to_npu` adds "cuda".
-without_functions = torch._C.DisableTorchFunction
+without_functions = private.without_functions
 _BYTE = np.dtype(np.uint8)
 _MAPPED_FROM = 1 << 30
 _NOT_ON_EVERY_CHIP = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -46,7 +47,7 @@ class on_host:
     """Within it, device tensors are the CPU tensors that they are underneath."""
 
     def __enter__(self) -> None:
-        self._guards = (without_functions(), torch._C._DisableTorchDispatch())
+        self._guards = (without_functions(), private.without_dispatch())
         for guard in self._guards:
             guard.__enter__()
 
@@ -221,7 +222,7 @@ def adopt(x: torch.Tensor, index: int, block: Block | None = None) -> torch.Tens
     if x.dtype in _NOT_ON_EVERY_CHIP:
         element_type(dtype_name(x.dtype))
     claim(x.untyped_storage(), index, block)
-    return x if isinstance(x, Tensor) else torch.Tensor._make_subclass(Tensor, x)
+    return x if isinstance(x, Tensor) else private.make_subclass(Tensor, x)
 
 
 def empty(

@@ -1,0 +1,105 @@
+"""Every private name of PyTorch's that the device uses. Any release may move or change these.
+
+No other module writes such a name, which `tests/torch/test_versions.py` checks.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._decomp
+import torch.jit._builtins
+import torch.utils._device
+import torch.utils._pytree
+import torch.utils.backend_registration
+
+Operator = Any  # `torch._ops.OpOverload`
+Node = Any  # A node of autograd's graph.
+
+_C: Any = torch._C
+
+# The slot for an added device
+
+register_backend = torch.utils.backend_registration._setup_privateuseone_for_python_backend
+backend_name = _C._get_privateuse1_backend_name
+
+# The dispatcher. What returns a guard is for a `with` block.
+
+DispatchKey = _C.DispatchKey
+include_key = _C._IncludeDispatchKeyGuard
+set_key_excluded = _C._SetExcludeDispatchKeyGuard
+without_functions = _C.DisableTorchFunction
+without_subclass_functions = _C.DisableTorchFunctionSubclass
+without_dispatch = _C._DisableTorchDispatch
+is_mkldnn_enabled = _C._get_mkldnn_enabled
+set_mkldnn_enabled = _C._set_mkldnn_enabled
+
+# Operators
+
+schema: Callable[[Operator], Any] = operator.attrgetter("_schema")
+operator_name: Callable[[Operator], str] = operator.attrgetter("_opname")  # Such as "add_".
+overload_name: Callable[[Operator], str] = operator.attrgetter("_overloadname")  # Such as "Tensor".
+decompositions = torch._decomp.decomposition_table
+
+
+def is_dispatched(op: Operator) -> bool:
+    """Whether the dispatcher knows an operator. Some exist only in TorchScript."""
+    return _C._dispatch_has_kernel(op.name())
+
+
+def has_kernel(op: Operator, key: Any) -> bool:
+    """Whether the dispatcher has a kernel for an operator under a key."""
+    return is_dispatched(op) and _C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def call_kernel(op: Operator, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the kernel that an operator has under a key."""
+    return op._op_dk(key, *args, **kwargs)
+
+
+nn = _C._nn  # The C++ functions behind `torch.nn.functional`.
+unsafe_view = torch.ops.aten._unsafe_view
+adaptive_avg_pool2d = torch.ops.aten._adaptive_avg_pool2d
+amp_update_scale = torch._amp_update_scale_
+attention_math = torch._scaled_dot_product_attention_math
+
+# Nested arguments
+
+tree_leaves = torch.utils._pytree.tree_leaves
+tree_map_only = torch.utils._pytree.tree_map_only
+
+# Tensors, storages and generators
+
+TensorBase = _C.TensorBase
+make_subclass = torch.Tensor._make_subclass
+swap_contents = _C._swap_tensor_impl
+rebuild_parameter = torch._utils._rebuild_parameter
+rebuild_parameter_with_state = torch._utils._rebuild_parameter_with_state
+IS_PARAMETER = "_is_param"  # The attribute that makes a tensor of any class a `Parameter`.
+HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # A tensor's attributes.
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+is_view: Callable[[torch.Tensor], bool] = operator.methodcaller("_is_view")
+typed_storage: Callable[[torch.Tensor], Any] = operator.methodcaller("_typed_storage")
+untyped_storage: Callable[[Any], Any] = operator.attrgetter("_untyped_storage")
+address: Callable[[Any], int] = operator.attrgetter("_cdata")  # That of the C++ object.
+
+# Autograd
+
+current_node: Callable[[], Node] = _C._current_autograd_node
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+
+# Modules and factories
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+methods_of_lazy_tensors = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
+DeviceContext = torch.utils._device.DeviceContext
+factories = torch.utils._device._device_constructors  # Cached at its first call.
+
+# TorchScript and Dynamo
+
+find_script_builtin = torch.jit._builtins._find_builtin
+register_script_builtin = torch.jit._builtins._register_builtin
+COMPILED_CHILD = "_orig_mod"  # The name of a module within its compiled form.
