@@ -1,13 +1,80 @@
 """Writing files that users keep."""
 
+import contextlib
 import os
-import tempfile
+import secrets
+import shutil
+import stat
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, even while several processes write."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
-        draft = Path(folder, "draft")
-        draft.write_bytes(content)
-        os.replace(draft, path)
+    """A reader sees the old file or the new one, even while several processes write.
+
+    A link is followed, and a file keeps its mode. What cannot be replaced is written in place: a
+    pipe, a device, our own standard output, or a file that has other hard links.
+    """
+    if descriptor := _standard_stream(path):
+        for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+            if not stream.closed:
+                stream.flush()
+        # Opening it by name would empty a file that the shell has redirected it to.
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(content)
+    elif _is_replaceable(path):
+        with _draft_for(path) as (draft, target):
+            draft.write_bytes(content)
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
+            os.replace(draft, target)
+    else:
+        path.write_bytes(content)
+
+
+def check_writable(path: Path) -> None:
+    """Raise the `OSError` that writing would, but change nothing."""
+    if _standard_stream(path):
+        return
+    if _is_replaceable(path):
+        with _draft_for(path) as (draft, _):
+            draft.write_bytes(b"\n")
+    elif not path.is_fifo():  # Its reader would take our closing it for the end.
+        path.open("ab").close()
+
+
+def is_stream(path: Path) -> bool:
+    """Whether a second write would follow the first, and not replace it."""
+    return bool(_standard_stream(path)) or (path.exists() and not path.is_file())
+
+
+def _standard_stream(path: Path) -> int | None:
+    """The descriptor of standard output or error, if the path leads there."""
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+def _is_replaceable(path: Path) -> bool:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return True
+    return stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+
+
+@contextlib.contextmanager
+def _draft_for(path: Path) -> Iterator[tuple[Path, Path]]:
+    """A free name beside the file that a path leads to, and that file."""
+    target = path.resolve()
+    draft = target.with_name(f".writing-{secrets.token_hex(8)}")
+    try:
+        yield draft, target
+    except OSError as error:  # The draft's name would mean nothing to the user.
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
