@@ -4,7 +4,6 @@ Each reader returns a hashable record, so editing a file later changes no settin
 """
 
 import dataclasses
-import json
 import os
 import re
 import warnings
@@ -14,6 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from precision.errors import choose, first_few, suggestion
 from precision.formats import DataType, data_type
+from precision.json_text import parse_json
 from precision.modes import ImplMode, MixList
 from precision.operators import OTHER_FRONT_ENDS, SPELLINGS
 
@@ -117,10 +117,8 @@ def read_modify_mixlist(source: object) -> Rules[ListChange]:
     """Read `{"black-list": {"to-add": [...], "to-remove": [...]}, ...}` from JSON or a mapping."""
     setting = "modify_mixlist"
     if not isinstance(source, Mapping):
-        try:
-            source = json.loads(read_text(source, setting), object_pairs_hook=_without_repeats)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"The {setting} file {source} is not JSON: {error}.") from None
+        text, what = read_text(source, setting), f"The {setting} file {source}"
+        source = parse_json(text, what, object_pairs_hook=_without_repeats)
 
     moves: dict[str, dict[str, set[MixList]]] = {}
     for list_name, actions in _items(source, setting, _LISTS):

@@ -3,7 +3,6 @@
 A header is checked before any data is read, and nothing is ever unpickled.
 """
 
-import json
 import math
 import re
 import tokenize
@@ -17,8 +16,15 @@ import numpy as np
 from numpy.lib import format as npy
 
 from precision.errors import suggestion
+from precision.json_text import parse_json
 
 MAX_ELEMENTS = 1 << 26
+# What reading a bad `.npy` or `.npz` file raises. NumPy parses a header as Python, which reports
+# deep nesting as a SyntaxError, a RecursionError or a MemoryError.
+DAMAGE = (
+    *(AttributeError, EOFError, LookupError, MemoryError, OverflowError, RuntimeError, SyntaxError),
+    *(TypeError, ValueError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
 
 _SPEC = re.compile(r"(?P<path>.*?\.(?P<kind>npy|npz|safetensors))(?::(?P<key>.*))?", re.I | re.S)
 _MAX_HEADER_BYTES = 100_000_000  # The safetensors specification's own limit.
@@ -53,7 +59,7 @@ def _read_npy(file: IO[bytes], size: int) -> np.ndarray[Any, Any]:
     try:
         old = npy.read_magic(file) == (1, 0)
         shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-    except (ValueError, SyntaxError, tokenize.TokenError):
+    except DAMAGE:
         raise ValueError(
             "it has no whole .npy header. It is truncated, pickled or of another kind."
         ) from None
@@ -97,10 +103,10 @@ def _read_safetensors(file: IO[bytes], key: str | None, size: int) -> np.ndarray
                 tuple(map(int, entry["shape"])),
                 *map(int, entry["data_offsets"]),
             )
-            for name, entry in json.loads(file.read(length)).items()
+            for name, entry in parse_json(file.read(length), "Its header").items()
             if name != "__metadata__"
         }
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
         raise damaged from None
 
     name, shape, *span = entries[_pick(key, entries)]

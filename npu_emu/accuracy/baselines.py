@@ -3,20 +3,20 @@
 import hashlib
 import io
 import json
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from npu_emu.accuracy.array_files import DAMAGE
 from npu_emu.accuracy.assertions import assert_close, assert_same_bits, named_arrays
 from npu_emu.accuracy.files import write_atomically
 from npu_emu.npu.dump import safe_name
 from npu_emu.settings import current_settings
 from npu_emu.version import __version__
 from precision.config_files import Rules
+from precision.json_text import parse_json
 
 FORMAT_VERSION = 1
 # File names depend on this list. A new setting may join the key only where it is not the default.
@@ -84,7 +84,7 @@ def _read(path: Path) -> tuple[str, dict[str, Any]]:
         raise AssertionError(f"There is no baseline {path}. {_HOW_TO_WRITE}")
     try:
         with np.load(io.BytesIO(path.read_bytes())) as file:
-            about = json.loads(file["about"].item())
+            about = parse_json(file["about"].item(), path)
             if about["version"] != FORMAT_VERSION:
                 raise AssertionError(f"The baseline {path} is of a newer format. Upgrade npu-emu.")
             stored = enumerate(about["dtypes"].items())
@@ -92,7 +92,7 @@ def _read(path: Path) -> tuple[str, dict[str, Any]]:
                 name: file[f"arr_{i}"].view(jax.numpy.dtype(dtype)) for i, (name, dtype) in stored
             }
             return about["emulator"], arrays
-    except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error):
+    except DAMAGE:
         raise AssertionError(f"The baseline {path} is damaged. {_HOW_TO_WRITE}") from None
 
 

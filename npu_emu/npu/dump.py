@@ -178,7 +178,7 @@ def set_dump(cfg_file: str | os.PathLike[str]) -> None:
         config = read_dump_config(cfg_file)
     except ValueError as error:
         raise RuntimeError(
-            coded(f"{cfg_file}: {error} (error 100009).", "call acl api failed")
+            coded(f"{cfg_file}: {str(error).rstrip('.')} (error 100009).", "call acl api failed")
         ) from None
     SESSION.switch_to(Dump(config) if config else None)
 

@@ -1,7 +1,6 @@
 """The vendor's dump configuration file."""
 
 import dataclasses
-import json
 import os
 import re
 import warnings
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from precision.config_files import read_text
+from precision.json_text import parse_json
 
 STATISTICS = ("Max", "Min", "Avg", "Nan", "Negative Inf", "Positive Inf", "L2norm")
 _SCENES = (
@@ -62,7 +62,7 @@ class DumpConfig:
 
 def read_dump_config(file: str | os.PathLike[str]) -> DumpConfig | None:
     """Read and check a file. None means that it is valid, and asks for no operator's data."""
-    document = json.loads(read_text(file, "dump"))
+    document = parse_json(read_text(file, "dump"), "it")
     _require(isinstance(document, dict), "the file must hold a JSON object")
     given = document.get("dump", {})
     _require(isinstance(given, dict), '"dump" must be an object')
