@@ -306,6 +306,8 @@ DEFAULT_CHIP = ASCEND_910B
 _NAMES: dict[str, tuple[Chip, str | None]] = {
     **{chip.name: (chip, chip.soc) for chip in CHIPS},
     "A2": (ASCEND_910B, ASCEND_910B.soc),
+    "910C": (ASCEND_A3, ASCEND_A3.soc),
+    "Ascend910C": (ASCEND_A3, ASCEND_A3.soc),
     "Ascend310P": (ASCEND_310P, ASCEND_310P.soc),
     "Ascend950": (ASCEND_950, ASCEND_950.soc),
     **{name: (chip, name) for chip in CHIPS for name, soc in SOCS.items() if soc.chip == chip.name},

@@ -30,6 +30,7 @@ def python(program, **variables):
         ("ASCEND910B3", "910B", "inf_nan", "must_keep_origin_dtype"),
         ("910B4-1", "910B", "inf_nan", "must_keep_origin_dtype"),
         ("Ascend910_9382", "A3", "inf_nan", "must_keep_origin_dtype"),
+        ("910c", "A3", "inf_nan", "must_keep_origin_dtype"),
         ("Ascend950DT_9591", "950", "inf_nan", "must_keep_origin_dtype"),
     ],
 )
