@@ -29,6 +29,7 @@ class Detail:
     mode: ImplMode | None = None
     least_sizes: tuple[int, ...] | None = None
     fractal: bool = False
+    backward: bool = False  # Other details are a forward kernel's, and do not reach derivatives.
 
     variant: Variant | None = None
     compute: Format | None = None
@@ -52,6 +53,8 @@ DETAILS = (
     _ties_away("kernels.norm_ties", "LayerNorm BatchNormV3", BFLOAT16),
     _ties_away("kernels.adamw_ties", "ApplyAdamWV2", BFLOAT16),
     Detail("kernels.attention", "FlashAttentionScore", (Family.A2,), rounding=_AWAY),
+    Detail("kernels.attention_ties", "FlashAttentionScoreGrad", (Family.A2,), backward=True,
+           rounding=_AWAY),
     Detail("kernels.attention_kin", "FlashAttentionScore", (Family.A5,), rounding=_AWAY),
     Detail("kernels.attention_kin", _INFERENCE_ATTENTION, _ASCEND, rounding=_AWAY),
     Detail("kernels.attention_fast", _INFERENCE_ATTENTION, _ASCEND, inputs=(FLOAT16,), mode=_FAST,
@@ -118,7 +121,7 @@ def details_of(operator: str, input: Format, settings: Settings, site: Site) -> 
     return [
         detail
         for detail in DETAILS
-        if not site.derivative
+        if (detail.backward or not site.derivative)
         and operator in detail.operators.split()
         and settings.hardware.family in detail.families
         and input in detail.inputs

@@ -269,6 +269,8 @@ def linear(
 def _addmm(
     context: Context, addend: Array, a: Array, b: Array, *, beta: float, alpha: float
 ) -> Array:
+    if beta == alpha == 1 and a.ndim == b.ndim == 2 and addend.shape == (1, b.shape[1]):
+        addend = addend[0]
     if beta == alpha == 1 and addend.ndim == 1:
         return _matmul(context, a, b, addend, options=CubeOptions())
 
@@ -293,8 +295,8 @@ def addmm(
 ) -> Array:
     """`beta * input + alpha * (mat1 @ mat2)`.
 
-    An unscaled row is the Cube's bias. Anything else is added after the product is narrowed,
-    unless `cube_math_type` is `USE_FP32_ADD`.
+    An unscaled row, `[N]` or `[1, N]`, is the Cube's bias. Anything else is added after the product
+    is narrowed, unless `cube_math_type` is `USE_FP32_ADD`.
 
     >>> ne.addmm([[1.0]], [[2.0]], [[3.0]], alpha=2).tolist()
     [[13.0]]

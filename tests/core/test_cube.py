@@ -208,10 +208,11 @@ def test_use_fp32_add_takes_a_vector_product_off_the_950s_cube():
 
 
 def test_use_fp32_add_makes_addmm_add_in_float32():
-    addend, a, b = np.float16([[1]]), np.float16([[2048, 1]]), np.float16([[1], [1]])
-    assert ne.addmm(addend, a, b) == 2048
+    addend, a, b = np.float16([[1], [1]]), np.float16([[2048, 1]] * 2), np.float16([[1], [1]])
+    assert ne.addmm(addend, a, b).tolist() == [[2048]] * 2
+    assert ne.addmm(addend[:1], a, b).tolist() == [[2050]] * 2  # A row is the bias.
     with ne.settings(cube_math_type=4):
-        assert ne.addmm(addend, a, b) == 2050
+        assert ne.addmm(addend, a, b).tolist() == [[2050]] * 2
 
 
 def test_the_program_and_its_memory_do_not_grow_with_k():
