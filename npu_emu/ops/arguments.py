@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from npu_emu.ops.operands import DeviceOperand
+from npu_emu.ops.operands import DeviceOperand, readable
 from precision.modes import Rounding
 
 ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any] | DeviceOperand
@@ -35,6 +35,7 @@ def integer(value: Any, name: str) -> int:
 
 def real(value: Any, name: str) -> float:
     """A number that is known when tracing."""
+    value = readable(value)
     if isinstance(value, jax.core.Tracer) or not (
         isinstance(value, numbers.Real) or (jnp.shape(value) == () and hasattr(value, "dtype"))
     ):
@@ -66,7 +67,7 @@ def axes_of(x: Array, axes: int | Sequence[int] | None, name: str) -> tuple[int,
 
 def indices(value: Any, name: str, length: int | None = None, also: int | None = None) -> Any:
     """Integer indices. Those that are not traced must be below `length`, or equal `also`."""
-    array = value if isinstance(value, Array | DeviceOperand) else np.asarray(value)
+    array = value if isinstance(value, Array | DeviceOperand) else np.asarray(readable(value))
     if not jnp.issubdtype(array.dtype, jnp.integer) and array.size:
         raise TypeError(f"{name} must be integers, not {array.dtype}.")
     if isinstance(array, jax.core.Tracer):
@@ -82,6 +83,7 @@ def indices(value: Any, name: str, length: int | None = None, also: int | None =
 
 def typed(x: Any) -> Any:
     """An operand whose Python values must keep their kind: ints stay ints."""
+    x = readable(x)
     return np.asarray(x) if isinstance(x, int | float | list | tuple) else x
 
 

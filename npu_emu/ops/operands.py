@@ -3,9 +3,11 @@
 import abc
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from precision.options import Settings
@@ -37,13 +39,21 @@ class DeviceOperand(abc.ABC):
         """A function's results, on its device."""
 
 
-# A front end's own arrays, which NumPy cannot read, each with a function that does.
-host_readers: dict[type, Callable[[Any], Any]] = {}
-
-
 def readable(x: Any) -> Any:
-    """`x` in a form that `np.asarray` takes."""
-    return next((read(x) for kind, read in host_readers.items() if isinstance(x, kind)), x)
+    """`x` in a form that `np.asarray` takes. A PyTorch tensor is copied, with its dtype kept."""
+    torch: Any = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    if torch is None:
+        return x
+    if isinstance(x, list | tuple) and any(isinstance(item, torch.Tensor) for item in x):
+        return list(map(readable, x))
+    if not isinstance(x, torch.Tensor):
+        return x
+    copied = x.detach().to("cpu", copy=True)
+    name = str(x.dtype).removeprefix("torch.")
+    if not hasattr(ml_dtypes, name):
+        return copied.numpy()
+    words = copied.view(getattr(torch, f"int{8 * copied.itemsize}"))
+    return words.numpy().view(getattr(ml_dtypes, name))
 
 
 def on_their_device(

@@ -12,6 +12,7 @@ from jax import Array
 from npu_emu.ops.arguments import ArrayLike, check_shape
 from npu_emu.ops.call import Context, is_float, type_of
 from npu_emu.ops.dispatch import dispatch
+from npu_emu.ops.operands import readable
 from npu_emu.ops.vector_operator import VectorOperator
 
 
@@ -69,13 +70,13 @@ def _apply(
 ) -> Any:
     scalars = (
         jnp.asarray(x, jnp.float32) if isinstance(x, Array) else np.float32(x)
-        for x in hyperparameters
+        for x in map(readable, hyperparameters)
     )
     return dispatch(_step, *arrays, *scalars, operator=operator, arrays=len(arrays), **attributes)
 
 
 def _check_step(step: ArrayLike) -> None:
-    if not isinstance(step, Array) and np.any(np.asarray(step) < 1):
+    if not isinstance(step, Array) and np.any(np.asarray(readable(step)) < 1):
         raise ValueError(f"step counts from 1, but is {step!r}.")
 
 

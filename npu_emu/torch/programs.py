@@ -10,11 +10,9 @@ from torch.utils._pytree import tree_map_only
 
 from npu_emu import npu
 from npu_emu.accuracy.programs import FrontEnd, front_ends
-from npu_emu.ops.operands import host_readers
 from npu_emu.settings import settings
-from npu_emu.torch.arrays import as_array
 from npu_emu.torch.compilation import fusing, state_of
-from npu_emu.torch.tensor import NAME, Tensor, on_host
+from npu_emu.torch.tensor import NAME, Tensor
 from precision.options import check_flag
 
 
@@ -61,13 +59,6 @@ def _plain(result: Any) -> Any:
     return result
 
 
-def _read(x: torch.Tensor) -> Any:
-    copied = x.detach().to("cpu", copy=True)
-    with on_host():
-        return as_array(copied)
-
-
 def install() -> None:
     """Make the accuracy tools know PyTorch."""
     front_ends.append(FrontEnd(_runnable, _plain))
-    host_readers[torch.Tensor] = _read
