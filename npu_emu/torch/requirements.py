@@ -3,7 +3,13 @@
 import importlib.util
 import sys
 
-_LEAST_VERSION = "2.13"
+TESTED_VERSIONS = ("2.13", "2.14")  # The `torch` extra admits these and no others.
+
+
+def _refusal(message: str) -> ImportError:
+    """By its name, `npu-emu run` knows to show the message alone."""
+    return ImportError(message, name="npu_emu.torch")
+
 
 if "torch" not in sys.modules and not importlib.util.find_spec("torch"):
     raise ImportError("The npu device needs PyTorch: pip install 'npu-emu[torch]'.", name="torch")
@@ -13,14 +19,20 @@ _spec = getattr(sys.modules.get("torch_npu"), "__spec__", None) or (
 )
 # The one that `npu-emu run` offers has no file.
 if (_spec and _spec.has_location) or ("torch_npu" in sys.modules and not _spec):
-    raise ImportError(
+    raise _refusal(
         f"A real torch_npu is installed ({getattr(_spec, 'origin', 'already imported')}), and "
         "PyTorch has room for one npu device. Use npu-emu in an environment without it."
     )
 
 import torch  # noqa: E402
 
-if torch.__version__ < _LEAST_VERSION:
-    raise ImportError(f"The npu device needs PyTorch {_LEAST_VERSION}, not {torch.__version__}.")
-if (_taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
-    raise ImportError(f"PyTorch has room for one added device, and {_taken!r} has taken it.")
+if ".".join(torch.__version__.split(".")[:2]) not in TESTED_VERSIONS:
+    raise _refusal(
+        f"The npu device works with PyTorch {' and '.join(TESTED_VERSIONS)}, and this is "
+        f"{torch.__version__}. Install one with: pip install 'torch=={TESTED_VERSIONS[-1]}.*'"
+    )
+
+from npu_emu.torch import private  # noqa: E402  (only a tested version is sure to have its names)
+
+if (_taken := private.backend_name()) != "privateuseone":
+    raise _refusal(f"PyTorch has room for one added device, and {_taken!r} has taken it.")

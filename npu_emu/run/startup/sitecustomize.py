@@ -19,6 +19,16 @@ Spec = importlib.machinery.ModuleSpec
 _PROVIDERS = {"torch_npu": "npu_emu.torch", "asc": "npu_emu.asc"}
 
 
+def _import_ours(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except ImportError as error:
+        if error.name != name:
+            raise
+        # The package refuses this process. A script might catch an ImportError, and use the CPU.
+        raise SystemExit(f"npu-emu: {error}") from None
+
+
 class _Provided:
     """Loads a module by handing over one that exists already."""
 
@@ -33,7 +43,7 @@ class _Provided:
             vars(module).update({key: getattr(owner, key) for key in owner.__all__})
             return
         del sys.modules[name]
-        importlib.import_module(_PROVIDERS[package])
+        _import_ours(_PROVIDERS[package])
         if name not in sys.modules:  # `npu_emu.torch` has registered its own.
             sys.modules[name] = importlib.import_module(_PROVIDERS[package] + dot + rest)
 
@@ -56,7 +66,7 @@ class _Followed:
 def _after_torch() -> None:
     # As PyTorch loads an installed torch_npu by itself. If ours has imported it, it is under way.
     if "npu_emu.torch" not in sys.modules:
-        importlib.import_module("npu_emu.torch")
+        _import_ours("npu_emu.torch")
 
 
 def _after_npu_emu() -> None:
