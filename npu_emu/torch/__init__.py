@@ -26,7 +26,7 @@ from npu_emu.torch import (
     serialization,
     transfers,
 )
-from npu_emu.torch.routing import HostFallbackWarning
+from npu_emu.torch.host import HostFallbackWarning
 from npu_emu.torch.tensor import NAME, Tensor
 
 __all__ = ["HostFallbackWarning"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 
 from npu_emu.settings import current_settings
-from npu_emu.torch import autocast, fusion, origins, sites
+from npu_emu.torch import autocast, fusion, host, origins, private, schemas, sites
+from npu_emu.torch.kernels.casts import transferring
 from npu_emu.torch.kernels.whole import WHOLE
 from npu_emu.torch.tensor import Tensor, npu_index, tensors_in
 from npu_emu.torch.transfers import REPLACED, moved
@@ -28,6 +30,7 @@ _MIXED = frozenset(
     _pack_padded_sequence _pad_packed_sequence lstm gru rnn_tanh rnn_relu result_type
     _foreach_addcdiv_ _foreach_addcmul_""".split()  # noqa: SIM905
 )
+_TRANSFERS = ("copy_", "__setitem__", "_foreach_copy_")
 _SEEDS: dict[Any, str] = {
     torch.autograd.backward: "grad_tensors",
     torch.autograd.grad: "grad_outputs",
@@ -40,7 +43,7 @@ _TENSOR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
     """`Tensor.__torch_function__`."""
     if torch.is_autocast_enabled("cpu"):  # Its lists would apply, for ours are CPU tensors to it.
-        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCPU, True):
+        with private.set_key_excluded(private.DispatchKey.AutocastCPU, True):
             return call(cls, function, kinds, args, kwargs)
     function = REPLACED.get(function, function)  # C++ looks a method up by name, and finds ours.
     kwargs, name = kwargs or {}, getattr(function, "__name__", "")
@@ -49,7 +52,7 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
             kwargs = kwargs | {key: _seeds(args[0], kwargs.get(key))}
         result = torch.overrides.redispatch_function(function, kinds, args, kwargs)
         return _beside(result, args[1]) if function is torch.autograd.grad else result
-    with torch._C.DisableTorchFunctionSubclass():
+    with private.without_subclass_functions():
         if name in _ATTRIBUTES:
             return function(*args, **kwargs)
         tensors = list(tensors_in([*args, *kwargs.values()]))
@@ -62,7 +65,15 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
             return _placed(function, args, kwargs, first)
 
         first_node = origins.next_node()
-        result = _run(function, name, args, kwargs, tensors)
+        if strays and name in _TRANSFERS:
+            with transferring():
+                result = function(*args, **kwargs)
+        elif definition := _unknown_definition(function):
+            run = functools.partial(_run, function, name, args, kwargs, tensors)
+            writes = bool(schemas.written_names(definition))
+            result = host.run_watched(private.schema(definition).name, run, tensors, writes)
+        else:
+            result = _run(function, name, args, kwargs, tensors)
         if not strays or name in _LENGTHS_AT:
             result = _on_device(result, first, _LENGTHS_AT.get(name))
         if origins.next_node() != first_node:
@@ -77,7 +88,20 @@ def _is_made_of_calls(function: Any) -> bool:
         return False
     # A method that wraps its C++ namesake would come back here, as itself, for ever.
     name = function.__name__
-    return not (name in vars(torch._C.TensorBase) and function is getattr(torch.Tensor, name))
+    return not (name in vars(private.TensorBase) and function is getattr(torch.Tensor, name))
+
+
+@functools.lru_cache(maxsize=4096)
+def _unknown_definition(function: Any) -> private.Operator | None:
+    """Its operator, if autograd expands that unseen, and it may not be made of other operators."""
+    name = getattr(function, "__name__", "")
+    is_fbgemm = name.startswith("fbgemm_")  # Those in `aten` that hand memory to a library.
+    overloads = private.overloads(
+        getattr(torch.ops.aten, name, function) if is_fbgemm else function
+    )
+    unknown = (op for op in overloads if is_fbgemm or not schemas.aten_name(op))
+    key = private.DispatchKey.CompositeImplicitAutograd
+    return next((op for op in unknown if private.has_kernel(op, key)), None)
 
 
 def _seeds(outputs: Any, gradients: Any) -> Any:
@@ -144,11 +168,22 @@ def _run(function: Any, name: str, args: Any, kwargs: Any, tensors: list[torch.T
         except UnsupportedOnChip:
             raise
         except (TypeError, ValueError):
-            pass  # PyTorch's own definition refuses the arguments in its words, or has the case.
+            if _takes(whole, given, named):
+                host.raise_pytorchs_error(function, given, named)
+                raise  # PyTorch takes these arguments, so the fault is the kernel's.
     if not (casts or name == "lstm"):
         return function(*args, **kwargs)
     with autocast.only_ours(casts), _without_mkldnn(name == "lstm"):
         return function(*args, **kwargs)
+
+
+def _takes(whole: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """Whether a kernel has this spelling of a call. PyTorch has more, such as `out=`."""
+    try:
+        inspect.signature(whole).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def _suits_a_kernel(x: torch.Tensor) -> bool:
@@ -159,12 +194,14 @@ def _suits_a_kernel(x: torch.Tensor) -> bool:
 @contextlib.contextmanager
 def _without_mkldnn(applies: bool) -> Iterator[None]:
     """PyTorch would hand a whole LSTM of CPU tensors to that library."""
-    switched = applies and torch._C._get_mkldnn_enabled()
+    if not (applies and private.is_mkldnn_enabled()):
+        yield
+        return
+    private.set_mkldnn_enabled(False)
     try:
-        torch._C._set_mkldnn_enabled(False) if switched else None
         yield
     finally:
-        torch._C._set_mkldnn_enabled(True) if switched else None
+        private.set_mkldnn_enabled(True)
 
 
 def _on_device(result: Any, first: Tensor, lengths_at: int | None) -> Any:

@@ -16,7 +16,7 @@ import torch
 
 from npu_emu.ops.dispatch import dispatch
 from npu_emu.ops.padding import bucket, padded
-from npu_emu.torch import fusion, sites
+from npu_emu.torch import fusion, host, sites
 from npu_emu.torch.arrays import as_array, as_tensor, empty_for
 
 Function = Callable[..., Any]
@@ -62,6 +62,7 @@ def dense(x: torch.Tensor) -> torch.Tensor:
 
 def run(function: Function, *arrays: Any) -> Any:
     """`function(*arrays)` at the current site, as NumPy arrays."""
+    host.note_work()
     with sites.under_settings():
         return jax.tree.map(np.asarray, function(*arrays))
 

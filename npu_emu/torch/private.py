@@ -43,6 +43,13 @@ overload_name: Callable[[Operator], str] = operator.attrgetter("_overloadname") 
 decompositions = torch._decomp.decomposition_table
 
 
+def overloads(function: object) -> list[Operator]:
+    """The operators that a function of `torch.ops` stands for. Any other function has none."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return [getattr(function, name) for name in function.overloads()]
+    return [function] if isinstance(function, torch._ops.OpOverload) else []
+
+
 def is_dispatched(op: Operator) -> bool:
     """Whether the dispatcher knows an operator. Some exist only in TorchScript."""
     return _C._dispatch_has_kernel(op.name())

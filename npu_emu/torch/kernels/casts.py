@@ -1,7 +1,8 @@
 """Copies, and the Cast that goes with those that change a dtype."""
 
-import functools
-from collections.abc import Sequence
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +14,27 @@ from npu_emu.npu.tensor import NO_DOUBLE
 from npu_emu.torch import fusion
 from npu_emu.torch.kernels.registry import kernel
 from npu_emu.torch.launch import bound, launch_flat
-from npu_emu.torch.tensor import Tensor, dtype_name
+from npu_emu.torch.tensor import Tensor, dtype_name, on_host, tensors_in
+
+
+class _Thread(threading.local):
+    in_transfer = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def transferring() -> Iterator[None]:
+    """Within it, a copy to or from a CPU tensor is the user's, and so the host converts.
+
+    Any other CPU tensor in a copy was made by PyTorch's C++, in the place of a device tensor.
+    """
+    before, _thread.in_transfer = _thread.in_transfer, True
+    try:
+        yield
+    finally:
+        _thread.in_transfer = before
 
 
 def converted(x: torch.Tensor, dtype: torch.dtype, fuses: bool = False) -> torch.Tensor:
@@ -22,14 +43,33 @@ def converted(x: torch.Tensor, dtype: torch.dtype, fuses: bool = False) -> torch
         return x
     kinds = (x.dtype, dtype)
     # Between integers, and to or from booleans, there is nothing to round.
-    is_exact = torch.bool in kinds or dtype == torch.float64 or not x.numel()
-    if is_exact or any(d.is_complex for d in kinds) or not any(d.is_floating_point for d in kinds):
+    is_exact = torch.bool in kinds or dtype in (torch.float64, torch.complex128) or not x.numel()
+    if is_exact or not any(d.is_floating_point or d.is_complex for d in kinds):
         fusion.flush()
         return x.detach().to(dtype)
+    if x.is_complex() and dtype.is_complex:
+        parts = converted(torch.view_as_real(x.resolve_conj()), dtype.to_real())
+        return torch.view_as_complex(parts)
+    if x.is_complex():
+        return converted(x.real, dtype).clone()
+    if dtype.is_complex:
+        real = converted(x, dtype.to_real())
+        fusion.flush()
+        return real.to(dtype)
     cast = bound(ne.cast, dtype=dtype_name(dtype))
     # A fused program has no 64-bit values.
     is_wide = 8 in (x.itemsize, dtype.itemsize)
     return launch_flat(cast, x, fuses=fuses and not is_wide)
+
+
+def cast_overflows(results: Any) -> Any:
+    """Give the Cast the values that the host drew beyond their dtype's range, in place."""
+    with on_host():
+        for x in tensors_in([results]):
+            if x.is_floating_point() and x.itemsize > 1 and (beyond := x.isinf()).any():
+                largest_doubles = x[beyond].double().nan_to_num()
+                x[beyond] = converted(largest_doubles, x.dtype)
+    return results
 
 
 @kernel("_to_copy", takes_any_dtype=True, fuses=True)
@@ -47,7 +87,8 @@ def _to_copy(x: torch.Tensor, *, dtype: Any = None, memory_format: Any = None, *
 
 @kernel("copy_", takes_any_dtype=True)
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
-    if isinstance(target, Tensor) and isinstance(source, Tensor):  # Otherwise the host converts.
+    is_within_devices = isinstance(target, Tensor) and isinstance(source, Tensor)
+    if isinstance(source, torch.Tensor) and (is_within_devices or not _thread.in_transfer):
         source = converted(source, target.dtype)
     return target.copy_(source)
 
@@ -57,27 +98,10 @@ def _copied(pattern: torch.Tensor, source: Any, non_blocking: bool = False) -> t
     return torch.empty_like(pattern).copy_(converted(source, pattern.dtype))
 
 
-@kernel("where.self", takes_any_dtype=True)
-def _where(condition: torch.Tensor, chosen: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    dtype = torch.result_type(chosen, other)
-    return torch.where(condition, _promoted(chosen, dtype), _promoted(other, dtype))
-
-
-@kernel("cat.default", takes_any_dtype=True)
-def _cat(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
-    dtype = functools.reduce(torch.promote_types, (x.dtype for x in parts))
-    return torch.cat([_promoted(x, dtype) for x in parts], dim)
-
-
-def _promoted(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """An operand of an operator that only moves data. Only a narrowing needs the chip."""
-    widens = x.is_floating_point() and x.itemsize < dtype.itemsize
-    return x if widens or not isinstance(x, Tensor) else converted(x, dtype)
-
-
 @kernel("histc", takes_any_dtype=True)
 def _histogram(x: torch.Tensor, *args: Any) -> torch.Tensor:
-    return torch.histc(x.double(), *args).to(x.dtype)  # PyTorch's CPU kernel lacks integers.
+    counts = torch.histc(x.double(), *args)  # PyTorch's CPU kernel lacks integers.
+    return converted(counts.long(), x.dtype)
 
 
 @kernel("_local_scalar_dense", takes_any_dtype=True)

@@ -7,6 +7,7 @@ import torch
 import npu_emu as ne
 from npu_emu.npu import random
 from npu_emu.torch import generators
+from npu_emu.torch.kernels.casts import cast_overflows
 from npu_emu.torch.kernels.pointwise import pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.tensor import tensors_in
@@ -25,7 +26,7 @@ def survivors(shape: Any, dropout: float) -> torch.Tensor:
 def _uniform(x: Any, low: float = 0, high: float = 1, *, generator: Any = None) -> Any:
     if not (x.is_floating_point() and low <= high):
         return x.uniform_(low, high)
-    x.copy_(low + (high - low) * _draws(random.uniform, x, generator))
+    cast_overflows(x.copy_(low + (high - low) * _draws(random.uniform, x, generator)))
     return x.masked_fill_(x == high, low)  # Rounding must not reach the open end.
 
 
@@ -33,7 +34,7 @@ def _uniform(x: Any, low: float = 0, high: float = 1, *, generator: Any = None) 
 def _normal(x: Any, mean: float = 0, std: float = 1, *, generator: Any = None) -> Any:
     if not (x.is_floating_point() and std >= 0):
         return x.normal_(mean, std)
-    return x.copy_(mean + std * _draws(random.normal, x, generator))
+    return cast_overflows(x.copy_(mean + std * _draws(random.normal, x, generator)))
 
 
 @kernel("native_dropout_backward")

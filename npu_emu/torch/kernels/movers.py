@@ -1,13 +1,22 @@
-"""The operators that round nothing. PyTorch's CPU kernels run them on the storage."""
+"""The operators that round nothing. PyTorch's CPU kernels run them on the storage.
+
+Those kernels would convert operands of mixed dtypes, so the Cast operator does that beforehand.
+"""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from npu_emu.torch import host, private, schemas
+from npu_emu.torch.kernels.casts import converted
+from npu_emu.torch.private import Operator
+from npu_emu.torch.schemas import Args, Kwargs
+from npu_emu.torch.tensor import Tensor, on_host, tensors_in
+
 _VIEWS = """_unsafe_view lift_fresh _has_compatible_shallow_copy_type is_same_size is_set_to
-is_pinned""".split()  # noqa: SIM905
+is_pinned"""
 _COPIES = """clone cat stack block_diag index _unsafe_index index_select gather embedding take
 masked_select masked_fill masked_scatter index_copy index_fill index_put _index_put_impl
 _unsafe_index_put put scatter scatter_reduce index_reduce where flip roll rot90 repeat
@@ -17,50 +26,129 @@ channel_shuffle im2col upsample_nearest1d upsample_nearest2d upsample_nearest3d
 _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d max_unpool2d
 max_unpool3d select_scatter slice_scatter diagonal_scatter as_strided_scatter select_backward
 slice_backward diagonal_backward masked_scatter_backward unsafe_split unsafe_split_with_sizes
-_chunk_cat _pack_padded_sequence _unsafe_masked_index _local_scalar_dense resize resize_as set
-complex"""
-_CONSTANTS = """fill zero empty_like zeros_like ones_like full_like new_empty new_empty_strided
-new_zeros new_ones new_full _new_zeros_with_same_feature_meta arange range linspace logspace eye"""
+_chunk_cat _pack_padded_sequence _unsafe_masked_index _local_scalar_dense set
+complex fill"""
+_BLANKS = "empty_like new_empty new_empty_strided resize resize_as"
+_CONSTANTS = """zero zeros_like ones_like full_like new_zeros new_ones new_full
+_new_zeros_with_same_feature_meta eye"""
+_RANGES = "arange range linspace logspace"
 _CHOICES = """isnan isinf isposinf isneginf signbit logical_not logical_and logical_or logical_xor
 any all equal isin nonzero nonzero_static count_nonzero _unique _unique2 unique_dim
 unique_consecutive searchsorted bucketize argmax argmin kthvalue median nanmedian mode cummax cummin
 _cummax_helper _cummin_helper copysign nextafter nan_to_num sign sgn heaviside frexp fmax fmin
 adaptive_max_pool2d adaptive_max_pool3d _assert_async _is_all_true _is_any_true
 _nested_tensor_from_mask_left_aligned"""
-_MOVERS = frozenset(f"{_COPIES} {_CONSTANTS} {_CHOICES}".split())
+_KINDS = {
+    name: kind
+    for kind, names in (
+        ("view", _VIEWS),
+        ("copy", _COPIES),
+        ("blank", _BLANKS),
+        ("constant", _CONSTANTS),
+        ("range", _RANGES),
+        ("choice", _CHOICES),
+    )
+    for name in names.split()
+}
 _SUMS = (True, "add", "multiply", "sum", "mean", "prod")
-
-
-def is_defined(op: Any, key: Any) -> bool:
-    """Whether PyTorch's dispatcher has a kernel for an operator under a key."""
-    is_known = torch._C._dispatch_has_kernel(op.name())
-    return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+# The arguments that say where values are. All others hold values.
+_PLACES = frozenset(("index", "indices", "mask", "condition", "sorter", "lengths", "repeats"))
 
 
 @functools.cache
-def is_view(op: Any) -> bool:
+def _kind(op: Operator) -> str | None:
+    name = schemas.aten_name(op)
+    return "copy" if name and torch.Tag.view_copy in op.tags else _KINDS.get(name)
+
+
+@functools.cache
+def is_view(op: Operator) -> bool:
     """Whether an operator reads no element."""
-    is_composite = is_defined(op, torch._C.DispatchKey.CompositeImplicitAutograd)
-    in_place = torch.Tag.inplace_view in op.tags and not op._opname.startswith("resize")
-    return ((op.is_view or in_place) and not is_composite) or op._opname in _VIEWS
+    name = schemas.aten_name(op)
+    is_composite = private.has_kernel(op, private.DispatchKey.CompositeImplicitAutograd)
+    in_place = torch.Tag.inplace_view in op.tags and not name.startswith("resize")
+    return bool(name and (op.is_view or in_place) and not is_composite) or _kind(op) == "view"
 
 
-def overwrites(op: Any) -> bool:
+def is_blank(op: Operator) -> bool:
+    """Whether it gives memory without values."""
+    return _kind(op) == "blank"
+
+
+def overwrites(op: Operator) -> bool:
     """Whether it replaces every element of its first operand."""
     return op is torch.ops.aten.copy_.default
 
 
-@functools.cache
-def _combining_argument(op: Any) -> tuple[int, str] | None:
-    arguments = enumerate(op._schema.arguments)
-    return next(((i, x.name) for i, x in arguments if x.name in ("accumulate", "reduce")), None)
-
-
-def is_mover(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def is_mover(op: Operator, args: Args, kwargs: Kwargs) -> bool:
     """Whether a call only moves, chooses or makes values."""
-    if op._opname.removesuffix("_") not in _MOVERS:
-        return torch.Tag.view_copy in op.tags
-    if not (argument := _combining_argument(op)):
-        return True
-    position, name = argument
-    return (args[position] if position < len(args) else kwargs.get(name)) not in _SUMS
+    if not _kind(op):
+        return False
+    given = schemas.by_name(op, args, kwargs)
+    return given.get("accumulate", given.get("reduce")) not in _SUMS
+
+
+def move(
+    op: Operator,
+    args: Args,
+    kwargs: Kwargs,
+    by_functional_form: Callable[[Operator, Args, Kwargs], Any],
+) -> Any:
+    """Run a mover. PyTorch's kernel is given values of one dtype, so it converts none."""
+    kind, given = _kind(op), schemas.by_name(op, args, kwargs)
+    if kind == "range":
+        return _range(op, args, kwargs)
+    values = list(tensors_in(x for name, x in given.items() if name not in _PLACES))
+    if kind not in ("copy", "choice") or not _would_convert(op, values):
+        return host.run(op, args, kwargs)
+
+    result = _trial(op, args, kwargs)
+    # A copy goes straight into the dtype of the tensor that it changes, as joined parts do.
+    is_direct = kind == "copy" and ("tensors" in given or not schemas.out_names(op))
+    if schemas.written_names(op) and not is_direct:
+        return by_functional_form(op, args, kwargs)
+    first = next(tensors_in([result]), None)
+    if first is not None and (kind == "copy" or host.is_inexact(first)):
+        dtype = first.dtype
+    else:  # It gives booleans or indices, from comparing two operands.
+        dtype = torch.result_type(*values)
+
+    def cast(name: str, x: torch.Tensor) -> torch.Tensor:
+        # A CPU tensor without axes is a number. One with axes was made by PyTorch's C++.
+        is_on_device = isinstance(x, Tensor) or x.dim()
+        return converted(x, dtype) if is_on_device and name not in _PLACES else x
+
+    with on_host():
+        return host.run(op, *schemas.with_tensors(cast, op, args, kwargs))
+
+
+def _would_convert(op: Operator, values: list[torch.Tensor]) -> bool:
+    if not any(map(host.is_inexact, values)):
+        return schemas.aten_name(op) == "copysign"  # The one that makes floats of integers.
+    return len({x.dtype for x in values}) > 1
+
+
+def _trial(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """A result that has PyTorch's dtype, or PyTorch's error. Its values are of no use."""
+
+    def stand_in(name: str, x: torch.Tensor) -> torch.Tensor:
+        if name in schemas.written_names(op):
+            return x.clone()
+        # A CPU kernel reads a single value as a number, and refuses one that overflows.
+        is_single = isinstance(x, Tensor) and x.numel() == 1 and name not in _PLACES
+        return torch.zeros_like(x) if is_single else x
+
+    with on_host():
+        return host.run(op, *schemas.with_tensors(stand_in, op, args, kwargs))
+
+
+def _range(op: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """A range that overflows its dtype is made in float64, and goes through the Cast."""
+    with on_host():
+        result = op(*args, **kwargs)
+        if result.is_floating_point() and result.itemsize > 1 and not result.isfinite().all():
+            wide = torch.empty(0, dtype=torch.float64)
+            change = {"out": wide} if schemas.out_names(op) else {"dtype": wide.dtype}
+            exact = op(*args, **{**kwargs, **change})
+            result.copy_(converted(exact, result.dtype).view(result.shape))
+        return result

@@ -14,6 +14,7 @@ from npu_emu.torch.gradients import Pullback
 from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.launch import Function, bound, dispatched, launch_flat
+from npu_emu.torch.tensor import Tensor
 from precision.policy import has_kernel
 
 fusing = functools.partial(kernel, fuses=True)
@@ -26,6 +27,14 @@ def common_dtype(*operands: Any) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes or [torch.get_default_dtype()])
 
 
+def as_number(x: Any) -> float:
+    """A number, or a tensor of one value, which `ne` will take as float32."""
+    if isinstance(x, Tensor) and x.dtype == torch.float64:
+        x = converted(x, torch.float32)
+    fusion.flush()
+    return float(x.item() if isinstance(x, torch.Tensor) else x)  # `float` warns of a gradient.
+
+
 def pointwise(function: Function, *operands: Any) -> Any:
     """Launch a function on promoted operands. Numbers keep float32, as in `ne`."""
     dtype = common_dtype(*operands)
@@ -35,8 +44,7 @@ def pointwise(function: Function, *operands: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return float(x)
         if x.dtype != dtype and has_dtype and not x.dim():
-            fusion.flush()
-            return float(x)
+            return as_number(x)
         return x if x.is_floating_point() and x.dim() else converted(x, dtype, fuses=True)
 
     return launch_flat(function, *map(promoted, operands))
@@ -68,7 +76,11 @@ def _compare(function: Function, *operands: Any) -> Any:
     tensors = (x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=dtype) for x in operands)
     if not all(x.dim() for x in operands if isinstance(x, torch.Tensor)):
         fusion.flush()
-    return pointwise(function, *(x if x.dim() else x.to(dtype) for x in tensors))
+
+    def alike(x: torch.Tensor) -> torch.Tensor:
+        return converted(x, dtype) if isinstance(x, Tensor) else x.to(dtype)
+
+    return pointwise(function, *(x if x.dim() else alike(x) for x in tensors))
 
 
 for _name, _operator in elementary.COMPARISONS.items():
@@ -97,6 +109,8 @@ fusing("addcdiv")(lambda *xs, value=1: pointwise(dispatched(elementary.ADDCDIV),
 def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
     if low is high is None:
         raise ValueError("clamp needs a limit.")
+    if not x.is_floating_point():
+        x = converted(x, common_dtype(low, high), fuses=True)
     x = x if low is None else pointwise(ne.maximum, x, low)
     return x if high is None else pointwise(ne.minimum, x, high)
 

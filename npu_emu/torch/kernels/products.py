@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+import numpy as np
 import torch
 
 import npu_emu as ne
@@ -117,16 +118,30 @@ def _convolving(
     )
 
 
+def _is_plain(
+    x: Any, weight: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any
+) -> bool:
+    """Whether `ne` has a convolution. Some of PyTorch's CPU kernels take more."""
+    fits = not transposed or all(
+        more < max(step, gap) for more, step, gap in np.broadcast(extra, stride, dilation)
+    )
+    return fits and weight.numel() > 0 and 0 not in x.shape[1:]
+
+
 @kernel("convolution _convolution")
 def _convolution(x: Any, weight: Any, bias: Any, *geometry: Any) -> torch.Tensor:
     if any(other is not None and other.dtype != x.dtype for other in (weight, bias)):
         raise TypeError("The dtypes differ.")
+    if not _is_plain(x, weight, *geometry[:5]):
+        return NotImplemented
     return launch(_convolving(weight, *geometry[:6]), x, weight, bias)
 
 
 @kernel("convolution_backward")
 def _convolution_backward(dy: Any, x: Any, weight: Any, bias_sizes: Any, *rest: Any) -> Any:
     *geometry, wanted = rest
+    if not _is_plain(x, weight, *geometry[:5]):
+        return NotImplemented
     bias = torch.zeros(dy.shape[1], dtype=dy.dtype) if wanted[2] else None
     pullback = Pullback(_convolving(weight, *geometry), tuple(wanted))
     return tuple(scattered(launch(pullback, x, weight, bias, dy), wanted))

@@ -112,8 +112,10 @@ def _cumsum(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> A
 
 @kernel("cumprod")
 def _cumprod(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
-    function = dispatched(elementary.SCANS["cumprod"], axis=-1)
-    return _along(function, dim, converted(x, dtype or x.dtype))
+    x = converted(x, dtype or x.dtype)
+    if not x.is_floating_point():
+        return x.cumprod(dim, dtype=dtype)
+    return _along(dispatched(elementary.SCANS["cumprod"], axis=-1), dim, x)
 
 
 def _ordered(function: Function, x: torch.Tensor) -> Any:

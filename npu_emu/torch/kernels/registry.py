@@ -4,11 +4,16 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from npu_emu.torch import private, schemas
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Kernel(NamedTuple):
     """A function of an operator's arguments. It returns `NotImplemented` for a case that it lacks.
+
+    It may raise a `TypeError` or `ValueError` for arguments that PyTorch refuses, and the user then
+    sees PyTorch's error. For any other arguments, such an error is a bug, and the user sees it.
 
     Attributes:
         function: It runs `on_host`, and returns CPU tensors.
@@ -40,8 +45,9 @@ composite = functools.partial(kernel, is_composite=True)
 
 
 @functools.cache
-def find(op: Any) -> Kernel | None:
+def find(op: private.Operator) -> Kernel | None:
     """An operator's kernel. Its `out=` forms have none, and run as the plain ones."""
-    if op.namespace != "aten" or any(argument.is_out for argument in op._schema.arguments):
+    if not schemas.aten_name(op) or schemas.out_names(op):
         return None
-    return _KERNELS.get(f"{op._opname}.{op._overloadname}") or _KERNELS.get(op._opname)
+    name = private.operator_name(op)
+    return _KERNELS.get(f"{name}.{private.overload_name(op)}") or _KERNELS.get(name)

@@ -40,6 +40,8 @@ def _places(x: torch.Tensor) -> torch.Tensor:
 def _index_add(x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
     if source.dtype != x.dtype:
         raise TypeError("The dtypes differ.")
+    if not (x.dim() and source.dim()):
+        return NotImplemented
     source = source if alpha == 1 else pointwise(ne.mul, source, alpha)
     return launch(bound(_adding, dim), x, torch.atleast_1d(index), source)
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +13,11 @@ import npu_emu as ne
 from npu_emu.npu import overflow
 from npu_emu.ops import observers
 from npu_emu.settings import without_lowering
-from npu_emu.torch import fusion, sites
+from npu_emu.torch import fusion, private, sites
 from npu_emu.torch.arrays import as_array
 from npu_emu.torch.gradients import through_autograd
-from npu_emu.torch.kernels.pointwise import pointwise
+from npu_emu.torch.kernels.casts import converted
+from npu_emu.torch.kernels.pointwise import as_number, pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.launch import launch_flat
 from precision.modes import Overflow
@@ -25,6 +27,11 @@ Tensors = Sequence[torch.Tensor]
 
 def _is_finite(x: torch.Tensor) -> bool:
     return bool(np.isfinite(as_array(x)).all())
+
+
+def _narrow(x: torch.Tensor) -> torch.Tensor:
+    """The chip computes on float64 parameters, and their gradients and state, in float32."""
+    return converted(x, torch.float32) if x.dtype == torch.float64 else x
 
 
 def _unlowered_mul(x: Any, factor: Any) -> Any:
@@ -37,7 +44,7 @@ def unscale(gradients: Tensors, inverse: float) -> bool:
     finite = True
     for x in (x for x in gradients if x.numel()):
         finite &= _is_finite(x)  # 910A's multiplication turns Inf into a finite value.
-        finite &= _is_finite(x.copy_(launch_flat(_unlowered_mul, x, inverse, fuses=False)))
+        finite &= _is_finite(x.copy_(launch_flat(_unlowered_mul, _narrow(x), inverse, fuses=False)))
     return finite
 
 
@@ -56,7 +63,7 @@ def _check_and_unscale(gradients: Tensors, found: torch.Tensor, inverse: torch.T
 def _update_scale(scale: torch.Tensor, tracker: Any, found: torch.Tensor, *rule: Any) -> Any:
     for listen in observers.on_step:
         listen(float(scale), bool(found))
-    return torch._amp_update_scale_(scale, tracker, found, *rule)  # It only counts, and doubles.
+    return private.amp_update_scale(scale, tracker, found, *rule)  # It only counts, and doubles.
 
 
 def _adamw(*operands: Any) -> Any:
@@ -64,6 +71,20 @@ def _adamw(*operands: Any) -> Any:
     return ne.adamw_step(
         w, dw, mean, square, step, lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=decay
     )
+
+
+def _amsgrad(w: Any, dw: Any, mean: Any, square: Any, peak: Any, *rule: Any) -> Any:
+    """AdamW that divides by the largest mean square so far. It narrows only what it stores."""
+    step, lr, beta1, beta2, eps, decay = rule
+    old = (w, mean, square, peak)
+    dw, w, mean, square, peak = (ne.cast(x, "float32") for x in (dw, *old))
+    # With a rate of zero, the operator only updates the moments.
+    _, mean, square = _adamw(w, dw, mean, square, step, 0.0, beta1, beta2, eps, 0.0)
+    peak = ne.maximum(peak, square)
+    divisor = ne.add(ne.div(ne.sqrt(peak), math.sqrt(1 - beta2**step)), eps)
+    change = ne.mul(ne.div(mean, divisor), lr / (1 - beta1**step))
+    new = (ne.sub(ne.mul(w, 1 - lr * decay), change), mean, square, peak)
+    return [ne.cast(x, like.dtype) for x, like in zip(new, old, strict=True)]
 
 
 def _adam(
@@ -78,29 +99,35 @@ def _adam(
     maximize: bool,
     grad_scale: Any = None,
     found_inf: Any = None,
-) -> Any:
-    if amsgrad:
-        return NotImplemented
+) -> None:
     if found_inf is not None and found_inf:
-        return None
-    for weight, gradient, mean, square, step in zip(*lists[:4], lists[5], strict=True):
-        if not weight.numel():
+        return
+    weights, gradients, means, squares, peaks, steps = lists
+    states = zip(weights, means, squares, *[peaks] * amsgrad, strict=True)
+    for state, stored, step in zip(states, gradients, steps, strict=True):
+        if not stored.numel():
             continue
+        (weight, *moments), gradient = map(_narrow, state), _narrow(stored)
         if grad_scale is not None:
-            gradient.copy_(launch_flat(ne.div, gradient, float(grad_scale), fuses=False))
+            gradient = launch_flat(ne.div, gradient, as_number(grad_scale), fuses=False)
+            stored.copy_(gradient)
         gradient = pointwise(ne.neg, gradient) if maximize else gradient
         if weight_decay and not decoupled:
             gradient = pointwise(ne.add, gradient, pointwise(ne.mul, weight, weight_decay))
-        rule = map(float, (step, lr, beta1, beta2, eps, weight_decay * decoupled))
-        new = launch_flat(_adamw, weight, gradient, mean, square, *rule)
+        rule = map(as_number, (step, lr, beta1, beta2, eps, weight_decay * decoupled))
+        update = _amsgrad if amsgrad else _adamw
+        new = launch_flat(update, weight, gradient, *moments, *rule, fuses=not amsgrad)
         fusion.flush()
-        for state, values in zip((weight, mean, square), new, strict=True):
-            state.copy_(values)
-    return None
+        for target, values in zip(state, new, strict=True):
+            target.copy_(converted(values, target.dtype))
 
 
 kernel("_fused_adamw_", takes_any_dtype=True)(functools.partial(_adam, True))
 kernel("_fused_adam_", takes_any_dtype=True)(functools.partial(_adam, False))
+
+
+def _value(lr: float | torch.Tensor) -> float:
+    return lr.item() if isinstance(lr, torch.Tensor) else lr
 
 
 @composite("_fused_sgd_")
@@ -122,14 +149,45 @@ def _sgd(
     if found_inf is not None and found_inf:
         return
     for weight, gradient, velocity in itertools.zip_longest(weights, gradients, velocities):
-        step = gradient if grad_scale is None else gradient.div_(float(grad_scale))
+        step = gradient if grad_scale is None else gradient.div_(grad_scale.item())
         step = -step if maximize else step
         step = step.add(weight, alpha=weight_decay) if weight_decay else step
         if momentum:
             moved = step if is_first_step else (velocity * momentum).add(step, alpha=1 - dampening)
             velocity.copy_(moved)
             step = step.add(velocity, alpha=momentum) if nesterov else velocity
-        weight.add_(step, alpha=-float(lr))
+        weight.add_(step, alpha=-_value(lr))
+
+
+@composite("_fused_adagrad_")
+def _adagrad(
+    weights: Tensors,
+    gradients: Tensors,
+    sums: Tensors,
+    steps: Tensors,
+    *,
+    lr: Any,
+    lr_decay: float,
+    weight_decay: float,
+    eps: float,
+    maximize: bool,
+    grad_scale: Any = None,
+    found_inf: Any = None,
+) -> None:
+    """As PyTorch's fused kernel, it works in float32, and narrows what it stores."""
+    if found_inf is not None and found_inf:
+        return
+    for weight, stored, total, step in zip(weights, gradients, sums, steps, strict=True):
+        wide, gradient = weight.float(), stored.float()
+        if grad_scale is not None:
+            gradient = gradient / grad_scale.item()
+            stored.copy_(gradient)
+        gradient = -gradient if maximize else gradient
+        gradient = gradient.add(wide, alpha=weight_decay) if weight_decay else gradient
+        squares = total.float().addcmul(gradient, gradient)
+        rate = _value(lr) / (1 + (step.item() - 1) * lr_decay)
+        total.copy_(squares)
+        weight.copy_(wide.addcdiv(gradient, squares.sqrt() + eps, value=-rate))
 
 
 @composite("_weight_norm_interface_backward")

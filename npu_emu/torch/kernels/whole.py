@@ -1,6 +1,7 @@
 """Functions that the chip runs as one operator, but PyTorch would take apart before its dispatcher.
 
-Each takes the arguments of the function that it stands for, and may return `NotImplemented`.
+Each takes the arguments of the function that it stands for. For a case that it lacks, it returns
+`NotImplemented`, and PyTorch takes the function apart after all.
 """
 
 import math
@@ -8,13 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import _nn
 
 import npu_emu as ne
 from npu_emu.ops.attention import TRAINING, Attention, default_scale
 from npu_emu.ops.normalization import RMS_NORM
 from npu_emu.settings import current_settings
-from npu_emu.torch import origins, sites
+from npu_emu.torch import origins, private, sites
 from npu_emu.torch.gradients import differentiable
 from npu_emu.torch.kernels.attention import attention
 from npu_emu.torch.kernels.registry import Function
@@ -40,13 +40,13 @@ def _chip_has(operator: Any) -> bool:
     return has_kernel(operator.name, settings.hardware)
 
 
-@_instead_of(_nn.linear)
+@_instead_of(private.nn.linear)
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     if bias is None or weight.dim() != 2 or bias.dim() != 1:
         return NotImplemented
     # PyTorch keeps the bias in the product only for some layouts of the input.
     rows = torch.addmm(bias, input.reshape(-1, input.shape[-1]), weight.t())
-    return torch.ops.aten._unsafe_view(rows, (*input.shape[:-1], len(weight)))
+    return private.unsafe_view(rows, (*input.shape[:-1], len(weight)))
 
 
 @_instead_of(torch.dropout)
@@ -70,7 +70,7 @@ def _trailing_norm(norm: Callable[..., Any], x: Any, shape: Any, eps: float, *af
         return launch_rows(function, [dense(rows)], *affine)
 
     (y,) = differentiable(function, rows, *affine, forward=forward)
-    return torch.ops.aten._unsafe_view(y, x.shape)
+    return private.unsafe_view(y, x.shape)
 
 
 @_instead_of(torch.layer_norm)
@@ -106,11 +106,18 @@ def _group_norm(
     return differentiable(bound(_in_groups, num_groups, eps), input, weight, bias)[0]
 
 
+def _are_vectors(*parameters: Any) -> bool:
+    """PyTorch takes parameters of any shape that has one value for each channel."""
+    return all(x.dim() == 1 for x in tensors_in(parameters))
+
+
 @_instead_of(torch.instance_norm)
 def _instance_norm(
     x: Any, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, _: Any, eps: float, __: Any
 ) -> Any:
     if not own or mean is not None or variance is not None:
+        return NotImplemented
+    if x.dim() < 3 or not _are_vectors(weight, bias):
         return NotImplemented
     return differentiable(bound(_in_groups, None, eps), x, weight, bias)[0]
 
@@ -127,6 +134,10 @@ def _batch_norm(
     eps: float,
     _: Any,
 ) -> Any:
+    is_single = training and x.dim() > 1 and x.numel() == x.shape[1]
+    is_paired = (mean is None) == (variance is None)
+    if is_single or not (is_paired and _are_vectors(weight, bias, mean, variance)):
+        return NotImplemented
     updates = training and mean is not None
     function = bound(
         ne.batch_norm, training=training, momentum=momentum, eps=eps, return_stats=updates
@@ -149,30 +160,51 @@ def _loss(function: Callable[..., Any], reduction: int, *operands: Any, **option
     return differentiable(loss, *operands)[0]
 
 
-@_instead_of(_nn.cross_entropy_loss)
+def _paired_loss(
+    function: Callable[..., Any], reduction: int, x: Any, target: Any, *weights: Any, **options: Any
+) -> Any:
+    shapes = (weight.shape for weight in tensors_in(weights))
+    if target.shape != x.shape or torch.broadcast_shapes(x.shape, *shapes) != x.shape:
+        return NotImplemented
+    if not (x.is_floating_point() or target.is_floating_point()):
+        return NotImplemented
+    return _loss(function, reduction, x, target, *weights, **options)
+
+
+def _class_loss(
+    function: Callable[..., Any], reduction: int, x: Any, target: Any, weight: Any, **options: Any
+) -> Any:
+    if x.dim() == 1 and target.shape == (1,) and not target.is_floating_point():
+        target = target[0]  # For a sample without a batch axis, the label may have one.
+    if not _are_vectors(weight) or options.get("label_smoothing", 0) < 0:
+        return NotImplemented
+    return _loss(function, reduction, x, target, weight, **options)
+
+
+@_instead_of(private.nn.cross_entropy_loss)
 def _cross_entropy(x: Any, y: Any, weight: Any, reduction: int, ignored: int, smooth: float) -> Any:
     options = {"ignore_index": ignored, "label_smoothing": smooth}
-    return _loss(ne.cross_entropy, reduction, x, y, weight, **options)
+    return _class_loss(ne.cross_entropy, reduction, x, y, weight, **options)
 
 
-@_instead_of(_nn.nll_loss_nd)
+@_instead_of(private.nn.nll_loss_nd)
 def _nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> Any:
-    return _loss(ne.nll_loss, reduction, x, target, weight, ignore_index=ignored)
+    return _class_loss(ne.nll_loss, reduction, x, target, weight, ignore_index=ignored)
 
 
-@_instead_of(_nn.mse_loss)
+@_instead_of(private.nn.mse_loss)
 def _mse_loss(x: Any, target: Any, reduction: int) -> Any:
-    return _loss(ne.mse_loss, reduction, x, target)
+    return _paired_loss(ne.mse_loss, reduction, x, target)
 
 
-@_instead_of(_nn.smooth_l1_loss)
+@_instead_of(private.nn.smooth_l1_loss)
 def _smooth_l1_loss(x: Any, target: Any, reduction: int, beta: float) -> Any:
-    return _loss(ne.smooth_l1_loss, reduction, x, target, beta=beta)
+    return _paired_loss(ne.smooth_l1_loss, reduction, x, target, beta=beta)
 
 
-@_instead_of(_nn.binary_cross_entropy)
+@_instead_of(private.nn.binary_cross_entropy)
 def _binary_cross_entropy(x: Any, target: Any, weight: Any, reduction: int) -> Any:
-    return _loss(ne.binary_cross_entropy, reduction, x, target, weight)
+    return _paired_loss(ne.binary_cross_entropy, reduction, x, target, weight)
 
 
 def _of_logits(x: Any, target: Any, weight: Any, positive: Any, *, reduction: str) -> Any:
@@ -183,10 +215,10 @@ def _of_logits(x: Any, target: Any, weight: Any, positive: Any, *, reduction: st
 
 @_instead_of(torch.binary_cross_entropy_with_logits)
 def _with_logits(x: Any, target: Any, weight: Any, positive: Any, reduction: int) -> Any:
-    return _loss(_of_logits, reduction, x, target, weight, positive)
+    return _paired_loss(_of_logits, reduction, x, target, weight, positive)
 
 
-@_instead_of(_nn.scaled_dot_product_attention)
+@_instead_of(private.nn.scaled_dot_product_attention)
 def _attention(
     query: Any,
     key: Any,
@@ -202,11 +234,12 @@ def _attention(
     if not _chip_has(TRAINING):
         if is_boolean:
             attn_mask = torch.where(attn_mask, query.new_zeros(()), -math.inf)
-        return torch._scaled_dot_product_attention_math(
+        return private.attention_math(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
-    if not 0 <= dropout_p <= 1:
-        raise ValueError("dropout_p is not a probability.")
+    has_one_group_size = not enable_gqa or key.shape[-3:-2] == value.shape[-3:-2]
+    if not (0 <= dropout_p <= 1 and has_one_group_size):
+        return NotImplemented
     visible, additive = (attn_mask, None) if is_boolean else (None, attn_mask)
     if is_causal:
         earlier = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device="cpu").tril()

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch._decomp
 
 import npu_emu as ne
+from npu_emu.torch import private
 from npu_emu.torch.gradients import Pullback, through_autograd
 from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.kernels.scatters import accumulated
@@ -107,7 +107,7 @@ for _rank in (1, 2, 3):
 
 def _through(forward: Any, dy: torch.Tensor, operands: Sequence[Any], *args: Any) -> Any:
     """The gradients of an operator of which PyTorch decomposes only the forward pass."""
-    decomposed = torch._decomp.decomposition_table[forward]
+    decomposed = private.decompositions[forward]
     return through_autograd(lambda *xs: decomposed(*xs, *args), dy, *operands)
 
 
@@ -122,7 +122,7 @@ for _name in ("upsample_linear1d", "upsample_bicubic2d", "upsample_trilinear3d")
 
 @composite("_adaptive_avg_pool2d_backward")
 def _adaptive_avg_pool_backward(dy: Any, x: Any) -> Any:
-    return _through(aten._adaptive_avg_pool2d.default, dy, [x], dy.shape[-2:])[0]
+    return _through(private.adaptive_avg_pool2d.default, dy, [x], dy.shape[-2:])[0]
 
 
 @composite("grid_sampler_2d_backward")
@@ -133,7 +133,7 @@ def _grid_sampler_backward(dy: Any, x: Any, grid: Any, *modes: Any) -> Any:
 @composite("_adaptive_avg_pool3d")
 def _adaptive_avg_pool3d(x: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     depth, count = x.shape[-3], size[0]
-    planes = aten._adaptive_avg_pool2d(x.float().flatten(0, -3), size[1:]).unflatten(
+    planes = private.adaptive_avg_pool2d(x.float().flatten(0, -3), size[1:]).unflatten(
         0, x.shape[:-2]
     )
     spans = (slice(i * depth // count, math.ceil((i + 1) * depth / count)) for i in range(count))
