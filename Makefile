@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # With TESTS=test, PyTorch is not installed, and its tests are left out.
 TESTS ?= torch-test
 
-.PHONY: demo test test-slow lint notebooks msprobe opinfo docs benchmarks
+.PHONY: demo test test-slow lint notebooks msprobe opinfo overflows docs benchmarks
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,9 @@ msprobe: $(VENV)/.has-msprobe
 
 opinfo: $(VENV)/.has-torch-test
 	$(BIN)/python -m tests.torch.opinfo $(ARGS)
+
+overflows: $(VENV)/.has-torch-test
+	$(BIN)/python -m tests.torch.overflows $(ARGS)
 
 docs: $(VENV)/.has-core
 	$(BIN)/python docs/generate.py

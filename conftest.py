@@ -36,7 +36,8 @@ for variable in list(os.environ):
 # PyTorch is an extra.
 HAS_TORCH = bool(importlib.util.find_spec("torch"))
 collect_ignore = [] if HAS_TORCH else ["npu_emu/torch", "tests/torch", "docs/pytorch.md"]
-collect_ignore.append("tests/torch/opinfo.py")  # It takes seconds to import, and has no examples.
+# These take seconds to import, and have no examples.
+collect_ignore += ["tests/torch/opinfo.py", "tests/torch/overflows.py"]
 
 # Tracing makes many objects that live on, and collecting among them takes a fifth of its time.
 gc.set_threshold(100_000, 50, 100)

@@ -6,6 +6,7 @@ With names as arguments, it runs only those, and prints what differs.
 import argparse
 import collections
 import concurrent.futures
+import functools
 import multiprocessing
 import os
 import random
@@ -18,10 +19,12 @@ from unittest import mock
 import jax
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import npu_emu as ne
 import npu_emu.torch
+from npu_emu.npu import errors
+from npu_emu.npu.tensor import NO_DOUBLE
 from npu_emu.torch import generators, sites
 
 SAMPLES = 6
@@ -38,13 +41,13 @@ OUTCOMES = {
     "moved": "Pass, and only move or choose values",
     "computed": "Pass, through the dispatcher",
     "random": "Run, but draw random numbers or leave memory unwritten",
-    "fallback": "Fall back to the host, for some arguments or in the backward pass",
+    "fallback": "Pass, but fall back to the host, for some arguments or in the backward pass",
     "refused": "Are refused, for they need float64 or a sparse layout",
     "differs": "Differ from the CPU, or fail",
 }
 
 
-def _on_device(x):
+def on_device(x):
     if isinstance(x, torch.Tensor):
         if x.layout is not torch.strided:
             raise NotImplementedError("sparse")
@@ -82,17 +85,40 @@ def _assert_close(actual, expected):
             scale = max(float(finite.abs().max()), 1.0) if finite.numel() else 1.0
             tolerance = {"rtol": 1e-4, "atol": 2e-5 * scale} if want.is_floating_point() else {}
             torch.testing.assert_close(got.cpu(), want, equal_nan=True, **tolerance)
+        elif isinstance(want, float):
+            torch.testing.assert_close(got, want)
         else:
-            torch.testing.assert_close(got, want) if isinstance(want, float) else None
-            assert isinstance(want, float) or got == want
+            assert got == want
+
+
+def placed(op, arguments):
+    """A sample's `(input, args, kwargs)` on the device."""
+    moved = tree_map(on_device, arguments)
+    # The indices of `tensor_split` must be on the CPU.
+    return (moved[0], *arguments[1:]) if op.name == "tensor_split" else moved
+
+
+def is_refusal(error):
+    """Whether the device says that it has no float64 arithmetic, or no such layout."""
+    if isinstance(error, ne.UnsupportedOnChip):
+        return "cannot take float64" in str(error)
+    return isinstance(error, NotImplementedError) and "sparse" in str(error).lower()
+
+
+def fallbacks(caught):
+    """The operators that some warnings name."""
+    named = (w for w in caught if w.category is npu_emu.torch.HostFallbackWarning)
+    return [str(w.message).split()[2] for w in named]
+
+
+def _narrowed(x):
+    return x.float() if x.dtype == torch.float64 else x
 
 
 def _outcome(op, sample):
     arguments = (sample.input, sample.args, sample.kwargs)
     try:
-        placed = tree_map(_on_device, arguments)
-        if op.name == "tensor_split":  # Its indices must be on the CPU.
-            placed = (placed[0], *arguments[1:])
+        given = placed(op, arguments)
         expected = _results(op, arguments)
         with (
             warnings.catch_warnings(record=True) as caught,
@@ -100,22 +126,23 @@ def _outcome(op, sample):
             mock.patch.object(generators, "source", wraps=generators.source) as draws,
         ):
             warnings.simplefilter("always")
-            actual = _results(op, placed)
-    except (ne.UnsupportedOnChip, NotImplementedError) as error:
-        is_refusal = re.search("float64|sparse", str(error), re.I)
-        return "refused" if is_refusal else "differs", repr(error)
+            errors._warned.clear()
+            actual = _results(op, given)
     except Exception as error:
-        return "differs", repr(error)
+        return "refused" if is_refusal(error) else "differs", repr(error)
 
-    if fallen := [w for w in caught if w.category is npu_emu.torch.HostFallbackWarning]:
-        return "fallback", str(fallen[0].message).split()[2]
-    if draws.called or "empty" in op.name:
-        return "random", ""
+    is_random = draws.called or "empty" in op.name
+    if any(NO_DOUBLE in str(w.message) for w in caught):  # It has said that it gives float32.
+        expected = tree_map_only(torch.Tensor, _narrowed, expected)
     try:
-        for parts in zip(actual, expected, strict=True):
+        for parts in () if is_random else zip(actual, expected, strict=True):
             _assert_close(*parts)
     except AssertionError as error:
-        return "refused" if "float64" in str(error) else "differs", str(error)
+        return "differs", str(error)
+    if fallen := fallbacks(caught):
+        return "fallback", fallen[0]
+    if is_random:
+        return "random", ""
     if _is_view(expected[0], sample.input):
         return "view", ""
     return "computed" if launches.called else "moved", ""
@@ -133,10 +160,27 @@ def check(name, samples=SAMPLES):
     return max(outcomes, key=lambda outcome: list(OUTCOMES).index(outcome[0]))
 
 
-def _check_and_forget(name, samples):
+def _check_and_forget(check, name):
     if len(Path("/proc/self/maps").read_text().splitlines()) > 20_000:  # Compiled code is mapped.
         jax.clear_caches()
-    return check(name, samples)
+    return check(name)
+
+
+def parse_arguments(parser, names, samples):
+    """The command line of a sweep."""
+    parser.add_argument("names", nargs="*", default=list(names))
+    parser.add_argument("--samples", type=int, default=samples, help="at most, for each operator")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many processes")
+    return parser.parse_args()
+
+
+def sweep(check, args):
+    """Each name on the command line with its result, as soon as that is known."""
+    each = functools.partial(_check_and_forget, functools.partial(check, samples=args.samples))
+    with concurrent.futures.ProcessPoolExecutor(
+        min(args.jobs, len(args.names)), multiprocessing.get_context("spawn")
+    ) as pool:
+        yield from zip(args.names, pool.map(each, args.names), strict=True)
 
 
 def listing(by_outcome):
@@ -161,24 +205,19 @@ PAGE = Path(__file__).parents[2] / "docs" / "pytorch_operators.md"
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(OPERATORS))
-    parser.add_argument("--samples", type=int, default=SAMPLES, help="at most, for each operator")
     parser.add_argument("--write", action="store_true", help=f"rewrite {PAGE.name}")
-    args = parser.parse_args()
+    args = parse_arguments(parser, OPERATORS, SAMPLES)
     by_outcome = collections.defaultdict(list)
-    with concurrent.futures.ProcessPoolExecutor(
-        min(os.cpu_count(), len(args.names)), multiprocessing.get_context("spawn")
-    ) as pool:
-        results = pool.map(_check_and_forget, args.names, [args.samples] * len(args.names))
-        for name, (outcome, reason) in zip(args.names, results, strict=True):
-            by_outcome[outcome].append(name)
-            print(name, outcome, " ".join(reason.split())[:300], flush=True)
+    for name, (outcome, reason) in sweep(check, args):
+        by_outcome[outcome].append(name)
+        print(name, outcome, " ".join(reason.split())[:300], flush=True)
     print({outcome: len(names) for outcome, names in by_outcome.items()})
     if args.write:
         PAGE.write_text(PAGE.read_text().partition("## ")[0] + listing(by_outcome))
     passing = {*by_outcome["computed"], *by_outcome["moved"]}
     promised = listed(PAGE.read_text())
     lost = {*promised.get("computed", ()), *promised.get("moved", ())} & set(args.names) - passing
+    lost |= set(by_outcome["differs"]) - set(promised.get("differs", ()))
     if lost or (len(args.names) == len(OPERATORS) and len(by_outcome["computed"]) < LEAST_PASSING):
         raise SystemExit(f"Too few pass, or these no longer do: {sorted(lost)}")
 
