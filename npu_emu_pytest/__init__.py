@@ -4,18 +4,22 @@ It is a package of its own, and imports `npu_emu` late, so that projects which d
 pay for importing JAX.
 """
 
-import contextlib
 import itertools
 import re
 import sys
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
+
+if TYPE_CHECKING:
+    from npu_emu.accuracy.baselines import Baseline
 
 _SETTINGS = "_npu_settings"
 # A list is a choice of values, except where one value is itself a list of names.
 _TAKE_LISTS = ("keep_dtype", "customize_dtypes", "optypelist_for_implmode")
+_COMBINATION = pytest.StashKey[dict[str, Any] | None]()  # Set as a marked test's settings apply.
+_BASELINE = pytest.StashKey["Baseline"]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -32,17 +36,18 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """Run a marked test once for each combination. A closer marker outranks a further one."""
-    markers = list(metafunc.definition.iter_markers("npu"))
-    if not markers:
-        return
+    if metafunc.definition.get_closest_marker("npu"):
+        combinations = _combinations(metafunc.definition)
+        metafunc.parametrize(_SETTINGS, combinations, indirect=True, ids=_label)
+
+
+def _combinations(test: pytest.Item) -> list[dict[str, Any]]:
+    markers = list(test.iter_markers("npu"))
     if any(marker.args for marker in markers):
         raise TypeError("The npu marker takes keywords, as in npu(chip=['910A', '910B']).")
     given = {name: x for marker in reversed(markers) for name, x in marker.kwargs.items()}
     choices = {name: _choices(name, value) for name, value in given.items()}
-    combinations = [
-        dict(zip(choices, xs, strict=True)) for xs in itertools.product(*choices.values())
-    ]
-    metafunc.parametrize(_SETTINGS, combinations, indirect=True, ids=_label)
+    return [dict(zip(choices, xs, strict=True)) for xs in itertools.product(*choices.values())]
 
 
 def _label(settings: dict[str, Any]) -> str:
@@ -63,6 +68,8 @@ def _choices(name: str, value: Any) -> list[Any]:
 def _npu_settings(request: pytest.FixtureRequest) -> Iterator[dict[str, Any] | None]:
     """Apply the marker's settings, and afterwards undo what the test changed."""
     chosen = getattr(request, "param", None)
+    if request.node.get_closest_marker("npu"):
+        request.node.stash[_COMBINATION] = chosen
     if chosen is None and "npu_emu" not in sys.modules:
         yield None
         if "npu_emu" in sys.modules:  # The test imported it.
@@ -71,20 +78,15 @@ def _npu_settings(request: pytest.FixtureRequest) -> Iterator[dict[str, Any] | N
             reset()
         return
 
-    import npu_emu
     from npu_emu.accuracy.isolation import isolated
 
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(isolated(chosen or {}))
-        except npu_emu.UnsupportedOnChip as refusal:
-            pytest.skip(str(refusal))
+    with isolated(chosen or {}):
         yield chosen
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
-    """Skip a marked test if its chip cannot run it."""
+def _judging_refusals(item: pytest.Item) -> Generator[None, Any, Any]:
+    """Skip a marked test if its chip cannot run it, unless it has a baseline from when it could."""
+    __tracebackhide__ = True
     if not item.get_closest_marker("npu"):
         return (yield)
     from precision.errors import NoRule, UnsupportedOnChip
@@ -92,19 +94,48 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     try:
         return (yield)
     except UnsupportedOnChip as refusal:
-        if isinstance(refusal, NoRule):
+        # A fixture of a wider scope runs before the marker's settings apply.
+        if isinstance(refusal, NoRule) or _COMBINATION not in item.stash:
             raise
+        baseline, chosen = _baseline_of(item), item.stash[_COMBINATION]
+        baseline.note_refusal()
+        if stored := baseline.stored_for(chosen or {}, _combinations(item)):
+            files = ", ".join(map(str, stored))
+            raise AssertionError(
+                f"The test has a baseline, but can no longer run: {refusal}\n"
+                f"If it should now skip, delete {files}."
+            ) from refusal
         raise pytest.skip.Exception(str(refusal), _use_item_location=True) from None
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, Any, Any]:
+    """Judge a refusal of the marker's settings, or one in a fixture."""
+    return (yield from _judging_refusals(item))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
+    """Judge a refusal in the test itself."""
+    return (yield from _judging_refusals(item))
+
+
 @pytest.fixture
-def npu_baseline(request: pytest.FixtureRequest, _npu_settings: dict[str, Any] | None) -> Any:
+def npu_baseline(request: pytest.FixtureRequest, _npu_settings: object) -> Iterator["Baseline"]:
     """`npu_baseline(result, name="", **tolerance)` compares a result with the stored one."""
+    yield _baseline_of(request.node)
+    del request.node.stash[_BASELINE]  # A test that is run again starts afresh.
+
+
+def _baseline_of(item: pytest.Item) -> "Baseline":
     from npu_emu.accuracy.baselines import Baseline
 
-    test = "::".join([*([request.cls.__qualname__] if request.cls else []), request.node.name])
-    if _npu_settings is not None:  # The resolved settings are the key, however they were spelt.
+    cls = getattr(item, "cls", None)
+    test = "::".join([*([cls.__qualname__] if cls else []), item.name])
+    chosen = item.stash.get(_COMBINATION, None)
+    if chosen is not None:  # The resolved settings are the key, however they were spelt.
         name, bracket, parameters = test.partition("[")
-        test = name + bracket + parameters.replace(_label(_npu_settings), "", 1)
-    folder = request.path.parent / "npu_baselines" / request.path.stem
-    return Baseline(folder, test, request.config.getoption("--npu-update"))
+        test = name + bracket + parameters.replace(_label(chosen), "", 1)
+    folder = item.path.parent / "npu_baselines" / item.path.stem
+    new = Baseline(folder, test, item.config.getoption("--npu-update"))
+    return item.stash.setdefault(_BASELINE, new)

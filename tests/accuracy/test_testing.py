@@ -98,6 +98,87 @@ def test_the_life_of_a_baseline():
     assert "is damaged" in later
 
 
+REFUSALS = """
+import os, pytest, npu_emu as ne
+
+LATER = "LATER" in os.environ
+
+def values(refused=LATER):
+    return ne.cast(1.0, "bfloat16" if refused else "float16")
+
+@pytest.fixture
+def prepared():
+    return values()
+
+@pytest.fixture
+def wide():
+    return values(refused=True)
+
+@pytest.mark.npu(chip="910A")
+class TestOnce:
+    def test_named(self, npu_baseline):
+        with ne.settings(accumulate="host"):
+            npu_baseline(values(), name="logits")
+
+    def test_fixture(self, prepared, npu_baseline):
+        npu_baseline(prepared)
+
+    def test_after_the_baseline(self, npu_baseline):
+        npu_baseline(1.0)
+        values()
+
+    @pytest.mark.npu(overflow="inf_nan" if LATER else "saturation")
+    def test_marker(self, npu_baseline):
+        npu_baseline(1.0)
+
+    @pytest.mark.parametrize("never", [False, True])
+    def test_parameter(self, npu_baseline, never):
+        npu_baseline(1.0)
+        values(never or LATER)
+
+@pytest.mark.npu(chip=["910A", "A2"], overflow=["saturation", "inf_nan"])
+def test_never(npu_baseline):
+    npu_baseline(1.0)
+
+@pytest.mark.npu(chip=["310P", "910B"])
+def test_never_in_a_fixture(wide, npu_baseline):
+    npu_baseline(wide)
+"""
+
+
+@pytest.mark.slow
+def test_a_test_that_has_a_baseline_does_not_skip(monkeypatch):
+    Path("test_model.py").write_text(REFUSALS)
+    assert "9 passed, 3 skipped" in run_pytest("--npu-update")
+    files = set(Path().rglob("*.npz"))
+    monkeypatch.setenv("LATER", "1")
+    for flags in ([], ["--npu-update"]):
+        later = run_pytest("--tb=line", "-rfE", *flags)
+        assert "3 failed, 4 passed, 3 skipped, 2 errors" in later
+        assert "has a baseline, but can no longer run" in later
+        assert set(Path().rglob("*.npz")) == files
+
+
+def test_which_baselines_a_combination_has(tmp_path):
+    from npu_emu.accuracy.baselines import Baseline
+
+    def chips_of_files(combination, *others, test="test_x"):
+        found = Baseline(tmp_path, test, False).stored_for(combination, [combination, *others])
+        return [path.name.split("-")[-2] for path in found]
+
+    stored = {"chip": "a2", "precision_mode": "force_fp16"}
+    with ne.settings(**stored, matmul_allow_hf32=True):
+        Baseline(tmp_path, "test_x", True)(1.0, name="logits")
+    refused = stored | {"precision_mode": "cube_hif8"}
+    assert chips_of_files(stored | {"precision_mode": "fp16"}, refused) == ["910B"]
+    assert chips_of_files(refused, stored) == []
+    assert chips_of_files(refused) == ["910B"]
+    assert chips_of_files(stored | {"chip": "910A"}) == []
+    assert chips_of_files(stored, test="test_x-logits") == []
+    next(tmp_path.iterdir()).write_text("damaged")
+    assert chips_of_files(stored) == ["910B"]
+
+
 def test_a_changed_result_fails_unless_within_a_given_tolerance(tmp_path):
     from npu_emu.accuracy.baselines import Baseline
 
