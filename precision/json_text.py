@@ -17,7 +17,7 @@ def parse_json(text: str | bytes, what: object, **options: Any) -> Any:
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"{what} is not JSON: {error}.") from None
 
-    level = [[document]]
+    level: list[Any] = [[document]]
     for _ in range(MAX_DEPTH + 1):
         parts = (x for each in level for x in (each.values() if isinstance(each, dict) else each))
         level = [x for x in parts if isinstance(x, (dict, list))]

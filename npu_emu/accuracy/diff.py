@@ -1,26 +1,32 @@
 """`npu-emu diff`: msprobe's metrics for two runs, and the first operator that diverges."""
 
+import collections
 import dataclasses
 import json
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from npu_emu.accuracy.diff_sources import Output, read_entries
-from npu_emu.accuracy.msprobe import STATISTICS, Host, statistics_of
+from npu_emu.accuracy.diff_sources import Entry, Place, read_entries
+from npu_emu.accuracy.diff_values import Constant, Finding, Tensor, Value, compared, is_broken
 from precision.display import aligned
 
 JSON_VERSION = 1
 THRESHOLD = 0.01
-_LEAST_COSINE = 0.99  # msprobe's guidance.
 _MOST_ROWS = 30
+# Calls that do not read their first argument, which is often memory that was never written.
+_FILLS_FIRST_ARGUMENT = re.compile(
+    r"\w+\.(copy_|fill_|zero_|normal_|uniform_|random_|exponential_|new_\w+|\w+_like)\..*"
+    r"|\w*Distributed\.(i?recv|broadcast|scatter|_?all_gather|_?reduce_scatter|all_to_all).*"
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """One result of an operator in both runs. `cause` says why it diverges, if it does."""
+    """One value of an operator in both runs. `cause` says why it diverges, if it does."""
 
     name: str
     metrics: dict[str, float]
@@ -29,15 +35,32 @@ class Difference:
 
 @dataclasses.dataclass(frozen=True)
 class Diff:
-    """The results that both runs have, in the target's order, and the names that only one has."""
+    """Two runs, compared.
+
+    Attributes:
+        differences: The tensors and measured numbers of both, and anything else that diverges, in
+            the target's order.
+        unpaired: The entries that only one has.
+        not_compared: For each reason, the values that were not compared, or not in full.
+    """
 
     differences: Sequence[Difference]
     unpaired: Sequence[str]
+    not_compared: Mapping[str, Sequence[str]]
 
     @property
     def first(self) -> Difference | None:
         """The first that diverges."""
         return next((x for x in self.differences if x.cause), None)
+
+    def omissions(self) -> list[str]:
+        """A line for each kind of thing that was left out."""
+        kinds = {"only one run has these entries": self.unpaired, **self.not_compared}
+        return [
+            f"Not compared: {len(names)}, such as {names[0]}: {reason}."
+            for reason, names in kinds.items()
+            if names
+        ]
 
     def as_text(self) -> str:
         """The rows around the first divergence, and the outcome."""
@@ -48,19 +71,15 @@ class Diff:
             [
                 x.name,
                 "diverges" if x.cause else "",
-                *(format(x.metrics.get(c, math.nan), ".4g") for c in columns),
+                *(format(x.metrics[c], ".4g") if c in x.metrics else "" for c in columns),
             ]
             for x in shown
         ]
-        lines = [aligned([["result", "", *columns], *rows], 2), ""]
-        if self.unpaired:
-            lines.append(f"Only in one run: {len(self.unpaired)}, such as {self.unpaired[0]}.")
-        if blind := sum(not (x.metrics or x.cause) for x in self.differences):
-            lines.append(f"Values not compared, as a report has no reference: {blind}.")
+        table = aligned([["result", "", *columns], *rows], 2)
         diverging = sum(bool(x.cause) for x in self.differences)
         count = f"{diverging} of {len(self.differences)} results diverge."
         first = f" The first is {self.first.name}: {self.first.cause}." if self.first else ""
-        return "\n".join([*lines, count + first])
+        return "\n".join([table, "", *self.omissions(), count + first])
 
     def as_json(self) -> str:
         """Every row. Numbers that are not finite are null."""
@@ -70,7 +89,8 @@ class Diff:
             for x in self.differences
         ]
         about = {"version": JSON_VERSION, "first": self.first and self.first.name}
-        return json.dumps(about | {"unpaired": self.unpaired, "results": rows}, indent=2)
+        left_out = {"unpaired": self.unpaired, "not_compared": self.not_compared}
+        return json.dumps(about | left_out | {"results": rows}, indent=2)
 
 
 def diff(target: Path, golden: Path, threshold: float = THRESHOLD) -> Diff:
@@ -78,77 +98,75 @@ def diff(target: Path, golden: Path, threshold: float = THRESHOLD) -> Diff:
     if not 0 <= threshold < 1:
         raise ValueError(f"The threshold must lie between 0 and 1, not {threshold}.")
     ours, theirs = read_entries(target), read_entries(golden)
-
-    def differences() -> Iterator[Difference]:
-        for name in ours | theirs:
-            if name not in ours or name not in theirs:
-                if any(map(_is_broken, ours[name] if name in ours else theirs[name])):
-                    yield Difference(name, {}, "only one run has it, and there it fails")
-                continue
-            if len(ours[name]) != len(theirs[name]):
-                yield Difference(name, {}, f"{len(ours[name])} results for {len(theirs[name])}")
-            for index, pair in enumerate(zip(ours[name], theirs[name], strict=False)):
-                yield Difference(f"{name}.output.{index}", *_compared(*pair, threshold))
-
-    with np.errstate(all="ignore"):
-        found = list(differences())
-    if not found or ours.keys().isdisjoint(theirs):
+    if ours.keys().isdisjoint(theirs):
         examples = " and ".join(repr(next(iter(entries), None)) for entries in (ours, theirs))
         raise ValueError(f"The two have no entry of the same name. They begin with {examples}.")
-    return Diff(found, [name for name in ours | theirs if (name in ours) != (name in theirs)])
+
+    differences: list[Difference] = []
+    plain_results: list[Difference] = []  # Equal integers and texts are rows if nothing else is.
+    unpaired = []
+    not_compared = collections.defaultdict(list)
+    with np.errstate(all="ignore"):
+        for name, entry in (ours | theirs).items():
+            if name not in ours or name not in theirs:
+                unpaired.append(name)
+                if any(_fails(place, value) for place, value in entry.items()):
+                    cause = "only one run has it, and there it fails"
+                    differences.append(Difference(name, {}, cause))
+                continue
+            for place, value, finding in _findings(name, ours[name], theirs[name], threshold):
+                row = Difference(".".join((name, *place)), finding.metrics or {}, finding.cause)
+                if finding.omission:
+                    not_compared[finding.omission].append(row.name)
+                if finding.metrics is None:
+                    continue
+                if row.cause or isinstance(value, Tensor):
+                    differences.append(row)
+                elif not _is_input(place):  # That the arguments agree says nothing of the run.
+                    (differences if row.metrics else plain_results).append(row)
+
+    found = Diff(differences or plain_results, unpaired, not_compared)
+    if not found.differences:
+        raise ValueError(" ".join(["No value could be compared.", *found.omissions()]))
+    return found
 
 
-def _is_broken(output: Output) -> bool:
-    statistics = output.statistics or (statistics_of(output.read()) if output.read else ())
-    return output.passed is False or not all(x < math.inf for x in statistics[:1])
+def _findings(
+    name: str, ours: Entry, theirs: Entry, threshold: float
+) -> Iterator[tuple[Place, Value, Finding]]:
+    """For each value of an entry that both runs have."""
+    both = ours | theirs
+    if all(x == Constant(None) for x in (*ours.values(), *theirs.values())):
+        yield (), Constant(None), Finding(omission="the entries hold no values")
+    has_result = any(isinstance(x, Tensor) and not _is_input(at) for at, x in both.items())
+    overwritten = [("input", "out"), *[("input", "0")] * bool(_FILLS_FIRST_ARGUMENT.match(name))]
+
+    for place in sorted(both, key=lambda place: not _is_input(place)):
+        value = both[place]
+        if has_result and place[:2] in overwritten:
+            yield place, value, Finding(omission="the call does not read them")
+        elif place in ours and place in theirs:
+            yield place, value, compared(ours[place], theirs[place], threshold)
+        elif value != Constant(None):
+            yield place, value, _of_one_run(place, value, theirs if place in ours else ours)
 
 
-def _compared(a: Output, b: Output, threshold: float) -> tuple[dict[str, float], str | None]:
-    if a.read and b.read:
-        return _of_tensors(a.read().astype(np.float64), b.read().astype(np.float64), threshold)
-    if None not in (a.shape, b.shape) and a.shape != b.shape:
-        return {}, f"its shape is {a.shape} for {b.shape}"
-    ours, theirs = (x.statistics or (x.read and statistics_of(x.read())) for x in (a, b))
-    metrics, cause = _of_statistics(ours, theirs, threshold) if ours and theirs else ({}, None)
-    if a.passed is not None and b.passed is not None and a.passed != b.passed:
-        cause = f"its verdict is {a.verdict} for {b.verdict}"
-    return metrics, cause
+def _of_one_run(place: Place, value: Value, other: Entry) -> Finding:
+    if _fails(place, value):
+        return Finding({}, "only one run has it, and there it fails")
+    # A dump may leave out all inputs or all outputs, and a report has only the first output.
+    outputs = [x for at, x in other.items() if at[:1] == ("output",)]
+    is_report = any(isinstance(x, Tensor) and x.verdict for x in outputs)
+    if place[:1] == ("output",) and outputs and not is_report:
+        return Finding({}, "only one run has this result")
+    return Finding(omission="only one run has these values")
 
 
-def _of_tensors(a: Host, b: Host, threshold: float) -> tuple[dict[str, float], str | None]:
-    if a.shape != b.shape:
-        return {}, f"its shape is {a.shape} for {b.shape}"
-    special = ~np.isfinite(a) | ~np.isfinite(b)
-    if not np.array_equal(a[special], b[special], equal_nan=True):
-        return {}, "Inf or NaN is in other places"
-    a, b = (np.where(special, 0, x).ravel() if x.size else np.zeros(1) for x in (a, b))
-    error, norms = np.abs(a - b), np.linalg.norm(a) * np.linalg.norm(b)
-    relative = error / np.where(b == 0, np.finfo(np.float32).eps, np.abs(b))
-    metrics = {
-        "Cosine": a @ b / norms if a.any() or b.any() else 1.0,
-        "EucDist": np.linalg.norm(error),
-        "MaxAbsErr": error.max(),
-        "MaxRelativeErr": relative.max(),
-        "One Thousandth": np.mean(relative < 0.001),
-        "Five Thousandths": np.mean(relative < 0.005),
-    }
-    cause, share = None, metrics["EucDist"] / np.linalg.norm(b)
-    if not metrics["Cosine"] > _LEAST_COSINE:
-        cause = f"its cosine is {metrics['Cosine']:.4g}"
-    elif share > threshold:
-        cause = f"its error is {share:.2g} of its norm"
-    return {name: float(value) for name, value in metrics.items()}, cause
+def _is_input(place: Place) -> bool:
+    return place[:1] == ("input",)
 
 
-def _of_statistics(
-    ours: Sequence[float], theirs: Sequence[float], threshold: float
-) -> tuple[dict[str, float], str | None]:
-    a, b = np.array(ours), np.array(theirs)
-    gaps = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, a - b)
-    metrics = {f"{name} diff": float(gap) for name, gap in zip(STATISTICS, gaps, strict=True)}
-    # A mean or an extreme near 0 is judged beside the largest magnitude.
-    peak = np.abs(b[:2][np.isfinite(b[:2])]).max(initial=0)
-    for name, gap, size, x, y in zip(STATISTICS, gaps, (peak, peak, peak, b[3]), a, b, strict=True):
-        if gap and not abs(gap) <= threshold * np.nan_to_num(size, posinf=0):
-            return metrics, f"its {name} is {x:.6g} for {y:.6g}"
-    return metrics, None
+def _fails(place: Place, value: Value) -> bool:
+    if place == ("is_nan",):  # The device's own flag, from msprobe's nan_check.
+        return isinstance(value, Constant) and bool(value.value)
+    return not _is_input(place) and is_broken(value)

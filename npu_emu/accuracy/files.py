@@ -1,4 +1,4 @@
-"""Writing files that users keep."""
+"""Reading and writing files that users keep."""
 
 import contextlib
 import os
@@ -8,6 +8,18 @@ import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from precision.json_text import parse_json
+
+MAX_JSON_BYTES = 1 << 30
+
+
+def read_json(path: Path) -> Any:
+    """A JSON file's content, or an error that names the file."""
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise ValueError(f"{path} is larger than the limit of 1 GiB.")
+    return parse_json(path.read_bytes(), path)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

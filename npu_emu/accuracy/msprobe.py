@@ -58,15 +58,21 @@ def _torch() -> ModuleType:
 
 
 def read_tensor(path: Path) -> Host:
-    """A tensor of a dump: PyTorch's or MindSpore's. No code in the file is run."""
-    if path.suffix == ".npy":
-        return np.load(path)
-    torch = _torch()
+    """A tensor of a dump, PyTorch's or MindSpore's, in float64. No code in the file is run.
+
+    A complex one gains a last axis, for its two parts.
+    """
+    torch = None if path.suffix == ".npy" else _torch()
     try:
-        return torch.load(path, "cpu", weights_only=True).detach().to(torch.float64).numpy()
+        if torch:
+            x = torch.load(path, "cpu", weights_only=True).to_dense()
+            x = x.to(torch.complex128 if x.is_complex() else torch.float64).numpy(force=True)
+        else:
+            x = np.load(path)
+        return (np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x).astype(np.float64)
     except OSError:
         raise
-    except Exception as error:  # PyTorch has no one kind for a file that it cannot read.
+    except Exception as error:  # Neither library has one kind for a file that it cannot read.
         raise ValueError(f"{path} is not a tensor: {type(error).__name__}.") from None
 
 

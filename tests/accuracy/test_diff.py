@@ -81,12 +81,119 @@ def test_the_metrics_are_msprobes(capsys):
     )
 
 
+def tensor(top, **more):
+    """As msprobe describes the tensor [0, top]."""
+    about = {"type": "torch.Tensor", "dtype": "torch.float32", "shape": [2], "requires_grad": True}
+    return about | {"Max": top, "Min": 0.0, "Mean": top / 2, "Norm": top} | more
+
+
+def plain(value, kind=None):
+    return {"type": kind or type(value).__name__, "value": value}
+
+
+NO_STATISTICS = dict.fromkeys(("Max", "Min", "Mean", "Norm"))
+
+
+def compare_entries(ours, theirs, capsys, name="Op.0", file="dump.json"):
+    """The exit status and the JSON, for two dumps that also share a sound entry."""
+    for folder, entry in (("a", ours), ("b", theirs)):
+        Path(folder).mkdir(exist_ok=True)
+        data = {"Sound.0": {"output": [tensor(1.0)]}} | ({} if entry == "absent" else {name: entry})
+        Path(folder, file).write_text(json.dumps({"data": data}))
+    status = main(["diff", "a", "b", "--json"])
+    return status, json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("entry", "place"),
+    [
+        (lambda x: {"bias": [tensor(1.0)], "weight": [tensor(x)]}, ".weight.0"),
+        (lambda x: {"output": [None], "parameters": {"type": tensor(x)}}, ".parameters.type"),
+        (lambda x: {"input": [tensor(1.0)], "output": [None, tensor(x)]}, ".output.1"),
+        (lambda x: {"input_args": [[[tensor(x)]]], "output": []}, ".input.0.0.0"),
+        (lambda x: {"input_kwargs": {"shape": [plain(2)], "Max": tensor(x)}}, ".input.Max"),
+        (lambda x: {"input_args": [{"op": "isend", "tensor": tensor(x)}]}, ".input.0.tensor"),
+        (lambda x: {"input_kwargs": {"alpha": plain(x)}}, ".input.alpha"),
+        (lambda x: {"input_kwargs": {"reduction": plain(str(x))}}, ".input.reduction"),
+        (lambda x: {"output": [{"loss": plain(x, "float32")}]}, ".output.0.loss"),
+        (lambda x: {"output": [tensor(1.0, Max=str(x), Mean="N/A", Norm=None)]}, ".output.0"),
+        (lambda x: {"output": [tensor(1.0, **NO_STATISTICS | {"Max": x == 1})]}, ".output.0"),
+        (lambda x: {"output": [tensor(1.0, Max=np.inf, Max_except_inf_nan=x)]}, ".output.0"),
+        (lambda x: {"output": [tensor(1.0, md5=str(x))]}, ".output.0"),
+        (
+            lambda x: {"output": [{"type": "torch.Tensor", "shape": [2], "md5": str(x)}]},
+            ".output.0",
+        ),
+        (lambda x: {"output": [tensor(x, type="mindspore.Tensor", layout={})]}, ".output.0"),
+        (lambda x: {"output": [tensor(1.0) if x == 1 else None]}, ".output.0"),
+        (lambda x: {"output": [tensor(1.0)] * (1 + (x != 1))}, ".output.1"),
+        (lambda x: {"is_nan": int(x != 1)}, ".is_nan"),
+        (tensor, ""),  # These two are debug.json's.
+        (lambda x: [None, plain(x)], ".1"),
+    ],
+)
+def test_every_kind_of_entry_is_compared(entry, place, capsys):
+    file = "dump.json" if isinstance(entry(1.0), dict) and place else "debug.json"
+    assert compare_entries(entry(1.0), entry(1.0), capsys, file=file)[0] == 0
+    for wrong in (1.5, np.nan):
+        status, found = compare_entries(entry(wrong), entry(1.0), capsys, file=file)
+        assert (status, found["first"]) == (1, f"Op.0{place}")
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "reason"),
+    [
+        ([tensor(1.0, **NO_STATISTICS)], [tensor(2.0)], "no values, statistics"),
+        ([tensor(1.0, data_name="gone.pt")], [tensor(1.0)], "file is missing"),
+        ([plain("npu:0", "torch.device")], [plain("cpu:None", "torch.device")], "other devices"),
+        ([plain("npu")], [plain("cuda:0")], "other devices"),
+        ([tensor(1.0)], [], "only one run has"),
+    ],
+)
+def test_what_was_not_compared_is_named(ours, theirs, reason, capsys):
+    status, found = compare_entries({"input_args": ours}, {"input_args": theirs}, capsys)
+    ((said, names),) = found["not_compared"].items()
+    assert (status, reason in said, names) == (0, True, ["Op.0.input.0"])
+    main(["diff", "a", "b"])
+    assert f"Not compared: 1, such as Op.0.input.0: {said}" in capsys.readouterr().out
+
+
+def test_a_buffer_is_judged_after_it_is_filled(capsys):
+    def received(before, after):
+        return {"input_args": [tensor(before)], "output": [tensor(after)]}
+
+    name = "Distributed.recv.0.forward"
+    assert compare_entries(received(np.nan, 1), received(7, 1), capsys, name)[0] == 0
+    assert compare_entries(received(7, 2), received(7, 1), capsys, name)[0] == 1
+    assert compare_entries(received(8, 1), received(7, 1), capsys, "Tensor.add_.0.forward")[0] == 1
+
+
+@pytest.mark.parametrize("theirs", ["absent", {"bias": [tensor(1.0)]}, {"w": [{"Max": None}]}])
+def test_a_gradient_that_one_run_has_diverges_if_it_is_nan(theirs, capsys):
+    assert compare_entries({"w": [tensor(2.0)]}, theirs, capsys)[0] == 0
+    assert compare_entries({"w": [tensor(np.nan)]}, theirs, capsys)[0] == 1
+
+
+def test_both_parts_of_a_complex_tensor_count(capsys):
+    for folder, value in (("a", 1 + 1j), ("b", 1 - 1j)):
+        Path(folder, "dump_tensor_data").mkdir(parents=True)
+        np.save(f"{folder}/dump_tensor_data/z.npy", [0, value])
+    entry = {"output": [tensor(2**0.5, data_name="z.npy")]}
+    assert compare_entries(entry, entry, capsys)[0] == 1
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("{", "not JSON"),
         ('{"data": {"x": 1}}', "damaged dump"),
         ('{"data": {}}', "no entry of the same"),
+        ('{"task": "structure", "data": {}}', "holds no values"),
+        ('{"data": {"x": {}, "y": null}}', "No value could be compared. Not compared: 2"),
+        (
+            '{"data": {"x": {"input": [{"type": "int", "value": 1}], "output": [{"Max": null}]}}}',
+            "No value could be compared",
+        ),
     ],
 )
 def test_bad_input_gives_one_message(content, message, capsys):
