@@ -4,14 +4,16 @@ import collections
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
+import npu_emu.accuracy.direct_calls  # noqa: F401  (it subscribes itself)
+from npu_emu.accuracy.overflows import UNCLAIMED
 from npu_emu.accuracy.programs import runnable
 from npu_emu.accuracy.report import Report
-from npu_emu.accuracy.rows import fallback_row, row_of
 from npu_emu.ops import observers
 from npu_emu.ops.arguments import real
 from npu_emu.ops.call import Call
@@ -35,6 +37,7 @@ def record(
     reference: bool = True,
     tolerance: str | Mapping[str, float] | None = None,
     underflow_share: float = UNDERFLOW_SHARE,
+    waive: str | Iterable[str] = (),
 ) -> contextlib.AbstractContextManager[Report]:
     """Report on every operator that this thread runs in a `with` block, under `jit` too.
 
@@ -44,6 +47,7 @@ def record(
         tolerance: By default, bounds follow each operator's format, length and cancellation.
             `"inductor"` is the vendor's table, and `{"rtol": ..., "atol": ...}` your own.
         underflow_share: How much of a result may be lost to zero.
+        waive: Names of nodes, or patterns such as `"head/*"`, whose failures are only noted.
 
     >>> with ne.record() as report:
     ...     y = ne.mul(np.float16([1e-4]), np.float16([1e-4]))
@@ -52,7 +56,7 @@ def record(
     """
     if not check_flag("reference", reference) and tolerance is not None:
         raise ValueError("A tolerance needs the reference, so leave out reference=False.")
-    return _recording(reference, tolerance, underflow_share, accumulated=False)
+    return _recording(reference, tolerance, underflow_share, waive, accumulated=False)
 
 
 def check_accuracy(
@@ -61,6 +65,7 @@ def check_accuracy(
     *args: Any,
     tolerance: str | Mapping[str, float] | None = None,
     underflow_share: float = UNDERFLOW_SHARE,
+    waive: str | Iterable[str] = (),
     **options: Any,
 ) -> Report:
     """Run `emulate(fn, **options)(*args)`, and report on each operator as `record` does.
@@ -75,20 +80,20 @@ def check_accuracy(
     [Gelu: mismatch in float32, forward pass of step 0...]
     """
     run = runnable(fn, args, options)
-    with _recording(True, tolerance, underflow_share, accumulated=True) as report:
+    with _recording(True, tolerance, underflow_share, waive, accumulated=True) as report:
         run()
     return report
 
 
 @contextlib.contextmanager
 def _recording(
-    reference: bool, tolerance: object, share: float, accumulated: bool
+    reference: bool, tolerance: object, share: float, waive: str | Iterable[str], accumulated: bool
 ) -> Iterator[Report]:
     if is_emulating():
         raise RuntimeError("A report is kept by the host, so record outside the emulated function.")
     if not 0 <= real(share, "underflow_share") <= 1:
         raise ValueError(f"underflow_share must lie between 0 and 1, not {share}.")
-    channel, report = threading.get_ident(), Report(every_run=reference)
+    channel, report = threading.get_ident(), Report(every_run=reference, waive=_names(waive))
     wanted = Recording(channel, reference, _tolerance(tolerance), accumulated)
     outer = current_settings().runtime.recording or wanted
     differs = (outer.reference, outer.tolerance) != (wanted.reference, wanted.tolerance)
@@ -102,6 +107,15 @@ def _recording(
         finally:
             jax.effects_barrier()
             _open[channel].pop()
+    for pattern in report._ledger.idle_waivers():
+        warnings.warn(f"waive={pattern!r} matches the name of no row.", stacklevel=3)
+
+
+def _names(given: str | Iterable[str]) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"waive takes a node's name or a list of names, not {given!r}.")
+    return names
 
 
 def _tolerance(given: object) -> Tolerance | None:
@@ -114,10 +128,10 @@ def _tolerance(given: object) -> Tolerance | None:
     raise ValueError(f"tolerance takes None, 'inductor' or a dict of rtol and atol, not {given!r}.")
 
 
-def record_process(reference: bool) -> Report:
-    """Report on every operator that any thread runs, from now on."""
-    report = Report(every_run=reference)
-    _open[_EVERY_THREAD].append((report, UNDERFLOW_SHARE))
+def record_process(reference: bool, waive: Iterable[str] = ()) -> Report:
+    """Report on every operator that any thread runs from now on, in place of any such report."""
+    report = Report(every_run=reference, waive=_names(waive))
+    _open[_EVERY_THREAD] = [(report, UNDERFLOW_SHARE)]
     set_for_process(recording=Recording(_EVERY_THREAD, reference))
     return report
 
@@ -131,25 +145,26 @@ def _listening(channel: int) -> list[tuple[Report, float]]:
     return [entry for own in {channel, _EVERY_THREAD} for entry in _open[own]]
 
 
-def _on_measures(call: Call, measures: Sequence[float]) -> None:
+def _on_measures(call: Call, numbers: Sequence[float], spoilt: observers.Spoilt | None) -> None:
+    measures, overflow = Measures(*numbers), spoilt and UNCLAIMED.add(call, spoilt)
     for report, share in _reports(call.context.settings):
-        report._add(row_of(call, Measures(*measures), report._step, share), call.context.serial)
+        report._ledger.add_run(call, measures, share, overflow)
 
 
 def _on_accumulated(call: Call, error: float) -> None:
     for report, _ in _reports(call.context.settings):
-        report._add_accumulated(call.context.serial or 0, error)
+        report._ledger.add_accumulated(call.context.serial or 0, error)
 
 
 def _on_fallback(settings: Settings, operator: str, type: DataType) -> None:
     for report, _ in _reports(settings):
-        lowering = lower_to_host(operator, type, settings)
-        report._add(fallback_row(settings, lowering, report._step), None)
+        report._ledger.add_fallback(settings, lower_to_host(operator, type, settings))
 
 
 def _on_step(loss_scale: float, skipped: bool) -> None:
     for report, _ in _listening(threading.get_ident()):
-        report._end_step(loss_scale, skipped)
+        jax.effects_barrier()
+        report._ledger.end_step(loss_scale, skipped)
 
 
 observers.on_measures.append(_on_measures)

@@ -15,7 +15,9 @@ from precision.formats import FLOATS, MX_FORMATS, Format, data_type
 from precision.lowering import Lowering, Variant
 from precision.modes import Rounding, Unit
 
-FORMAT, VERSION = "npu-emu report", 2  # Version 1 is the same, without the "fallback" verdict.
+FORMAT, VERSION = "npu-emu report", 3
+# A file has the lowest version that holds its verdicts. From version 3, a row also has a note.
+_FIRST_VERSION = {Verdict.FALLBACK: 2, Verdict.NOTED: 3, Verdict.UNSETTLED: 3}
 MAX_BYTES = 1 << 30
 
 _NAMED = {format.name: format for format in (*FLOATS, *MX_FORMATS)}
@@ -31,15 +33,18 @@ def dumps(rows: Sequence[Row]) -> str:
     """Strict JSON: Inf and NaN are strings. Rows refer to their lowerings by position."""
     lowerings = {x: i for i, x in enumerate(dict.fromkeys(row.lowering for row in rows))}
 
+    version = max((_FIRST_VERSION.get(row.verdict, 1) for row in rows), default=1)
+
     def of_row(row: Row) -> dict[str, Any]:
         fields = {name: getattr(row, name) for name in _ROW_FIELDS}
         fields |= {name: _number(getattr(row, name)) for name in _NUMBERS}
+        fields |= {"note": row.note} if version >= 3 else {}
         statistics = row.statistics and list(map(_number, row.statistics))
         return fields | {"lowering": lowerings[row.lowering], "statistics": statistics}
 
     document = {
         "format": FORMAT,
-        "version": VERSION if any(row.verdict is Verdict.FALLBACK for row in rows) else 1,
+        "version": version,
         "emulator": __version__,
         "lowerings": list(map(_of_lowering, lowerings)),
         "ops": list(map(of_row, rows)),

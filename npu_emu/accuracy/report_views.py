@@ -15,33 +15,43 @@ _COLUMNS = (
 )
 _FIRST_NUMBER = _COLUMNS.index("step")
 _MOST_ROWS = {"text": 40, "notebook": 200, "page": 20_000}
-_COLOURS = dict(
-    zip(Verdict, ("#999999", "#56b4e9", "#009e73", "#d55e00", "#e69f00", "#cc79a7"), strict=True)
-)
+_COLOURS = {
+    Verdict.OK: "#999999",
+    Verdict.LOWERED: "#56b4e9",
+    Verdict.FALLBACK: "#009e73",
+    Verdict.NOTED: "#0072b2",
+    Verdict.OVERFLOW: "#d55e00",
+    Verdict.UNDERFLOW: "#e69f00",
+    Verdict.MISMATCH: "#cc79a7",
+    Verdict.UNSETTLED: "#000000",
+}
 _STYLE = "body{font:14px sans-serif}td,th{padding:2px 8px}tr:nth-child(even){background:#eee}"
 _WIDTH, _HEIGHT, _MARGIN = 760, 170, 50
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
-    """The outcome, and the first row of each way to fail."""
+    """The outcome, and the first row of each way to fail and of each kind of note."""
     if not rows:
         return ["FAILED: no operator ran. Only ne.* calls, emulate and npu tensors are recorded."]
     counts: collections.Counter[Verdict] = collections.Counter()
     firsts: dict[Verdict, Row] = {}
+    notes: dict[str | None, Row] = {}
     for row in rows:
         counts[row.verdict] += row.runs
+        if row.verdict is Verdict.NOTED:
+            notes.setdefault(row.note, row)
         if not row.passed:
             firsts.setdefault(row.verdict, row)
     tally = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in Verdict if counts[verdict])
     on_host = dict.fromkeys(row.operator for row in rows if row.verdict is Verdict.FALLBACK)
-    if unmeasured := sum(row.runs for row in rows if row.error is None) - counts[Verdict.FALLBACK]:
+    unmeasured = sum(row.runs for row in rows if row.error is None)
+    if unmeasured := unmeasured - counts[Verdict.FALLBACK] - counts[Verdict.UNSETTLED]:
         tally += f" ({unmeasured:,} judged by range events alone)"
-    skips = {row.skipped for row in rows if row.loss_scale is not None}
     return [
         f"{'FAILED' if firsts or set(counts) == {Verdict.FALLBACK} else 'PASSED'}: {tally}",
         *(f"First {v}: {r}" for v, r in firsts.items()),
         *[f"Not emulated, but run on the host: {', '.join(on_host)}"] * bool(on_host),
-        *["The loss scaler skipped every step, so nothing was learnt."] * (skips == {True}),
+        *(f"Noted: {row}" for row in notes.values()),
     ]
 
 
@@ -54,7 +64,7 @@ def _cells(row: Row) -> list[str]:
         *(row.name, row.operator, os.path.basename(row.source)),
         "backward" if row.backward else "forward",
         row.verdict
-        + " (step skipped)" * (row.skipped and not row.passed)
+        + " (step skipped)" * (row.skipped and (not row.passed or bool(row.note)))
         + f" x{row.runs}" * (row.runs > 1),
         *(" > ".join(formats), str(row.step), number(row.loss_scale, "g")),
         *(number(row.error, ".1e"), number(row.accumulated, ".1e"), number(row.headroom, ".1f")),
@@ -63,10 +73,13 @@ def _cells(row: Row) -> list[str]:
 
 
 def _shown(rows: Sequence[Row], view: str) -> tuple[list[list[str]], list[str]]:
-    """The failures and largest errors that fit, in their order, and a note on the rest."""
-    ranked = sorted(
-        range(len(rows)), key=lambda i: (rows[i].passed, -(rows[i].error or 0) * rows[i].passed)
-    )
+    """The failures, notes and largest errors that fit, in their order, and a note on the rest."""
+
+    def rank(position: int) -> tuple[bool, bool, float]:
+        row = rows[position]
+        return row.passed, row.verdict is not Verdict.NOTED, -(row.error or 0) * row.passed
+
+    ranked = sorted(range(len(rows)), key=rank)
     kept = sorted(ranked[: _MOST_ROWS[view]])
     note = f"{len(rows) - len(kept):,} more rows are in report.ops."
     return [_cells(rows[i]) for i in kept], [note] * (len(kept) < len(rows))

@@ -13,14 +13,16 @@ from precision.options import Settings
 
 
 class Verdict(enum.StrEnum):
-    """What an operator did to its numbers. The first three pass."""
+    """What an operator did to its numbers. The first four pass."""
 
     OK = enum.auto()
     LOWERED = enum.auto()  # Off by no more than its narrower format explains.
     FALLBACK = enum.auto()  # It ran on the host, so nothing is known of it.
+    NOTED = enum.auto()  # It would fail, but did no harm or is waived. The row's note says which.
     OVERFLOW = enum.auto()
     UNDERFLOW = enum.auto()
     MISMATCH = enum.auto()
+    UNSETTLED = enum.auto()  # The loss scaler, which has a row only then, never found its scale.
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -41,7 +43,9 @@ class Row:
         loss_scale: The `GradScaler`'s scale in that step.
         skipped: Whether the scaler skipped that step.
         lowering: How it ran, and why.
-        verdict: `"ok"`, `"lowered"`, `"fallback"`, `"overflow"`, `"underflow"` or `"mismatch"`.
+        verdict: `"ok"`, `"lowered"`, `"fallback"` or `"noted"`, which pass; or `"overflow"`,
+            `"underflow"`, `"mismatch"` or `"unsettled"`.
+        note: For `"noted"` and `"unsettled"`, the reason.
         error: Its own relative L2 error, against float64 on the same inputs.
         max_error: Its largest absolute error.
         excess: The largest error as a multiple of its bound. Above 1 is a mismatch.
@@ -63,6 +67,7 @@ class Row:
     skipped: bool = False
     lowering: Lowering
     verdict: Verdict
+    note: str | None = None
     error: float | None
     max_error: float | None
     excess: float | None
@@ -74,22 +79,29 @@ class Row:
 
     @property
     def passed(self) -> bool:
-        """Whether the verdict is `"ok"`, `"lowered"` or `"fallback"`."""
-        return self.verdict in (Verdict.OK, Verdict.LOWERED, Verdict.FALLBACK)
+        """Whether the verdict is `"ok"`, `"lowered"`, `"fallback"` or `"noted"`."""
+        return self.verdict in (Verdict.OK, Verdict.LOWERED, Verdict.FALLBACK, Verdict.NOTED)
 
     def __repr__(self) -> str:
+        if self.verdict is Verdict.UNSETTLED:
+            return f"{self.name}: {self.note}, with the scale at {self.loss_scale:g}"
         what = self.name + f" ({self.operator})" * (self.operator not in self.name)
         when = f"{'backward' if self.backward else 'forward'} pass of step {self.step}"
         notes = [
             f"in {self.lowering.output if self.operator == 'Cast' else self.lowering.input}",
             f"{when}{', which the scaler skipped' * self.skipped}",
         ]
-        return f"{what}: {self.verdict} " + ", ".join(
+        return f"{what}: {self.note + ',' if self.note else self.verdict} " + ", ".join(
             notes + [os.path.basename(self.source)] * bool(self.source)
         )
 
 
-def fallback_row(settings: Settings, lowering: Lowering, step: int) -> Row:
+def noted(row: Row, note: str) -> Row:
+    """A failing row, made to pass."""
+    return dataclasses.replace(row, verdict=Verdict.NOTED, note=note)
+
+
+def host_row(settings: Settings, lowering: Lowering, step: int) -> Row:
     """One run on the host."""
     return Row(
         name=settings.node or lowering.operator,
@@ -109,18 +121,25 @@ def fallback_row(settings: Settings, lowering: Lowering, step: int) -> Row:
     )
 
 
+def _verdict(measures: Measures, underflow_share: float) -> Verdict:
+    if measures.overflowed or measures.made_nan or measures.nan_from_inf:
+        return Verdict.OVERFLOW
+    if measures.lost > underflow_share:
+        return Verdict.UNDERFLOW
+    if math.isnan(measures.error) or measures.excess <= 1:
+        return Verdict.OK
+    return Verdict.LOWERED if measures.lowered_excess <= 1 else Verdict.MISMATCH
+
+
+def is_otherwise_sound(measures: Measures, underflow_share: float) -> bool:
+    """Whether a run would pass, but for the elements that its overflow has spoilt."""
+    return not (measures.lost > underflow_share or measures.unspoilt_excess > 1)
+
+
 def row_of(call: Call, measures: Measures, step: int, underflow_share: float) -> Row:
     """Judge one run."""
     settings, has_reference = call.context.settings, not math.isnan(measures.error)
     within = min(measures.excess, measures.lowered_excess)
-    if measures.overflowed or measures.made_nan:
-        verdict = Verdict.OVERFLOW
-    elif measures.lost > underflow_share:
-        verdict = Verdict.UNDERFLOW
-    elif not has_reference or measures.excess <= 1:
-        verdict = Verdict.OK
-    else:
-        verdict = Verdict.LOWERED if within <= 1 else Verdict.MISMATCH
     recording = settings.runtime.recording
     return Row(
         name=settings.node or call.operator.name,
@@ -129,7 +148,7 @@ def row_of(call: Call, measures: Measures, step: int, underflow_share: float) ->
         backward=call.context.backward,
         step=step,
         lowering=call.lowering,
-        verdict=verdict,
+        verdict=_verdict(measures, underflow_share),
         error=measures.error if has_reference else None,
         max_error=measures.max_error if has_reference else None,
         excess=within if has_reference else None,

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from precision.rounding import round_float
 # The last is the part of "invalid" that finite operands gave.
 EVENT_KINDS = ("overflow", "invalid", "underflow", "fresh_nan")
 _TALLY_BITS = 7  # Each element counts its kinds of event in one integer.
+_MOST_TALLIED = (1 << _TALLY_BITS) - 1
 _MOST_SHAPES_TESTED = 4  # A tree has a shape for each level, and each test is slow to compile.
 
 
@@ -77,9 +78,21 @@ class Machine:
         while self._masks and self._flag is not None:
             self._flag |= jnp.any(self._masks.popitem()[1])
         if self._tallies and self._counts is not None:
-            self._counts += _counted(self._tallies.values())
+            self._counts += _counted(self.tallies)
             self._tallies = {}
         return Events(self._counts, self._flag)
+
+    @property
+    def tallies(self) -> list[Array]:
+        """Each element's events since `events` was last read, packed for `count_in`.
+
+        They have the shapes of the steps that ran. Steps inside loops and branches are left out.
+        """
+        return [
+            functools.reduce(operator.add, tallies[start : start + _MOST_TALLIED])
+            for tallies in self._tallies.values()
+            for start in range(0, len(tallies), _MOST_TALLIED)
+        ]
 
     def note(
         self,
@@ -184,18 +197,18 @@ class Machine:
         return results
 
 
-def _counted(by_shape: Iterable[list[Array]]) -> Array:
+def count_in(tally: Array, kind: str) -> Array:
+    """How many events of one of `EVENT_KINDS` each element of a tally has had."""
+    return tally >> EVENT_KINDS.index(kind) * _TALLY_BITS & _MOST_TALLIED
+
+
+def _counted(totals: Sequence[Array]) -> Array:
     """The counts in some tallies. Most have none, which one quick reduction shows."""
-    most, kinds = (1 << _TALLY_BITS) - 1, range(len(EVENT_KINDS))
-    totals = [
-        functools.reduce(operator.add, tallies[start : start + most])
-        for tallies in by_shape
-        for start in range(0, len(tallies), most)
-    ]
+    kinds = EVENT_KINDS
 
     def count() -> Array:
         joined = jnp.concatenate([total.ravel() for total in totals])
-        fields = [joined >> kind * _TALLY_BITS & most for kind in kinds]
+        fields = [count_in(joined, kind) for kind in kinds]
         zeros = [np.int32(0)] * len(kinds)
         return jnp.stack(lax.reduce(fields, zeros, lambda a, b: list(map(operator.add, a, b)), [0]))
 

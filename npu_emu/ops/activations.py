@@ -127,7 +127,7 @@ GELU_ERF = unary(
     lambda x: x * _normal_cdf(x),
     lambda dy, y, x: dy * (_normal_cdf(x) + x * jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)),
 )
-SWIGLU = elementwise("SwiGlu", _swiglu)
+SWIGLU = VectorOperator("SwiGlu", _swiglu, broadcasts=True)
 
 
 def _row_maximum(x: Array, axis: int) -> Array:
@@ -166,6 +166,7 @@ def _softmax_operator(
         lambda x, *, axis: finish(x - _row_maximum(x, axis), axis),
         gradient,
         gradient_type=gradient_type,
+        pointwise=False,
         kernels={
             Variant.FLOAT16_SHIFT: shift_in_float16,
             Variant.ESTIMATED_RECIPROCAL: times_estimate,

@@ -16,7 +16,7 @@ from npu_emu.ops.dispatch import dispatch
 from npu_emu.ops.vector_operator import BIAS_ADD_GRAD, Formula, VectorOperator, fit, variant
 from precision.lowering import Variant
 
-elementwise = functools.partial(VectorOperator, broadcasts=True)
+elementwise = functools.partial(VectorOperator, broadcasts=True, pointwise=True)
 _EITHER_OR_BOTH = ({0}, {1}, {0, 1})
 
 

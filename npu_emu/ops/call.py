@@ -42,6 +42,8 @@ class Operator:
     name: str
     # Whether operands broadcast over leading axes, so that a mapped axis can simply be one more.
     broadcasts = False
+    # Whether each element of its one result depends only on the operands' elements at that place.
+    pointwise = False
     # The sets of operands in which the operator is jointly linear.
     linear_in: tuple[set[int], ...] = ()
     # Whether it only moves or compares values, so that Inf and NaN pass without raising the flag.

@@ -133,7 +133,7 @@ def cast(x: ArrayLike, dtype: Any, *, rounding: str | None = None) -> Array:
     """
     target = data_type(dtype)
     mode = cast_rounding(rounding, target)
-    return dispatch_exactly(_cast, x, wide_result=target.bits == 64, target=target, rounding=mode)
+    return dispatch_exactly(cast_to, x, wide_result=target.bits == 64, target=target, rounding=mode)
 
 
 def cast_rounding(rounding: object, target: DataType) -> Rounding:
@@ -143,7 +143,8 @@ def cast_rounding(rounding: object, target: DataType) -> Rounding:
     )
 
 
-def _cast(context: Context, x: Array, *, target: DataType, rounding: Rounding) -> Array:
+def cast_to(context: Context, x: Array, *, target: DataType, rounding: Rounding) -> Array:
+    """What `cast` runs."""
     check_cast(context, x, target, rounding)
     return convert(context, x, target, rounding)
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 import npu_emu.ops.primitive  # noqa: F401  (registers the primitive's rules)
+from npu_emu.ops import observers
 from npu_emu.ops.call import Context, is_float, retyped
 from npu_emu.ops.kernel_operator import convert
 from npu_emu.ops.launch import launcher
@@ -38,13 +39,13 @@ def dispatch(body: Body, /, *operands: Any, **attributes: Any) -> Any:
         if operand is not None and not isinstance(operand, Array):
             break
     else:
-        return call_without_store(_compiled(body, settings, (), **attributes), operands)
+        return _launch(body, settings, (), attributes, operands)
 
     def run(settings: Settings, *unwrapped: Any) -> Any:
         arrays, untyped = _as_tensors(unwrapped)
         if any(isinstance(x, DeviceOperand) for x in operands):
             untyped = tuple(map(operator.or_, untyped, _pytorch_scalars(arrays)))
-        return call_without_store(_compiled(body, settings, untyped, **attributes), arrays)
+        return _launch(body, settings, untyped, attributes, arrays)
 
     return on_their_device(run, _name(body), settings, operands)
 
@@ -54,13 +55,27 @@ def dispatch_exactly(body: Body, x: Any, /, *, wide_result: bool = False, **attr
 
     def run(settings: Settings, x: Any) -> Any:
         x = x if isinstance(x, _READY) else as_host_array(x)
-        compiled = _compiled(body, settings, None, **attributes)
         if x.dtype.itemsize < 8 and not wide_result:
-            return call_without_store(compiled, (x,))
+            return _launch(body, settings, None, attributes, (x,))
         with jax.enable_x64(True):
-            return call_without_store(compiled, (x,))
+            return _launch(body, settings, None, attributes, (x,))
 
     return on_their_device(run, _name(body), _settings_here(), (x,))
+
+
+def _launch(
+    body: Body,
+    settings: Settings,
+    untyped: tuple[bool, ...] | None,
+    attributes: Mapping[str, Any],
+    arrays: Sequence[Any],
+) -> Any:
+    results = call_without_store(_compiled(body, settings, untyped, **attributes), arrays)
+    # A front end that names its calls later also follows their results itself.
+    if settings.runtime.recording and settings.source != observers.NAMED_LATER:
+        for listen in observers.on_direct_call:
+            listen(body, attributes, arrays, results)
+    return results
 
 
 def _settings_here() -> Settings:

@@ -28,6 +28,8 @@ class KernelOperator(Operator):
     unit: Unit = Unit.VECTOR
     moves_data: bool = False
     on_device: bool = True
+    broadcasts: bool = False
+    pointwise: bool = False
 
     @property
     def linear_in(self) -> tuple[set[int], ...]:  # type: ignore[override]
@@ -76,7 +78,9 @@ class KernelOperator(Operator):
         return [convert(call.context, cotangents[0], type_of(operands[0]))]
 
 
-CAST = KernelOperator("Cast", casts.cast, "vector.cast", straight_through=True)
+CAST = KernelOperator(
+    "Cast", casts.cast, "vector.cast", straight_through=True, broadcasts=True, pointwise=True
+)
 
 
 def alike(context: Context, *operands: Array) -> list[Array]:

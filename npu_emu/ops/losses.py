@@ -206,7 +206,7 @@ def l2_loss(input: ArrayLike) -> Array:
     return dispatch(L2, input)
 
 
-def _classify(
+def classify(
     context: Context,
     x: Array,
     weight: Array | None,
@@ -216,6 +216,7 @@ def _classify(
     ignored: int,
     **attributes: Any,
 ) -> Array:
+    """What `cross_entropy` runs, or without `logits`, `nll_loss`."""
     class_axis = min(x.ndim - 1, 1)
     given, x = x.shape, jnp.moveaxis(x, class_axis, -1)
     check_shape(weight, x.shape[-1:], "The class weight")
@@ -240,9 +241,7 @@ def _class_loss(
     if not (attributes["logits"] and is_float(typed(target))):
         target = indices(target, "target", classes, also=ignored)
     reduction = choose("reduction", reduction, _REDUCTIONS)
-    return dispatch(
-        _classify, x, weight, target, ignored=ignored, reduction=reduction, **attributes
-    )
+    return dispatch(classify, x, weight, target, ignored=ignored, reduction=reduction, **attributes)
 
 
 def nll_loss(

@@ -1,23 +1,49 @@
 """What a report needs to know of one run of an operator, and its range events among that."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from npu_emu.core import casts
+from npu_emu.core.machine import EVENT_KINDS, count_in
 from npu_emu.core.totals import Totals
 from npu_emu.ops.call import Arrays, Call, is_float, type_of
-from precision.codes import format_of
+from npu_emu.ops.damage import Damage, has_no_weight, is_mask_value
 from precision.formats import FLOAT32, Format
 from precision.lowering import Lowering
 from precision.modes import Unit
 
-MASK_LEVEL = -1e9
-# Masks reach a softmax through these. Elsewhere, so low a value is just a value.
+# Masks reach a softmax through these, so a mask's value says nothing of their headroom or error.
 _TAKE_MASKS = """Add AddN Sub Maximum ReduceMax Exp SoftmaxV2 LogSoftmaxV2 Cast Select Transpose
 ConcatD GatherV2""".split()  # noqa: SIM905
+# These give no weight to a value far below its row's maximum. Each has the attribute with its axes.
+_ABSORB_MASKS = {"SoftmaxV2": "axis", "LogSoftmaxV2": "axis", "ReduceMax": "axes"}
+
+
+class Run(NamedTuple):
+    """One run of a kernel, with its machine's `Events.counts` and `tallies`."""
+
+    operands: Arrays
+    results: Arrays
+    counts: Array
+    tallies: Arrays
+
+
+class Measured(NamedTuple):
+    """What a kernel sends to a report.
+
+    Attributes:
+        measures: The `Measures`, as one float32 vector.
+        overflowed: Whether an overflow or a NaN began here.
+        damage: If so, the `Damage` of each element of the first result.
+    """
+
+    measures: Array
+    overflowed: Array
+    damage: Array
 
 
 class Measures(NamedTuple):
@@ -26,6 +52,7 @@ class Measures(NamedTuple):
     Attributes:
         overflows: How many steps overflowed; likewise `invalids` and `underflows`.
         made_nan: Whether finite values, or masks, gave a NaN.
+        nan_from_inf: Whether an operand that arrived infinite gave a NaN in a backward pass.
         overflowed: Whether an overflow began here, and matters.
         lost: The share of the result, or of an operand, that was lost to zero.
         headroom: The bits between the largest magnitude and the end of its format's range.
@@ -33,6 +60,7 @@ class Measures(NamedTuple):
         max_error: The largest absolute error.
         excess: The largest error over its bound, for the declared dtype.
         lowered_excess: The same, for the formats that the kernel really has.
+        unspoilt_excess: The lesser of those two, over the elements that no overflow has spoilt.
         max: With `min`, `mean` and `norm`, of the first result.
     """
 
@@ -40,6 +68,7 @@ class Measures(NamedTuple):
     invalids: Any
     underflows: Any
     made_nan: Any
+    nan_from_inf: Any
     overflowed: Any
     lost: Any
     headroom: Any
@@ -47,6 +76,7 @@ class Measures(NamedTuple):
     max_error: Any = jnp.nan
     excess: Any = jnp.nan
     lowered_excess: Any = jnp.nan
+    unspoilt_excess: Any = jnp.nan
     max: Any = jnp.nan
     min: Any = jnp.nan
     mean: Any = jnp.nan
@@ -68,11 +98,8 @@ def _takes_masks(call: Call) -> bool:
 
 
 def is_mask(call: Call, x: Array) -> Array:
-    """Where an array has a finite stand-in for -Inf, which may become -Inf with no fault."""
-    if not _takes_masks(call) or format_of(x).bits < 16:
-        return jnp.zeros(x.shape, bool)
-    values = casts.carrier(x)
-    return (values <= max(MASK_LEVEL, -format_of(x).max)) & jnp.isfinite(values)
+    """Where an operand or a result has a mask that may be on its way to a softmax."""
+    return is_mask_value(x) if _takes_masks(call) else jnp.zeros(x.shape, bool)
 
 
 def result_format(lowering: Lowering, result: Array) -> Format | None:
@@ -92,38 +119,101 @@ def share_lost(total: dict[str, Array]) -> Array:
     return jnp.nan_to_num(jnp.stack([total[f"lost {x}"] / total[f"all {x}"] for x in parts])).max()
 
 
-def range_measures(call: Call, operands: Arrays, results: Arrays, counts: Array) -> Measures:
-    """What the kernel's own counts tell. Arrays are read again only if there was an event."""
-    lowering, (overflows, invalids, underflows, fresh_nans) = call.lowering, counts
+def range_measures(call: Call, run: Run, has_reference: bool) -> tuple[Measures, Array]:
+    """What the kernel's own counts tell, and the `Damage` of each element of its first result.
+
+    Arrays are read again only if there was an event.
+    """
+    lowering, (operands, results, counts, _) = call.lowering, run
+    overflows, invalids, underflows, fresh_nans = counts
     inputs, narrow = list(filter(is_float, operands)), operand_format(lowering)
 
-    def judged() -> tuple[Array, Array, Array]:
+    def judged() -> tuple[Array, ...]:
         totals, format = Totals(), result_format(lowering, results[0]) or FLOAT32
         # Each result that was lost was under half the smallest value.
         most = underflows.astype(jnp.float64) * format.smallest / 2
-        totals.sum(excused=jnp.zeros(()), **{"lost result": most, "all result": most})
-        totals.max(infinite=jnp.zeros(()))
+        totals.sum(**{"lost result": most, "all result": most})
+        totals.max(infinite=jnp.zeros(()), nan=jnp.zeros(()), beyond=jnp.zeros(()))
         for y in filter(is_float, results):
             totals.sum(**{"all result": magnitude(casts.wide(y))})
+            totals.max(nan=jnp.isnan(casts.carrier(y)))
         for position, x in enumerate(inputs):
-            # Saturated, a mask or an Inf is finite, and may overflow once more.
-            saturated = jnp.isinf(casts.carrier(x)) & lowering.saturates & bool(narrow)
-            chances = is_mask(call, x) * (1 + lowering.saturates) + saturated
-            totals.sum(excused=chances * max(results[0].size / max(x.size, 1), 1.0))
             totals.max(infinite=casts.carrier(x) == jnp.inf)
             if narrow and lowering.unit is Unit.CUBE:  # Elsewhere the result shows what matters.
                 size = magnitude(casts.wide(x))
                 lost = jnp.where(size <= narrow.smallest / 2, size, 0.0)
                 totals.sum(**{f"lost {position}": lost, f"all {position}": size})
+                totals.max(beyond=size > narrow.max)
         total = totals.finish()
         # A row that is all mask has no softmax.
         emptied = (invalids > 0) & (total["infinite"] == 0) & _takes_masks(call)
-        return emptied | (fresh_nans > 0), overflows > total["excused"], share_lost(total)
+        nan_from_inf = (invalids > 0) & (total["nan"] > 0) & call.context.backward
+        if call.operator.pointwise:
+            overflowed, damage = _pointwise_damage(call, run)
+        else:
+            overflowed = overflows > _absorbed(call, run)
+            shows = has_reference | _result_shows(call, run, overflowed, total["beyond"] > 0)
+            damage = _visible_damage(call, results[0], overflowed, shows)
+        return emptied | (fresh_nans > 0), nan_from_inf, overflowed, share_lost(total), damage
 
-    nothing = (jnp.array(False), jnp.array(False), jnp.float64(0))
-    made_nan, overflowed, lost = lax.cond(counts.any(), judged, lambda: nothing)
-    headroom = _headroom(call, inputs, results)
-    return Measures(overflows, invalids, underflows, made_nan, overflowed, lost, headroom)
+    def nothing() -> tuple[Array, ...]:
+        return *[jnp.array(False)] * 3, jnp.float64(0), jnp.zeros(results[0].shape, jnp.int8)
+
+    made_nan, nan_from_inf, overflowed, lost, damage = lax.cond(counts.any(), judged, nothing)
+    found = (made_nan, nan_from_inf, overflowed, lost, _headroom(call, inputs, results))
+    return Measures(overflows, invalids, underflows, *found), damage
+
+
+def _anywhere(masks: Iterable[Array], shape: tuple[int, ...]) -> Array:
+    return functools.reduce(jnp.logical_or, masks, jnp.zeros(shape, bool))
+
+
+def _pointwise_damage(call: Call, run: Run) -> tuple[Array, Array]:
+    """Whether an overflow began here, and the damage. Each event is that of one element."""
+    result, definition = run.results[0], call.operator.definition(call)
+    shape, floats = result.shape, list(filter(is_float, run.operands))
+    overflow, invalid = (
+        _anywhere((count_in(tally, kind) > 0 for tally in run.tallies), shape)
+        for kind in ("overflow", "invalid")
+    )
+    # Saturation makes an operand that arrived infinite finite, and it may then overflow again.
+    overflow &= ~_anywhere((jnp.isinf(casts.carrier(x)) for x in floats), shape)
+    is_masked = _anywhere(map(is_mask_value, floats), shape) & (casts.carrier(result) < 0)
+    is_pole = definition and ~jnp.isfinite(definition(*map(widened, run.operands))[0])
+    damage = jnp.where(False if is_pole is None else is_pole, Damage.POLE, Damage.RANGE)
+    damage = jnp.where(is_masked & ~invalid & is_float(result), Damage.MASK, damage)
+    return overflow.any(), jnp.where(overflow | invalid, damage, Damage.NONE).astype(jnp.int8)
+
+
+def _absorbed(call: Call, run: Run) -> Array | int:
+    """How many overflows a softmax or a maximum had in masks that it gives no weight."""
+    if (axes := call.options.get(_ABSORB_MASKS.get(call.operator.name, ""))) is None:
+        return 0
+    (x,) = run.operands
+    scores = casts.carrier(x)
+    is_hidden = (is_mask_value(x) | jnp.isneginf(scores)) & has_no_weight(scores, axes)
+    own = (count_in(tally, "overflow") for tally in run.tallies if tally.shape == x.shape)
+    return sum(jnp.where(is_hidden, count, 0).sum() for count in own)
+
+
+def _result_shows(call: Call, run: Run, overflowed: Array, operand_overflowed: Array) -> Array:
+    """Whether each element that the events have spoilt is Inf, NaN or saturated.
+
+    A later step may hide an overflow, as when a norm divides by an infinite variance.
+    """
+    if not call.lowering.saturates:
+        return ~overflowed | bool(call.operator.linear_in)
+    is_bare_product = call.lowering.unit is Unit.CUBE and len(run.operands) == 2
+    return is_bare_product & ~operand_overflowed & (run.counts[EVENT_KINDS.index("invalid")] == 0)
+
+
+def _visible_damage(call: Call, result: Array, overflowed: Array, shows: Array) -> Array:
+    """The damage of an operator that mixes elements. If its result does not show it, all has it."""
+    format = result_format(call.lowering, result)
+    is_spoilt = ~(jnp.abs(casts.carrier(result)) < (format.max if format else 0))
+    is_spoilt |= ~(shows & is_spoilt.any())
+    damage = jnp.where(overflowed, Damage.RANGE, Damage.POLE)
+    return jnp.where(is_spoilt, damage, Damage.NONE).astype(jnp.int8)
 
 
 def _headroom(call: Call, inputs: Arrays, results: Arrays) -> Array:

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,18 +18,28 @@ from jax import Array, lax
 
 from npu_emu.core.machine import Events, Variation
 from npu_emu.ops.call import Call
+from npu_emu.ops.measures import Measured
 from precision.formats import DataType
 from precision.modes import Overflow
 from precision.options import Settings
 from precision.runtime_options import RuntimeOptions
+
+Host = np.ndarray[Any, Any]
+
+
+class Spoilt(NamedTuple):
+    """A result in which an overflow began, and the `Damage` of each element."""
+
+    values: Host
+    damage: Host
 
 
 class Execution(NamedTuple):
     """One run of an operator. Times are `time.perf_counter_ns`."""
 
     call: Call
-    operands: list[np.ndarray[Any, Any]]
-    results: list[np.ndarray[Any, Any]]
+    operands: list[Host]
+    results: list[Host]
     overflowed: bool
     start: int
     end: int
@@ -38,7 +48,13 @@ class Execution(NamedTuple):
 on_overflow: list[Callable[[int], None]] = []  # It is given the device.
 on_counts: list[Callable[[Call, Sequence[int]], None]] = []
 on_execution: list[Callable[[Execution], None]] = []
-on_measures: list[Callable[[Call, Sequence[float]], None]] = []
+on_measures: list[Callable[[Call, Sequence[float], Spoilt | None], None]] = []
+# An emulated program has found the worst `Damage` that the uses of each element of a result
+# tolerate. It is given the operator's call, the result, and that array.
+on_uses: list[Callable[[Call, Host, Host], None]] = []
+# A function of `ne` has been called on arrays, while a report is being recorded. It is given the
+# function's body and attributes, the operands and the results.
+on_direct_call: list[Callable[[Any, Mapping[str, Any], Sequence[Any], Any], None]] = []
 on_accumulated: list[Callable[[Call, float], None]] = []
 # An operator has no rule, and ran in the host's arithmetic. It is given its name and dtype.
 on_fallback: list[Callable[[Settings, str, DataType], None]] = []
@@ -99,14 +115,20 @@ def report(
     results: Any,
     events: Events,
     started: Array | None,
-    measures: Array | None,
+    measured: Measured | None,
 ) -> None:
     """From traced code: pass on what the settings ask for."""
     settings = call.context.settings
     flag = events.flag if settings.overflow is Overflow.SATURATION else None
     counts = None if settings.runtime.event_channel is None else events.counts
-    if measures is not None:
-        jax.debug.callback(functools.partial(_deliver, on_measures, call), measures)
+    if measured is not None:
+        send = functools.partial(jax.debug.callback, functools.partial(_deliver_measures, call))
+        # Arrays are copied to the host only after an overflow.
+        lax.cond(
+            measured.overflowed,
+            lambda: send(measured.measures, results[0], measured.damage),
+            lambda: send(measured.measures),
+        )
     if wanted := [part for part in (counts, flag) if part is not None]:
         deliver = functools.partial(_deliver_events, call)
         # A callback costs far more than the test that usually skips it.
@@ -120,7 +142,12 @@ def report(
 
 def report_accumulated(call: Call, error: Array) -> None:
     """From traced code: pass on a result's distance from its float64 twin."""
-    jax.debug.callback(functools.partial(_deliver, on_accumulated, call), error)
+    jax.debug.callback(functools.partial(_deliver_accumulated, call), error)
+
+
+def report_uses(call: Call, result: Array, tolerated: Array) -> None:
+    """From traced code: pass on the worst damage that each element's uses tolerate."""
+    jax.debug.callback(functools.partial(_deliver_uses, call), result, tolerated)
 
 
 def variation(runtime: RuntimeOptions) -> Variation | None:
@@ -138,13 +165,24 @@ def check_indices(operator: str, runtime: RuntimeOptions, valid: Array) -> None:
         jax.debug.callback(functools.partial(_deliver_index_check, operator, runtime.device), valid)
 
 
-def _now(_: object) -> np.ndarray[Any, Any]:
+def _now(_: object) -> Host:
     return np.array([time.perf_counter_ns()], np.uint64).view(np.uint32)
 
 
-def _deliver(listeners: Sequence[Callable[[Call, Any], None]], call: Call, numbers: Any) -> None:
-    for listen in listeners:
-        listen(_named(call), np.asarray(numbers).tolist())
+def _deliver_measures(call: Call, measures: Array, *arrays: Array) -> None:
+    spoilt = Spoilt(*map(np.asarray, arrays)) if arrays else None
+    for listen in on_measures:
+        listen(_named(call), np.asarray(measures).tolist(), spoilt)
+
+
+def _deliver_accumulated(call: Call, error: Array) -> None:
+    for listen in on_accumulated:
+        listen(_named(call), np.asarray(error).item())
+
+
+def _deliver_uses(call: Call, result: Array, tolerated: Array) -> None:
+    for listen in on_uses:
+        listen(call, np.asarray(result), np.asarray(tolerated))
 
 
 def _deliver_events(call: Call, counts: Any, flag: Any) -> None:

@@ -31,6 +31,7 @@ from npu_emu.ops.call import (
     selected,
     type_of,
 )
+from npu_emu.ops.measures import Measured, Run
 from npu_emu.ops.reference import measure
 from npu_emu.ops.vector_operator import sum_to_shape
 from precision.formats import Integer
@@ -64,7 +65,7 @@ def _kernel(call: Call, *operands: Array) -> list[Array]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _computed(call: Call, *operands: Array) -> tuple[list[Array], Events, Array | None]:
+def _computed(call: Call, *operands: Array) -> tuple[list[Array], Events, Measured | None]:
     settings, operator = call.context.settings, call.operator
     runtime, saturation = settings.runtime, settings.overflow is Overflow.SATURATION
     is_heard = call.is_news and not runtime.silent
@@ -76,6 +77,7 @@ def _computed(call: Call, *operands: Array) -> tuple[list[Array], Events, Array 
     machine = Machine(settings.hardware, saturation, events, observers.variation(runtime))
 
     results = list(operator.compute(call, machine, *operands))
+    tallies = machine.tallies
     for device, bit in runtime.corrupted_bits:
         if device == runtime.device and operator.on_device:
             results[0] = _with_flipped_bit(results[0], bit)
@@ -92,7 +94,7 @@ def _computed(call: Call, *operands: Array) -> tuple[list[Array], Events, Array 
     counts, flag = machine.events.counts, tester.events.flag
     measures = None
     if recording and counts is not None:
-        measures = measure(call, recording, operands, results, counts)
+        measures = measure(call, recording, Run(operands, results, counts, tallies))
     return results, Events(counts, flag), measures
 
 

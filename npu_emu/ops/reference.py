@@ -9,9 +9,11 @@ from npu_emu.core import casts
 from npu_emu.core.error_bounds import Steps, bounded
 from npu_emu.core.totals import Totals
 from npu_emu.ops.call import Arrays, Call, is_float, type_of
+from npu_emu.ops.damage import MASK_LEVEL, Damage
 from npu_emu.ops.measures import (
-    MASK_LEVEL,
+    Measured,
     Measures,
+    Run,
     is_mask,
     magnitude,
     operand_format,
@@ -51,14 +53,15 @@ def _relative(total: dict[str, Array]) -> Array:
     return jnp.where(total["wrong"] == 0, 0.0, jnp.where(jnp.isnan(ratio), jnp.inf, ratio))
 
 
-def measure(
-    call: Call, recording: Recording, operands: Arrays, results: Arrays, counts: Array
-) -> Array:
-    """The `Measures`, as one float32 vector."""
-    found = range_measures(call, operands, results, counts)
-    if recording.reference and all(x.size for x in (*operands, *results)):
-        found = _against_reference(call, recording, operands, results, found)
-    return jnp.stack([jnp.asarray(x).astype(jnp.float32) for x in found])
+def measure(call: Call, recording: Recording, run: Run) -> Measured:
+    """Everything that a report is told of one run."""
+    is_measured = recording.reference and all(x.size for x in (*run.operands, *run.results))
+    has_reference = is_measured and call.operator.definition(call) is not None
+    found, damage = range_measures(call, run, has_reference)
+    if is_measured:
+        found = _against_reference(call, recording, run, found, damage)
+    measures = jnp.stack([jnp.asarray(x).astype(jnp.float32) for x in found])
+    return Measured(measures, found.overflowed | found.made_nan | found.nan_from_inf, damage)
 
 
 def _steps(call: Call) -> Steps:
@@ -81,13 +84,13 @@ def _rounding_error(x: Array, format: object) -> Array | float:
 
 
 def _against_reference(
-    call: Call, recording: Recording, operands: Arrays, results: Arrays, found: Measures
+    call: Call, recording: Recording, run: Run, found: Measures, damage: Array
 ) -> Measures:
-    totals, first = Totals(), casts.wide(results[0])
+    totals, first = Totals(), casts.wide(run.results[0])
     totals.max(max=first, negated_min=-first)
     totals.sum(sum=first, squares=first**2)
     if definition := call.operator.definition(call):
-        _compare(totals, call, definition, recording.tolerance, operands, results)
+        _compare(totals, call, definition, recording.tolerance, run, damage)
     total = totals.finish()
     found = found._replace(
         max=total["max"],
@@ -105,6 +108,7 @@ def _against_reference(
         lost=jnp.where(found.underflows > 0, share_lost(total), 0.0),
         headroom=-jnp.log2(total["fill"]),
         error=_relative(total),
+        unspoilt_excess=jnp.minimum(total["unspoilt excess"], total["unspoilt lowered_excess"]),
         **{name: total[name] for name in ("max_error", "excess", "lowered_excess")},
     )
 
@@ -114,15 +118,17 @@ def _compare(
     call: Call,
     definition: Callable[..., Arrays],
     tolerance: Tolerance | None,
-    operands: Arrays,
-    results: Arrays,
+    run: Run,
+    damage: Array,
 ) -> None:
     """Judge the results against float64 on the operands as given, and as the kernel takes them."""
-    lowering, steps = call.lowering, _steps(call)
+    lowering, steps, operands, results = call.lowering, _steps(call), run.operands, run.results
     given = [
         jnp.where(is_mask(call, x), -jnp.inf, widened(x)) if is_float(x) else x for x in operands
     ]
     taken = _as_taken(totals, call, given)
+    for x in filter(is_float, operands):  # The reference cannot clear an overflow among masks.
+        totals.max(pole=is_mask(call, x))
     lowered, bounds = bounded(definition, steps, *taken)
     exact = definition(*given) if operand_format(lowering) else lowered
     # A bias may be rounded, and added to a product that has been rounded already.
@@ -149,8 +155,12 @@ def _compare(
             rtol, atol = tolerance.for_type(declared)
             near = want = round_float(want, declared).value
             narrow = plain = atol + rtol * jnp.abs(want)
-        totals.max(excess=_ratio(judged, got - want, plain))
-        totals.max(lowered_excess=_ratio(judged, got - near, narrow))
+        is_unspoilt = True if position else damage == Damage.NONE
+        for name, ratio in (
+            ("excess", _ratio(judged, got - want, plain)),
+            ("lowered_excess", _ratio(judged, got - near, narrow)),
+        ):
+            totals.max(**{name: ratio, f"unspoilt {name}": jnp.where(is_unspoilt, ratio, 0.0)})
 
 
 def _as_taken(totals: Totals, call: Call, given: Arrays) -> Arrays:

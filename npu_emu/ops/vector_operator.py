@@ -66,6 +66,7 @@ class VectorOperator(Operator):
     valid: Formula | None = None
     moves_data: bool = False
     broadcasts: bool = False
+    pointwise: bool = False
     linear_in: tuple[set[int], ...] = ()
 
     def __call__(self, context: Context, *operands: Array, **attributes: Any) -> Any:
@@ -261,7 +262,10 @@ def _derived_operator(
     """An operator whose first `count` operands are its parent's."""
     check = operator.valid
     valid = check and (lambda *arrays, **attributes: check(*arrays[:count], **attributes))
-    return VectorOperator(name, formula, valid=valid, moves_data=operator.moves_data)
+    pointwise = operator.pointwise and count == 1  # With more, gradients are summed to shape.
+    return VectorOperator(
+        name, formula, valid=valid, moves_data=operator.moves_data, pointwise=pointwise
+    )
 
 
 def _sum(x: Array, *, axes: tuple[int, ...]) -> Array:

@@ -77,6 +77,11 @@ def _earlier(x: Any) -> _Earlier | None:
     return next((_Earlier(position, tuple(x.shape)) for position in found), None)
 
 
+def is_waiting(x: torch.Tensor) -> bool:
+    """Whether a tensor's values come only with the next `flush`. Call it `on_host`."""
+    return _earlier(x) is not None
+
+
 def _is_traceable(x: Any) -> bool:
     """Whether an operand is either no waiting result, or the whole of one."""
     if (source := _earlier(x)) is None:

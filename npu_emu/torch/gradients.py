@@ -9,10 +9,11 @@ import jax
 import numpy as np
 import torch
 
+from npu_emu.accuracy.marks import Rule
 from npu_emu.ops.call import scattered, selected
 from npu_emu.ops.dispatch import narrowed
 from npu_emu.settings import scoped
-from npu_emu.torch import private, sites
+from npu_emu.torch import following, private, sites
 from npu_emu.torch.launch import Function, launch
 from npu_emu.torch.tensor import adopt, on_host, tensors_in
 
@@ -45,12 +46,16 @@ class KernelFunction(torch.autograd.Function):
     """An operator that stays one, with its own backward kernel."""
 
     @staticmethod
-    def forward(ctx: Any, function: Function, forward: Any, *operands: Any) -> Any:
+    def forward(ctx: Any, function: Function, forward: Any, rule: Any, *operands: Any) -> Any:
         ctx.function = function
         ctx.save_for_backward(*operands)
-        with on_host(), sites.at(site := sites.site_of(list(tensors_in(operands)))):
-            results = forward() if forward else launch(function, *operands)
-            results = tuple(adopt(x, site.device) for x in tensors_in([results]))
+
+        def run() -> tuple[torch.Tensor, ...]:
+            with on_host(), sites.at(site := sites.site_of(list(tensors_in(operands)))):
+                results = forward() if forward else launch(function, *operands)
+                return tuple(adopt(x, site.device) for x in tensors_in([results]))
+
+        results = following.kernel(operands, rule, run)
         # Further results are statistics, except among gradients.
         ctx.count = len(results) if isinstance(function, Pullback) else 1
         ctx.mark_non_differentiable(*results[ctx.count :])
@@ -58,17 +63,24 @@ class KernelFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        wanted = ctx.needs_input_grad[2:]
+        wanted = ctx.needs_input_grad[3:]
         pullback = Pullback(ctx.function, wanted)
         found = differentiable(pullback, *ctx.saved_tensors, *gradients[: ctx.count])
-        return None, None, *scattered(found, wanted)
+        return None, None, None, *scattered(found, wanted)
 
 
 def differentiable(
-    function: Function, *operands: torch.Tensor | None, forward: Callable[[], Any] | None = None
+    function: Function,
+    *operands: torch.Tensor | None,
+    forward: Callable[[], Any] | None = None,
+    rule: Callable[[], Rule] | None = None,
 ) -> tuple[torch.Tensor, ...]:
-    """Launch a function of device tensors. `forward` is a quicker way to the same results."""
-    return KernelFunction.apply(function, forward, *operands)  # type: ignore[no-untyped-call]
+    """Launch a function of device tensors.
+
+    `forward` is a quicker way to the same results. For an operator that takes masks, `rule()` says
+    what it does with the marks that an overflow has left on its operands.
+    """
+    return KernelFunction.apply(function, forward, rule, *operands)  # type: ignore[no-untyped-call]
 
 
 def through_autograd(forward: Function, dy: torch.Tensor, *operands: torch.Tensor) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from npu_emu.torch import fusion, generators, host, private, schemas, sites, writes
+from npu_emu.torch import following, fusion, generators, host, private, schemas, sites, writes
 from npu_emu.torch.host import is_inexact
 from npu_emu.torch.kernels import movers, registry
 from npu_emu.torch.kernels.casts import cast_overflows
@@ -42,7 +42,12 @@ def route(cls: type, op: Operator, types: Any, args: Args = (), kwargs: Any = No
 
         written = args[0] if movers.overwrites(op) else None
         with sites.at(site := sites.site_of(tensors, written)):
-            result = _adopted(_result(op, args, kwargs, tensors), site.device, tensors)
+            result = following.operator(
+                op,
+                args,
+                kwargs,
+                lambda: _adopted(_result(op, args, kwargs, tensors), site.device, tensors),
+            )
         if isinstance(written, Tensor):
             block = storage_of(written).block
             block.epoch = block.owner.epoch  # It is safe again after a restart.

@@ -24,6 +24,7 @@ from npu_emu.torch.tensor import (
 
 _Base: Any = torch._C.TensorBase
 _library = torch.library.Library("aten", "IMPL")
+on_copy: list[Callable[[torch.Tensor], None]] = []  # Each is given the tensor that is copied.
 
 
 class CopyToDevice(torch.autograd.Function):
@@ -36,6 +37,8 @@ class CopyToDevice(torch.autograd.Function):
             storage_of(x).block.check_readable()
             RUNTIME.note_synchronizing() if index is None else None
         fusion.flush()
+        for listen in on_copy:
+            listen(x)
         with on_host():
             if x.is_meta:
                 raise NotImplementedError("Cannot copy out of meta tensor; no data!")

@@ -30,6 +30,8 @@ from precision.options import check_flag, parse_changes
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_MOST_PROGRAMS = 64  # Of one function. Few, because each keeps what the function closes over.
+
 
 @overload
 def emulate(fn: Callable[P, R], /, **options: Any) -> Callable[P, R]: ...
@@ -50,7 +52,8 @@ def emulate(
     """Return a function like `fn` whose floating-point operations all run on the emulated chip.
 
     It is a decorator too, and composes with `jit`, `vmap` and `grad`. Like `jit`, it traces `fn`
-    once for each shape and setting. Arrays and floats are traced, and the rest stay Python.
+    once for each shape and setting, and keeps what `fn` closed over then; a new `emulate(fn)` looks
+    afresh. Arrays and floats are traced, and the rest stay Python.
 
     Args:
         fn: A JAX function of pytrees, or a callable model.
@@ -80,7 +83,9 @@ def emulate(
             raise TypeError(f"emulate takes a function, not {type(fn).__name__}.")
         static = static_keys(fn, static_argnums, static_argnames)
         # A model is a pytree. Its weights are arguments, so that they may change between calls.
-        callee = Static(_Same(fn)) if jax.tree_util.all_leaves([fn]) else fn
+        callee = Static(functools.partial(fn)) if jax.tree_util.all_leaves([fn]) else fn
+        # Each `emulate` has its own programs, for they hold what `fn` closed over when traced.
+        compiled = functools.lru_cache(_MOST_PROGRAMS)(functools.partial(_compiled, _name(fn)))
 
         def prepared(x: Any, *keys: int | str) -> Any:
             return Static(x) if static.intersection(keys) else with_floats_traced(x)
@@ -95,7 +100,7 @@ def emulate(
             with scoped(changes):
                 how = (*switches, fallback, unfused, checker_of(os.environ))
                 options = Options(current_settings(), snapshot(), *how)
-                results, shape = _compiled(_name(fn), options, skeleton)(*arrays)
+                results, shape = compiled(options, skeleton)(*arrays)
             result, changed = shape.filled(results)
             apply_changes(changed)
             return result
@@ -103,23 +108,6 @@ def emulate(
         return emulated
 
     return decorate if fn is None else decorate(fn)
-
-
-class _Same:
-    """A function as part of a cache's key, whether or not it has a hash."""
-
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn = fn
-        self._key = (id(getattr(fn, "__self__", None)), id(getattr(fn, "__func__", fn)))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.fn(*args, **kwargs)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self._key == other._key
 
 
 def _name(fn: object) -> str:
@@ -155,7 +143,6 @@ def _parsed(settings: dict[str, Any]) -> dict[str, object]:
         raise
 
 
-@functools.lru_cache(maxsize=64)  # Few, because each keeps what its function closes over.
 def _compiled(name: str, options: Options, skeleton: Skeleton) -> Callable[..., Any]:
     def run(*arrays: Array) -> tuple[list[Array], Skeleton]:
         shapes: list[Skeleton] = []

@@ -23,6 +23,7 @@ from npu_emu.transform.graph import EMULATED, Place
 from npu_emu.transform.options import Options
 from npu_emu.transform.shadow import with_shadow
 from npu_emu.transform.translation import Translator
+from npu_emu.transform.uses import with_uses_reported
 
 emulated_p = Primitive(EMULATED)
 emulated_p.multiple_results = True
@@ -75,10 +76,15 @@ class Program:
         compiler = Compiler(self.options, in_order=in_order)
         operators = self._trace(lambda *xs: translator.run(self.place, self.source, xs))
         compiled = self._trace(lambda *xs: compiler.run(self.place, operators, xs, self.constants))
-        if not self.options.fuse:
-            return compiled
         # Fusion stores every step, in case it is read. JAX would keep the Casts that can flag.
-        return self._trace(lambda *xs: without_unused(self.place, compiled, xs))
+        if self.options.fuse:
+            compiled = self._rewritten(without_unused, compiled)
+        if self.options.settings.runtime.recording:
+            compiled = self._rewritten(with_uses_reported, compiled)
+        return compiled
+
+    def _rewritten(self, run: Callable[..., Sequence[Array]], body: jaxprs.Body) -> jaxprs.Body:
+        return self._trace(lambda *xs: run(self.place, body, xs))
 
     def _trace(self, function: Callable[..., Any], types: Sequence[Any] | None = None) -> Any:
         with emulating(self.options.store):

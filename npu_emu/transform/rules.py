@@ -34,8 +34,8 @@ AS_DECLARED = frozenset(
 )
 # In a compiled graph these movers are operators, which a precision mode may put Casts around.
 GRAPH_MOVERS = {
-    name: VectorOperator(kind, lambda x: x, moves_data=True, broadcasts=True, linear_in=({0},),
-                         backward=lambda context, dy, y, x: [lambda: dy])
+    name: VectorOperator(kind, lambda x: x, moves_data=True, broadcasts=True, pointwise=True,
+                         linear_in=({0},), backward=lambda context, dy, y, x: [lambda: dy])
     for name, kind in (
         ("transpose", "Transpose"),
         ("gather", "GatherV2"),

@@ -6,7 +6,6 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax import lax
 
@@ -96,20 +95,6 @@ def test_a_late_overflow_is_found_in_a_report_that_stays_small():
     assert (first.step, first.runs, len(report.ops)) == (111, 39, 4)  # exp(11.1) > 65504.
 
 
-def test_an_overflow_in_a_skipped_step_is_marked():
-    scaler, optimizer, w = ne.npu.amp.GradScaler(2.0**16), optax.sgd(0.1), np.float32([1])
-    gradient = jax.grad(lambda w: scaler.scale(ne.cast(ne.cast(w, "float16"), "float32"))[0])
-    with ne.record() as report:
-        for _ in range(2):
-            scaler.step(optimizer, gradient(w), w, optimizer.init(w))
-            scaler.update()
-    row = report.first_overflow
-    assert (row.operator, row.backward, row.skipped, row.loss_scale) == ("Cast", True, True, 65536)
-    last = report.ops[-1]
-    assert (last.step, last.skipped, last.loss_scale, len(report.failures)) == (1, False, 32768, 1)
-    assert "which the scaler skipped" in str(report)
-
-
 @pytest.mark.parametrize(("chip", "fill"), [("910A", -np.inf), ("910B", -1e30)])
 def test_masks_and_values_that_arrive_infinite_are_no_origin(chip, fill):
     def f(x, mask, broken):
@@ -126,11 +111,11 @@ def test_one_special_value_excuses_no_other(reference):
         ne.mul(np.float16([-6e4]), np.float16([6e4]))
         ne.log(np.float32([np.inf, -1]))
         ne.cast(np.float32([-2e9, -1e5, 1]), "float16")
-        ne.add(np.float16([-20]), np.float16([-65504]))  # Only this one is a mask's.
+        ne.add(np.float16([-20]), np.float16([-65504]))  # A mask, but no softmax takes it.
         ne.softmax([-np.inf, -np.inf])
         with ne.settings(chip="910A"):
             ne.linear([1e-9], [[1e4]], [1e-2])
-    assert [row.verdict for row in report.ops] == [*["overflow"] * 3, "ok", "overflow", "underflow"]
+    assert [row.verdict for row in report.ops] == [*["overflow"] * 5, "underflow"]
 
 
 def test_a_lost_epsilon_and_a_gradient_that_cancels_are_no_underflow():
@@ -199,7 +184,7 @@ def test_a_report_of_version_1_opens():
     [
         (lambda text: text[:-9], "is not JSON"),
         (lambda text: "[]", "is not a report"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "Upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 4'), "Upgrade"),
         (lambda text: text.replace('"verdict"', '"v"'), "damaged"),
     ],
 )

@@ -7,7 +7,7 @@ import torch
 
 from npu_emu.ops.attention import Attention, attend
 from npu_emu.ops.padding import bucket, padded
-from npu_emu.torch import fusion, sites
+from npu_emu.torch import following, fusion, sites
 from npu_emu.torch.arrays import as_array, as_tensor
 from npu_emu.torch.gradients import differentiable
 from npu_emu.torch.kernels.draws import survivors
@@ -53,7 +53,7 @@ def attention(
 
     if k.shape[-2] != v.shape[-2]:
         raise ValueError(f"There are {k.shape[-2]} keys, but {v.shape[-2]} values.")
-    return differentiable(function, *operands, forward=forward)
+    return differentiable(function, *operands, forward=forward, rule=following.attention(additive))
 
 
 def _padded_mask(mask: torch.Tensor, lengths: tuple[int, int], sizes: list[int]) -> Any:

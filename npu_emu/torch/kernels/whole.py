@@ -14,7 +14,7 @@ import npu_emu as ne
 from npu_emu.ops.attention import TRAINING, Attention, default_scale
 from npu_emu.ops.normalization import RMS_NORM
 from npu_emu.settings import current_settings
-from npu_emu.torch import origins, private, sites
+from npu_emu.torch import following, origins, private, sites
 from npu_emu.torch.gradients import differentiable
 from npu_emu.torch.kernels.attention import attention
 from npu_emu.torch.kernels.registry import Function
@@ -157,7 +157,9 @@ def _local_response_norm(input: Any, size: int, **constants: float) -> Any:
 
 def _loss(function: Callable[..., Any], reduction: int, *operands: Any, **options: Any) -> Any:
     loss = bound(function, reduction=_REDUCTIONS[reduction], **options)
-    return differentiable(loss, *operands)[0]
+    by_class = function in (ne.cross_entropy, ne.nll_loss) and not options.get("label_smoothing")
+    rule = following.cross_entropy(*operands[:2]) if by_class else None
+    return differentiable(loss, *operands, rule=rule)[0]
 
 
 def _paired_loss(

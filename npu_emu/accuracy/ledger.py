@@ -1,0 +1,173 @@
+"""The rows of a report while it is being recorded, when verdicts still wait on what comes later."""
+
+import collections
+import dataclasses
+import fnmatch
+import threading
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from npu_emu.accuracy.loss_scale import ScaleHistory
+from npu_emu.accuracy.overflows import Overflow
+from npu_emu.accuracy.rows import Row, Verdict, host_row, is_otherwise_sound, noted, row_of
+from npu_emu.ops.call import Call
+from npu_emu.ops.measures import Measures
+from npu_emu.settings import current_settings
+from precision.formats import FLOAT32
+from precision.lowering import Lowering
+from precision.options import Settings
+from precision.policy import lower_to_host
+
+_LEAST_BEFORE_FOLDING = 256
+
+
+class _Entry(NamedTuple):
+    """A row, and the overflow in it for as long as that may be excused."""
+
+    row: Row
+    overflow: Overflow | None = None
+
+    def judged(self) -> Row:
+        """The row as things stand."""
+        if not (self.overflow and self.overflow.is_excused):
+            return self.row
+        if self.overflow.is_mask:
+            return noted(self.row, "a mask overflowed, and a softmax took it")
+        return noted(self.row, "an overflow or NaN that where discarded")
+
+
+class Ledger:
+    """Collects rows from any thread.
+
+    Args:
+        rows: The rows so far.
+        every_run: If False, the first run of each node and verdict stands for all of them.
+        waive: Names or patterns of the nodes whose failures are only noted.
+    """
+
+    def __init__(self, rows: Iterable[Row], every_run: bool, waive: Sequence[str]) -> None:
+        self._entries = list(map(_Entry, rows))
+        self._every_run, self._waive = every_run, waive
+        self._lock = threading.Lock()
+        self._fold_at = _LEAST_BEFORE_FOLDING
+        self._step, self._loaded = 0, len(self._entries)
+        self._overflow_of_step: Overflow | None = None
+        self._scales = ScaleHistory()
+        self._scaler_row: Row | None = None
+        self._runs: collections.Counter[Hashable] = collections.Counter()
+        # By serial number, the positions of the rows that await their accumulated error.
+        self._awaiting: dict[int, collections.deque[int]] = collections.defaultdict(
+            collections.deque
+        )
+
+    def rows(self) -> list[Row]:
+        """The rows with the verdicts that they have now."""
+        with self._lock:
+            entries = [_Entry(entry.judged()) for entry in self._entries]
+            rows = [entry.row for entry in (entries if self._every_run else self._folded(entries))]
+            trouble, scaler = self._scales.trouble, self._scaler_row
+        if scaler and trouble:
+            rows.append(dataclasses.replace(scaler, verdict=Verdict.UNSETTLED, note=trouble))
+        elif scaler:
+            rows = list(map(_unless_caught, rows))
+        return list(map(self._unless_waived, rows)) if self._waive else rows
+
+    def idle_waivers(self) -> list[str]:
+        """The waivers that name no row."""
+        names = {row.name for row in self.rows()} if self._waive else ()
+        return [pattern for pattern in self._waive if not any(_matches(x, pattern) for x in names)]
+
+    def add_run(
+        self, call: Call, measures: Measures, underflow_share: float, overflow: Overflow | None
+    ) -> None:
+        """Add one run of a kernel."""
+        with self._lock:
+            # After an overflow, NaNs are bound to follow. They are only news if there was none.
+            if has_overflowed := self._overflow_of_step and not self._overflow_of_step.is_excused:
+                measures = measures._replace(nan_from_inf=False)
+            row = row_of(call, measures, self._step, underflow_share)
+            is_overflow = row.verdict is Verdict.OVERFLOW
+            if is_overflow and overflow and not (overflow.is_mask or has_overflowed):
+                self._overflow_of_step = overflow
+            if call.context.serial is not None and self._every_run:
+                self._awaiting[call.context.serial].append(len(self._entries))
+            may_be_excused = is_overflow and is_otherwise_sound(measures, underflow_share)
+            self._add(row, overflow if may_be_excused else None)
+
+    def add_fallback(self, settings: Settings, lowering: Lowering) -> None:
+        """Add one run on the host."""
+        with self._lock:
+            self._add(host_row(settings, lowering, self._step), None)
+
+    def add_accumulated(self, serial: int, error: float) -> None:
+        """Give the earliest run with this serial number that lacks one its accumulated error."""
+        with self._lock:
+            if waiting := self._awaiting.get(serial):
+                self._change(waiting.popleft(), accumulated=error)
+
+    def end_step(self, loss_scale: float | None = None, skipped: bool = False) -> None:
+        """Mark this step's rows with what the scaler did, if there is one."""
+        with self._lock:
+            for position in reversed(range(self._loaded, len(self._entries))):
+                if self._entries[position].row.step != self._step:
+                    break
+                self._change(position, loss_scale=loss_scale, skipped=skipped)
+            if loss_scale is not None:
+                self._scales.add(loss_scale, skipped)
+                self._scaler_row = _scaler_row(self._step, loss_scale, skipped)
+            self._step, self._overflow_of_step = self._step + 1, None
+
+    def _add(self, row: Row, overflow: Overflow | None) -> None:
+        self._entries.append(_Entry(dataclasses.replace(row, run=self._runs[_site(row)]), overflow))
+        self._runs[_site(row)] += 1
+        if not self._every_run and len(self._entries) >= self._fold_at:
+            self._entries = self._folded(self._entries)
+            self._fold_at = max(2 * len(self._entries), _LEAST_BEFORE_FOLDING)
+
+    def _change(self, position: int, **fields: object) -> None:
+        row, overflow = self._entries[position]
+        self._entries[position] = _Entry(dataclasses.replace(row, **fields), overflow)  # type: ignore[arg-type]
+
+    def _folded(self, entries: Iterable[_Entry]) -> list[_Entry]:
+        """One entry for the runs of each kind. Those that may yet change stay apart."""
+        kinds: dict[Hashable, _Entry] = {}
+        for entry in entries:
+            if entry.overflow and not entry.overflow.is_final:
+                kinds[id(entry)] = entry
+                continue
+            row = entry.judged()
+            kind = (_site(row), row.verdict, row.note, row.skipped, row.step == self._step)
+            if kind in kinds:
+                first = kinds[kind].row
+                row = dataclasses.replace(
+                    first, runs=first.runs + row.runs, headroom=min(first.headroom, row.headroom)
+                )
+            kinds[kind] = _Entry(row)
+        return list(kinds.values())
+
+    def _unless_waived(self, row: Row) -> Row:
+        if row.passed or not any(_matches(row.name, pattern) for pattern in self._waive):
+            return row
+        return noted(row, f"waived {row.verdict}")
+
+
+def _site(row: Row) -> Hashable:
+    return row.name, row.operator, row.source, row.backward, row.lowering.input
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def _unless_caught(row: Row) -> Row:
+    is_caught = row.verdict is Verdict.OVERFLOW and row.backward and row.skipped
+    return noted(row, "an overflow that the loss scaler caught") if is_caught else row
+
+
+def _scaler_row(step: int, loss_scale: float, skipped: bool) -> Row:
+    settings = dataclasses.replace(current_settings(), node=None, source=None)
+    lowering = dataclasses.replace(
+        lower_to_host("GradScaler", FLOAT32, settings), reason="it decides on the host", facts=()
+    )
+    row = host_row(settings, lowering, step)
+    return dataclasses.replace(row, loss_scale=loss_scale, skipped=skipped)

@@ -1,0 +1,129 @@
+"""A report follows overflowed elements through PyTorch's operators, views and writes."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import npu_emu as ne
+from tests.torch.helpers import half
+
+MINIMUM = torch.finfo(torch.half).min
+
+
+def passes(program, chip="910B"):
+    with ne.settings(chip=chip), ne.record(reference=False) as report:
+        program()
+    assert any(row.verdict in ("noted", "overflow") for row in report.ops)
+    return report.passed
+
+
+def masked(visible=-20.0):
+    """Scores whose last two overflow as the mask is added."""
+    return half(visible, -20, -20, -20)[None] + half(min(visible, 0), 0, MINIMUM, MINIMUM)
+
+
+def written_out(x):
+    powers = (x - x.amax(-1, keepdim=True)).exp()
+    return powers / powers.sum(-1, keepdim=True)
+
+
+def label(index):
+    return torch.tensor([index]).npu()
+
+
+def attention():
+    x = half(1, 2, 3, 4).view(1, 4, 1).requires_grad_()
+    mask = torch.tensor([[0, 0, -1e9, -1e9]]).npu().half()
+    functional.scaled_dot_product_attention(x[:, :1], x, x, mask).backward(half(1)[None, None])
+
+
+MASKS = {
+    "softmax": (lambda: masked().softmax(-1), True),
+    "through views and copies": (lambda: masked().T.clone().flip(0).softmax(0).cpu(), True),
+    "in place": (lambda: masked().add_(half(0, 0, 0, 0)).softmax(-1), True),
+    "written out": (lambda: written_out(masked()), True),
+    "attention": (attention, True),
+    "another class": (lambda: functional.cross_entropy(masked(), label(1)), True),
+    "its own class": (lambda: functional.cross_entropy(masked(), label(2)), False),
+    "no softmax": (masked, False),
+    "exp alone": (lambda: masked().exp(), False),
+    "only a part": (lambda: masked()[:, :3].softmax(-1), False),
+    "a row of masks": (lambda: masked()[:, 2:].softmax(-1), False),
+    "summed too": (lambda: ((y := masked()).softmax(-1), y.sum(-1)), False),
+    "beside an overflow": (lambda: masked(-4e4).softmax(-1), False),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_passes_only_if_a_softmax_takes_it(name):
+    program, expected = MASKS[name]
+    assert passes(program) == expected
+
+
+def test_a_saturated_mask_passes_in_training():
+    def step():
+        x = half(-20, -20, -20, -20)[None].requires_grad_()
+        (x + half(0, 0, MINIMUM, MINIMUM)).softmax(-1).backward(half(1, 0, 0, 0)[None])
+
+    assert passes(step, "910A")
+
+
+def assigned(y, where):
+    y[where] = 0
+    return y
+
+
+DISCARDS = {
+    "where": (lambda p, y: torch.where(p == 0, 0, p * y), True),
+    "masked_fill_": (lambda p, y: y.masked_fill_(p == 0, 0).cpu(), True),
+    "assignment": (lambda p, y: assigned(y, p == 0).cpu(), True),
+    "assignment to a slice": (lambda p, y: assigned(y, slice(1, 3)).cpu(), True),
+    "a test for Inf": (lambda p, y: y.where(y.isfinite(), 0), True),
+    "nan_to_num": (lambda p, y: y.nan_to_num(), True),
+    "only tested": (lambda p, y: y.isfinite(), False),
+    "the wrong branch": (lambda p, y: torch.where(p == 0, y, 0), False),
+    "one of two": (lambda p, y: assigned(y, 1), False),
+    "returned too": (lambda p, y: (torch.where(p == 0, 0, y), y.cpu()), False),
+    "read too": (lambda p, y: (torch.where(p == 0, 0, y), y[1].item()), False),
+    "another tensor": (lambda p, y: torch.where(p == 0, 0, p), False),
+}
+
+
+@pytest.mark.parametrize("name", DISCARDS)
+def test_a_pole_passes_only_if_it_is_discarded(name):
+    then, expected = DISCARDS[name]
+    p = half(1, 0, 0, 2)
+    assert passes(lambda: then(p, p.log())) == expected
+
+
+def test_a_saturated_nan_is_followed_though_it_is_zero():
+    p = half(1, 0, 0, 2)
+    assert passes(lambda: torch.where(p == 0, 0, p / p), "910A")
+    assert not passes(lambda: (p / p).nan_to_num(), "910A")
+
+
+def test_hiding_an_overflow_does_not_excuse_it():
+    assert not passes(lambda: (half(1, 2, 3, 4e4) * half(2, 2, 2, 2)).nan_to_num())
+
+
+def test_a_discarded_overflow_that_spoils_the_gradient_fails():
+    x = half(1, 2, 3, 12).requires_grad_()
+    assert passes(lambda: torch.where(x < 10, x.exp(), 0))
+    assert not passes(lambda: torch.where(x < 10, x.exp(), 0).backward(half(1, 1, 1, 1)))
+    assert x.grad.isnan().any()
+
+
+@pytest.mark.filterwarnings("ignore:Device do not support double")
+@pytest.mark.parametrize("chip", ["910A", "910B"])
+@pytest.mark.parametrize("kind", [torch.npu.amp.GradScaler, lambda: torch.amp.GradScaler("npu")])
+def test_a_scaler_passes_once_it_has_settled(chip, kind):
+    w = torch.ones(1).npu().requires_grad_()
+    scaler, optimizer, verdicts = kind(), torch.optim.SGD([w], 0.25), []
+    with ne.settings(chip=chip), ne.record(reference=False) as report:
+        for _ in range(2):
+            optimizer.zero_grad()
+            scaler.scale(w.half().float()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            verdicts.append(report.passed)
+    assert (verdicts, w.item()) == ([False, True], 0.75)
