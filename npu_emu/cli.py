@@ -24,7 +24,7 @@ from precision.modes import PrecisionMode
 
 _FILES = ("op_precision_mode", "modify_mixlist", "keep_dtype", "customize_dtypes")
 _SETTINGS = {
-    "chip": "910B, 910A, 310P, A3, 950, a SoC name, cpu or gpu",
+    "chip": "910B, 910A, 310P, A3 or 910C, 950, a SoC name, cpu or gpu",
     "overflow": "inf_nan or saturation",
     "precision_mode": "such as allow_fp32_to_fp16 or allow_mix_precision",
     "execution": "eager or graph",
@@ -62,6 +62,18 @@ def _parser() -> argparse.ArgumentParser:
         "--reference",
         action="store_true",
         help="in the report, also compare every run of every operator with float64",
+    )
+    run.add_argument(
+        "--fail-on-verdict",
+        action="store_true",
+        help="exit with 1 if the script succeeds, but its verdict or a child's is FAILED",
+    )
+    run.add_argument(
+        "--waive",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="only note the failures of this node, or of a pattern such as 'head/*' (repeatable)",
     )
     run.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments"
@@ -132,14 +144,20 @@ def _run(args: argparse.Namespace) -> NoReturn:
     script = args.script[args.script[:1] == ["--"] and args.module is None :]
     if not (args.module or script):
         raise ValueError("Give a script, or -m and a module.")
-    if args.reference and not args.report:
-        raise ValueError("--reference is for a report, so give --report too.")
+    reporting = None
+    if args.report or args.fail_on_verdict:
+        reporting = process.plan_reports(
+            args.report, args.reference, args.waive, args.fail_on_verdict
+        )
+    elif args.reference or args.waive:
+        flag = "--reference" if args.reference else "--waive"
+        raise ValueError(f"{flag} is for a verdict, so give --report or --fail-on-verdict too.")
     names = (*_SETTINGS, "matmul_allow_hf32", "conv_allow_hf32")
     changes = {name: value for name in names if (value := getattr(args, name)) is not None}
     # The script may change its folder before it reads them.
     changes |= {name: os.path.abspath(changes[name]) for name in _FILES if name in changes}
     arguments = script if args.module is None else ["-m", *args.module, *script]
-    process.start(arguments, changes, args.report, args.reference)
+    process.start(arguments, changes, reporting)
 
 
 def _compare(args: argparse.Namespace) -> str:

@@ -1,36 +1,55 @@
 """Starting the script's process, and applying the command's options inside it and its children."""
 
-import atexit
 import json
 import os
+import secrets
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from npu_emu.accuracy.recording import record_process
-from npu_emu.accuracy.report import Report
-from npu_emu.accuracy.report_views import summary
+from npu_emu.accuracy.files import check_writable, is_stream
+from npu_emu.run import endings
+from npu_emu.run.reporter import Reporter, Reporting
 from npu_emu.settings import configure, settings
 
 VARIABLE = "NPU_EMU_RUN"
 _STARTUP = Path(__file__).with_name("startup")
 
 
+def plan_reports(
+    path: Path | None, reference: bool, waive: Sequence[str], fail_on_verdict: bool
+) -> Reporting:
+    """What each process of the run must know. A path that cannot be written is refused."""
+    pattern = path
+    if path:
+        try:
+            check_writable(path)
+        except OSError as error:
+            raise ValueError(f"The report cannot be written to {path}: {error.strerror}.") from None
+        if is_stream(path):  # Nothing can be put beside /dev/stdout.
+            pattern = Path(f"npu-emu-report{path.suffix or '.json'}")
+    return Reporting(
+        path=str(path.absolute()) if path else None,
+        childrens_path=str(pattern.absolute()) if pattern else None,
+        reference=reference,
+        waive=waive,
+        fail_on_verdict=fail_on_verdict,
+        main=os.getpid(),
+        outcomes=os.path.join(tempfile.gettempdir(), f"npu-emu-{secrets.token_hex(8)}"),
+    )
+
+
 def start(
-    arguments: Sequence[str], changes: Mapping[str, Any], report: Path | None, reference: bool
+    arguments: Sequence[str], changes: Mapping[str, Any], reporting: Reporting | None
 ) -> NoReturn:
     """Become `python *arguments`, so that the exit status and signals are the script's own."""
     with settings(**changes):  # Refuse bad ones now.
         pass
-    if report and (report.is_dir() or not report.absolute().parent.is_dir()):
-        raise ValueError(f"The report cannot be written to {report}: name a file in a folder.")
-    request = {
-        "settings": changes,
-        "report": report and str(report.absolute()),
-        "reference": reference,
-        "main": os.getpid(),
-    }
+    request = {"settings": changes, "reporting": reporting and reporting._asdict()}
+    if reporting and (arguments[0] == "-m" or os.path.exists(arguments[0])):
+        arguments = ["-m", "npu_emu.run.script", *arguments]
     path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
     environment = os.environ | {VARIABLE: json.dumps(request), "PYTHONPATH": path}
     os.execve(sys.executable, [sys.executable, *arguments], environment)
@@ -40,16 +59,5 @@ def join() -> None:
     """Apply the options, once this process has imported `npu_emu`."""
     request = json.loads(os.environ[VARIABLE])
     configure(**request["settings"])
-    if request["report"]:
-        report = record_process(request["reference"])
-        atexit.register(_write, report, Path(request["report"]), request["main"])
-
-
-def _write(report: Report, path: Path, main: int) -> None:
-    if os.getpid() != main:
-        if not report.ops:
-            return
-        path = path.with_stem(f"{path.stem}.{os.getpid()}")
-    report.save(path)
-    print(*(f"npu-emu: {line}" for line in summary(report.ops)), sep="\n", file=sys.stderr)
-    print(f"npu-emu: wrote {path}", file=sys.stderr)
+    if request["reporting"]:
+        endings.watch(lambda: Reporter(Reporting(**request["reporting"])))

@@ -109,6 +109,6 @@ def _run_the_hidden_one() -> None:
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _Finder())
     _run_the_hidden_one()
-    request = json.loads(os.environ.get("NPU_EMU_RUN", "{}"))
-    if request.get("report") and request["main"] == os.getpid():  # It always writes its report.
+    reporting = json.loads(os.environ.get("NPU_EMU_RUN", "{}")).get("reporting")
+    if reporting and reporting["main"] == os.getpid():  # It always gives its verdict.
         importlib.import_module("npu_emu")

@@ -1,0 +1,212 @@
+"""Getting the report written however a process ends: by exit, `os._exit`, a signal or a kill.
+
+One thread does all the writing, and the others only ask it to. So a signal's handler, which may
+have interrupted any line, never needs a lock. The threads are `_thread`'s, for a script that joins
+all of `threading.enumerate()` must not find them.
+"""
+
+import _thread
+import atexit
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+import jax
+
+from npu_emu.run.reporter import Reporter
+
+_SIGNALS = {number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")}
+_LEAST_PAUSE = 1.0  # Seconds between two updates of the report.
+_WRITING_SHARE = 0.05  # A large report is updated less often, so as to take this share of the time.
+_PATIENCE = 3.0  # Seconds for which, after a signal, the main thread and ours wait for each other.
+_DEADLINE = 60.0  # Seconds after which a signal or `os._exit` ends the process, written or not.
+
+_exit, _set_handler, _get_handler = os._exit, signal.signal, signal.getsignal
+
+
+class _Writer:
+    """A process's writing thread."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.is_done, self.run_fails = False, True
+        self.signal: int | None = None
+        self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()  # It is safe in a handler.
+        _thread.start_new_thread(self._write, (reporter,))
+
+    def _write(self, reporter: Reporter) -> None:
+        pause = _LEAST_PAUSE
+        try:
+            while not self._is_stopped_within(pause):
+                start = time.monotonic()
+                reporter.update()
+                pause = max(_LEAST_PAUSE, (time.monotonic() - start) / _WRITING_SHARE)
+            self.run_fails = reporter.finish()
+        finally:
+            self.is_done = True
+
+    def _is_stopped_within(self, seconds: float) -> bool:
+        try:
+            self._stop.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        return True
+
+    def finish(self, seconds: float) -> None:
+        """Have the last report written, and then obey any signal that has come."""
+        self._stop.put(None)
+        end = time.monotonic() + seconds
+        while not self.is_done and time.monotonic() < end:
+            time.sleep(0.005)
+        if self.is_done and self.signal:
+            _die_of(self.signal)
+
+    def finish_and_die(self, number: int) -> NoReturn:
+        """For a thread of ours, when the main thread has not dealt with a signal in time."""
+        self.signal = number
+        time.sleep(_PATIENCE)
+        self.finish(_DEADLINE)
+        _die_of(number)
+
+
+_writer: _Writer
+_never_handled = set(_SIGNALS)  # Those for which the script has set no handler so far.
+_wakeup_pipe = -1
+_forking = threading.local()
+
+
+def watch(new_reporter: Callable[[], Reporter]) -> None:
+    """Keep a report for this process, and a new one for each fork of it."""
+
+    def begin() -> None:
+        global _writer
+        _writer = _Writer(new_reporter())
+        if threading.current_thread() is threading.main_thread():
+            _catch_signals()
+
+    def after_fork_in_child() -> None:
+        try:
+            begin()
+        finally:
+            _after_fork()
+
+    begin()
+    atexit.register(at_exit)
+    os._exit = _finish_and_exit
+    signal.signal, signal.getsignal = _signal, _getsignal
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=_before_fork, after_in_parent=_after_fork, after_in_child=after_fork_in_child
+        )
+
+
+def finish(seconds: float = math.inf) -> bool:
+    """Write the last report, and return whether the run must fail."""
+    _wait_for_kernels()
+    _writer.finish(seconds)
+    return _writer.run_fails
+
+
+def flush_output() -> None:
+    """Put the script's output before the verdict."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+def at_exit() -> None:
+    """For a process that `script` does not run. Here its own exit status cannot be known."""
+    flush_output()
+    if finish():
+        _exit(1)
+
+
+@functools.wraps(os._exit)
+def _finish_and_exit(status: int) -> NoReturn:
+    try:
+        run_fails = finish(_DEADLINE)  # A signal's handler may be the caller.
+        status = status or int(run_fails)
+    finally:
+        _exit(status)
+
+
+def _wait_for_kernels() -> None:
+    """Let those that this thread has started add their rows."""
+    with contextlib.suppress(Exception):  # One that has failed must not cost the others' rows.
+        jax.effects_barrier()
+
+
+def _before_fork() -> None:
+    # A signal must not reach the child while it still has its parent's writer and pipe.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    _wait_for_kernels()  # The child would wait for them for ever.
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _catch_signals() -> None:
+    global _wakeup_pipe
+    for number in _SIGNALS:
+        if _get_handler(number) == signal.SIG_DFL:
+            _set_handler(number, _on_signal)
+        elif _get_handler(number) is not _on_signal:
+            _never_handled.discard(number)
+    # Python's handlers wait for compiled code to return, which it may never do. This pipe does not.
+    inherited, (reading, _wakeup_pipe) = _wakeup_pipe, os.pipe()
+    os.set_blocking(_wakeup_pipe, False)
+    earlier = signal.set_wakeup_fd(_wakeup_pipe, warn_on_full_buffer=False)
+    if earlier not in (-1, inherited):  # The script's event loop has the one place.
+        signal.set_wakeup_fd(earlier)
+    _thread.start_new_thread(_listen, (reading,))
+
+
+def _listen(pipe: int) -> None:
+    with contextlib.suppress(OSError):  # A daemon closes every descriptor.
+        while arrived := os.read(pipe, 1):
+            if arrived[0] in _never_handled and _get_handler(arrived[0]) is _on_signal:
+                _writer.finish_and_die(arrived[0])
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    _writer.signal = number
+    if not _writer.is_done:
+        _thread.start_new_thread(_writer.finish_and_die, (number,))
+        _wait_for_kernels()
+    # If the interrupted line holds a lock that the writer needs, it must be allowed to go on.
+    _writer.finish(_PATIENCE)
+
+
+def _die_of(number: int) -> NoReturn:
+    ctypes.pythonapi.PyOS_setsig(int(number), None)  # `signal.signal` is only for the main thread.
+    os.kill(os.getpid(), number)
+    _exit(128 + number)  # A container's first process outlives such a signal.
+
+
+# To the script our handler is SIG_DFL. So libraries that look for a free signal find one, none
+# calls our handler from its own, and a handler that ends by restoring SIG_DFL restores ours.
+
+
+@functools.wraps(signal.signal)
+def _signal(signalnum: int, handler: Any) -> Any:
+    is_ours = signalnum in _SIGNALS and handler == signal.SIG_DFL
+    earlier = _set_handler(signalnum, _on_signal if is_ours else handler)
+    if not is_ours:
+        _never_handled.discard(signalnum)
+    return signal.SIG_DFL if earlier is _on_signal else earlier
+
+
+@functools.wraps(signal.getsignal)
+def _getsignal(signalnum: int) -> Any:
+    handler = _get_handler(signalnum)
+    return signal.SIG_DFL if handler is _on_signal else handler

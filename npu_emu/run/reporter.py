@@ -1,0 +1,117 @@
+"""One process's report and verdict, and what the main process learns of its children's."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from npu_emu.accuracy.files import is_stream
+from npu_emu.accuracy.recording import record_process
+from npu_emu.accuracy.report import Report
+from npu_emu.accuracy.report_views import summary
+from npu_emu.accuracy.rows import Row
+from precision.errors import first_few
+
+
+class Reporting(NamedTuple):
+    """What the command was asked to report.
+
+    Attributes:
+        path: The main process's report, if one is wanted.
+        childrens_path: A child's report, before its process id is put in.
+        main: The main process's id.
+        outcomes: A folder in which children leave empty files, named `<pid>.passed`,
+            `<pid>.failed` and `<pid>.unwritten`. Those can be made where no data would fit.
+    """
+
+    path: str | None
+    childrens_path: str | None
+    reference: bool
+    waive: Sequence[str]
+    fail_on_verdict: bool
+    main: int
+    outcomes: str
+
+
+class Reporter:
+    """It records the process from now on, and writes what it has when it is told to."""
+
+    def __init__(self, asked: Reporting) -> None:
+        self._asked, self._is_main = asked, os.getpid() == asked.main
+        self._report = record_process(asked.reference, waive=asked.waive)
+        self._saved: list[Row] = []
+        self._path = Path(asked.path) if asked.path else None
+        if asked.childrens_path and not self._is_main:
+            pattern = Path(asked.childrens_path)
+            self._path = pattern.with_stem(f"{pattern.stem}.{os.getpid()}")
+
+    def update(self) -> None:
+        """Write what has changed, in case the process is killed. A pipe can take only the last."""
+        rows = self._report.ops
+        if rows != self._saved and not (self._path and is_stream(self._path)):
+            with contextlib.suppress(OSError):  # If it lasts, `finish` says so.
+                self._save(rows)
+                self._saved = rows
+
+    def finish(self) -> bool:
+        """Print the verdict and write the report. Return whether the run must fail."""
+        rows = self._report.ops
+        if not (rows or self._is_main):
+            return False
+        children = self._childrens_outcomes() if self._is_main else {}
+        only_launches = bool(children) and not rows
+        _say(*(["This process ran no operator."] if only_launches else summary(rows)))
+        is_written = True
+        try:
+            self._save(rows)
+        except OSError as error:
+            is_written = False
+            _say(f"error: the report was not written: {error}")
+        if is_written and self._path:
+            _say(f"wrote {self._path}")
+
+        words = {"passed": "PASSED", "failed": "FAILED", "unwritten": "error: no report"}
+        for outcome, word in words.items():
+            if pids := children.get(outcome):
+                _say(f"{word} in {len(pids)} of the child processes: {first_few(pids)}")
+        failed = "failed" in children or not (only_launches or Report(rows).passed)
+        lost = "unwritten" in children or not is_written
+        return self._is_main and (lost or (failed and self._asked.fail_on_verdict))
+
+    def _save(self, rows: Sequence[Row]) -> None:
+        report = Report(rows)
+        verdict = "passed" if report.passed else "failed"
+        try:
+            if self._path:
+                report.save(self._path)
+        except OSError:
+            self._tell_main(verdict, "unwritten")
+            raise
+        self._tell_main(verdict)
+
+    def _tell_main(self, *outcomes: str) -> None:
+        if self._is_main:
+            return
+        folder = Path(self._asked.outcomes)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        files = {folder / f"{os.getpid()}.{outcome}" for outcome in outcomes}
+        for file in files:
+            file.touch()
+        for outdated in set(folder.glob(f"{os.getpid()}.*")) - files:
+            outdated.unlink()
+
+    def _childrens_outcomes(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for file in sorted(Path(self._asked.outcomes).glob("*.*")):
+            found.setdefault(file.suffix.removeprefix("."), []).append(file.stem)
+        shutil.rmtree(self._asked.outcomes, ignore_errors=True)
+        return found
+
+
+def _say(*lines: str) -> None:
+    """Not through `sys.stderr`, which the script may have replaced, or be in the middle of."""
+    text = "".join(f"npu-emu: {line}\n" for line in lines)
+    with contextlib.suppress(OSError):
+        os.write(2, text.encode(errors="backslashreplace"))

@@ -1,0 +1,73 @@
+"""Runs a script or a module as `python` would, and then decides the exit status.
+
+A handler of `atexit` cannot see the script's own status, and so could not keep it.
+"""
+
+import atexit
+import builtins
+import importlib.machinery
+import io
+import os
+import pkgutil
+import runpy
+import sys
+import threading
+import types
+
+from npu_emu.run import endings
+
+
+def _run(target: str, *arguments: str) -> None:
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    if target == "-m":
+        sys.argv[:] = [target, *arguments[1:]]
+        runpy._run_module_as_main(arguments[0])  # type: ignore[attr-defined]
+        return
+
+    sys.argv[:], path = [target, *arguments], os.path.join(os.getcwd(), target)
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
+    if pkgutil.get_importer(path):  # A folder or a zip file, with a __main__.py.
+        sys.path[: not sys.flags.safe_path] = [path]
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+        return
+    with io.open_code(path) as file:
+        content = file.read()
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    exec(pkgutil.read_code(io.BytesIO(content)) or compile(content, path, "exec"), vars(main))
+
+
+def _status_of_script() -> object:
+    """What Python would exit with. Only a KeyboardInterrupt, or its like, is left to Python."""
+    try:
+        _run(*sys.argv[1:])
+    except SystemExit as request:
+        return request.code
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals is globals():
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 1
+    return 0
+
+
+def _main() -> None:
+    atexit.unregister(endings.at_exit)
+    try:
+        status = _status_of_script()
+    finally:
+        # Python's own last steps, early: they wait for threads and children, and may run operators.
+        try:
+            threading._shutdown()  # type: ignore[attr-defined]
+            atexit._run_exitfuncs()
+        finally:
+            endings.flush_output()
+            run_fails = endings.finish()
+    sys.exit(1 if run_fails and not status else status)  # type: ignore[arg-type]
+
+
+if __name__ == "__main__":
+    _main()
