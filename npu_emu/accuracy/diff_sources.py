@@ -116,12 +116,14 @@ def _tensor(about: dict[str, Any], folder: Path) -> Tensor:
     # The xor mode has the same key as the md5 mode, but gives no statistics.
     method = f"{'crc' if 'Max' in about else 'xor'} of {dtype.rpartition('.')[2].lower()}"
     checksum = None if about.get("md5") in (None, "") else (method, str(about["md5"]))
-    shape = None if about.get("shape") is None else tuple(about["shape"])
+    shape = None if about.get("shape") is None else tuple(map(int, about["shape"]))
     return Tensor(statistics, shape, read, checksum, lacks_file=has_file and not read)
 
 
 def _constant(about: dict[str, Any]) -> Constant:
     value = about.get("value", about)
+    if isinstance(value, str) and about["type"].startswith("float"):
+        value = float(value)
     is_free = _FREE_TYPE.fullmatch(about["type"]) or _FREE_TEXT.fullmatch(str(value))
     return Constant(value, bool(is_free))
 

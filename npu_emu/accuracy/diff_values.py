@@ -88,18 +88,22 @@ def _of_tensors(a: Tensor, b: Tensor, threshold: float) -> Finding:
     if 0 in (a.shape or ()):
         return Finding()
 
-    metrics, cause = _of_statistics(a.known_statistics(), b.known_statistics(), threshold)
+    ours, theirs = a.known_statistics(), b.known_statistics()
+    metrics, cause = _of_statistics(ours, theirs, threshold)
     if a.checksum and b.checksum and a.checksum[0] == b.checksum[0]:
         if a.checksum != b.checksum:
             cause = cause or f"its checksum is {a.checksum[1]} for {b.checksum[1]}"
         return Finding(metrics, cause)
-    if metrics:
-        lacking = "only their statistics were compared, for a tensor's file is missing"
-        return Finding(metrics, cause, lacking if a.lacks_file or b.lacks_file else None)
+    if metrics and (a.lacks_file or b.lacks_file):
+        return Finding(metrics, cause, "a tensor's file is missing, so only statistics count")
+    if metrics and ours.keys() == theirs.keys():
+        return Finding(metrics, cause)
     if a.verdict and b.verdict:
-        return Finding({}, None, "only their verdicts were compared, for a report has no reference")
-    if is_broken(a) or is_broken(b):
-        return Finding({}, "only one run has its values, and there it fails")
+        return Finding({}, None, "a report has no reference, so only verdicts count")
+    if is_broken(a) != is_broken(b):
+        return Finding(metrics, cause or "it fails in one run, and the other lacks its statistics")
+    if metrics:
+        return Finding(metrics, cause, "one run lacks some of their statistics")
     return Finding(omission="a run has no values, statistics or like checksum for them")
 
 

@@ -144,6 +144,7 @@ def test_every_kind_of_entry_is_compared(entry, place, capsys):
     ("ours", "theirs", "reason"),
     [
         ([tensor(1.0, **NO_STATISTICS)], [tensor(2.0)], "no values, statistics"),
+        ([tensor(1.0, Norm="N/A")], [tensor(1.0)], "lacks some"),
         ([tensor(1.0, data_name="gone.pt")], [tensor(1.0)], "file is missing"),
         ([plain("npu:0", "torch.device")], [plain("cpu:None", "torch.device")], "other devices"),
         ([plain("npu")], [plain("cuda:0")], "other devices"),
