@@ -51,7 +51,7 @@ class Reporter:
         """Write what has changed, in case the process is killed. A pipe can take only the last."""
         rows = self._report.ops
         if rows != self._saved and not (self._path and is_stream(self._path)):
-            with contextlib.suppress(OSError):  # If it lasts, `finish` says so.
+            with contextlib.suppress(Exception):  # If it lasts, `finish` says so.
                 self._save(rows)
                 self._saved = rows
 
@@ -66,7 +66,7 @@ class Reporter:
         is_written = True
         try:
             self._save(rows)
-        except OSError as error:
+        except Exception as error:  # Mostly a full disk, but memory can run out too.
             is_written = False
             _say(f"error: the report was not written: {error}")
         if is_written and self._path:
@@ -86,7 +86,7 @@ class Reporter:
         try:
             if self._path:
                 report.save(self._path)
-        except OSError:
+        except Exception:
             self._tell_main(verdict, "unwritten")
             raise
         self._tell_main(verdict)
