@@ -11,6 +11,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from jax._src import (
+    xla_bridge,
+)  # Nothing public tells whether JAX has started, without starting it.
 
 from npu_emu.npu.errors import coded
 from npu_emu.npu.memory.caching import CachingAllocator
@@ -23,6 +26,10 @@ from precision.socs import Soc, find_soc
 
 _DEFAULT_DEVICES, _MOST_DEVICES = 8, 64
 _SYNC_LAUNCH_STREAMS = 4
+_FORKED = (
+    "Cannot re-initialize NPU in forked subprocess: its parent had used a device or JAX. "
+    "Use the 'spawn' start method, and give a DataLoader's workers CPU tensors."
+)
 _watchers_lock = threading.Lock()
 
 
@@ -95,7 +102,8 @@ class Device:
 
     def check_running(self) -> None:
         """Refuse work after a stop or a fault."""
-        current_settings().runtime.check_running(self.index)
+        if not RUNTIME.forked:  # A child computes nothing, but may read what it has inherited.
+            current_settings().runtime.check_running(self.index)
 
 
 class Runtime:
@@ -109,6 +117,7 @@ class Runtime:
         self.matmul_nd = True
         self.flags: set[int] = set()  # The devices whose overflow flag is raised.
         self.forked = False
+        self._has_started_jax = False  # As of the last fork.
         self._waiting: list[Callable[[list[Device]], None]] = []
         self._lock = threading.Lock()
 
@@ -124,9 +133,7 @@ class Runtime:
     def initialize(self) -> None:
         """Make the devices, once. A failure leaves none."""
         if self.forked:
-            raise RuntimeError(
-                "Cannot re-initialize NPU in forked subprocess. Use the 'spawn' start method."
-            )
+            raise RuntimeError(_FORKED)
         if self.devices:
             return
         with self._lock:
@@ -197,8 +204,16 @@ class Runtime:
     def _raise_flag(self, index: int) -> None:
         self.flags.add(index)
 
+    def _before_fork(self) -> None:
+        self._has_started_jax = xla_bridge.backends_are_initialized()
+        if self._has_started_jax and not self.forked:
+            jax.effects_barrier()  # The child would wait for ever for what is still running.
+
     def _after_fork(self) -> None:
-        self.forked = bool(self.devices)
+        # XLA's threads are not forked, so a kernel would wait for them for ever.
+        if self.devices or self._has_started_jax:
+            self.forked = True
+            set_for_process(halted=tuple((index, _FORKED) for index in range(_MOST_DEVICES)))
 
 
 def watch_operators(watcher: str, wanted: bool) -> None:
@@ -254,4 +269,4 @@ def _streams_per_device() -> int:
 RUNTIME = Runtime()
 observers.on_overflow.append(RUNTIME._raise_flag)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=RUNTIME._after_fork)
+    os.register_at_fork(before=RUNTIME._before_fork, after_in_child=RUNTIME._after_fork)

@@ -10,18 +10,15 @@ import npu_emu.torch.requirements  # noqa: F401  # isort: skip  (it must come fi
 
 import warnings
 
-import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
-
 from npu_emu.torch import (
     autocast,
     calls,
-    compilation,
     cuda,
-    generators,
     namespaces,
-    origins,
+    patches,
+    private,
     programs,
+    refusals,
     routing,
     serialization,
     transfers,
@@ -32,14 +29,13 @@ from npu_emu.torch.tensor import NAME, Tensor
 __all__ = ["HostFallbackWarning"]
 
 _redirects_cuda = cuda.is_asked_for()
-_setup_privateuseone_for_python_backend(NAME, namespaces.device_module())
+private.register_backend(NAME, namespaces.device_module(patches.redirect_cuda))
 Tensor.__torch_function__ = classmethod(calls.call)  # type: ignore[assignment]
 Tensor.__torch_dispatch__ = classmethod(routing.route)  # type: ignore[assignment]
-torch.Generator = generators.Generator  # type: ignore[misc]
-for _part in (transfers, serialization, autocast, origins, compilation, programs):
-    _part.install()
-namespaces.join_accelerator()
-# A DataLoader forks its workers. They never reach JAX, for the device refuses a forked child.
+for _part in (transfers, serialization, autocast, refusals, programs):
+    _part.register()
+patches.apply()
+# A DataLoader forks its workers. They never reach JAX, for operators refuse such a child.
 warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
 if _redirects_cuda:
-    cuda.redirect()
+    patches.redirect_cuda()

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_emu.torch.tensor import UntypedStorage, dtype_name
+from npu_emu.torch.storages import UntypedStorage
+from npu_emu.torch.tensor import dtype_name
 
 Host = np.ndarray[Any, Any]
 

@@ -10,15 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from npu_emu import npu
 from npu_emu.ops.autocast import unsafe_to_autocast
+from npu_emu.torch import private
 from npu_emu.torch.tensor import NAME, dtype_name, tensors_in
 from precision.autocast import PYTORCH
 
-_Key: Any = torch._C.DispatchKey
-_OURS = torch._C.DispatchKeySet(_Key.AutocastPrivateUse1)
+_KEY = private.DispatchKey.AutocastPrivateUse1
 _POLICIES = {name: policy for policy, names in PYTORCH.items() for name in names.split()}
 _libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 
@@ -40,10 +39,7 @@ def get_autocast_dtype() -> torch.dtype:
 @contextlib.contextmanager
 def only_ours(enabled: bool) -> Iterator[None]:
     """Underneath they are CPU tensors, so the dispatcher must be told whose lists apply."""
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(_Key.AutocastPrivateUse1, not enabled),
-        torch._C._IncludeDispatchKeyGuard(_Key.AutocastPrivateUse1),
-    ):
+    with private.set_key_excluded(_KEY, not enabled), private.include_key(_KEY):
         yield
 
 
@@ -54,10 +50,12 @@ def _is_eligible(x: torch.Tensor) -> bool:
 def _cast(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
     if not _is_eligible(x) or x.dtype == dtype:
         return x
-    is_weight = x.dtype == torch.float32 and x.requires_grad and x.is_leaf and not x._is_view()
+    is_weight = (
+        x.dtype == torch.float32 and x.requires_grad and x.is_leaf and not private.is_view(x)
+    )
     if not (is_weight and torch.is_autocast_enabled(NAME) and torch.is_autocast_cache_enabled()):
         return x.to(dtype)
-    state = (dtype, x._version, torch.is_grad_enabled())
+    state = (dtype, private.version(x), torch.is_grad_enabled())
     if id(x) not in _thread.weights or _thread.weights[id(x)][1] != state:
         _thread.weights[id(x)] = (x, state, x.to(dtype))
     return _thread.weights[id(x)][2]
@@ -73,16 +71,16 @@ def cast_arguments(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     if policy is None or is_told or (policy == "widest" and len(dtypes) < 2):
         return args, kwargs
     dtype = get_autocast_dtype() if policy == "autocast dtype" else torch.float32
-    return tree_map_only(torch.Tensor, functools.partial(_cast, dtype), (args, kwargs))
+    return private.tree_map_only(torch.Tensor, functools.partial(_cast, dtype), (args, kwargs))
 
 
 def _casting(op: Any, *args: Any, **kwargs: Any) -> Any:
-    with torch._C._ExcludeDispatchKeyGuard(_OURS):
-        args, kwargs = cast_arguments(op._opname, args, kwargs)
+    with private.set_key_excluded(_KEY, True):
+        args, kwargs = cast_arguments(private.operator_name(op), args, kwargs)
         return op(*args, **kwargs)
 
 
-def _also(original: Callable[..., None], store: Callable[[Any], None]) -> Callable[..., None]:
+def _also(store: Callable[[Any], None], original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def setter(*args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -92,24 +90,26 @@ def _also(original: Callable[..., None], store: Callable[[Any], None]) -> Callab
     return setter
 
 
-def install() -> None:
-    """Register the lists, and join PyTorch's switches to the store."""
+switch_setter = functools.partial(_also, npu.set_autocast_enabled)
+dtype_setter = functools.partial(_also, lambda dtype: npu.set_autocast_dtype(dtype_name(dtype)))
+
+
+def cache_clearer(original: Callable[[], None]) -> Callable[[], None]:
+    """`torch.clear_autocast_cache`."""
+
+    @functools.wraps(original)
+    def clear() -> None:
+        original()
+        _thread.weights.clear()
+
+    return clear
+
+
+def register() -> None:
+    """Give PyTorch's dispatcher the lists."""
     _libraries[0].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in _POLICIES:
         packet = getattr(torch.ops.aten, name)
         for op in (getattr(packet, overload) for overload in packet.overloads()):
-            if not op._schema.is_mutable and torch._C._dispatch_has_kernel(op.name()):
+            if not private.schema(op).is_mutable and private.is_dispatched(op):
                 _libraries[1].impl(op, functools.partial(_casting, op), "AutocastPrivateUse1")
-
-    clear = torch.clear_autocast_cache
-
-    @functools.wraps(clear)
-    def clear_both() -> None:
-        clear()
-        _thread.weights.clear()
-
-    torch.clear_autocast_cache = clear_both
-    torch.set_autocast_enabled = _also(torch.set_autocast_enabled, npu.set_autocast_enabled)
-    torch.set_autocast_dtype = _also(
-        torch.set_autocast_dtype, lambda dtype: npu.set_autocast_dtype(dtype_name(dtype))
-    )

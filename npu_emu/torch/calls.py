@@ -13,7 +13,7 @@ from npu_emu.settings import current_settings
 from npu_emu.torch import autocast, fusion, host, origins, private, schemas, sites
 from npu_emu.torch.kernels.casts import transferring
 from npu_emu.torch.kernels.whole import WHOLE
-from npu_emu.torch.tensor import Tensor, npu_index, tensors_in
+from npu_emu.torch.tensor import Tensor, check_device_is_usable, npu_index, tensors_in
 from npu_emu.torch.transfers import REPLACED, moved
 from precision.errors import UnsupportedOnChip
 
@@ -42,17 +42,20 @@ _TENSOR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
     """`Tensor.__torch_function__`."""
+    check_device_is_usable()
     if torch.is_autocast_enabled("cpu"):  # Its lists would apply, for ours are CPU tensors to it.
         with private.set_key_excluded(private.DispatchKey.AutocastCPU, True):
             return call(cls, function, kinds, args, kwargs)
     function = REPLACED.get(function, function)  # C++ looks a method up by name, and finds ours.
     kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-    if _is_made_of_calls(function):
+    if is_made_of_calls(function):
         if key := _SEEDS.get(function):
             kwargs = kwargs | {key: _seeds(args[0], kwargs.get(key))}
         result = torch.overrides.redispatch_function(function, kinds, args, kwargs)
         return _beside(result, args[1]) if function is torch.autograd.grad else result
     with private.without_subclass_functions():
+        if name in ("untyped_storage", "data_ptr"):
+            fusion.flush()  # The caller may go on to read or resize the memory.
         if name in _ATTRIBUTES:
             return function(*args, **kwargs)
         tensors = list(tensors_in([*args, *kwargs.values()]))
@@ -82,7 +85,7 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_made_of_calls(function: Any) -> bool:
+def is_made_of_calls(function: Any) -> bool:
     """Whether it is a Python function, whose inner calls we want to see."""
     if not isinstance(function, types.FunctionType) or function in WHOLE:
         return False

@@ -18,7 +18,8 @@ from npu_emu.ops.normalization import RMS_NORM_WITH_SCALE
 from npu_emu.torch.gradients import differentiable
 from npu_emu.torch.kernels.attention import attention
 from npu_emu.torch.launch import Function, bound, dispatched
-from npu_emu.torch.tensor import Tensor, claim, dtype_name, reserve, storage_of
+from npu_emu.torch.storages import claim, reserve
+from npu_emu.torch.tensor import Tensor, dtype_name, index_of, storage_of
 from precision.errors import NoRule, UnsupportedOnChip, choose
 from precision.formats import FLOAT32
 
@@ -36,7 +37,7 @@ _LAYOUTS = {
 
 def _check(name: str, *tensors: Any) -> None:
     for x in tensors:
-        if x is not None and not isinstance(x, Tensor):
+        if x is not None and index_of(x) is None:
             where = getattr(x, "device", type(x).__name__)
             raise RuntimeError(coded(f"{name} takes npu tensors, but got {where}.", "invalid type"))
         if x is not None and x.dtype == torch.float64:

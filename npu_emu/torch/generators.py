@@ -11,7 +11,7 @@ import torch
 
 from npu_emu.npu import random
 from npu_emu.npu.state import RUNTIME
-from npu_emu.torch import sites
+from npu_emu.torch import private, sites
 from npu_emu.torch.tensor import NAME, npu_index
 
 _HostGenerator = torch.Generator
@@ -24,7 +24,7 @@ class DeviceGenerator(_HostGenerator):
 
     def __new__(cls, index: int) -> Any:
         new: Any = super().__new__(cls)
-        _by_address[new._cdata] = new
+        _by_address[private.address(new)] = new
         return new
 
     def __init__(self, index: int) -> None:
@@ -54,6 +54,9 @@ class DeviceGenerator(_HostGenerator):
     def set_state(self, state: torch.Tensor) -> "DeviceGenerator":
         self.generator = random.parsed(state)
         return self
+
+    def clone_state(self) -> "DeviceGenerator":
+        return DeviceGenerator(self._index).set_state(self.get_state())
 
     __setstate__ = set_state  # type: ignore[assignment]
 
@@ -92,16 +95,19 @@ class Generator(_HostGenerator, metaclass=_AnyGenerator):
 
 def source(generator: Any) -> random.Source:
     """What the running operator draws from."""
+    if private.is_transforming():  # An operator would have left the transforms by now.
+        raise NotImplementedError("npu-emu has no dropout in fused attention under torch.func.")
     if generator is None:
         return RUNTIME.device(sites.current().device)
-    if generator._cdata not in _by_address:
+    if private.address(generator) not in _by_address:
         raise RuntimeError("Expected a 'npu' device type for generator but found 'cpu'")
-    return _by_address[generator._cdata]
+    return _by_address[private.address(generator)]
 
 
 @functools.cache
 def _position(op: Any) -> int | None:
-    return next((i for i, x in enumerate(op._schema.arguments) if x.name == "generator"), None)
+    arguments = enumerate(private.schema(op).arguments)
+    return next((i for i, x in arguments if x.name == "generator"), None)
 
 
 def takes_generator(op: Any) -> bool:

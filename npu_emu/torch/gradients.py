@@ -68,6 +68,13 @@ class KernelFunction(torch.autograd.Function):
         found = differentiable(pullback, *ctx.saved_tensors, *gradients[: ctx.count])
         return None, None, None, *scattered(found, wanted)
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError(
+            "npu-emu has no forward-mode derivative of an operator that the chip runs whole, such "
+            "as a norm, a loss or attention. Use reverse mode: grad, vjp or jacrev."
+        )
+
 
 def differentiable(
     function: Function,

@@ -14,16 +14,23 @@ import torch
 
 from npu_emu import npu
 from npu_emu.npu.state import RUNTIME
-from npu_emu.torch import autocast, cuda, fused, fusion, generators, typed
+from npu_emu.torch import autocast, fused, fusion, generators, private, typed
 from npu_emu.torch.scaler import GradScaler
-from npu_emu.torch.tensor import NAME, OutOfMemoryError, Tensor, UntypedStorage
+from npu_emu.torch.storages import OutOfMemoryError, UntypedStorage
+from npu_emu.torch.tensor import NAME, Tensor
 
 _FUNCTIONS = """npu_fusion_attention npu_rms_norm npu_swiglu npu_rotary_mul npu_format_cast
 npu_format_cast_ get_npu_format"""
-# torch.accelerator's C++ knows of one device, with no streams and no allocator.
-_OF_THE_ACCELERATOR = """synchronize current_stream set_stream empty_cache memory_stats
+_AS_IN_THE_ACCELERATOR = """synchronize current_stream set_stream empty_cache memory_stats
 memory_allocated max_memory_allocated memory_reserved max_memory_reserved reset_peak_memory_stats
 reset_accumulated_memory_stats"""
+ACCELERATOR = {  # The members of `torch.accelerator`.
+    **{name: getattr(npu, name) for name in _AS_IN_THE_ACCELERATOR.split()},
+    "current_device_index": npu.current_device,
+    "set_device_index": npu.set_device,
+    "device_index": npu.device,
+    "get_memory_info": npu.mem_get_info,
+}
 
 
 class _Autocast(torch.autocast):
@@ -88,20 +95,23 @@ _WITH_TORCH_TYPES = {
     "is_bf16_supported": lambda including_emulation=True: npu.is_bf16_supported(),
     # PyTorch asks a backend's module for these.
     "is_current_stream_capturing": lambda: False,
-    "_is_in_bad_fork": lambda: RUNTIME.forked,
-    "_initialized": True,
+    private.IS_IN_BAD_FORK: lambda: RUNTIME.forked,
+    private.IS_INITIALIZED: True,
 }
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Makes `torch_npu.contrib.transfer_to_npu`, whose import is what redirects CUDA code."""
 
+    def __init__(self, redirect_cuda: Callable[[], None]) -> None:
+        self._redirect_cuda = redirect_cuda
+
     def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
         is_ours = name == "torch_npu.contrib.transfer_to_npu"
         return importlib.machinery.ModuleSpec(name, self) if is_ours else None
 
     def exec_module(self, module: types.ModuleType) -> None:
-        cuda.redirect()
+        self._redirect_cuda()
 
 
 def _module(name: str, members: Mapping[str, Any]) -> Any:
@@ -122,7 +132,7 @@ def _lacking(name: str) -> Any:
     )
 
 
-def device_module() -> Any:
+def device_module(redirect_cuda: Callable[[], None]) -> Any:
     """Make `torch_npu`, and return its `npu`."""
     names = {name: getattr(npu, name) for name in npu.__all__} | _WITH_TORCH_TYPES
     amp = {
@@ -152,17 +162,5 @@ def device_module() -> Any:
         "__version__": f"{torch.__version__.partition('+')[0]}+emulated",
         "__getattr__": _lacking,
     }
-    sys.meta_path.append(_Finder())
+    sys.meta_path.append(_Finder(redirect_cuda))
     return _module("torch_npu", top).npu
-
-
-def join_accelerator() -> None:
-    """Make `torch.accelerator` answer as `torch.npu` does."""
-    members = {name: getattr(npu, name) for name in _OF_THE_ACCELERATOR.split()}
-    members |= {
-        "current_device_index": npu.current_device,
-        "set_device_index": npu.set_device,
-        "device_index": npu.device,
-        "get_memory_info": npu.mem_get_info,
-    }
-    vars(torch.accelerator).update(members)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import sys
 import threading
 import weakref
@@ -14,13 +13,10 @@ import torch
 from npu_emu.ops.sources import calling_line
 from npu_emu.settings import Overrides, current_settings, snapshot
 from npu_emu.torch import private
-from npu_emu.torch.tensor import Tensor, index_of, tensors_in
-from npu_emu.torch.transfers import moved
+from npu_emu.torch.tensor import layers
 from precision.runtime_options import RUNTIME_FIELDS
 
-_KEY, _DEVICES = "npu_emu.origin", "npu_emu.devices"
-_plain_apply = vars(torch.autograd.Function)["apply"]  # Unbound, so that it gets the subclass.
-_plain_backward = torch.autograd.function.BackwardCFunction.apply
+_KEY = "npu_emu.origin"
 _paths: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -84,7 +80,7 @@ def next_node() -> int:
 
 def remember(results: Iterable[torch.Tensor], first: int) -> None:
     """Leave the origin on the nodes that a call has made, which are numbered from `first`."""
-    nodes: list[Any] = [x.grad_fn for x in results if x.grad_fn is not None]
+    nodes: list[Any] = [x.grad_fn for y in results for x in layers(y) if x.grad_fn is not None]
     if not nodes or (origin := here()) == _NOWHERE:
         return
     seen = set()
@@ -93,35 +89,6 @@ def remember(results: Iterable[torch.Tensor], first: int) -> None:
             seen.add(node)
             node.metadata[_KEY] = origin
             nodes += [before for before, _ in node.next_functions]
-
-
-def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """`Function.apply`, whose node no call on a tensor would show us."""
-    first = next_node()
-    result = _plain_apply.__get__(None, cls)(*args, **kwargs)
-    remember((x for x in tensors_in([result]) if isinstance(x, Tensor)), first)
-    if isinstance(result, tuple) and len(result) > 1:
-        _remember_devices(result, first)
-    return result
-
-
-def _remember_devices(results: tuple[Any, ...], first: int) -> None:
-    node: Any = next((x.grad_fn for x in tensors_in(results) if x.grad_fn), None)
-    if node and private.node_number(node) >= first:
-        node.metadata[_DEVICES] = list(map(index_of, results))
-
-
-def _backward(node: Any, *gradients: Any) -> Any:
-    """For a result that nothing used, PyTorch's C++ makes a gradient of zeros on the CPU."""
-    pairs = itertools.zip_longest(gradients, node.metadata.get(_DEVICES, ()))
-    placed = (x if x is None or index is None else moved(x, index) for x, index in pairs)
-    return _plain_backward(node, *placed)  # type: ignore[no-untyped-call]
-
-
-def install() -> None:
-    """Give users' autograd functions their origins too."""
-    torch.autograd.function.BackwardCFunction.apply = _backward  # type: ignore[method-assign]
-    torch.autograd.Function.apply = classmethod(_apply)  # type: ignore[assignment, method-assign]
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,11 +4,16 @@ No other module writes such a name, which `tests/torch/test_versions.py` checks.
 """
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch._decomp
+import torch._functorch.autograd_function
+import torch._functorch.eager_transforms
+import torch._functorch.vmap
+import torch._subclasses.meta_utils
 import torch.jit._builtins
 import torch.utils._device
 import torch.utils._pytree
@@ -23,6 +28,7 @@ _C: Any = torch._C
 
 register_backend = torch.utils.backend_registration._setup_privateuseone_for_python_backend
 backend_name = _C._get_privateuse1_backend_name
+IS_IN_BAD_FORK, IS_INITIALIZED = "_is_in_bad_fork", "_initialized"  # Asked of a backend's module.
 
 # The dispatcher. What returns a guard is for a `with` block.
 
@@ -90,6 +96,14 @@ is_view: Callable[[torch.Tensor], bool] = operator.methodcaller("_is_view")
 typed_storage: Callable[[torch.Tensor], Any] = operator.methodcaller("_typed_storage")
 untyped_storage: Callable[[Any], Any] = operator.attrgetter("_untyped_storage")
 address: Callable[[Any], int] = operator.attrgetter("_cdata")  # That of the C++ object.
+swap_bytes = _C.StorageBase._swap_data_ptr_
+REWRAP_STORAGE = "_new_wrapped_storage"  # A method of `TypedStorage`.
+
+
+def wrap_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    """A typed storage, without the warning that those are deprecated."""
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
 
 # Autograd
 
@@ -98,15 +112,75 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
+# `torch.func`
+
+is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
+is_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+unwrapped: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.get_unwrapped  # By one level.
+is_batched_by_autograd = _C._functorch.is_legacy_batchedtensor  # For `is_grads_batched=True`.
+# How a transform runs an autograd function.
+apply_transformed = torch._functorch.autograd_function.custom_function_call
+# For each transform: a module, and its names for the functions that enter and leave a level.
+TRANSFORM_LEVELS = [
+    (module, f"_{kind}_increment_nesting", f"_{kind}_decrement_nesting")
+    for module, kind in (
+        (torch._functorch.eager_transforms, "grad"),
+        (torch._functorch.eager_transforms, "jvp"),
+        (torch._functorch.eager_transforms, "func"),
+        (torch._functorch.vmap, "vmap"),
+    )
+]
+
+
+def is_functionalizing() -> bool:
+    """Whether `functionalize` is among the running transforms."""
+    levels = _C._functorch.get_interpreter_stack() or ()
+    return any(level.key() == _C._functorch.TransformType.Functionalize for level in levels)
+
+
 # Modules and factories
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-methods_of_lazy_tensors = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
+METHODS_OF_LAZY_TENSORS = "_allowed_methods"
 DeviceContext = torch.utils._device.DeviceContext
 factories = torch.utils._device._device_constructors  # Cached at its first call.
 
 # TorchScript and Dynamo
 
-find_script_builtin = torch.jit._builtins._find_builtin
-register_script_builtin = torch.jit._builtins._register_builtin
+find_script_builtin: Callable[[Any], str | None] = torch.jit._builtins._find_builtin
+register_script_builtin: Callable[[Any, str], None] = torch.jit._builtins._register_builtin
 COMPILED_CHILD = "_orig_mod"  # The name of a module within its compiled form.
+FakeTensorDescriber = torch._subclasses.meta_utils.MetaTensorDescriber  # Every fake starts there.
+
+
+def is_making_graph() -> bool:
+    """Whether `make_fx` is recording operators."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
+def scripted_from(function: object) -> Callable[..., Any] | None:
+    """The Python function that TorchScript has compiled, if it has kept one."""
+    return getattr(function, "_torchdynamo_inline", None)
+
+
+def default_backend() -> Any:
+    """That of `torch.compile`. Dynamo is slow to import, and nobody can have set one without it."""
+    return torch.compiler.get_default_backend() if "torch._dynamo" in sys.modules else "inductor"
+
+
+def check_backend(backend: Any) -> None:
+    """Raise PyTorch's error for a name that no backend has."""
+    from torch._dynamo.backends.registry import lookup_backend
+
+    lookup_backend(backend)
+
+
+def compiled_module_base() -> Any:
+    """Dynamo's class for a compiled module, with `make_forward(module, context)` left to write."""
+    from torch._dynamo.eval_frame import OptimizedModule
+
+    class Base(OptimizedModule):
+        def _initialize(self) -> None:
+            self.forward = self.make_forward(self._orig_mod, self.dynamo_ctx)
+
+    return Base

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from npu_emu import npu
 from npu_emu.accuracy.programs import FrontEnd, front_ends
 from npu_emu.settings import settings
+from npu_emu.torch import private
 from npu_emu.torch.compilation import fusing, state_of
 from npu_emu.torch.tensor import NAME, Tensor
 from precision.options import check_flag
@@ -31,7 +31,7 @@ def _runnable(fn: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Calla
         return (x if isinstance(x, torch.Tensor) else copy.deepcopy(x)).to(device)
 
     with settings(**changes):
-        fn, args = placed(fn), tree_map_only((torch.Tensor, torch.nn.Module), placed, args)
+        fn, args = placed(fn), private.tree_map_only((torch.Tensor, torch.nn.Module), placed, args)
     # Every run starts alike, though it may write in place, and drops out the same elements.
     start = [(x.data, x.detach().cpu()) for x in state_of(fn, args) if 0 not in x.stride()]
     random_state = npu.get_rng_state_all()
@@ -42,7 +42,7 @@ def _runnable(fn: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Calla
             x.copy_(values)
         with settings(**changes), fusing(fuses):
             result = _plain(fn(*args))
-        return tree_map_only(Tensor, Tensor.cpu, result)
+        return private.tree_map_only(Tensor, Tensor.cpu, result)
 
     return run
 
@@ -59,6 +59,6 @@ def _plain(result: Any) -> Any:
     return result
 
 
-def install() -> None:
+def register() -> None:
     """Make the accuracy tools know PyTorch."""
     front_ends.append(FrontEnd(_runnable, _plain))

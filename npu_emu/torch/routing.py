@@ -7,7 +7,17 @@ from typing import Any
 
 import torch
 
-from npu_emu.torch import following, fusion, generators, host, private, schemas, sites, writes
+from npu_emu.torch import (
+    following,
+    fusion,
+    generators,
+    host,
+    private,
+    schemas,
+    sites,
+    storage_calls,
+    writes,
+)
 from npu_emu.torch.host import is_inexact
 from npu_emu.torch.kernels import movers, registry
 from npu_emu.torch.kernels.casts import cast_overflows
@@ -16,6 +26,7 @@ from npu_emu.torch.schemas import Args, Kwargs
 from npu_emu.torch.tensor import Tensor, adopt, dtype_name, on_host, storage_of, tensors_in
 from precision.errors import UnsupportedOnChip
 
+_META = torch.device("meta")
 _DEEPEST_DECOMPOSITION = 2  # Deeper than this within itself, it goes round in a circle.
 
 
@@ -31,17 +42,22 @@ def route(cls: type, op: Operator, types: Any, args: Args = (), kwargs: Any = No
     """`Tensor.__torch_dispatch__`."""
     kwargs = kwargs or {}
     with private.without_functions():
+        if kwargs.get("device") == _META:  # Forward-mode autograd works out shapes there.
+            with on_host():
+                return op(*args, **kwargs)
         tensors = list(tensors_in([*args, *kwargs.values()]))
+        storage_calls.prepare(op, args)
         if movers.is_view(op):
-            first = next(x for x in tensors if isinstance(x, Tensor))
+            device = next(x for x in tensors if isinstance(x, Tensor)).get_device()
             with on_host():
                 view = op(*args, **kwargs)
-            return _adopted(view, first.get_device(), tensors)
+            return _adopted(view, device, tensors)
         if key := _composite_key(op):
             return _by_definition(op, key, args, kwargs, tensors)
 
         written = args[0] if movers.overwrites(op) else None
-        with sites.at(site := sites.site_of(tensors, written)):
+        site = sites.site_of(tensors, written, storage_calls.touches_memory(op))
+        with sites.at(site):
             result = following.operator(
                 op,
                 args,

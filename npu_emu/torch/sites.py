@@ -12,7 +12,7 @@ from npu_emu.npu.state import RUNTIME
 from npu_emu.ops import observers
 from npu_emu.settings import current_settings, scoped
 from npu_emu.torch import origins
-from npu_emu.torch.tensor import Tensor, storage_of
+from npu_emu.torch.tensor import Tensor, check_device_is_usable, storage_of
 from precision.options import Settings
 
 
@@ -38,16 +38,22 @@ class Site(NamedTuple):
 _thread = threading.local()
 
 
-def site_of(tensors: Sequence[torch.Tensor], overwritten: object = None) -> Site:
+def site_of(
+    tensors: Sequence[torch.Tensor], overwritten: object = None, touches_memory: bool = True
+) -> Site:
     """The site of an operator on these tensors, if all but `overwritten` can be read there."""
+    check_device_is_usable()
     ours = [x for x in tensors if isinstance(x, Tensor)]
-    blocks = [storage_of(x).block for x in ours]
-    for x, block in zip(ours, blocks, strict=True):
+    storages = list(map(storage_of, ours))
+    first = storages[0].block
+    for x, storage in zip(ours, storages, strict=True):
+        if touches_memory:
+            storage.check_holds(x)
         if x is not overwritten:
-            block.check_readable()
-            if block.owner is not blocks[0].owner and overwritten is None:
+            storage.block.check_readable()
+            if storage.block.owner is not first.owner and overwritten is None:
                 raise mixed_devices(ours[0], x)
-    return Site(blocks[0].owner.index, blocks[0].layout.is_nz, origins.here())
+    return Site(first.owner.index, first.layout.is_nz, origins.here())
 
 
 def mixed_devices(first: torch.Tensor, second: torch.Tensor) -> RuntimeError:

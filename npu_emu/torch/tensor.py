@@ -5,42 +5,57 @@ code of ours, and an exception in the backward pass reaches Python. The device g
 gives a Python backend would abort the process instead.
 """
 
+import contextlib
 import functools
-import math
-import mmap
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from npu_emu import npu
-from npu_emu.core.layouts import Layout
 from npu_emu.npu.state import RUNTIME
-from npu_emu.npu.storage import Storage as Block
 from npu_emu.npu.tensor import TYPE_NAMES, element_type
 from npu_emu.torch import private
+from npu_emu.torch.storages import UntypedStorage, allocate, bytes_spanned, claim
 
 NAME = "npu"
 device_types = {NAME}  # `transfer_to_npu` adds "cuda".
 without_functions = private.without_functions
-_BYTE = np.dtype(np.uint8)
-_MAPPED_FROM = 1 << 30
 _NOT_ON_EVERY_CHIP = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class _Thread(threading.local):
-    in_dynamo = False  # PyTorch's own compiler, which would crash on a device tensor.
+    refusal: str | None = None
+    has_refused = False
 
 
-thread = _Thread()
+_thread = _Thread()
 
 
-class OutOfMemoryError(torch.OutOfMemoryError, npu.OutOfMemoryError):
-    """Either front end's handler catches it."""
+@contextlib.contextmanager
+def without_the_device(refusal: str) -> Iterator[None]:
+    """For code that one of PyTorch's compilers runs. To use the device there raises `refusal`."""
+    before = _thread.refusal, _thread.has_refused
+    _thread.refusal, _thread.has_refused = refusal, False
+    try:
+        yield
+    finally:
+        has_refused = _thread.has_refused
+        _thread.refusal, _thread.has_refused = before
+        if has_refused:  # The compiler may have reworded the error, or caught it.
+            raise NotImplementedError(refusal) from None
 
-    __module__ = "torch"
+
+def check_device_is_usable() -> None:
+    """Refuse code that runs `without_the_device`."""
+    if _thread.refusal:
+        _thread.has_refused = True
+        raise NotImplementedError(_thread.refusal)
+
+
+def no_such_tensors(kind: str) -> str:
+    """The refusal of a kind of tensor, such as "sparse"."""
+    return f"npu-emu has no {kind} tensors on a device. Keep them on the CPU, or use plain ones."
 
 
 class on_host:
@@ -54,21 +69,6 @@ class on_host:
     def __exit__(self, *error: Any) -> None:
         for guard in reversed(self._guards):
             guard.__exit__(*error)
-
-
-class UntypedStorage(torch.UntypedStorage):
-    """A storage that holds a block of a device's memory. Its bytes are on the host."""
-
-    block: Block
-    claimed: int  # The size that the block was reserved for.
-    is_npu = True
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return torch.device(NAME, self.block.owner.index)
-
-    def clone(self) -> "UntypedStorage":
-        return storage_on(self.block.owner.index, self)
 
 
 class Tensor(torch.Tensor):
@@ -102,6 +102,14 @@ class Tensor(torch.Tensor):
         if dtype is None:
             return f"torch.npu.{TYPE_NAMES.get(dtype_name(self.dtype), self.dtype)}Tensor"
         return self.to(dtype) if isinstance(dtype, torch.dtype) else as_type(self, dtype)
+
+    def as_subclass(self, cls: Any) -> Any:
+        alias = torch.ops.aten.alias(self)
+        alias.__class__ = device_class(cls)
+        return alias
+
+    def __dlpack_device__(self) -> Any:
+        raise BufferError("npu-emu cannot share an npu tensor by DLPack. Copy it with .cpu().")
 
     def record_stream(self, stream: Any) -> None:
         storage_of(self).block.record_stream(stream)
@@ -152,15 +160,32 @@ def device_class(host_class: type) -> type:
     return type(host_class.__name__, (Tensor, host_class), members)
 
 
+def layers(x: torch.Tensor) -> list[torch.Tensor]:
+    """A tensor and, if it is one of `torch.func`'s wrappers, all those inside it."""
+    return [x, *layers(private.unwrapped(x))] if private.is_wrapper(x) else [x]
+
+
 def storage_of(x: torch.Tensor) -> UntypedStorage:
     """A device tensor's storage."""
     with without_functions():
-        storage: Any = x.untyped_storage()
+        storage: Any = layers(x)[-1].untyped_storage()
         return storage
 
 
+def check_readable(x: torch.Tensor) -> None:
+    """Refuse a device tensor whose values are lost or freed."""
+    storage = storage_of(x)
+    storage.block.check_readable()
+    storage.check_holds(x)
+
+
 def index_of(x: object) -> int | None:
-    """A tensor's device, or None for anything that is on none."""
+    """A tensor's device, or None for anything that is on none.
+
+    A wrapper that `torch.func` has put around a device tensor takes the device's class here.
+    """
+    if type(x) is torch.Tensor and isinstance(layers(x)[-1], Tensor):
+        x.__class__ = Tensor
     return x.get_device() if isinstance(x, Tensor) else None
 
 
@@ -171,11 +196,7 @@ def npu_index(device: Any) -> int | None:
     device = torch.device(NAME, device) if isinstance(device, int) else torch.device(device)
     if device.type not in device_types:
         return None
-    if thread.in_dynamo:
-        raise RuntimeError(
-            "This call went to PyTorch's own compiler, as it took only CPU tensors and the device "
-            "was not in use. To use the device inside it, move a tensor there beforehand."
-        )
+    check_device_is_usable()
     return RUNTIME.device(device.index).index
 
 
@@ -188,53 +209,20 @@ def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from tensors_in(value)
 
 
-def reserve(
-    index: int, shape: tuple[int, ...], dtype: Any = _BYTE, layout: Layout = Layout.UNDEFINED
-) -> Block:
-    """A block of a device's memory. An undefined layout follows the rank of each tensor in it."""
-    try:
-        return Block(RUNTIME.device(index), shape, dtype, layout)
-    except npu.OutOfMemoryError as error:
-        raise OutOfMemoryError(*error.args) from None
-
-
-def claim(storage: Any, index: int, block: Block | None = None) -> UntypedStorage:
-    """Count a storage as a device's memory, or count it again if it has been resized."""
-    size = storage.nbytes()
-    if block is None and type(storage) is UntypedStorage and storage.claimed == size:
-        return storage
-    block = reserve(index, (size,)) if block is None else block
-    storage.__class__ = UntypedStorage
-    storage.block, storage.claimed = block, size
-    return storage
-
-
-def storage_on(index: int, storage: torch.UntypedStorage) -> UntypedStorage:
-    """A copy of a storage, on a device."""
-    with on_host():
-        return claim(torch.UntypedStorage(storage.nbytes()).copy_(storage), index)
-
-
-def adopt(x: torch.Tensor, index: int, block: Block | None = None) -> torch.Tensor:
+def adopt(x: torch.Tensor, index: int) -> torch.Tensor:
     """A device tensor that shares the storage of a new CPU tensor. Call it `on_host`."""
     if x.layout is not torch.strided:
-        raise NotImplementedError(f"npu-emu has no tensors of the layout {x.layout}.")
+        raise NotImplementedError(no_such_tensors(str(x.layout).removeprefix("torch.")))
     if x.dtype in _NOT_ON_EVERY_CHIP:
         element_type(dtype_name(x.dtype))
-    claim(x.untyped_storage(), index, block)
+    claim(x.untyped_storage(), index)
     return x if isinstance(x, Tensor) else private.make_subclass(Tensor, x)
 
 
 def empty(
     size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, index: int
 ) -> torch.Tensor:
-    """A new tensor. A large one takes host memory only where it is written."""
-    count = 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
-    nbytes = count * dtype.itemsize if math.prod(size) > 0 else 0
-    block = reserve(index, (nbytes,))
+    """A new tensor."""
+    storage = allocate(index, bytes_spanned(size, stride, dtype))
     with on_host():
-        if nbytes < _MAPPED_FROM or not hasattr(mmap, "MAP_PRIVATE"):
-            return adopt(torch.empty_strided(size, stride, dtype=dtype), index, block)
-        no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13.
-        pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | no_reserve)
-        return adopt(torch.frombuffer(pages, dtype=dtype).as_strided(size, stride), index, block)
+        return adopt(torch.empty(0, dtype=dtype).set_(storage, 0, size, stride), index)

@@ -6,23 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.jit._builtins
-import torch.utils._device
 
 from npu_emu.npu.state import RUNTIME
-from npu_emu.torch import fusion, tensor
+from npu_emu.torch import fusion, private, tensor
 from npu_emu.torch.tensor import (
     Tensor,
     adopt,
+    check_readable,
     device_class,
     index_of,
     npu_index,
     on_host,
-    storage_of,
     without_functions,
 )
 
-_Base: Any = torch._C.TensorBase
+_Base = private.TensorBase
 _library = torch.library.Library("aten", "IMPL")
 on_copy: list[Callable[[torch.Tensor], None]] = []  # Each is given the tensor that is copied.
 
@@ -32,10 +30,15 @@ class CopyToDevice(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, index: int | None) -> torch.Tensor:
-        ctx.source = index_of(x)
+        if private.is_batched_by_autograd(x):
+            raise NotImplementedError(
+                "npu-emu has no is_grads_batched=True or vectorize=True. Use torch.func.jacrev."
+            )
+        ctx.source, ctx.target = index_of(x), index
         if ctx.source is not None:
-            storage_of(x).block.check_readable()
-            RUNTIME.note_synchronizing() if index is None else None
+            check_readable(x)
+            if index is None:
+                RUNTIME.note_synchronizing()
         fusion.flush()
         for listen in on_copy:
             listen(x)
@@ -49,6 +52,10 @@ class CopyToDevice(torch.autograd.Function):
     def backward(ctx: Any, gradient: Any) -> Any:
         return moved(gradient, ctx.source), None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Any, _: None) -> Any:
+        return moved(tangent, ctx.target)
+
 
 def moved(x: torch.Tensor, index: int | None) -> torch.Tensor:
     """`x` on a device, or with None on the host."""
@@ -59,7 +66,7 @@ def _may_name_a_device(x: object) -> bool:
     return isinstance(x, str | int | torch.device | Tensor) and not isinstance(x, bool)
 
 
-def _to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """PyTorch's `Tensor.to`, which also knows the device "npu"."""
     if torch.compiler.is_dynamo_compiling():
         return self._host_to(*args, **kwargs)  # type: ignore[attr-defined]
@@ -80,47 +87,59 @@ def _to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return _Base.to(moved(self, index), **rest, **({"device": device} if index is None else {}))
 
 
-def _type(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+def to_type(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """`Tensor.type`."""
     name = dtype if isinstance(dtype, str) else f"{getattr(dtype, '__module__', '')}."
     if any(name.startswith(f"torch.{kind}.") for kind in tensor.device_types):
         return tensor.as_type(self, dtype)
     return _Base.type(self, *([] if dtype is None else [dtype]), *args, **kwargs)
 
 
-def _type_as(self: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+def to_type_of(self: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """`Tensor.type_as`."""
     on_any = isinstance(self, Tensor) or isinstance(other, Tensor)
-    return _to(self, other) if on_any else _Base.type_as(self, other)
+    return to(self, other) if on_any else _Base.type_as(self, other)
 
 
-def _npu(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+def to_device(
+    self: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any
+) -> Any:
+    """`Tensor.npu`."""
     if npu_index(device := tensor.NAME if device is None else device) is None:
         raise RuntimeError(f"Invalid device, must be npu device: {device}")
-    return _to(self, device, **kwargs)
+    return to(self, device, **kwargs)
 
 
-REPLACED: dict[Any, Any] = {_to: _Base.to, _type: _Base.type, _type_as: _Base.type_as}
+def _to_host(self: Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return _Base.cpu(moved(self, None), *args, **kwargs)
 
 
-def _set_data(self: torch.Tensor, data: torch.Tensor) -> None:
+REPLACED: dict[Any, Any] = {to: _Base.to, to_type: _Base.type, to_type_of: _Base.type_as}
+FACTORY_METHODS = "new_empty new_empty_strided new_zeros new_ones new_full"
+HOST_METHODS = {
+    f"_host_{name}": getattr(_Base, name) for name in f"to type type_as {FACTORY_METHODS}".split()
+}
+
+
+def set_data(self: torch.Tensor, data: torch.Tensor) -> None:
     """`x.data = y`, which is how a module moves. `x` stays the same object, so ties hold."""
     if isinstance(self, Tensor) == isinstance(data, Tensor) or not isinstance(data, torch.Tensor):
         _Base.data.__set__(self, data)
         return
     own = type(self)
-    is_parameter = vars(self).pop("_is_param", False)
+    is_parameter = vars(self).pop(private.IS_PARAMETER, False)
     host = torch.nn.Parameter if is_parameter else getattr(own, "_host_class", torch.Tensor)
     new = device_class(own) if isinstance(data, Tensor) else host
-    gradient, hooks = self.grad, (self._backward_hooks, self._post_accumulate_grad_hooks)
+    gradient, hooks = self.grad, {name: getattr(self, name) for name in private.HOOKS}
     with on_host():
-        twin = torch.Tensor._make_subclass(new, data.detach(), self.requires_grad)
-        torch._C._swap_tensor_impl(self, twin)
+        twin = private.make_subclass(new, data.detach(), self.requires_grad)
+        private.swap_contents(self, twin)
         self.__class__, twin.__class__ = new, own
     if gradient is not None and gradient.shape == data.shape:
         self.grad = gradient.to(data)
-    if hooks[0]:
-        self._backward_hooks = hooks[0]
-    if hooks[1]:
-        self._post_accumulate_grad_hooks = hooks[1]
+    for name, registered in hooks.items():
+        if registered:
+            setattr(self, name, registered)
 
 
 def _gradient(self: Tensor) -> torch.Tensor | None:
@@ -132,8 +151,9 @@ def _gradient(self: Tensor) -> torch.Tensor | None:
     return gradient
 
 
-def _constructor(original: Callable[..., torch.Tensor], copies: bool) -> Callable[..., Any]:
-    """`torch.tensor` and its kin, whose C++ takes "npu" for "npu:0", and a tensor's for "cpu"."""
+def constructor(original: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    """`torch.tensor`, `as_tensor` or `asarray`."""
+    copies = original.__name__ == "tensor"
 
     @functools.wraps(original)
     def construct(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -143,7 +163,7 @@ def _constructor(original: Callable[..., torch.Tensor], copies: bool) -> Callabl
         kwargs.pop("pin_memory", None)
         data = args[0] if args else None
         device = kwargs.get("device", next(filter(_may_name_a_device, args[2:]), None))
-        if not isinstance(data, Tensor) and npu_index(device) is None:
+        if index_of(data) is None and npu_index(device) is None:
             return original(*args, **kwargs)
         rest = {name: x for name, x in kwargs.items() if name not in ("device", "requires_grad")}
         if isinstance(data, Tensor):
@@ -157,8 +177,8 @@ def _constructor(original: Callable[..., torch.Tensor], copies: bool) -> Callabl
     return construct
 
 
-def _unpinned(factory: Callable[..., torch.Tensor]) -> Callable[..., Any]:
-    """A factory that would ask the device's C++ for an allocator of pinned memory."""
+def unpinned(factory: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    """A factory that takes `pin_memory`, and pins nothing."""
 
     @functools.wraps(factory)
     def make(*args: Any, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
@@ -167,13 +187,13 @@ def _unpinned(factory: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     return make
 
 
-def _lazy(new: Callable[..., torch.Tensor]) -> Any:
-    """`__new__` of a lazy parameter or buffer, whose C++ cannot change a device tensor's class."""
+def lazy_constructor(new: Callable[..., torch.Tensor]) -> Any:
+    """`__new__` of a lazy parameter or buffer."""
 
     @functools.wraps(new)
     def make(*args: Any, **kwargs: Any) -> torch.Tensor:
         given = inspect.signature(new).bind(*args, **kwargs).arguments
-        device = given.get("device") or torch.get_default_device()
+        device = torch.get_default_device() if given.get("device") is None else given["device"]
         if npu_index(device) is None:
             return new(**given)
         x = new(**given | {"device": "cpu"})
@@ -199,45 +219,11 @@ def _made_on_host(factory: Callable[..., Any], *args: Any, device: Any, **option
     return factory(*args, dtype=options.get("dtype", torch.long), device="cpu").to(device)
 
 
-def install() -> None:
-    """Teach PyTorch's tensors and factories the device."""
+def register() -> None:
+    """Give PyTorch the device's factories, and device tensors their way back."""
     _library.impl("empty.memory_format", _empty, "PrivateUse1")
     _library.impl("empty_strided", _empty_strided, "PrivateUse1")
     for name in ("tril_indices", "triu_indices"):  # The other factories start from `empty`.
         _library.impl(name, functools.partial(_made_on_host, getattr(torch, name)), "PrivateUse1")
-    for_every_tensor = {
-        "to": _to,
-        # Dynamo knows a C++ method only if a tensor has it under some name.
-        **{f"_host_{original.__name__}": original for original in REPLACED.values()},
-        "npu": _npu,
-        "type": _type,
-        "type_as": _type_as,
-        "data": property(_Base.data.__get__, _set_data),
-        # The device's memory is the host's already, so there is nothing to pin.
-        "pin_memory": lambda self, device=None: self.clone(),
-    }
-    for name, member in for_every_tensor.items():
-        setattr(torch.Tensor, name, member)
-    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(_to)  # type: ignore[attr-defined]
-    for lazy in (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer):
-        setattr(lazy, "__new__", _lazy(lazy.__new__))  # noqa: B010
-    for_ours = {
-        "cpu": lambda self, *args, **kwargs: _Base.cpu(moved(self, None), *args, **kwargs),
-        "grad": property(_gradient, _Base.grad.__set__, _Base.grad.__delete__),
-    }
-    for name, member in for_ours.items():
-        setattr(Tensor, name, member)
-
-    torch.utils._device._device_constructors()  # It must remember the originals.
-    for name in ("tensor", "as_tensor", "asarray"):
-        replace_builtin(name, _constructor(getattr(torch, name), copies=name == "tensor"))
-    for name in ("empty", "zeros", "ones", "full", "empty_like", "zeros_like"):
-        replace_builtin(name, _unpinned(getattr(torch, name)))
-
-
-def replace_builtin(name: str, function: Callable[..., Any]) -> None:
-    """Replace a function of `torch`, and keep it known to TorchScript."""
-    if builtin := torch.jit._builtins._find_builtin(getattr(torch, name)):
-        torch.jit._builtins._register_builtin(function, builtin)
-    function.__module__, function.__qualname__ = "torch", name  # For pickle.
-    setattr(torch, name, function)
+    Tensor.cpu = _to_host  # type: ignore[method-assign, assignment]
+    Tensor.grad = property(_gradient, _Base.grad.__set__, _Base.grad.__delete__)  # type: ignore[assignment]

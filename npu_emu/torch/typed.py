@@ -6,7 +6,9 @@ import torch
 
 from npu_emu.npu.errors import coded, warn_once
 from npu_emu.npu.tensor import TYPE_NAMES
-from npu_emu.torch.tensor import NAME, Tensor, UntypedStorage
+from npu_emu.torch import private
+from npu_emu.torch.storages import UntypedStorage
+from npu_emu.torch.tensor import NAME, Tensor
 
 
 class _TypedClass(type):
@@ -31,12 +33,13 @@ class _TensorClass(_TypedClass):
 
 class _StorageClass(_TypedClass):
     def __call__(cls, *args: Any, device: Any = None) -> Any:
-        return cls._make(args, device)._typed_storage()
+        return private.typed_storage(cls._make(args, device))
 
     def __instancecheck__(cls, instance: object) -> bool:
         if not isinstance(instance, torch.TypedStorage):
             return False
-        return isinstance(instance._untyped_storage, UntypedStorage) and instance.dtype == cls.dtype
+        is_ours = isinstance(private.untyped_storage(instance), UntypedStorage)
+        return is_ours and instance.dtype == cls.dtype
 
     def from_buffer(cls, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(

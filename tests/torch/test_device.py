@@ -81,16 +81,49 @@ def test_a_module_keeps_its_parameters_and_their_ties():
     assert {type(p) for p in model.cpu().parameters()} == {nn.Parameter}
 
 
-def test_a_lazy_module_can_start_on_the_device():
-    model = nn.Sequential(nn.LazyLinear(2, device="npu:1"), nn.LazyBatchNorm1d(device="npu:1"))
-    assert model(torch.ones(4, 3, device="npu:1")).shape == (4, 2)
-    assert {x.device.index for x in model.state_dict().values()} == {1}
+@pytest.mark.parametrize(("device", "index"), [("npu:1", 1), (0, 0)])
+def test_a_lazy_module_can_start_on_the_device(device, index):
+    model = nn.Sequential(nn.LazyLinear(2, device=device), nn.LazyBatchNorm1d(device=device))
+    assert model(torch.ones(4, 3, device=device)).shape == (4, 2)
+    assert {x.device.index for x in model.state_dict().values()} == {index}
 
 
-def test_asking_for_pinned_memory_works():
-    assert (
-        torch.zeros(2, pin_memory=True).tolist() == torch.tensor([0, 0], pin_memory=True).tolist()
-    )
+def test_a_tensor_can_take_a_users_class():
+    class Image(torch.Tensor):
+        pass
+
+    x = torch.ones(2, device="npu:1")
+    image = x.as_subclass(Image)
+    assert (isinstance(image, Image), isinstance(x, Image)) == (True, False)
+    assert (image.device, image.data_ptr()) == (x.device, x.data_ptr())
+
+
+def test_every_factory_takes_pin_memory():
+    x = torch.ones(2)
+    calls = {
+        torch: {
+            "empty zeros ones rand randn randperm eye arange scalar_tensor tensor": [2],
+            "bartlett_window blackman_window hamming_window hann_window kaiser_window": [2],
+            "empty_like zeros_like ones_like rand_like randn_like": [x],
+            "full_like randint_like": [x, 2],
+            "full": [(2,), 1],
+            "randint": [2, (2,)],
+            "normal": [0.0, 1.0, (2,)],
+            "linspace logspace tril_indices triu_indices": [1, 2, 2],
+            "empty_strided empty_permuted": [(2,), (0,)],
+        },
+        torch.fft: {"fftfreq rfftfreq": [2]},
+        x: {"new_empty new_zeros new_ones": [2], "new_full": [(2,), 1]},
+    }
+    for owner, table in calls.items():
+        for names, args in table.items():
+            for factory in (getattr(owner, name) for name in names.split()):
+                assert factory(*args, pin_memory=True).shape == factory(*args).shape
+    assert x.npu().new_ones(2, device="cpu", pin_memory=True).tolist() == [1, 1]
+    assert pickle.loads(pickle.dumps(torch.rand)) is torch.rand
+
+
+def test_autograd_can_save_tensors_in_pinned_memory():
     x = torch.tensor([3.0], device="npu", requires_grad=True)
     with torch.autograd.graph.save_on_cpu(pin_memory=True, device_type="npu"):
         y = x * x
@@ -245,6 +278,7 @@ def test_random_state_is_the_one_of_ne():
     assert torch.equal(host, torch.get_rng_state())
     ne.npu.set_rng_state(state)
     assert first == draws() == draws(generator=torch.Generator("npu").manual_seed(0))
+    assert first == draws(generator=torch.Generator("npu").manual_seed(0).clone_state())
     with pytest.raises(RuntimeError, match="device type for generator"):
         draws(generator=torch.Generator())
     assert isinstance(torch.default_generator, torch.Generator)

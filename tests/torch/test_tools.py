@@ -152,6 +152,45 @@ def test_dynamo_still_traces_cpu_code():
     assert len(graphs) == 2
 
 
+def test_dynamo_still_traces_what_we_patch():
+    def program(x):
+        return torch.func.vmap(torch.func.grad(torch.square))(x.new_ones(2) + torch.arange(2))
+
+    compiled = torch.compile(program, backend="eager", fullgraph=True)
+    assert compiled(torch.ones(1)).tolist() == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("backend", "result"),
+    [("inductor", 90), ("npu", 90), (None, 90), ("eager", np.inf), ("aot_eager", np.inf)],
+)
+def test_the_backend_decides_whether_to_fuse(backend, result):
+    assert torch.compile(chain, backend=backend)(half(1)).item() == result
+
+
+def test_any_other_backend_is_called_or_refused():
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    graphs, weight = [], half(1)
+    with pytest.raises(RuntimeError, match="no_such_backend"):
+        torch.compile(chain, backend="no_such_backend")
+    with pytest.raises(TypeError, match="back_end"):
+        torch.compile(chain, back_end="eager")
+    for other in (backend, "cudagraphs"):
+        for program in (chain, nn.Tanh()):
+            with pytest.raises(NotImplementedError, match="cannot hand npu tensors to the backend"):
+                torch.compile(program, backend=other)(weight)
+    for program in (lambda x: x.npu(), lambda x: weight * 2):
+        with pytest.raises(NotImplementedError, match="npu-emu cannot"):
+            torch.compile(program, backend=backend)(torch.ones(1))
+    graphs.clear()
+    assert torch.compile(chain, backend=backend, disable=True)(weight).item() == np.inf
+    assert torch.compile(chain, backend=backend)(torch.ones(1)).item() == 90
+    assert len(graphs) == 1
+
+
 def test_a_compiled_step_may_move_its_batch():
     step = torch.compile(lambda batch: chain(batch.npu()), backend="aot_eager")
     with pytest.raises(RuntimeError, match="move a tensor there beforehand"):

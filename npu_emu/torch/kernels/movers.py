@@ -16,7 +16,7 @@ from npu_emu.torch.schemas import Args, Kwargs
 from npu_emu.torch.tensor import Tensor, on_host, tensors_in
 
 _VIEWS = """_unsafe_view lift_fresh _has_compatible_shallow_copy_type is_same_size is_set_to
-is_pinned"""
+_has_same_storage_numel is_pinned"""
 _COPIES = """clone cat stack block_diag index _unsafe_index index_select gather embedding take
 masked_select masked_fill masked_scatter index_copy index_fill index_put _index_put_impl
 _unsafe_index_put put scatter scatter_reduce index_reduce where flip roll rot90 repeat
