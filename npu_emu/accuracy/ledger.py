@@ -72,11 +72,6 @@ class Ledger:
             rows = list(map(_unless_caught, rows))
         return list(map(self._unless_waived, rows)) if self._waive else rows
 
-    def idle_waivers(self) -> list[str]:
-        """The waivers that name no row."""
-        names = {row.name for row in self.rows()} if self._waive else ()
-        return [pattern for pattern in self._waive if not any(_matches(x, pattern) for x in names)]
-
     def add_run(
         self, call: Call, measures: Measures, underflow_share: float, overflow: Overflow | None
     ) -> None:
@@ -149,6 +144,13 @@ class Ledger:
         if row.passed or not any(_matches(row.name, pattern) for pattern in self._waive):
             return row
         return noted(row, f"waived {row.verdict}")
+
+
+def idle_waivers(patterns: Iterable[str], rows: Iterable[Row]) -> list[str]:
+    """A warning for each waiver that names no row."""
+    names = {row.name for row in rows}
+    idle = (pattern for pattern in patterns if not any(_matches(x, pattern) for x in names))
+    return [f"The waiver {pattern!r} matches the name of no row." for pattern in idle]
 
 
 def _site(row: Row) -> Hashable:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 import npu_emu.accuracy.direct_calls  # noqa: F401  (it subscribes itself)
+from npu_emu.accuracy.ledger import idle_waivers
 from npu_emu.accuracy.overflows import UNCLAIMED
 from npu_emu.accuracy.programs import runnable
 from npu_emu.accuracy.report import Report
@@ -93,7 +94,8 @@ def _recording(
         raise RuntimeError("A report is kept by the host, so record outside the emulated function.")
     if not 0 <= real(share, "underflow_share") <= 1:
         raise ValueError(f"underflow_share must lie between 0 and 1, not {share}.")
-    channel, report = threading.get_ident(), Report(every_run=reference, waive=_names(waive))
+    waivers = _names(waive)
+    channel, report = threading.get_ident(), Report(every_run=reference, waive=waivers)
     wanted = Recording(channel, reference, _tolerance(tolerance), accumulated)
     outer = current_settings().runtime.recording or wanted
     differs = (outer.reference, outer.tolerance) != (wanted.reference, wanted.tolerance)
@@ -107,8 +109,8 @@ def _recording(
         finally:
             jax.effects_barrier()
             _open[channel].pop()
-    for pattern in report._ledger.idle_waivers():
-        warnings.warn(f"waive={pattern!r} matches the name of no row.", stacklevel=3)
+    for message in idle_waivers(waivers, report.ops) if waivers else ():
+        warnings.warn(message, stacklevel=3)
 
 
 def _names(given: str | Iterable[str]) -> list[str]:

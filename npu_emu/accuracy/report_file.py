@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from npu_emu.accuracy.files import read_json
 from npu_emu.accuracy.rows import Row, Verdict
 from npu_emu.ops.events import Counts
 from npu_emu.version import __version__
@@ -18,7 +19,6 @@ from precision.modes import Rounding, Unit
 FORMAT, VERSION = "npu-emu report", 3
 # A file has the lowest version that holds its verdicts. From version 3, a row also has a note.
 _FIRST_VERSION = {Verdict.FALLBACK: 2, Verdict.NOTED: 3, Verdict.UNSETTLED: 3}
-MAX_BYTES = 1 << 30
 
 _NAMED = {format.name: format for format in (*FLOATS, *MX_FORMATS)}
 _FORMAT_FIELDS = ("origin", "input", "compute", "output")
@@ -64,16 +64,6 @@ def _of_lowering(lowering: Lowering) -> dict[str, Any]:
     fields = {name: getattr(lowering, name) for name in _LOWERING_FIELDS}
     fields |= {name: of_format(fields[name]) for name in _FORMAT_FIELDS}
     return fields | {"facts": list(map(dataclasses.asdict, lowering.facts))}
-
-
-def read_json(path: Path) -> Any:
-    """A JSON file's content, or an error that names the file."""
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is larger than the limit of 1 GiB.")
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON: {error}.") from None
 
 
 def load(path: Path) -> list[Row]:

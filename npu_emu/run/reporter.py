@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npu_emu.accuracy.files import is_stream
+from npu_emu.accuracy.ledger import idle_waivers
 from npu_emu.accuracy.recording import record_process
 from npu_emu.accuracy.report import Report
 from npu_emu.accuracy.report_views import summary
@@ -63,6 +64,8 @@ class Reporter:
         children = self._childrens_outcomes() if self._is_main else {}
         only_launches = bool(children) and not rows
         _say(*(["This process ran no operator."] if only_launches else summary(rows)))
+        if rows:
+            _say(*(f"warning: {message}" for message in idle_waivers(self._asked.waive, rows)))
         is_written = True
         try:
             self._save(rows)

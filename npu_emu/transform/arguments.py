@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from npu_emu.ops.call import scattered, selected
+from npu_emu.ops.operands import readable
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
@@ -64,12 +65,15 @@ def split(tree: Any) -> tuple[list[Any], Skeleton]:
 
 
 def with_floats_traced(x: Any) -> Any:
-    """Python floats as weakly typed arrays, except inside models, whose code may test them."""
+    """Python floats as weakly typed arrays, except inside models, whose code may test them.
+
+    PyTorch's tensors become arrays too.
+    """
     if type(x) in (list, tuple):
         return type(x)(map(with_floats_traced, x))
     if type(x) is dict:
         return {key: with_floats_traced(item) for key, item in x.items()}
-    return jax.numpy.asarray(x) if type(x) is float else x
+    return jax.numpy.asarray(x) if type(x) is float else readable(x)
 
 
 def static_keys(fn: Any, argnums: Any, argnames: Any) -> frozenset[int | str]:

@@ -245,7 +245,7 @@ def test_a_node_is_waived_by_name():
         return report
 
     assert [row.name for row in run("head[0]").failures] == ["body/exp"]
-    with pytest.warns(UserWarning, match="waive='tail' matches"):
+    with pytest.warns(UserWarning, match="waiver 'tail' matches"):
         report = run(["head[0]", "body/*", "tail"])
     assert (report.passed, report.ops[0].note) == (True, "waived overflow")
     report.save("report.json")

@@ -77,3 +77,9 @@ def test_a_tensor_is_copied_and_judged_by_its_own_dtype():
 def test_torchs_addmm_takes_a_row_as_the_bias():
     with ne.settings(chip="910B", matmul_allow_hf32=True):
         as_published(torch.addmm(*(torch.tensor(x).npu() for x in (ROW, X, Y))).cpu(), WITH_ROW)
+
+
+def test_emulate_takes_cpu_tensors():
+    weight = torch.nn.Parameter(torch.tensor([1.5, -2]).bfloat16())
+    result = ne.emulate(lambda xs: -xs["weight"])({"weight": weight})
+    assert (result.dtype.name, result.tolist()) == ("bfloat16", [-1.5, 2])
