@@ -11,10 +11,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-from jax._src import (
-    xla_bridge,
-)  # Nothing public tells whether JAX has started, without starting it.
 
+from npu_emu.npu import jax_threads
 from npu_emu.npu.errors import coded
 from npu_emu.npu.memory.caching import CachingAllocator
 from npu_emu.npu.memory.config import read_config
@@ -117,7 +115,7 @@ class Runtime:
         self.matmul_nd = True
         self.flags: set[int] = set()  # The devices whose overflow flag is raised.
         self.forked = False
-        self._has_started_jax = False  # As of the last fork.
+        self._thread_owners: list[object] = []  # JAX's, at the last fork.
         self._waiting: list[Callable[[list[Device]], None]] = []
         self._lock = threading.Lock()
 
@@ -205,13 +203,12 @@ class Runtime:
         self.flags.add(index)
 
     def _before_fork(self) -> None:
-        self._has_started_jax = xla_bridge.backends_are_initialized()
-        if self._has_started_jax and not self.forked:
-            jax.effects_barrier()  # The child would wait for ever for what is still running.
+        if not self.forked:
+            self._thread_owners = jax_threads.settle()
 
     def _after_fork(self) -> None:
-        # XLA's threads are not forked, so a kernel would wait for them for ever.
-        if self.devices or self._has_started_jax:
+        jax_threads.abandon(self._thread_owners)
+        if self.devices or self._thread_owners:  # A kernel would wait for those threads for ever.
             self.forked = True
             set_for_process(halted=tuple((index, _FORKED) for index in range(_MOST_DEVICES)))
 

@@ -8,12 +8,11 @@ tensor([65504.], device='npu:0', dtype=torch.float16)
 
 import npu_emu.torch.requirements  # noqa: F401  # isort: skip  (it must come first)
 
-import warnings
-
 from npu_emu.torch import (
     autocast,
     calls,
     cuda,
+    forks,
     namespaces,
     patches,
     private,
@@ -32,10 +31,8 @@ _redirects_cuda = cuda.is_asked_for()
 private.register_backend(NAME, namespaces.device_module(patches.redirect_cuda))
 Tensor.__torch_function__ = classmethod(calls.call)  # type: ignore[assignment]
 Tensor.__torch_dispatch__ = classmethod(routing.route)  # type: ignore[assignment]
-for _part in (transfers, serialization, autocast, refusals, programs):
+for _part in (transfers, serialization, autocast, refusals, forks, programs):
     _part.register()
 patches.apply()
-# A DataLoader forks its workers. They never reach JAX, for operators refuse such a child.
-warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
 if _redirects_cuda:
     patches.redirect_cuda()

@@ -102,7 +102,7 @@ def flush() -> None:
     }
     dtypes = [dtype for _, dtype in _waiting.results]
     _waiting.__init__()  # type: ignore[misc]
-    with scoped(overrides), on_host():
+    with scoped(overrides), on_host(), private.without_transforms():
         results = _program(steps, tuple(live))(*arguments)
         for (position, storage), values in zip(live.items(), results, strict=True):
             as_array(torch.empty(0, dtype=dtypes[position]).set_(storage))[:] = np.ravel(values)

@@ -185,11 +185,6 @@ def table() -> list[Patch]:
             torch.func,
             {"linearize": refusals.graphs},
         ),
-        Patch(
-            "A trace would say 'cpu' for the device, and miss the operators that stay whole.",
-            torch.jit,
-            _each("trace trace_module", refusals.traces),
-        ),
         *(
             Patch(
                 "TorchScript's interpreter would miss autocast and the operators that stay whole.",

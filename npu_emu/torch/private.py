@@ -114,6 +114,7 @@ after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 # `torch.func`
 
+without_transforms = _C._DisableFuncTorch
 is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 is_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 unwrapped: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.get_unwrapped  # By one level.
@@ -150,6 +151,7 @@ factories = torch.utils._device._device_constructors  # Cached at its first call
 find_script_builtin: Callable[[Any], str | None] = torch.jit._builtins._find_builtin
 register_script_builtin: Callable[[Any, str], None] = torch.jit._builtins._register_builtin
 COMPILED_CHILD = "_orig_mod"  # The name of a module within its compiled form.
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
 FakeTensorDescriber = torch._subclasses.meta_utils.MetaTensorDescriber  # Every fake starts there.
 
 

@@ -8,17 +8,13 @@ import torch
 
 from npu_emu.torch import private
 from npu_emu.torch.compilation import state_of
-from npu_emu.torch.tensor import Tensor, no_such_tensors, without_the_device
+from npu_emu.torch.tensor import NO_TORCHSCRIPT, Tensor, no_such_tensors, without_the_device
 
 Function = Callable[..., Any]
 
 NO_GRAPHS = (
     "npu-emu cannot make a graph of work on npu tensors, as torch.export, Dynamo, make_fx and "
     "torch.func.linearize do. Run the model as it is, or trace a copy of it on the CPU."
-)
-_NO_TORCHSCRIPT = (
-    "npu-emu cannot run TorchScript on npu tensors. Use the Python module, or script and trace a "
-    "copy of it on the CPU."
 )
 _NO_DATA_PARALLEL = "npu-emu has no DataParallel. Run the module itself, on one device."
 _library = torch.library.Library("aten", "IMPL")
@@ -39,7 +35,6 @@ def _refusing(message: str, original: Function) -> Function:
 
 
 graphs = functools.partial(_refusing, NO_GRAPHS)
-traces = functools.partial(_refusing, _NO_TORCHSCRIPT)
 data_parallel = functools.partial(_refusing, _NO_DATA_PARALLEL)
 nested = functools.partial(_refusing, no_such_tensors("nested"))
 
@@ -50,11 +45,11 @@ def torchscript(original: Function) -> Function:
     @functools.wraps(original)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _uses_the_device(args, kwargs):
-            with without_the_device(_NO_TORCHSCRIPT):
+            with without_the_device(NO_TORCHSCRIPT):
                 return original(self, *args, **kwargs)
         if source := private.scripted_from(self):
             return source(*args, **kwargs)
-        raise NotImplementedError(_NO_TORCHSCRIPT)
+        raise NotImplementedError(NO_TORCHSCRIPT)
 
     return call
 

@@ -72,8 +72,12 @@ class UntypedStorage(torch.UntypedStorage):
         return part
 
     def __reduce__(self) -> Any:
-        as_bytes = torch.empty(0, dtype=torch.uint8, device=self.device).set_(self)
-        return operator.methodcaller("untyped_storage"), (as_bytes,)
+        as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.cpu())
+        return _unpickled, (self.block.owner.index, as_bytes.numpy())
+
+
+def _unpickled(index: int, as_bytes: np.ndarray[Any, Any]) -> UntypedStorage:
+    return storage_on(index, torch.from_numpy(as_bytes).untyped_storage())
 
 
 def bytes_spanned(

@@ -21,6 +21,10 @@ from npu_emu.torch.storages import UntypedStorage, allocate, bytes_spanned, clai
 NAME = "npu"
 device_types = {NAME}  # `transfer_to_npu` adds "cuda".
 without_functions = private.without_functions
+NO_TORCHSCRIPT = (
+    "npu-emu cannot run TorchScript on npu tensors. Use the Python module, or script and trace a "
+    "copy of it on the CPU."
+)
 _NOT_ON_EVERY_CHIP = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -47,7 +51,9 @@ def without_the_device(refusal: str) -> Iterator[None]:
 
 
 def check_device_is_usable() -> None:
-    """Refuse code that runs `without_the_device`."""
+    """Refuse code that runs `without_the_device`, or that TorchScript is tracing."""
+    if private.is_jit_tracing():
+        raise NotImplementedError(NO_TORCHSCRIPT)
     if _thread.refusal:
         _thread.has_refused = True
         raise NotImplementedError(_thread.refusal)
@@ -154,9 +160,11 @@ def device_class(host_class: type) -> type:
         return host_class
     if host_class is torch.Tensor:
         return Tensor
-    members = {"_host_class": host_class}
+    members: dict[str, Any] = {"_host_class": host_class}
     if lazy := getattr(host_class, "cls_to_become", None):
         members["cls_to_become"] = device_class(lazy)
+        members["__repr__"] = host_class.__repr__
+        members["__reduce_ex__"] = lambda x, _: (host_class, (x.requires_grad, x.device, x.dtype))
     return type(host_class.__name__, (Tensor, host_class), members)
 
 

@@ -84,6 +84,7 @@ def test_a_module_keeps_its_parameters_and_their_ties():
 @pytest.mark.parametrize(("device", "index"), [("npu:1", 1), (0, 0)])
 def test_a_lazy_module_can_start_on_the_device(device, index):
     model = nn.Sequential(nn.LazyLinear(2, device=device), nn.LazyBatchNorm1d(device=device))
+    assert pickle.loads(pickle.dumps(model))[0].has_uninitialized_params()
     assert model(torch.ones(4, 3, device=device)).shape == (4, 2)
     assert {x.device.index for x in model.state_dict().values()} == {index}
 

@@ -53,7 +53,7 @@ def test_torchscript_still_knows_the_functions_that_we_replace():
 
 
 FORKS = """
-import os, signal, numpy as np, torch, npu_emu as ne, npu_emu.torch
+import os, signal, sys, numpy as np, torch, npu_emu as ne, npu_emu.torch
 from torch.utils.data import DataLoader
 
 def attempt(action):
@@ -62,12 +62,12 @@ def attempt(action):
     except RuntimeError as error:
         print("refused" if "NPU in forked subprocess" in str(error) else error, flush=True)
 
-def in_child(action):
+def in_child(action, leave=os._exit):
     if not os.fork():
         signal.alarm(60)
         attempt(action)
-        os._exit(0)
-    assert os.wait()[1] == 0
+        leave(7)
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
 
 def loaded(data, **options):
     options |= {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
@@ -81,7 +81,8 @@ in_child(lambda: torch.ones(1).npu())
 x = torch.ones(2).npu().neg_()
 in_child(x.neg_)
 in_child(torch.npu.synchronize)
-in_child(x.tolist)
+large = torch.ones(1 << 20).npu()
+in_child(lambda: large.cpu()[:2].neg().tolist(), leave=sys.exit)
 attempt(lambda: loaded(x))
 attempt(lambda: loaded(x, collate_fn=lambda rows: torch.stack([row.cpu() for row in rows])))
 attempt(lambda: loaded(torch.ones(2), pin_memory=True))

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -47,6 +48,13 @@ def test_a_storage_can_be_copied_moved_and_saved(options):
     ]
     storage.fill_(0)
     assert [(x.tolist(), x.device.index) for x in copies] == [([1, 2, 3], 1)] * 6
+
+
+def test_another_process_would_get_a_copy_on_the_device():
+    x = torch.arange(4.0, device="npu:1")
+    sent, view = pickle.loads(ForkingPickler.dumps([x, x[2:]]))
+    view.zero_()
+    assert (sent.tolist(), sent.device, x.tolist()) == ([0, 1, 0, 0], x.device, [0, 1, 2, 3])
 
 
 def test_set_takes_every_form():

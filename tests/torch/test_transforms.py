@@ -1,5 +1,7 @@
 """`torch.func` and forward mode. The oracle is ordinary autograd, or a loop, on the same device."""
 
+import math
+
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
@@ -76,6 +78,11 @@ def test_the_chip_and_its_settings_reach_every_derivative():
     with forward_ad.dual_level():
         dual = grown(forward_ad.make_dual(zero, one)).cpu()
         assert forward_ad.unpack_dual(dual).tangent.item() == 65504
+
+
+def test_a_transform_can_be_compiled():
+    derivative = func.grad(lambda x: (x / 1000 * 300 * 300).sum())
+    assert (derivative(half(1)).item(), torch.compile(derivative)(half(1)).item()) == (math.inf, 90)
 
 
 def test_second_derivatives():
