@@ -1,4 +1,4 @@
-"""Following overflowed masks from one eager call of `ne` to the next, by their arrays' identity."""
+"""Following spoilt elements from one eager call of `ne` to the next, by their arrays' identity."""
 
 import functools
 import weakref
@@ -16,6 +16,7 @@ from npu_emu.ops.activations import LOG_SOFTMAX, SOFTMAX
 from npu_emu.ops.arithmetic import EXP, SUB
 from npu_emu.ops.attention import attend
 from npu_emu.ops.conversions import cast_to
+from npu_emu.ops.indexing import select
 from npu_emu.ops.losses import classify
 from npu_emu.ops.reductions import REDUCE_MAX
 
@@ -35,6 +36,8 @@ def _rule(body: Any, attributes: Mapping[str, Any], operands: Sequence[Any]) -> 
         return functools.partial(marks.maximum, values(0), attributes["axis"])
     if operator is EXP:
         return functools.partial(marks.exponential, values(0))
+    if body is select:
+        return functools.partial(marks.selection, np.asarray(operands[2]))
     if operator is SUB:
         return marks.subtraction
     if body is attend and operands[3] is not None:

@@ -5,11 +5,19 @@ import dataclasses
 import fnmatch
 import threading
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from npu_emu.accuracy.loss_scale import ScaleHistory
 from npu_emu.accuracy.overflows import Overflow
-from npu_emu.accuracy.rows import Row, Verdict, host_row, is_otherwise_sound, noted, row_of
+from npu_emu.accuracy.rows import (
+    Row,
+    Verdict,
+    host_row,
+    is_otherwise_sound,
+    noted,
+    row_of,
+    verdict_of,
+)
 from npu_emu.ops.call import Call
 from npu_emu.ops.measures import Measures
 from npu_emu.settings import current_settings
@@ -22,13 +30,27 @@ _LEAST_BEFORE_FOLDING = 256
 
 
 class _Entry(NamedTuple):
-    """A row, and the overflow in it for as long as that may be excused."""
+    """A row, and the overflows on which its verdict still waits.
+
+    Attributes:
+        overflow: Its own, which may be excused.
+        cause: If it only made a NaN from an Inf, an earlier overflow that may have made the Inf.
+        if_caused: Its verdict while that one fails, for NaNs are then bound to follow.
+    """
 
     row: Row
     overflow: Overflow | None = None
+    cause: Overflow | None = None
+    if_caused: Verdict = Verdict.OK
+
+    @property
+    def is_final(self) -> bool:
+        return all(x.is_final for x in (self.overflow, self.cause) if x)
 
     def judged(self) -> Row:
         """The row as things stand."""
+        if self.cause and not self.cause.is_excused:
+            return dataclasses.replace(self.row, verdict=self.if_caused)
         if not (self.overflow and self.overflow.is_excused):
             return self.row
         if self.overflow.is_mask:
@@ -77,22 +99,25 @@ class Ledger:
     ) -> None:
         """Add one run of a kernel."""
         with self._lock:
-            # After an overflow, NaNs are bound to follow. They are only news if there was none.
-            if has_overflowed := self._overflow_of_step and not self._overflow_of_step.is_excused:
-                measures = measures._replace(nan_from_inf=False)
             row = row_of(call, measures, self._step, underflow_share)
-            is_overflow = row.verdict is Verdict.OVERFLOW
-            if is_overflow and overflow and not (overflow.is_mask or has_overflowed):
+            entry = _Entry(row, overflow if is_otherwise_sound(measures, underflow_share) else None)
+            if row.verdict is not Verdict.OVERFLOW:
+                entry = _Entry(row)
+            elif not (measures.overflowed or measures.made_nan):
+                rest = verdict_of(measures._replace(nan_from_inf=False), underflow_share)
+                entry = entry._replace(cause=self._overflow_of_step, if_caused=rest)
+            earlier = self._overflow_of_step
+            is_first = not earlier or earlier.is_excused
+            if is_first and overflow and not (overflow.is_mask or self._unless_waived(row).passed):
                 self._overflow_of_step = overflow
             if call.context.serial is not None and self._every_run:
                 self._awaiting[call.context.serial].append(len(self._entries))
-            may_be_excused = is_overflow and is_otherwise_sound(measures, underflow_share)
-            self._add(row, overflow if may_be_excused else None)
+            self._add(entry)
 
     def add_fallback(self, settings: Settings, lowering: Lowering) -> None:
         """Add one run on the host."""
         with self._lock:
-            self._add(host_row(settings, lowering, self._step), None)
+            self._add(_Entry(host_row(settings, lowering, self._step)))
 
     def add_accumulated(self, serial: int, error: float) -> None:
         """Give the earliest run with this serial number that lacks one its accumulated error."""
@@ -112,22 +137,23 @@ class Ledger:
                 self._scaler_row = _scaler_row(self._step, loss_scale, skipped)
             self._step, self._overflow_of_step = self._step + 1, None
 
-    def _add(self, row: Row, overflow: Overflow | None) -> None:
-        self._entries.append(_Entry(dataclasses.replace(row, run=self._runs[_site(row)]), overflow))
-        self._runs[_site(row)] += 1
+    def _add(self, entry: _Entry) -> None:
+        self._entries.append(entry)
+        self._change(-1, run=self._runs[_site(entry.row)])
+        self._runs[_site(entry.row)] += 1
         if not self._every_run and len(self._entries) >= self._fold_at:
             self._entries = self._folded(self._entries)
             self._fold_at = max(2 * len(self._entries), _LEAST_BEFORE_FOLDING)
 
-    def _change(self, position: int, **fields: object) -> None:
-        row, overflow = self._entries[position]
-        self._entries[position] = _Entry(dataclasses.replace(row, **fields), overflow)  # type: ignore[arg-type]
+    def _change(self, position: int, **fields: Any) -> None:
+        entry = self._entries[position]
+        self._entries[position] = entry._replace(row=dataclasses.replace(entry.row, **fields))
 
     def _folded(self, entries: Iterable[_Entry]) -> list[_Entry]:
         """One entry for the runs of each kind. Those that may yet change stay apart."""
         kinds: dict[Hashable, _Entry] = {}
         for entry in entries:
-            if entry.overflow and not entry.overflow.is_final:
+            if not entry.is_final:
                 kinds[id(entry)] = entry
                 continue
             row = entry.judged()

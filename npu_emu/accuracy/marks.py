@@ -103,6 +103,11 @@ def pointwise(*marks: Host) -> Host:
     return functools.reduce(np.bitwise_or, map(read, marks))
 
 
+def selection(condition: Host, chosen: Host, other: Host, *of_condition: Host) -> Host:
+    """`where`, which discards what it does not choose."""
+    return np.where(condition, read(chosen), read(other))
+
+
 def subtraction(*marks: Host) -> Host:
     """As `pointwise`. It may be the shift of a softmax."""
     bits = pointwise(*marks)
@@ -110,7 +115,7 @@ def subtraction(*marks: Host) -> Host:
 
 
 def exponential(x: Host, marks: Host) -> Host:
-    """As `pointwise`, but after a shift it is a softmax written out, which takes masks."""
+    """As `pointwise`, but after a subtraction it counts as a softmax written out."""
     bits = read(marks)
     return np.where(_is_hidden_mask(bits, has_no_weight(x)) & (bits & _SHIFTED != 0), 0, bits)
 

@@ -16,7 +16,8 @@ from npu_emu.ops.call import Call
 from npu_emu.ops.damage import Damage
 from npu_emu.ops.observers import Host
 
-_MOST_UNCLAIMED = 32
+# An emulated program claims its overflows only as it ends, so those of every layer must fit.
+_MOST_UNCLAIMED, _MOST_BYTES = 1024, 1 << 28
 
 
 class Overflow:
@@ -78,6 +79,8 @@ class Unclaimed:
             with self._lock:
                 self.count += 1
                 self._entries.append(_Entry(self.count, _node(call), _digest(spoilt.values), claim))
+                while sum(entry.claim.damage.nbytes for entry in self._entries) > _MOST_BYTES:
+                    self._entries.popleft()
         return claim.overflow
 
     def claim(self, values: Host, after: int = 0, call: Call | None = None) -> Claim | None:

@@ -121,7 +121,8 @@ def host_row(settings: Settings, lowering: Lowering, step: int) -> Row:
     )
 
 
-def _verdict(measures: Measures, underflow_share: float) -> Verdict:
+def verdict_of(measures: Measures, underflow_share: float) -> Verdict:
+    """The verdict on one run, before any excuse."""
     if measures.overflowed or measures.made_nan or measures.nan_from_inf:
         return Verdict.OVERFLOW
     if measures.lost > underflow_share:
@@ -148,7 +149,7 @@ def row_of(call: Call, measures: Measures, step: int, underflow_share: float) ->
         backward=call.context.backward,
         step=step,
         lowering=call.lowering,
-        verdict=_verdict(measures, underflow_share),
+        verdict=verdict_of(measures, underflow_share),
         error=measures.error if has_reference else None,
         max_error=measures.max_error if has_reference else None,
         excess=within if has_reference else None,

@@ -108,6 +108,7 @@ SELECT: VectorOperator = VectorOperator(
     backward=_select_backward,
     moves_data=True,
     broadcasts=True,
+    pointwise=True,
     linear_in=({0}, {1}, {0, 1}),
 )
 
@@ -210,7 +211,8 @@ def cat(tensors: Sequence[ArrayLike], axis: int = 0) -> Array:
     return dispatch(_cat, *tensors, axis=integer(axis, "axis"))
 
 
-def _where(context: Context, a: Array, b: Array, condition: Array) -> Array:
+def select(context: Context, a: Array, b: Array, condition: Array) -> Array:
+    """What `where` runs."""
     if condition.dtype != bool:
         raise TypeError("where takes a boolean condition.")
     check_broadcast("Select", a.shape, b.shape, condition.shape)
@@ -223,4 +225,4 @@ def where(condition: ArrayLike, input: ArrayLike, other: ArrayLike) -> Array:
     >>> ne.where([True, False], [1.0, 2.0], -np.inf).tolist()
     [1.0, -inf]
     """
-    return dispatch(_where, input, other, condition)
+    return dispatch(select, input, other, condition)

@@ -38,7 +38,7 @@ class Measured(NamedTuple):
     Attributes:
         measures: The `Measures`, as one float32 vector.
         overflowed: Whether an overflow or a NaN began here.
-        damage: If so, the `Damage` of each element of the first result.
+        damage: If so, the `Damage` of each element of its result. With none, nothing excuses it.
     """
 
     measures: Array
@@ -154,6 +154,8 @@ def range_measures(call: Call, run: Run, has_reference: bool) -> tuple[Measures,
             overflowed = overflows > _absorbed(call, run)
             shows = has_reference | _result_shows(call, run, overflowed, total["beyond"] > 0)
             damage = _visible_damage(call, results[0], overflowed, shows)
+        if sum(map(is_float, results)) > 1:  # Only a lone result is followed.
+            damage = jnp.zeros_like(damage)
         return emptied | (fresh_nans > 0), nan_from_inf, overflowed, share_lost(total), damage
 
     def nothing() -> tuple[Array, ...]:

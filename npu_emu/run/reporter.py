@@ -50,9 +50,9 @@ class Reporter:
 
     def update(self) -> None:
         """Write what has changed, in case the process is killed. A pipe can take only the last."""
-        rows = self._report.ops
-        if rows != self._saved and not (self._path and is_stream(self._path)):
-            with contextlib.suppress(Exception):  # If it lasts, `finish` says so.
+        with contextlib.suppress(Exception):  # If it lasts, `finish` says so.
+            rows = self._report.ops
+            if rows != self._saved and not (self._path and is_stream(self._path)):
                 self._save(rows)
                 self._saved = rows
 

@@ -82,7 +82,7 @@ def cross_entropy(scores: torch.Tensor, target: torch.Tensor) -> Callable[[], Ru
 
 
 def _on_copy(x: torch.Tensor) -> None:
-    """A tensor is copied to the host or another device, where its marks do not follow."""
+    """A tensor is copied past the dispatcher, as to the host, where its marks do not follow."""
     if _marked and current_settings().runtime.recording:
         marks.apply(_TOLERATES_MASKS, [_views(x)])
 

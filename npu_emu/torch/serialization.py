@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 
-from npu_emu.torch import fusion, private
+from npu_emu.torch import private
 from npu_emu.torch.storages import storage_on
 from npu_emu.torch.tensor import Tensor, check_readable, npu_index, on_host, storage_of
+from npu_emu.torch.transfers import note_copy
 
 _PRIORITY = 5  # Before PyTorch's own packages, which would ask a C++ allocator.
 
 
 def _reduce(self: Tensor, protocol: Any) -> Any:
     check_readable(self)
-    fusion.flush()
+    note_copy(self)
     state = {name: x for name, x in vars(self).items() if name != private.IS_PARAMETER}
     if isinstance(self, torch.nn.Parameter):
         parts: Any = (self.detach(), self.requires_grad, collections.OrderedDict())
@@ -35,7 +36,7 @@ def _deepcopy(self: Tensor, memo: dict[Any, Any]) -> Any:
             "protocol at the moment."
         )
     storage_of(self).check_holds(self)
-    fusion.flush()
+    note_copy(self)
     storage = copy.deepcopy(storage_of(self), memo)
     with on_host():
         plain = self.detach().set_(storage, self.storage_offset(), self.size(), self.stride())

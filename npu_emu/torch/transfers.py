@@ -25,6 +25,13 @@ _library = torch.library.Library("aten", "IMPL")
 on_copy: list[Callable[[torch.Tensor], None]] = []  # Each is given the tensor that is copied.
 
 
+def note_copy(x: torch.Tensor) -> None:
+    """Get ready to copy a tensor's values past the dispatcher."""
+    fusion.flush()
+    for listen in on_copy:
+        listen(x)
+
+
 class CopyToDevice(torch.autograd.Function):
     """A copy between the host and a device, or between two devices."""
 
@@ -39,9 +46,7 @@ class CopyToDevice(torch.autograd.Function):
             check_readable(x)
             if index is None:
                 RUNTIME.note_synchronizing()
-        fusion.flush()
-        for listen in on_copy:
-            listen(x)
+        note_copy(x)
         with on_host():
             if x.is_meta:
                 raise NotImplementedError("Cannot copy out of meta tensor; no data!")

@@ -21,6 +21,7 @@ from npu_emu.ops.attention import INCREMENTAL, PROMPT, TRAINING
 from npu_emu.ops.call import Operator, operator_p, scattered, selected
 from npu_emu.ops.damage import Damage, has_no_weight, is_ignored_by_loss, tolerated_by_comparison
 from npu_emu.ops.elementary import COMPARISONS
+from npu_emu.ops.indexing import SELECT
 from npu_emu.ops.losses import CROSS_ENTROPY, NLL
 from npu_emu.ops.reductions import REDUCE_MAX
 from npu_emu.transform import jaxprs, rules
@@ -182,8 +183,13 @@ class _Uses:
             )
         if operator in COMPARISONS.values() or node.name == "is_finite":
             return _Use(_Reach.NOTHING, lambda: jnp.float32(_WEIGHTS)[tolerated_by_comparison(x())])
+        if operator is SELECT:
+            reach = max(_Reach.SELECT, self._reach(node.output))
+            return _Use(reach, lambda: _summed_to(value, self._chosen(node, position)))
         if operator and operator.pointwise:
-            return _Use(self._reach(node.output), lambda: self._before_pointwise(node, value))
+            return _Use(
+                self._reach(node.output), lambda: _summed_to(value, self._weight(node.output))
+            )
         if node in self._loops and position < jaxprs.scan_layout(node.equation)[0]:
             loop = self._loops[node]
             if reach := loop._reach(loop.graph.inputs[position]):
@@ -202,13 +208,9 @@ class _Uses:
         own = after if _operator(node) is LOG_SOFTMAX else 0.0
         return jnp.where(has_no_weight(scores, axis), jnp.minimum(row, _MASKED) + own, row)
 
-    def _before_pointwise(self, node: Node, operand: Value) -> Weight:
-        after = self._weight(node.output)
-        if isinstance(after, float) or operand.shape == node.output.shape:
-            return after
-        spread = functools.partial(jnp.broadcast_to, shape=node.output.shape)
-        zeros = jnp.zeros_like(self._values[operand], jnp.float32)
-        return jax.vjp(spread, zeros)[1](self._full_weight(node.output))[0]
+    def _chosen(self, select: Node, position: int) -> Array:
+        is_chosen = self._values[select.inputs[2]] == (position == 0)
+        return jnp.where(is_chosen, self._full_weight(select.output), 0.0)
 
     def _before_mover(self, node: Node, position: int) -> Weight:
         if node.name in _KEEP_ORDER:
@@ -234,3 +236,12 @@ _TRANSPOSABLE = (
 
 def _operator(node: Node | None) -> Operator | None:
     return node.params["call"].operator if node and node.name == operator_p.name else None
+
+
+def _summed_to(operand: Value, weight: Weight) -> Weight:
+    """The weight of an operand that was broadcast."""
+    if isinstance(weight, float) or weight.shape == operand.shape:
+        return weight
+    shape = jnp.broadcast_shapes(weight.shape, operand.shape)
+    spread = functools.partial(jnp.broadcast_to, shape=shape)
+    return jax.vjp(spread, jnp.zeros(operand.shape, jnp.float32))[1](spread(weight))[0]

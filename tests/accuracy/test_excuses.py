@@ -119,6 +119,23 @@ def test_direct_calls_follow_a_mask():
     assert not passes(lambda y: ne.softmax(SCORES))
 
 
+@pytest.mark.slow
+def test_the_masks_of_many_layers_pass():
+    def layers(masks):
+        return jax.nn.softmax(jnp.stack([mask.astype(np.float16) for mask in masks]))
+
+    assert set(judge(layers, [WIDE_MASK] * 34)) == {("Cast", "noted")}
+
+
+@pytest.mark.parametrize("wrap", [ne.emulate, lambda f: f])
+def test_our_own_where_discards(wrap):
+    f = wrap(lambda p, keep: ne.where(keep, ne.log(p), 0.0))
+    for keep, verdict in (([1, 0, 0], "noted"), ([1, 0, 1], "overflow")):
+        with ne.record(reference=False) as report:
+            f(np.float16([1, 0, -1]), np.array(keep, bool))
+        assert verdicts(report) == [("Log", verdict)]
+
+
 def entropy(p, unused):
     return jnp.where(unused, 0, p * jnp.log(p)).sum()
 
@@ -215,6 +232,7 @@ def test_an_overflow_that_the_scaler_catches_is_noted():
         ([1, 1], "skipped every step"),
         ([0, 0, 1, 1, 1], "still skipping"),
         ([0, 0, *[1, 0] * 4], "keeps falling"),
+        ([0, 0, *[1] * 25, 0], "has collapsed"),
     ],
 )
 def test_a_scaler_that_never_settles_fails(overflows, reason):

@@ -1,5 +1,8 @@
 """A report follows overflowed elements through PyTorch's operators, views and writes."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from torch.nn import functional
@@ -84,6 +87,8 @@ DISCARDS = {
     "the wrong branch": (lambda p, y: torch.where(p == 0, y, 0), False),
     "one of two": (lambda p, y: assigned(y, 1), False),
     "returned too": (lambda p, y: (torch.where(p == 0, 0, y), y.cpu()), False),
+    "copied too": (lambda p, y: (torch.where(p == 0, 0, y), copy.deepcopy(y)), False),
+    "pickled too": (lambda p, y: (torch.where(p == 0, 0, y), pickle.dumps(y)), False),
     "read too": (lambda p, y: (torch.where(p == 0, 0, y), y[1].item()), False),
     "another tensor": (lambda p, y: torch.where(p == 0, 0, p), False),
 }
@@ -111,6 +116,21 @@ def test_a_discarded_overflow_that_spoils_the_gradient_fails():
     assert passes(lambda: torch.where(x < 10, x.exp(), 0))
     assert not passes(lambda: torch.where(x < 10, x.exp(), 0).backward(half(1, 1, 1, 1)))
     assert x.grad.isnan().any()
+
+
+def test_a_discarded_result_does_not_excuse_its_siblings():
+    x, weight = half(1, 2, 3, 40)[None].requires_grad_(), half(1, 1, 1, 1).requires_grad_()
+    chosen = torch.where(x > 0, x.detach(), x)
+    assert not passes(lambda: torch.layer_norm(chosen, (4,), weight).backward(x.detach() * 0 + 6e4))
+    assert weight.grad.isinf().any()
+
+
+def test_a_waiver_does_not_hide_another_nodes_nan():
+    w = half(1, 1, 1, 1).requires_grad_()
+    with ne.record(reference=False, waive="Exp") as report:
+        half(1, 2, 3, 12).exp()
+        (w * half(torch.inf, 1, 1, 1)).backward(half(0, 1, 1, 1))
+    assert [(row.operator, row.backward) for row in report.failures] == [("Mul", True)]
 
 
 @pytest.mark.filterwarnings("ignore:Device do not support double")
