@@ -72,7 +72,8 @@ class UntypedStorage(torch.UntypedStorage):
         return part
 
     def __reduce__(self) -> Any:
-        as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.cpu())
+        copy = torch.UntypedStorage(self.nbytes()).copy_(self)
+        as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(copy)
         return _unpickled, (self.block.owner.index, as_bytes.numpy())
 
 
