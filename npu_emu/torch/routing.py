@@ -138,7 +138,7 @@ def _computed(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.
     floats = list(filter(is_inexact, tensors))
     if _is_idle(op, args, kwargs, floats):
         return host.run(op, args, kwargs)
-    if not floats or not (schemas.written_names(op) or all(x.numel() for x in tensors)):
+    if not floats or _may_give_nothing(op, tensors):
         # Integers are exact anywhere, and so is an empty result. Only running it tells.
         result = host.run(op, args, kwargs)
         if not any(is_inexact(x) and x.numel() for x in tensors_in([result])):
@@ -165,6 +165,13 @@ def _is_idle(op: Operator, args: Args, kwargs: Kwargs, floats: Sequence[torch.Te
     read = [x for x in floats if not any(x is out for out in outs)]
     is_written = schemas.written_names(op) and not outs
     return not any(x.numel() for x in (tensors_in(args[:1]) if is_written else read)) and bool(read)
+
+
+def _may_give_nothing(op: Operator, tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a call that returns its results has an empty operand."""
+    # Batch normalisation passes on a workspace, which is always empty.
+    operands = tensors[:-1] if schemas.aten_name(op) == "batch_norm_backward" else tensors
+    return not schemas.written_names(op) and not all(x.numel() for x in operands)
 
 
 def _has_complex_number(args: Args, kwargs: Kwargs) -> bool:

@@ -27,7 +27,7 @@ def by_functional_form(
     if torch.Tag.pointwise in form.tags:
         _refuse_partial_overlap(targets[0], tensors_in(args))
     if outs and targets:
-        args, given = _reducing_in(targets[0].dtype, schemas.aten_name(op), args, given)
+        args, given = _working_in(targets[0].dtype, schemas.aten_name(op), args, given)
     values = compute(form, args, given)
     fusion.flush()
 
@@ -49,9 +49,9 @@ def by_functional_form(
     return targets[0] if returned == 1 else tuple(targets) if returned else None
 
 
-def _reducing_in(dtype: torch.dtype, name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """The arguments of a reduction whose `out` has this dtype."""
-    if dtype == torch.float64:  # The chip cannot reduce in it, but can store the result.
+def _working_in(dtype: torch.dtype, name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """The arguments of an operator whose `out` has this dtype, which some of them work in."""
+    if dtype == torch.float64:  # The chip cannot work in it, but can store the result.
         return args, kwargs
     if name in _REDUCE_IN_OUT_DTYPE and kwargs.get("dtype") is None:
         return args, {**kwargs, "dtype": dtype}
@@ -60,6 +60,10 @@ def _reducing_in(dtype: torch.dtype, name: str, args: Args, kwargs: Kwargs) -> t
         # `logsumexp` subtracts the maximum before it narrows.
         wanted = torch.promote_types(x.dtype, dtype) if name == "logsumexp" else dtype
         return (x.to(wanted) if dtype.is_floating_point else x, *args[1:]), kwargs
+    if name == "normal":  # It takes integers only because it draws into `out`.
+        return private.tree_map_only(
+            torch.Tensor, lambda x: x if x.is_floating_point() else x.to(dtype), args
+        ), kwargs
     return args, kwargs
 
 

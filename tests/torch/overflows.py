@@ -31,8 +31,11 @@ OPERATORS = {
         ]
     )
 }
-# A result of these may hold an Inf or NaN that is a constant in PyTorch's definition.
-GIVE_CONSTANTS = {}
+# PyTorch's Python chooses their dtypes by the name of the device, and mixes operands only on a CPU.
+MIX_ONLY_ON_CPU = (
+    "nn.functional.linear_cross_entropy.chunked",
+    "nn.functional.linear_cross_entropy.chunked_none",
+)
 
 
 class Values(NamedTuple):
@@ -95,7 +98,7 @@ FORMS = {
 
 
 def _is_float(x):
-    return isinstance(x, torch.Tensor) and x.is_floating_point()
+    return isinstance(x, torch.Tensor) and x.is_floating_point() and x.layout is torch.strided
 
 
 def _arguments(op, sample, form):
@@ -103,7 +106,7 @@ def _arguments(op, sample, form):
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
     floats = [i for i, x in enumerate(leaves) if _is_float(x)]
     if (
-        (form.others and len(floats) < 2)
+        (form.others and (len(floats) < 2 or op.full_name in MIX_ONLY_ON_CPU))
         or (form.out and not op.supports_out)
         or (form.in_place and (sample.broadcasts_input or not op.inplace_variant))
         or (form.backward and not (op.supports_autograd and floats))
@@ -183,7 +186,7 @@ def _verdict(op, form, arguments):
         return "in range", ""
 
     results = list(map(_parts, results))
-    if op.full_name not in GIVE_CONSTANTS and not all(y.isfinite().all() for y in results):
+    if not all(y.isfinite().all() for y in results):
         return "fault", "gives an Inf or NaN"
     if torch.npu.get_npu_overflow_flag():
         return "flagged", ""
@@ -236,6 +239,9 @@ def check(name, samples=SAMPLES, forms=tuple(FORMS)):
         warnings.simplefilter("ignore")
         torch.manual_seed(0)
         for sample in _smallest(op, dtype, samples):
+            if getattr(sample.input, "layout", torch.strided) is not torch.strided:
+                counts["refused"] += 1
+                continue
             if _falls_back(op, sample):
                 counts["fallback"] += 1
                 continue

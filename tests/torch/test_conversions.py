@@ -76,6 +76,7 @@ NARROWINGS = {
     "logspace": lambda h: torch.logspace(6, 7, 2, out=h),
     "log_normal_": lambda h: h.log_normal_(20, 1),
     "normal_": lambda h: h.normal_(1e6, 1),
+    "normal of integers": lambda h: torch.normal(big(torch.int64), 1.0, out=h),
     "prims": lambda h: torch.ops.prims.convert_element_type(big(), torch.half),
     "a leaf's gradient": lambda h: torch.autograd.grad(h.requires_grad_() + big(), h, big())[0],
 }
@@ -124,6 +125,7 @@ def test_what_is_not_stored_raises_no_flag():
     assert torch.fmin(big(), small, out=half(0, 0)).tolist() == [1, 2]
     assert torch.cat([big(torch.int32), small], out=out).tolist() == [1e6, 1e6, 1, 2]
     assert big(torch.int32).clamp(small, big() * 2).tolist() == [1e6, 1e6]
+    assert big(torch.int32).logical_and(small).all()
     wide = torch.linspace(-6e4, 6e4, 3, dtype=torch.half, device="npu")
     assert wide.tolist() == [-6e4, 0, 6e4]
     assert not torch.npu.get_npu_overflow_flag()

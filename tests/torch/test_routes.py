@@ -131,6 +131,13 @@ def test_a_case_that_a_kernel_lacks_still_runs(name):
     torch.testing.assert_close(RARE_CALLS[name](x.npu()).cpu(), RARE_CALLS[name](x))
 
 
+@pytest.mark.slow
+def test_an_empty_workspace_does_not_send_a_gradient_to_the_host():
+    x = half(1, 3)[:, None].requires_grad_()
+    y = torch.ops.aten._batch_norm_with_update(x, half(1), half(0), half(0), half(1), 0.1, 0)[0]
+    assert torch.autograd.grad(y, x, torch.ones_like(y))[0].tolist() == [[0], [0]]
+
+
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

@@ -29,7 +29,7 @@ slice_backward diagonal_backward masked_scatter_backward unsafe_split unsafe_spl
 _chunk_cat _pack_padded_sequence _unsafe_masked_index _local_scalar_dense set
 complex fill"""
 _BLANKS = "empty_like new_empty new_empty_strided resize resize_as"
-_CONSTANTS = """zero zeros_like ones_like full_like new_zeros new_ones new_full
+_CONSTANTS = """zero zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full
 _new_zeros_with_same_feature_meta eye"""
 _RANGES = "arange range linspace logspace"
 _CHOICES = """isnan isinf isposinf isneginf signbit logical_not logical_and logical_or logical_xor
@@ -110,6 +110,8 @@ def move(
     first = next(tensors_in([result]), None)
     if first is not None and (kind == "copy" or host.is_inexact(first)):
         dtype = first.dtype
+    elif schemas.aten_name(op).startswith("logical_"):
+        dtype = torch.bool
     else:  # It gives booleans or indices, from comparing two operands.
         dtype = torch.result_type(*values)
 
