@@ -6,6 +6,7 @@ context and so part of `jit`'s cache key: a changed setting recompiles a caller'
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,6 +25,8 @@ _process = jax.make_user_context(_UNSET)
 _thread = jax.make_user_context(_NONE)
 _scope = jax.make_user_context(_NONE)
 _emulating = jax.make_user_context(False)
+_fresh_trace = jax.make_user_context(0)
+_trace_numbers = itertools.count(1)
 _lock = threading.Lock()
 _threads_since_configure: set[int] = set()
 
@@ -115,7 +118,7 @@ def node(name: str) -> Iterator[None]:
 
 def call_without_store(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """Call a jitted function that holds its settings already, keeping the store out of its key."""
-    with _process(_UNSET), _thread(_NONE), _scope(_NONE):
+    with _process(_UNSET), _thread(_NONE), _scope(_NONE), _fresh_trace(0):
         return function(*arguments)
 
 
@@ -139,6 +142,11 @@ def emulating(store: Store) -> Iterator[None]:
     process, thread, scope = store
     with _process(process), _thread(thread), _scope(scope), _emulating(True):
         yield
+
+
+def tracing_afresh() -> contextlib.AbstractContextManager[None]:
+    """Keep JAX from reusing its earlier traces of inner functions, and what they closed over."""
+    return _fresh_trace(next(_trace_numbers))
 
 
 def restore(store: Store) -> None:

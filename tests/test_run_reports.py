@@ -224,3 +224,11 @@ def test_the_script_runs_as_under_python(target):
     )
     assert (ours.returncode, ours.stdout) == (pythons.returncode, pythons.stdout)
     assert ours.stderr.startswith(pythons.stderr)
+
+
+@pytest.mark.slow
+def test_a_script_that_becomes_another_keeps_its_verdict():
+    Path("second.py").write_text(PRELUDE + 'step("second", 1)')
+    script = 'step("first"); os.execv(sys.executable, [sys.executable, "second.py"])'
+    assert run(script, "--report", "r.json", "--fail-on-verdict").returncode == 1
+    assert sorted(map(names, Path().glob("r*.json"))) == [["first"], ["second"]]

@@ -41,7 +41,9 @@ def _rule(body: Any, attributes: Mapping[str, Any], operands: Sequence[Any]) -> 
     if operator is SUB:
         return marks.subtraction
     if body is attend and operands[3] is not None:
-        return functools.partial(marks.attention, np.atleast_1d(values(3)))
+        queries, keys = (np.shape(x)[-2] for x in operands[:2])
+        visible = np.tri(queries, keys, 0 if attributes["causal"] else keys, bool)
+        return functools.partial(marks.attention, values(3), visible)
     if body is classify and np.ndim(operands[2]) < np.ndim(operands[0]):
         if not attributes.get("smoothing"):
             return functools.partial(marks.cross_entropy, values(0), np.asarray(operands[2]))

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import fnmatch
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from npu_emu.accuracy.loss_scale import ScaleHistory
@@ -20,6 +20,7 @@ from npu_emu.accuracy.rows import (
 )
 from npu_emu.ops.call import Call
 from npu_emu.ops.measures import Measures
+from npu_emu.ops.observers import ScaledStep
 from npu_emu.settings import current_settings
 from precision.formats import FLOAT32
 from precision.lowering import Lowering
@@ -74,8 +75,8 @@ class Ledger:
         self._fold_at = _LEAST_BEFORE_FOLDING
         self._step, self._loaded = 0, len(self._entries)
         self._overflow_of_step: Overflow | None = None
-        self._scales = ScaleHistory()
-        self._scaler_row: Row | None = None
+        self._scalers: dict[Hashable, tuple[ScaleHistory, Row]] = {}  # Each with its last step.
+        self._backward_step: int | None = None  # The latest that had a backward pass.
         self._runs: collections.Counter[Hashable] = collections.Counter()
         # By serial number, the positions of the rows that await their accumulated error.
         self._awaiting: dict[int, collections.deque[int]] = collections.defaultdict(
@@ -86,12 +87,15 @@ class Ledger:
         """The rows with the verdicts that they have now."""
         with self._lock:
             entries = [_Entry(entry.judged()) for entry in self._entries]
-            rows = [entry.row for entry in (entries if self._every_run else self._folded(entries))]
-            trouble, scaler = self._scales.trouble, self._scaler_row
-        if scaler and trouble:
-            rows.append(dataclasses.replace(scaler, verdict=Verdict.UNSETTLED, note=trouble))
-        elif scaler:
-            rows = list(map(_unless_caught, rows))
+            entries = entries if self._every_run else self._folded(entries, {self._step})
+            unsettled = [
+                dataclasses.replace(row, verdict=Verdict.UNSETTLED, note=history.trouble)
+                for history, row in self._scalers.values()
+                if history.trouble
+            ]
+        rows = [entry.row for entry in entries]
+        if self._scalers:
+            rows = rows + unsettled if unsettled else list(map(_unless_caught, rows))
         return list(map(self._unless_waived, rows)) if self._waive else rows
 
     def add_run(
@@ -125,31 +129,43 @@ class Ledger:
             if waiting := self._awaiting.get(serial):
                 self._change(waiting.popleft(), accumulated=error)
 
-    def end_step(self, loss_scale: float | None = None, skipped: bool = False) -> None:
-        """Mark this step's rows with what the scaler did, if there is one."""
+    def end_step(self, scaled: ScaledStep | None = None) -> None:
+        """Mark this step's rows with what its scaler did, if there is one."""
         with self._lock:
-            for position in reversed(range(self._loaded, len(self._entries))):
-                if self._entries[position].row.step != self._step:
-                    break
-                self._change(position, loss_scale=loss_scale, skipped=skipped)
-            if loss_scale is not None:
-                self._scales.add(loss_scale, skipped)
-                self._scaler_row = _scaler_row(self._step, loss_scale, skipped)
+            if scaled:
+                self._mark(self._step, loss_scale=scaled.scale, skipped=scaled.skipped)
+                # Where several scalers update in turn, the first has ended the step of them all.
+                has_others = bool(self._scalers.keys() - {scaled.scaler})
+                if scaled.skipped and has_others and self._backward_step is not None:
+                    self._mark(self._backward_step, loss_scale=scaled.scale, skipped=True)
+                history, _ = self._scalers.get(scaled.scaler) or (ScaleHistory(scaled.scale), None)
+                history.add(scaled.scale, scaled.skipped)
+                self._scalers[scaled.scaler] = history, _scaler_row(self._step, scaled)
             self._step, self._overflow_of_step = self._step + 1, None
+
+    def _mark(self, step: int, **fields: Any) -> None:
+        for position in reversed(range(self._loaded, len(self._entries))):
+            if self._entries[position].row.step < step:
+                break
+            if self._entries[position].row.step == step:
+                self._change(position, **fields)
 
     def _add(self, entry: _Entry) -> None:
         self._entries.append(entry)
         self._change(-1, run=self._runs[_site(entry.row)])
         self._runs[_site(entry.row)] += 1
+        if entry.row.backward:
+            self._backward_step = self._step
         if not self._every_run and len(self._entries) >= self._fold_at:
-            self._entries = self._folded(self._entries)
+            self._entries = self._folded(self._entries, {self._step, self._backward_step})
             self._fold_at = max(2 * len(self._entries), _LEAST_BEFORE_FOLDING)
 
     def _change(self, position: int, **fields: Any) -> None:
         entry = self._entries[position]
         self._entries[position] = entry._replace(row=dataclasses.replace(entry.row, **fields))
 
-    def _folded(self, entries: Iterable[_Entry]) -> list[_Entry]:
+    @staticmethod
+    def _folded(entries: Iterable[_Entry], open_steps: Collection[int | None]) -> list[_Entry]:
         """One entry for the runs of each kind. Those that may yet change stay apart."""
         kinds: dict[Hashable, _Entry] = {}
         for entry in entries:
@@ -157,7 +173,8 @@ class Ledger:
                 kinds[id(entry)] = entry
                 continue
             row = entry.judged()
-            kind = (_site(row), row.verdict, row.note, row.skipped, row.step == self._step)
+            step = row.step if row.step in open_steps else None
+            kind = (_site(row), row.verdict, row.note, row.skipped, step)
             if kind in kinds:
                 first = kinds[kind].row
                 row = dataclasses.replace(
@@ -192,10 +209,10 @@ def _unless_caught(row: Row) -> Row:
     return noted(row, "an overflow that the loss scaler caught") if is_caught else row
 
 
-def _scaler_row(step: int, loss_scale: float, skipped: bool) -> Row:
+def _scaler_row(step: int, scaled: ScaledStep) -> Row:
     settings = dataclasses.replace(current_settings(), node=None, source=None)
     lowering = dataclasses.replace(
         lower_to_host("GradScaler", FLOAT32, settings), reason="it decides on the host", facts=()
     )
     row = host_row(settings, lowering, step)
-    return dataclasses.replace(row, loss_scale=loss_scale, skipped=skipped)
+    return dataclasses.replace(row, loss_scale=scaled.scale, skipped=scaled.skipped)

@@ -11,7 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from npu_emu.accuracy.overflows import Claim, Overflow
-from npu_emu.ops.damage import Damage, has_no_weight, is_ignored_by_loss, tolerated_by_comparison
+from npu_emu.ops.damage import (
+    Damage,
+    has_no_weight,
+    is_ignored_by_attention,
+    is_ignored_by_loss,
+    tolerated_by_comparison,
+)
 from npu_emu.ops.observers import Host
 
 # From the marks of each operand to those of the result, or to None if a spoilt element is used.
@@ -152,9 +158,9 @@ def _taking(is_ignored: Host, scores: Host, others: Sequence[Host]) -> Host | No
     return None if is_used or any(bits.any() for bits in others) else UNMARKED
 
 
-def attention(mask: Host, q: Host, k: Host, v: Host, marks: Host, *others: Host) -> Host | None:
-    """Attention's softmax takes its additive mask."""
-    return _taking(has_no_weight(mask, -1), marks, (q, k, v, *others))
+def attention(mask: Host, visible: Host, *marks: Host) -> Host | None:
+    """Attention's softmax takes its additive mask, which is the fourth operand."""
+    return _taking(is_ignored_by_attention(mask, visible), marks[3], marks[:3] + marks[4:])
 
 
 def cross_entropy(scores: Host, labels: Host, marks: Host, *others: Host) -> Host | None:

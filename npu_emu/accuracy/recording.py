@@ -163,10 +163,10 @@ def _on_fallback(settings: Settings, operator: str, type: DataType) -> None:
         report._ledger.add_fallback(settings, lower_to_host(operator, type, settings))
 
 
-def _on_step(loss_scale: float, skipped: bool) -> None:
+def _on_step(scaled: observers.ScaledStep) -> None:
     for report, _ in _listening(threading.get_ident()):
         jax.effects_barrier()
-        report._ledger.end_step(loss_scale, skipped)
+        report._ledger.end_step(scaled)
 
 
 observers.on_measures.append(_on_measures)

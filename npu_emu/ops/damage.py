@@ -58,3 +58,12 @@ def tolerated_by_comparison(x: Any) -> Any:
 def is_ignored_by_loss(scores: Any, labels: Any) -> Any:
     """Where a cross-entropy gives a class no weight, and no label names it. Classes come last."""
     return has_no_weight(scores, -1) & (labels[..., None] != np.arange(scores.shape[-1]))
+
+
+def is_ignored_by_attention(mask: Any, visible: Any) -> Any:
+    """Where no query gives an additive mask's element weight. Both broadcast to the scores."""
+    numpy = mask.__array_namespace__()
+    is_ignored = ~visible | has_no_weight(numpy.where(visible, mask, -np.inf), -1)
+    shape = (1,) * (is_ignored.ndim - mask.ndim) + mask.shape
+    spread = tuple(axis for axis, size in enumerate(shape) if size == 1)
+    return is_ignored.all(spread).reshape(mask.shape)

@@ -52,7 +52,7 @@ class Measures(NamedTuple):
     Attributes:
         overflows: How many steps overflowed; likewise `invalids` and `underflows`.
         made_nan: Whether finite values, or masks, gave a NaN.
-        nan_from_inf: Whether an operand that arrived infinite gave a NaN in a backward pass.
+        nan_from_inf: Whether an operand that arrived infinite gave a NaN in Mul or a backward pass.
         overflowed: Whether an overflow began here, and matters.
         lost: The share of the result, or of an operand, that was lost to zero.
         headroom: The bits between the largest magnitude and the end of its format's range.
@@ -147,7 +147,9 @@ def range_measures(call: Call, run: Run, has_reference: bool) -> tuple[Measures,
         total = totals.finish()
         # A row that is all mask has no softmax.
         emptied = (invalids > 0) & (total["infinite"] == 0) & _takes_masks(call)
-        nan_from_inf = (invalids > 0) & (total["nan"] > 0) & call.context.backward
+        # Mostly such a NaN only passes on an Inf. But 0 x Inf is a mask or a `where` gone wrong.
+        is_origin = call.context.backward or call.operator.name == "Mul"
+        nan_from_inf = (invalids > 0) & (total["nan"] > 0) & is_origin
         if call.operator.pointwise:
             overflowed, damage = _pointwise_damage(call, run)
         else:
@@ -181,8 +183,11 @@ def _pointwise_damage(call: Call, run: Run) -> tuple[Array, Array]:
     # Saturation makes an operand that arrived infinite finite, and it may then overflow again.
     overflow &= ~_anywhere((jnp.isinf(casts.carrier(x)) for x in floats), shape)
     is_masked = _anywhere(map(is_mask_value, floats), shape) & (casts.carrier(result) < 0)
-    is_pole = definition and ~jnp.isfinite(definition(*map(widened, run.operands))[0])
-    damage = jnp.where(False if is_pole is None else is_pole, Damage.POLE, Damage.RANGE)
+    exact = definition(*map(widened, run.operands))[0] if definition else jnp.zeros(())
+    # Poles lie at 0 and at 1 or -1. Elsewhere an infinite value is float64's own overflow.
+    sizes = (jnp.abs(casts.wide(x)) for x in floats)
+    is_pole = jnp.isinf(exact) & _anywhere(((size == 0) | (size == 1) for size in sizes), shape)
+    damage = jnp.where(is_pole | jnp.isnan(exact), Damage.POLE, Damage.RANGE)
     damage = jnp.where(is_masked & ~invalid & is_float(result), Damage.MASK, damage)
     return overflow.any(), jnp.where(overflow | invalid, damage, Damage.NONE).astype(jnp.int8)
 

@@ -34,6 +34,14 @@ class Spoilt(NamedTuple):
     damage: Host
 
 
+class ScaledStep(NamedTuple):
+    """A training step that a loss scaler has ended. `scaler` tells that one from any other."""
+
+    scaler: int
+    scale: float
+    skipped: bool
+
+
 class Execution(NamedTuple):
     """One run of an operator. Times are `time.perf_counter_ns`."""
 
@@ -58,8 +66,7 @@ on_direct_call: list[Callable[[Any, Mapping[str, Any], Sequence[Any], Any], None
 on_accumulated: list[Callable[[Call, float], None]] = []
 # An operator has no rule, and ran in the host's arithmetic. It is given its name and dtype.
 on_fallback: list[Callable[[Settings, str, DataType], None]] = []
-# A scaler ends a step with its scale, and whether it skipped the step.
-on_step: list[Callable[[float, bool], None]] = []
+on_step: list[Callable[[ScaledStep], None]] = []
 
 seeds: dict[int, int] = {}  # The seed of each channel's variation.
 

@@ -1,4 +1,4 @@
-"""Getting the report written however a process ends: by exit, `os._exit`, a signal or a kill.
+"""Getting the report written however a process ends: by exit, `os._exit`, exec, a signal or a kill.
 
 One thread does all the writing, and the others only ask it to. So a signal's handler, which may
 have interrupted any line, never needs a lock. The threads are `_thread`'s, for a script that joins
@@ -39,6 +39,7 @@ class _Writer:
 
     def __init__(self, reporter: Reporter) -> None:
         self.is_done, self.run_fails = False, True
+        self.reporter = reporter
         self.signal: int | None = None
         self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()  # It is safe in a handler.
         _thread.start_new_thread(self._write, (reporter,))
@@ -102,6 +103,8 @@ def watch(new_reporter: Callable[[], Reporter]) -> None:
     begin()
     atexit.register(at_exit)
     os._exit = _finish_and_exit
+    # The other forms of exec call these two.
+    os.execv, os.execve = _reporting_first(os.execv), _reporting_first(os.execve)
     signal.signal, signal.getsignal = _signal, _getsignal
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
@@ -137,6 +140,16 @@ def _finish_and_exit(status: int) -> NoReturn:
         status = status or int(run_fails)
     finally:
         _exit(status)
+
+
+def _reporting_first(execute: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+    @functools.wraps(execute)
+    def report_and_execute(path: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        if os.access(path, os.X_OK):  # `execvp` tries every folder of the PATH.
+            _writer.reporter.before_exec()
+        execute(path, *args, **kwargs)
+
+    return report_and_execute
 
 
 def _wait_for_kernels() -> None:

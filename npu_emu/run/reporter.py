@@ -1,8 +1,10 @@
 """One process's report and verdict, and what the main process learns of its children's."""
 
 import contextlib
+import copy
 import os
 import shutil
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -42,11 +44,22 @@ class Reporter:
     def __init__(self, asked: Reporting) -> None:
         self._asked, self._is_main = asked, os.getpid() == asked.main
         self._report = record_process(asked.reference, waive=asked.waive)
+        self._name = str(os.getpid())
         self._saved: list[Row] = []
         self._path = Path(asked.path) if asked.path else None
-        if asked.childrens_path and not self._is_main:
-            pattern = Path(asked.childrens_path)
-            self._path = pattern.with_stem(f"{pattern.stem}.{os.getpid()}")
+        if not self._is_main:
+            self._path = self._childs_path(self._name)
+
+    def _childs_path(self, name: str) -> Path | None:
+        pattern = self._asked.childrens_path
+        return Path(pattern).with_stem(f"{Path(pattern).stem}.{name}") if pattern else None
+
+    def before_exec(self) -> None:
+        """Keep the rows so far as a child's, for the next program has this process's id."""
+        earlier = copy.copy(self)
+        earlier._is_main, earlier._name = False, f"{self._name}-{time.time_ns()}"
+        earlier._path = self._childs_path(earlier._name)
+        earlier.finish()
 
     def update(self) -> None:
         """Write what has changed, in case the process is killed. A pipe can take only the last."""
@@ -99,10 +112,10 @@ class Reporter:
             return
         folder = Path(self._asked.outcomes)
         folder.mkdir(mode=0o700, exist_ok=True)
-        files = {folder / f"{os.getpid()}.{outcome}" for outcome in outcomes}
+        files = {folder / f"{self._name}.{outcome}" for outcome in outcomes}
         for file in files:
             file.touch()
-        for outdated in set(folder.glob(f"{os.getpid()}.*")) - files:
+        for outdated in set(folder.glob(f"{self._name}.*")) - files:
             outdated.unlink()
 
     def _childrens_outcomes(self) -> dict[str, list[str]]:

@@ -34,6 +34,7 @@ _COPY_SOME = {"index", "index_select", "gather", "masked_select"}
 _CHOOSERS = {"condition", "mask", "index", "indices"}  # Their arguments that say what goes where.
 _READ_NO_VALUE = {"empty_like", "zeros_like", "ones_like", "full_like"}
 
+_ABS = torch.ops.aten.abs.default
 _TOLERATES_MASKS = functools.partial(marks.tolerating, Damage.MASK)
 
 # For each storage that has marks, the size of the elements that they are for, and the marks.
@@ -55,7 +56,7 @@ def operator(op: Operator, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -
     name = schemas.aten_name(op)
     operands = list(tensors_in([*args, *read.values()]))
     # `isfinite` compares absolute values, and that accounts for no element.
-    return _follow(operands, lambda: _rule(op, name, args, kwargs), run, name != "abs")
+    return _follow(operands, lambda: _rule(op, name, args, kwargs), run, op is not _ABS)
 
 
 def kernel(
@@ -67,11 +68,11 @@ def kernel(
     return _follow(operands, rule or _usual_rule, run, True)
 
 
-def attention(mask: torch.Tensor | None) -> Callable[[], Rule] | None:
-    """For `kernel`: the rule of attention with this additive mask."""
+def attention(mask: torch.Tensor | None, visible: torch.Tensor) -> Callable[[], Rule] | None:
+    """For `kernel`: the rule of attention with this additive mask, over the visible keys."""
     if mask is None:
         return None
-    return lambda: functools.partial(marks.attention, np.atleast_1d(_values(mask)))
+    return lambda: functools.partial(marks.attention, _values(mask), _values(visible) != 0)
 
 
 def cross_entropy(scores: torch.Tensor, target: torch.Tensor) -> Callable[[], Rule] | None:
@@ -182,7 +183,7 @@ def _rule(op: Operator, name: str, args: Args, kwargs: Kwargs) -> Rule:
         return functools.partial(marks.exponential, _values(x))
     if name == "nan_to_num":
         return functools.partial(marks.replacement, _values(x))
-    if name == "abs":
+    if op is _ABS:
         return marks.copied
     if name == "sub":
         return marks.subtraction

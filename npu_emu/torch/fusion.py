@@ -32,6 +32,7 @@ class _Step(NamedTuple):
     function: Callable[..., Any]
     operands: tuple[_Earlier | None, ...]  # None stands for the program's next argument.
     node: str | None
+    source: str | None
 
 
 class _Waiting(threading.local):
@@ -60,7 +61,7 @@ def defer(function: Callable[..., Any], *operands: Any) -> Any:
         results = jax.tree.map(
             lambda x: empty_for(x.shape, x.dtype), jax.eval_shape(function, *arrays)
         )
-    _waiting.steps.append(_Step(function, earlier, site.origin.node))
+    _waiting.steps.append(_Step(function, earlier, site.origin.node, site.origin.source))
     _waiting.arguments += [
         x.copy() if isinstance(x, np.ndarray) else x
         for x, source in zip(arrays, earlier, strict=True)
@@ -113,11 +114,11 @@ def flush() -> None:
 def _program(steps: tuple[_Step, ...], kept: tuple[int, ...]) -> Callable[..., Any]:
     def compiled(*arguments: Any) -> list[Any]:
         remaining, values = iter(arguments), []  # type: ignore[var-annotated]
-        for function, operands, node in steps:
+        for function, operands, node, source in steps:
             given = [
                 values[x.position].reshape(x.shape) if x else next(remaining) for x in operands
             ]
-            with scoped({"node": node}):
+            with scoped({"node": node, "source": source}):
                 values += jax.tree.leaves(function(*given))
         return [values[position] for position in kept]
 

@@ -176,7 +176,12 @@ def table() -> list[Patch]:
             _become(compile=compilation.compiled),
         ),
         Patch(
-            "Dynamo and `torch.export` would make a fake CPU tensor of a device tensor.",
+            "Its graph has PyTorch's operators, and not the device's.",
+            torch.export,
+            {"export": refusals.export},
+        ),
+        Patch(
+            "Dynamo would make a fake CPU tensor of a device tensor.",
             private.FakeTensorDescriber,
             {"describe_tensor": refusals.graphs},
         ),

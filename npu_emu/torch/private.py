@@ -151,7 +151,6 @@ factories = torch.utils._device._device_constructors  # Cached at its first call
 find_script_builtin: Callable[[Any], str | None] = torch.jit._builtins._find_builtin
 register_script_builtin: Callable[[Any, str], None] = torch.jit._builtins._register_builtin
 COMPILED_CHILD = "_orig_mod"  # The name of a module within its compiled form.
-is_jit_tracing: Callable[[], bool] = _C._is_tracing
 FakeTensorDescriber = torch._subclasses.meta_utils.MetaTensorDescriber  # Every fake starts there.
 
 

@@ -1,6 +1,8 @@
 """The parts of PyTorch that cannot use the device, for they take its tensors for the CPU's."""
 
+import contextvars
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -8,15 +10,20 @@ import torch
 
 from npu_emu.torch import private
 from npu_emu.torch.compilation import state_of
-from npu_emu.torch.tensor import NO_TORCHSCRIPT, Tensor, no_such_tensors, without_the_device
+from npu_emu.torch.tensor import Tensor, no_such_tensors
 
 Function = Callable[..., Any]
 
 NO_GRAPHS = (
-    "npu-emu cannot make a graph of work on npu tensors, as torch.export, Dynamo, make_fx and "
+    "npu-emu cannot make a graph of work on npu tensors, as Dynamo, make_fx and "
     "torch.func.linearize do. Run the model as it is, or trace a copy of it on the CPU."
 )
+_INEXACT = (
+    "npu-emu cannot see the calls inside {}, so autocast and the operators that a device keeps "
+    "whole are missed, and the numbers may not be a device's. Run the Python module instead."
+)
 _NO_DATA_PARALLEL = "npu-emu has no DataParallel. Run the module itself, on one device."
+_is_exporting = contextvars.ContextVar("is_exporting", default=False)
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -34,9 +41,30 @@ def _refusing(message: str, original: Function) -> Function:
     return call
 
 
-graphs = functools.partial(_refusing, NO_GRAPHS)
 data_parallel = functools.partial(_refusing, _NO_DATA_PARALLEL)
 nested = functools.partial(_refusing, no_such_tensors("nested"))
+
+
+def graphs(original: Function) -> Function:
+    """A step of making a graph, which only `torch.export` may take."""
+    refusing = _refusing(NO_GRAPHS, original)
+    return functools.wraps(original)(
+        lambda *args, **kwargs: (original if _is_exporting.get() else refusing)(*args, **kwargs)
+    )
+
+
+def export(original: Function) -> Function:
+    """`torch.export.export`. Its graph can be run, though not as a device would."""
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _uses_the_device(args, kwargs):
+            warnings.warn(_INEXACT.format("an exported program"), stacklevel=2)
+        context = contextvars.copy_context()
+        context.run(_is_exporting.set, True)
+        return context.run(original, *args, **kwargs)
+
+    return call
 
 
 def torchscript(original: Function) -> Function:
@@ -44,12 +72,11 @@ def torchscript(original: Function) -> Function:
 
     @functools.wraps(original)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not _uses_the_device(args, kwargs):
-            with without_the_device(NO_TORCHSCRIPT):
-                return original(self, *args, **kwargs)
-        if source := private.scripted_from(self):
-            return source(*args, **kwargs)
-        raise NotImplementedError(NO_TORCHSCRIPT)
+        if _uses_the_device(args, kwargs):
+            if source := private.scripted_from(self):
+                return source(*args, **kwargs)
+            warnings.warn(_INEXACT.format("TorchScript"), stacklevel=1)
+        return original(self, *args, **kwargs)
 
     return call
 

@@ -21,10 +21,6 @@ from npu_emu.torch.storages import UntypedStorage, allocate, bytes_spanned, clai
 NAME = "npu"
 device_types = {NAME}  # `transfer_to_npu` adds "cuda".
 without_functions = private.without_functions
-NO_TORCHSCRIPT = (
-    "npu-emu cannot run TorchScript on npu tensors. Use the Python module, or script and trace a "
-    "copy of it on the CPU."
-)
 _NOT_ON_EVERY_CHIP = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -51,9 +47,7 @@ def without_the_device(refusal: str) -> Iterator[None]:
 
 
 def check_device_is_usable() -> None:
-    """Refuse code that runs `without_the_device`, or that TorchScript is tracing."""
-    if private.is_jit_tracing():
-        raise NotImplementedError(NO_TORCHSCRIPT)
+    """Refuse code that runs `without_the_device`."""
     if _thread.refusal:
         _thread.has_refused = True
         raise NotImplementedError(_thread.refusal)

@@ -11,7 +11,14 @@ import jax
 from jax import Array
 
 from npu_emu.ops.launch import launcher
-from npu_emu.settings import current_settings, emulating, is_emulating, scoped, snapshot
+from npu_emu.settings import (
+    current_settings,
+    emulating,
+    is_emulating,
+    scoped,
+    snapshot,
+    tracing_afresh,
+)
 from npu_emu.transform import flax_state, jaxprs
 from npu_emu.transform.arguments import (
     Skeleton,
@@ -154,7 +161,7 @@ def _compiled(name: str, options: Options, skeleton: Skeleton) -> Callable[..., 
             return results
 
         flat.__name__ = flat.__qualname__ = name
-        with emulating(options.store):
+        with emulating(options.store), tracing_afresh():
             source, constants = jaxprs.with_constants_first(flat, list(map(jax.typeof, arrays)))
         program = Program(source, options, len(constants))
         for message in idle_rules(program):

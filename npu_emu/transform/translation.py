@@ -174,7 +174,9 @@ class _Pass:
 
     def _named(self, node: Node, place: Place, kind: str) -> tuple[Context, Mark]:
         name = place.node or (self.translator.name(place, kind) if kind else None)
-        source = jaxprs.source_line(node.traceback) if place.settings.runtime.recording else None
+        source = None
+        if place.settings.runtime.recording:  # A front end may have given the line itself.
+            source = node.place.settings.source or jaxprs.source_line(node.traceback)
         context = Context(_at_node(place.settings, name, source), place.backward)
         return context, Mark(internal=True, node=name)
 

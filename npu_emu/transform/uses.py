@@ -19,7 +19,13 @@ from npu_emu.ops.activations import LOG_SOFTMAX, SOFTMAX
 from npu_emu.ops.arithmetic import EXP, SUB
 from npu_emu.ops.attention import INCREMENTAL, PROMPT, TRAINING
 from npu_emu.ops.call import Operator, operator_p, scattered, selected
-from npu_emu.ops.damage import Damage, has_no_weight, is_ignored_by_loss, tolerated_by_comparison
+from npu_emu.ops.damage import (
+    Damage,
+    has_no_weight,
+    is_ignored_by_attention,
+    is_ignored_by_loss,
+    tolerated_by_comparison,
+)
 from npu_emu.ops.elementary import COMPARISONS
 from npu_emu.ops.indexing import SELECT
 from npu_emu.ops.losses import CROSS_ENTROPY, NLL
@@ -175,7 +181,10 @@ class _Uses:
         if operator is REDUCE_MAX:
             return _Use(_Reach.NOTHING, lambda: hidden(has_no_weight(x(), options["axes"])))
         if operator in (TRAINING, PROMPT, INCREMENTAL) and position == _ADDITIVE_MASK:
-            return _Use(_Reach.SOFTMAX, lambda: hidden(has_no_weight(x(), -1)))
+            return _Use(
+                _Reach.SOFTMAX,
+                lambda: hidden(is_ignored_by_attention(x(), self._values[node.inputs[3]])),
+            )
         if operator in (CROSS_ENTROPY, NLL) and position == 0 and not options.get("smoothing"):
             return _Use(
                 _Reach.SOFTMAX if operator is CROSS_ENTROPY else _Reach.NOTHING,

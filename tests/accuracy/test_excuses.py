@@ -146,7 +146,8 @@ def test_where_excuses_only_what_it_discards(chip, reference):
     for unused, verdict in (([0, 1, 1], "noted"), ([0, 1, 0], "overflow"), ([0, 0, 1], "overflow")):
         with ne.record(reference=reference) as report:
             f(p, np.array(unused, bool))
-        assert (verdicts(report), report.passed) == ([("Log", verdict)], verdict == "noted")
+        assert (verdicts(report)[0], report.passed) == (("Log", verdict), verdict == "noted")
+        assert len(report.failures) <= 1  # The NaN of 0 * -Inf only follows.
 
 
 def test_a_discarded_value_that_has_another_use_fails():
@@ -200,17 +201,17 @@ def test_excused_runs_share_a_row():
     assert len(report._ledger._entries) < 300
 
 
+def scaled_loss(w, factor, scaler):
+    return scaler.scale(ne.mul(ne.cast(ne.cast(w, "float16"), "float32"), factor))[0]
+
+
 def train(overflows, **scaler_options):
     """A step for each flag. Where it is set, the gradient overflows whatever the scale."""
     scaler, optimizer = ne.npu.amp.GradScaler(**scaler_options), optax.sgd(0.0)
     w = np.float32([1])
-
-    def loss(w, factor):
-        return scaler.scale(ne.mul(ne.cast(ne.cast(w, "float16"), "float32"), factor))[0]
-
     with ne.record(reference=False) as report:
         for overflow in overflows:
-            gradient = jax.grad(loss)(w, np.float32(1e30 if overflow else 1))
+            gradient = jax.grad(scaled_loss)(w, np.float32(1e30 if overflow else 1), scaler)
             scaler.step(optimizer, gradient, w, optimizer.init(w))
             scaler.update()
     return report
@@ -232,6 +233,7 @@ def test_an_overflow_that_the_scaler_catches_is_noted():
         ([1, 1], "skipped every step"),
         ([0, 0, 1, 1, 1], "still skipping"),
         ([0, 0, *[1, 0] * 4], "keeps falling"),
+        ([0, *([0] * 11 + [1]) * 9, 0], "keeps falling"),
         ([0, 0, *[1] * 25, 0], "has collapsed"),
     ],
 )
@@ -241,6 +243,23 @@ def test_a_scaler_that_never_settles_fails(overflows, reason):
     assert reason in str(report)
     report.save("report.json")
     assert ne.Report.load("report.json").ops == report.ops
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (1e30, False)])
+def test_each_of_two_scalers_has_to_settle(factor, passes):
+    scalers, optimizer = [ne.npu.amp.GradScaler(1.0), ne.npu.amp.GradScaler()], optax.sgd(0.0)
+    w = np.float32([1])
+    with ne.record(reference=False) as report:
+        for _ in range(4):
+            for scaler, own in zip(scalers, (1, factor), strict=True):
+                gradient = jax.grad(scaled_loss)(w, np.float32(own), scaler)
+                scaler.step(optimizer, gradient, w, optimizer.init(w))
+            for scaler in scalers:
+                scaler.update()
+    assert (verdicts(report)[0], report.passed) == (
+        ("Cast", "noted" if passes else "overflow"),
+        passes,
+    )
 
 
 def test_the_scaler_excuses_no_forward_overflow():
@@ -290,3 +309,12 @@ def test_each_check_sees_the_weights_of_now():
         model.weight = np.float16(weight)
         assert ne.emulate(model)(x) == ne.emulate(model.call)(x) == product
         assert ne.check_accuracy(model, x).passed == (weight == 1)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+def test_inner_functions_see_the_weights_of_now_too(wrap):
+    model, x = Model(), np.float16([4])
+    inner = wrap(model.call)
+    for weight in (1, 3):
+        model.weight = np.float16(weight)
+        assert ne.emulate(lambda x: inner(x))(x) == 4 * weight

@@ -12,10 +12,6 @@ from tests.torch.helpers import half
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 
 REFUSED = {
-    "script": lambda model, x: torch.jit.script(model)(x),
-    "script with a CPU input": lambda model, x: torch.jit.script(model)(x.cpu()),
-    "trace": lambda model, x: torch.jit.trace(model, x),
-    "export": lambda model, x: torch.export.export(model, (x,)),
     "DataParallel": lambda model, x: nn.DataParallel(model)(x.cpu()),
     "data_parallel": nn.parallel.data_parallel,
     "a sparse copy": lambda model, x: x.cpu().to_sparse().npu(),
@@ -33,6 +29,22 @@ def test_a_refusal_is_in_our_words(name):
     with pytest.raises((NotImplementedError, BufferError), match=r"npu-emu (cannot|has no) "):
         REFUSED[name](model, x)
     assert (x + 1).tolist() == [[2, 2]]
+
+
+GRAPHS = {
+    "script": lambda model, x: torch.jit.script(model),
+    "trace": lambda model, x: torch.jit.trace(model, x, check_trace=False),
+    "export": lambda model, x: torch.export.export(model, (x,)).module(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_graph_of_a_module_runs_with_a_warning(name):
+    model, x = nn.Linear(2, 2).npu(), torch.ones(1, 2).npu()
+    with pytest.warns(UserWarning, match="may not be a device's"):
+        result = GRAPHS[name](model, x)(x)
+    assert (result.is_npu, result.tolist()) == (True, model(x).tolist())
 
 
 def test_a_scripted_function_runs_as_its_source():

@@ -34,10 +34,10 @@ def label(index):
     return torch.tensor([index]).npu()
 
 
-def attention():
+def attention(mask=(0, 0, -1e9, -1e9), **options):
     x = half(1, 2, 3, 4).view(1, 4, 1).requires_grad_()
-    mask = torch.tensor([[0, 0, -1e9, -1e9]]).npu().half()
-    functional.scaled_dot_product_attention(x[:, :1], x, x, mask).backward(half(1)[None, None])
+    mask = torch.tensor([mask]).npu().half()
+    functional.scaled_dot_product_attention(x[:, :1], x, x, mask, **options).backward(x[:, :1])
 
 
 MASKS = {
@@ -46,6 +46,8 @@ MASKS = {
     "in place": (lambda: masked().add_(half(0, 0, 0, 0)).softmax(-1), True),
     "written out": (lambda: written_out(masked()), True),
     "attention": (attention, True),
+    "all that a query sees": (lambda: attention((-1e9, 0, 0, 0), is_causal=True), False),
+    "times zero": (lambda: masked().log_softmax(-1) * half(1, 0, 0, 0), False),
     "another class": (lambda: functional.cross_entropy(masked(), label(1)), True),
     "its own class": (lambda: functional.cross_entropy(masked(), label(2)), False),
     "no softmax": (masked, False),
@@ -83,6 +85,7 @@ DISCARDS = {
     "assignment to a slice": (lambda p, y: assigned(y, slice(1, 3)).cpu(), True),
     "a test for Inf": (lambda p, y: y.where(y.isfinite(), 0), True),
     "nan_to_num": (lambda p, y: y.nan_to_num(), True),
+    "its magnitude": (lambda p, y: y.abs_(), False),
     "only tested": (lambda p, y: y.isfinite(), False),
     "the wrong branch": (lambda p, y: torch.where(p == 0, y, 0), False),
     "one of two": (lambda p, y: assigned(y, 1), False),
@@ -109,6 +112,17 @@ def test_a_saturated_nan_is_followed_though_it_is_zero():
 
 def test_hiding_an_overflow_does_not_excuse_it():
     assert not passes(lambda: (half(1, 2, 3, 4e4) * half(2, 2, 2, 2)).nan_to_num())
+    assert not passes(lambda: half(1, 2, 3, 800).exp().nan_to_num())  # Even float64 overflows.
+
+
+def test_a_mask_that_is_multiplied_by_infinity_fails():
+    assert not passes(lambda: half(0, 0, 1, 1) * half(*[-torch.inf] * 4))
+
+
+def test_a_fused_row_has_the_users_line():
+    with ne.record(reference=False) as report:
+        torch.compile(lambda x: -x)(half(1))
+    assert [row.source.rpartition(":")[0] for row in report.ops] == [__file__]
 
 
 def test_a_discarded_overflow_that_spoils_the_gradient_fails():

@@ -265,7 +265,7 @@ class GradScaler:
                 )
                 print(f"Loss scaler increasing loss scale to {self.get_scale()}")
         for listen in observers.on_step:
-            listen(used, self._overflowed)
+            listen(observers.ScaledStep(id(self), used, self._overflowed))
         self._begin_iteration()
 
     def state_dict(self) -> dict[str, Any]:

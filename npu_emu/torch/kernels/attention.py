@@ -53,7 +53,9 @@ def attention(
 
     if k.shape[-2] != v.shape[-2]:
         raise ValueError(f"There are {k.shape[-2]} keys, but {v.shape[-2]} values.")
-    return differentiable(function, *operands, forward=forward, rule=following.attention(additive))
+    return differentiable(
+        function, *operands, forward=forward, rule=following.attention(additive, visible)
+    )
 
 
 def _padded_mask(mask: torch.Tensor, lengths: tuple[int, int], sizes: list[int]) -> Any:

@@ -62,7 +62,7 @@ def _check_and_unscale(gradients: Tensors, found: torch.Tensor, inverse: torch.T
 @kernel("_amp_update_scale_", takes_any_dtype=True)
 def _update_scale(scale: torch.Tensor, tracker: Any, found: torch.Tensor, *rule: Any) -> Any:
     for listen in observers.on_step:
-        listen(float(scale), bool(found))
+        listen(observers.ScaledStep(tracker.data_ptr(), float(scale), bool(found)))
     return private.amp_update_scale(scale, tracker, found, *rule)  # It only counts, and doubles.
 
 
