@@ -44,7 +44,8 @@ def test_a_graph_of_a_module_runs_with_a_warning(name):
     model, x = nn.Linear(2, 2).npu(), torch.ones(1, 2).npu()
     with pytest.warns(UserWarning, match="may not be a device's"):
         result = GRAPHS[name](model, x)(x)
-    assert (result.is_npu, result.tolist()) == (True, model(x).tolist())
+    assert result.is_npu
+    torch.testing.assert_close(result.cpu(), model(x).cpu())  # The bias may be added otherwise.
 
 
 def test_a_scripted_function_runs_as_its_source():
