@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # With TESTS=test, PyTorch is not installed, and its tests are left out.
 TESTS ?= torch-test
+INSTALLED_FROM = pyproject.toml $(wildcard npu_emu/core/native/*.cc npu_emu/core/native/*.h)
 
 .PHONY: demo test test-slow lint notebooks msprobe opinfo overflows docs benchmarks
 
@@ -45,10 +46,10 @@ benchmarks: $(VENV)/.has-dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-core: pyproject.toml | $(BIN)/python
+$(VENV)/.has-core: $(INSTALLED_FROM) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e .
 	touch $@
 
-$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+$(VENV)/.has-%: $(INSTALLED_FROM) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[$*]"
 	touch $@

@@ -10,7 +10,7 @@ from functools import partial
 import jax
 
 import npu_emu as ne
-from benchmarks.speed import Work, report
+from benchmarks.speed import report, seconds
 from examples import gpt2
 
 BARS = {"host": "2x", "cube": "12x"}
@@ -41,7 +41,7 @@ def start_up() -> None:
         command = [sys.executable, "-m", "benchmarks.model", order]
         *stages, peak = map(float, subprocess.check_output(command, text=True).split())
         total, memory = baseline = baseline or (sum(stages), peak)
-        listed = ", ".join(f"{seconds:.2f}" for seconds in stages)
+        listed = ", ".join(f"{stage:.2f}" for stage in stages)
         print(f"| {order} | {listed} | {sum(stages) / total:.1f}x | {peak / memory:.2f}x |")
 
 
@@ -58,23 +58,20 @@ def tracing(weights: gpt2.Weights, tokens: jax.Array) -> None:
 def checking(weights: gpt2.Weights, tokens: jax.Array) -> None:
     """The accuracy tools, against the emulated run."""
 
-    def ranges_only(run: Work) -> None:
+    run = partial(ne.emulate(gpt2.logits), weights, tokens)
+
+    def ranges_only() -> None:
         with ne.record(reference=False) as found:
             jax.block_until_ready(run())
         assert found.passed, found
 
-    def check(order: str) -> None:
-        found = ne.check_accuracy(gpt2.logits, weights, tokens, accumulate=order)
+    def check() -> None:
+        found = ne.check_accuracy(gpt2.logits, weights, tokens)
         assert found.passed, found
 
-    for order, bars in (("cube", ("5x", "1.5x")), ("host", ("", ""))):
-        run = partial(ne.emulate(gpt2.logits, accumulate=order), weights, tokens)
-        tools = {
-            "check_accuracy": partial(check, order),
-            "record(reference=False)": partial(ranges_only, run),
-        }
-        for (name, tool), bar in zip(tools.items(), bars, strict=True):
-            report(f"`{name}` / DistilGPT-2 in {order} order", tool, run, bar, turns=3)
+    report("`record(reference=False)` / DistilGPT-2", ranges_only, run, "1.5x", turns=3)
+    once = seconds(check)  # It compiles at every call, so there is nothing to warm up.
+    print(f"| `check_accuracy` / the same | {once * 1e3:.0f} | | {once / seconds(run):.0f}x | 5x |")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ Each pair is timed in turns, so that both sides meet the same noise. The best ti
 Run it on an otherwise idle machine.
 """
 
+import importlib.util
+import itertools
 import platform
 import resource
 import subprocess
@@ -22,6 +24,7 @@ import numpy as np
 
 import npu_emu as ne
 from examples.kernels import add_with_queues
+from npu_emu.core import native
 
 Work = Callable[[], object]
 _random = np.random.default_rng(0)
@@ -47,7 +50,7 @@ def report(
     """Print one row of the table."""
     times = [(seconds(ours, calls), seconds(baseline, calls)) for _ in range(1 + turns)]
     mine, theirs = np.min(times[1:], axis=0)
-    print(f"| {name} | {mine * 1e3:.4g} | {theirs * 1e3:.4g} | {mine / theirs:.2f}x | {bar} |")
+    print(f"| {name} | {mine * 1e3:.4g} | {theirs * 1e3:.4g} | {mine / theirs:.3g}x | {bar} |")
 
 
 def rounding() -> None:
@@ -79,13 +82,15 @@ def rounding() -> None:
 def matmul() -> None:
     """1024-cubed products, against float32 `jnp.dot`."""
     a, b, dot = normal(1024, 1024), normal(1024, 1024), jax.jit(jnp.dot)
-    half = normal(1024, 1024, dtype=np.float16)
+    half, brain = (normal(1024, 1024, dtype=x) for x in (np.float16, ml_dtypes.bfloat16))
     cases = [
         ("HF32, host order", {"accumulate": "host", "matmul_allow_hf32": True}, a, b, "1.4x"),
-        ("HF32, cube order", {"matmul_allow_hf32": True}, a, b, "8x"),
-        ("float32, cube order", {}, a, b, "12x"),
-        ("float16, cube order", {}, half, half, ""),
-        ("float32 on 950, cube order", {"chip": "950"}, a, b, ""),
+        ("float16", {}, half, half, "3x"),
+        ("bfloat16", {}, brain, brain, "3x"),
+        ("HF32", {"matmul_allow_hf32": True}, a, b, "4x"),
+        ("float32", {}, a, b, "6x"),
+        ("float32 on 950", {"chip": "950"}, a, b, "2.5x"),
+        ("bfloat16 on H100", {"chip": "H100"}, brain, brain, "15x"),
     ]
     for name, settings, left, right, bar in cases:
         with ne.settings(**settings):
@@ -95,6 +100,35 @@ def matmul() -> None:
                 lambda: dot(a, b),
                 bar,
             )
+
+
+def one_row() -> None:
+    """A step of generating text, with the weights as a matmul holds them, and as a Linear does."""
+    row, weights, dot = normal(1, 4096), normal(4096, 4096), jax.jit(jnp.dot)
+    narrow = [x.astype(ml_dtypes.bfloat16) for x in (row, weights)]
+    for name, product in (("", ne.matmul), (", transposed", ne.emulate(lambda x, w: x @ w.T))):
+        name = f"One bfloat16 row by 4096 x 4096{name} / `jnp.dot`"
+        report(name, partial(product, *narrow), lambda: dot(row, weights), "3x")
+
+
+def mma_sim() -> None:
+    """MMA-Sim's model of one H100 instruction, if it is installed. Both must give the same bits."""
+    if not importlib.util.find_spec("mmasim"):
+        return
+    torch, nv_ptx = map(importlib.import_module, ("torch", "mmasim.nv_ptx.sim"))
+    instruction = nv_ptx.MMA("Hopper", "m16n8k16.f32.bf16.bf16.f32")
+    a, b = torch.randn(64, 256).bfloat16(), torch.randn(256, 64).bfloat16()
+
+    def theirs() -> np.ndarray:
+        sums = torch.zeros(64, 64)
+        for i, j, k in itertools.product(range(0, 64, 16), range(0, 64, 8), range(0, 256, 16)):
+            tile = sums[i : i + 16, j : j + 8]
+            tile[:] = instruction(a[i : i + 16, k : k + 16], b[k : k + 16, j : j + 8], tile)
+        return sums.numpy()
+
+    with ne.settings(chip="H100"):
+        assert np.array_equal(ne.mmad(a, b), theirs())
+        report("64 x 256 x 64 on H100 / MMA-Sim", partial(ne.mmad, a, b), theirs, turns=3)
 
 
 def convolution() -> None:
@@ -208,9 +242,11 @@ def memory() -> None:
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="gfloat")  # It asks JAX for int64.
     memory()  # First, because a child starts out as large as its parent.
-    print(f"JAX {jax.__version__} on {jax.default_backend()}, {platform.machine()}\n")
+    print(f"JAX {jax.__version__} on {jax.default_backend()}, {platform.machine()}")
+    print(f"Cube kernel: {native.choice()}\n")
     print("| Work / baseline | ms | Baseline ms | Ratio | At most |\n|---|---|---|---|---|")
-    for benchmark in (rounding, matmul, convolution, overhead, overflow_flag, allocator, kernels):
+    products = (matmul, one_row, mma_sim, convolution)
+    for benchmark in (rounding, *products, overhead, overflow_flag, allocator, kernels):
         benchmark()
     print()
     compile_time()

@@ -12,7 +12,8 @@ from npu_emu.asc.lacking import LACKING
 from npu_emu.cli import facts_as_markdown
 from npu_emu.context.keys import CONFIGS, KEYS
 from npu_emu.npu.options import OPTIONS
-from precision.chips import find_chip
+from precision.chips import CHIPS, Chip, find_chip
+from precision.formats import BFLOAT16, E4M3, FLOAT16, FLOAT32, Format
 from precision.memories import ALIGNMENT, core_design
 from precision.operators import LETTERS, TABLE, Row
 
@@ -39,6 +40,25 @@ def operators() -> str:
     return "\n".join(
         ["| Operator types | 910A | 310P | 910B, A3 | 950 |", "|---|---|---|---|---|", *rows]
     )
+
+
+def accumulators() -> str:
+    """Each chip's accumulator for each format that it multiplies."""
+
+    def cell(chip: Chip, format: Format | None) -> str:
+        has = format in (*chip.types, chip.hf32) and (format != FLOAT32 or chip.cube_float32)
+        if not (format and has):
+            return "-"
+        unit = chip.accumulator(format)
+        fields = (unit.block, unit.alignment_bits, unit.result_bits if unit.result_bits < 23 else 0)
+        return ", ".join(str(field) for field in fields if field)
+
+    names = collections.defaultdict(list)
+    for chip in CHIPS:
+        formats = (FLOAT16, BFLOAT16, chip.hf32, FLOAT32, E4M3)
+        names[" | ".join(cell(chip, format) for format in formats)].append(chip.name)
+    head = ["| Chip | float16 | bfloat16 | HF32, TF32 | float32 | E4M3, E5M2 |", "|---" * 6 + "|"]
+    return "\n".join(head + [f"| {', '.join(alike)} | {x} |" for x, alike in names.items()])
 
 
 # Names that answer as a device's do, but have nothing behind them here.
@@ -104,6 +124,7 @@ def lacking() -> str:
 
 
 TABLES = {
+    "accumulators": accumulators,
     "memories": memories,
     "lacking": lacking,
     "operators": operators,

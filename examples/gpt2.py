@@ -39,12 +39,14 @@ def load(length: int = 128) -> tuple[Weights, jax.Array]:
     return jax.tree.map(jnp.asarray, weights), jnp.asarray(tokenizer.encode(TEXT).ids[:length])
 
 
-def _linear(weights: Weights, name: str, x: jax.Array) -> jax.Array:
+def linear(weights: Weights, name: str, x: jax.Array) -> jax.Array:
+    """The linear layer of that name."""
     with jax.named_scope(name):
         return x @ weights[name]["weight"] + weights[name]["bias"]
 
 
-def _norm(weights: Weights, name: str, x: jax.Array) -> jax.Array:
+def norm(weights: Weights, name: str, x: jax.Array) -> jax.Array:
+    """The layer norm of that name."""
     with jax.named_scope(name):
         wide = x.astype(jnp.float32)
         centred = wide - wide.mean(-1, keepdims=True)
@@ -54,14 +56,14 @@ def _norm(weights: Weights, name: str, x: jax.Array) -> jax.Array:
 
 @jax.named_scope("attn")
 def _attention(weights: Weights, x: jax.Array) -> jax.Array:
-    q, k, v = _linear(weights, "c_attn", x).reshape(len(x), 3, HEADS, -1).transpose(1, 2, 0, 3)
+    q, k, v = linear(weights, "c_attn", x).reshape(len(x), 3, HEADS, -1).transpose(1, 2, 0, 3)
     scores = jnp.where(jnp.tri(len(x), dtype=bool), q @ k.mT / q.shape[-1] ** 0.5, -1e4)
-    return _linear(weights, "c_proj", (jax.nn.softmax(scores) @ v).swapaxes(0, 1).reshape(x.shape))
+    return linear(weights, "c_proj", (jax.nn.softmax(scores) @ v).swapaxes(0, 1).reshape(x.shape))
 
 
 @jax.named_scope("mlp")
 def _mlp(weights: Weights, x: jax.Array) -> jax.Array:
-    return _linear(weights, "c_proj", jax.nn.gelu(_linear(weights, "c_fc", x)))
+    return linear(weights, "c_proj", jax.nn.gelu(linear(weights, "c_fc", x)))
 
 
 def embed(weights: Weights, tokens: jax.Array) -> jax.Array:
@@ -69,15 +71,20 @@ def embed(weights: Weights, tokens: jax.Array) -> jax.Array:
     return weights["wte"]["weight"][tokens] + weights["wpe"]["weight"][: len(tokens)]
 
 
+def attend(weights: Weights, x: jax.Array) -> jax.Array:
+    """The first half of a block."""
+    return x + _attention(weights["attn"], norm(weights, "ln_1", x))
+
+
 def block(weights: Weights, x: jax.Array) -> jax.Array:
     """One transformer block, given its own weights."""
-    x += _attention(weights["attn"], _norm(weights, "ln_1", x))
-    return x + _mlp(weights["mlp"], _norm(weights, "ln_2", x))
+    x = attend(weights, x)
+    return x + _mlp(weights["mlp"], norm(weights, "ln_2", x))
 
 
 def head(weights: Weights, x: jax.Array) -> jax.Array:
     """The logits, from the last block's output."""
-    x = _norm(weights, "ln_f", x)
+    x = norm(weights, "ln_f", x)
     with jax.named_scope("lm_head"):
         return x @ weights["wte"]["weight"].T
 

@@ -79,7 +79,7 @@ from npu_emu.ops.losses import (
     nll_loss,
     smooth_l1_loss,
 )
-from npu_emu.ops.matmul import addmm, linear, matmul
+from npu_emu.ops.matmul import addmm, linear, matmul, mmad
 from npu_emu.ops.normalization import (
     add_rms_norm,
     batch_norm,
@@ -106,6 +106,7 @@ from npu_emu.settings import configure, current_settings, node, settings
 from npu_emu.transform.api import emulate, runs_as
 from npu_emu.transform.explanation import Explanation, explain
 from npu_emu.version import __version__ as __version__
+from precision.accumulators import Accumulator
 from precision.errors import UnsupportedOnChip
 from precision.facts import facts
 from precision.formats import Format
@@ -113,6 +114,7 @@ from precision.lowering import Lowering
 from precision.options import Settings
 
 __all__ = [
+    "Accumulator",
     "Comparison",
     "Explanation",
     "Format",
@@ -196,6 +198,7 @@ __all__ = [
     "mean",
     "minimum",
     "mish",
+    "mmad",
     "momentum_step",
     "mse_loss",
     "msprobe_dump",

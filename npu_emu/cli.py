@@ -15,6 +15,7 @@ from typing import NoReturn
 
 import npu_emu
 from npu_emu.accuracy import array_files, diff, sweep, sweep_output
+from npu_emu.core import native
 from npu_emu.run import process
 from precision.chips import CHIPS, find_chip
 from precision.errors import choose
@@ -24,7 +25,7 @@ from precision.modes import PrecisionMode
 
 _FILES = ("op_precision_mode", "modify_mixlist", "keep_dtype", "customize_dtypes")
 _SETTINGS = {
-    "chip": "910B, 910A, 310P, A3 or 910C, 950, a SoC name, cpu or gpu",
+    "chip": "910B, 910A, 310P, A3 or 910C, 950, a SoC name, a GPU such as A100 or H100, or cpu",
     "overflow": "inf_nan or saturation",
     "precision_mode": "such as allow_fp32_to_fp16 or allow_mix_precision",
     "execution": "eager or graph",
@@ -41,11 +42,24 @@ _EXPLAIN_OPTIONS = {
 }
 
 
+class _Version(argparse.Action):
+    """argparse's own needs the text beforehand, but finding the kernel starts JAX's backend."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        try:
+            print(f"npu-emu {npu_emu.__version__}\nCube kernel: {native.choice()}")
+        except ValueError as error:
+            parser.exit(2, f"npu-emu: error: {error}\n")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="npu-emu", description="What an Ascend NPU will do to your numbers."
     )
-    parser.add_argument("--version", action="version", version=f"npu-emu {npu_emu.__version__}")
+    parser.add_argument(
+        "--version", action=_Version, nargs=0, help="show the version, and the Cube kernel in use"
+    )
     parser.set_defaults(status=0)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -110,6 +124,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     explain.add_argument(
         "--allow-hf32", action=argparse.BooleanOptionalAction, help="the HF32 switch"
+    )
+    explain.add_argument(
+        "--sizes", type=int, nargs=3, metavar=("M", "K", "N"), help="a matmul's sizes"
     )
     for name, text in _EXPLAIN_OPTIONS.items():
         explain.add_argument(f"--{name.replace('_', '-')}", help=text)
@@ -198,12 +215,15 @@ def _compare(args: argparse.Namespace) -> str:
     return (
         f"{title}\nErrors are against float64; bits is -log2 of the median relative error.\n\n"
         f"{sweep_output.as_table(outcomes, refusals)}\n\n"
-        "The Cube's order of summation is assumed, so a device's last bits may differ."
+        "The Cube's order of summation is assumed, and a GPU's library chooses its own split of\n"
+        "K, so a device's last bits may differ."
     )
 
 
 def _explain(args: argparse.Namespace) -> str:
     given = {name: value for name in _EXPLAIN_OPTIONS if (value := getattr(args, name)) is not None}
+    if args.sizes:
+        given["sizes"] = tuple(args.sizes)
     return str(npu_emu.explain(args.operator, args.dtype, allow_hf32=args.allow_hf32, **given))
 
 

@@ -76,7 +76,7 @@ def settings(**changes: Any) -> Iterator[Settings]:
 
     Args:
         chip: `"910B"`, `"910A"`, `"310P"`, `"A3"`, `"950"`, a SoC name, or the reference profiles
-            `"cpu"` and `"gpu"`.
+            `"V100"`, `"A100"`, `"L40S"`, `"H100"`, `"B200"`, `"cpu"` and `"gpu"`.
         overflow: `"inf_nan"` or `"saturation"`.
         precision_mode: Any of the vendor's names, such as `"allow_fp32_to_fp16"`.
         execution: `"eager"` for aclnn's rules, `"graph"` for the compiler's.

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from typing import Literal
 
 from precision import formats as f
+from precision.accumulators import Accumulator
 from precision.errors import UnsupportedOnChip, choose
 from precision.formats import BlockFormat, DataType, Format, Integer
-from precision.modes import Overflow, PrecisionMode, Rounding
+from precision.modes import Bias, Overflow, PrecisionMode, Rounding
 from precision.socs import SOCS
 
 
@@ -44,12 +45,12 @@ class Chip:
     saturates_float32: bool = False
 
     hf32: Format | None = None
-    # The accumulation order: for operands up to so many bits wide, how many products are summed
-    # before the accumulator is rounded.
-    cube_groups: Mapping[int, int]
+    accumulators: Mapping[int, Accumulator]  # For operands of up to so many bits.
+    # The facts behind those, each with the widest operand that it is about.
+    order_facts: tuple[tuple[str, int], ...] = (("cube.order", 32),)
     cube_float32: bool = True
     cube_integers: Mapping[Pair, Integer]
-    cube_bias: bool = True
+    cube_bias: Bias = Bias.FIRST
     fixpipe_outputs: tuple[DataType, ...] = ()
     careful_float32: Literal["split_k", "vector"] | None = None  # What USE_FP32_ADD selects.
 
@@ -81,10 +82,16 @@ class Chip:
         """Whether saturation mode reaches results in `format`."""
         return format.bits <= 16 or (self.saturates_float32 and format != f.FLOAT64)
 
-    def cube_group(self, operand: DataType | BlockFormat) -> int:
-        """How many products the Cube sums between roundings of its accumulator."""
-        wide_enough = [bits for bits in self.cube_groups if bits >= operand.bits]
-        return self.cube_groups[min(wide_enough, default=max(self.cube_groups))]
+    def accumulator(self, operand: DataType | BlockFormat) -> Accumulator:
+        """How it adds products of a format. One that it lacks has that of the next wider."""
+        wide_enough = [bits for bits in self.accumulators if bits >= operand.bits]
+        accumulator = self.accumulators[min(wide_enough, default=max(self.accumulators))]
+        return Accumulator(accumulator.block) if isinstance(operand, Integer) else accumulator
+
+    def accumulator_facts(self, operand: DataType | BlockFormat) -> tuple[str, ...]:
+        """The keys of the facts behind that accumulator."""
+        bits = 32 if isinstance(operand, Integer) else operand.bits  # Integers are never cut.
+        return tuple(key for key, widest in self.order_facts if bits <= widest)
 
     def require(self, data_type: DataType, operator: str) -> None:
         """Refuse a type that the chip does not have."""
@@ -176,7 +183,8 @@ _LOW_BIT_TYPES: frozenset[DataType] = frozenset(
     {f.E4M3, f.E5M2, f.HIFLOAT8, f.E2M1, f.E1M2, f.E8M0}
 )
 _ALL_TYPES = _BASIC_TYPES | _LOW_BIT_TYPES | {f.BFLOAT16, f.FLOAT64}
-_NARROW_GROUPS = {4: 64, 8: 32, 16: 16}
+_NARROW_ACCUMULATORS = {4: Accumulator(64), 8: Accumulator(32), 16: Accumulator(16)}
+_FUSED_MULTIPLY_ADDS = Accumulator(1)
 _INT8_ONLY: dict[Pair, Integer] = {(f.INT8, f.INT8): f.INT32}
 _ALL_INTEGER_PAIRS = _INT8_ONLY | {
     (f.UINT8, f.INT8): f.INT32,
@@ -195,10 +203,10 @@ ASCEND_910A = Chip(
     operator_table_fact="table.assumed",
     overflow_modes=(Overflow.SATURATION,),
     saturates_float32=True,
-    cube_groups=_NARROW_GROUPS,
+    accumulators=_NARROW_ACCUMULATORS,
     cube_float32=False,
     cube_integers=_INT8_ONLY | {(f.UINT8, f.INT8): f.INT32, (f.UINT8, f.UINT8): f.UINT32},
-    cube_bias=False,
+    cube_bias=Bias.AFTER_NARROWING,
     estimates_reciprocals=True,
     reduction_types=(f.FLOAT16,),
     casts=_910A_CASTS,
@@ -231,7 +239,7 @@ ASCEND_910B = Chip(
     overflow_modes=(Overflow.INF_NAN, Overflow.SATURATION),
     reads_overflow_variables=True,
     hf32=f.HF32_11,
-    cube_groups=_NARROW_GROUPS | {f.HF32_11.bits: 8, 32: 4},
+    accumulators=_NARROW_ACCUMULATORS | {f.HF32_11.bits: Accumulator(8), 32: Accumulator(4)},
     cube_integers=_INT8_ONLY | {(f.INT4, f.INT4): f.INT32},
     fixpipe_outputs=_FIXPIPE_OUTPUTS,
     careful_float32="split_k",
@@ -261,7 +269,7 @@ ASCEND_950 = Chip(
     operator_table_fact="table.assumed",
     overflow_modes=(Overflow.INF_NAN, Overflow.SATURATION),
     hf32=f.HF32_10,
-    cube_groups=_NARROW_GROUPS | {f.HF32_11.bits: 8, 32: 1},
+    accumulators=_NARROW_ACCUMULATORS | {f.HF32_11.bits: Accumulator(8), 32: _FUSED_MULTIPLY_ADDS},
     cube_integers=_INT8_ONLY,
     fixpipe_outputs=(*_FIXPIPE_OUTPUTS, f.E4M3, f.HIFLOAT8),
     careful_float32="vector",
@@ -286,7 +294,8 @@ CPU = Chip(
     precision_mode=PrecisionMode.MUST_KEEP_ORIGIN_DTYPE,
     operator_table_fact="reference.ieee",
     overflow_modes=(Overflow.INF_NAN,),
-    cube_groups={32: 1},
+    accumulators={32: _FUSED_MULTIPLY_ADDS},
+    order_facts=(),
     cube_integers=_ALL_INTEGER_PAIRS,
     fixpipe_outputs=ASCEND_950.fixpipe_outputs,
     fuses_multiply_add=True,
@@ -300,7 +309,74 @@ GPU = dataclasses.replace(
     hf32=f.TF32,
 )
 
-CHIPS = (ASCEND_910A, ASCEND_310P, ASCEND_910B, ASCEND_A3, ASCEND_950, CPU, GPU)
+
+def _tensor_core(block: int, alignment_bits: int, result_bits: int = 23) -> Accumulator:
+    return Accumulator(block, alignment_bits, Rounding.TRUNC, result_bits)
+
+
+V100 = dataclasses.replace(
+    CPU,
+    name="V100",
+    description="reference: NVIDIA Volta's tensor cores",
+    types=_BASIC_TYPES - {f.INT4} | {f.FLOAT64},
+    operator_table_fact="gpu.rest",
+    accumulators={16: _tensor_core(4, 23), 32: _FUSED_MULTIPLY_ADDS},
+    order_facts=(("gpu.tensor_cores", f.TF32.bits), ("gpu.libraries", 32)),
+    cube_integers=_INT8_ONLY,
+    cube_bias=Bias.AFTER_SUM,
+    fixpipe_outputs=_FIXPIPE_OUTPUTS,
+)
+
+A100 = dataclasses.replace(
+    V100,
+    name="A100",
+    description="reference: NVIDIA Ampere's tensor cores",
+    types=V100.types | {f.INT4, f.BFLOAT16},
+    hf32=f.TF32,
+    accumulators={
+        16: _tensor_core(8, 24),
+        f.TF32.bits: _tensor_core(4, 24),
+        32: _FUSED_MULTIPLY_ADDS,
+    },
+    cube_integers=_ALL_INTEGER_PAIRS,
+)
+
+L40S = dataclasses.replace(
+    A100,
+    name="L40S",
+    description="reference: NVIDIA Ada's tensor cores",
+    types=A100.types | {f.E4M3, f.E5M2},
+    accumulators={**A100.accumulators, 8: _tensor_core(16, 13, 13)},
+    fixpipe_outputs=(*_FIXPIPE_OUTPUTS, f.E4M3),
+)
+
+H100 = dataclasses.replace(
+    L40S,
+    name="H100",
+    description="reference: NVIDIA Hopper's tensor cores",
+    types=L40S.types - {f.INT4},
+    accumulators={
+        8: _tensor_core(32, 13, 13),
+        16: _tensor_core(16, 25),
+        f.TF32.bits: _tensor_core(8, 25),
+        32: _FUSED_MULTIPLY_ADDS,
+    },
+    cube_integers={pair: sums for pair, sums in _ALL_INTEGER_PAIRS.items() if f.INT4 not in pair},
+)
+
+B200 = dataclasses.replace(
+    H100,
+    name="B200",
+    description="reference: NVIDIA Blackwell's tensor cores",
+    types=H100.types | {f.E2M1, f.E8M0},
+    accumulators={**H100.accumulators, 8: _tensor_core(32, 25)},
+    order_facts=(("gpu.b200_narrow", 8), *H100.order_facts),
+)
+
+CHIPS = (
+    *(ASCEND_910A, ASCEND_310P, ASCEND_910B, ASCEND_A3, ASCEND_950),
+    *(CPU, GPU, V100, A100, L40S, H100, B200),
+)
 DEFAULT_CHIP = ASCEND_910B
 
 _NAMES: dict[str, tuple[Chip, str | None]] = {
@@ -308,6 +384,8 @@ _NAMES: dict[str, tuple[Chip, str | None]] = {
     "A2": (ASCEND_910B, ASCEND_910B.soc),
     "910C": (ASCEND_A3, ASCEND_A3.soc),
     "Ascend910C": (ASCEND_A3, ASCEND_A3.soc),
+    "A800": (A100, None),
+    **dict.fromkeys(("H20", "H200", "H800"), (H100, None)),
     "Ascend310P": (ASCEND_310P, ASCEND_310P.soc),
     "Ascend950": (ASCEND_950, ASCEND_950.soc),
     **{name: (chip, name) for chip in CHIPS for name, soc in SOCS.items() if soc.chip == chip.name},

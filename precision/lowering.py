@@ -3,8 +3,9 @@
 import dataclasses
 import enum
 import textwrap
-from typing import Any
+from typing import Any, NamedTuple
 
+from precision.accumulators import Accumulator
 from precision.display import html_rows
 from precision.facts import Fact, Grade
 from precision.formats import BlockFormat, DataType, Format
@@ -47,6 +48,22 @@ class Site:
     producer: Format | None = None  # In a graph, the format that its first operand really has.
 
 
+class KOrder(NamedTuple):
+    """How a matmul's K is shared out, and whether the device may do that unasked.
+
+    Attributes:
+        piece: How many products a piece of a split K has.
+        cores: How many cores can each take a run of pieces.
+        may_split: Whether the device may split this K by itself.
+        may_shuffle: Whether its cores may each start at another tile of K, and wrap round.
+    """
+
+    piece: int
+    cores: int
+    may_split: bool
+    may_shuffle: bool
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Lowering:
     """How one operator runs: on which unit, in which formats, and why.
@@ -70,11 +87,24 @@ class Lowering:
     output_rounding: Rounding = Rounding.NEAREST_EVEN
     saturates: bool = False
     variant: Variant | None = None
-    group: int | None = None  # Products per rounding of the accumulator; None in the host's order.
+    accumulator: Accumulator | None = None  # None without products, or in the host's order.
     reason: str
     facts: tuple[Fact, ...]  # The first one backs `reason`.
     # Internal: what the policy was told, so that a graph can ask again. Instructions have none.
     site: Site | None = dataclasses.field(default=None, compare=False)
+    # Internal: what only a product's kernel needs, and a stored report leaves out.
+    second_input: DataType | None = dataclasses.field(default=None, compare=False)
+    k_order: KOrder | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def group(self) -> int | None:
+        """How many products are summed between roundings of the accumulator."""
+        return self.accumulator.block if self.accumulator else None
+
+    @property
+    def operand_formats(self) -> tuple[DataType | BlockFormat, DataType | BlockFormat]:
+        """Those of a product's two operands, which differ only among 8-bit types."""
+        return self.input, self.second_input or self.input
 
     @property
     def grade(self) -> Grade:
@@ -98,8 +128,8 @@ class Lowering:
         if self.narrows_input:
             element: Any = getattr(self.input, "element", self.input)
             operands += f" ({element.fraction_bits} fraction bits), rounded {self.input_rounding}"
-        if self.group:
-            compute += f", rounded after every {self.group} product{'s' * (self.group > 1)}"
+        if self.accumulator:
+            compute += f", {self.accumulator.describe()}"
         if self.variant:
             compute += f" ({self.variant.replace('_', ' ')})"
         if self.output != self.compute:
@@ -108,11 +138,21 @@ class Lowering:
             ("unit", self.unit),
             ("operands", operands),
             ("compute", compute),
+            *[("order", self._order())] * bool(self._order()),
             ("result", result),
             ("overflow", "saturates" if self.saturates else "gives Inf or NaN"),
             ("why", self.reason),
             *((fact.grade, fact.statement) for fact in self.facts),
         ]
+
+    def _order(self) -> str:
+        if (order := self.k_order) is None:
+            return ""
+        split = f"in pieces of {order.piece} across up to {order.cores} cores"
+        if self.variant is Variant.SPLIT_K:
+            return f"K is split {split}"
+        ways = [f"split K {split}"] * order.may_split + ["shuffle K"] * order.may_shuffle
+        return f"one ascending chain, but a device may {', or '.join(ways)}" if ways else ""
 
     def _title(self) -> str:
         return f"{self.operator} on {self.chip}, given {self.origin}"

@@ -50,6 +50,14 @@ class Execution(Choice):
     GRAPH = "graph"
 
 
+class Bias(enum.Enum):
+    """Where a matrix product takes its bias."""
+
+    FIRST = enum.auto()  # It is the accumulator's first value.
+    AFTER_SUM = enum.auto()  # It is added in float32, before the result is narrowed.
+    AFTER_NARROWING = enum.auto()  # It is added in the result's format.
+
+
 class Accumulate(Choice):
     """The order in which a matrix product is summed."""
 

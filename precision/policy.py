@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from precision import kernel_choice
+from precision.accumulators import Accumulator
 from precision.chips import CHIPS, Chip, Family, find_chip
 from precision.errors import UnsupportedOnChip
 from precision.facts import fact
@@ -20,11 +21,13 @@ from precision.formats import (
     Format,
     Integer,
 )
+from precision.k_order import k_order
 from precision.kernel_choice import Chosen
 from precision.kernel_details import details_of, implementation
 from precision.lowering import Lowering, Site, Variant
 from precision.modes import (
     Accumulate,
+    Bias,
     CubeMathType,
     Execution,
     ImplMode,
@@ -38,7 +41,12 @@ from precision.options import Settings
 from precision.rounding import check_rounding
 
 TENSOR_FORMATS = (FLOAT32, FLOAT16, BFLOAT16)
-SPLIT_K_LENGTH = 2048
+_LEAST_SPLIT_K = 2048
+_BIAS_FACTS = {
+    Bias.FIRST: "cube.bias",
+    Bias.AFTER_SUM: "gpu.bias",
+    Bias.AFTER_NARROWING: "cube.bias_after",
+}
 
 # aclnn serves these with another operator's kernel, where their own lacks the dtype.
 _EAGER_STAND_INS = {"AvgPool": "AvgPool3D"}
@@ -81,6 +89,47 @@ def lower_instruction(
         output_rounding=rounding,
         reason="its types are given, so no precision mode applies",
         facts=(fact(fact_key),),
+    )
+    return _with_overflow(lowering, settings)
+
+
+def lower_mmad(
+    types: tuple[Format, Format],
+    operand_format: Format | BlockFormat | None,
+    accumulator: Accumulator | None,
+    settings: Settings,
+) -> Lowering:
+    """The bare instruction. With the caller's `accumulator`, the chip need not have the type."""
+    chip, (first, second) = settings.hardware, types
+    if not (operand_format or first == second or {first, second} == {E4M3, E5M2}):
+        raise TypeError(
+            f"mmad cannot take {first} with {second}. Cast one, or give operand_format."
+        )
+    input = operand_format or first
+    if accumulator is None:
+        for format in [input] if operand_format else types:
+            if isinstance(format, Format) and format.dtype:
+                chip.require(format, "mmad")
+        if input.bits > 16 and not chip.cube_float32:
+            raise UnsupportedOnChip(
+                f"mmad cannot take {input} on {chip.name}. Use float16, or give an accumulator."
+            )
+    keys = ("reference.study",) if accumulator else chip.accumulator_facts(input)
+    lowering = Lowering(
+        operator="Mmad",
+        chip=chip.name,
+        unit=Unit.CUBE,
+        origin=first if first.holds(second) or not operand_format else FLOAT32,
+        input=input,
+        compute=FLOAT32,
+        output=FLOAT32,
+        input_rounding=_hf32_rounding(TABLE["MatMul"], chip)
+        if input == chip.hf32
+        else Rounding.NEAREST_EVEN,
+        accumulator=accumulator or chip.accumulator(input),
+        reason="it is the bare instruction, so no precision mode applies",
+        facts=tuple(map(fact, keys or (chip.operator_table_fact,))),
+        second_input=None if operand_format or first == second else second,
     )
     return _with_overflow(lowering, settings)
 
@@ -168,9 +217,9 @@ def _start(row: Row, origin: Format, settings: Settings, chosen: Chosen) -> Lowe
     )
 
 
-def _unlowered(origin: Format, hf32: bool = False) -> Chosen:
+def _unlowered(chip: Chip, origin: Format, hf32: bool = False) -> Chosen:
     reason = "a reference profile lowers nothing" + " but float32 operands under the switch" * hf32
-    return Chosen(Signature(origin, origin), reason, ("reference.ieee",), hf32)
+    return Chosen(Signature(origin, origin), reason, (chip.operator_table_fact,), hf32)
 
 
 def _with_overflow(lowering: Lowering, settings: Settings) -> Lowering:
@@ -199,7 +248,7 @@ def _lower_vector(row: Row, origin: DataType, settings: Settings, site: Site) ->
             f"not {origin}. Convert the operands with cast."
         )
     if chip.is_reference:
-        chosen = _unlowered(origin)
+        chosen = _unlowered(chip, origin)
     elif stand_in := _eager_stand_in(row, origin, settings):
         chosen = kernel_choice.by_precision_mode(stand_in, origin, settings)
         chosen = chosen._replace(facts=(*chosen.facts, "eager.avg_pool"))
@@ -246,15 +295,26 @@ def _lower_cube(row: Row, origin: DataType, settings: Settings, site: Site) -> L
     if site.operand_format is not None or site.rounding is not None:
         lowering = _for_study(row, lowering, chip, site)
     if site.has_bias:
-        lowering = _amend(lowering, "cube.bias" if chip.cube_bias else "cube.bias_after")
-    return lowering if lowering.unit is Unit.VECTOR else _with_order(lowering, settings)
+        lowering = _amend(lowering, _BIAS_FACTS[chip.cube_bias])
+    if lowering.unit is Unit.VECTOR:
+        return lowering
+    lowering = _with_order(lowering, settings)
+    if not (row.is_matmul and lowering.compute == FLOAT32):
+        return lowering
+    order = k_order(lowering, settings, site)
+    may_differ = order and (order.may_split or order.may_shuffle)
+    return _amend(
+        lowering, *["cube.k_order", "cube.k_order_shapes"] * bool(may_differ), k_order=order
+    )
 
 
 def _lower_float_cube(row: Row, origin: Format, settings: Settings, site: Site) -> Lowering:
     chip = settings.hardware
     allow_hf32 = _allows_hf32(row, settings, site)
     if chip.is_reference:
-        chosen = _unlowered(origin, allow_hf32 and origin == FLOAT32 and chip.hf32 is not None)
+        chosen = _unlowered(
+            chip, origin, allow_hf32 and origin == FLOAT32 and chip.hf32 is not None
+        )
     elif settings.execution is Execution.EAGER:
         chosen = kernel_choice.by_cube_math_type(row, origin, settings, allow_hf32)
     else:
@@ -272,7 +332,7 @@ def _lower_float_cube(row: Row, origin: Format, settings: Settings, site: Site) 
         lowering = _amend(lowering, "modes.hif8", input_rounding=Rounding.NEAREST_AWAY)
     elif lowering.input == FLOAT32 and (variant := _careful_variant(row, settings, site)):
         unit = Unit.VECTOR if variant is Variant.VECTOR_PRODUCTS else Unit.CUBE
-        keys = ("eager.fp32_add", "eager.fp32_add_order")
+        keys = ("eager.fp32_add", "eager.fp32_add_order", "eager.fp32_add_details")
         lowering = _amend(lowering, *keys, variant=variant, unit=unit)
     return lowering
 
@@ -307,7 +367,7 @@ def _careful_variant(row: Row, settings: Settings, site: Site) -> Variant | None
         return None
     m, k, n = site.sizes
     match settings.hardware.careful_float32:
-        case "split_k" if k > SPLIT_K_LENGTH:
+        case "split_k" if k >= _LEAST_SPLIT_K:
             return Variant.SPLIT_K
         case "vector" if m == 1 or n == 1 or site.left_transposed:
             return Variant.VECTOR_PRODUCTS
@@ -340,6 +400,7 @@ def _lower_quantised_cube(
         unit=Unit.CUBE,
         origin=first,
         input=first,
+        second_input=None if first == second else second,
         compute=accumulator,
         output=accumulator,
         reason=f"the Cube takes {first} with {second} as they are",
@@ -377,6 +438,7 @@ def _for_study(row: Row, lowering: Lowering, chip: Chip, site: Site) -> Lowering
         lowering = dataclasses.replace(
             lowering,
             input=site.operand_format,
+            second_input=None,
             input_rounding=rounding,
             reason=reason,
             facts=tuple(facts),
@@ -391,5 +453,5 @@ def _with_order(lowering: Lowering, settings: Settings) -> Lowering:
     if settings.accumulate is Accumulate.HOST and not isinstance(lowering.compute, Integer):
         return _amend(lowering, "reference.host_order")
     chip = settings.hardware
-    keys = () if chip.is_reference else ("cube.order",)
-    return _amend(lowering, *keys, group=chip.cube_group(lowering.input))
+    keys = chip.accumulator_facts(lowering.input)
+    return _amend(lowering, *keys, accumulator=chip.accumulator(lowering.input))

@@ -35,7 +35,7 @@ def test_compare_gives_every_chip_and_mode(command):
     refused = {(row["chip"], row["mode"]) for row in report["unsupported"]}
     exact = np.float64(A) @ np.float64(B)
     assert report["version"] == 1
-    assert len(errors.keys() | refused) == 7 * 14
+    assert len(errors.keys() | refused) == 12 * 14
     assert errors["910B", "default"] == np.abs(cube.matmul(A, B, 4) - exact).max()
     assert (
         errors["910A", "default"]
@@ -81,6 +81,7 @@ def test_bad_input_gives_one_message(command, line, message):
 
 
 def test_explain(command):
+    assert "may split K" in command("explain MatMul float16 --sizes 64 16384 64")
     assert (
         command("explain MatMul --chip 950 --allow-hf32")
         == f"{ne.explain('MatMul', chip='950', allow_hf32=True)}\n"
@@ -100,4 +101,4 @@ def test_it_runs_as_a_module():
     result = subprocess.run(
         [sys.executable, "-m", "npu_emu", "--version"], capture_output=True, text=True, check=True
     )
-    assert result.stdout == f"npu-emu {ne.__version__}\n"
+    assert result.stdout.startswith(f"npu-emu {ne.__version__}\nCube kernel: ")

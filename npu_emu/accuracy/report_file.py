@@ -11,13 +11,15 @@ from npu_emu.accuracy.files import read_json
 from npu_emu.accuracy.rows import Row, Verdict
 from npu_emu.ops.events import Counts
 from npu_emu.version import __version__
+from precision.accumulators import Accumulator
 from precision.facts import Fact, Grade
 from precision.formats import FLOATS, MX_FORMATS, Format, data_type
 from precision.lowering import Lowering, Variant
 from precision.modes import Rounding, Unit
 
 FORMAT, VERSION = "npu-emu report", 3
-# A file has the lowest version that holds its verdicts. From version 3, a row also has a note.
+# A file has the lowest version that holds it. From version 3, a row has a note, and a lowering may
+# have an accumulator that `group` does not describe.
 _FIRST_VERSION = {Verdict.FALLBACK: 2, Verdict.NOTED: 3, Verdict.UNSETTLED: 3}
 
 _NAMED = {format.name: format for format in (*FLOATS, *MX_FORMATS)}
@@ -33,7 +35,8 @@ def dumps(rows: Sequence[Row]) -> str:
     """Strict JSON: Inf and NaN are strings. Rows refer to their lowerings by position."""
     lowerings = {x: i for i, x in enumerate(dict.fromkeys(row.lowering for row in rows))}
 
-    version = max((_FIRST_VERSION.get(row.verdict, 1) for row in rows), default=1)
+    versions = [_FIRST_VERSION.get(row.verdict, 1) for row in rows]
+    version = max(versions + [3 for lowering in lowerings if _has_own_accumulator(lowering)] or [1])
 
     def of_row(row: Row) -> dict[str, Any]:
         fields = {name: getattr(row, name) for name in _ROW_FIELDS}
@@ -56,6 +59,10 @@ def _number(x: float | None) -> float | str | None:
     return x if x is None or math.isfinite(x) else str(x)
 
 
+def _has_own_accumulator(lowering: Lowering) -> bool:
+    return lowering.accumulator is not None and not lowering.accumulator.is_plain
+
+
 def _of_lowering(lowering: Lowering) -> dict[str, Any]:
     def of_format(format: Any) -> Any:
         is_users = type(format) is Format and _NAMED.get(format.name) != format and not format.dtype
@@ -63,6 +70,8 @@ def _of_lowering(lowering: Lowering) -> dict[str, Any]:
 
     fields = {name: getattr(lowering, name) for name in _LOWERING_FIELDS}
     fields |= {name: of_format(fields[name]) for name in _FORMAT_FIELDS}
+    if _has_own_accumulator(lowering):
+        fields["accumulator"] = vars(lowering.accumulator)
     return fields | {"facts": list(map(dataclasses.asdict, lowering.facts))}
 
 
@@ -109,4 +118,6 @@ def _lowering(fields: dict[str, Any]) -> Lowering:
         "variant": fields["variant"] and Variant(fields["variant"]),
         "facts": tuple(Fact(**x | {"grade": Grade(x["grade"])}) for x in fields["facts"]),
     }
+    if block := fields.pop("group"):
+        parsed["accumulator"] = Accumulator(**fields.get("accumulator", {"block": block}))
     return Lowering(**fields | parsed)

@@ -16,6 +16,7 @@ from npu_emu.settings import (
     set_for_process,
     set_for_thread,
 )
+from precision.chips import CPU, GPU
 from precision.errors import choose
 from precision.modes import PrecisionMode
 from precision.runtime_options import GraphFolder
@@ -54,6 +55,8 @@ def _option(check: v.Check, default: Any, note: str, field: str, on: Any = True)
 
 
 def _set_target(_: Values, target: str) -> None:
+    if target == _target() == "GPU" and current_settings().hardware is not GPU:
+        return  # A GPU that was chosen by name stays.
     changes: dict[str, Any] = {"reference_profile": None if target == "Ascend" else target.lower()}
     chip, _soc = process_overrides().get("chip", (None, None))
     if chip and chip.is_reference:  # There is no Ascend chip underneath to go back to.
@@ -67,7 +70,7 @@ def _set_target(_: Values, target: str) -> None:
 
 def _target() -> str:
     chip = current_settings().hardware
-    return chip.name.upper() if chip.is_reference else "Ascend"
+    return ("CPU" if chip is CPU else "GPU") if chip.is_reference else "Ascend"
 
 
 def _set_device(_: Values, index: int) -> None:

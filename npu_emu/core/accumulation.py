@@ -1,4 +1,4 @@
-"""Matrix products in the modelled order, and in the host's.
+"""Matrix products in JAX: the definition of an `Accumulator`'s arithmetic, and the host's order.
 
 Arrays here are `[batch, rows, columns]` carriers, and `initial` broadcasts. A product of two
 float32 values is exact in float64, so the compiler may fuse it with the next addition.
@@ -15,9 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from npu_emu.core import casts
+from npu_emu.core.instructions import sum_to_odd
 from npu_emu.core.reductions import pad_axis
 from precision import codes
-from precision.formats import FLOAT32, FLOAT64, Integer
+from precision.accumulators import Accumulator
+from precision.formats import FLOAT32, FLOAT64, BlockFormat, DataType, Format, Integer
 from precision.rounding import round_float
 
 # Tuned on x86-64: a strip of B stays in L1 and a tile of sums in L2. None of them affects a bit.
@@ -25,13 +28,116 @@ _STRIP_COLUMNS = 128
 _TILE_ROWS = 1024
 _TILE_ELEMENTS = 1 << 18
 _PRODUCTS_PER_PASS = 16
+_BELOW_ANY = -400  # An exponent that no operand has.
 
 Settle = Callable[[Array, Array], Array]
 Finish = Callable[[Array], Array]
 Shape = tuple[int, int, int]
+OperandFormats = tuple[DataType | BlockFormat, DataType | BlockFormat]
 
 
-def settle_normal(accumulator: Array, group_sum: Array) -> Array:
+def by_accumulator(
+    a: Array, b: Array, start: Array, accumulator: Accumulator, formats: OperandFormats
+) -> Array:
+    """`start + a @ b` in float32, for operands that hold values of `formats`."""
+    a, b = casts.carrier(a), casts.carrier(b)
+    # Rounding to float64 first is harmless for a product of at most 24 bits.
+    is_short = all(isinstance(x, Format) and x.fraction_bits <= 11 for x in formats)
+    if not accumulator.is_plain or (accumulator.adds_exactly and not is_short):
+        return _block_by_block(a, b, start, accumulator, least_exponents(formats))
+    return either(
+        sums_are_normal(formats[0], a, b, start),
+        lambda: in_order(a, b, start, accumulator.block, _settle_normal),
+        lambda: in_order(a, b, casts.wide(start), accumulator.block, _settle_any, to_float32),
+    )
+
+
+def least_exponents(formats: OperandFormats) -> tuple[int, int]:
+    """The exponent that a subnormal of each operand counts as. A scaled element has its own."""
+    left, right = (x.min_exponent if isinstance(x, Format) else _BELOW_ANY for x in formats)
+    return left, right
+
+
+def to_float32(x: Array) -> Array:
+    """Round float64 values, keeping subnormals."""
+    return codes.store(round_float(x, FLOAT32).value, FLOAT32)
+
+
+def either(
+    condition: Array | bool, if_true: Callable[[], Array], if_false: Callable[[], Array]
+) -> Array:
+    """`lax.cond`, which traces only one side if the condition is known."""
+    if isinstance(condition, bool):
+        return if_true() if condition else if_false()
+    return lax.cond(condition, if_true, if_false)
+
+
+def _block_by_block(
+    a: Array, b: Array, start: Array, accumulator: Accumulator, least: tuple[int, int]
+) -> Array:
+    """Any accumulator. Terms are `[batch, rows, block, columns]`, and sums lack the third axis."""
+    (batch, m, k), n = a.shape, b.shape[2]
+    accumulator = accumulator.for_length(k)
+    block, elements = accumulator.block, max(_TILE_ELEMENTS // accumulator.block, 64)
+    columns = _even_share(n, _STRIP_COLUMNS)
+    rows = _even_share(m, max(elements // columns, 1))
+    items = _even_share(batch, max(elements // (rows * columns), 1))
+    a, b = pad_axis(a, 2, block, -0.0), pad_axis(b, 1, block)
+
+    def tile(item: Array, row: Array, column: Array, start: Array) -> Array:
+        def add_block(index: Array, sums: Array) -> Array:
+            left = lax.dynamic_slice(a, (item, row, index * block), (items, rows, block))
+            right = lax.dynamic_slice(b, (item, index * block, column), (items, block, columns))
+            left, right = casts.wide(left)[..., None], casts.wide(right)[:, None]
+            if accumulator.alignment_bits is None:
+                return _add_unaligned(accumulator, sums, left * right)
+            exponents = _exponents(left, least[0]) + _exponents(right, least[1])
+            return _add_aligned(accumulator, sums, left * right, exponents)
+
+        sums = lax.fori_loop(0, a.shape[2] // block, add_block, casts.wide(start))
+        return codes.store(sums, FLOAT32)
+
+    return _by_tiles(tile, start, (batch, m, n), (items, rows, columns))
+
+
+def _rounded(accumulator: Accumulator, x: Array) -> Array:
+    rounded = round_float(x, accumulator.format, accumulator.rounding)
+    return jnp.where(rounded.overflow, jnp.copysign(jnp.inf, x), rounded.value)
+
+
+def _exponents(x: Array, least: int) -> Array:
+    """Each value's exponent. Those of zeros, Inf and NaN are so low that they never count."""
+    exponents = jnp.maximum(codes.exponent_of(codes.split_sign(x)[1], FLOAT64), least)
+    return jnp.where((x != 0) & jnp.isfinite(x), exponents, 4 * _BELOW_ANY).astype(jnp.float32)
+
+
+def _add_aligned(accumulator: Accumulator, sums: Array, products: Array, exponents: Array) -> Array:
+    assert accumulator.alignment_bits is not None
+    top = jnp.maximum(exponents.max(2), _exponents(sums, FLOAT32.min_exponent))
+    last_place = jnp.maximum(top, 2 * _BELOW_ANY) - accumulator.alignment_bits
+    scale = codes.power_of_two(-last_place)
+    total = jnp.trunc(sums * scale) + jnp.trunc(products * scale[:, :, None]).sum(2)
+    return _rounded(accumulator, jnp.where(total == 0, 0.0, total * codes.power_of_two(last_place)))
+
+
+def _add_unaligned(accumulator: Accumulator, sums: Array, products: Array) -> Array:
+    def add(total: Array, term: Array) -> Array:
+        return _rounded(accumulator, sum_to_odd(total, term))
+
+    def fold(combine: Settle, first: Array, rest: Array) -> Array:
+        return lax.scan(lambda total, term: (combine(total, term), None), first, rest)[0]
+
+    products = jnp.moveaxis(products, 2, 0)
+    if accumulator.lanes > 1:
+        steps = products.reshape(-1, accumulator.lanes, *sums.shape)
+        # The barrier hides the zeros, or XLA might drop their addition and leave a -0.
+        chains = fold(add, lax.optimization_barrier(jnp.zeros_like(steps[0])), steps)
+        return add(sums, fold(add, chains[0], chains[1:]))
+    total = fold(jnp.add, products[0], products[1:]) if accumulator.block > 1 else products[0]
+    return add(sums, total) if accumulator.adds_exactly else _rounded(accumulator, sums + total)
+
+
+def _settle_normal(accumulator: Array, group_sum: Array) -> Array:
     """Add a group to a float32 accumulator that is known never to be subnormal."""
     # The no-op `reduce_precision` keeps XLA from cancelling this narrowing with the next widening.
     return lax.reduce_precision(
@@ -39,7 +145,7 @@ def settle_normal(accumulator: Array, group_sum: Array) -> Array:
     )
 
 
-def settle_any(accumulator: Array, group_sum: Array) -> Array:
+def _settle_any(accumulator: Array, group_sum: Array) -> Array:
     """Add a group to a float32 accumulator that is held in float64."""
     return round_float(accumulator + group_sum, FLOAT32).value
 
@@ -137,7 +243,34 @@ def _by_tiles(tile: Callable[..., Array], initial: Array, shape: Shape, size: Sh
     return lax.scan(place, jnp.zeros(shape, dtype), corners)[0]
 
 
-def least_exponent(x: Array) -> Array:
+def sums_are_normal(
+    format: DataType | BlockFormat, a: Array, b: Array, start: Array | None = None
+) -> Array | bool:
+    """Whether the host's float32 arithmetic, which flushes subnormals, is safe for these carriers.
+
+    It is if every term is a multiple of 2**-126, for then every partial sum is too.
+    """
+    least = FLOAT32.min_exponent
+    if isinstance(format, BlockFormat):  # Scaled elements can also exceed float32's range.
+        return False
+    is_safe: Array | bool = start is None or start_is_normal(start)
+    if (
+        isinstance(format, Integer)
+        or format.smallest >= 2.0 ** (least / 2)
+        or 0 in (a.size, b.size)
+    ):
+        return is_safe
+    exponents = jnp.stack([_least_exponent(x) for x in (a, b)])
+    is_safe &= (exponents > least).all()
+    return is_safe & (exponents.sum() - 2 * format.fraction_bits >= least)
+
+
+def start_is_normal(start: Array) -> Array:
+    """The same for an accumulator's first values."""
+    return _least_exponent(start) - FLOAT32.fraction_bits >= FLOAT32.min_exponent
+
+
+def _least_exponent(x: Array) -> Array:
     """The exponent of the smallest non-zero magnitude, or a huge one if there is none."""
     # Subtracting one sends zero to the top, and costs at most a unit of the exponent.
     keys = (codes.split_sign(x)[1] - 1).ravel()

@@ -63,8 +63,8 @@ def filter_gradient(
     window, groups = geometry.window, geometry.groups
     taps, positions = x.shape[1] // groups * math.prod(window.size), math.prod(y.shape[2:])
     outputs = y.shape[1] // groups
-    group = min(lowering.group or 1, positions)
-    normal = cube.products_are_normal(lowering, x, y)
+    lowering = _for_length(lowering, positions)
+    group, normal = lowering.group or 1, cube.products_are_normal(machine, lowering, x, y)
 
     def add_images(
         machine: Machine, sums: Array, images: tuple[Array, Array]
@@ -74,7 +74,7 @@ def filter_gradient(
         y = pad_axis(y.reshape(len(y), groups, outputs, positions), 3, group, -0.0)
         left = y.transpose(1, 2, 0, 3).reshape(groups, outputs, -1)
         right = windows.transpose(1, 0, 3, 2).reshape(groups, -1, taps)
-        return cube.matmul(machine, _grouped(lowering, group), left, right, sums, normal), None
+        return cube.matmul(machine, lowering, left, right, sums, normal), None
 
     size = groups * taps * positions
     sums, _ = machine.scan(
@@ -114,11 +114,12 @@ def _correlate(
     spacing: tuple[int, ...] | None,
 ) -> Array:
     outputs, channels = w.shape[0] // groups, w.shape[1]
-    normal = cube.products_are_normal(lowering, x, w)
+    normal = cube.products_are_normal(machine, lowering, x, w)
     depth = window.size[0] if len(window.size) == 3 else 1
     plane = math.prod(window.size) // depth
     # A short block's padding adds nothing, so it is kept only as far as it ends a group.
-    group = min(lowering.group or 1, channels)
+    lowering = _for_length(lowering, channels)
+    group = lowering.group or 1
     width = max(4, 1 << (lowering.input.bits - 1).bit_length())
     block = (
         min(_BLOCK_BITS // width, math.ceil(channels / group) * group)
@@ -142,7 +143,7 @@ def _correlate(
         windows = windows.transpose(1, 4, 2, 5, 3, 0, 6).reshape(
             groups, w.shape[2], count * math.prod(positions)
         )
-        sums = cube.matmul(machine, _grouped(lowering, group), w, windows, initial, normal)
+        sums = cube.matmul(machine, lowering, w, windows, initial, normal)
         return sums.reshape(groups * outputs, count, *positions).swapaxes(0, 1)
 
     size = groups * w.shape[2] * math.prod(x.shape[2:]) * math.prod(spacing or ())
@@ -150,8 +151,9 @@ def _correlate(
     return result.reshape(len(x), *result.shape[2:])
 
 
-def _grouped(lowering: Lowering, group: int) -> Lowering:
-    return dataclasses.replace(lowering, group=group) if lowering.group else lowering
+def _for_length(lowering: Lowering, length: int) -> Lowering:
+    accumulator = lowering.accumulator
+    return dataclasses.replace(lowering, accumulator=accumulator and accumulator.for_length(length))
 
 
 def _chunks(images: Array, unfolded_size: int) -> Array:

@@ -1,29 +1,40 @@
 """The Cube unit: operands in, a matrix product, and the result out."""
 
+import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from npu_emu.core import accumulation, casts, instructions, reductions
 from npu_emu.core.machine import Machine
+from npu_emu.core.mmad import mmad
 from precision import codes
+from precision.accumulators import Accumulator
 from precision.formats import FLOAT32, FLOAT64, BlockFormat, DataType, Format, Integer
-from precision.lowering import Lowering, Variant
-from precision.policy import SPLIT_K_LENGTH
-from precision.rounding import round_float
+from precision.lowering import KOrder, Lowering, Variant
+from precision.modes import Bias
+
+# A GPU's library may add partial sums in float32. This is a typical length, not a measured one.
+_GPU_SPLIT = KOrder(piece=128, cores=1, may_split=True, may_shuffle=False)
+_SHUFFLED_TILE = 128  # The length of the tiles of K among which a core picks its first.
 
 
 def take_operand(machine: Machine, lowering: Lowering, x: Array, k_axis: int) -> Array:
-    """Round an operand to the format that the Cube multiplies, as a carrier."""
+    """Round an operand to the format that the Cube multiplies.
+
+    The result is a carrier, except that 16-bit values stay so: the native kernel reads them.
+    """
     format = lowering.input
     if isinstance(format, Integer):
         return x.astype(jnp.float32)
     if isinstance(format, BlockFormat):
         return casts.round_blocks(machine, casts.wide(x), format, k_axis, lowering.input_rounding)
     if not lowering.narrows_input:
-        return casts.carrier(x)
+        return x if x.dtype.itemsize == 2 else casts.carrier(x)
     return casts.round_values(machine, x, format, lowering.input_rounding)
 
 
@@ -40,17 +51,17 @@ def with_bias(
         return product(None if bias is None else bias.astype(jnp.float64)).astype(output.dtype)
 
     assert isinstance(result, Format)
-    in_accumulator = machine.chip.cube_bias and lowering.variant is None
+    in_accumulator = machine.chip.cube_bias is Bias.FIRST and lowering.variant is None
+    is_narrow = machine.chip.cube_bias is Bias.AFTER_NARROWING
     if bias is not None:
         # The graph's Cast nodes lower a bias along with the result.
-        cast_first = output not in (result, FLOAT32) or not machine.chip.cube_bias
+        cast_first = output not in (result, FLOAT32) or is_narrow
         bias = casts.carrier(bias)
         bias = machine.convert(bias, output) if cast_first else bias
     value = product(bias if in_accumulator else None)
     if bias is not None and not in_accumulator:
-        value = value if machine.chip.cube_bias else machine.convert(value, output)
-        terms = (codes.load(term, FLOAT64) for term in (value, bias))
-        value = instructions.execute(machine, "add", FLOAT32, *terms)
+        value = machine.convert(value, output) if is_narrow else value
+        value = _add(machine, value, bias)
 
     value = machine.convert(value, output)
     if not result.holds(output):
@@ -66,9 +77,9 @@ def matmul(
     initial: Array | None = None,
     normal: Array | bool | None = None,
 ) -> Array:
-    """The accumulator of `initial + a @ b`, for carriers whose leading axes broadcast.
+    """The accumulator of `initial + a @ b`, for taken operands whose leading axes broadcast.
 
-    `normal` is `products_are_normal(lowering, a, b)`, where the caller has a cheaper way to it.
+    `normal` is `products_are_normal` of the operands, where the caller has a cheaper way to it.
     """
     (m, k), n = a.shape[-2:], b.shape[-1]
     initial = None if initial is None else jnp.atleast_2d(initial)
@@ -77,7 +88,7 @@ def matmul(
     if math.prod(shape) * k == 0:
         return jnp.broadcast_to(jnp.float32(0) if initial is None else initial, shape)
 
-    normal = products_are_normal(lowering, a, b) if normal is None else normal
+    normal = products_are_normal(machine, lowering, a, b) if normal is None else normal
     a = jnp.broadcast_to(a, (*leading, m, k))
     if math.prod(b.shape[:-2]) == 1:  # Each row is computed by itself, so batches may join up.
         batch, m = 1, batch * m
@@ -91,10 +102,12 @@ def matmul(
         )
         initial = initial.reshape(*((1, 1) if one_row else (batch, m)), -1)
 
-    if lowering.variant is Variant.SPLIT_K:
-        return _split_k(machine, lowering, a, b, normal).reshape(shape)
     if lowering.variant is Variant.VECTOR_PRODUCTS:
         return _vector_products(machine, a, b).reshape(shape)
+    if machine.variation and not isinstance(lowering.compute, Integer):
+        return _varied(machine, lowering, a, b, initial, normal).reshape(shape)
+    if lowering.variant is Variant.SPLIT_K:
+        return _split_k(machine, lowering, a, b, normal).reshape(shape)
     return _multiply(machine, lowering, a, b, initial, normal).reshape(shape)
 
 
@@ -116,22 +129,11 @@ def dot_general(
     return matmul(machine, lowering, a, b).reshape(shape)
 
 
-def products_are_normal(lowering: Lowering, a: Array, b: Array) -> Array | bool:
-    """Whether the host's float32 arithmetic, which flushes subnormals, is safe for these operands.
-
-    It is if every product is a multiple of 2**-126, for then every partial sum is too.
-    """
-    format, least = lowering.input, FLOAT32.min_exponent
-    if isinstance(format, BlockFormat):  # Scaled elements can also exceed float32's range.
+def products_are_normal(machine: Machine, lowering: Lowering, a: Array, b: Array) -> Array | bool:
+    """Whether no partial sum can be subnormal. Only the host's order and counts of events ask."""
+    if lowering.accumulator and not machine.counting:
         return False
-    if (
-        isinstance(format, Integer)
-        or format.smallest >= 2.0 ** (least / 2)
-        or 0 in (a.size, b.size)
-    ):
-        return True
-    exponents = jnp.stack([accumulation.least_exponent(x) for x in (a, b)])
-    return (exponents > least).all() & (exponents.sum() - 2 * format.fraction_bits >= least)
+    return accumulation.sums_are_normal(lowering.input, casts.carrier(a), casts.carrier(b))
 
 
 def _multiply(
@@ -142,46 +144,31 @@ def _multiply(
     initial: Array | None,
     normal: Array | bool,
 ) -> Array:
-    group = lowering.group
-    if machine.variation and not isinstance(lowering.compute, Integer):
-        order = machine.variation.order(a.shape[2])
-        a, b, group = a[:, :, order], b[:, order], 1 if machine.variation.sequential else group
+    accumulator = lowering.accumulator
     # The barrier hides the zero, or XLA would drop its addition and leave a -0.
     start = (
         lax.optimization_barrier(jnp.zeros((1, 1, 1), jnp.float32)) if initial is None else initial
     )
 
     if isinstance(lowering.compute, Integer):
-        assert group is not None
+        assert accumulator is not None
         settle = accumulation.settle_integer(lowering.compute)
-        sums = accumulation.in_order(a, b, start.astype(jnp.float64), group, settle)
+        sums = accumulation.in_order(a, b, start.astype(jnp.float64), accumulator.block, settle)
         if machine.counting:
             machine.note(overflow=sums != accumulation.by_host_in_float64(a, b, start, lambda x: x))
         return sums
 
-    def native() -> Array:
-        if group is None:
-            return accumulation.by_host(a.astype(jnp.float32), b.astype(jnp.float32), initial)
-        return accumulation.in_order(a, b, start, group, accumulation.settle_normal)
-
-    def narrow(x: Array) -> Array:
-        return codes.store(round_float(x, FLOAT32).value, FLOAT32)
-
-    def with_subnormals() -> Array:
-        if group is None:
-            return accumulation.by_host_in_float64(a, b, start, narrow)
-        return accumulation.in_order(
-            a, b, casts.wide(start), group, accumulation.settle_any, narrow
-        )
-
-    if initial is not None:
-        normal &= (
-            accumulation.least_exponent(initial) - FLOAT32.fraction_bits >= FLOAT32.min_exponent
-        )
-    if isinstance(normal, bool):
-        sums = native() if normal else with_subnormals()
+    if initial is not None and normal is not False:
+        normal &= accumulation.start_is_normal(initial)
+    if accumulator:
+        sums = mmad(a, b, start, accumulator, lowering.operand_formats)
     else:
-        sums = lax.cond(normal, native, with_subnormals)
+        left, right = casts.carrier(a), casts.carrier(b)
+        sums = accumulation.either(
+            normal,
+            lambda: accumulation.by_host(left.astype("float32"), right.astype("float32"), initial),
+            lambda: accumulation.by_host_in_float64(left, right, start, accumulation.to_float32),
+        )
     if machine.counting:
         is_clean = jnp.isfinite(sums.sum()) & normal  # Then the operands need not be read again.
         machine.count_if(~is_clean, lambda inner: _note_events(inner, a, b, start, sums, normal))
@@ -189,9 +176,56 @@ def _multiply(
     return sums
 
 
+def _varied(
+    machine: Machine,
+    lowering: Lowering,
+    a: Array,
+    b: Array,
+    initial: Array | None,
+    normal: Array | bool,
+) -> Array:
+    """The product in one of the orders of a rounding band."""
+    variation, k, accumulator = machine.variation, a.shape[2], lowering.accumulator
+    assert variation is not None
+    if variation.sequential:
+        chain = dataclasses.replace(accumulator or Accumulator(1), block=1, lanes=1)
+        lowering = dataclasses.replace(lowering, accumulator=chain, k_order=None)
+    if accumulator and accumulator.alignment_bits is not None and k > _GPU_SPLIT.piece:
+        lowering = dataclasses.replace(lowering, k_order=lowering.k_order or _GPU_SPLIT)
+
+    # A sample takes K in a random order, or in one of those that the device may choose itself.
+    k_order, ways = lowering.k_order, ["random"]
+    ways += ["shuffled"] * bool(k_order and k_order.may_shuffle)
+    ways += ["split"] * bool(k_order and (k_order.may_split or lowering.variant is Variant.SPLIT_K))
+    way, ascending = variation.choice(len(ways), 0), jnp.arange(k)
+    first = variation.choice(math.ceil(k / _SHUFFLED_TILE), 1) * _SHUFFLED_TILE
+    orders = {"random": variation.order(k), "shuffled": (ascending + first) % k, "split": ascending}
+    order = lax.select_n(way.astype(jnp.int32), *(orders[name] for name in ways))
+    a, b = casts.carrier(a)[:, :, order], casts.carrier(b)[:, order]
+    if "split" not in ways:
+        return _multiply(machine, lowering, a, b, initial, normal)
+
+    def split(machine: Machine) -> Array:
+        sums = _split_k(machine, lowering, a, b, normal)
+        if initial is None:
+            return sums
+        return codes.store(_add(machine, sums, initial), FLOAT32)
+
+    def whole(machine: Machine) -> Array:
+        return _multiply(machine, lowering, a, b, initial, normal)
+
+    return machine.cond(way == ways.index("split"), split, whole)
+
+
+def _add(machine: Machine, *terms: Array) -> Array:
+    return instructions.execute(machine, "add", FLOAT32, *(codes.load(x, FLOAT64) for x in terms))
+
+
 def _note_events(
     machine: Machine, a: Array, b: Array, start: Array, sums: Array, normal: Array | bool
 ) -> None:
+    a, b = casts.carrier(a), casts.carrier(b)
+
     def any_operand(test: Callable[[Array], Array]) -> Array:
         return test(a).any(axis=2)[:, :, None] | test(b).any(axis=1)[:, None, :] | test(start)
 
@@ -212,15 +246,23 @@ def _note_events(
 def _split_k(
     machine: Machine, lowering: Lowering, a: Array, b: Array, normal: Array | bool
 ) -> Array:
-    (batch, m, _), n = a.shape, b.shape[2]
-    a = reductions.pad_axis(a, 2, SPLIT_K_LENGTH, -0.0).reshape(batch, m, -1, SPLIT_K_LENGTH)
-    b = reductions.pad_axis(b, 1, SPLIT_K_LENGTH).reshape(-1, SPLIT_K_LENGTH, n)
-    parts = _multiply(
-        machine, lowering, a.swapaxes(1, 2).reshape(-1, m, SPLIT_K_LENGTH), b, None, normal
-    )
-    return reductions.tree(
-        machine, "add", FLOAT32, codes.load(parts, FLOAT64).reshape(batch, -1, m, n), [1]
-    )
+    """Each core adds up a run of pieces of K, and then the cores' sums are added in order."""
+    assert lowering.k_order is not None
+    (batch, m, k), n, length = a.shape, b.shape[2], lowering.k_order.piece
+    pieces = math.ceil(k / length)
+    ends = np.cumsum(list(map(len, np.array_split(range(pieces), lowering.k_order.cores))))
+    a = reductions.pad_axis(a, 2, length, -0.0).reshape(batch, m, pieces, length)
+    b = reductions.pad_axis(b, 1, length).reshape(batch, pieces, length, n)
+    nothing = jnp.full((batch, m, n), -0.0)
+
+    def add_piece(machine: Machine, sums: tuple[Array, Array], piece: Any) -> tuple[Any, None]:
+        (total, own), (left, right, ends_run) = sums, piece
+        own = _add(machine, own, _multiply(machine, lowering, left, right, None, normal))
+        total = _add(machine, total, jnp.where(ends_run, own, nothing))
+        return (total, jnp.where(ends_run, nothing, own)), None
+
+    steps = (jnp.moveaxis(a, 2, 0), jnp.moveaxis(b, 1, 0), np.isin(np.arange(1, pieces + 1), ends))
+    return codes.store(machine.scan(add_piece, (nothing, nothing), steps)[0][0], FLOAT32)
 
 
 def _vector_products(machine: Machine, a: Array, b: Array) -> Array:

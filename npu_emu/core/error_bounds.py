@@ -17,6 +17,7 @@ from jax import Array
 from jax.extend.core import Literal
 
 from npu_emu.core.formula import CALLS, EXACT, needed
+from precision.accumulators import Accumulator
 
 _CHOICES = ("max", "min", "reduce_max", "reduce_min")
 
@@ -27,19 +28,24 @@ class Steps(NamedTuple):
     Attributes:
         unit: The relative error of one step.
         floor: Its absolute error near zero.
-        group: How many products are summed between roundings.
+        accumulator: How products are added.
+        least_operand: For an accumulator that aligns, the size that a subnormal operand counts as.
         operand_unit: The relative error of a computed operand on its way to the Cube.
+        starts_from_bias: Whether what is added to a product is its accumulator's first value.
     """
 
     unit: float
     floor: float
-    group: int
+    accumulator: Accumulator
+    least_operand: float
     operand_unit: float
+    starts_from_bias: bool = False
 
 
 class _Known(NamedTuple):
     value: Any
     error: Any = None  # None for an exact value.
+    start_error: float = 0.0  # For a product, the relative error of its accumulator's first value.
 
 
 def bounded(
@@ -102,11 +108,15 @@ def _step(equation: Any, steps: Steps, operands: list[_Known]) -> list[_Known]:
             for x, error in zip(results, moved, strict=True)
         ]
 
-    (result,), roundings = results, _roundings(equation, steps)
+    (result,), roundings = results, _roundings(equation)
+    floor, start_error = steps.floor, 0.0
     if name in ("dot_general", "conv_general_dilated"):
-        sizes = [jnp.abs(value) for value in values]
-        terms = apply(*sizes)[0]
-        error = terms * (roundings * steps.unit)
+        sizes = [
+            jnp.where(x == 0, 0.0, jnp.maximum(jnp.abs(x), steps.least_operand)) for x in values
+        ]
+        terms, start_error = apply(*sizes)[0], steps.accumulator.error_bound(roundings)
+        floor = max(floor, steps.accumulator.format.smallest)
+        error = terms * (start_error + steps.unit if steps.unit else 0.0)  # Integer sums are exact.
         if errors:
             grown = [
                 size if x.error is None else size * (1 + steps.operand_unit) + x.error
@@ -124,18 +134,24 @@ def _step(equation: Any, steps: Steps, operands: list[_Known]) -> list[_Known]:
     else:
         parts = (jnp.abs(passed_on({i: error})[0]) for i, error in errors.items())
         error = functools.reduce(jnp.add, parts, jnp.abs(result) * (roundings * steps.unit))
+        if (
+            name == "add"
+            and steps.starts_from_bias
+            and (of_start := max(x.start_error for x in operands))
+        ):
+            error += sum(jnp.abs(x.value) for x in operands if not x.start_error) * of_start
     # An infinite value, such as a mask's, is exact.
-    return [_Known(result, jnp.where(error < jnp.inf, error, 0.0) + roundings * steps.floor)]
+    return [_Known(result, jnp.where(error < jnp.inf, error, 0.0) + roundings * floor, start_error)]
 
 
-def _roundings(equation: Any, steps: Steps) -> int:
-    """The most roundings that lie between an operand and the result."""
+def _roundings(equation: Any) -> int:
+    """The most roundings that lie between an operand and the result. For a product, that is K."""
     params, shapes = equation.params, [atom.aval.shape for atom in equation.invars]
     match equation.primitive.name:
         case "dot_general":
-            length = math.prod(shapes[0][axis] for axis in params["dimension_numbers"][0][0])
+            return math.prod(shapes[0][axis] for axis in params["dimension_numbers"][0][0])
         case "conv_general_dilated":
-            length = math.prod(shapes[1][axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+            return math.prod(shapes[1][axis] for axis in params["dimension_numbers"].rhs_spec[1:])
         case "reduce_sum":
             return math.prod(shapes[0][axis] for axis in params["axes"]).bit_length()
         case "reduce_prod":
@@ -146,4 +162,3 @@ def _roundings(equation: Any, steps: Steps) -> int:
             return math.prod(shapes[1][:-1])
         case _:
             return 1
-    return min(length, 2 * length // steps.group + 2)  # A convolution's groups may be half full.

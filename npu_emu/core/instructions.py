@@ -110,17 +110,18 @@ def multiply_add(
         product = execute(machine, "mul", format, a, b, saturate=saturate)
         return execute(machine, "add", format, product, c, saturate=saturate)
 
-    # The product is exact, but the sum is not. Round it to odd, from Knuth's two-sum error term,
-    # so that rounding it again cannot go wrong.
-    product = a * b
-    total = product + c
-    share = total - product
-    error = (product - (total - share)) + (c - share)
+    return machine.finish(sum_to_odd(a * b, c), (a, b, c), format, saturate)
+
+
+def sum_to_odd(a: Array, b: Array) -> Array:
+    """`a + b` rounded to odd, so that rounding it again gives what the exact sum would."""
+    total = a + b
+    share = total - a
+    error = (a - (total - share)) + (b - share)  # Knuth's two-sum.
     bits = lax.bitcast_convert_type(total, jnp.int64)
     truncated = bits - (jnp.signbit(error) != jnp.signbit(total))
     odd = lax.bitcast_convert_type(truncated | 1, jnp.float64)
-    total = jnp.where(jnp.isfinite(total) & (error != 0), odd, total)
-    return machine.finish(total, (a, b, c), format, saturate)
+    return jnp.where(jnp.isfinite(total) & (error != 0), odd, total)
 
 
 def reciprocal(machine: Machine, format: Format, x: Array) -> Array:

@@ -45,6 +45,10 @@ class Variation(NamedTuple):
         """A permutation of a sum's terms."""
         return jnp.argsort(self._hashed(jnp.arange(length, dtype=jnp.uint64)))
 
+    def choice(self, count: int, question: int) -> Array:
+        """One of `range(count)`. Each question has an answer of its own."""
+        return (self._hashed(jnp.uint64(2**63 + question)) % count).astype(jnp.int64)
+
     def nudged(self, x: Array, format: Format) -> Array:
         """Float64 values moved by up to half a last place, so that they may round the other way."""
         noise = (self._hashed(lax.bitcast_convert_type(x, jnp.uint64)) >> 40) / 2.0**23 - 1
@@ -173,6 +177,18 @@ class Machine:
         (carry, events), ys = lax.scan(counted, (carry, self.events), xs, **options)
         self._counts, self._flag = events
         return carry, ys
+
+    def cond(self, condition: Array, *branches: Callable[["Machine"], Array]) -> Array:
+        """`lax.cond` between two functions of a machine, keeping their events."""
+        before = self.events
+
+        def counted(branch: Callable[[Machine], Array]) -> tuple[Array, Events]:
+            inner = Machine(self.chip, self.saturation, before, self.variation)
+            return branch(inner), inner.events
+
+        result, events = lax.cond(condition, *(functools.partial(counted, x) for x in branches))
+        self._counts, self._flag = events
+        return result
 
     def map(self, body: Callable[..., Any], xs: Any) -> Any:
         """`lax.map` over `body(machine, x)`, keeping its events."""

@@ -90,7 +90,7 @@ class Operator:
 
     def _not_differentiable(self) -> TypeError:
         return TypeError(
-            f"{self.name} has no derivative. Use a framework operator such as ne.exp or ne.cast, "
+            f"{self.name} has no derivative. Use a framework operator such as ne.matmul or ne.exp, "
             "or put jax.lax.stop_gradient on its operands."
         )
 

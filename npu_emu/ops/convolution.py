@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from npu_emu.core import convolution, cube
+from npu_emu.core import casts, convolution, cube
 from npu_emu.core.convolution import Geometry
 from npu_emu.core.machine import Machine
 from npu_emu.core.windows import Window
@@ -63,7 +63,7 @@ class _Convolution(Operator):
 
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
         lowering = call.lowering
-        a, b = (cube.take_operand(machine, lowering, x, 1) for x in operands[:2])
+        a, b = (casts.carrier(cube.take_operand(machine, lowering, x, 1)) for x in operands[:2])
         product = functools.partial(self.kernel, machine, lowering, call.options["geometry"], a, b)
         return [
             cube.with_bias(

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from npu_emu.core import cube
+from npu_emu.core import casts, cube
 from npu_emu.core.machine import Machine
 from npu_emu.ops.arguments import ArrayLike, check_rank, check_shape, real
 from npu_emu.ops.arithmetic import ADD, MUL
@@ -24,10 +24,12 @@ from npu_emu.ops.cube_operator import (
 from npu_emu.ops.dispatch import dispatch
 from npu_emu.ops.kernel_operator import alike, convert
 from npu_emu.ops.vector_operator import BIAS_ADD_GRAD, check_broadcast, fit
+from precision.accumulators import Accumulator
+from precision.codes import format_of
 from precision.errors import UnsupportedOnChip
-from precision.formats import FLOAT32
+from precision.formats import FLOAT32, BlockFormat, Format
 from precision.modes import Rounding
-from precision.policy import TENSOR_FORMATS, adds_in_float32
+from precision.policy import TENSOR_FORMATS, adds_in_float32, lower_mmad
 
 
 class _MatMul(Operator):
@@ -118,20 +120,21 @@ class _MatMulOfTranspose(Operator):
         if call.lowering.variant or call.context.settings.runtime.watchers:  # A dump shows `b`.
             return False
         is_matrix = len(a.shape) == len(b.shape) == 2 and a.dtype == b.dtype
-        return is_matrix and 2 * a.shape[0] < a.shape[1] < b.shape[1]
+        return is_matrix and 2 * a.shape[0] < min(b.shape)
 
 
 class _Mmad(Operator):
     """The Cube's one instruction, whose accumulator starts from any values on every chip."""
 
     name = "Mmad"
+    broadcasts = True
 
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
         lowering, (a, b, start) = call.lowering, operands
         a, b = (cube.take_operand(machine, lowering, x, axis) for x, axis in ((a, -1), (b, -2)))
 
         def product(_: object) -> Array:
-            initial = start if is_float(start) else start.astype(jnp.float64)
+            initial = casts.carrier(start) if is_float(start) else start.astype(jnp.float64)
             return cube.matmul(machine, lowering, a, b, initial)
 
         return [cube.with_bias(machine, lowering, product, None, *call.result_types)]
@@ -149,7 +152,9 @@ def multiply_accumulate(
         raise UnsupportedOnChip(f"Mmad cannot take float32 on {chip.name}. Cast to float16.")
     options = CubeOptions(hf32_rounding is not None, type_of(start), None, hf32_rounding)
     call = MATMUL.resolved(context, options, a, b, None)
-    return dataclasses.replace(call, operator=_MMAD)(a, b, start)[0]
+    # Only a kernel's author splits K.
+    lowering = dataclasses.replace(call.lowering, variant=None, k_order=None)
+    return dataclasses.replace(call, operator=_MMAD, lowering=lowering)(a, b, start)[0]
 
 
 def bilinear_tangent(call: Call, operands: Arrays, tangents: Partials) -> Array:
@@ -302,3 +307,64 @@ def addmm(
     [[13.0]]
     """
     return dispatch(_addmm, input, mat1, mat2, beta=real(beta, "beta"), alpha=real(alpha, "alpha"))
+
+
+def _mmad(
+    context: Context,
+    a: Array,
+    b: Array,
+    c: Array | None,
+    *,
+    operand_format: Format | BlockFormat | None,
+    accumulator: Accumulator | None,
+) -> Array:
+    if a is None or b is None or min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
+        raise ValueError(
+            f"mmad takes [..., M, K] and [..., K, N], not {jnp.shape(a)} and {jnp.shape(b)}."
+        )
+    c = jnp.zeros((), jnp.float32) if c is None else c
+    if not all(map(is_float, (a, b, c))):
+        raise TypeError("mmad takes floating-point arrays. For integers, use matmul.")
+    batch = check_broadcast("mmad", a.shape[:-2], b.shape[:-2], c.shape[:-2])
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    if check_broadcast("mmad's c", c.shape, shape) != shape:
+        raise ValueError(f"mmad's c of the shape {c.shape} does not fit a result of {shape}.")
+    a, b = (a, b) if operand_format else alike(context, a, b)
+    lowering = lower_mmad(
+        (format_of(a), format_of(b)), operand_format, accumulator, context.settings
+    )
+    return Call(_MMAD, context, lowering, (FLOAT32,))(a, b, c)[0]
+
+
+def mmad(
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    operand_format: Any = None,
+    accumulator: Accumulator | None = None,
+) -> Array:
+    """The matrix unit's bare instruction: `c + a @ b` in float32, as one chain over K.
+
+    No precision mode, HF32 switch, autocast or `accumulate` setting reaches it, and it has no
+    derivative. Leading axes broadcast.
+
+    Args:
+        a: `[..., M, K]`, of floating-point numbers.
+        b: `[..., K, N]`.
+        c: The accumulator's first value, which is 0 by default. It broadcasts to the result.
+        operand_format: What the operands are rounded to, such as `"tf32"`. By default they keep
+            their dtype.
+        accumulator: How the products are added. By default it is the chip's for that format.
+
+    >>> a, b = np.float16([[2**-12, 2**-13]]), np.float16([[2**-12], [2**-12]])
+    >>> for chip in "910B", "A100":
+    ...     with ne.settings(chip=chip):
+    ...         print(ne.mmad(a, b, 1.0).item())
+    1.0000001192092896
+    1.0
+    """
+    if not isinstance(accumulator, Accumulator | None):
+        raise TypeError(f"accumulator takes an ne.Accumulator, not {accumulator!r}.")
+    format = CubeOptions.parse(None, None, operand_format, None).operand_format
+    return dispatch(_mmad, a, b, c, operand_format=format, accumulator=accumulator)

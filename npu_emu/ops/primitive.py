@@ -4,10 +4,9 @@
 it is the operator's pushforward, and transposed, its pullback. Both are made of emulated operators.
 """
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from npu_emu.core import casts
 from npu_emu.core.machine import Events, Machine
+from npu_emu.core.tracing import kernel_config
 from npu_emu.ops import observers
 from npu_emu.ops.call import (
     Arrays,
@@ -39,20 +39,6 @@ from precision.modes import Overflow
 
 tangent_p = Primitive("npu_tangent")
 tangent_p.multiple_results = True
-
-
-@contextlib.contextmanager
-def kernel_config() -> Iterator[None]:
-    """The JAX configuration that kernels are written for, whatever the caller's is."""
-    with (
-        jax.enable_x64(True),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.disable_jit(False),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-    ):
-        yield
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from npu_emu.core import casts
+from npu_emu.core.accumulation import least_exponents
 from npu_emu.core.error_bounds import Steps, bounded
 from npu_emu.core.totals import Totals
 from npu_emu.ops.call import Arrays, Call, is_float, type_of
@@ -22,6 +23,7 @@ from npu_emu.ops.measures import (
     share_lost,
     widened,
 )
+from precision.accumulators import Accumulator
 from precision.formats import FLOAT16, FLOAT32, FLOAT64, Format
 from precision.lowering import Variant
 from precision.modes import Overflow, Unit
@@ -67,12 +69,16 @@ def measure(call: Call, recording: Recording, run: Run) -> Measured:
 def _steps(call: Call) -> Steps:
     lowering, chip = call.lowering, call.context.settings.hardware
     compute = FLOAT16 if lowering.variant in _FLOAT16_STRETCHES else lowering.compute
-    if lowering.site is None or not isinstance(compute, Format):
-        return Steps(0.0, 0.0, 1, 0.0)
+    accumulator = lowering.accumulator or Accumulator(1)
+    if not ((lowering.site or lowering.accumulator) and isinstance(compute, Format)):
+        return Steps(0.0, 0.0, accumulator, 0.0, 0.0)
     floor = 2.0**compute.min_exponent if chip.flushing_instructions else compute.smallest
     between = lowering.input if lowering.unit is Unit.CUBE_AND_VECTOR else FLOAT64
     assert isinstance(between, Format)
-    return Steps(_unit(compute), floor, lowering.group or 1, _unit(between))
+    aligns = accumulator.alignment_bits is not None
+    least_operand = 2.0 ** max(least_exponents(lowering.operand_formats)) if aligns else 0.0
+    is_product = lowering.unit is Unit.CUBE
+    return Steps(_unit(compute), floor, accumulator, least_operand, _unit(between), is_product)
 
 
 def _unit(format: Format) -> float:

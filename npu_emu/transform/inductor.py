@@ -96,11 +96,12 @@ class CheckedKernel:
 
     def _save(self, inputs: HostArrays, limits: list[tuple[float, float]], failed: bool) -> str:
         if self._folder is None:
-            exported = jax.export.export(jax.jit(self.both))(
-                *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
-            )
+            kernel = jax.jit(self.both)
+            shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
+            exported = jax.export.export(kernel)(*shapes)
             script = _SCRIPT.format(name=self.name, nodes=list(self.nodes), limits=limits)
-            digest = hashlib.sha256(script.encode() + exported.mlir_module_serialized).hexdigest()
+            # Unlike the export, this text does not say where the kernel was called from.
+            digest = hashlib.sha256((script + kernel.lower(*shapes).as_text()).encode()).hexdigest()
             folder = self.checker.root / digest[:16]
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "kernel.jax").write_bytes(exported.serialize())

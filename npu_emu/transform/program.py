@@ -14,8 +14,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
+from npu_emu.core.tracing import kernel_config
 from npu_emu.ops.call import is_float, scattered, selected
-from npu_emu.ops.primitive import kernel_config
 from npu_emu.settings import emulating
 from npu_emu.transform import jaxprs
 from npu_emu.transform.compiler import Compiler, without_unused

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from npu_emu.core.tracing import kernel_config
 from npu_emu.ops import observers
 from npu_emu.ops.call import Call, is_float, operator_p
 from npu_emu.ops.measures import widened
-from npu_emu.ops.primitive import anonymous, kernel_config
+from npu_emu.ops.primitive import anonymous
 from npu_emu.ops.reference import relative_error
 from npu_emu.transform import jaxprs, rules
 from npu_emu.transform.graph import EMULATED, Environment, Graph, Node, Place

@@ -1,4 +1,5 @@
 import hashlib
+import itertools
 
 import jax
 import ml_dtypes
@@ -191,14 +192,20 @@ def test_integer_sums_saturate_as_they_go():
     assert ne.matmul(a, b, bias=np.int32(2**31 - 1)) == 2**31 - 1 - 320_000
 
 
-def test_use_fp32_add_splits_a_long_k():
-    a, b = normal(3, 4100), normal(4100, 3)
-    first, second, third = (
-        cube.matmul(a[:, k : k + 2048], b[k : k + 2048], 4) for k in (0, 2048, 4096)
-    )
-    assert differs(first + second + third, cube.matmul(a, b, 4))
-    with ne.settings(cube_math_type="USE_FP32_ADD"):
-        same_bits(ne.matmul(a, b), first + second + third)
+@pytest.mark.parametrize(
+    ("chip", "k", "runs"),
+    [("910B", 2047, None), ("910B", 2048, [1] * 11), ("910B4", 4200, [2] * 2 + [1] * 18)],
+)
+def test_use_fp32_add_gives_each_core_a_run_of_pieces(chip, k, runs):
+    a, b = normal(3, k), normal(k, 3)
+    expected = cube.matmul(a, b, 4)
+    if runs:
+        pieces = (cube.matmul(a[:, i : i + 192], b[i : i + 192], 4) for i in range(0, k, 192))
+        split = sum(sum(itertools.islice(pieces, length)) for length in runs)
+        assert differs(split, expected)
+        expected = split
+    with ne.settings(chip=chip, cube_math_type="USE_FP32_ADD"):
+        same_bits(ne.matmul(a, b), expected)
 
 
 def test_use_fp32_add_takes_a_vector_product_off_the_950s_cube():

@@ -39,6 +39,7 @@ def test_every_operator_has_a_case():
         for name, home in homes.items()
         if ".ops." in str(home) and not home.endswith(elsewhere)
     }
+    operators.remove("mmad")  # An instruction, with no policy or derivative. tests/core has it.
     assert operators == {name.split()[0] for name in CASES | HALF_ONLY}
     for name in operators:
         assert ne.explain(name, "float16").unit

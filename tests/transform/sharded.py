@@ -30,6 +30,12 @@ def sharded_step(kind, axis):
         return jax.jit(step)(W, x)
 
 
+def product_stays_sharded():
+    mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto,))
+    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("d")))
+    return not jax.jit(ne.emulate(jnp.matmul))(x, W).is_fully_replicated
+
+
 def mapped_steps():
     """Each shard's loss and gradient, summed across the shards."""
     mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto,))
@@ -57,6 +63,7 @@ if __name__ == "__main__":
         )
         results = {"batch": sharded_step(AxisType.Auto, 0)}
     else:
+        assert product_stays_sharded()
         results = mapped_steps() | {
             "batch": sharded_step(AxisType.Auto, 0),
             "k": sharded_step(AxisType.Auto, 1),

@@ -41,9 +41,8 @@ def test_floats_are_traced_and_a_function_is_traced_once():
         traces.append(a)
         return a * b
 
-    products = [
-        ne.emulate(f, chip="910A", precision_mode="force_fp16")(300.0, b) for b in (2.0, 3e2)
-    ]
+    emulated = ne.emulate(f, chip="910A", precision_mode="force_fp16")
+    products = [emulated(300.0, b) for b in (2.0, 3e2)]
     assert (products, len(traces)) == ([600, 65504], 1)
 
 
