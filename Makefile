@@ -30,13 +30,13 @@ msprobe: $(VENV)/.has-msprobe
 	$(BIN)/python -m pytest -q tests/accuracy/test_diff.py -k msprobe_reads
 
 opinfo: $(VENV)/.has-torch-test
-	$(BIN)/python -m tests.torch.opinfo $(ARGS)
+	$(BIN)/python -m tests.torch.kernels.opinfo $(ARGS)
 
 overflows: $(VENV)/.has-torch-test
-	$(BIN)/python -m tests.torch.overflows $(ARGS)
+	$(BIN)/python -m tests.torch.kernels.overflows $(ARGS)
 
 executors: $(VENV)/.has-test
-	$(BIN)/python -m tests.ops.executors $(ARGS)
+	$(BIN)/python -m tests.dispatch.executors $(ARGS)
 
 docs: $(VENV)/.has-core
 	$(BIN)/python docs/generate.py

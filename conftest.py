@@ -13,7 +13,8 @@ import pytest
 import npu_emu
 from npu_emu import asc
 from npu_emu.context import api as context
-from npu_emu.npu import compiler_files, dump, errors, options
+from npu_emu.npu import errors, options
+from npu_emu.npu.debugging import compiler_files, dump
 from npu_emu.npu.state import RUNTIME
 from npu_emu.settings import for_thread, process_overrides, set_for_process
 
@@ -40,7 +41,7 @@ for variable in list(os.environ):
 HAS_TORCH = bool(importlib.util.find_spec("torch"))
 collect_ignore = [] if HAS_TORCH else ["npu_emu/torch", "tests/torch", "docs/pytorch.md"]
 # These take seconds to import, and have no examples.
-collect_ignore += ["tests/torch/opinfo.py", "tests/torch/overflows.py"]
+collect_ignore += ["tests/torch/kernels/opinfo.py", "tests/torch/kernels/overflows.py"]
 
 # Tracing makes many objects that live on, and collecting among them takes a fifth of its time.
 gc.set_threshold(100_000, 50, 100)

@@ -13,8 +13,8 @@ from npu_emu.cli import facts_as_markdown
 from npu_emu.context.keys import CONFIGS, KEYS
 from npu_emu.npu.options import OPTIONS
 from precision.chips import CHIPS, Chip, find_chip
+from precision.chips.memories import ALIGNMENT, core_design
 from precision.formats import BFLOAT16, E4M3, FLOAT16, FLOAT32, Format
-from precision.memories import ALIGNMENT, core_design
 from precision.operators import LETTERS, TABLE, Row
 
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.S)

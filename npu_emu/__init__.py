@@ -5,16 +5,33 @@ other module is internal.
 """
 
 from npu_emu import npu, testing, vector
-from npu_emu.accuracy.band import RoundingBand, rounding_band
-from npu_emu.accuracy.comparison import Comparison, compare
-from npu_emu.accuracy.msprobe import msprobe_dump
-from npu_emu.accuracy.recording import check_accuracy, record
-from npu_emu.accuracy.report import Report
-from npu_emu.accuracy.tuning import Tuning, tune_precision
+from npu_emu.accuracy.files.msprobe import msprobe_dump
+from npu_emu.accuracy.measures.band import RoundingBand, rounding_band
+from npu_emu.accuracy.measures.comparison import Comparison, compare
+from npu_emu.accuracy.measures.tuning import Tuning, tune_precision
+from npu_emu.accuracy.reports.recording import check_accuracy, record
+from npu_emu.accuracy.reports.report import Report
 from npu_emu.context.api import get_context, set_context, set_deterministic, set_device
 from npu_emu.context.functions import device_context, runtime
+from npu_emu.dispatch.observing.range_events import RangeEvents, range_events
+from npu_emu.explanation.functions import Explanation, explain
 from npu_emu.npu.tensor import Tensor, empty, tensor
-from npu_emu.ops.activations import (
+from npu_emu.ops.cube.attention import (
+    incre_flash_attention,
+    prompt_flash_attention,
+    scaled_dot_product_attention,
+)
+from npu_emu.ops.cube.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from npu_emu.ops.cube.matmul import addmm, linear, matmul, mmad
+from npu_emu.ops.cube.quantisation import MXArray, fixpipe, mx_matmul, mx_quantize
+from npu_emu.ops.vector.activations import (
     elu,
     fast_gelu,
     gelu,
@@ -30,7 +47,7 @@ from npu_emu.ops.activations import (
     swiglu,
     tanh,
 )
-from npu_emu.ops.arithmetic import (
+from npu_emu.ops.vector.arithmetic import (
     abs,
     add,
     add_n,
@@ -54,23 +71,9 @@ from npu_emu.ops.arithmetic import (
     square,
     sub,
 )
-from npu_emu.ops.attention import (
-    incre_flash_attention,
-    prompt_flash_attention,
-    scaled_dot_product_attention,
-)
-from npu_emu.ops.conversions import cast, decode, encode, round_to
-from npu_emu.ops.convolution import (
-    conv1d,
-    conv2d,
-    conv3d,
-    conv_transpose1d,
-    conv_transpose2d,
-    conv_transpose3d,
-)
-from npu_emu.ops.events import RangeEvents, range_events
-from npu_emu.ops.indexing import cat, embedding, index_add, index_select, permute, where
-from npu_emu.ops.losses import (
+from npu_emu.ops.vector.conversions import cast, decode, encode, round_to
+from npu_emu.ops.vector.indexing import cat, embedding, index_add, index_select, permute, where
+from npu_emu.ops.vector.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -79,8 +82,7 @@ from npu_emu.ops.losses import (
     nll_loss,
     smooth_l1_loss,
 )
-from npu_emu.ops.matmul import addmm, linear, matmul, mmad
-from npu_emu.ops.normalization import (
+from npu_emu.ops.vector.normalization import (
     add_rms_norm,
     batch_norm,
     group_norm,
@@ -89,8 +91,8 @@ from npu_emu.ops.normalization import (
     local_response_norm,
     rms_norm,
 )
-from npu_emu.ops.optimizers import adam_step, adamw_step, momentum_step, sgd_step
-from npu_emu.ops.pooling import (
+from npu_emu.ops.vector.optimizers import adam_step, adamw_step, momentum_step, sgd_step
+from npu_emu.ops.vector.pooling import (
     avg_pool1d,
     avg_pool2d,
     avg_pool3d,
@@ -99,19 +101,17 @@ from npu_emu.ops.pooling import (
     max_pool2d,
     max_pool3d,
 )
-from npu_emu.ops.quantisation import MXArray, fixpipe, mx_matmul, mx_quantize
-from npu_emu.ops.reductions import amax, amin, cumsum, mean, prod, sort, sum, topk
-from npu_emu.ops.sampling import interpolate, roi_align
+from npu_emu.ops.vector.reductions import amax, amin, cumsum, mean, prod, sort, sum, topk
+from npu_emu.ops.vector.sampling import interpolate, roi_align
 from npu_emu.settings import configure, current_settings, node, settings
 from npu_emu.transform.api import emulate, runs_as
-from npu_emu.transform.explanation import Explanation, explain
 from npu_emu.version import __version__ as __version__
-from precision.accumulators import Accumulator
+from precision.chips.accumulators import Accumulator
+from precision.chips.facts import facts
 from precision.errors import UnsupportedOnChip
-from precision.facts import facts
 from precision.formats import Format
-from precision.lowering import Lowering
-from precision.options import Settings
+from precision.policy.lowering import Lowering
+from precision.policy.settings import Settings
 
 __all__ = [
     "Accumulator",

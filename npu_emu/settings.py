@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from precision.options import ENVIRONMENT_VARIABLES, Settings, parse_changes, resolve
+from precision.policy.settings import ENVIRONMENT_VARIABLES, Settings, parse_changes, resolve
 
 Overrides = frozenset[tuple[str, Any]]
 Store = tuple[tuple[int, Overrides], Overrides, Overrides]

@@ -1,5 +1,5 @@
 """Assertions for accuracy tests. docs/testing.md also has the pytest plugin."""
 
-from npu_emu.accuracy.assertions import assert_close
+from npu_emu.accuracy.regression.assertions import assert_close
 
 __all__ = ["assert_close"]

@@ -12,17 +12,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from npu_emu.core import carriers, casts, instructions, reductions
-from npu_emu.core.machine import Machine
-from npu_emu.ops.arguments import ArrayLike, axes_of, integer, rounding_or
-from npu_emu.ops.call import Context, is_float, type_of
-from npu_emu.ops.conversions import check_cast
-from npu_emu.ops.dispatch import dispatch, dispatch_exactly
-from npu_emu.ops.kernel_operator import KernelOperator, alike
-from npu_emu.ops.vector_operator import check_broadcast
-from precision import codes
+from npu_emu.core.machine import carriers, casts
+from npu_emu.core.machine.state import Machine
+from npu_emu.core.vector import arithmetic, reductions
+from npu_emu.dispatch.arguments import ArrayLike, axes_of, integer, rounding_or
+from npu_emu.dispatch.call import Context, is_float, type_of
+from npu_emu.dispatch.dispatcher import dispatch, dispatch_exactly
+from npu_emu.dispatch.operator_kinds.kernel_operator import KernelOperator, alike
+from npu_emu.dispatch.operator_kinds.vector_operator import check_broadcast
+from npu_emu.ops.vector.conversions import check_cast
 from precision.errors import UnsupportedOnChip
-from precision.formats import BFLOAT16, FLOAT16, FLOAT32, DataType, Format, data_type
+from precision.formats import BFLOAT16, FLOAT16, FLOAT32, DataType, Format, codes, data_type
 from precision.modes import Rounding
 from precision.rounding import round_to_integral as _to_whole
 
@@ -41,10 +41,10 @@ def _arithmetic(
     saturate = False if format == BFLOAT16 else None  # Only casts to bfloat16 saturate.
     match name:
         case "reciprocal" | "rsqrt":
-            return getattr(instructions, name)(machine, format, *operands)
+            return getattr(arithmetic, name)(machine, format, *operands)
         case "mul_add":
             a, b, c = operands
-            return instructions.multiply_add(machine, format, a, b, c, saturate)
+            return arithmetic.multiply_add(machine, format, a, b, c, saturate)
         case "round_to_integral":
             whole = _to_whole(operands[0], options["rounding"])
             unsigned = machine.chip.integral_rounding_drops_zero_sign
@@ -57,7 +57,7 @@ def _arithmetic(
             )
         case "reduce_max" | "reduce_min":
             return machine.convert(reductions.extreme(name[-3:], operands[0], [-1]), format)
-    return instructions.execute(machine, name, format, *operands, saturate=saturate)
+    return arithmetic.execute(machine, name, format, *operands, saturate=saturate)
 
 
 @functools.cache
@@ -65,7 +65,7 @@ def _operator(name: str) -> KernelOperator:
     def kernel(machine: Machine, *operands: Array, **options: Any) -> Array:
         format, values = codes.format_of(operands[0]), map(casts.wide, operands)
         if name in _COMPARISONS:
-            return instructions.compare(machine, name, *values)
+            return arithmetic.compare(machine, name, *values)
         return carriers.store(_arithmetic(machine, format, name, *values, **options), format)
 
     return KernelOperator(

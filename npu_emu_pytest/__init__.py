@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from npu_emu.accuracy.baselines import Baseline
+    from npu_emu.accuracy.regression.baselines import Baseline
 
 _SETTINGS = "_npu_settings"
 # A list is a choice of values, except where one value is itself a list of names.
@@ -73,12 +73,12 @@ def _npu_settings(request: pytest.FixtureRequest) -> Iterator[dict[str, Any] | N
     if chosen is None and "npu_emu" not in sys.modules:
         yield None
         if "npu_emu" in sys.modules:  # The test imported it.
-            from npu_emu.accuracy.isolation import reset
+            from npu_emu.accuracy.regression.isolation import reset
 
             reset()
         return
 
-    from npu_emu.accuracy.isolation import isolated
+    from npu_emu.accuracy.regression.isolation import isolated
 
     with isolated(chosen or {}):
         yield chosen
@@ -128,7 +128,7 @@ def npu_baseline(request: pytest.FixtureRequest, _npu_settings: object) -> Itera
 
 
 def _baseline_of(item: pytest.Item) -> "Baseline":
-    from npu_emu.accuracy.baselines import Baseline
+    from npu_emu.accuracy.regression.baselines import Baseline
 
     cls = getattr(item, "cls", None)
     test = "::".join([*([cls.__qualname__] if cls else []), item.name])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import npu_emu as ne
-from npu_emu.accuracy.baselines import Baseline
+from npu_emu.accuracy.regression.baselines import Baseline
 from npu_emu.cli import main
 
 # The first is parsed, and would overflow whatever walks it. The second overflows the parser.

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import npu_emu as ne
-from precision.options import resolve
+from precision.policy.settings import resolve
 
 TWELVE = np.float16(12)
 

@@ -1,1 +1,1 @@
-"""Measures of error."""
+"""The tools that judge results: comparisons, reports, regression tests and `diff`."""

@@ -1,8 +1,62 @@
 """pyasc's API, on the emulated chip, under a sanitiser. What we have added says "Ours"."""
 
 from npu_emu.asc import adv, lib, runtime
-from npu_emu.asc.accumulator import fixpipe, scale_word
-from npu_emu.asc.control import (
+from npu_emu.asc.compute.cube import load_data, mmad
+from npu_emu.asc.compute.elementwise import (
+    abs,
+    add,
+    add_relu,
+    adds,
+    axpy,
+    bitwise_and,
+    bitwise_not,
+    bitwise_or,
+    div,
+    exp,
+    fused_mul_add,
+    fused_mul_add_relu,
+    leaky_relu,
+    ln,
+    max,
+    maxs,
+    min,
+    mins,
+    mul,
+    mul_add_dst,
+    muls,
+    reciprocal,
+    relu,
+    rsqrt,
+    shift_left,
+    shift_right,
+    sqrt,
+    sub,
+    sub_relu,
+)
+from npu_emu.asc.compute.reductions import (
+    block_reduce_max,
+    block_reduce_min,
+    block_reduce_sum,
+    pair_reduce_sum,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+    whole_reduce_max,
+    whole_reduce_min,
+    whole_reduce_sum,
+)
+from npu_emu.asc.compute.vectors import brcb, cast, compare, compare_scalar, duplicate, select
+from npu_emu.asc.copies.accumulator import fixpipe, scale_word
+from npu_emu.asc.copies.data_copy import data_copy
+from npu_emu.asc.copies.padded import data_copy_pad
+from npu_emu.asc.faults import (
+    KernelFault,
+    KernelWarning,
+    NotEmulated,
+    PortabilityWarning,
+    sanitiser,
+)
+from npu_emu.asc.kernels.control import (
     DEFAULT_C0_SIZE,
     ONE_BLK_SIZE,
     TOTAL_L0C_SIZE,
@@ -41,9 +95,19 @@ from npu_emu.asc.control import (
     trap,
     wait_flag,
 )
-from npu_emu.asc.copies import data_copy
-from npu_emu.asc.cube import load_data, mmad
-from npu_emu.asc.dtypes import (
+from npu_emu.asc.kernels.launching import interactive, jit, trace
+from npu_emu.asc.kernels.structs import Field, Struct
+from npu_emu.asc.lacking import refusing
+from npu_emu.asc.memory.paths import hccs_links
+from npu_emu.asc.memory.queues import TBuf, TPipe, Tpipe, TQue, TQueBind, get_tpipe_ptr
+from npu_emu.asc.memory.tensors import (
+    GlobalAddress,
+    GlobalTensor,
+    LocalTensor,
+    LocalTensorAuto,
+    local,
+)
+from npu_emu.asc.values.dtypes import (
     DataType,
     bfloat16,
     bool_,
@@ -63,38 +127,7 @@ from npu_emu.asc.dtypes import (
     uint32,
     uint64,
 )
-from npu_emu.asc.elementwise import (
-    abs,
-    add,
-    add_relu,
-    adds,
-    axpy,
-    bitwise_and,
-    bitwise_not,
-    bitwise_or,
-    div,
-    exp,
-    fused_mul_add,
-    fused_mul_add_relu,
-    leaky_relu,
-    ln,
-    max,
-    maxs,
-    min,
-    mins,
-    mul,
-    mul_add_dst,
-    muls,
-    reciprocal,
-    relu,
-    rsqrt,
-    shift_left,
-    shift_right,
-    sqrt,
-    sub,
-    sub_relu,
-)
-from npu_emu.asc.enums import (
+from npu_emu.asc.values.enums import (
     CMPMODE,
     BlockMode,
     CO2Layout,
@@ -112,17 +145,7 @@ from npu_emu.asc.enums import (
     TPosition,
     pad_t,
 )
-from npu_emu.asc.faults import (
-    KernelFault,
-    KernelWarning,
-    NotEmulated,
-    PortabilityWarning,
-    sanitiser,
-)
-from npu_emu.asc.lacking import refusing
-from npu_emu.asc.launching import interactive, jit, trace
-from npu_emu.asc.padded_copies import data_copy_pad
-from npu_emu.asc.parameters import (
+from npu_emu.asc.values.parameters import (
     BinaryRepeatParams,
     BrcbRepeatParams,
     DataCopyCO12DstParams,
@@ -142,24 +165,14 @@ from npu_emu.asc.parameters import (
     UnaryRepeatParams,
     array,
 )
-from npu_emu.asc.paths import hccs_links
-from npu_emu.asc.queues import TBuf, TPipe, Tpipe, TQue, TQueBind, get_tpipe_ptr
-from npu_emu.asc.reductions import (
-    block_reduce_max,
-    block_reduce_min,
-    block_reduce_sum,
-    pair_reduce_sum,
-    reduce_max,
-    reduce_min,
-    reduce_sum,
-    whole_reduce_max,
-    whole_reduce_min,
-    whole_reduce_sum,
+from npu_emu.asc.values.scalars import (
+    ConstExpr,
+    ceildiv,
+    number,
+    range,
+    static_assert,
+    static_range,
 )
-from npu_emu.asc.scalars import ConstExpr, ceildiv, number, range, static_assert, static_range
-from npu_emu.asc.structs import Field, Struct
-from npu_emu.asc.tensors import GlobalAddress, GlobalTensor, LocalTensor, LocalTensorAuto, local
-from npu_emu.asc.vectors import brcb, cast, compare, compare_scalar, duplicate, select
 
 __all__ = [
     "CMPMODE",

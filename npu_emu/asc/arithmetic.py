@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from npu_emu import vector
-from npu_emu.asc import cores
-from npu_emu.asc.memory import Host
-from npu_emu.ops import executors
-from npu_emu.ops.dispatch import dispatch
-from npu_emu.ops.matmul import multiply_accumulate
+from npu_emu.asc.hardware import cores
+from npu_emu.asc.hardware.memory import Host
+from npu_emu.dispatch import executors
+from npu_emu.dispatch.dispatcher import dispatch
+from npu_emu.ops.cube.matmul import multiply_accumulate
 from npu_emu.settings import scoped
 from precision.modes import Overflow, Rounding
 

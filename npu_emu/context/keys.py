@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from npu_emu.context import values as v
-from npu_emu.npu import compiler_files
+from npu_emu.npu.debugging import compiler_files
 from npu_emu.npu.state import RUNTIME
 from npu_emu.npu.switches import set_compiler_switch
 from npu_emu.settings import (
@@ -19,7 +19,7 @@ from npu_emu.settings import (
 from precision.chips import CPU, GPU
 from precision.errors import choose
 from precision.modes import PrecisionMode
-from precision.runtime_options import GraphFolder
+from precision.policy.runtime_options import GraphFolder
 
 Values = Mapping[
     str, Any

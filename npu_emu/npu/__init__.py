@@ -9,7 +9,18 @@ from npu_emu.npu.amp.autocast_mode import (
     set_autocast_dtype,
     set_autocast_enabled,
 )
-from npu_emu.npu.compiler_files import set_aoe
+from npu_emu.npu.debugging.compiler_files import set_aoe
+from npu_emu.npu.debugging.dump import finalize_dump, init_dump, next_dump_step, set_dump
+from npu_emu.npu.debugging.faults import (
+    check_uce_in_memory,
+    inject_bit_flip,
+    inject_core_fault,
+    inject_uce,
+    restart_device,
+    stop_device,
+    stress_detect,
+)
+from npu_emu.npu.debugging.timeline import mstx, profile
 from npu_emu.npu.devices import (
     can_device_access_peer,
     current_blas_handle,
@@ -31,18 +42,7 @@ from npu_emu.npu.devices import (
     synchronize,
     utilization,
 )
-from npu_emu.npu.dump import finalize_dump, init_dump, next_dump_step, set_dump
 from npu_emu.npu.errors import OutOfMemoryError
-from npu_emu.npu.faults import (
-    check_uce_in_memory,
-    inject_bit_flip,
-    inject_core_fault,
-    inject_uce,
-    restart_device,
-    stop_device,
-    stress_detect,
-)
-from npu_emu.npu.formats import get_npu_format, npu_format_cast, npu_format_cast_
 from npu_emu.npu.memory.api import (
     caching_allocator_alloc,
     caching_allocator_delete,
@@ -105,8 +105,8 @@ from npu_emu.npu.switches import (
     set_compile_mode,
     set_mm_bmm_format_nd,
 )
-from npu_emu.npu.timeline import mstx, profile
-from npu_emu.npu.typed import (
+from npu_emu.npu.tensor.formats import get_npu_format, npu_format_cast, npu_format_cast_
+from npu_emu.npu.tensor.typed import (
     BFloat16Storage,
     BFloat16Tensor,
     BoolStorage,

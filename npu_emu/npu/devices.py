@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from npu_emu.dispatch.observing import observers
 from npu_emu.npu.errors import coded
 from npu_emu.npu.state import RUNTIME, Device, current_soc, device_index
-from npu_emu.ops import observers
 from npu_emu.settings import current_settings, for_thread, set_for_thread
+from precision.chips.socs import MIB
 from precision.formats import BFLOAT16
-from precision.socs import MIB
 
 _SYNC_DEBUG_MODES = ("default", "warn", "error")
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from npu_emu.npu import compiler_files, dump
+from npu_emu.npu.debugging import compiler_files, dump
 from npu_emu.npu.errors import coded
 from npu_emu.npu.state import RUNTIME
 from npu_emu.npu.switches import set_compiler_switch
 from npu_emu.settings import configure, set_for_process
 from precision.errors import suggestion
 from precision.modes import EAGER_PRECISION_MODES
-from precision.runtime_options import GraphFolder
+from precision.policy.runtime_options import GraphFolder
 
 Values = dict[str, str]
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from npu_emu.dispatch.operands import DeviceOperand
 from npu_emu.npu.errors import coded
 from npu_emu.npu.state import RUNTIME, device_index
-from npu_emu.ops.conversions import cast
-from npu_emu.ops.operands import DeviceOperand
-from npu_emu.ops.reductions import sum as emulated_sum
+from npu_emu.ops.vector.conversions import cast
+from npu_emu.ops.vector.reductions import sum as emulated_sum
 from npu_emu.settings import current_settings
 from precision.modes import Overflow
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from npu_emu.core.host.pieces import Key, pieces
+from npu_emu.core.numpy_executor.pieces import Key, pieces
 from npu_emu.npu.errors import coded
 from npu_emu.npu.overflow import is_compiling
 from npu_emu.npu.state import RUNTIME, Device, Generator, device_index

@@ -12,15 +12,15 @@ from typing import Any
 
 import jax
 
+from npu_emu.dispatch.observing import observers
 from npu_emu.npu import jax_threads
 from npu_emu.npu.errors import coded
 from npu_emu.npu.memory.caching import CachingAllocator
 from npu_emu.npu.memory.config import SMALL_REQUEST, read_config
 from npu_emu.npu.memory.pluggable import NPUPluggableAllocator, PluggedAllocator
-from npu_emu.ops import observers
 from npu_emu.settings import current_settings, set_for_process
 from precision.chips import DEFAULT_CHIP
-from precision.socs import Soc, find_soc
+from precision.chips.socs import Soc, find_soc
 
 _DEFAULT_DEVICES, _MOST_DEVICES = 8, 64
 _SYNC_LAUNCH_STREAMS = 4

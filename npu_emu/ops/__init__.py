@@ -1,5 +1,1 @@
-"""Operators, each defined once, and the one dispatcher.
-
-A public function checks its arguments and calls `dispatch`. The policy gives a `Lowering`, which a
-`Call` carries as the parameter of a JAX primitive whose rules run the kernel and its derivatives.
-"""
+"""The operators, each defined once for every front end."""

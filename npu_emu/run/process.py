@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from npu_emu.accuracy.files import check_writable, is_stream
+from npu_emu.accuracy.files.storing import check_writable, is_stream
 from npu_emu.run import endings
 from npu_emu.run.reporter import Reporter, Reporting
 from npu_emu.settings import configure, settings

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from npu_emu.accuracy.files import is_stream
-from npu_emu.accuracy.ledger import idle_waivers
-from npu_emu.accuracy.recording import record_process
-from npu_emu.accuracy.report import Report
-from npu_emu.accuracy.report_views import summary
-from npu_emu.accuracy.rows import Row
+from npu_emu.accuracy.files.storing import is_stream
+from npu_emu.accuracy.reports.ledger import idle_waivers
+from npu_emu.accuracy.reports.recording import record_process
+from npu_emu.accuracy.reports.report import Report
+from npu_emu.accuracy.reports.rows import Row
+from npu_emu.accuracy.reports.views import summary
 from precision.errors import first_few
 
 

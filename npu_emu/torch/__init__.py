@@ -8,29 +8,20 @@ tensor([65504.], device='npu:0', dtype=torch.float16)
 
 import npu_emu.torch.requirements  # noqa: F401  # isort: skip  (it must come first)
 
-from npu_emu.torch import (
-    autocast,
-    calls,
-    cuda,
-    forks,
-    namespaces,
-    patches,
-    private,
-    programs,
-    refusals,
-    routing,
-    serialization,
-    transfers,
-)
-from npu_emu.torch.host import HostFallbackWarning
-from npu_emu.torch.tensor import NAME, Tensor
+from npu_emu.torch import patches, private, programs
+from npu_emu.torch.api import cuda, namespaces
+from npu_emu.torch.execution.cpu_fallback import HostFallbackWarning
+from npu_emu.torch.features import refusals
+from npu_emu.torch.routing import autocast, function_calls, operator_calls
+from npu_emu.torch.tensors import forks, serialization, transfers
+from npu_emu.torch.tensors.tensor import NAME, Tensor
 
 __all__ = ["HostFallbackWarning"]
 
 _redirects_cuda = cuda.is_asked_for()
 private.register_backend(NAME, namespaces.device_module(patches.redirect_cuda))
-Tensor.__torch_function__ = classmethod(calls.call)  # type: ignore[assignment]
-Tensor.__torch_dispatch__ = classmethod(routing.route)  # type: ignore[assignment]
+Tensor.__torch_function__ = classmethod(function_calls.call)  # type: ignore[assignment]
+Tensor.__torch_dispatch__ = classmethod(operator_calls.route)  # type: ignore[assignment]
 for _part in (transfers, serialization, autocast, refusals, forks, programs):
     _part.register()
 patches.apply()

@@ -11,21 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from npu_emu.torch import (
-    autocast,
-    compilation,
-    cuda,
-    functions,
-    generators,
-    namespaces,
-    private,
-    refusals,
-    storage_calls,
-    transfers,
-    transforms,
-)
-from npu_emu.torch.storages import UntypedStorage
-from npu_emu.torch.tensor import NAME, Tensor, device_types
+from npu_emu.torch import private
+from npu_emu.torch.api import cuda, namespaces
+from npu_emu.torch.execution import generators
+from npu_emu.torch.features import autograd_functions, compilation, refusals, transforms
+from npu_emu.torch.routing import autocast
+from npu_emu.torch.tensors import storage_calls, transfers
+from npu_emu.torch.tensors.storages import UntypedStorage
+from npu_emu.torch.tensors.tensor import NAME, Tensor, device_types
 
 Change = Callable[[Any], Any]  # From PyTorch's member, or None if there is none, to ours.
 
@@ -154,12 +147,12 @@ def table() -> list[Patch]:
         Patch(
             "An autograd function's backward pass needs the settings of its forward pass.",
             torch.autograd.Function,
-            {"apply": functions.forward_pass},
+            {"apply": autograd_functions.forward_pass},
         ),
         Patch(
             "For a result that nothing used, PyTorch's C++ makes a gradient of zeros on the CPU.",
             torch.autograd.function.BackwardCFunction,
-            {"apply": functions.backward_pass},
+            {"apply": autograd_functions.backward_pass},
         ),
         *(
             Patch(

@@ -11,9 +11,9 @@ from npu_emu import npu
 from npu_emu.accuracy.programs import FrontEnd, front_ends
 from npu_emu.settings import settings
 from npu_emu.torch import private
-from npu_emu.torch.compilation import fusing, state_of
-from npu_emu.torch.tensor import NAME, Tensor
-from precision.options import check_flag
+from npu_emu.torch.features.compilation import fusing, state_of
+from npu_emu.torch.tensors.tensor import NAME, Tensor
+from precision.policy.settings import check_flag
 
 
 def _runnable(fn: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Callable[[], Any] | None:

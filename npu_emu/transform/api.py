@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 from jax import Array
 
-from npu_emu.ops.launch import has_launch_options, launcher
+from npu_emu.dispatch.launch import has_launch_options, launcher
 from npu_emu.settings import (
     current_settings,
     emulating,
@@ -19,7 +19,7 @@ from npu_emu.settings import (
     snapshot,
     tracing_afresh,
 )
-from npu_emu.transform import flax_state, jaxprs
+from npu_emu.transform import flax_state
 from npu_emu.transform.arguments import (
     Skeleton,
     Static,
@@ -28,12 +28,13 @@ from npu_emu.transform.arguments import (
     static_keys,
     with_floats_traced,
 )
+from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.inductor import checker_of
 from npu_emu.transform.listing import idle_rules
 from npu_emu.transform.options import Options
 from npu_emu.transform.program import Program
 from npu_emu.transform.stepwise import kept
-from precision.options import check_flag, parse_changes
+from precision.policy.settings import check_flag, parse_changes
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from npu_emu.ops.call import scattered, selected
-from npu_emu.ops.operands import readable
+from npu_emu.dispatch.call import scattered, selected
+from npu_emu.dispatch.operands import readable
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from npu_emu.ops.call import scattered, selected
+from npu_emu.dispatch.call import scattered, selected
 from npu_emu.transform.arguments import Static
 
 

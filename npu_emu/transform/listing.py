@@ -5,14 +5,14 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from npu_emu.ops.call import Call, operator_p
-from npu_emu.transform import jaxprs
-from npu_emu.transform.graph import EMULATED, Graph, Node, Place, Value
+from npu_emu.dispatch.call import Call, operator_p
+from npu_emu.transform.graph import jaxprs
+from npu_emu.transform.graph.nodes import EMULATED, Graph, Node, Place, Value
 from npu_emu.transform.program import Program
-from precision.config_files import Rules, reach
 from precision.errors import first_few
 from precision.formats import BlockFormat, Format
-from precision.lowering import Lowering
+from precision.policy.config_files import Rules, reach
+from precision.policy.lowering import Lowering
 
 Reads = frozenset[int]
 _RULE_SETTINGS = ("keep_dtype", "customize_dtypes", "op_precision_mode", "modify_mixlist")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from npu_emu.settings import Store
 from npu_emu.transform.inductor import Checker
-from precision.options import Settings
+from precision.policy.settings import Settings
 
 
 class Options(NamedTuple):

@@ -14,19 +14,19 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from npu_emu.core import host
-from npu_emu.core.tracing import kernel_config
-from npu_emu.ops import executors
-from npu_emu.ops.call import is_float, scattered, selected
+from npu_emu.core import numpy_executor
+from npu_emu.core.tracing.configuration import kernel_config
+from npu_emu.dispatch import executors
+from npu_emu.dispatch.call import is_float, scattered, selected
 from npu_emu.settings import emulating
-from npu_emu.transform import jaxprs
-from npu_emu.transform.compiler import Compiler, without_unused
-from npu_emu.transform.graph import EMULATED, Place
+from npu_emu.transform.graph import jaxprs
+from npu_emu.transform.graph.nodes import EMULATED, Place
 from npu_emu.transform.options import Options
-from npu_emu.transform.shadow import with_shadow
+from npu_emu.transform.passes.compiler import Compiler, without_unused
+from npu_emu.transform.passes.shadow import with_shadow
+from npu_emu.transform.passes.translation import Translator
+from npu_emu.transform.passes.uses import with_uses_reported
 from npu_emu.transform.stepwise import Stepwise
-from npu_emu.transform.translation import Translator
-from npu_emu.transform.uses import with_uses_reported
 
 emulated_p = Primitive(EMULATED)
 emulated_p.multiple_results = True
@@ -286,4 +286,4 @@ mlir.register_lowering(emulated_p, _lower)
 ad.primitive_jvps[emulated_p] = _jvp
 ad.primitive_transposes[emulated_p] = _transpose
 jaxprs.register_batching(emulated_p, _batch)
-host.OPENERS[emulated_p] = _opened
+numpy_executor.OPENERS[emulated_p] = _opened

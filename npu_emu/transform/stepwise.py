@@ -16,14 +16,15 @@ import jax
 import numpy as np
 from jax import Array
 
-from npu_emu.core.compiling import MOST_COMPILED
-from npu_emu.core.tracing import kernel_config
-from npu_emu.ops import executors, observers
-from npu_emu.ops.call import Call, operator_p, retyped
-from npu_emu.ops.primitive import anonymous, computed
+from npu_emu.core.tracing.compiling import MOST_COMPILED
+from npu_emu.core.tracing.configuration import kernel_config
+from npu_emu.dispatch import executors
+from npu_emu.dispatch.call import Call, operator_p, retyped
+from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.primitive import anonymous, computed
 from npu_emu.settings import call_without_store
-from npu_emu.transform import jaxprs
-from npu_emu.transform.graph import EMULATED, Environment, Graph, Node, Place, Value
+from npu_emu.transform.graph import jaxprs
+from npu_emu.transform.graph.nodes import EMULATED, Environment, Graph, Node, Place, Value
 
 Function = Callable[..., Any]
 

@@ -160,7 +160,7 @@ def test_a_test_that_has_a_baseline_does_not_skip(monkeypatch):
 
 
 def test_which_baselines_a_combination_has(tmp_path):
-    from npu_emu.accuracy.baselines import Baseline
+    from npu_emu.accuracy.regression.baselines import Baseline
 
     def chips_of_files(combination, *others, test="test_x"):
         found = Baseline(tmp_path, test, False).stored_for(combination, [combination, *others])
@@ -180,7 +180,7 @@ def test_which_baselines_a_combination_has(tmp_path):
 
 
 def test_a_changed_result_fails_unless_within_a_given_tolerance(tmp_path):
-    from npu_emu.accuracy.baselines import Baseline
+    from npu_emu.accuracy.regression.baselines import Baseline
 
     def baseline(update=False):
         return Baseline(tmp_path, "../test[<b>]", update)

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import npu_emu as ne
-from npu_emu.ops import executors, pieces
-from npu_emu.ops.attention import Attention, attend
-from npu_emu.ops.dispatch import _compiled, dispatch
+from npu_emu.dispatch import executors
+from npu_emu.dispatch.dispatcher import _compiled, dispatch
+from npu_emu.ops.cube import pieces
+from npu_emu.ops.cube.attention import Attention, attend
 from tests.oracles import normal, same_bits
 
 H, B = np.float16, ml_dtypes.bfloat16

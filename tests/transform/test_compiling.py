@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import npu_emu as ne
-from npu_emu.ops import executors
+from npu_emu.dispatch import executors
 from npu_emu.transform import program, stepwise
 from tests.oracles import normal, same_bits
 

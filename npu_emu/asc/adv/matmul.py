@@ -8,20 +8,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_emu.asc import accumulator, arithmetic, cores, dtypes, paths
+from npu_emu.asc import arithmetic
 from npu_emu.asc.adv.config import MatmulConfig
 from npu_emu.asc.adv.tiling import TCubeTiling
-from npu_emu.asc.cores import Instruction
-from npu_emu.asc.cube import accumulator_type
-from npu_emu.asc.dtypes import DataType
-from npu_emu.asc.enums import CubeFormat, LayoutMode
+from npu_emu.asc.compute.cube import accumulator_type
+from npu_emu.asc.copies import accumulator
 from npu_emu.asc.faults import not_emulated
+from npu_emu.asc.hardware import cores
+from npu_emu.asc.hardware.cores import Instruction
+from npu_emu.asc.hardware.memory import Host
+from npu_emu.asc.kernels.syntax import Tiles
 from npu_emu.asc.lacking import refusing
-from npu_emu.asc.memory import Host
-from npu_emu.asc.syntax import Tiles
-from npu_emu.asc.tensors import BaseTensor
+from npu_emu.asc.memory import paths
+from npu_emu.asc.memory.tensors import BaseTensor
+from npu_emu.asc.values import dtypes
+from npu_emu.asc.values.dtypes import DataType
+from npu_emu.asc.values.enums import CubeFormat, LayoutMode
 from npu_emu.core.layouts import FRACTAL, nz_offsets
-from precision.memories import Buffer, round_up
+from precision.chips.memories import Buffer, round_up
 
 _ATOMICS = ("", "add", "max", "min")
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from npu_emu.asc import dtypes
-from npu_emu.asc.structs import Field, Struct
+from npu_emu.asc.kernels.structs import Field, Struct
+from npu_emu.asc.values import dtypes
 
 
 class TCubeTiling(Struct):

@@ -5,16 +5,16 @@ import math
 import operator
 from typing import Any
 
-from npu_emu.asc import dtypes
 from npu_emu.asc.adv.matmul import MatmulType
 from npu_emu.asc.adv.tiling import TCubeTiling
-from npu_emu.asc.enums import CubeFormat, TPosition
 from npu_emu.asc.lacking import refusing
+from npu_emu.asc.values import dtypes
+from npu_emu.asc.values.enums import CubeFormat, TPosition
 from npu_emu.core.layouts import FRACTAL
 from npu_emu.settings import current_settings
 from precision.chips import DEFAULT_CHIP
-from precision.memories import Buffer, core_design, round_up
-from precision.socs import Soc, find_soc
+from precision.chips.memories import Buffer, core_design, round_up
+from precision.chips.socs import Soc, find_soc
 
 __all__ = [
     "CubeFormat",

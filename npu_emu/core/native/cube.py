@@ -1,4 +1,4 @@
-"""The Cube's loop, for XLA and for NumPy. `core/accumulation.py` defines what it computes.
+"""The Cube's loop, for XLA and for NumPy. `core/cube/accumulation.py` defines what it computes.
 
 Both forms give `start + a @ b` for `[batch, rows, columns]` arrays that are not empty. The operands
 have one of `OPERAND_DTYPES`, and `start` is float32 and broadcasts.
@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from npu_emu.core.native.library import TYPES, functions, instruction_sets, kernel_in_use
-from precision.accumulators import Accumulator
+from precision.chips.accumulators import Accumulator
 from precision.modes import Rounding
 
 Host = np.ndarray[Any, Any]

@@ -10,7 +10,7 @@ namespace npu_emu {
 enum class Type : int32_t { kFloat32, kFloat16, kBfloat16, kFloat64 };
 enum class Rounding : int32_t { kNearestEven, kNearestAway, kFloor, kCeil, kTrunc, kOdd };
 
-// `precision/accumulators.py` defines the arithmetic.
+// `precision/chips/accumulators.py` defines the arithmetic.
 struct Accumulator {
   int32_t block;
   int32_t alignment_bits;  // Negative if terms are not aligned.

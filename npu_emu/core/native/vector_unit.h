@@ -29,7 +29,7 @@ struct Magnitudes {
   uint32_t least_above_zero, largest_finite, largest;
 };
 
-// `core/step.py`, `core/reductions.py` and `core/ranges.py` define what these must compute.
+// `core/machine/step.py`, `core/vector/reductions.py` and `core/machine/ranges.py` define what these must compute.
 struct VectorUnit {
   int32_t (*round)(const Narrowing&, const void* from, void* to, int64_t count);
   void (*widen)(Type, const uint16_t* from, float* to, int64_t count);

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from npu_emu.core.native.library import TYPES, functions, kernel_in_use
-from precision.codes import is_prefix
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from precision.formats.codes import is_prefix
 from precision.modes import Rounding
 
 Host = np.ndarray[Any, Any]

@@ -10,7 +10,7 @@ import numpy as np
 from npu_emu.npu.errors import coded
 from npu_emu.settings import current_settings, for_thread, set_for_thread
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, DataType, data_type
-from precision.options import check_flag
+from precision.policy.settings import check_flag
 
 
 def _dtype(spec: Any) -> DataType:

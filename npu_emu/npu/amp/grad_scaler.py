@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from npu_emu.dispatch.arguments import integer, real
+from npu_emu.dispatch.call import is_float
+from npu_emu.dispatch.observing import observers
 from npu_emu.npu import overflow
 from npu_emu.npu.errors import coded
 from npu_emu.npu.state import RUNTIME, device_index
 from npu_emu.npu.tensor import Tensor
-from npu_emu.ops import observers
-from npu_emu.ops.arguments import integer, real
-from npu_emu.ops.arithmetic import mul
-from npu_emu.ops.call import is_float
+from npu_emu.ops.vector.arithmetic import mul
 from npu_emu.settings import INTERNAL, without_lowering
 
 _STATE_KEYS = (

@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from npu_emu.dispatch.arguments import ints
 from npu_emu.npu import devices
 from npu_emu.npu.errors import coded
 from npu_emu.npu.memory import statistics
 from npu_emu.npu.memory.pluggable import NPUPluggableAllocator
 from npu_emu.npu.state import RUNTIME
 from npu_emu.npu.streams import Stream
-from npu_emu.ops.arguments import ints
 
 
 def _allocator(device: Any) -> Any:

@@ -12,7 +12,7 @@ from npu_emu.npu.errors import OutOfMemoryError
 from npu_emu.npu.memory.blocks import Block, Pool
 from npu_emu.npu.memory.config import BLOCK, SMALL_REQUEST, SMALL_SEGMENT, AllocatorConfig
 from npu_emu.npu.memory.statistics import Statistics, readable_size
-from precision.memories import round_up
+from precision.chips.memories import round_up
 
 _FIRST_ADDRESS = 0x12C0_0000_0000
 _EXPANDABLE_SPAN = 1 << 42

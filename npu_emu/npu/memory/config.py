@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from precision.memories import round_up
-from precision.socs import MIB
+from precision.chips.memories import round_up
+from precision.chips.socs import MIB
 
 BLOCK = 512
 SMALL_REQUEST = MIB

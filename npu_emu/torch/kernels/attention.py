@@ -2,12 +2,12 @@
 
 import torch
 
-from npu_emu.ops.attention import Attention, attend
-from npu_emu.torch import following, fusion, sites
-from npu_emu.torch.gradients import differentiable
+from npu_emu.ops.cube.attention import Attention, attend
+from npu_emu.torch.execution import fusion, overflow_tracking, sites
+from npu_emu.torch.execution.gradients import differentiable
+from npu_emu.torch.execution.launch import dispatched
 from npu_emu.torch.kernels.draws import survivors
-from npu_emu.torch.launch import dispatched
-from npu_emu.torch.tensor import on_host
+from npu_emu.torch.tensors.tensor import on_host
 
 
 def attention(
@@ -32,4 +32,4 @@ def attention(
     operands = (q, k, v, additive, visible, kept)
     if k.shape[-2] != v.shape[-2]:
         raise ValueError(f"There are {k.shape[-2]} keys, but {v.shape[-2]} values.")
-    return differentiable(function, *operands, rule=following.attention(additive, visible))
+    return differentiable(function, *operands, rule=overflow_tracking.attention(additive, visible))

@@ -12,10 +12,10 @@ import npu_emu as ne
 from npu_emu.npu.errors import warn_once
 from npu_emu.npu.state import RUNTIME
 from npu_emu.npu.tensor import NO_DOUBLE
-from npu_emu.torch import fusion, room
+from npu_emu.torch.execution import fusion, memory_check
+from npu_emu.torch.execution.launch import bound, launch_or_defer
 from npu_emu.torch.kernels.registry import kernel
-from npu_emu.torch.launch import bound, launch_or_defer
-from npu_emu.torch.tensor import Tensor, dtype_name, on_host, tensors_in
+from npu_emu.torch.tensors.tensor import Tensor, dtype_name, on_host, tensors_in
 
 
 class _Thread(threading.local):
@@ -60,7 +60,7 @@ def converted(x: torch.Tensor, dtype: torch.dtype, fuses: bool = False) -> torch
     cast = bound(ne.cast, dtype=dtype_name(dtype))
     # A fused program has no 64-bit values.
     is_wide = 8 in (x.itemsize, dtype.itemsize)
-    with room.workspace():
+    with memory_check.workspace():
         return launch_or_defer(cast, x, fuses=fuses and not is_wide)
 
 
@@ -87,7 +87,7 @@ def _to_copy(x: torch.Tensor, *, dtype: Any = None, memory_format: Any = None, *
         warn_once(NO_DOUBLE)
         dtype = torch.float32
     dtype = dtype or x.dtype
-    room.check_room(x.numel() * dtype.itemsize)
+    memory_check.check_room(x.numel() * dtype.itemsize)
     values = converted(x, dtype, fuses=True)
     is_plain = x.is_contiguous() and memory_format in (None, torch.preserve_format)
     if values is not x and is_plain:

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 import npu_emu as ne
-from npu_emu.core.host.pieces import pieces
+from npu_emu.core.numpy_executor.pieces import pieces
 from npu_emu.npu import random
-from npu_emu.torch import generators
+from npu_emu.torch.execution import generators
 from npu_emu.torch.kernels.casts import cast_overflows
 from npu_emu.torch.kernels.pointwise import pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
-from npu_emu.torch.tensor import tensors_in
+from npu_emu.torch.tensors.tensor import tensors_in
 
 
 def _takes_draws(x: torch.Tensor) -> bool:

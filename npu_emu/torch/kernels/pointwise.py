@@ -8,13 +8,13 @@ import torch
 from jax import lax
 
 import npu_emu as ne
-from npu_emu.ops import activations, elementary
-from npu_emu.torch import fusion, sites
-from npu_emu.torch.gradients import Pullback
+from npu_emu.ops.vector import activations, elementary
+from npu_emu.torch.execution import fusion, sites
+from npu_emu.torch.execution.gradients import Pullback
+from npu_emu.torch.execution.launch import Function, bound, dispatched, launch_or_defer
 from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.registry import composite, kernel
-from npu_emu.torch.launch import Function, bound, dispatched, launch_or_defer
-from npu_emu.torch.tensor import Tensor
+from npu_emu.torch.tensors.tensor import Tensor
 from precision.policy import has_kernel
 
 fusing = functools.partial(kernel, fuses=True)

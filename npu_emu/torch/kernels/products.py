@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 import npu_emu as ne
-from npu_emu.ops.call import Context, scattered
-from npu_emu.ops.cube_operator import CubeOptions
-from npu_emu.ops.matmul import MATMUL
-from npu_emu.torch import origins
-from npu_emu.torch.gradients import Pullback
+from npu_emu.dispatch.call import Context, scattered
+from npu_emu.dispatch.operator_kinds.cube_operator import CubeOptions
+from npu_emu.ops.cube.matmul import MATMUL
+from npu_emu.torch.execution import origins
+from npu_emu.torch.execution.gradients import Pullback
+from npu_emu.torch.execution.launch import Function, bound, dispatched, launch
 from npu_emu.torch.kernels.registry import composite, kernel
-from npu_emu.torch.launch import Function, bound, dispatched, launch
 
 
 def _check(ranks: tuple[int, ...], *operands: torch.Tensor) -> None:

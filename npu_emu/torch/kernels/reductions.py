@@ -8,12 +8,19 @@ from typing import Any
 import torch
 
 import npu_emu as ne
-from npu_emu.ops import activations, elementary
-from npu_emu.torch import fusion
-from npu_emu.torch.gradients import through_autograd
+from npu_emu.ops.vector import activations, elementary
+from npu_emu.torch.execution import fusion
+from npu_emu.torch.execution.gradients import through_autograd
+from npu_emu.torch.execution.launch import (
+    Function,
+    bound,
+    dense,
+    dispatched,
+    launch,
+    launch_or_defer,
+)
 from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.registry import composite, kernel
-from npu_emu.torch.launch import Function, bound, dense, dispatched, launch, launch_or_defer
 
 Dims = int | Sequence[int] | None
 

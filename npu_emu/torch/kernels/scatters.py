@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 import npu_emu as ne
-from npu_emu.torch.arrays import as_array
-from npu_emu.torch.gradients import Pullback
+from npu_emu.torch.execution.gradients import Pullback
+from npu_emu.torch.execution.launch import bound, launch
 from npu_emu.torch.kernels.pointwise import pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
-from npu_emu.torch.launch import bound, launch
+from npu_emu.torch.tensors.arrays import as_array
 
 
 def _adding(axis: int, table: Any, index: Any, source: Any) -> Any:

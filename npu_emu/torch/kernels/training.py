@@ -10,16 +10,17 @@ import numpy as np
 import torch
 
 import npu_emu as ne
+from npu_emu.dispatch.observing import observers
 from npu_emu.npu import overflow
-from npu_emu.ops import observers
 from npu_emu.settings import without_lowering
-from npu_emu.torch import fusion, private, sites
-from npu_emu.torch.arrays import as_array
-from npu_emu.torch.gradients import through_autograd
+from npu_emu.torch import private
+from npu_emu.torch.execution import fusion, sites
+from npu_emu.torch.execution.gradients import through_autograd
+from npu_emu.torch.execution.launch import launch, launch_or_defer
 from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.pointwise import as_number, pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
-from npu_emu.torch.launch import launch, launch_or_defer
+from npu_emu.torch.tensors.arrays import as_array
 from precision.modes import Overflow
 
 Tensors = Sequence[torch.Tensor]

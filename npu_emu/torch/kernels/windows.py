@@ -9,10 +9,10 @@ import torch
 
 import npu_emu as ne
 from npu_emu.torch import private
-from npu_emu.torch.gradients import Pullback, through_autograd
+from npu_emu.torch.execution.gradients import Pullback, through_autograd
+from npu_emu.torch.execution.launch import Function, bound, launch
 from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.kernels.scatters import accumulated
-from npu_emu.torch.launch import Function, bound, launch
 
 aten = torch.ops.aten
 

@@ -1,0 +1,1 @@
+"""`npu-emu diff`: where two runs first diverge."""

@@ -1,0 +1,164 @@
+"""Reading what `npu-emu diff` compares: reports, msprobe's dumps and `set_dump`'s."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npu_emu.accuracy.diff.values import Constant, Tensor, Value
+from npu_emu.accuracy.files import msprobe
+from npu_emu.accuracy.files.arrays import DAMAGE
+from npu_emu.accuracy.files.msprobe import STATISTICS, Host
+from npu_emu.accuracy.files.storing import read_json
+from npu_emu.accuracy.reports import json_file
+from npu_emu.accuracy.reports.rows import Row
+from npu_emu.npu.debugging import dump
+from precision.json_text import parse_json
+
+# A value's place in its entry, as msprobe names it: ("output", "0"), ("parameters", "weight").
+Place = tuple[str, ...]
+Entry = dict[Place, Value]
+
+_INPUT_KEYS = ("input_args", "input_kwargs", "input")
+_STATISTIC_KEYS = (*STATISTICS, "Max_except_inf_nan", "Min_except_inf_nan")
+_TENSOR_KEYS = (*STATISTICS, "md5", "data_name")
+_FREE_TYPE = re.compile(r"(?i).*(device|dtype|memory_format|group)")
+# A device's name, or the address of a Python object.
+_FREE_TEXT = re.compile(r"(?i)(cpu|cuda|gpu|npu|ascend)(:\w+)?|<.* at 0x\w+>")
+
+
+def read_entries(path: Path) -> dict[str, Entry]:
+    """Each operator's values by name, in the order in which they ran."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: there is no such file or folder.")
+    if path.is_dir():
+        found = sorted(path.rglob("dump.json")) or sorted(path.rglob("debug.json"))
+        if len(found) > 1:
+            raise ValueError(f"{path} holds {len(found)} dumps. Name one, such as {found[0]}.")
+        if not found:
+            return _of_archives(path)
+        path = found[0]
+    document = read_json(path)
+    if isinstance(document, dict) and isinstance(document.get("data"), dict):
+        if document.get("task") == "structure":
+            raise ValueError(f"{path} holds no values. Dump with the task statistics or tensor.")
+        return _of_msprobe(document["data"], path)
+    return _numbered(map(_of_row, json_file.rows_of(document, path)))
+
+
+def _of_row(row: Row) -> tuple[str, str, bool, Entry]:
+    statistics = dict(zip(STATISTICS, row.statistics or (), strict=False))
+    result = Tensor(statistics, verdict=row.verdict, passed=row.passed)
+    return row.name, row.operator, row.backward, {("output", "0"): result}
+
+
+def _numbered(runs: Iterable[tuple[str, str, bool, Entry]]) -> dict[str, Entry]:
+    """Under the names that `msprobe_dump` gives, so that any two kinds can be compared."""
+    counts: dict[object, Iterator[int]] = collections.defaultdict(itertools.count)
+    return {
+        msprobe.entry_name(counts, node, operator, backward): entry
+        for node, operator, backward, entry in runs
+    }
+
+
+def _of_msprobe(data: dict[str, Any], path: Path) -> dict[str, Entry]:
+    """Every entry is read as a tree, so a kind that is new to us is compared too."""
+
+    def values(item: Any, place: Place) -> Iterator[tuple[Place, Value]]:
+        if not isinstance(item, dict | list):
+            yield place, Constant(item, free=place[-1:] == ("group_id",))
+        elif not item:
+            yield place, Constant(None)
+        elif isinstance(item, list):
+            for index, part in enumerate(item):
+                yield from values(part, (*place, str(index)))
+        elif _is_tensor(item):
+            yield place, _tensor(item, path.parent / msprobe.TENSOR_FOLDER)
+        elif isinstance(item.get("type"), str):
+            yield place, _constant(item)
+        else:
+            for key, part in item.items():
+                if place or key != "stack_info":
+                    is_input = not place and key in _INPUT_KEYS
+                    yield from values(part, (*place, "input" if is_input else key))
+
+    for name, entry in data.items():
+        if not isinstance(entry, dict | list | None):
+            raise ValueError(f"{path} is a damaged dump: the entry {name!r} is {entry!r}.")
+    try:
+        return {name: dict(values(entry, ())) for name, entry in data.items()}
+    except (OverflowError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is a damaged dump: {error!r}.") from None
+
+
+def _is_tensor(item: dict[str, Any]) -> bool:
+    """A keyword argument or a parameter may have any name, but its value is a list or a dict."""
+    plain = {key for key, part in item.items() if not isinstance(part, dict | list)}
+    return bool(plain.intersection(_TENSOR_KEYS)) or ("type" in plain and "shape" in item)
+
+
+def _tensor(about: dict[str, Any], folder: Path) -> Tensor:
+    statistics = {}
+    for key in _STATISTIC_KEYS:
+        # One that was not computed is null or a text. Inf, NaN and booleans may be texts too.
+        with contextlib.suppress(TypeError, ValueError):
+            given: Any = about.get(key)
+            statistics[key] = float({"True": 1, "False": 0}.get(given, given))
+
+    dtype, file = str(about.get("dtype")), folder / Path(about.get("data_name") or "").name
+    has_file = file.suffix in (".pt", ".npy") and not dtype.startswith(("<U", "|S"))
+    read = functools.partial(msprobe.read_tensor, file) if has_file and file.exists() else None
+    # The xor mode has the same key as the md5 mode, but gives no statistics.
+    method = f"{'crc' if 'Max' in about else 'xor'} of {dtype.rpartition('.')[2].lower()}"
+    checksum = None if about.get("md5") in (None, "") else (method, str(about["md5"]))
+    shape = None if about.get("shape") is None else tuple(map(int, about["shape"]))
+    return Tensor(statistics, shape, read, checksum, lacks_file=has_file and not read)
+
+
+def _constant(about: dict[str, Any]) -> Constant:
+    value = about.get("value", about)
+    if isinstance(value, str) and about["type"].startswith("float"):
+        value = float(value)
+    is_free = _FREE_TYPE.fullmatch(about["type"]) or _FREE_TEXT.fullmatch(str(value))
+    return Constant(value, bool(is_free))
+
+
+def _of_archives(folder: Path) -> dict[str, Entry]:
+    def damaged(path: Path) -> ValueError:
+        return ValueError(f"{path} is not a file that set_dump wrote, or is damaged.")
+
+    def read(path: Path, key: str) -> Host:
+        try:
+            with path.open("rb") as file, np.load(file) as archive:
+                return archive[key]
+        except DAMAGE:
+            raise damaged(path) from None
+
+    runs: list[tuple[int, tuple[str, str, bool, Entry]]] = []
+    for path in folder.rglob("*.npz"):
+        try:
+            about = parse_json(read(path, "about").item(), path)
+            entry: Entry = {
+                tuple(key.split("_")): Tensor(read=functools.partial(read, path, key))
+                for key in about["dtypes"]
+            }
+            run = (str(about["op_name"]), str(about["op_type"]), bool(about["backward"]), entry)
+            version, task = about["version"], int(about["task_id"])
+        except DAMAGE:
+            raise damaged(path) from None
+        if version != dump.FORMAT_VERSION:
+            raise ValueError(f"{path} has version {version} of the dump format. Upgrade npu-emu.")
+        runs.append((task, run))
+    if not runs:
+        raise ValueError(
+            f"{folder} holds no dump.json or debug.json, and none of set_dump's .npz files."
+        )
+    if len(dict(runs)) < len(runs):
+        raise ValueError(f"{folder} holds several dumps. Name the folder of one.")
+    return _numbered(run for _, run in sorted(runs))

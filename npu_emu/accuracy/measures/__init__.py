@@ -1,0 +1,1 @@
+"""Measuring a whole result: against a reference, across roundings, chips and precisions."""

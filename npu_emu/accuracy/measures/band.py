@@ -1,0 +1,167 @@
+"""Rounding or a bug? The spread of results that legal variations of rounding give."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from npu_emu.accuracy.measures.comparison import spacing
+from npu_emu.accuracy.programs import plain, runnable
+from npu_emu.dispatch.arguments import integer
+from npu_emu.dispatch.dispatcher import as_host_array
+from npu_emu.dispatch.observing import observers
+from npu_emu.settings import scoped
+from precision.formats import data_type
+from precision.policy.runtime_options import Varying
+
+Host = np.ndarray[Any, Any]
+
+_LEAST_SAMPLES = _LEAST_NEIGHBOURS = 8
+_LEAST_REACH = 6.0  # In units. With millions of values, a few stray that far.
+_MARGIN = 2.0  # Over the furthest sample, since the samples are few.
+_STRAY_ROUNDINGS = 6.0  # Values that round the other way in any run, though in no sample.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class BandCheck:
+    """Whether an output lies in a band. It is true if so.
+
+    Attributes:
+        excess: Its distance from the band's centre, as a multiple of what rounding explains.
+        reason: Which output is furthest out, and how.
+    """
+
+    excess: float
+    reason: str
+
+    @property
+    def inside(self) -> bool:
+        """Whether rounding alone explains it."""
+        return self.excess <= 1
+
+    def __bool__(self) -> bool:
+        return self.inside
+
+    def __repr__(self) -> str:
+        side = "inside" if self.inside else "outside"
+        return f"{side}: {self.excess:.2g} times what rounding explains, in {self.reason}"
+
+
+class _Spread:
+    """One output's samples. A unit is a value's own deviation, its row's, or its last place."""
+
+    def __init__(self, samples: Sequence[Host]) -> None:
+        values = np.stack(samples).astype(np.float64)
+        finite = np.isfinite(values)
+        self.non_finite = values[:, ~finite.all(0)]
+        self.is_special, counts = ~finite.all(0), np.maximum(finite.sum(0), 1)
+        self.centre = np.where(finite, values, 0).sum(0) / counts
+        deviations = np.where(finite, values - self.centre, 0)
+        variance = np.square(deviations).sum(0) / np.maximum(counts - 1, 1)
+        dtype = samples[0].dtype
+        last_place = spacing(data_type("uint8" if dtype.kind == "b" else dtype), self.centre)
+        self.unit = np.maximum(np.sqrt(np.maximum(variance, _pooled(variance))), last_place)
+        distances = np.abs(deviations / self.unit).reshape(len(values), -1)
+        is_float = jax.numpy.issubdtype(dtype, np.floating)
+        self.reach = max(_LEAST_REACH * is_float, _MARGIN * distances.max(initial=0), 0.5)
+        self.energy = _MARGIN**2 * np.square(distances).sum(1).max() + _STRAY_ROUNDINGS
+        self.centre = np.where(finite.any(0), self.centre, values[0])
+
+    def check(self, output: Host, name: str) -> BandCheck:
+        if output.shape != self.centre.shape:
+            raise ValueError(
+                f"{name} has the shape {output.shape}, and the band {self.centre.shape}."
+            )
+        values = output.astype(np.float64)
+        distances = np.array(np.abs(values - self.centre) / self.unit)
+        special = values[self.is_special]
+        seen = (self.non_finite == special) | (np.isnan(self.non_finite) & np.isnan(special))
+        distances[self.is_special] = np.where(seen.any(0), 0, distances[self.is_special])
+        distances[np.isnan(distances)] = np.inf
+        if not distances.size:
+            return BandCheck(0.0, name)
+        # A bug may be small everywhere, as truncation is, so the sum of all errors counts too.
+        furthest, overall = (
+            distances.max() / self.reach,
+            np.sqrt(np.square(distances).sum() / self.energy),
+        )
+        if overall > furthest:
+            return BandCheck(float(overall), f"{name} as a whole")
+        place = tuple(map(int, np.unravel_index(distances.argmax(), distances.shape)))
+        return BandCheck(float(furthest), f"{name} at {place}")
+
+
+def _pooled(variance: Host) -> Host:
+    """A value that never moved in the samples may yet, if its neighbours do along every axis."""
+    long = [axis for axis, length in enumerate(variance.shape) if length >= _LEAST_NEIGHBOURS]
+    means = [variance.mean(axis, keepdims=True) for axis in long]
+    return functools.reduce(np.minimum, means) if means else variance
+
+
+class RoundingBand:
+    """The results that rounding alone explains. `output in band` is `band.check(output).inside`.
+
+    `centre`, `lower` and `upper` have the structure of the function's result, in float64. An output
+    between `lower` and `upper` is still outside if too many of its values are far from the centre.
+
+    >>> band = ne.rounding_band(jnp.sum, np.float32([1e8, 1, -1e8]))
+    >>> 0.0 in band, 1.0 in band, 100.0 in band
+    (True, True, False)
+    """
+
+    def __init__(self, samples: Sequence[Any]) -> None:
+        named, structure = jax.tree.flatten_with_path(samples[0])
+        self._structure: Any = structure
+        self._names = [f"the output{jax.tree_util.keystr(path)}" for path, _ in named]
+        columns = zip(*map(jax.tree.leaves, samples), strict=True)
+        with np.errstate(all="ignore"):
+            self._spreads = [_Spread(list(map(as_host_array, column))) for column in columns]
+        self.centre, self.lower, self.upper = (
+            jax.tree.unflatten(
+                self._structure, [x.centre + side * x.reach * x.unit for x in self._spreads]
+            )
+            for side in (0, -1, 1)
+        )
+
+    def check(self, output: Any) -> BandCheck:
+        """Say whether a device's output is `inside`, and by what `excess`. The answer prints."""
+        leaves = self._structure.flatten_up_to(plain(output))
+        with np.errstate(all="ignore"):
+            parts = zip(self._spreads, map(as_host_array, leaves), self._names, strict=True)
+            return max((spread.check(x, name) for spread, x, name in parts), key=lambda x: x.excess)
+
+    def __contains__(self, output: Any) -> bool:
+        return self.check(output).inside
+
+    def __repr__(self) -> str:
+        widest = max((x.reach * x.unit).max(initial=0) for x in self._spreads)
+        return f"RoundingBand(at most {widest:.3g} either way)"
+
+
+def rounding_band(
+    fn: Callable[..., Any], /, *args: Any, samples: int = 32, seed: int = 0, **options: Any
+) -> RoundingBand:
+    """The band of `emulate(fn, **options)(*args)` under legal variations of rounding.
+
+    Each sample takes its sums in another order, half of them rounding after every term, and moves
+    elementary functions by up to a last place. `fn` may be a PyTorch module, or take torch tensors.
+
+    >>> a = np.random.default_rng(0).standard_normal((8, 256), np.float32)
+    >>> band = ne.rounding_band(lambda a: a @ a.T, a)
+    >>> band.check(a @ a.T).inside, band.check(a[:, :-1] @ a[:, :-1].T).inside
+    (True, False)
+    """
+    if integer(samples, "samples") < _LEAST_SAMPLES:
+        raise ValueError(f"A band needs at least {_LEAST_SAMPLES} samples, not {samples}.")
+    run, channel, results = runnable(fn, args, options), threading.get_ident(), []
+    for number, own_seed in enumerate(np.random.SeedSequence(seed).generate_state(samples)):
+        observers.seeds[channel] = int(own_seed)
+        with scoped({"varying": Varying(channel, sequential=number % 2 == 1)}):
+            results.append(run())
+    if not jax.tree.leaves(results[0]):
+        raise ValueError("The function returns no array, so it has no band.")
+    return RoundingBand(results)

@@ -1,0 +1,109 @@
+"""One matrix product under each chip and mode, measured against float64."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from npu_emu.accuracy.files.arrays import MAX_ELEMENTS
+from npu_emu.accuracy.measures.comparison import Comparison, compare
+from npu_emu.dispatch.call import Context
+from npu_emu.dispatch.operator_kinds.vector_operator import check_broadcast
+from npu_emu.ops.cube.matmul import matmul
+from npu_emu.ops.vector.conversions import cast
+from npu_emu.settings import settings
+from precision.errors import UnsupportedOnChip
+from precision.formats import FLOAT32, DataType, Format, data_type
+from precision.modes import PrecisionMode
+from precision.policy.lowering import Lowering
+
+MAX_PRODUCTS = 1 << 36  # 4096 cubed.
+
+MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "allow_hf32": {"matmul_allow_hf32": True},
+    "saturation": {"overflow": "saturation"},
+    **{mode.value: {"precision_mode": mode} for mode in PrecisionMode},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What a chip gives in some modes that all lower the product alike."""
+
+    chip: str
+    modes: list[str]
+    lowering: Lowering
+    error: Comparison
+
+
+@dataclasses.dataclass(frozen=True)
+class Refusal:
+    """A mode that a chip cannot run."""
+
+    chip: str
+    mode: str
+    reason: str
+
+
+def operand_types(a: Any, b: Any) -> tuple[DataType, DataType]:
+    """The types that two stored arrays are multiplied in: their own if they can be, or float32."""
+    first, second = data_type(a.dtype.name), data_type(b.dtype.name)
+    quantised = first.bits == second.bits == 8 and type(first) is type(second)
+    if quantised or (first == second and isinstance(first, Format) and first.bits == 16):
+        return first, second
+    return FLOAT32, FLOAT32
+
+
+def sweep(
+    a: np.ndarray[Any, Any],
+    b: np.ndarray[Any, Any],
+    types: tuple[DataType, DataType],
+    chips: Sequence[str],
+    modes: Sequence[str],
+    accumulate: str,
+) -> Iterator[Outcome | Refusal]:
+    """Multiply `a` by `b` on each chip. The reference is their float64 product."""
+    _check_sizes(a, b)
+    with np.errstate(all="ignore"):
+        reference = a.astype(np.float64) @ b.astype(np.float64)
+    if not np.isfinite(reference).all():
+        raise ValueError(
+            "The operands hold Inf or NaN, or overflow float64: there is no reference."
+        )
+
+    for chip in chips:
+        outcomes: dict[object, Outcome] = {}
+        for mode in modes:
+            try:
+                with settings(chip=chip, accumulate=accumulate, **MODES[mode]) as resolved:
+                    lowering = Context(resolved).lower("MatMul", types[0], second_type=types[1])
+                    key = (resolved.overflow, dataclasses.replace(lowering, reason="", facts=()))
+                    if key not in outcomes:
+                        product = matmul(cast(a, types[0]), cast(b, types[1]))
+                        outcomes[key] = Outcome(
+                            resolved.chip, [], lowering, compare(product, reference)
+                        )
+                    outcomes[key].modes.append(mode)
+            except UnsupportedOnChip as error:
+                yield Refusal(chip, mode, str(error))
+        yield from outcomes.values()
+
+
+def _check_sizes(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> None:
+    shapes = f"{a.shape} by {b.shape}"
+    if 0 in (a.ndim, b.ndim, a.size, b.size):
+        raise ValueError(f"Cannot multiply {shapes}: each operand needs an axis, and some values.")
+    left, right = np.atleast_2d(a).shape, (*b.shape, 1) if b.ndim == 1 else b.shape
+    if left[-1] != right[-2]:
+        raise ValueError(
+            f"Cannot multiply {shapes}: K is {left[-1]} and {right[-2]}. "
+            "--transpose-a and --transpose-b swap an operand's last two axes."
+        )
+    results = math.prod(check_broadcast("MatMul", left[:-2], right[:-2])) * left[-2] * right[-1]
+    if results > MAX_ELEMENTS or results * left[-1] > MAX_PRODUCTS:
+        raise ValueError(
+            f"{shapes} is too large: the limits are {MAX_ELEMENTS:,} results and 2**36 products."
+        )

@@ -1,0 +1,176 @@
+"""What must stay in float32? A search for a small set of operators."""
+
+import dataclasses
+import json
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from npu_emu.accuracy.files.storing import write_atomically
+from npu_emu.explanation.functions import explain
+from npu_emu.settings import current_settings
+from npu_emu.transform.api import emulate
+from npu_emu.transform.listing import Step
+from precision.errors import choose
+from precision.formats import FLOAT32
+from precision.modes import PrecisionMode
+from precision.policy import has_float32_kernel
+from precision.policy.config_files import read_keep_dtype
+from precision.policy.kernel_choice import mixes_precision
+
+_SETTINGS = {"type": "modify_mixlist", "node": "keep_dtype"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """What `tune_precision` found. Without any one entry, the metric fails.
+
+    Attributes:
+        entries: The operator types or node names to keep.
+        settings: The same as settings, with the precision mode, for `emulate` or `ne.settings`.
+        trials: How many sets were tried.
+
+    >>> ne.Tuning(("head",), {"keep_dtype": ["head"]}, 1).save("keep.cfg")
+    >>> Path("keep.cfg").read_text()
+    'head\\n'
+    """
+
+    entries: tuple[str, ...]
+    settings: dict[str, Any]
+    trials: int
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the vendor's `modify_mixlist` or `keep_dtype` file."""
+        if "modify_mixlist" in self.settings:
+            text = json.dumps(self.settings["modify_mixlist"], indent=2)
+        else:
+            text = "\n".join(self.entries)
+        write_atomically(Path(path), f"{text}\n".encode())
+
+
+def tune_precision(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    metric: Callable[[Any], Any],
+    by: str | None = None,
+    path: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Tuning:
+    """Find a small set of operators to keep in float32, so that `metric(fn(*args))` holds.
+
+    Each trial traces and runs `fn` once. For n candidates and k entries, expect about
+    `2 * k * log2(n)` trials.
+
+    Args:
+        fn: The function, which is emulated.
+        *args: Its arguments.
+        metric: Takes its result, and says whether that is good enough: True or False.
+        by: `"type"` black-lists operator types, for `modify_mixlist`. `"node"` names single nodes,
+            for `keep_dtype`. The default is `"type"` under mixed precision.
+        path: Where to write the vendor's file.
+        progress: Whether to show a progress bar.
+        **options: As for `emulate`. Unless a precision mode is set, it is `allow_mix_precision`.
+
+    >>> f = lambda x: jnp.log(jnp.exp(jnp.tanh(x @ x) * 20))
+    >>> found = ne.tune_precision(f, np.eye(1), metric=lambda y: y < 16, progress=False)
+    >>> found.entries, ne.emulate(f, **found.settings)(np.eye(1)) < 16
+    (('Exp',), Array([[ True]], dtype=bool))
+    """
+    now = current_settings()
+    is_set = now.precision_mode is not now.hardware.precision_mode
+    mode = PrecisionMode.parse(
+        options.pop("precision_mode", None)
+        or (now.precision_mode if is_set else "allow_mix_precision")
+    )
+    is_mixed = mixes_precision(dataclasses.replace(now, precision_mode=mode))
+    setting = choose("kind of entry", by or ("type" if is_mixed else "node"), _SETTINGS)
+    if setting == "modify_mixlist" and not is_mixed:
+        raise ValueError(f"{mode} has no lists, so tune it with by='node'.")
+    if options.get(setting) or getattr(now, setting):
+        raise ValueError(f"tune_precision writes {setting} anew, so leave that unset.")
+    if path is not None and not Path(path).parent.is_dir():
+        raise FileNotFoundError(f"The folder of {path} does not exist.")
+
+    def settings_for(entries: Sequence[str]) -> dict[str, Any]:
+        rules = (
+            list(entries) if setting == "keep_dtype" else {"black-list": {"to-add": list(entries)}}
+        )
+        return {"precision_mode": mode.value, setting: rules}
+
+    outcomes: dict[tuple[str, ...], bool] = {}
+    with tqdm(desc="tune_precision", unit=" trials", disable=not progress) as bar:
+
+        def holds(entries: Sequence[str]) -> bool:
+            if (key := tuple(entries)) not in outcomes:
+                result = emulate(fn, **options, **settings_for(entries))(*args)
+                outcomes[key] = _answer(metric(result))
+                bar.set_postfix_str(
+                    f"{len(entries)} kept {'holds' if outcomes[key] else 'fails'}", False
+                )
+                bar.update()
+            return outcomes[key]
+
+        entries: Sequence[str] = []
+        if not holds(entries):
+            steps = explain(fn, *args, **options, precision_mode=mode)
+            entries = _candidates(steps, setting)
+            bar.total = 2 + 2 * len(entries).bit_length()
+            if not holds(entries):
+                raise ValueError(
+                    f"The metric fails even with all {len(entries)} candidates kept in their own "
+                    "dtypes. ne.check_accuracy shows what still goes wrong."
+                )
+            entries = _minimal(entries, holds)
+        bar.total = bar.n
+
+    tuning = Tuning(tuple(entries), settings_for(entries), len(outcomes))
+    if path is not None:
+        tuning.save(path)
+    return tuning
+
+
+def _answer(given: Any) -> bool:
+    if np.asarray(given).dtype.kind != "b":
+        raise TypeError(f"metric must give True or False, such as `error < 0.01`, not {given!r}.")
+    return bool(np.all(given))
+
+
+def _candidates(steps: Sequence[Step], setting: str) -> list[str]:
+    """Every float32 operator. One that is not lowered now may be, once its producer changes."""
+    lowerable = [step for step in steps if step.lowering.site and step.lowering.origin == FLOAT32]
+    if setting == "modify_mixlist":  # The chip would refuse a black one with no such kernel.
+        lowerings = (step.lowering for step in lowerable)
+        return list(dict.fromkeys(x.operator for x in lowerings if has_float32_kernel(x)))
+    # With a "/" before it, a bare name does not match its namesakes inside scopes.
+    names = dict.fromkeys("/" * ("/" not in s.name) + s.name for s in lowerable)
+    writable = [name for name in names if _reads_back(name)]
+    if len(writable) < len(names):
+        left_out = [name for name in names if name not in writable]
+        warnings.warn(
+            f"A keep_dtype file cannot name {left_out}. Rename their scopes.", stacklevel=3
+        )
+    return writable
+
+
+def _reads_back(name: str) -> bool:
+    return len(name.splitlines()) == 1 and read_keep_dtype([name]).by_name == ((name, True),)
+
+
+def _minimal(entries: Sequence[str], holds: Callable[[Sequence[str]], bool]) -> Sequence[str]:
+    """Drop runs of entries, ever shorter, until no single one can go. This is delta debugging."""
+    length = max(len(entries) // 2, 1)
+    while True:
+        before, start = len(entries), 0
+        while start < len(entries):
+            rest = [*entries[:start], *entries[start + length :]]
+            entries, start = (rest, start) if holds(rest) else (entries, start + length)
+        if length == 1 and len(entries) == before:
+            return entries
+        length = max(length // 2, 1)

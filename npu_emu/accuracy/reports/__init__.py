@@ -1,0 +1,1 @@
+"""Reports with a row and a verdict for each operator."""

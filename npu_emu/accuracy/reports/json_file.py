@@ -1,0 +1,123 @@
+"""A report as JSON."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from npu_emu.accuracy.files.storing import read_json
+from npu_emu.accuracy.reports.rows import Row, Verdict
+from npu_emu.dispatch.observing.range_events import Counts
+from npu_emu.version import __version__
+from precision.chips.accumulators import Accumulator
+from precision.chips.facts import Fact, Grade
+from precision.formats import FLOATS, MX_FORMATS, Format, data_type
+from precision.modes import Rounding, Unit
+from precision.policy.lowering import Lowering, Variant
+
+FORMAT, VERSION = "npu-emu report", 3
+# A file has the lowest version that holds it. From version 3, a row has a note, and a lowering may
+# have an accumulator that `group` does not describe.
+_FIRST_VERSION = {Verdict.FALLBACK: 2, Verdict.NOTED: 3, Verdict.UNSETTLED: 3}
+
+_NAMED = {format.name: format for format in (*FLOATS, *MX_FORMATS)}
+_FORMAT_FIELDS = ("origin", "input", "compute", "output")
+_NUMBERS = ("loss_scale", "error", "max_error", "excess", "accumulated", "lost", "headroom")
+# The format is these lists, and not whatever the classes have. A change needs a new version.
+_ROW_FIELDS = "name operator source backward step run runs skipped verdict events".split()  # noqa: SIM905
+_LOWERING_FIELDS = """operator chip unit origin input compute output input_rounding output_rounding
+saturates variant group reason""".split()  # noqa: SIM905
+
+
+def dumps(rows: Sequence[Row]) -> str:
+    """Strict JSON: Inf and NaN are strings. Rows refer to their lowerings by position."""
+    lowerings = {x: i for i, x in enumerate(dict.fromkeys(row.lowering for row in rows))}
+
+    versions = [_FIRST_VERSION.get(row.verdict, 1) for row in rows]
+    version = max(versions + [3 for lowering in lowerings if _has_own_accumulator(lowering)] or [1])
+
+    def of_row(row: Row) -> dict[str, Any]:
+        fields = {name: getattr(row, name) for name in _ROW_FIELDS}
+        fields |= {name: _number(getattr(row, name)) for name in _NUMBERS}
+        fields |= {"note": row.note} if version >= 3 else {}
+        statistics = row.statistics and list(map(_number, row.statistics))
+        return fields | {"lowering": lowerings[row.lowering], "statistics": statistics}
+
+    document = {
+        "format": FORMAT,
+        "version": version,
+        "emulator": __version__,
+        "lowerings": list(map(_of_lowering, lowerings)),
+        "ops": list(map(of_row, rows)),
+    }
+    return json.dumps(document, allow_nan=False)
+
+
+def _number(x: float | None) -> float | str | None:
+    return x if x is None or math.isfinite(x) else str(x)
+
+
+def _has_own_accumulator(lowering: Lowering) -> bool:
+    return lowering.accumulator is not None and not lowering.accumulator.is_plain
+
+
+def _of_lowering(lowering: Lowering) -> dict[str, Any]:
+    def of_format(format: Any) -> Any:
+        is_users = type(format) is Format and _NAMED.get(format.name) != format and not format.dtype
+        return dataclasses.asdict(format) if is_users else str(format)
+
+    fields = {name: getattr(lowering, name) for name in _LOWERING_FIELDS}
+    fields |= {name: of_format(fields[name]) for name in _FORMAT_FIELDS}
+    if _has_own_accumulator(lowering):
+        fields["accumulator"] = vars(lowering.accumulator)
+    return fields | {"facts": list(map(dataclasses.asdict, lowering.facts))}
+
+
+def load(path: Path) -> list[Row]:
+    """The rows in a file."""
+    return rows_of(read_json(path), path)
+
+
+def rows_of(document: Any, path: Path) -> list[Row]:
+    """The rows in a file's content."""
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a report that Report.save wrote.")
+    if document.get("version") not in range(1, VERSION + 1):
+        raise ValueError(
+            f"{path} has version {document.get('version')!r} of the report format, and this "
+            f"npu-emu reads up to {VERSION}. Upgrade it."
+        )
+    try:
+        lowerings = list(map(_lowering, document["lowerings"]))
+        return [_row(fields, lowerings) for fields in document["ops"]]
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is a damaged report: {error!r}.") from None
+
+
+def _row(fields: dict[str, Any], lowerings: Sequence[Lowering]) -> Row:
+    parsed: dict[str, Any] = {
+        **{name: None if fields[name] is None else float(fields[name]) for name in _NUMBERS},
+        "lowering": lowerings[fields["lowering"]],
+        "verdict": Verdict(fields["verdict"]),
+        "events": Counts(*fields["events"]),
+        "statistics": fields["statistics"] and tuple(map(float, fields["statistics"])),
+    }
+    return Row(**fields | parsed)
+
+
+def _lowering(fields: dict[str, Any]) -> Lowering:
+    def format(spec: Any) -> Any:
+        return Format(**spec) if isinstance(spec, dict) else _NAMED.get(spec) or data_type(spec)
+
+    parsed: dict[str, Any] = {
+        **{name: format(fields[name]) for name in _FORMAT_FIELDS},
+        **{name: Rounding(fields[name]) for name in ("input_rounding", "output_rounding")},
+        "unit": Unit(fields["unit"]),
+        "variant": fields["variant"] and Variant(fields["variant"]),
+        "facts": tuple(Fact(**x | {"grade": Grade(x["grade"])}) for x in fields["facts"]),
+    }
+    if block := fields.pop("group"):
+        parsed["accumulator"] = Accumulator(**fields.get("accumulator", {"block": block}))
+    return Lowering(**fields | parsed)

@@ -1,0 +1,218 @@
+"""The rows of a report while it is being recorded, when verdicts still wait on what comes later."""
+
+import collections
+import dataclasses
+import fnmatch
+import threading
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from npu_emu.accuracy.overflows.loss_scale import ScaleHistory
+from npu_emu.accuracy.overflows.pending import Overflow
+from npu_emu.accuracy.reports.rows import (
+    Row,
+    Verdict,
+    host_row,
+    is_otherwise_sound,
+    noted,
+    row_of,
+    verdict_of,
+)
+from npu_emu.dispatch.call import Call
+from npu_emu.dispatch.observing.measures import Measures
+from npu_emu.dispatch.observing.observers import ScaledStep
+from npu_emu.settings import current_settings
+from precision.formats import FLOAT32
+from precision.policy import lower_to_host
+from precision.policy.lowering import Lowering
+from precision.policy.settings import Settings
+
+_LEAST_BEFORE_FOLDING = 256
+
+
+class _Entry(NamedTuple):
+    """A row, and the overflows on which its verdict still waits.
+
+    Attributes:
+        overflow: Its own, which may be excused.
+        cause: If it only made a NaN from an Inf, an earlier overflow that may have made the Inf.
+        if_caused: Its verdict while that one fails, for NaNs are then bound to follow.
+    """
+
+    row: Row
+    overflow: Overflow | None = None
+    cause: Overflow | None = None
+    if_caused: Verdict = Verdict.OK
+
+    @property
+    def is_final(self) -> bool:
+        return all(x.is_final for x in (self.overflow, self.cause) if x)
+
+    def judged(self) -> Row:
+        """The row as things stand."""
+        if self.cause and not self.cause.is_excused:
+            return dataclasses.replace(self.row, verdict=self.if_caused)
+        if not (self.overflow and self.overflow.is_excused):
+            return self.row
+        if self.overflow.is_mask:
+            return noted(self.row, "a mask overflowed, and a softmax took it")
+        return noted(self.row, "an overflow or NaN that where discarded")
+
+
+class Ledger:
+    """Collects rows from any thread.
+
+    Args:
+        rows: The rows so far.
+        every_run: If False, the first run of each node and verdict stands for all of them.
+        waive: Names or patterns of the nodes whose failures are only noted.
+    """
+
+    def __init__(self, rows: Iterable[Row], every_run: bool, waive: Sequence[str]) -> None:
+        self._entries = list(map(_Entry, rows))
+        self._every_run, self._waive = every_run, waive
+        self._lock = threading.Lock()
+        self._fold_at = _LEAST_BEFORE_FOLDING
+        self._step, self._loaded = 0, len(self._entries)
+        self._overflow_of_step: Overflow | None = None
+        self._scalers: dict[Hashable, tuple[ScaleHistory, Row]] = {}  # Each with its last step.
+        self._backward_step: int | None = None  # The latest that had a backward pass.
+        self._runs: collections.Counter[Hashable] = collections.Counter()
+        # By serial number, the positions of the rows that await their accumulated error.
+        self._awaiting: dict[int, collections.deque[int]] = collections.defaultdict(
+            collections.deque
+        )
+
+    def rows(self) -> list[Row]:
+        """The rows with the verdicts that they have now."""
+        with self._lock:
+            entries = [_Entry(entry.judged()) for entry in self._entries]
+            entries = entries if self._every_run else self._folded(entries, {self._step})
+            unsettled = [
+                dataclasses.replace(row, verdict=Verdict.UNSETTLED, note=history.trouble)
+                for history, row in self._scalers.values()
+                if history.trouble
+            ]
+        rows = [entry.row for entry in entries]
+        if self._scalers:
+            rows = rows + unsettled if unsettled else list(map(_unless_caught, rows))
+        return list(map(self._unless_waived, rows)) if self._waive else rows
+
+    def add_run(
+        self, call: Call, measures: Measures, underflow_share: float, overflow: Overflow | None
+    ) -> None:
+        """Add one run of a kernel."""
+        with self._lock:
+            row = row_of(call, measures, self._step, underflow_share)
+            entry = _Entry(row, overflow if is_otherwise_sound(measures, underflow_share) else None)
+            if row.verdict is not Verdict.OVERFLOW:
+                entry = _Entry(row)
+            elif not (measures.overflowed or measures.made_nan):
+                rest = verdict_of(measures._replace(nan_from_inf=False), underflow_share)
+                entry = entry._replace(cause=self._overflow_of_step, if_caused=rest)
+            earlier = self._overflow_of_step
+            is_first = not earlier or earlier.is_excused
+            if is_first and overflow and not (overflow.is_mask or self._unless_waived(row).passed):
+                self._overflow_of_step = overflow
+            if call.context.serial is not None and self._every_run:
+                self._awaiting[call.context.serial].append(len(self._entries))
+            self._add(entry)
+
+    def add_fallback(self, settings: Settings, lowering: Lowering) -> None:
+        """Add one run on the host."""
+        with self._lock:
+            self._add(_Entry(host_row(settings, lowering, self._step)))
+
+    def add_accumulated(self, serial: int, error: float) -> None:
+        """Give the earliest run with this serial number that lacks one its accumulated error."""
+        with self._lock:
+            if waiting := self._awaiting.get(serial):
+                self._change(waiting.popleft(), accumulated=error)
+
+    def end_step(self, scaled: ScaledStep | None = None) -> None:
+        """Mark this step's rows with what its scaler did, if there is one."""
+        with self._lock:
+            if scaled:
+                self._mark(self._step, loss_scale=scaled.scale, skipped=scaled.skipped)
+                # Where several scalers update in turn, the first has ended the step of them all.
+                has_others = bool(self._scalers.keys() - {scaled.scaler})
+                if scaled.skipped and has_others and self._backward_step is not None:
+                    self._mark(self._backward_step, loss_scale=scaled.scale, skipped=True)
+                history, _ = self._scalers.get(scaled.scaler) or (ScaleHistory(scaled.scale), None)
+                history.add(scaled.scale, scaled.skipped)
+                self._scalers[scaled.scaler] = history, _scaler_row(self._step, scaled)
+            self._step, self._overflow_of_step = self._step + 1, None
+
+    def _mark(self, step: int, **fields: Any) -> None:
+        for position in reversed(range(self._loaded, len(self._entries))):
+            if self._entries[position].row.step < step:
+                break
+            if self._entries[position].row.step == step:
+                self._change(position, **fields)
+
+    def _add(self, entry: _Entry) -> None:
+        self._entries.append(entry)
+        self._change(-1, run=self._runs[_site(entry.row)])
+        self._runs[_site(entry.row)] += 1
+        if entry.row.backward:
+            self._backward_step = self._step
+        if not self._every_run and len(self._entries) >= self._fold_at:
+            self._entries = self._folded(self._entries, {self._step, self._backward_step})
+            self._fold_at = max(2 * len(self._entries), _LEAST_BEFORE_FOLDING)
+
+    def _change(self, position: int, **fields: Any) -> None:
+        entry = self._entries[position]
+        self._entries[position] = entry._replace(row=dataclasses.replace(entry.row, **fields))
+
+    @staticmethod
+    def _folded(entries: Iterable[_Entry], open_steps: Collection[int | None]) -> list[_Entry]:
+        """One entry for the runs of each kind. Those that may yet change stay apart."""
+        kinds: dict[Hashable, _Entry] = {}
+        for entry in entries:
+            if not entry.is_final:
+                kinds[id(entry)] = entry
+                continue
+            row = entry.judged()
+            step = row.step if row.step in open_steps else None
+            kind = (_site(row), row.verdict, row.note, row.skipped, step)
+            if kind in kinds:
+                first = kinds[kind].row
+                row = dataclasses.replace(
+                    first, runs=first.runs + row.runs, headroom=min(first.headroom, row.headroom)
+                )
+            kinds[kind] = _Entry(row)
+        return list(kinds.values())
+
+    def _unless_waived(self, row: Row) -> Row:
+        if row.passed or not any(_matches(row.name, pattern) for pattern in self._waive):
+            return row
+        return noted(row, f"waived {row.verdict}")
+
+
+def idle_waivers(patterns: Iterable[str], rows: Iterable[Row]) -> list[str]:
+    """A warning for each waiver that names no row."""
+    names = {row.name for row in rows}
+    idle = (pattern for pattern in patterns if not any(_matches(x, pattern) for x in names))
+    return [f"The waiver {pattern!r} matches the name of no row." for pattern in idle]
+
+
+def _site(row: Row) -> Hashable:
+    return row.name, row.operator, row.source, row.backward, row.lowering.input
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def _unless_caught(row: Row) -> Row:
+    is_caught = row.verdict is Verdict.OVERFLOW and row.backward and row.skipped
+    return noted(row, "an overflow that the loss scaler caught") if is_caught else row
+
+
+def _scaler_row(step: int, scaled: ScaledStep) -> Row:
+    settings = dataclasses.replace(current_settings(), node=None, source=None)
+    lowering = dataclasses.replace(
+        lower_to_host("GradScaler", FLOAT32, settings), reason="it decides on the host", facts=()
+    )
+    row = host_row(settings, lowering, step)
+    return dataclasses.replace(row, loss_scale=scaled.scale, skipped=scaled.skipped)

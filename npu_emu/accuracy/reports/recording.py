@@ -1,0 +1,175 @@
+"""`record` and `check_accuracy`."""
+
+import collections
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+import npu_emu.accuracy.overflows.direct_calls  # noqa: F401  (it subscribes itself)
+from npu_emu.accuracy.overflows.pending import UNCLAIMED
+from npu_emu.accuracy.programs import runnable
+from npu_emu.accuracy.reports.ledger import idle_waivers
+from npu_emu.accuracy.reports.report import Report
+from npu_emu.dispatch.arguments import real
+from npu_emu.dispatch.call import Call
+from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing.measures import Measures
+from npu_emu.settings import current_settings, is_emulating, scoped, set_for_process
+from precision.formats import DataType
+from precision.policy import lower_to_host
+from precision.policy.runtime_options import Recording
+from precision.policy.settings import Settings, check_flag
+from precision.tolerances import Tolerance, inductor_tolerance
+
+UNDERFLOW_SHARE = 0.01
+_EVERY_THREAD = 0
+
+# Compiled code names only the thread, so that a second block reuses it.
+_open: dict[int, list[tuple[Report, float]]] = collections.defaultdict(list)
+
+
+def record(
+    *,
+    reference: bool = True,
+    tolerance: str | Mapping[str, float] | None = None,
+    underflow_share: float = UNDERFLOW_SHARE,
+    waive: str | Iterable[str] = (),
+) -> contextlib.AbstractContextManager[Report]:
+    """Report on every operator that this thread runs in a `with` block, under `jit` too.
+
+    Args:
+        reference: Compare each operator with float64. If False, only range events are judged, and
+            alike runs share a row, so that the report stays small over a whole training run.
+        tolerance: By default, bounds follow each operator's format, length and cancellation.
+            `"inductor"` is the vendor's table, and `{"rtol": ..., "atol": ...}` your own.
+        underflow_share: How much of a result may be lost to zero.
+        waive: Names of nodes, or patterns such as `"head/*"`, whose failures are only noted.
+
+    >>> with ne.record() as report:
+    ...     y = ne.mul(np.float16([1e-4]), np.float16([1e-4]))
+    >>> report.first_underflow
+    Mul: underflow in float16, forward pass of step 0, ...
+    """
+    if not check_flag("reference", reference) and tolerance is not None:
+        raise ValueError("A tolerance needs the reference, so leave out reference=False.")
+    return _recording(reference, tolerance, underflow_share, waive, accumulated=False)
+
+
+def check_accuracy(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    tolerance: str | Mapping[str, float] | None = None,
+    underflow_share: float = UNDERFLOW_SHARE,
+    waive: str | Iterable[str] = (),
+    **options: Any,
+) -> Report:
+    """Run `emulate(fn, **options)(*args)`, and report on each operator as `record` does.
+
+    A float64 run goes alongside, so each row also has the error accumulated so far. A PyTorch
+    module, or a function of torch tensors, runs on the `npu` device, and has no such run.
+
+    >>> x = np.linspace(-3, 3, 64, dtype=np.float32)
+    >>> ne.check_accuracy(jax.nn.gelu, x).passed
+    True
+    >>> ne.check_accuracy(jax.nn.gelu, x, impl_mode="high_performance_for_all").failures
+    [Gelu: mismatch in float32, forward pass of step 0...]
+    """
+    run = runnable(fn, args, options)
+    with _recording(True, tolerance, underflow_share, waive, accumulated=True) as report:
+        run()
+    return report
+
+
+@contextlib.contextmanager
+def _recording(
+    reference: bool, tolerance: object, share: float, waive: str | Iterable[str], accumulated: bool
+) -> Iterator[Report]:
+    if is_emulating():
+        raise RuntimeError("A report is kept by the host, so record outside the emulated function.")
+    if not 0 <= real(share, "underflow_share") <= 1:
+        raise ValueError(f"underflow_share must lie between 0 and 1, not {share}.")
+    waivers = _names(waive)
+    channel, report = threading.get_ident(), Report(every_run=reference, waive=waivers)
+    wanted = Recording(channel, reference, _tolerance(tolerance), accumulated)
+    outer = current_settings().runtime.recording or wanted
+    differs = (outer.reference, outer.tolerance) != (wanted.reference, wanted.tolerance)
+    if differs and outer.channel != _EVERY_THREAD:
+        raise ValueError("A recording inside another must have its reference and tolerance.")
+    with scoped({"recording": wanted}):
+        jax.effects_barrier()
+        _open[channel].append((report, share))
+        try:
+            yield report
+        finally:
+            jax.effects_barrier()
+            _open[channel].pop()
+    for message in idle_waivers(waivers, report.ops) if waivers else ():
+        warnings.warn(message, stacklevel=3)
+
+
+def _names(given: str | Iterable[str]) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"waive takes a node's name or a list of names, not {given!r}.")
+    return names
+
+
+def _tolerance(given: object) -> Tolerance | None:
+    if given is None:
+        return None
+    if given == "inductor":
+        return inductor_tolerance(os.environ)
+    if isinstance(given, Mapping) and set(given) == {"rtol", "atol"}:
+        return Tolerance(*(real(given[key], key) for key in Tolerance._fields))
+    raise ValueError(f"tolerance takes None, 'inductor' or a dict of rtol and atol, not {given!r}.")
+
+
+def record_process(reference: bool, waive: Iterable[str] = ()) -> Report:
+    """Report on every operator that any thread runs from now on, in place of any such report."""
+    report = Report(every_run=reference, waive=_names(waive))
+    _open[_EVERY_THREAD] = [(report, UNDERFLOW_SHARE)]
+    set_for_process(recording=Recording(_EVERY_THREAD, reference))
+    return report
+
+
+def _reports(settings: Settings) -> list[tuple[Report, float]]:
+    recording = settings.runtime.recording
+    return _listening(recording.channel) if recording else []
+
+
+def _listening(channel: int) -> list[tuple[Report, float]]:
+    return [entry for own in {channel, _EVERY_THREAD} for entry in _open[own]]
+
+
+def _on_measures(call: Call, numbers: Sequence[float], spoilt: observers.Spoilt | None) -> None:
+    measures, overflow = Measures(*numbers), spoilt and UNCLAIMED.add(call, spoilt)
+    for report, share in _reports(call.context.settings):
+        report._ledger.add_run(call, measures, share, overflow)
+
+
+def _on_accumulated(call: Call, error: float) -> None:
+    for report, _ in _reports(call.context.settings):
+        report._ledger.add_accumulated(call.context.serial or 0, error)
+
+
+def _on_fallback(settings: Settings, operator: str, type: DataType) -> None:
+    for report, _ in _reports(settings):
+        report._ledger.add_fallback(settings, lower_to_host(operator, type, settings))
+
+
+def _on_step(scaled: observers.ScaledStep) -> None:
+    for report, _ in _listening(threading.get_ident()):
+        jax.effects_barrier()
+        report._ledger.end_step(scaled)
+
+
+observers.on_measures.append(_on_measures)
+observers.on_accumulated.append(_on_accumulated)
+observers.on_fallback.append(_on_fallback)
+observers.on_step.append(_on_step)

@@ -1,0 +1,84 @@
+"""What a recording has found."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from npu_emu.accuracy.files.storing import write_atomically
+from npu_emu.accuracy.reports import json_file, views
+from npu_emu.accuracy.reports.ledger import Ledger
+from npu_emu.accuracy.reports.rows import Row, Verdict
+
+
+class Report:
+    """A row for each run of an operator. It prints as a table, and in a notebook with plots.
+
+    `check_accuracy` and `record` make one. docs/accuracy.md lists the fields of a row.
+
+    >>> report = ne.check_accuracy(lambda x: jnp.log(jnp.exp(x)), np.float16([12]), chip="910A")
+    >>> report.passed, report.first_overflow.name, [row.verdict for row in report.ops]
+    (False, 'Exp', ['overflow', 'ok'])
+    """
+
+    def __init__(
+        self, rows: Sequence[Row] = (), *, every_run: bool = True, waive: Sequence[str] = ()
+    ) -> None:
+        self._ledger = Ledger(rows, every_run, waive)
+
+    @property
+    def ops(self) -> list[Row]:
+        """The rows, in the order in which the operators ran."""
+        jax.effects_barrier()
+        return self._ledger.rows()
+
+    @property
+    def failures(self) -> list[Row]:
+        """The rows that did not pass."""
+        return [row for row in self.ops if not row.passed]
+
+    @property
+    def fallbacks(self) -> list[Row]:
+        """The rows of PyTorch operators that ran on the host."""
+        return [row for row in self.ops if row.verdict is Verdict.FALLBACK]
+
+    @property
+    def passed(self) -> bool:
+        """Whether any operator was emulated, and all passed."""
+        return len(self.ops) > len(self.fallbacks) and not self.failures
+
+    @property
+    def first_overflow(self) -> Row | None:
+        """Where an overflow or a NaN first began."""
+        return next((row for row in self.ops if row.verdict is Verdict.OVERFLOW), None)
+
+    @property
+    def first_underflow(self) -> Row | None:
+        """Where too much was first lost to zero."""
+        return next((row for row in self.ops if row.verdict is Verdict.UNDERFLOW), None)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return views.as_text(self.ops)
+
+    def _repr_html_(self) -> str:
+        return views.as_fragment(self.ops)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON, or if the name ends in `.html`, one self-contained page with plots."""
+        is_page = Path(path).suffix.lower() in (".html", ".htm")
+        text = (views.as_page if is_page else json_file.dumps)(self.ops)
+        write_atomically(Path(path), text.encode())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Read what `save` wrote as JSON."""
+        return cls(json_file.load(Path(path)))
+
+    def next_step(self) -> None:
+        """End a training step. `GradScaler.update` does this by itself."""
+        jax.effects_barrier()
+        self._ledger.end_step()

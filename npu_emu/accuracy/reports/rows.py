@@ -1,0 +1,162 @@
+"""One row of a report, and the rule that gives its verdict."""
+
+import dataclasses
+import enum
+import math
+import os
+
+from npu_emu.dispatch.call import Call
+from npu_emu.dispatch.observing.measures import Measures
+from npu_emu.dispatch.observing.range_events import Counts
+from precision.policy.lowering import Lowering
+from precision.policy.settings import Settings
+
+
+class Verdict(enum.StrEnum):
+    """What an operator did to its numbers. The first four pass."""
+
+    OK = enum.auto()
+    LOWERED = enum.auto()  # Off by no more than its narrower format explains.
+    FALLBACK = enum.auto()  # It ran on the host, so nothing is known of it.
+    NOTED = enum.auto()  # It would fail, but did no harm or is waived. The row's note says which.
+    OVERFLOW = enum.auto()
+    UNDERFLOW = enum.auto()
+    MISMATCH = enum.auto()
+    UNSETTLED = enum.auto()  # The loss scaler, which has a row only then, never found its scale.
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Row:
+    """One run of one operator. What was not measured is None.
+
+    Attributes:
+        name: Its node's name, or for a call outside any node, its type.
+        operator: Its type.
+        source: The line that it came from, as "file:line".
+        backward: Whether it belongs to a backward pass.
+        step: The training step, from 0.
+        run: How often the same node had run before.
+        runs: How many runs the row stands for. Without a reference, alike ones share a row.
+        loss_scale: The `GradScaler`'s scale in that step.
+        skipped: Whether the scaler skipped that step.
+        lowering: How it ran, and why.
+        verdict: `"ok"`, `"lowered"`, `"fallback"` or `"noted"`, which pass; or `"overflow"`,
+            `"underflow"`, `"mismatch"` or `"unsettled"`.
+        note: For `"noted"` and `"unsettled"`, the reason.
+        error: Its own relative L2 error, against float64 on the same inputs.
+        max_error: Its largest absolute error.
+        excess: The largest error as a multiple of its bound. Above 1 is a mismatch.
+        accumulated: The relative L2 error against a float64 run of everything so far.
+        events: How many of its steps overflowed, made a NaN, or underflowed.
+        lost: The share of its result, or of an operand, that was lost to zero.
+        headroom: The bits between its largest value and the end of the format's range.
+        statistics: The maximum, minimum, mean and L2 norm of its first result.
+    """
+
+    name: str
+    operator: str
+    source: str
+    backward: bool
+    step: int
+    run: int = 0
+    runs: int = 1
+    loss_scale: float | None = None
+    skipped: bool = False
+    lowering: Lowering
+    verdict: Verdict
+    note: str | None = None
+    error: float | None
+    max_error: float | None
+    excess: float | None
+    accumulated: float | None = None
+    events: Counts
+    lost: float
+    headroom: float
+    statistics: tuple[float, ...] | None
+
+    @property
+    def passed(self) -> bool:
+        """Whether the verdict is `"ok"`, `"lowered"`, `"fallback"` or `"noted"`."""
+        return self.verdict in (Verdict.OK, Verdict.LOWERED, Verdict.FALLBACK, Verdict.NOTED)
+
+    def __repr__(self) -> str:
+        if self.verdict is Verdict.UNSETTLED:
+            return f"{self.name}: {self.note}, with the scale at {self.loss_scale:g}"
+        what = self.name + f" ({self.operator})" * (self.operator not in self.name)
+        when = f"{'backward' if self.backward else 'forward'} pass of step {self.step}"
+        notes = [
+            f"in {self.lowering.output if self.operator == 'Cast' else self.lowering.input}",
+            f"{when}{', which the scaler skipped' * self.skipped}",
+        ]
+        return f"{what}: {self.note + ',' if self.note else self.verdict} " + ", ".join(
+            notes + [os.path.basename(self.source)] * bool(self.source)
+        )
+
+
+def noted(row: Row, note: str) -> Row:
+    """A failing row, made to pass."""
+    return dataclasses.replace(row, verdict=Verdict.NOTED, note=note)
+
+
+def host_row(settings: Settings, lowering: Lowering, step: int) -> Row:
+    """One run on the host."""
+    return Row(
+        name=settings.node or lowering.operator,
+        operator=lowering.operator,
+        source=settings.source or "",
+        backward=settings.runtime.backward,
+        step=step,
+        lowering=lowering,
+        verdict=Verdict.FALLBACK,
+        error=None,
+        max_error=None,
+        excess=None,
+        events=Counts(),
+        lost=0.0,
+        headroom=math.inf,
+        statistics=None,
+    )
+
+
+def verdict_of(measures: Measures, underflow_share: float) -> Verdict:
+    """The verdict on one run, before any excuse."""
+    if measures.overflowed or measures.made_nan or measures.nan_from_inf:
+        return Verdict.OVERFLOW
+    if measures.lost > underflow_share:
+        return Verdict.UNDERFLOW
+    if math.isnan(measures.error) or measures.excess <= 1:
+        return Verdict.OK
+    return Verdict.LOWERED if measures.lowered_excess <= 1 else Verdict.MISMATCH
+
+
+def is_otherwise_sound(measures: Measures, underflow_share: float) -> bool:
+    """Whether a run would pass, but for the elements that its overflow has spoilt."""
+    return not (measures.lost > underflow_share or measures.unspoilt_excess > 1)
+
+
+def row_of(call: Call, measures: Measures, step: int, underflow_share: float) -> Row:
+    """Judge one run."""
+    settings, has_reference = call.context.settings, not math.isnan(measures.error)
+    within = min(measures.excess, measures.lowered_excess)
+    recording = settings.runtime.recording
+    return Row(
+        name=settings.node or call.operator.name,
+        operator=call.operator.name,
+        source=settings.source or "",
+        backward=call.context.backward,
+        step=step,
+        lowering=call.lowering,
+        verdict=verdict_of(measures, underflow_share),
+        error=measures.error if has_reference else None,
+        max_error=measures.max_error if has_reference else None,
+        excess=within if has_reference else None,
+        events=Counts(*map(int, measures[:3])),
+        lost=measures.lost,
+        headroom=measures.headroom,
+        statistics=tuple(measures[-4:])
+        if recording and recording.reference and not all(map(math.isnan, measures[-4:]))
+        else None,
+    )

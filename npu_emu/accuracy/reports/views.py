@@ -1,0 +1,155 @@
+"""A report as text and as HTML."""
+
+import collections
+import html
+import math
+import os
+from collections.abc import Callable, Sequence
+
+from npu_emu.accuracy.reports.rows import Row, Verdict
+from precision.display import aligned, html_table
+
+_COLUMNS = (
+    *("node", "type", "source", "pass", "verdict", "runs in", "step", "scale"),
+    *("error", "so far", "headroom", "over/NaN/under"),
+)
+_FIRST_NUMBER = _COLUMNS.index("step")
+_MOST_ROWS = {"text": 40, "notebook": 200, "page": 20_000}
+_COLOURS = {
+    Verdict.OK: "#999999",
+    Verdict.LOWERED: "#56b4e9",
+    Verdict.FALLBACK: "#009e73",
+    Verdict.NOTED: "#0072b2",
+    Verdict.OVERFLOW: "#d55e00",
+    Verdict.UNDERFLOW: "#e69f00",
+    Verdict.MISMATCH: "#cc79a7",
+    Verdict.UNSETTLED: "#000000",
+}
+_STYLE = "body{font:14px sans-serif}td,th{padding:2px 8px}tr:nth-child(even){background:#eee}"
+_WIDTH, _HEIGHT, _MARGIN = 760, 170, 50
+
+
+def summary(rows: Sequence[Row]) -> list[str]:
+    """The outcome, and the first row of each way to fail and of each kind of note."""
+    if not rows:
+        return ["FAILED: no operator ran. Only ne.* calls, emulate and npu tensors are recorded."]
+    counts: collections.Counter[Verdict] = collections.Counter()
+    firsts: dict[Verdict, Row] = {}
+    notes: dict[str | None, Row] = {}
+    for row in rows:
+        counts[row.verdict] += row.runs
+        if row.verdict is Verdict.NOTED:
+            notes.setdefault(row.note, row)
+        if not row.passed:
+            firsts.setdefault(row.verdict, row)
+    tally = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in Verdict if counts[verdict])
+    on_host = dict.fromkeys(row.operator for row in rows if row.verdict is Verdict.FALLBACK)
+    unmeasured = sum(row.runs for row in rows if row.error is None)
+    if unmeasured := unmeasured - counts[Verdict.FALLBACK] - counts[Verdict.UNSETTLED]:
+        tally += f" ({unmeasured:,} judged by range events alone)"
+    return [
+        f"{'FAILED' if firsts or set(counts) == {Verdict.FALLBACK} else 'PASSED'}: {tally}",
+        *(f"First {v}: {r}" for v, r in firsts.items()),
+        *[f"Not emulated, but run on the host: {', '.join(on_host)}"] * bool(on_host),
+        *(f"Noted: {row}" for row in notes.values()),
+    ]
+
+
+def _cells(row: Row) -> list[str]:
+    def number(x: float | None, spec: str) -> str:
+        return "" if x is None else format(x, spec)
+
+    formats = dict.fromkeys(map(str, (row.lowering.input, row.lowering.output)))
+    return [
+        *(row.name, row.operator, os.path.basename(row.source)),
+        "backward" if row.backward else "forward",
+        row.verdict
+        + " (step skipped)" * (row.skipped and (not row.passed or bool(row.note)))
+        + f" x{row.runs}" * (row.runs > 1),
+        *(" > ".join(formats), str(row.step), number(row.loss_scale, "g")),
+        *(number(row.error, ".1e"), number(row.accumulated, ".1e"), number(row.headroom, ".1f")),
+        "/".join(map(str, row.events)) if any(row.events) else "",
+    ]
+
+
+def _shown(rows: Sequence[Row], view: str) -> tuple[list[list[str]], list[str]]:
+    """The failures, notes and largest errors that fit, in their order, and a note on the rest."""
+
+    def rank(position: int) -> tuple[bool, bool, float]:
+        row = rows[position]
+        return row.passed, row.verdict is not Verdict.NOTED, -(row.error or 0) * row.passed
+
+    ranked = sorted(range(len(rows)), key=rank)
+    kept = sorted(ranked[: _MOST_ROWS[view]])
+    note = f"{len(rows) - len(kept):,} more rows are in report.ops."
+    return [_cells(rows[i]) for i in kept], [note] * (len(kept) < len(rows))
+
+
+def as_text(rows: Sequence[Row]) -> str:
+    """The summary and a table."""
+    cells, notes = _shown(rows, "text")
+    table = [aligned([_COLUMNS, *cells], _FIRST_NUMBER)] if cells else []
+    return "\n".join([*summary(rows), *table, *notes])
+
+
+def as_fragment(rows: Sequence[Row], view: str = "notebook") -> str:
+    """The same with plots, as part of a page."""
+    cells, notes = _shown(rows, view)
+    stride = math.ceil(len(rows) / _MOST_ROWS["page"]) or 1
+    drawn = [(i, row) for i, row in enumerate(rows) if i % stride == 0 or not row.passed]
+    plots = (
+        _plot("Own error (log10)", drawn, lambda row: _logarithm(row.error)),
+        _plot("Error so far (log10)", drawn, lambda row: _logarithm(row.accumulated)),
+        _plot("Headroom (bits, up to 32)", drawn, lambda row: max(min(row.headroom, 32), -32)),
+    )
+    legend = " ".join(f'<span style="color:{_COLOURS[v]}">&#9679;</span> {v}' for v in Verdict)
+    before, after = (
+        "".join(f"<p>{html.escape(x)}</p>" for x in xs) for xs in (summary(rows), notes)
+    )
+    return f"{before}{''.join(plots)}<p>{legend}</p>{html_table(_COLUMNS, cells)}{after}"
+
+
+def as_page(rows: Sequence[Row]) -> str:
+    """A whole page, with no script and nothing to fetch."""
+    return (
+        '<!DOCTYPE html><html lang="en"><meta charset="utf-8"><title>npu-emu report</title>'
+        f"<style>{_STYLE}</style><h1>npu-emu report</h1>{as_fragment(rows, 'page')}"
+        "<p>These are the emulator's numbers, and not a device's.</p></html>"
+    )
+
+
+def _logarithm(error: float | None) -> float | None:
+    return min(math.log10(error), 2) if error else None
+
+
+def _plot(
+    title: str, rows: Sequence[tuple[int, Row]], height: Callable[[Row], float | None]
+) -> str:
+    """A dot for each row, in the order in which they ran."""
+    points = [(i, y, row) for i, row in rows if (y := height(row)) is not None and math.isfinite(y)]
+    if not points:
+        return ""
+    low, high = (
+        math.floor(min(y for _, y, _ in points)),
+        math.floor(max(y for _, y, _ in points)) + 1,
+    )
+
+    def top(y: float) -> float:
+        return 30 + (high - y) / (high - low) * (_HEIGHT - 40)
+
+    parts = [f'<text x="{_MARGIN}" y="16">{title}</text>']
+    for tick in range(low, high + 1, math.ceil((high - low) / 6)):
+        parts.append(
+            f'<path d="M{_MARGIN} {top(tick):.0f}H{_WIDTH}" stroke="#ddd"/>'
+            f'<text x="{_MARGIN - 6}" y="{top(tick) + 4:.0f}" text-anchor="end">{tick}</text>'
+        )
+    for position, y, row in points:
+        left = _MARGIN + (position + 0.5) / (rows[-1][0] + 1) * (_WIDTH - _MARGIN)
+        parts.append(
+            f'<circle cx="{left:.0f}" cy="{top(y):.0f}" r="{3 if row.passed else 5}" '
+            f'fill="{_COLOURS[row.verdict]}"><title>{html.escape(repr(row))}</title></circle>'
+        )
+    return (
+        f'<svg width="{_WIDTH}" height="{_HEIGHT}" font-size="12" '
+        f'style="display:block;background:white">{"".join(parts)}</svg>'
+    )

@@ -1,0 +1,1 @@
+"""The instructions of the Cube and the vector unit."""

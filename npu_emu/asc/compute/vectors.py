@@ -1,0 +1,297 @@
+"""Running a vector instruction in its count or mask form, and those that are not arithmetic."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from npu_emu import vector
+from npu_emu.asc import arithmetic
+from npu_emu.asc.compute import lanes
+from npu_emu.asc.compute.lanes import Strides
+from npu_emu.asc.faults import not_emulated
+from npu_emu.asc.hardware import cores
+from npu_emu.asc.hardware.cores import Instruction
+from npu_emu.asc.hardware.memory import Host
+from npu_emu.asc.memory.paths import check_volume, starts, warn_of_overlap
+from npu_emu.asc.memory.tensors import BaseTensor, Where
+from npu_emu.asc.values import dtypes
+from npu_emu.asc.values.dtypes import DataType
+from npu_emu.asc.values.enums import CMPMODE, RoundMode, SelMode
+from npu_emu.asc.values.parameters import BinaryRepeatParams, BrcbRepeatParams, UnaryRepeatParams
+from npu_emu.asc.values.scalars import converted
+from npu_emu.core.vector.reductions import REPEAT_BYTES
+from precision.chips import DEFAULT_CHIP
+from precision.chips.memories import round_up
+from precision.formats import data_type
+
+_op = arithmetic.instruction
+_MASKED = "mask repeat_times repeat_params is_set_mask?"
+_EARLIER = "an earlier repeat"
+_MAY_ACCUMULATE = ("add", "sub", "mul", "max", "min", "bitwise_and", "bitwise_or", "mul_add_dst")
+
+
+def arguments(name: str, leading: str, args: Any, named: dict[str, Any]) -> dict[str, Any]:
+    """An instruction's arguments by name, in either form."""
+    given = lanes.bound(name, args, named, f"{leading} count is_set_mask?", f"{leading} {_MASKED}")
+    if "count" in given and not given.get("is_set_mask", True):
+        raise not_emulated(f"{name} with a count and is_set_mask=False")
+    return given
+
+
+def _strides(given: dict[str, Any], sources: int) -> list[Strides]:
+    kind = BinaryRepeatParams if sources == 2 else UnaryRepeatParams
+    fields = dataclasses.astuple(cores.current().checked(given["repeat_params"], kind))
+    return list(map(Strides, fields[: sources + 1], fields[sources + 1 :]))
+
+
+def _placed(
+    given: dict[str, Any], tensors: Sequence[BaseTensor], strides: Sequence[Strides] = ()
+) -> tuple[list[Where], Host | None]:
+    """The elements of each tensor, and for the mask form each one's repeat. None are, if empty."""
+    if "count" in given:
+        count = operator.index(given["count"])
+        cores.current().require(count >= 0, f"count is {count}")
+        check_volume(count, *tensors)
+        return [count for _ in tensors if count], None
+    widest = max(tensors, key=lambda tensor: tensor.dtype.sizeof())
+    on = lanes.enabled(given["mask"], given["repeat_times"], widest, given.get("is_set_mask", True))
+    pairs = zip(tensors, strides or _strides(given, len(tensors) - 1), strict=True)
+    places: list[Where] = [lanes.offsets(on, tensor, stride)[on] for tensor, stride in pairs]
+    return places * bool(on.any()), np.nonzero(on)[0]
+
+
+def _hazard(dst: BaseTensor, to: Where, src: BaseTensor, where: Where, repeats: Host | None) -> str:
+    """How a source meets the destination: "" for not at all or lane for lane, or else where."""
+    if dst._bounds[1] <= src._bounds[0] or src._bounds[1] <= dst._bounds[0]:
+        return ""
+    if repeats is None and (dst._address, dst.dtype) == (src._address, src.dtype):
+        return ""
+    size, written, read = dst.dtype.sizeof(), starts(dst, to), starts(src, where)
+    if repeats is None:
+        repeats = np.arange(len(read)) * max(size, src.dtype.sizeof()) // REPEAT_BYTES
+    writer = lanes.first_writers(written // size, repeats, read // size)
+    if (writer < repeats).any():
+        return _EARLIER
+    is_shifted = (writer == repeats) & (written != read) & (size >= src.dtype.sizeof())
+    return "another lane" * bool(is_shifted.any())
+
+
+def execute(
+    name: str,
+    given: dict[str, Any],
+    function: Callable[..., Host],
+    sources: Sequence[BaseTensor],
+    reads_dst: bool = False,
+) -> None:
+    """Apply a function of the sources' elements, repeat by repeat where those overlap `dst`."""
+    dst = given["dst"]
+    if not (instruction := lanes.issue(name, dst, *sources)):
+        return
+    places, repeats = _placed(given, [dst, *sources])
+    if not places:
+        return
+    operands = list(zip([dst, *sources], places, strict=True))[not reads_dst :]
+    hazard = max(_hazard(dst, places[0], src, where, repeats) for src, where in operands)
+    accumulates = name in _MAY_ACCUMULATE and repeats is not None and hazard == _EARLIER
+    if hazard and not (accumulates and not _strides(given, len(sources))[0].repeat):
+        cores.current().warn("race", f"{name} reads what {hazard} of it writes", dst._name)
+    is_serial = hazard and repeats is not None
+    for part in (repeats == r for r in np.unique(repeats)) if is_serial else [None]:  # type: ignore[arg-type]
+        values = [src._read(instruction, _part(where, part)) for src, where in operands]
+        dst._write(instruction, _part(places[0], part), function(*values))
+
+
+def _part(where: Any, part: Host | None) -> Where:
+    return where if part is None else where[part]
+
+
+def check_alike(name: str, *tensors: Any, sizes: Sequence[int] = (2, 4)) -> None:
+    """Refuse tensors of different types, or of a size that vector instructions lack."""
+    core, types = cores.current(), [getattr(tensor, "dtype", None) for tensor in tensors]
+    if None not in types:
+        core.require(len(set(types)) == 1, f"{name} takes one dtype, and not {types}")
+        core.require(tensors[0].dtype.sizeof() in sizes, f"{name} cannot take {types[0]}")
+
+
+def constant(value: Any, like: BaseTensor) -> Host:
+    """A scalar operand in a tensor's type."""
+    problem = "a tensor stands where a scalar is needed. t[i] is a view, and t.get_value(i) a value"
+    cores.current().require(not isinstance(value, BaseTensor), problem)
+    return np.array(converted(value, like.dtype), like.dtype.numpy)
+
+
+def duplicate(*args: Any, **named: Any) -> None:
+    """Fill: `(dst, scalar, count)`, or `mask, repeat_times, dst_block_stride, dst_repeat_stride`.
+
+    >>> with asc.interactive():
+    ...     x = asc.local([0, 0, 0]); asc.duplicate(x, 7, [0b101, 0], 1, 1, 8); x.numpy().tolist()
+    [7.0, 0.0, 7.0]
+    """
+    masked = "dst scalar mask repeat_times dst_block_stride dst_repeat_stride is_set_mask?"
+    given = lanes.bound("duplicate", args, named, "dst scalar count", masked)
+    check_alike("duplicate", dst := given["dst"])
+    if instruction := lanes.issue("duplicate", dst):
+        strides = Strides(given.get("dst_block_stride"), given.get("dst_repeat_stride"))
+        for where in _placed(given, [dst], [strides])[0]:
+            dst._write(instruction, where, constant(given["scalar"], dst))
+
+
+def _check_cast(source: DataType, target: DataType, mode: str) -> None:
+    """Refuse a pair that has no instruction. The core then checks which of the modes it has."""
+    if (source, target) == (dtypes.int32, dtypes.half):
+        raise not_emulated("cast from int32 to half, which scales by set_deq_scale")
+    core, pair = cores.current(), (data_type(source.name), data_type(target.name))
+    chip = DEFAULT_CHIP if core.settings.hardware.is_reference else core.settings.hardware
+    core.require(
+        pair in (chip.modeless_casts if mode == "NONE" else chip.casts),
+        f"{chip} has no cast from {source} to {target} with CAST_{mode}",
+    )
+
+
+def cast(*args: Any, **named: Any) -> None:
+    """Convert `(dst, src, round_mode, ...)`, in one of the chip's pairs of types and modes.
+
+    >>> with asc.interactive():
+    ...     x, y = asc.local([2.5, -0.5]), asc.local([0, 0], asc.int32)
+    ...     asc.cast(y, x, asc.RoundMode.CAST_ROUND, 2); y.numpy().tolist()
+    [3, -1]
+    """
+    given = arguments("cast", "dst src round_mode", args, named)
+    mode = RoundMode(given["round_mode"]).name.removeprefix("CAST_")
+
+    def convert(x: Host) -> Host:
+        _check_cast(given["src"].dtype, target := given["dst"].dtype, mode)
+        if x.dtype == target.numpy == np.float32:
+            return arithmetic.elementwise(
+                functools.partial(vector.round_to_integral, rounding=mode), x
+            )
+        return arithmetic.elementwise(
+            functools.partial(vector.cast, dtype=target.name, rounding=mode), x
+        )
+
+    execute("cast", given, convert, [given["src"]])
+
+
+def brcb(dst: BaseTensor, src0: BaseTensor, repeat_times: Any, repeat_params: Any) -> None:
+    """Fill a block with each element, eight in each repeat.
+
+    >>> with asc.interactive():
+    ...     x, y = asc.local(range(8), asc.int32), asc.local([0] * 64, asc.int32)
+    ...     asc.brcb(y, x, 1, asc.BrcbRepeatParams()); y.numpy()[6:10].tolist()
+    [0, 0, 1, 1]
+    """
+    p = cores.current().checked(repeat_params, BrcbRepeatParams)
+    repeats = lanes.checked_repeats(repeat_times)
+    check_alike("brcb", dst, src0)
+    if (instruction := lanes.issue("brcb", dst, src0)) and repeats:
+        values = src0._read(instruction, 8 * repeats).repeat(dst._per_block).reshape(repeats, -1)
+        strides = Strides(p.dst_blk_stride, p.dst_rep_stride)
+        dst._write(instruction, to := lanes.offsets(values, dst, strides), values)
+        warn_of_overlap("brcb", dst, to, src0, 8 * repeats)
+
+
+def _by_bit(given: dict[str, Any], sources: Sequence[BaseTensor], skipped: int) -> tuple[Any, Host]:
+    """The sources' elements, and each one's bit in a packed mask."""
+    if "count" in given:
+        return _placed(given, sources)[0], np.arange(operator.index(given["count"]))
+    strides = _strides(given, 2 if isinstance(given["repeat_params"], BinaryRepeatParams) else 1)
+    places, _ = _placed(given, sources, strides[skipped : skipped + len(sources)])
+    on = lanes.enabled(None, given["repeat_times"], sources[0], sets_mask=False)
+    return places, np.flatnonzero(on)
+
+
+def _compare(
+    name: str, given: dict[str, Any], sources: Sequence[BaseTensor], *scalar: Host
+) -> None:
+    check_alike(name, *sources)
+    if not (instruction := lanes.issue(name, given["dst"], *sources)):
+        return
+    core, width = cores.current(), sources[0]._per_repeat
+    if "mask" in given:
+        _strides(given, len(sources))  # Refuses the other kind of record.
+    if "mask" in given and not (core.design.compare_heeds_mask or core.registers.counts):
+        given = given | {"mask": width, "is_set_mask": True}
+        kept = core.registers.mask
+        places, bits = _by_bit(given, sources, 1)
+        core.registers.mask = kept
+    else:
+        places, bits = _by_bit(given, sources, 1)
+    if places:
+        _check_whole_repeats(name, given, sources[0])
+        values = [src._read(instruction, where) for src, where in zip(sources, places, strict=True)]
+        truths = np.zeros(round_up(bits[-1] + 1, width), bool)
+        truths[bits] = _op(CMPMODE(given["cmp_mode"]).name.lower(), *values, *scalar)
+        packed, dst = np.packbits(truths, bitorder="little"), given["dst"]._as(dtypes.uint8)
+        dst._write(instruction, len(packed), packed)
+        for src, where in zip(sources, places, strict=True):
+            lanes.warn_of_feedback(name, dst, bits // 8, bits // width, src, where, bits // width)
+
+
+def _check_whole_repeats(name: str, given: dict[str, Any], src: BaseTensor) -> None:
+    is_whole = not operator.index(given.get("count", 0)) * src.dtype.sizeof() % REPEAT_BYTES
+    cores.current().require(is_whole, f"the count of {name} must be a multiple of 256 bytes")
+
+
+def compare(*args: Any, **named: Any) -> None:
+    """One bit for each element, from the lowest: `(dst, src0, src1, cmp_mode, ...)`.
+
+    >>> with asc.interactive():
+    ...     x, y, bits = asc.local(range(128)), asc.local([3] * 128), asc.local([0] * 16, asc.uint8)
+    ...     asc.compare(bits, x, y, asc.CMPMODE.LT, 128); bits.numpy()[:2].tolist()
+    [7, 0]
+    """
+    given = arguments("compare", "dst src0 src1 cmp_mode", args, named)
+    _compare("compare", given, [given["src0"], given["src1"]])
+
+
+def compare_scalar(*args: Any, **named: Any) -> None:
+    """The same against a number: `(dst, src0, src1_scalar, cmp_mode, ...)`.
+
+    >>> with asc.interactive():
+    ...     x, bits = asc.local(range(128)), asc.local([0] * 16, asc.uint8)
+    ...     asc.compare_scalar(bits, x, 9, asc.CMPMODE.EQ, 128); bits.numpy()[:2].tolist()
+    [0, 2]
+    """
+    given = arguments("compare_scalar", "dst src0 src1_scalar cmp_mode", args, named)
+    _compare(
+        "compare_scalar", given, [given["src0"]], constant(given["src1_scalar"], given["src0"])
+    )
+
+
+def _chosen(instruction: Instruction, given: dict[str, Any], bits: Host) -> Host:
+    if SelMode(given["sel_mode"]) == SelMode.VSEL_CMPMASK_SPR:  # Every repeat has the first's bits.
+        bits = bits % given["dst"]._per_repeat
+    return given["sel_mask"]._as(dtypes.uint8)._read(instruction, bits // 8) >> bits % 8 & 1
+
+
+def select(*args: Any, **named: Any) -> None:
+    """`src0` where a bit is set, else `src1`: `(dst, sel_mask, src0, src1, sel_mode, ...)`.
+
+    >>> with asc.interactive():
+    ...     x, bits = asc.local([1, 2, 3]), asc.local([0b101], asc.uint8)
+    ...     asc.select(x, bits, x, 0.0, asc.SelMode.VSEL_TENSOR_SCALAR_MODE, 3); x.numpy().tolist()
+    [1.0, 0.0, 3.0]
+    """
+    given = arguments("select", "dst sel_mask src0 src1 sel_mode", args, named)
+    tensors = [x for x in (given["dst"], given["src0"], given["src1"]) if isinstance(x, BaseTensor)]
+    check_alike("select", *tensors)
+    mode = SelMode(given["sel_mode"])
+    takes_scalar = mode == SelMode.VSEL_TENSOR_SCALAR_MODE
+    problem = f"with {mode.name}, src1 is a {'scalar' if takes_scalar else 'tensor'}"
+    cores.current().require(takes_scalar != isinstance(given["src1"], BaseTensor), problem)
+    if not (instruction := lanes.issue("select", *tensors, given["sel_mask"])):
+        return
+    places, bits = _by_bit(given, tensors, 0)
+    if places:
+        values = [
+            x._read(instruction, where) for x, where in zip(tensors[1:], places[1:], strict=True)
+        ]
+        other = values[1] if values[1:] else constant(given["src1"], tensors[0])
+        chosen = np.where(_chosen(instruction, given, bits), values[0], other)
+        tensors[0]._write(instruction, places[0], chosen)
+        for src, where in zip(tensors[1:], places[1:], strict=True):
+            warn_of_overlap("select", tensors[0], places[0], src, where)

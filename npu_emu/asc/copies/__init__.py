@@ -1,0 +1,1 @@
+"""The instructions that copy between memories."""

@@ -1,0 +1,1 @@
+"""Kernels as Python functions: compiling, launching and controlling them."""

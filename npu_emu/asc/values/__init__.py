@@ -1,0 +1,1 @@
+"""pyasc's types, enumerations, scalars and parameter records."""

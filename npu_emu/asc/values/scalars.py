@@ -1,0 +1,193 @@
+"""Run-time numbers. Their arithmetic is pyasc's, which is C's, and not Python's."""
+
+import builtins
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from npu_emu.asc.values.dtypes import DataType, bool_, checked, float32, int32
+
+T = TypeVar("T")
+Number = int | float
+
+
+class ConstExpr(Generic[T]):
+    """Annotates an argument that stays a Python value, with Python's arithmetic.
+
+    >>> asc.ConstExpr(7) / 2
+    3.5
+    """
+
+    def __new__(cls, value: Any) -> Any:
+        """The value itself."""
+        return value
+
+
+def converted(value: Any, dtype: DataType) -> Number:
+    """A number as C would convert it: integers wrap, and a float loses its fraction."""
+    value = value.value if isinstance(value, Scalar) else value
+    if dtype.is_float():
+        with np.errstate(over="ignore"):
+            return float(dtype.numpy.type(value))
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{value} has no value as {dtype}.")
+    bits = 8 * dtype.sizeof()
+    least = 0 if dtype.numpy.kind == "u" else -(1 << bits - 1)
+    return (int(value) - least) % (1 << bits) + least
+
+
+def _quotient(a: Any, b: Any) -> Number:
+    if isinstance(a, float):
+        with np.errstate(all="ignore"):
+            return float(np.float64(a) / b)
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def _remainder(a: Any, b: Any) -> Number:
+    if isinstance(a, float):
+        return math.fmod(a, b) if b and not math.isinf(a) else math.nan
+    return a - b * _quotient(a, b)
+
+
+def _method(
+    function: Callable[[Any, Any], Any], reflected: bool = False, result: DataType | None = None
+) -> Any:
+    def apply(self: "Scalar", other: Any) -> Any:
+        if not isinstance(other, Scalar | int | float | np.number):
+            return NotImplemented
+        if self.dtype is bool_:  # As in C, a truth takes the other operand's type.
+            self = self.cast(at_run_time(other).dtype)
+        a, b = self.value, converted(other, self.dtype)  # The first run-time operand's type wins.
+        return Scalar(function(b, a) if reflected else function(a, b), result or self.dtype)
+
+    return apply
+
+
+class Scalar:
+    """A value that pyasc knows only at run time: an argument, a loop's index, a core's number.
+
+    >>> i = asc.number(-7, asc.int32)
+    >>> i / 2, i // 2, i % 2, i * 0.5, asc.number(7.0, asc.float32) // 2
+    (-3, -3, -1, 0, 3.5)
+    """
+
+    __slots__ = ("dtype", "value")
+    __array_ufunc__ = None  # So that `np.int64(1) + scalar` is ours.
+
+    def __init__(self, value: Any, dtype: DataType) -> None:
+        self.value, self.dtype = converted(value, dtype), dtype
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec)
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __int__(self) -> int:
+        return int(self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __index__(self) -> int:
+        return operator.index(self.value)  # type: ignore[arg-type]
+
+    def __neg__(self) -> "Scalar":
+        return Scalar(-self.value, self.dtype)
+
+    def __pos__(self) -> "Scalar":
+        return self
+
+    def __abs__(self) -> "Scalar":
+        return Scalar(abs(self.value), self.dtype)
+
+    def __invert__(self) -> "Scalar":
+        return Scalar(~operator.index(self), self.dtype)
+
+    __add__ = __radd__ = _method(operator.add)
+    __mul__ = __rmul__ = _method(operator.mul)
+    __and__ = __rand__ = _method(operator.and_)
+    __or__ = __ror__ = _method(operator.or_)
+    __xor__ = __rxor__ = _method(operator.xor)
+    __sub__, __rsub__ = _method(operator.sub), _method(operator.sub, True)
+    __lshift__, __rlshift__ = _method(operator.lshift), _method(operator.lshift, True)
+    __rshift__, __rrshift__ = _method(operator.rshift), _method(operator.rshift, True)
+    __mod__, __rmod__ = _method(_remainder), _method(_remainder, True)
+    __truediv__ = __floordiv__ = _method(_quotient)
+    __rtruediv__ = __rfloordiv__ = _method(_quotient, True)
+    __eq__, __ne__ = _method(operator.eq, result=bool_), _method(operator.ne, result=bool_)
+    __lt__, __le__ = _method(operator.lt, result=bool_), _method(operator.le, result=bool_)
+    __gt__, __ge__ = _method(operator.gt, result=bool_), _method(operator.ge, result=bool_)
+
+    def ceildiv(self, other: Any) -> Any:
+        """The quotient, rounded up."""
+        return Scalar(-(-operator.index(self) // converted(other, self.dtype)), self.dtype)
+
+    def cast(self, dtype: DataType) -> "Scalar":
+        """In another type."""
+        return Scalar(self.value, checked(dtype))
+
+
+def number(value: Any, dtype: DataType) -> Any:
+    """A run-time value of a type.
+
+    >>> asc.number(2**31 - 1, asc.int32) + 1
+    -2147483648
+    """
+    return Scalar(value, checked(dtype))
+
+
+def at_run_time(value: Any) -> Any:
+    """A Python number as pyasc passes it: int32 or float32. Anything else stays as it is."""
+    if isinstance(value, np.generic):
+        return Scalar(value.item(), bool_ if value.dtype == bool else DataType(value.dtype.name))
+    dtype = {bool: bool_, int: int32, float: float32}.get(type(value))
+    return Scalar(value, dtype) if dtype else value
+
+
+def ceildiv(a: Any, b: Any) -> Any:
+    """The quotient, rounded up.
+
+    >>> asc.ceildiv(7, 2)
+    4
+    """
+    first = next((x for x in (a, b) if isinstance(x, Scalar)), None)
+    return -(-a // b) if first is None else Scalar(a, first.dtype).ceildiv(b)
+
+
+def range(*limits: Any) -> Iterator[Any]:
+    """A loop at run time, so that its index is an int32. In a kernel, `range` is this too.
+
+    >>> [i / 2 for i in asc.range(3)]
+    [0, 0, 1]
+    """
+    return (Scalar(i, int32) for i in builtins.range(*limits))
+
+
+def static_range(*limits: int) -> builtins.range:
+    """A loop that is unrolled, so that its index is a Python int.
+
+    >>> [i / 2 for i in asc.static_range(3)]
+    [0.0, 0.5, 1.0]
+    """
+    if any(isinstance(limit, Scalar) for limit in limits):
+        raise TypeError("static_range takes ConstExpr limits, and not run-time ones.")
+    return builtins.range(*limits)
+
+
+def static_assert(condition: Any, message: str = "") -> None:
+    """Raise unless a condition holds.
+
+    >>> asc.static_assert(64 % 32 == 0, "A tile must be whole blocks.")
+    """
+    if not condition:
+        raise AssertionError(message)

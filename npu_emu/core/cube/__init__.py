@@ -1,0 +1,1 @@
+"""The Cube unit: matrix products, convolutions, and Fixpipe on the way out."""

@@ -1,0 +1,1 @@
+"""Formulas in plain `jnp`: running them on the chip's units, and bounding their error."""

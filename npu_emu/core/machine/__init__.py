@@ -1,0 +1,1 @@
+"""What every unit shares: instructions, loads and stores, one rounded step, and range events."""

@@ -1,0 +1,86 @@
+"""Casts between array dtypes."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from npu_emu.core.machine import carriers
+from npu_emu.core.machine.state import Machine
+from precision.formats import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    BlockFormat,
+    DataType,
+    Format,
+    Integer,
+    codes,
+)
+from precision.modes import Rounding
+from precision.rounding import blocks, integers
+
+
+def carrier(x: Array) -> Array:
+    """Any array's values in the narrowest carrier that rounds them correctly."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return integers.to_float64(x)
+    return x if x.dtype == jnp.float64 else carriers.load(x, FLOAT32)
+
+
+def wide(x: Array) -> Array:
+    """Any array's values as float64."""
+    return carriers.load(x, FLOAT64) if jnp.issubdtype(x.dtype, jnp.floating) else carrier(x)
+
+
+def round_elements(
+    machine: Machine, x: Array, scales: Array, format: BlockFormat, rounding: Rounding
+) -> Array:
+    """Round float64 `x / scales` to an MX format's elements. They clamp, and NaN becomes 0."""
+    return machine.convert(x / scales, format.element, rounding, saturate=True)
+
+
+def round_blocks(
+    machine: Machine, x: Array, format: BlockFormat, axis: int, rounding: Rounding
+) -> Array:
+    """Round float64 values to an MX format, with the OCP rule for scales."""
+    scales = blocks.choose_scales(x, format, axis, "floor")
+    scales = blocks.spread(scales, format, axis, x.shape[axis])
+    return round_elements(machine, x, scales, format, rounding) * scales
+
+
+def round_values(
+    machine: Machine, x: Array, format: Format, rounding: Rounding, saturate: bool | None = None
+) -> Array:
+    """Round an array of any dtype to `format`, once."""
+    source = codes.format_of(x) if jnp.issubdtype(x.dtype, jnp.floating) else FLOAT64
+    return machine.convert(carrier(x), format, rounding, saturate=saturate, source=source)
+
+
+def cast(
+    machine: Machine, x: Array, target: DataType, rounding: Rounding, wrap: bool = False
+) -> Array:
+    """The Cast instruction. Integer results clamp, or with `wrap` keep their low bits."""
+    from_float = jnp.issubdtype(x.dtype, jnp.floating)
+    if isinstance(target, Integer):
+        if from_float:
+            wide = carriers.load(x, FLOAT64)
+            value, beyond = integers.from_float64(wide, target, rounding, wrap)
+            machine.note(invalid=jnp.isnan(wide))
+        else:
+            value, beyond = integers.resize(x, target, wrap)
+        machine.note(overflow=beyond)
+        return value
+
+    if not from_float:
+        if target == FLOAT64:
+            return integers.to_float64(x, rounding)
+        return carriers.store(round_values(machine, x, target, rounding), target)
+
+    source = codes.format_of(x)
+    if target.bits >= 32 and target.holds(source):
+        return carriers.load(x, target)  # Widening keeps Inf and NaN in either mode.
+    direct_to_bfloat16 = (source, target) == (FLOAT16, BFLOAT16) and machine.chip.casts.get(
+        (source, target)
+    )
+    saturate = False if direct_to_bfloat16 else None
+    return carriers.store(round_values(machine, x, target, rounding, saturate), target)

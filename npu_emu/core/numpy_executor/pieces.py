@@ -1,0 +1,62 @@
+"""Cutting an array into pieces, so that work on the host needs little memory beside it."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from npu_emu.core.numpy_executor.values import Host, alike
+
+Key = tuple[Any, ...]
+
+# A few arrays of this size stay in a core's cache, and Python's own time for each is small.
+_MOST_ELEMENTS = 1 << 16
+
+
+def pieces(shape: tuple[int, ...], most: int = 1 << 14) -> Iterator[tuple[Key, tuple[int, ...]]]:
+    """The key and shape of views that cover an array in row-major order, whatever its strides."""
+    if math.prod(shape) <= most:
+        yield (...,), shape
+        return
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= most)
+    length, inner = shape[axis], shape[axis + 1 :]
+    step = most // math.prod(inner)
+    for outer in np.ndindex(shape[:axis]):
+        for start in range(0, length, step):
+            yield (*outer, slice(start, start + step)), (min(step, length - start), *inner)
+
+
+def is_large(shape: tuple[int, ...]) -> bool:
+    """Whether pieces would save more than putting them together costs."""
+    return math.prod(shape) > 2 * _MOST_ELEMENTS
+
+
+def piecewise(function: Callable[..., Sequence[Host]], operands: Sequence[Host]) -> Sequence[Host]:
+    """Call an element-wise function on one piece of its operands after another."""
+    shape = np.broadcast_shapes(*{x.shape for x in operands})
+    if not is_large(shape):
+        return function(*operands)
+    operands = [x.reshape((1,) * (len(shape) - x.ndim) + x.shape) for x in operands]
+    # Go through memory in order, even if the largest operand is transposed.
+    order = np.argsort([-abs(step) for step in max(operands, key=np.size).strides], kind="stable")
+    operands, shape = [x.transpose(order) for x in operands], tuple(shape[i] for i in order)
+
+    results: dict[int, Host] = {}
+    for place, _ in pieces(shape, _MOST_ELEMENTS):
+        parts = function(*(x[_within(place, x.shape)] for x in operands))
+        for position, part in enumerate(parts):
+            if part.dtype.kind in "bi" and part.size == 1 and not part:
+                continue  # Mostly a mask of events is all zeros, and is never written out.
+            if position not in results:
+                results[position] = np.zeros(shape, part.dtype)
+            results[position], part = alike(results[position], part)
+            results[position][place] = part
+    back = np.argsort(order)
+    return [results[i].transpose(back) if i in results else x.flat[0] for i, x in enumerate(parts)]
+
+
+def _within(place: Key, shape: tuple[int, ...]) -> Key:
+    """A piece's key, for an operand that broadcasts."""
+    spans = zip(place, shape, strict=False)
+    return tuple(i if n > 1 else slice(None) if isinstance(i, slice) else 0 for i, n in spans)

@@ -1,0 +1,158 @@
+"""The usual cases of the chip's instructions, in the host's own arithmetic.
+
+Each takes an instruction's arguments. For any other case it returns `NotImplemented`, and the
+instruction's definition runs instead.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from npu_emu.core.cube import accumulation
+from npu_emu.core.cube.mmad import MMAD
+from npu_emu.core.machine import carriers, events, ranges
+from npu_emu.core.machine.instruction import ZEROS_UNLESS, Instruction
+from npu_emu.core.machine.state import Mode
+from npu_emu.core.native import cube, vector_unit
+from npu_emu.core.native.library import kernel_in_use
+from npu_emu.core.numpy_executor.values import Host, compact, computable, spread, typed
+from npu_emu.core.vector import reductions
+from precision.chips.accumulators import Accumulator
+from precision.formats import FLOAT32, Format
+from precision.modes import Rounding
+
+Shortcut = Callable[..., Any]
+SHORTCUTS: dict[Instruction, Shortcut] = {}
+
+
+def _for(instruction: Instruction, native: bool = False) -> Callable[[Shortcut], Shortcut]:
+    def register(shortcut: Shortcut) -> Shortcut:
+        def if_built(*operands: Host, **params: Any) -> Any:
+            return NotImplemented if kernel_in_use() is None else shortcut(*operands, **params)
+
+        SHORTCUTS[instruction] = if_built if native else shortcut
+        return shortcut
+
+    return register
+
+
+@_for(carriers.STORE)
+def _store(x: Host, *, format: Format) -> Any:
+    if x.dtype == format.dtype or (format == FLOAT32 and x.itemsize == 2):
+        return [x]
+    if kernel_in_use() is None:
+        return [computable(x).astype(format.dtype)]
+    x = computable(x)
+    how = vector_unit.narrowing(x.dtype, format, Rounding.NEAREST_EVEN)
+    return [vector_unit.rounded(x, how)[0]] if how else NotImplemented
+
+
+@_for(ZEROS_UNLESS)
+def _zeros_unless(condition: Host, *_: Host, function: Any, types: Sequence[Any]) -> Any:
+    return NotImplemented if condition else [np.zeros((), dtype) for _, dtype in types]
+
+
+@_for(events.COUNT)
+def _count(*tallies: Host) -> Any:
+    counts = np.zeros(*events.COUNTS)
+    for tally in (x for x in tallies if compact(x).any()):
+        marked = tally[tally != 0]
+        counts += [events.count_in(marked, kind).sum(dtype=np.int32) for kind in events.EVENT_KINDS]
+    return [counts]
+
+
+def _magnitudes(x: Host) -> vector_unit.Magnitudes | None:
+    is_known = kernel_in_use() is not None and x.dtype in cube.OPERAND_DTYPES
+    return vector_unit.magnitudes(compact(x)) if is_known else None
+
+
+@_for(ranges.NOT_FINITE)
+def _not_finite(x: Host) -> Any:
+    if (found := _magnitudes(x)) and found.largest < math.inf:
+        return [np.False_]
+    return [~np.isfinite(computable(x))] if x.itemsize > 1 else NotImplemented
+
+
+@_for(ranges.LEAST_EXPONENT)
+def _least_exponent(x: Host) -> Any:
+    found = _magnitudes(x)
+    if not (found and 2.0**FLOAT32.min_exponent < found.least_above_zero < math.inf):
+        return NotImplemented
+    fraction, exponent = math.frexp(found.least_above_zero)
+    return [np.int32(exponent - 1 - (fraction == 0.5))]
+
+
+@_for(ranges.LARGEST)
+def _largest(x: Host, *, above: float) -> Any:
+    found = _magnitudes(x)
+    if not found or -found.largest_finite <= above:
+        return NotImplemented
+    return [np.float64(found.largest_finite * (found.largest_finite >= 2.0**FLOAT32.min_exponent))]
+
+
+@_for(reductions.TREE, native=True)
+def _tree(x: Host, *, format: Format, **params: Any) -> Any:
+    if format not in vector_unit.FORMATS:
+        return NotImplemented
+    return [vector_unit.reduce_array(spread(computable(x), x.shape), format=format, **params)]
+
+
+@_for(reductions.EXTREME)
+def _extreme(x: Host, *, name: str, axes: tuple[int, ...]) -> Any:
+    if not x.size:
+        return NotImplemented
+    x = spread(computable(x), x.shape)
+    best = getattr(np, name)(x, axes)
+    if not best.all():  # NumPy leaves the sign of a zero to chance.
+        wins = (x == 0) & (np.signbit(x) == (name == "min"))
+        is_negative = wins.any(axes) == (name == "min")
+        best = np.where(best == 0, np.where(is_negative, -abs(best), abs(best)), best)
+    return [np.where(np.isnan(best), np.nan, best)]
+
+
+def _if_uneventful(sums: Host, mode: Mode) -> Any:
+    """Inf and NaN last to the end of a sum, so a finite one has had no event but underflow."""
+    none = [x for x in mode.no_events if x is not None]
+    if np.isfinite(sums).all():
+        return [sums, *none]
+    is_heeded = mode.saturation or mode.counting or mode.flagging
+    return NotImplemented if is_heeded else [np.where(np.isnan(sums), np.nan, sums)]
+
+
+@_for(reductions.RUNNING_SUM)
+def _running_sum(
+    x: Host, *, format: Format, axis: int, reverse: bool, name: str, mode: Mode
+) -> Any:
+    if format != FLOAT32 or x.itemsize > 4 or (name == "mul" and mode.counting):
+        return NotImplemented
+    turned, ufunc = (axis,) if reverse else (), np.add if name == "add" else np.multiply
+    terms = np.flip(spread(computable(x), x.shape), turned)
+    return _if_uneventful(np.flip(ufunc.accumulate(terms, axis), turned), mode)
+
+
+@_for(reductions.SCATTER_ADD)
+def _scatter_add(table: Host, indices: Host, rows: Host, *, format: Format, mode: Mode) -> Any:
+    in_range = ((indices >= 0) & (indices < len(table))).all()
+    if format != FLOAT32 or max(table.itemsize, rows.itemsize) > 4 or not in_range:
+        return NotImplemented
+    sums, terms = (spread(typed(x, np.float32), x.shape) for x in (table, rows))
+    sums, width = np.array(sums, order="C"), math.prod(table.shape[1:])
+    places = np.add.outer(indices.astype(np.intp) * width, np.arange(width))
+    np.add.at(sums.reshape(-1), places.ravel(), terms.ravel())
+    return _if_uneventful(sums, mode)
+
+
+@_for(MMAD, native=True)
+def _mmad(a: Host, b: Host, start: Host, *, accumulator: Accumulator, formats: Any) -> Any:
+    if not all(x.dtype in cube.OPERAND_DTYPES for x in (a, b, start)):
+        return NotImplemented
+    least = accumulation.least_exponents(formats)
+    a, b = map(_in_runs, (a, b))
+    return [cube.multiply_arrays(a, b, typed(start, np.float32), accumulator, least)]
+
+
+def _in_runs(x: Host) -> Host:
+    """The kernel is quick where rows or columns lie along memory."""
+    return x if x.itemsize in x.strides[1:] else np.ascontiguousarray(x)

@@ -1,0 +1,123 @@
+"""A rounded step in the host's own arithmetic. `core/machine/step.py` defines what it must give."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from npu_emu.core.machine import step as definition
+from npu_emu.core.machine.events import Masks
+from npu_emu.core.machine.step import Step
+from npu_emu.core.native import vector_unit
+from npu_emu.core.native.library import kernel_in_use
+from npu_emu.core.native.vector_unit import LOST_TO_ZERO, NEAR_TIE, NOT_FINITE
+from npu_emu.core.numpy_executor.arithmetic import FUNCTIONS
+from npu_emu.core.numpy_executor.values import CARRIERS, Host, computable, typed
+from npu_emu.core.tracing.compiling import on_cpu
+from precision.formats import FLOAT32
+
+_LESS_ACCURATE = ("log1p", "atanh", "sinh", "cosh", "erfc", "erf_inv")
+_ASKED_AT_ONCE = 1024
+
+Defined = Callable[[Step, Sequence[Host]], Sequence[Host]]
+
+
+def margin_of(function: str | None) -> float:
+    """NumPy's float64 function and XLA's are closer than this, relatively. A test checks it."""
+    return 2.0**-43 if function in _LESS_ACCURATE else 2.0**-48
+
+
+def take(step: Step, defined: Defined) -> Callable[..., Sequence[Host]]:
+    """The function of a step's operands. `defined` runs any step by its definition."""
+    name = step.function
+    finish = _Rounding(step._replace(function=None), defined, margin_of(name))
+    if name is None:
+        return lambda exact, *operands: finish(computable(exact), operands)
+    if name not in FUNCTIONS:
+        return lambda *operands: defined(step, operands)
+    function, is_float32 = FUNCTIONS[name], step.format == FLOAT32
+    # Where float32 underflows, only a wider result tells whether a value was lost.
+    is_watched = step.counting and name in ("mul", "div")
+
+    def basic(*operands: Host) -> Sequence[Host]:
+        operands = tuple(map(computable, operands))
+        if is_float32 and operands[0].itemsize == operands[-1].itemsize == 4:
+            if not is_watched:
+                return finish(function(*operands), operands)
+            with contextlib.suppress(FloatingPointError):
+                with np.errstate(under="raise"):
+                    rounded = function(*operands)
+                return finish(rounded, operands)
+        return finish(function(*(typed(x, np.float64) for x in operands)), operands)
+
+    def transcendental(*operands: Host) -> Sequence[Host]:
+        operands = tuple(typed(x, np.float64) for x in operands)
+        exact = function(*operands)
+        if step.counting and name in definition.NEVER_ZERO and not exact.all():
+            exact = definition.kept_above_zero(np, exact, *operands)
+        return finish(exact, operands, functools.partial(_ask_xla, name))
+
+    return basic if name in definition.BASIC else transcendental
+
+
+class _Rounding:
+    """From a step's result before rounding, and its operands, to all that the step gives."""
+
+    def __init__(self, step: Step, defined: Defined, margin: float) -> None:
+        self._step, self._defined, self._margin = step, defined, margin
+        self._no_events = [np.int32(0)] * step.counting + [np.False_] * step.flagging
+        has_events = step.counting or step.flagging
+        self._eventful = NOT_FINITE * (has_events or step.saturate) | LOST_TO_ZERO * step.counting
+        self._loops = {
+            (dtype, is_near): vector_unit.narrowing(
+                dtype, step.format, step.rounding, margin * is_near
+            )
+            for dtype in CARRIERS
+            for is_near in (False, True)
+            if kernel_in_use() is not None
+        }
+
+    def __call__(self, exact: Host, operands: Sequence[Host], by_xla: Any = None) -> Sequence[Host]:
+        """`by_xla(*operands)` gives the definition's own result, if `exact` is only near that."""
+        loop = self._loops.get((exact.dtype, by_xla is not None))
+        value, found = vector_unit.rounded(exact, loop) if loop else (None, NEAR_TIE)
+        if by_xla and found & NEAR_TIE:
+            return self(self._settled(exact, operands, by_xla), operands)
+        if value is None:
+            return self._defined(self._step, [exact, *operands])
+        if not found & self._eventful:
+            return [value, *self._no_events]
+
+        step, wide = self._step, computable(value)
+        rounding = Masks(np.isinf(wide) & np.isfinite(exact), underflow=(wide == 0) & (exact != 0))
+        floats = [computable(x) for x in operands if x.dtype.kind not in "biu"]
+        events = definition.events_of(step, exact, floats, rounding)
+        if step.saturate:
+            value = np.nan_to_num(wide, posinf=step.format.max, neginf=-step.format.max)
+        return [value, *(x if x.any() else x.dtype.type(0) for x in events)]
+
+    def _settled(self, exact: Host, operands: Sequence[Host], by_xla: Any) -> Host:
+        """Where a last bit of float64 decides the rounding, take the definition's."""
+        ends = (exact * (1 - self._margin), exact * (1 + self._margin))
+        low, high = (computable(self(end, ())[0]) for end in ends)
+        exact, is_near_tie = np.array(exact), abs(low) < abs(high)
+        if is_near_tie.any():
+            chosen = (np.broadcast_to(x, exact.shape)[is_near_tie] for x in operands)
+            exact[is_near_tie] = by_xla(*chosen)
+        return exact
+
+
+def _ask_xla(name: str, *operands: Host) -> Host:
+    """It is asked of about one value in millions, and compiles once for each function."""
+    count = len(operands[0])
+    blocks = (np.resize(x, (-(-count // _ASKED_AT_ONCE), _ASKED_AT_ONCE)) for x in operands)
+    results = [on_cpu(_compiled(name), block) for block in zip(*blocks, strict=True)]
+    return np.concatenate(results)[:count]
+
+
+@functools.cache
+def _compiled(name: str) -> Any:
+    return jax.jit(definition.FUNCTIONS[name])

@@ -1,0 +1,53 @@
+"""`jax.jit` with bounded caches. Each executable keeps megabytes and memory mappings."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from npu_emu.core.tracing.configuration import kernel_config
+
+MOST_COMPILED = 512
+_MOST_TRACES = 256
+
+
+@functools.lru_cache(MOST_COMPILED)
+def compiled(function: Callable[..., Any], signature: Hashable = None) -> Any:
+    """`jax.jit(function)` for one signature. JAX drops its code when this cache drops it."""
+    return jax.jit(functools.wraps(function)(lambda *operands: function(*operands)))
+
+
+def on_cpu(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Call a compiled part of a kernel, from NumPy's arrays to NumPy's arrays."""
+    with kernel_config(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        return jax.tree.map(np.asarray, function(*operands))
+
+
+class Jitted:
+    """`jax.jit(function, static_argnums=0)`, except that it keeps only its latest traces.
+
+    JAX keeps every trace of a function for as long as the function lives.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        @functools.lru_cache(_MOST_TRACES)
+        def for_one_signature(static: Hashable, shapes: Hashable) -> Any:
+            def bound(*operands: Any) -> Any:
+                return function(static, *operands)
+
+            bound.__name__ = function.__name__
+            return jax.jit(bound)
+
+        self._for_one_signature = for_one_signature
+
+    def __call__(self, static: Hashable, *operands: Any) -> Any:
+        return self._for(static, operands)(*operands)
+
+    def trace(self, static: Hashable, *operands: Any) -> Any:
+        """The closed jaxpr for operands of these types."""
+        return self._for(static, operands).trace(*operands).jaxpr
+
+    def _for(self, static: Hashable, operands: Sequence[Any]) -> Any:
+        return self._for_one_signature(static, tuple(map(np.shape, operands)))

@@ -1,0 +1,1 @@
+"""The vector unit: element-wise arithmetic, reductions and scans."""

@@ -1,0 +1,115 @@
+"""Checks and conversions of the arguments that several operators share."""
+
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from npu_emu.core.formulas.numbers import Number
+from npu_emu.dispatch.operands import DeviceOperand, readable
+from precision.modes import Rounding
+
+ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any] | DeviceOperand
+Ints: TypeAlias = int | Sequence[int]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def named(function: Function, name: str, doc: str) -> Function:
+    """Present one of a family of 1-D, 2-D and 3-D functions under its own name."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
+
+
+def integer(value: Any, name: str) -> int:
+    """A whole number that is known when tracing."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, not {value!r}.") from None
+
+
+def real(value: Any, name: str) -> float:
+    """A number that is known when tracing, or the `Number` that stands for one."""
+    if isinstance(value, Number):
+        return cast(float, value)
+    value = readable(value)
+    if isinstance(value, jax.core.Tracer) or not (
+        isinstance(value, numbers.Real) or (jnp.shape(value) == () and hasattr(value, "dtype"))
+    ):
+        raise TypeError(f"{name} must be a plain number, not {value!r}.")
+    return float(value)
+
+
+def ints(
+    value: Any, name: str, count: int | None = None, least: int | None = None
+) -> tuple[int, ...]:
+    """One int, repeated `count` times, or a sequence of that many."""
+    items = list(value) if isinstance(value, Sequence | np.ndarray) else [value]
+    found = tuple(integer(item, name) for item in items)
+    if count is not None and len(found) not in (1, count):
+        raise ValueError(f"{name} takes one int or {count}, not {value!r}.")
+    if least is not None and any(item < least for item in found):
+        raise ValueError(f"{name} must be at least {least}, not {value!r}.")
+    return found * count if count and len(found) == 1 else found
+
+
+def axes_of(x: Array, axes: int | Sequence[int] | None, name: str) -> tuple[int, ...]:
+    """Distinct axes of `x`, counted from the end so that leading axes can be added."""
+    listed = range(x.ndim) if axes is None else ints(axes, "axis")
+    found = {axis % x.ndim - x.ndim for axis in listed if -x.ndim <= axis < x.ndim}
+    if len(found) != len(listed):
+        raise ValueError(f"{name}: axis={axes} does not name distinct axes of the shape {x.shape}.")
+    return tuple(sorted(found))
+
+
+def indices(value: Any, name: str, length: int | None = None, also: int | None = None) -> Any:
+    """Integer indices. Those that are not traced must be below `length`, or equal `also`."""
+    array = value if isinstance(value, Array | DeviceOperand) else np.asarray(readable(value))
+    if not jnp.issubdtype(array.dtype, jnp.integer) and array.size:
+        raise TypeError(f"{name} must be integers, not {array.dtype}.")
+    if isinstance(array, jax.core.Tracer):
+        return jnp.asarray(array, array.dtype)
+    if isinstance(array, DeviceOperand):  # As on a device, the host does not look inside.
+        return array
+    array = np.asarray(array)
+    outside = (array < 0) | (array >= (length if length is not None else 2**31))
+    if (stray := array[outside & (array != also)]).size:
+        raise IndexError(f"{name} holds {stray[0]}, but must be from 0 to {(length or 0) - 1}.")
+    return array.astype(np.int32)
+
+
+def typed(x: Any) -> Any:
+    """An operand whose Python values must keep their kind: ints stay ints."""
+    x = readable(x)
+    return np.asarray(x) if isinstance(x, int | float | list | tuple) else x
+
+
+def length_along(x: Any, axis: int, name: str) -> int:
+    """The size of one axis of anything array-like."""
+    shape = np.shape(x)
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"{name}: the shape {shape} has no axis {axis}.")
+    return shape[axis]
+
+
+def rounding_or(rounding: object, default: Rounding = Rounding.NEAREST_EVEN) -> Rounding:
+    """A rounding mode by any of its names, where None means the default."""
+    return default if rounding is None else Rounding.parse(rounding)
+
+
+def check_shape(x: Array | None, shape: tuple[int, ...], name: str) -> None:
+    """Refuse an optional operand of the wrong shape."""
+    if x is not None and x.shape != shape:
+        raise ValueError(f"{name} must have the shape {shape}, not {x.shape}.")
+
+
+def check_rank(x: Array, ranks: Sequence[int], name: str, layout: str) -> None:
+    """Refuse an operand that does not have the layout."""
+    if x.ndim not in ranks:
+        raise ValueError(f"{name} takes {layout}, not the shape {x.shape}.")

@@ -1,0 +1,183 @@
+"""What an operator is, and one resolved call of it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+
+from npu_emu.core.formulas import numbers
+from npu_emu.core.machine.state import Machine
+from precision import policy
+from precision.formats import DataType, data_type
+from precision.policy.lowering import Lowering, Site
+from precision.policy.settings import Settings
+
+# Its rules are in `primitive.py`.
+operator_p = Primitive("npu_operator")
+operator_p.multiple_results = True
+
+Arrays = Sequence[Array]
+Partials = Sequence[Array | None]  # Tangents or cotangents, with None for a zero.
+
+
+class Context(NamedTuple):
+    """The settings under which an operator, and later its derivatives, run."""
+
+    settings: Settings
+    backward: bool = False
+    in_order: bool = False  # Whether its report must keep its place among mstx marks.
+    serial: int | None = None  # Pairs its report with that of its float64 twin.
+
+    def lower(self, operator: str, origin: DataType, **site: Any) -> Lowering:
+        """Ask the policy how an operator of the table runs."""
+        return policy.lower(operator, origin, self.settings, Site(**site))
+
+
+class Operator:
+    """An operator's arithmetic and derivatives. Derivatives are built from other operators."""
+
+    name: str
+    # Whether operands broadcast over leading axes, so that a mapped axis can simply be one more.
+    broadcasts = False
+    # Whether each element of its one result depends only on the operands' elements at that place.
+    pointwise = False
+    # The sets of operands in which the operator is jointly linear.
+    linear_in: tuple[set[int], ...] = ()
+    # Whether it only moves or compares values, so that Inf and NaN pass without raising the flag.
+    moves_data = False
+    # False for the functions that exist for studies, which no device runs.
+    on_device = True
+
+    def compute(self, call: "Call", machine: Machine, *operands: Array) -> Arrays:
+        """Run the kernel."""
+        raise NotImplementedError
+
+    def definition(self, call: "Call") -> Callable[..., Arrays] | None:
+        """The mathematical function that the kernel approximates, on float64 arrays, if known."""
+        return None
+
+    def pushforward(self, call: "Call", operands: Arrays, tangents: Partials) -> Arrays:
+        """The tangents of the floating-point results."""
+        raise self._not_differentiable()
+
+    def pullback(
+        self,
+        call: "Call",
+        operands: Arrays,
+        results: Arrays,
+        cotangents: Arrays,
+        wanted: Sequence[bool],
+    ) -> Partials:
+        """The cotangents of the `wanted` operands, given those of the floating-point results."""
+        raise self._not_differentiable()
+
+    def fold(self, call: "Call", operands: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+        """The results under `vmap` from one larger call, if the operator has such a form.
+
+        A shared weight's gradient is then summed inside one kernel, as it is for a real batch.
+        """
+        pairs = list(zip(call.tensors(operands), mapped, strict=False))
+        if not (self.broadcasts and any(call.tensors(mapped))):
+            return None
+        rank = max(x.ndim - is_mapped for x, is_mapped in pairs)
+        aligned = (
+            jnp.expand_dims(x, range(1, rank + 2 - x.ndim)) if is_mapped else x
+            for x, is_mapped in pairs
+        )
+        # JAX may repeat a number along the mapped axis, but it is the same for every item.
+        words = (x.max(0, initial=0) if x.ndim > 1 else x for x in operands[len(pairs) :])
+        return call(*aligned, *words)
+
+    def _not_differentiable(self) -> TypeError:
+        return TypeError(
+            f"{self.name} has no derivative. Use a framework operator such as ne.matmul or ne.exp, "
+            "or put jax.lax.stop_gradient on its operands."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """An operator with everything resolved. No rule of the primitive reads the settings store."""
+
+    operator: Operator
+    context: Context
+    lowering: Lowering
+    result_types: tuple[DataType, ...]
+    attributes: tuple[tuple[str, Any], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"{self.operator.name}({self.lowering.input} on {self.lowering.chip})"
+
+    def __call__(self, *operands: Array) -> Arrays:
+        return operator_p.bind(*_varying_alike(operands), call=self)
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether it has run already, and runs again only to be differentiated."""
+        return self.context.settings.runtime.replaying and not self.context.backward
+
+    @property
+    def is_news(self) -> bool:
+        """Whether observers hear of it: a device runs it, and not only to differentiate it."""
+        return self.operator.on_device and not self.is_replayed
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The attributes, by name."""
+        return dict(self.attributes)
+
+    def tensors(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """The operands that a device would have: all but the last, which carry numbers."""
+        return operands[: len(operands) - numbers.count(self.options)]
+
+
+def _varying_alike(operands: Arrays) -> Arrays:
+    """Inside `shard_map`, say that shared operands vary, so that their gradients are summed."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    axes = frozenset().union(*varying)
+    return [
+        x if own == axes else lax.pcast(x, tuple(sorted(axes - own)), to="varying")
+        for x, own in zip(operands, varying, strict=True)
+    ]
+
+
+def is_float(x: Any) -> bool:
+    """Whether an array, or its abstract value, holds floating-point numbers."""
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def retyped(x: Array, dtype: Any, weak: bool) -> Array:
+    """`x` with JAX's weak-type mark set or cleared. A weak operand does not decide a dtype."""
+    if (x.dtype, x.weak_type) == (dtype, weak):
+        return x
+    return lax.convert_element_type_p.bind(
+        x, new_dtype=jnp.dtype(dtype), weak_type=weak, sharding=None
+    )
+
+
+def scalar(value: float) -> Array:
+    """A constant operand, as a Python number would arrive."""
+    return retyped(numbers.in_float32(value), jnp.float32, weak=True)
+
+
+def type_of(x: Any) -> DataType:
+    """An array's element type."""
+    return data_type(x.dtype)
+
+
+def selected(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    """The items whose flag is set."""
+    return [item for item, flag in zip(items, flags, strict=True) if flag]
+
+
+def scattered(
+    items: Sequence[Any], flags: Sequence[bool], others: Sequence[Any] | None = None
+) -> list[Any]:
+    """The reverse of `selected`. Unflagged places take from `others`, or are None."""
+    remaining = iter(items)
+    others = others or [None] * len(flags)
+    return [next(remaining) if flag else other for flag, other in zip(flags, others, strict=True)]

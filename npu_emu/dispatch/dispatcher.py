@@ -1,0 +1,179 @@
+"""The one way in: from a user's arguments to a running operator."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import npu_emu.dispatch.primitive  # noqa: F401  (registers the primitive's rules)
+from npu_emu.core.formulas import numbers
+from npu_emu.dispatch.call import Context, is_float, retyped
+from npu_emu.dispatch.launch import launcher
+from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.operands import DeviceOperand, on_their_device, readable
+from npu_emu.dispatch.operator_kinds.kernel_operator import convert
+from npu_emu.dispatch.sources import calling_line
+from npu_emu.settings import INTERNAL, call_without_store, current_settings, is_emulating
+from precision.formats import FLOAT32, data_type
+from precision.policy.settings import Settings
+
+Body = Callable[..., Any]
+_READY = (Array, jax.ShapeDtypeStruct)  # Under `precompile_only`, results are only shapes.
+
+
+def dispatch(body: Body, /, *operands: Any, **attributes: Any) -> Any:
+    """Run `body(context, *operands, **attributes)` under the current settings.
+
+    It is traced once for each shape, dtype and setting, so its checks cost a warm call nothing.
+    The chips have no float64 tensors, so those arrive as float32. Python numbers and lists arrive
+    as weakly typed float32: they keep that precision, but do not decide an operator's dtype.
+    """
+    settings = _settings_here()
+    for operand in operands:
+        if operand is not None and not isinstance(operand, Array):
+            break
+    else:
+        return _launch(body, settings, (), attributes, operands)
+
+    def run(settings: Settings, *unwrapped: Any) -> Any:
+        arrays, untyped = _as_tensors(unwrapped)
+        if any(isinstance(x, DeviceOperand) for x in operands):
+            untyped = tuple(map(operator.or_, untyped, _pytorch_scalars(arrays)))
+        return _launch(body, settings, untyped, attributes, arrays)
+
+    return on_their_device(run, _name(body), settings, operands)
+
+
+def pointwise(body: Body) -> Body:
+    """Mark a body as an operator's `pointwise` does, so that one trace can serve all its shapes."""
+    vars(body)["pointwise"] = True
+    return body
+
+
+def dispatch_exactly(body: Body, x: Any, /, *, wide_result: bool = False, **attributes: Any) -> Any:
+    """As `dispatch`, for a conversion: 64-bit input and results keep all their bits."""
+
+    def run(settings: Settings, x: Any) -> Any:
+        x = x if isinstance(x, _READY) else as_host_array(x)
+        if x.dtype.itemsize < 8 and not wide_result:
+            return _launch(body, settings, None, attributes, (x,))
+        with jax.enable_x64(True):
+            return _launch(body, settings, None, attributes, (x,))
+
+    return on_their_device(run, _name(body), _settings_here(), (x,))
+
+
+def _launch(
+    body: Body,
+    settings: Settings,
+    untyped: tuple[bool, ...] | None,
+    attributes: Mapping[str, Any],
+    arrays: Sequence[Any],
+) -> Any:
+    # A whole program is compiled for its numbers anyway.
+    static, words = numbers.split(attributes, floats=not is_emulating())
+    is_pointwise = getattr(body, "pointwise", False) and not words
+    function = _compiled(body, settings, untyped, is_pointwise, **static)
+    results = call_without_store(function, (*arrays, *words))
+    # A front end that names its calls later also follows their results itself.
+    if settings.runtime.recording and settings.source != observers.NAMED_LATER:
+        for listen in observers.on_direct_call:
+            listen(body, attributes, arrays, results)
+    return results
+
+
+def _settings_here() -> Settings:
+    settings = current_settings().essential
+    recorded = settings.runtime.recording is not None and settings.source is None
+    return dataclasses.replace(settings, source=calling_line()) if recorded else settings
+
+
+def _name(body: Body) -> str:
+    return getattr(body, "name", None) or body.__name__.strip("_")
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _compiled(
+    body: Body,
+    settings: Settings,
+    untyped: tuple[bool, ...] | None,
+    is_pointwise: bool,
+    /,
+    **attributes: Any,
+) -> Any:
+    context = Context(settings, settings.runtime.backward and not settings.runtime.replaying)
+
+    @jax.named_scope(INTERNAL)
+    def run(*arrays: Array | None) -> Any:
+        arrays = jax.tree.map(jnp.asarray, arrays)  # They are not yet, under `disable_jit`.
+        given, operands = numbers.joined(attributes, arrays)
+        if untyped is not None:
+            pairs = itertools.zip_longest(operands, untyped)
+            operands = tuple(x if x is None else _settled(context, x, loose) for x, loose in pairs)
+        return body(context, *operands, **given)
+
+    run.__name__ = _name(attributes.get("operator", body))
+    return launcher(run, settings, pointwise=is_pointwise)
+
+
+def as_host_array(x: Any) -> np.ndarray[Any, Any]:
+    """Real numbers from anything that NumPy reads, in the host's byte order."""
+    array = np.asarray(readable(x))
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype != bool:
+        try:
+            data_type(array.dtype)
+        except TypeError:
+            raise TypeError(
+                f"Expected an array, a list or a number of real values, but got {type(x).__name__} "
+                f"with dtype {array.dtype}."
+            ) from None
+    return array
+
+
+def narrowed(x: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """64-bit host data in 32 bits, as a copy to the device would make it. Integers must fit."""
+    if x.itemsize < 8:
+        return x
+    if x.dtype == np.float64:
+        with np.errstate(over="ignore", under="ignore"):
+            return x.astype(np.float32)
+    if np.any(x.astype(np.int32) != x):
+        raise ValueError("Integer operands must fit int32. Convert these with ne.cast first.")
+    return x.astype(np.int32)
+
+
+def _as_tensors(operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[bool, ...]]:
+    """Arrays of at most 32 bits, and which of them had no dtype of their own."""
+
+    def convert_one(x: Any) -> tuple[Any, bool]:
+        if x is None or isinstance(x, _READY):
+            return x, False
+        array = as_host_array(x)
+        untyped = isinstance(x, int | float | list | tuple) and array.itemsize == 8
+        return narrowed(array.astype(np.float64) if untyped else array), untyped
+
+    arrays, untyped = zip(*map(convert_one, operands), strict=True)
+    return arrays, untyped
+
+
+def _pytorch_scalars(arrays: tuple[Any, ...]) -> list[bool]:
+    """Among tensors, as in PyTorch, a float32 with no axes does not widen an operand with some."""
+    others = any(x is not None and x.ndim and is_float(x) for x in arrays)
+    return [others and x is not None and not x.ndim and x.dtype == np.float32 for x in arrays]
+
+
+def _settled(context: Context, x: Array, untyped: bool | None) -> Array:
+    """Do the same for traced numbers, and for float64 arrays under `jax_enable_x64`."""
+    untyped = bool(untyped or (x.weak_type and x.ndim == 0))
+    if x.dtype == jnp.float64:
+        x = convert(context, x, FLOAT32)
+    return retyped(x, jnp.float32 if untyped else x.dtype, weak=untyped)

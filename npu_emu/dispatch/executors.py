@@ -1,0 +1,188 @@
+"""Who runs an eager call: the host executor, which starts at once, or XLA, which is quicker warm.
+
+Both give the same bits. PyTorch's calls always take the host. A call of `ne`'s takes it until the
+work done in its shapes is worth compiling for.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from npu_emu.core import numpy_executor
+from npu_emu.core.tracing.compiling import compiled
+from npu_emu.settings import is_emulating
+from precision.errors import choose
+from precision.modes import Accumulate
+from precision.policy.settings import Settings
+
+VARIABLE = "NPU_EMU_EXECUTOR"
+_CHOICES = {name: name for name in ("auto", "host", "xla")}
+# In elements: what a call costs however small it is, and the work that is worth compiling for.
+_LEAST_WORK, _WORTH_COMPILING = 1 << 16, 1 << 20
+_MOST_PLANS = 1024
+_config: Any = jax.config
+
+with jax.core.eval_context():
+    _NOT_TRACING = get_opaque_trace_state()
+
+
+class _Thread(threading.local):
+    wants_numpy = False
+    executor: str | None = None
+    check_result: Callable[[tuple[int, ...], Any], None] | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def _with(name: str, value: object) -> Iterator[None]:
+    before = getattr(_thread, name)
+    setattr(_thread, name, value)
+    try:
+        yield
+    finally:
+        setattr(_thread, name, before)
+
+
+def for_numpy() -> contextlib.AbstractContextManager[None]:
+    """For a front end whose arrays are the host's: its calls are not compiled, and give NumPy's."""
+    return _with("wants_numpy", True)
+
+
+def checking_results(
+    check: Callable[[tuple[int, ...], Any], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Within it, `check(shape, dtype)` may refuse each result before anything is computed."""
+    return _with("check_result", check)
+
+
+def check_results(results: Iterable[Any]) -> None:
+    """Show that check, if there is one, the `shape` and `dtype` of results that are to come."""
+    if check := _thread.check_result:
+        for result in results:
+            check(result.shape, result.dtype)
+
+
+def only(executor: str) -> contextlib.AbstractContextManager[None]:
+    """Within it, this thread's calls run as if the variable named `executor`."""
+    return _with("executor", choose("executor", executor, _CHOICES))
+
+
+@functools.cache
+def _from_environment() -> str:
+    return choose(VARIABLE, os.environ.get(VARIABLE, "").strip().lower() or "auto", _CHOICES)
+
+
+@dataclasses.dataclass
+class _Signature:
+    """A function, and the types of one call's operands."""
+
+    function: Callable[..., Any]
+    types: tuple[Any, ...]
+    x64: bool
+    pointwise: bool
+    work: int = 0
+
+    @functools.cached_property
+    def work_of_a_call(self) -> int:
+        return max(sum(x.size for x in self.types if x is not None), _LEAST_WORK)
+
+    @functools.cached_property
+    def planned(self) -> tuple[numpy_executor.Plan, Any]:
+        """The plan, and the structure of its results."""
+        if self.pointwise and (shape := _broadcast_shape(self.types)):
+            # Mostly one trace serves every shape.
+            types = tuple(x.update(shape=(2,)) if x.ndim else x for x in self.types)
+            plan, structure = _signature(self.function, types, self.x64, False).planned
+            if plan.takes_any_shape:
+                return plan.for_shape(shape), structure
+        # JAX keeps a trace for as long as the function lives, so it is given one that does not.
+        trace = jax.make_jaxpr(lambda *operands: self.function(*operands), return_shape=True)
+        program, results = trace(*self.types)
+        return numpy_executor.Plan.of(program), jax.tree.structure(results)
+
+    @functools.cached_property
+    def compiled_results(self) -> list[Any]:
+        return jax.tree.leaves(compiled(self.function, self.types).eval_shape(*self.types))
+
+
+_signature = functools.lru_cache(_MOST_PLANS)(_Signature)
+
+
+def _broadcast_shape(types: Sequence[Any]) -> tuple[int, ...] | None:
+    """None for operands that are missing, empty or do not fit, which need their own trace."""
+    if any(x is None or not x.size for x in types):
+        return None
+    try:
+        return np.broadcast_shapes(*(x.shape for x in types))
+    except ValueError:
+        return None
+
+
+def execute(
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    settings: Settings,
+    *,
+    only_operators: bool = True,
+    pointwise: bool = False,
+) -> Any:
+    """`jax.jit(function)(*operands)`, for operands that are arrays or None.
+
+    Args:
+        function: It is traced once for each signature.
+        operands: Its arguments.
+        settings: Those of its operators.
+        only_operators: Whether all its arithmetic is theirs, so that the executors agree on it.
+        pointwise: Whether its operands broadcast, and it takes each element by itself.
+    """
+    is_traced = get_opaque_trace_state() != _NOT_TRACING
+    if is_traced and _thread.wants_numpy and not is_emulating():
+        return function(*operands)  # The host would only open the call again.
+    types = tuple(x if x is None else jax.typeof(x) for x in operands)
+    if is_traced:
+        return compiled(function, types)(*operands)
+
+    is_general = pointwise and not settings.runtime.is_watched  # Watchers are told real shapes.
+    call = _signature(function, types, _config.jax_enable_x64, is_general)
+    call.work += call.work_of_a_call
+    executor = _thread.executor or _from_environment()
+    # With accumulate="host", NumPy's products are not XLA's, so a call must keep to one of them.
+    may_change = only_operators and settings.accumulate is Accumulate.CUBE
+    is_cold = may_change and (call.work <= _WORTH_COMPILING or executor == "host")
+    wants_host = _thread.wants_numpy or (is_cold and _is_plain_jax() and _is_strongly_typed(call))
+    # A rounding band hashes XLA's float64 results, last bits and all.
+    needs_xla = executor == "xla" or settings.runtime.varying is not None
+    on_host = wants_host and not needs_xla and numpy_executor.keeps_subnormals()
+    if _thread.check_result:
+        check_results(call.planned[0].results if on_host else call.compiled_results)
+    if not on_host:
+        return compiled(function, types)(*operands)
+    plan, structure = call.planned
+    results = plan(*(x for x in operands if x is not None))
+    return structure.unflatten(results if _thread.wants_numpy else map(_for_jax, results))
+
+
+def _is_plain_jax() -> bool:
+    """Whether there is nothing about JAX's set-up that only compiled code would heed."""
+    asks_more = (
+        _config.jax_debug_nans or _config.jax_debug_infs or _config.jax_compilation_cache_dir
+    )
+    return not asks_more and jax.default_backend() == "cpu" and jax.device_count() == 1
+
+
+def _is_strongly_typed(call: _Signature) -> bool:
+    return not any(result.weak_type for result in call.planned[0].results)
+
+
+def _for_jax(result: np.ndarray[Any, Any]) -> jax.Array:
+    return jax.device_put(result.copy())  # It may be a view of the user's array.

@@ -1,0 +1,241 @@
+"""What a report needs to know of one run of an operator, and its range events among that."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from npu_emu.core.machine import casts, ranges
+from npu_emu.core.machine.events import EVENT_KINDS, count_in
+from npu_emu.core.machine.instruction import ZEROS_UNLESS
+from npu_emu.core.machine.totals import Totals
+from npu_emu.dispatch.call import Arrays, Call, is_float, type_of
+from npu_emu.dispatch.observing.damage import Damage, has_no_weight, is_mask_value, mask_level
+from precision.formats import FLOAT32, Format
+from precision.modes import Unit
+from precision.policy.lowering import Lowering
+
+# Masks reach a softmax through these, so a mask's value says nothing of their headroom or error.
+_TAKE_MASKS = """Add AddN Sub Maximum ReduceMax Exp SoftmaxV2 LogSoftmaxV2 Cast Select Transpose
+ConcatD GatherV2""".split()  # noqa: SIM905
+# These give no weight to a value far below its row's maximum. Each has the attribute with its axes.
+_ABSORB_MASKS = {"SoftmaxV2": "axis", "LogSoftmaxV2": "axis", "ReduceMax": "axes"}
+
+
+class Run(NamedTuple):
+    """One run of a kernel, with its machine's `Events.counts` and `tallies`."""
+
+    operands: Arrays
+    results: Arrays
+    counts: Array
+    tallies: Arrays
+
+
+class Measured(NamedTuple):
+    """What a kernel sends to a report.
+
+    Attributes:
+        measures: The `Measures`, as one float32 vector.
+        overflowed: Whether an overflow or a NaN began here.
+        damage: If so, the `Damage` of each element of its result. With none, nothing excuses it.
+    """
+
+    measures: Array
+    overflowed: Array
+    damage: Array
+
+
+class Measures(NamedTuple):
+    """Scalars. Those from `error` on need a reference, and are NaN without one.
+
+    Attributes:
+        overflows: How many steps overflowed; likewise `invalids` and `underflows`.
+        made_nan: Whether finite values, or masks, gave a NaN.
+        nan_from_inf: Whether an operand that arrived infinite gave a NaN in Mul or a backward pass.
+        overflowed: Whether an overflow began here, and matters.
+        lost: The share of the result, or of an operand, that was lost to zero.
+        headroom: The bits between the largest magnitude and the end of its format's range.
+        error: The relative L2 error against float64.
+        max_error: The largest absolute error.
+        excess: The largest error over its bound, for the declared dtype.
+        lowered_excess: The same, for the formats that the kernel really has.
+        unspoilt_excess: The lesser of those two, over the elements that no overflow has spoilt.
+        max: With `min`, `mean` and `norm`, of the first result.
+    """
+
+    overflows: Any
+    invalids: Any
+    underflows: Any
+    made_nan: Any
+    nan_from_inf: Any
+    overflowed: Any
+    lost: Any
+    headroom: Any
+    error: Any = jnp.nan
+    max_error: Any = jnp.nan
+    excess: Any = jnp.nan
+    lowered_excess: Any = jnp.nan
+    unspoilt_excess: Any = jnp.nan
+    max: Any = jnp.nan
+    min: Any = jnp.nan
+    mean: Any = jnp.nan
+    norm: Any = jnp.nan
+
+
+def widened(x: Array) -> Array:
+    """Floats as float64, and anything else as it is."""
+    return casts.wide(x) if is_float(x) else x
+
+
+def magnitude(x: Array) -> Array:
+    """The absolute values, with 0 for Inf and NaN."""
+    return jnp.where(jnp.isfinite(x), jnp.abs(x), 0.0)
+
+
+def _takes_masks(call: Call) -> bool:
+    return not call.context.backward and call.operator.name in _TAKE_MASKS
+
+
+def is_mask(call: Call, x: Array) -> Array:
+    """Where an operand or a result has a mask that may be on its way to a softmax."""
+    return is_mask_value(x) if _takes_masks(call) else jnp.zeros(x.shape, bool)
+
+
+def result_format(lowering: Lowering, result: Array) -> Format | None:
+    """Of the formats that a result passes through, the one with the least range."""
+    formats = (lowering.output, type_of(result)) if is_float(result) else ()
+    return min((x for x in formats if isinstance(x, Format)), key=lambda x: x.max, default=None)
+
+
+def operand_format(lowering: Lowering) -> Format | None:
+    """The format that operands are narrowed to, if they are."""
+    return lowering.input if lowering.narrows_input and isinstance(lowering.input, Format) else None
+
+
+def share_lost(total: dict[str, Array]) -> Array:
+    """The largest share among the totals named "lost x" and "all x"."""
+    parts = [name.removeprefix("lost ") for name in total if name.startswith("lost ")]
+    return jnp.nan_to_num(jnp.stack([total[f"lost {x}"] / total[f"all {x}"] for x in parts])).max()
+
+
+def range_measures(call: Call, run: Run, has_reference: bool) -> tuple[Measures, Array]:
+    """What the kernel's own counts tell, and the `Damage` of each element of its first result.
+
+    Arrays are read again only if there was an event.
+    """
+    arrays, structure = jax.tree.flatten(run)
+
+    def judged(*arrays: Array) -> tuple[Array, ...]:
+        return _judged(call, jax.tree.unflatten(structure, arrays), has_reference)
+
+    flag, share = ((), np.dtype(bool)), ((), np.dtype(np.float64))
+    types = (flag, flag, flag, share, (run.results[0].shape, np.dtype(np.int8)))
+    *found, damage = ZEROS_UNLESS(run.counts.any(), *arrays, function=judged, types=types)
+    overflows, invalids, underflows, _ = jnp.unstack(run.counts)
+    headroom = _headroom(call, list(filter(is_float, run.operands)), run.results)
+    return Measures(overflows, invalids, underflows, *(*found, headroom)), damage
+
+
+def _judged(call: Call, run: Run, has_reference: bool) -> tuple[Array, ...]:
+    """`made_nan`, `nan_from_inf`, `overflowed` and `lost`, and then the damage."""
+    lowering, (operands, results, counts, _) = call.lowering, run
+    overflows, invalids, underflows, fresh_nans = jnp.unstack(counts)
+    inputs, narrow = list(filter(is_float, operands)), operand_format(lowering)
+    totals, format = Totals(), result_format(lowering, results[0]) or FLOAT32
+    # Each result that was lost was under half the smallest value.
+    most = underflows.astype(jnp.float64) * format.smallest / 2
+    totals.sum(**{"lost result": most, "all result": most})
+    totals.max(infinite=jnp.zeros(()), nan=jnp.zeros(()), beyond=jnp.zeros(()))
+    for y in filter(is_float, results):
+        totals.sum(**{"all result": magnitude(casts.wide(y))})
+        totals.max(nan=jnp.isnan(casts.carrier(y)))
+    for position, x in enumerate(inputs):
+        totals.max(infinite=casts.carrier(x) == jnp.inf)
+        if narrow and lowering.unit is Unit.CUBE:  # Elsewhere the result shows what matters.
+            size = magnitude(casts.wide(x))
+            lost = jnp.where(size <= narrow.smallest / 2, size, 0.0)
+            totals.sum(**{f"lost {position}": lost, f"all {position}": size})
+            totals.max(beyond=size > narrow.max)
+    total = totals.finish()
+    # A row that is all mask has no softmax.
+    emptied = (invalids > 0) & (total["infinite"] == 0) & _takes_masks(call)
+    # Mostly such a NaN only passes on an Inf. But 0 x Inf is a mask or a `where` gone wrong.
+    is_origin = call.context.backward or call.operator.name == "Mul"
+    nan_from_inf = (invalids > 0) & (total["nan"] > 0) & is_origin
+    if call.operator.pointwise:
+        overflowed, damage = _pointwise_damage(call, run)
+    else:
+        overflowed = overflows > _absorbed(call, run)
+        shows = has_reference | _result_shows(call, run, overflowed, total["beyond"] > 0)
+        damage = _visible_damage(call, results[0], overflowed, shows)
+    if sum(map(is_float, results)) > 1:  # Only a lone result is followed.
+        damage = jnp.zeros_like(damage)
+    return emptied | (fresh_nans > 0), nan_from_inf, overflowed, share_lost(total), damage
+
+
+def _anywhere(masks: Iterable[Array], shape: tuple[int, ...]) -> Array:
+    return functools.reduce(jnp.logical_or, masks, jnp.zeros(shape, bool))
+
+
+def _pointwise_damage(call: Call, run: Run) -> tuple[Array, Array]:
+    """Whether an overflow began here, and the damage. Each event is that of one element."""
+    result, definition = run.results[0], call.operator.definition(call)
+    shape, floats = result.shape, list(filter(is_float, run.operands))
+    overflow, invalid = (
+        _anywhere((count_in(tally, kind) > 0 for tally in run.tallies), shape)
+        for kind in ("overflow", "invalid")
+    )
+    # Saturation makes an operand that arrived infinite finite, and it may then overflow again.
+    overflow &= ~_anywhere((jnp.isinf(casts.carrier(x)) for x in floats), shape)
+    is_masked = _anywhere(map(is_mask_value, floats), shape) & (casts.carrier(result) < 0)
+    exact = definition(*map(widened, run.operands))[0] if definition else jnp.zeros(())
+    # Poles lie at 0 and at 1 or -1. Elsewhere an infinite value is float64's own overflow.
+    sizes = (jnp.abs(casts.wide(x)) for x in floats)
+    is_pole = jnp.isinf(exact) & _anywhere(((size == 0) | (size == 1) for size in sizes), shape)
+    damage = jnp.where(is_pole | jnp.isnan(exact), Damage.POLE, Damage.RANGE)
+    damage = jnp.where(is_masked & ~invalid & is_float(result), Damage.MASK, damage)
+    return overflow.any(), jnp.where(overflow | invalid, damage, Damage.NONE).astype(jnp.int8)
+
+
+def _absorbed(call: Call, run: Run) -> Array | int:
+    """How many overflows a softmax or a maximum had in masks that it gives no weight."""
+    if (axes := call.options.get(_ABSORB_MASKS.get(call.operator.name, ""))) is None:
+        return 0
+    (x,) = run.operands
+    scores = casts.carrier(x)
+    is_hidden = (is_mask_value(x) | jnp.isneginf(scores)) & has_no_weight(scores, axes)
+    own = (count_in(tally, "overflow") for tally in run.tallies if tally.shape == x.shape)
+    return sum(jnp.where(is_hidden, count, 0).sum() for count in own)
+
+
+def _result_shows(call: Call, run: Run, overflowed: Array, operand_overflowed: Array) -> Array:
+    """Whether each element that the events have spoilt is Inf, NaN or saturated.
+
+    A later step may hide an overflow, as when a norm divides by an infinite variance.
+    """
+    if not call.lowering.saturates:
+        return ~overflowed | bool(call.operator.linear_in)
+    is_bare_product = call.lowering.unit is Unit.CUBE and len(run.operands) == 2
+    return is_bare_product & ~operand_overflowed & (run.counts[EVENT_KINDS.index("invalid")] == 0)
+
+
+def _visible_damage(call: Call, result: Array, overflowed: Array, shows: Array) -> Array:
+    """The damage of an operator that mixes elements. If its result does not show it, all has it."""
+    format = result_format(call.lowering, result)
+    is_spoilt = ~(jnp.abs(casts.carrier(result)) < (format.max if format else 0))
+    is_spoilt |= ~(shows & is_spoilt.any())
+    damage = jnp.where(overflowed, Damage.RANGE, Damage.POLE)
+    return jnp.where(is_spoilt, damage, Damage.NONE).astype(jnp.int8)
+
+
+def _headroom(call: Call, inputs: Arrays, results: Arrays) -> Array:
+    pairs = [(result_format(call.lowering, y), y) for y in results]
+    if (narrow := operand_format(call.lowering)) and narrow.max < FLOAT32.max / 2:
+        pairs += [(narrow, x) for x in inputs]
+    level = mask_level if _takes_masks(call) else lambda _: -np.inf
+    fills = [ranges.largest(x, above=level(x)) / format.max for format, x in pairs if format]
+    return -jnp.log2(functools.reduce(jnp.maximum, fills, jnp.float64(0)))

@@ -1,0 +1,109 @@
+"""Counting range events."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+
+from npu_emu.dispatch.call import Call
+from npu_emu.dispatch.observing import observers
+from npu_emu.settings import scoped
+
+
+class Counts(NamedTuple):
+    """How many results of each kind an operator's steps gave."""
+
+    overflow: int = 0
+    invalid: int = 0
+    underflow: int = 0
+
+
+class RangeEvents:
+    """What `range_events` has counted. The counts are final when its block ends.
+
+    Attributes:
+        overflow: Steps whose finite operands gave a result beyond the format's range, or x / 0.
+        invalid: Steps that made a NaN from operands that were not NaN.
+        underflow: Non-zero values that were rounded or flushed to zero.
+        by_operator: The same three counts for each operator that had any.
+
+    >>> with ne.range_events() as events:
+    ...     _ = ne.log([0.0, -1.0, 1.0])
+    >>> events.by_operator
+    {'Log': Counts(overflow=1, invalid=1, underflow=0)}
+    """
+
+    def __init__(self) -> None:
+        self._counts: dict[str, Counts] = {}
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{kind}={getattr(self, kind)}" for kind in Counts._fields)
+        return f"RangeEvents({counts})"
+
+    @property
+    def by_operator(self) -> dict[str, Counts]:
+        """The counts of each operator that had any."""
+        jax.effects_barrier()
+        with _lock:
+            return dict(self._counts)
+
+    @property
+    def overflow(self) -> int:
+        """The number of overflows."""
+        return sum(counts.overflow for counts in self.by_operator.values())
+
+    @property
+    def invalid(self) -> int:
+        """The number of new NaNs."""
+        return sum(counts.invalid for counts in self.by_operator.values())
+
+    @property
+    def underflow(self) -> int:
+        """The number of values lost to zero."""
+        return sum(counts.underflow for counts in self.by_operator.values())
+
+    def _add(self, operator: str, counts: Counts) -> None:
+        before = self._counts.get(operator, Counts())
+        self._counts[operator] = Counts(*(a + b for a, b in zip(before, counts, strict=True)))
+
+
+_lock = threading.Lock()
+_listeners: dict[int | None, list[RangeEvents]] = collections.defaultdict(list)
+
+
+@contextlib.contextmanager
+def range_events() -> Iterator[RangeEvents]:
+    """Count this thread's overflows, new NaNs and underflows, under `jit` and `grad` too.
+
+    Events are judged before saturation, so it cannot hide one. Outside such a block they are not
+    computed.
+
+    >>> with ne.settings(chip="910A"), ne.range_events() as events:
+    ...     y = ne.exp(np.float16([1, 12]))
+    >>> y.tolist(), events.overflow
+    ([2.71875, 65504.0], 1)
+    """
+    # Compiled code names only the thread, so that a second block reuses it.
+    channel, events = threading.get_ident(), RangeEvents()
+    jax.effects_barrier()
+    with _lock:
+        _listeners[channel].append(events)
+    try:
+        with scoped({"event_channel": channel}):
+            yield events
+    finally:
+        jax.effects_barrier()
+        with _lock:
+            _listeners[channel].remove(events)
+
+
+def _deliver(call: Call, counts: Sequence[int]) -> None:
+    with _lock:
+        for events in _listeners[call.context.settings.runtime.event_channel]:
+            events._add(call.operator.name, Counts(*counts[: len(Counts._fields)]))
+
+
+observers.on_counts.append(_deliver)

@@ -1,0 +1,90 @@
+"""The protocol of operands that own device memory, such as `ne.Tensor`."""
+
+import abc
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from npu_emu.dispatch import executors
+from precision.policy.settings import Settings
+
+
+class DeviceOperand(abc.ABC):
+    """An operand that lives on a device. An operator that is given one gives one."""
+
+    @property
+    @abc.abstractmethod
+    def dtype(self) -> np.dtype[Any]:
+        """Its element type."""
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """Its number of elements."""
+
+    @abc.abstractmethod
+    def _placement(self) -> tuple[int, bool]:
+        """Its device's index, and whether it is stored as NZ."""
+
+    @abc.abstractmethod
+    def _unwrap(self) -> Any:
+        """Its values, as a NumPy or JAX array."""
+
+    @abc.abstractmethod
+    def _wrap(self, results: Any, function: str, operands: Sequence[Any]) -> Any:
+        """A function's results, on its device."""
+
+    @abc.abstractmethod
+    def _check_room(self, shape: tuple[int, ...], dtype: Any) -> None:
+        """Raise if its device cannot hold a new array."""
+
+
+def readable(x: Any) -> Any:
+    """`x` in a form that `np.asarray` takes. A PyTorch tensor is copied, with its dtype kept."""
+    torch: Any = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    if torch is None:
+        return x
+    if isinstance(x, list | tuple) and any(isinstance(item, torch.Tensor) for item in x):
+        return list(map(readable, x))
+    if not isinstance(x, torch.Tensor):
+        return x
+    copied = x.detach().to("cpu", copy=True)
+    name = str(x.dtype).removeprefix("torch.")
+    if not hasattr(ml_dtypes, name):
+        return copied.numpy()
+    words = copied.view(getattr(torch, f"int{8 * copied.itemsize}"))
+    return words.numpy().view(getattr(ml_dtypes, name))
+
+
+def on_their_device(
+    run: Callable[..., Any], function: str, settings: Settings, operands: Sequence[Any]
+) -> Any:
+    """Call `run(settings, *operands)` with device operands unwrapped, and wrap its results."""
+    owners = [x for x in operands if isinstance(x, DeviceOperand)]
+    if not owners:
+        return run(settings, *operands)
+    devices = sorted({owner._placement()[0] for owner in owners})
+    if len(devices) > 1:
+        found = " and ".join(f"npu:{index}" for index in devices)
+        raise RuntimeError(
+            f"{function} expected all tensors on the same device, but found {found}."
+        )
+    arrays = [x._unwrap() if isinstance(x, DeviceOperand) else x for x in operands]
+    with executors.checking_results(owners[0]._check_room):
+        results = run(_placed(settings, *owners[0]._placement()), *arrays)
+    return owners[0]._wrap(results, function, arrays)
+
+
+@functools.lru_cache(maxsize=1024)
+def _placed(settings: Settings, device: int, fractal: bool) -> Settings:
+    # Only high-performance kernels tell layouts apart, so other calls share their code.
+    fractal &= settings.op_precision_mode is not None or "performance" in settings.impl_mode
+    runtime = dataclasses.replace(settings.runtime, device=device, fractal_operand=fractal)
+    return (
+        settings if runtime == settings.runtime else dataclasses.replace(settings, runtime=runtime)
+    )

@@ -1,0 +1,100 @@
+"""What matmul and convolution share: their study arguments, bias and result type."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from npu_emu.dispatch.call import Arrays, Call, Context, is_float, type_of
+from npu_emu.dispatch.operator_kinds.kernel_operator import convert
+from npu_emu.settings import current_settings
+from precision.formats import BlockFormat, DataType, Format, Integer, data_type
+from precision.modes import Rounding
+from precision.policy import TENSOR_FORMATS
+from precision.policy.lowering import Lowering
+from precision.policy.settings import check_flag
+
+BILINEAR_WITH_BIAS = ({0}, {1}, {2}, {0, 2}, {1, 2})
+
+
+class CubeOptions(NamedTuple):
+    """A call's keyword arguments, checked."""
+
+    allow_hf32: bool | None = None
+    out_type: DataType | None = None
+    operand_format: Format | BlockFormat | None = None
+    rounding: Rounding | None = None
+
+    @classmethod
+    def parse(
+        cls, allow_hf32: Any, out_dtype: Any, operand_format: Any, rounding: Any
+    ) -> "CubeOptions":
+        """Check each argument by itself."""
+        return cls(
+            None if allow_hf32 is None else check_flag("allow_hf32", allow_hf32),
+            None if out_dtype is None else data_type(out_dtype),
+            None
+            if operand_format is None
+            else current_settings().hardware.number_format(operand_format),
+            None if rounding is None else Rounding.parse(rounding),
+        )
+
+    def lower(
+        self, context: Context, operator: str, a: Array, b: Array, bias: Array | None, **site: Any
+    ) -> tuple[Lowering, DataType]:
+        """The lowering, and the result's type."""
+        if a is None or b is None or bool in (a.dtype, b.dtype):
+            raise TypeError(f"{operator} takes two arrays of numbers.")
+        lowering = context.lower(
+            operator,
+            type_of(a),
+            second_type=type_of(b),
+            has_bias=bias is not None,
+            allow_hf32=self.allow_hf32,
+            out_type=self.out_type,
+            operand_format=self.operand_format,
+            rounding=self.rounding,
+            **site,
+        )
+        if bias is not None:
+            check_bias(context, lowering, bias)
+        same_as_operands = lowering.origin in TENSOR_FORMATS
+        return lowering, self.out_type or (
+            lowering.origin if same_as_operands else lowering.compute
+        )
+
+
+def with_exact_bias(call: Call, product: Callable[..., Array]) -> Callable[..., Arrays] | None:
+    """The definition of `product(a, b) + bias`. With MX operands there is none to compare with."""
+
+    def definition(*operands: Array) -> Arrays:
+        a, b, *bias = (x.astype("float64") for x in operands)
+        return [sum(bias, product(a, b))]
+
+    return None if isinstance(call.lowering.input, BlockFormat) else definition
+
+
+def cotangent_operand(call: Call, cotangent: Array) -> Array:
+    """A result's cotangent in the operands' dtype, which the backward products take."""
+    if call.lowering.origin not in TENSOR_FORMATS:
+        raise TypeError(
+            f"{call.operator.name} of {call.lowering.origin} has no gradient, as that would need a "
+            "scale. Keep wider arrays, and pass operand_format= instead."
+        )
+    return convert(call.context, cotangent, call.lowering.origin)
+
+
+def check_bias(context: Context, lowering: Lowering, bias: Array) -> None:
+    """Refuse a bias that the accumulator cannot start from."""
+    if isinstance(lowering.compute, Integer):
+        allowed, fits = str(lowering.compute), bias.dtype == lowering.compute.dtype
+    else:
+        allowed, fits = (
+            "float32, float16 or bfloat16",
+            is_float(bias) and type_of(bias) in TENSOR_FORMATS,
+        )
+    if not fits:
+        raise TypeError(
+            f"{lowering.operator} of {lowering.origin} takes a bias of {allowed}, not {bias.dtype}."
+        )
+    context.settings.hardware.require(type_of(bias), lowering.operator)

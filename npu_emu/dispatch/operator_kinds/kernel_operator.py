@@ -1,0 +1,104 @@
+"""Operators that no precision mode changes: casts, roundings and single instructions."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import Array
+
+from npu_emu.core.machine import casts
+from npu_emu.core.machine.state import Machine
+from npu_emu.dispatch.call import Arrays, Call, Context, Operator, Partials, is_float, type_of
+from precision.formats import UINT8, DataType, Format
+from precision.modes import Rounding, Unit
+from precision.policy import lower_instruction
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class KernelOperator(Operator):
+    """A core function `kernel(machine, *operands, **attributes)` as an operator.
+
+    With `straight_through`, its derivative is a plain cast, as a framework's Cast has.
+    """
+
+    name: str
+    kernel: Callable[..., Any]
+    fact: str
+    straight_through: bool = False
+    unit: Unit = Unit.VECTOR
+    moves_data: bool = False
+    on_device: bool = True
+    broadcasts: bool = False
+    pointwise: bool = False
+
+    @property
+    def linear_in(self) -> tuple[set[int], ...]:  # type: ignore[override]
+        return ({0},) if self.straight_through else ()
+
+    def __call__(
+        self, context: Context, result: DataType, *operands: Array, **attributes: Any
+    ) -> Any:
+        origin = UINT8 if operands[0].dtype == bool else type_of(operands[0])
+        rounding = attributes.get("rounding", Rounding.NEAREST_EVEN)
+        lowering = lower_instruction(
+            self.name,
+            origin,
+            result,
+            context.settings,
+            self.fact,
+            unit=self.unit,
+            rounding=rounding,
+        )
+        results = Call(self, context, lowering, (result,), tuple(attributes.items()))(*operands)
+        return results[0] if len(results) == 1 else results
+
+    def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
+        results = self.kernel(machine, *operands, **call.options)
+        return results if isinstance(results, tuple) else (results,)
+
+    def definition(self, call: Call) -> Callable[..., Arrays] | None:
+        is_float_cast = self.kernel is casts.cast and isinstance(call.lowering.output, Format)
+        return (lambda x: [x.astype("float64")]) if is_float_cast else None
+
+    def pushforward(self, call: Call, operands: Arrays, tangents: Partials) -> Arrays:
+        if not self.straight_through or tangents[0] is None:
+            raise self._not_differentiable()
+        return [convert(call.context, tangents[0], call.result_types[0])]
+
+    def pullback(
+        self,
+        call: Call,
+        operands: Arrays,
+        results: Arrays,
+        cotangents: Arrays,
+        wanted: Sequence[bool],
+    ) -> Partials:
+        if not self.straight_through:
+            raise self._not_differentiable()
+        return [convert(call.context, cotangents[0], type_of(operands[0]))]
+
+
+CAST = KernelOperator(
+    "Cast", casts.cast, "vector.cast", straight_through=True, broadcasts=True, pointwise=True
+)
+
+
+def alike(context: Context, *operands: Array) -> list[Array]:
+    """For units that take one dtype: cast Python numbers and lists to the other operands'."""
+    typed = [x for x in operands if not x.weak_type]
+    if not typed or len(typed) == len(operands):
+        return list(operands)
+    if not is_float(typed[0]):
+        raise TypeError(
+            f"Beside {typed[0].dtype}, give an array with a dtype, not a number or a list."
+        )
+    return [convert(context, x, type_of(typed[0])) if x.weak_type else x for x in operands]
+
+
+def convert(
+    context: Context, x: Array, target: DataType, rounding: Rounding = Rounding.NEAREST_EVEN
+) -> Array:
+    """Cast `x` on the chip, unless it has the type already."""
+    if x.dtype == target.dtype:
+        return x
+    return CAST(context, target, x, target=target, rounding=rounding)

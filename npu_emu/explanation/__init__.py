@@ -1,0 +1,1 @@
+"""`ne.explain`: what would run in which format, and why, without running it."""

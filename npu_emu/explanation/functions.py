@@ -1,0 +1,112 @@
+"""`explain`, for an operator and for a whole function."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+from npu_emu.explanation.operators import explain_operator
+from npu_emu.explanation.picture import draw
+from npu_emu.settings import current_settings
+from npu_emu.transform import flax_state
+from npu_emu.transform.api import emulate
+from npu_emu.transform.arguments import split
+from npu_emu.transform.graph import jaxprs
+from npu_emu.transform.graph.nodes import EMULATED, Graph, Place
+from npu_emu.transform.listing import Step, steps_of
+from precision.display import aligned, html_table
+from precision.policy.lowering import Lowering
+
+_COLUMNS = ("", "node", "type", "source", "unit", "operands", "compute", "result", "casts inserted")
+_MOST_DRAWN_UNASKED = 400
+
+
+class Explanation(Sequence[Step]):
+    """The operators that `emulate` would run. It prints as a table, and draws in a notebook.
+
+    Each step has `name`, `operator`, `source`, `backward`, `lowering`, `casts`, `shape`, and
+    `reads`, the positions of the steps whose results it takes.
+
+    >>> steps = ne.explain(lambda x: jnp.exp(x @ x), np.eye(2), precision_mode="force_fp16")
+    >>> steps[1].name, steps[1].reads, steps[1].casts
+    ('Exp', (0,), ('float32 > float16 before', 'float16 > float32 after'))
+    """
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._steps = tuple(steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._steps[position]
+
+    def _rows(self) -> list[list[str]]:
+        def row(position: int, step: Step) -> list[str]:
+            lowering, kind = step.lowering, step.operator + " (backward)" * step.backward
+            how = (lowering.unit, lowering.input, lowering.compute, lowering.output)
+            about = (position, step.name, kind, os.path.basename(step.source), *how)
+            return [*map(str, about), ", ".join(step.casts)]
+
+        return [row(position, step) for position, step in enumerate(self)]
+
+    def __repr__(self) -> str:
+        return aligned([_COLUMNS, *self._rows()], len(_COLUMNS))
+
+    def _repr_html_(self) -> str:
+        table = html_table(_COLUMNS, self._rows())
+        if len(self) > _MOST_DRAWN_UNASKED:
+            return table
+        return f"{self.svg()}<details><summary>Table</summary>{table}</details>"
+
+    def svg(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The graph as a picture, coloured by the operands' format. `path` saves it too."""
+        picture = draw(self._steps)
+        if path is not None:
+            Path(path).write_text(picture, "utf-8")
+        return picture
+
+
+@overload
+def explain(operator: str, *args: Any, **options: Any) -> Lowering: ...
+@overload
+def explain(operator: Callable[..., Any], *args: Any, **options: Any) -> Explanation: ...
+def explain(operator: Any, *args: Any, **options: Any) -> Any:
+    """Say what runs in which format, why, and how well that is known. Nothing is run.
+
+    `explain(fn, *args, **options)` lists a function's operators as an `Explanation`. The options
+    are `emulate`'s, and an argument may be just a `jax.ShapeDtypeStruct`.
+
+    >>> steps = ne.explain(lambda x: jax.nn.softmax(x @ x), np.eye(2), chip="910A")
+    >>> [(step.operator, str(step.lowering.input)) for step in steps]
+    [('MatMul', 'float16'), ('SoftmaxV2', 'float32')]
+
+    `explain(operator, dtype="float32", **options)` gives one operator's `Lowering`.
+
+    Args:
+        operator: An operator type such as `"MatMul"`, or a function's name such as `"softmax"`.
+        dtype: The operands' dtype.
+        name: The node's name, for rules that choose by name.
+        sizes: Where they matter: `(M, K, N)` of a matmul, `(rows, length)` of a cumsum.
+        allow_hf32: As for `matmul`, as are `out_dtype`, `operand_format` and `rounding`.
+        **options: Settings to apply first, as for `settings`.
+
+    >>> print(ne.explain("MatMul", "float32", allow_hf32=True))
+    MatMul on 910B, given float32
+      unit        cube
+      operands    hf32_11 (11 fraction bits), rounded nearest_away
+      compute     float32, rounded after every 8 products
+      result      float32
+    ...
+    """
+    if not callable(operator):
+        return explain_operator(operator, *args, **options)
+    arrays, skeleton = split(flax_state.detach((operator, args))[0])
+
+    def call(*tracers: Any) -> Any:
+        (function, arguments), _ = flax_state.attach(skeleton.filled(tracers))
+        return split(emulate(function, **options)(*arguments))[0]
+
+    graph = Graph(jaxprs.trace(call, arrays), Place(current_settings()))
+    (program,) = (node.params["program"] for node in graph.nodes if node.name == EMULATED)
+    return Explanation(steps_of(program))

@@ -1,0 +1,1 @@
+"""Looking inside a device: dumps, traces, compiled graphs and injected faults."""

@@ -1,0 +1,54 @@
+"""What the compiler writes to disk: its cache, and graphs for debugging or tuning."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from npu_emu.npu.errors import coded
+from npu_emu.settings import set_for_process
+from precision.policy.runtime_options import GraphFolder
+
+_users_cache_config: dict[str, Any] = {}
+
+
+def folder(path: Any) -> Path:
+    """A folder that exists, whatever the working directory later becomes."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(coded(f"Expected a folder's path, but got {path!r}.", "invalid type"))
+    found = Path(path).expanduser().absolute()
+    found.mkdir(parents=True, exist_ok=True)
+    return found
+
+
+def use_cache(parent: str | Path | None, refresh: bool = False) -> None:
+    """Point JAX's persistent cache at `parent/kernel_cache`, or with None put it back as it was."""
+    config = dict(_users_cache_config)
+    if parent is None:
+        _users_cache_config.clear()
+    else:
+        cache = folder(Path(parent) / "kernel_cache")
+        for entry in cache.glob("jit_*-cache") if refresh else ():
+            entry.unlink()
+        config = {
+            "jax_compilation_cache_dir": str(cache),
+            "jax_persistent_cache_min_compile_time_secs": 0.0,  # Operators are small, but many.
+        }
+        for name in config:
+            _users_cache_config.setdefault(name, getattr(jax.config, name))
+    for name, value in config.items():
+        jax.config.update(name, value)
+    if config:
+        compilation_cache.reset_cache()
+
+
+def set_aoe(dump_path: Any) -> None:
+    """Write each operator's graph to a folder, as AOE's tuning would need. No number changes.
+
+    >>> ne.npu.set_aoe("graphs"); _ = ne.exp(1.0)
+    >>> [path.name for path in Path("graphs").glob("*.mlir")]
+    ['Exp_....mlir']
+    """
+    set_for_process(tuning_graphs=GraphFolder(folder(dump_path), 2))

@@ -1,0 +1,205 @@
+"""Dumping operators' tensors or statistics.
+
+Files have the vendor's names, but are NumPy archives and CSV, which its tools do not read.
+"""
+
+import csv
+import itertools
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing.observers import Execution
+from npu_emu.npu.debugging.dump_config import DumpConfig, read_dump_config
+from npu_emu.npu.errors import coded
+from npu_emu.npu.state import watch_operators
+
+FORMAT_VERSION = 1
+
+_STATISTICS: dict[str, Callable[[np.ndarray[Any, Any]], object]] = {
+    "Max": lambda x: x.max(initial=-np.inf),
+    "Min": lambda x: x.min(initial=np.inf),
+    "Avg": lambda x: x.sum() / np.float64(x.size),
+    "Nan": lambda x: np.isnan(x).sum(),
+    "Negative Inf": lambda x: np.isneginf(x).sum(),
+    "Positive Inf": lambda x: np.isposinf(x).sum(),
+    "L2norm": lambda x: np.sqrt(np.square(x).sum()),
+}
+
+
+class Dump:
+    """One configuration's dump, in a folder named for the time it began."""
+
+    def __init__(self, config: DumpConfig) -> None:
+        self.config, self.step = config, 0
+        self._tasks = itertools.count()
+        self._lock = threading.Lock()
+        start = time.time()
+        # A dump that begins in the same second as another takes the next free one.
+        folders = (
+            config.path / time.strftime("%Y%m%d%H%M%S", time.localtime(start + n))
+            for n in itertools.count()
+        )
+        self._folder = next(folder for folder in folders if not folder.exists())
+
+    def write(self, execution: Execution) -> None:
+        """Write one run of an operator, if the configuration wants it."""
+        call, config = execution.call, self.config
+        operator, settings = call.operator.name, call.context.settings
+        name = settings.node or operator
+        with self._lock:
+            task = next(self._tasks)
+            if not config.wants(self.step, operator, name) or (
+                config.overflow_only and not execution.overflowed
+            ):
+                return
+            folder = self._folder / str(settings.runtime.device)
+            folder.mkdir(parents=True, exist_ok=True)
+            about = {
+                "version": FORMAT_VERSION,
+                "op_type": operator,
+                "op_name": name,
+                "step": self.step,
+                "task_id": task,
+                "backward": call.context.backward,
+            }
+            ending = f"{task}.0.{time.time_ns() // 1000}"
+            if config.overflow_only:
+                (folder / f"Opdebug.Node_OpDebug.{ending}.json").write_text(
+                    json.dumps(about), "utf-8"
+                )
+            if config.statistics:
+                self._write_statistics(folder / "statistic.csv", about, execution)
+            else:
+                self._write_tensors(
+                    folder / f"{safe_name(operator)}.{safe_name(name)}.{ending}.npz",
+                    about,
+                    execution,
+                )
+
+    def _tensors(self, execution: Execution) -> Iterator[tuple[str, np.ndarray[Any, Any]]]:
+        for side in self.config.sides:
+            arrays = execution.operands if side == "input" else execution.results
+            yield from ((f"{side}_{index}", x) for index, x in enumerate(arrays))
+
+    def _write_tensors(self, path: Path, about: dict[str, Any], execution: Execution) -> None:
+        tensors = dict(self._tensors(execution))
+        about["dtypes"] = {key: x.dtype.name for key, x in tensors.items()}
+        # NumPy's files cannot name bfloat16 or the 8-bit types, which float32 holds exactly.
+        arrays: dict[str, Any] = {
+            k: x if x.dtype.isbuiltin == 1 else x.astype(np.float32) for k, x in tensors.items()
+        }
+        np.savez(path, about=json.dumps(about), **arrays)
+
+    def _write_statistics(self, path: Path, about: dict[str, Any], execution: Execution) -> None:
+        names, is_new = self.config.statistics, not path.exists()
+        with path.open("a", encoding="utf-8", newline="") as file, np.errstate(all="ignore"):
+            writer = csv.writer(file)
+            if is_new:
+                writer.writerow([*about, "tensor", "dtype", "shape", *names])
+            for key, x in self._tensors(execution):
+                wide = x.astype(np.float64)
+                writer.writerow(
+                    [
+                        *about.values(),
+                        key,
+                        x.dtype,
+                        x.shape,
+                        *(_STATISTICS[name](wide) for name in names),
+                    ]
+                )
+
+
+def safe_name(name: str) -> str:
+    """A user's text as one part of a file's name. The full text is inside the file."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:80]
+
+
+class _Session:
+    initialized = False
+    dump: Dump | None = None
+
+    def switch_to(self, dump: Dump | None) -> None:
+        jax.effects_barrier()
+        self.dump = dump
+        watch_operators("dump", dump is not None)
+        observers.raise_any_pending()
+
+    def require_initialized(self, function: str) -> None:
+        if not self.initialized:
+            raise RuntimeError(
+                coded(f"{function} needs init_dump first (error 100045).", "call acl api failed")
+            )
+
+    def on_execution(self, execution: Execution) -> None:
+        if dump := self.dump:
+            dump.write(execution)
+
+
+SESSION = _Session()
+observers.on_execution.append(SESSION.on_execution)
+
+
+def init_dump() -> None:
+    """Begin a dump. `set_dump` then configures it, and `finalize_dump` ends it.
+
+    >>> ne.npu.init_dump(); ne.npu.finalize_dump()
+    """
+    if SESSION.initialized:
+        raise RuntimeError(
+            coded("init_dump was called twice (error 100002).", "call acl api failed")
+        )
+    SESSION.initialized = True
+
+
+def set_dump(cfg_file: str | os.PathLike[str]) -> None:
+    """Dump as the vendor's JSON file says, from inside `jit` and the backward pass too.
+
+    >>> _ = Path("dump.json").write_text('{"dump": {"dump_path": ".", "dump_op_switch": "on"}}')
+    >>> ne.npu.init_dump(); ne.npu.set_dump("dump.json"); _ = ne.exp(0.0); ne.npu.finalize_dump()
+    >>> [np.load(path)["output_0"].item() for path in Path().glob("*/0/Exp.*")]
+    [1.0]
+    """
+    if not os.path.isfile(cfg_file):
+        raise AssertionError(
+            coded(f"The dump file {str(cfg_file)!r} does not exist.", "resource not found")
+        )
+    SESSION.require_initialized("set_dump")
+    try:
+        config = read_dump_config(cfg_file)
+    except ValueError as error:
+        raise RuntimeError(
+            coded(f"{cfg_file}: {str(error).rstrip('.')} (error 100009).", "call acl api failed")
+        ) from None
+    SESSION.switch_to(Dump(config) if config else None)
+
+
+def next_dump_step() -> None:
+    """Count one step, for `dump_step`. A device counts its model's runs, which we cannot see.
+
+    >>> ne.npu.next_dump_step()
+    """
+    jax.effects_barrier()
+    if SESSION.dump:
+        SESSION.dump.step += 1
+
+
+def finalize_dump() -> None:
+    """Wait for every file to be written, and end the dump.
+
+    >>> ne.npu.finalize_dump()
+    Traceback (most recent call last):
+    RuntimeError: finalize_dump needs init_dump first...
+    """
+    SESSION.require_initialized("finalize_dump")
+    SESSION.initialized = False
+    SESSION.switch_to(None)

@@ -1,0 +1,155 @@
+"""A tensor's Python operators. Floating-point ones are `ne`'s; exact ones need no emulation."""
+
+import abc
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npu_emu.dispatch.arguments import typed
+from npu_emu.dispatch.call import is_float
+from npu_emu.dispatch.executors import check_results
+from npu_emu.dispatch.operands import DeviceOperand, on_their_device
+from npu_emu.npu.tensor.storage import movable
+from npu_emu.ops.cube.matmul import matmul
+from npu_emu.ops.vector import arithmetic, reductions
+from npu_emu.ops.vector.conversions import cast
+from npu_emu.settings import current_settings
+
+Method = Callable[..., Any]
+_PYTORCH_NAMES = {"dim": "axis", "keepdim": "keepdims"}
+_ELEMENTWISE = frozenset(x for x in vars(operator).values() if callable(x))
+
+
+def _exactly(function: Method, *operands: Any) -> Any:
+    """Run an integer operation or a comparison, whose result is the same on any machine."""
+
+    def run(_: object, *arrays: Any) -> Any:
+        traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+        if traced:
+            return function(*arrays)
+        on_host = [movable(x) if isinstance(x, jax.Array) else x for x in arrays]
+        if function in _ELEMENTWISE and any(map(np.ndim, on_host)):
+            check_results([_broadcast_result(function, on_host)])
+        return np.asarray(function(*on_host))
+
+    return on_their_device(run, function.__name__, current_settings(), operands)
+
+
+def _broadcast_result(function: Method, operands: list[Any]) -> Any:
+    """A stand-in with the shape and dtype of an element-wise result."""
+    nothing = [np.empty(0, np.asarray(x).dtype) if np.ndim(x) else x for x in operands]
+    dtype = np.asarray(function(*nothing)).dtype
+    return np.broadcast_to(np.empty((), dtype), np.broadcast(*operands).shape)
+
+
+def _floated(x: Any) -> Any:
+    return x if isinstance(x, int | float | list | tuple) or is_float(x) else cast(x, jnp.float32)
+
+
+def _binary(emulated: Method, exact: Method | None) -> tuple[Method, Method, Method]:
+    """An operator, its reflection, and its in-place form."""
+
+    def apply(a: Any, b: Any) -> Any:
+        if exact and not any(is_float(typed(x)) for x in (a, b)):
+            return _exactly(exact, a, b)
+        has_floats = any(is_float(x) for x in (a, b) if hasattr(x, "dtype"))
+        return (
+            emulated(a, b)
+            if has_floats or emulated is matmul
+            else emulated(_floated(a), _floated(b))
+        )
+
+    def in_place(self: "TensorArithmetic", other: Any) -> Any:
+        result = apply(self, other)
+        if result.shape != self.shape or (is_float(result) and not is_float(self)):
+            raise ValueError(
+                f"{result.dtype} of {result.shape} does not fit in {self.dtype} of {self.shape}."
+            )
+        traced = isinstance(result._unwrap(), jax.core.Tracer) and not isinstance(
+            self._unwrap(), jax.core.Tracer
+        )
+        return result.to(self.dtype) if traced else self.copy_(result)
+
+    return apply, lambda self, other: apply(other, self), in_place
+
+
+def _unary(emulated: Method, exact: Method) -> Method:
+    def apply(self: "TensorArithmetic", *args: Any, **given: Any) -> Any:
+        # PyTorch's names work too, and NumPy passes None for the options that it does not need.
+        options = {_PYTORCH_NAMES.get(name, name): x for name, x in given.items() if x is not None}
+        if is_float(self):
+            return emulated(self, *args, **options)
+        return _exactly((lambda x: exact(x, *args, **options)) if args or options else exact, self)
+
+    return apply
+
+
+def _exact(function: Method) -> Method:
+    return lambda *operands: _exactly(function, *operands)
+
+
+def _exact_reduction(name: str) -> Method:
+    return lambda x, axis=None, keepdims=False: getattr(x, name)(axis=axis, keepdims=keepdims)
+
+
+def _argument(name: str) -> Method:
+    return lambda x, *args, **options: _exactly(
+        lambda v: _exact_reduction(name)(v, *args, **options), x
+    )
+
+
+def _no_integer_mean(x: Any, *args: Any, **options: Any) -> None:
+    raise TypeError(f"mean takes a floating-point tensor, not {x.dtype}. Use .float() first.")
+
+
+def _for_integers(function: Method) -> Method:
+    def apply(a: Any, b: Any) -> Any:
+        if is_float(a) or is_float(typed(b)):
+            raise TypeError(f"{function.__name__} is emulated for integer tensors only.")
+        return _exactly(function, a, b)
+
+    return apply
+
+
+class TensorArithmetic(DeviceOperand):
+    """The operators of `Tensor`."""
+
+    shape: tuple[int, ...]
+
+    @abc.abstractmethod
+    def copy_(self, source: Any) -> Any:
+        """Overwrite every element."""
+
+    __add__, __radd__, __iadd__ = _binary(arithmetic.add, operator.add)
+    __sub__, __rsub__, __isub__ = _binary(arithmetic.sub, operator.sub)
+    __mul__, __rmul__, __imul__ = _binary(arithmetic.mul, operator.mul)
+    __truediv__, __rtruediv__, __itruediv__ = _binary(arithmetic.div, None)
+    __pow__, __rpow__, __ipow__ = _binary(arithmetic.pow, operator.pow)
+    __matmul__, __rmatmul__, _ = _binary(matmul, None)
+    __floordiv__, __mod__ = _for_integers(operator.floordiv), _for_integers(operator.mod)
+    __neg__ = _unary(arithmetic.neg, operator.neg)
+    __abs__ = _unary(arithmetic.abs, operator.abs)
+
+    __eq__, __ne__ = _exact(operator.eq), _exact(operator.ne)
+    __lt__, __le__ = _exact(operator.lt), _exact(operator.le)
+    __gt__, __ge__ = _exact(operator.gt), _exact(operator.ge)
+    __and__, __or__, __invert__ = (
+        _exact(operator.and_),
+        _exact(operator.or_),
+        _exact(operator.invert),
+    )
+    __hash__ = object.__hash__
+
+    sum = _unary(reductions.sum, _exact_reduction("sum"))
+    max = _unary(reductions.amax, _exact_reduction("max"))
+    min = _unary(reductions.amin, _exact_reduction("min"))
+    mean = _unary(reductions.mean, _no_integer_mean)
+    argmax, argmin = (
+        _unary(_argument("argmax"), _exact_reduction("argmax")),
+        _unary(_argument("argmin"), _exact_reduction("argmin")),
+    )
+    any, all = _exact(np.any), _exact(np.all)

@@ -1,0 +1,105 @@
+"""A tensor's indexing, which is NumPy's.
+
+Indices on the host are checked. A device does not check those in its own memory, unless the "oom"
+debug option is on: here a stray one reads NaN (or 0), and writes nothing.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npu_emu.dispatch.call import is_float
+from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.operands import DeviceOperand
+from npu_emu.settings import current_settings
+
+
+def is_basic(key: Any) -> bool:
+    """Whether a key has only ints, slices, None and `...`, and so gives a view."""
+    parts = key if isinstance(key, tuple) else (key,)
+    return all(
+        type(part) is int or isinstance(part, np.integer | slice) or part is None or part is ...
+        for part in parts
+    )
+
+
+def count_read(shape: tuple[int, ...], key: Any) -> int:
+    """How many elements a key's arrays of integers pick. It is 0 where only reading would tell."""
+    parts = key if isinstance(key, tuple) else (key,)
+    try:
+        arrays = {
+            i: part if hasattr(part, "dtype") else np.asarray(part)
+            for i, part in enumerate(parts)
+            if not is_basic(part)
+        }
+        if any(x.dtype.kind not in "iu" or _traced(x) for x in arrays.values()):
+            return 0
+        first = tuple(0 if i in arrays else part for i, part in enumerate(parts))
+        picks = np.broadcast_shapes(*(x.shape for x in arrays.values()))
+        return math.prod(picks) * np.broadcast_to(False, shape)[first].size
+    except (IndexError, TypeError, ValueError):  # Reading will say what is wrong.
+        return 0
+
+
+def read(values: Any, key: Any) -> Any:
+    """`values[key]`."""
+    parts, checked = _parts(key)
+    if not _traced(values, *parts):
+        try:
+            return np.asarray(np.asarray(values)[parts])
+        except IndexError as error:
+            if checked or "out of bounds" not in str(error):
+                raise
+    _check_traced(values, parts)
+    with jax.enable_x64(values.dtype.itemsize == 8):
+        return (
+            jnp.asarray(values)
+            .at[parts]
+            .get(mode="fill", fill_value=np.nan if is_float(values) else 0)
+        )
+
+
+def write(values: Any, key: Any, new: Any) -> Any:
+    """A copy of `values` with `new` at `key`."""
+    parts, checked = _parts(key)
+    if not _traced(values, new, *parts):
+        try:
+            copy = np.array(values)
+            copy[parts] = new
+            return copy
+        except IndexError as error:
+            if checked or "out of bounds" not in str(error):
+                raise
+    _check_traced(values, parts)
+    with jax.enable_x64(values.dtype.itemsize == 8):
+        return jnp.asarray(values).at[parts].set(new, mode="drop")
+
+
+def _check_traced(values: Any, parts: tuple[Any, ...]) -> None:
+    runtime = current_settings().runtime
+    if runtime.check_indices:
+        inside = jnp.ones(values.shape, bool).at[parts].get(mode="fill", fill_value=False)
+        observers.check_indices("Indexing", runtime, inside.all())
+
+
+def _parts(key: Any) -> tuple[tuple[Any, ...], bool]:
+    parts = key if isinstance(key, tuple) else (key,)
+    on_device = any(isinstance(part, DeviceOperand) for part in parts)
+
+    def plain(part: Any) -> Any:
+        part = part._unwrap() if isinstance(part, DeviceOperand) else part
+        if isinstance(part, np.ndarray) and part.dtype == np.int64:  # JAX would wrap these.
+            return np.clip(part, -(2**31), 2**31 - 1)
+        return np.asarray(part) if isinstance(part, jax.Array) and not _traced(part) else part
+
+    parts = tuple(
+        np.asarray(part) if isinstance(part, list) and part else plain(part) for part in parts
+    )
+    return parts, not on_device or current_settings().runtime.check_indices
+
+
+def _traced(*arrays: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in arrays)

@@ -1,0 +1,1 @@
+"""Operators whose products run on the Cube."""

@@ -1,0 +1,234 @@
+"""Attention's operators and functions. Their arithmetic is in `flash.py`."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from npu_emu.dispatch.arguments import ArrayLike, check_rank, ints, real, typed
+from npu_emu.dispatch.autocast import autocast
+from npu_emu.dispatch.call import Context, is_float, type_of
+from npu_emu.dispatch.dispatcher import dispatch
+from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, check_broadcast
+from npu_emu.ops.cube import flash
+from npu_emu.ops.cube.flash import KEY_BLOCK
+from npu_emu.ops.cube.flash import Attention as Attention
+from precision.formats import FLOAT32
+from precision.modes import ImplMode
+from precision.policy.lowering import Variant
+
+_operator = functools.partial(
+    VectorOperator,
+    formula=flash.formula,
+    data=3,
+    kernels={None: flash.forward, Variant.FLOAT16_SCORES: flash.forward},
+    gradient=flash.gradient,
+    gradient_kernel=flash.backward,
+    gradient_type="FlashAttentionScoreGrad",
+    widens_late=True,
+    broadcasts=True,
+)
+TRAINING, PROMPT, INCREMENTAL = map(
+    _operator, ("FlashAttentionScore", "PromptFlashAttention", "IncreFlashAttention")
+)
+
+
+def attend(
+    context: Context,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    visible: Array | None = None,
+    survivors: Array | None = None,
+    *,
+    how: Attention,
+    causal: bool,
+    grouped: bool,
+    operator: VectorOperator = TRAINING,
+    mode: ImplMode | None = None,
+) -> Any:
+    """Check the shapes, and run. `visible` is a boolean mask beside an additive one."""
+    name, shapes = operator.name, f"query {q.shape}, key {k.shape} and value {v.shape}"
+    for x in (q, k, v):
+        check_rank(x, range(2 + grouped, 33), name, "[..., heads, length, features]")
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2] or 0 in k.shape[-2:]:
+        raise ValueError(f"{name}: the shapes of {shapes} do not agree, or there are no keys.")
+    context, (q, k, v, mask) = autocast(context, name, q, k, v, mask)
+    if len({q.dtype, k.dtype, v.dtype}) > 1:
+        raise TypeError(f"{name} takes one dtype, not {q.dtype}, {k.dtype} and {v.dtype}.")
+    if operator is INCREMENTAL and q.shape[-2] != 1:
+        raise ValueError(f"{name} takes one query at a time, not {q.shape[-2]}.")
+
+    lengths = (q.shape[-2], k.shape[-2])
+    keep = _earlier_keys(*lengths) if causal else jnp.ones((1, 1), bool)
+    additive = []
+    if mask is not None:
+        if mask.dtype != bool and not is_float(mask):
+            raise TypeError(f"{name} takes a boolean or floating-point mask, not {mask.dtype}.")
+        if check_broadcast(f"{name}'s mask", mask.shape, lengths)[-2:] != lengths:
+            raise ValueError(f"{name}'s mask of {mask.shape} does not fit scores of {lengths}.")
+        mask = jnp.atleast_2d(mask)
+        if is_float(mask):
+            additive = [mask]
+        else:
+            visible = mask if visible is None else _both(mask, visible)
+
+    if visible is not None:
+        keep = _both(keep, visible) if causal else jnp.atleast_2d(visible)
+    operands = [q, k, v, keep, *additive, *([] if survivors is None else [survivors])]
+    if grouped:
+        heads, shared = q.shape[-3], k.shape[-3]
+        if heads % shared or v.shape[-3] != shared:
+            raise ValueError(f"{name}: the heads of {shapes} do not form groups.")
+        if mask is not None and mask.ndim > 2 and mask.shape[-3] not in (1, heads):
+            raise ValueError(f"{name}'s mask of {mask.shape} must have 1 or {heads} heads.")
+        operands = [_split_heads(x, heads, shared) for x in operands]
+    check_broadcast(f"{name} of {shapes}", *(x.shape[:-2] for x in operands))
+
+    types = [type_of(q), FLOAT32, FLOAT32] if how.statistics else None
+    results = operator.apply(context, operands, {"how": how}, types, impl_mode=mode)
+
+    def with_heads_joined(x: Array) -> Array:
+        return x.reshape(*x.shape[:-4], q.shape[-3], *x.shape[-2:])
+
+    return jax.tree.map(with_heads_joined, results) if grouped else results
+
+
+def _earlier_keys(queries: int, keys: int) -> Array:
+    """As `jnp.tri`, which would first make two integer arrays of this size."""
+    return jnp.arange(queries)[:, None] >= jnp.arange(keys)[None]
+
+
+def _both(a: Array, b: Array) -> Array:
+    return jnp.logical_and(*jnp.broadcast_arrays(a, b))
+
+
+def default_scale(query: Any) -> float:
+    """One over the root of the number of features."""
+    return 1 / math.sqrt(max((1, *np.shape(query)[-1:])))
+
+
+def _split_heads(x: Array, heads: int, shared: int) -> Array:
+    if x.ndim > 2 and x.shape[-3] == heads:
+        return x.reshape(*x.shape[:-3], shared, heads // shared, *x.shape[-2:])
+    return jnp.expand_dims(x, -3)
+
+
+def _call(
+    operator: VectorOperator,
+    operands: Any,
+    causal: bool,
+    scale: Any,
+    grouped: bool,
+    block: int,
+    inner_precise: int | None,
+) -> Array:
+    if inner_precise not in (None, 0, 1, 2, 3):
+        raise ValueError(f"inner_precise must be from 0 to 3, not {inner_precise!r}.")
+    modes = (ImplMode.HIGH_PRECISION, ImplMode.HIGH_PERFORMANCE)
+    return dispatch(
+        attend,
+        *map(typed, operands),
+        operator=operator,
+        causal=bool(causal),
+        how=Attention(
+            default_scale(operands[0]) if scale is None else real(scale, "scale"),
+            ints(block, "key_block", 1, least=1)[0],
+        ),
+        grouped=bool(grouped),
+        mode=None if inner_precise is None else modes[inner_precise & 1],
+    )
+
+
+def scaled_dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    attn_mask: ArrayLike | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    key_block: int = KEY_BLOCK,
+) -> Array:
+    """FlashAttentionScore, with PyTorch's arguments. 910A and 310P lack it.
+
+    Scores and the online softmax are float32. The unnormalised P is cast to the operands' dtype,
+    with ties away, before P V. `key_block` is how many keys are taken at a time; a device chooses
+    it by shape. In a boolean mask, True keeps a key. Dropout is not modelled.
+
+    >>> q, v = np.zeros((2, 4), np.float16), np.float16([[2.0], [4.0]])
+    >>> ne.scaled_dot_product_attention(q, q, v, is_causal=True).tolist()
+    [[2.0], [3.0]]
+    """
+    if dropout_p != 0:
+        raise ValueError("Dropout inside attention is not modelled: dropout_p must be 0.")
+    return _call(
+        TRAINING, (query, key, value, attn_mask), is_causal, scale, enable_gqa, key_block, None
+    )
+
+
+def prompt_flash_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    attn_mask: ArrayLike | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    key_block: int = KEY_BLOCK,
+    inner_precise: int | None = None,
+) -> Array:
+    """PromptFlashAttention: as `scaled_dot_product_attention`, for float16 and bfloat16 inference.
+
+    Its high-performance mode keeps float16 scores and their softmax in float16. Bit 0 of
+    `inner_precise` selects that mode; by default `impl_mode` does.
+
+    >>> q, v = np.full((1, 1), 300, np.float16), np.float16([[1.0]])
+    >>> [ne.prompt_flash_attention(q, q, v, inner_precise=bit).item() for bit in (0, 1)]
+    [1.0, nan]
+    """
+    return _call(
+        PROMPT,
+        (query, key, value, attn_mask),
+        is_causal,
+        scale,
+        enable_gqa,
+        key_block,
+        inner_precise,
+    )
+
+
+def incre_flash_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    attn_mask: ArrayLike | None = None,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    key_block: int = KEY_BLOCK,
+    inner_precise: int | None = None,
+) -> Array:
+    """IncreFlashAttention: as `prompt_flash_attention`, for one new query.
+
+    >>> k, v = np.zeros((2, 4), np.float16), np.float16([[2.0], [4.0]])
+    >>> ne.incre_flash_attention(k[:1], k, v).tolist()
+    [[3.0]]
+    """
+    return _call(
+        INCREMENTAL,
+        (query, key, value, attn_mask),
+        False,
+        scale,
+        enable_gqa,
+        key_block,
+        inner_precise,
+    )

@@ -1,0 +1,238 @@
+"""Flash attention's formulas and kernels.
+
+Operands are `q, k, v, keep`, an optional additive mask, and with dropout the probabilities that
+survive it. `keep` marks the keys that each query may see. A query that sees none gives zeros.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from npu_emu.core.formulas.evaluation import Kernel
+from npu_emu.core.machine.state import Machine
+from npu_emu.core.vector.reductions import pad_axis
+from npu_emu.dispatch.operator_kinds.vector_operator import unbroadcast
+from npu_emu.ops.cube.pieces import Layout, fits, full_axes, in_pieces
+from precision.formats import FLOAT16
+from precision.policy.lowering import Variant
+
+KEY_BLOCK = 512
+
+_Q, _V, _MASK = 0, 2, 4  # Places among the operands.
+_BY_QUERY, _BY_KEY, _BY_SCORE = (-2, None), (None, -2), (-2, -1)
+
+
+class Attention(NamedTuple):
+    """What is fixed when a kernel is compiled."""
+
+    scale: float
+    block: int = KEY_BLOCK
+    dropout: float = 0.0
+    scales_mask: bool = False  # Whether the mask is added before the scaling.
+    statistics: bool = False  # Whether each row's maximum and sum are results too.
+
+
+def _scores(how: Attention, q: Array, k: Array, keep: Array, *extra: Array) -> Array:
+    mask, scores = extra[: len(extra) - bool(how.dropout)], q @ k.mT
+    if mask and how.scales_mask:
+        return jnp.where(keep, (scores + mask[0]) * how.scale, -jnp.inf)
+    scores = scores * how.scale
+    return jnp.where(keep, scores + mask[0] if mask else scores, -jnp.inf)
+
+
+def _dropped(how: Attention, p: Array, *extra: Array) -> Array:
+    if not how.dropout:
+        return p
+    return jnp.where(extra[-1], p, 0.0) * (1 / (1 - how.dropout) if how.dropout != 1 else 0.0)
+
+
+def _finite(top: Array) -> Array:
+    """A row's maximum, or 0 while it has seen no key, so that -Inf is never taken from -Inf."""
+    return jnp.where(top == -jnp.inf, 0.0, top)
+
+
+def _nonzero(total: Array) -> Array:
+    return jnp.where(total == 0, 1.0, total)
+
+
+def _powers(scores: Array, keep: Array, top: Array) -> Array:
+    return jnp.where(keep, jnp.exp(scores - top), 0.0)
+
+
+def _softmax(how: Attention, q: Array, k: Array, keep: Array, *extra: Array) -> tuple[Array, ...]:
+    scores = _scores(how, q, k, keep, *extra)
+    top = _finite(lax.stop_gradient(jnp.max(scores, -1, keepdims=True)))
+    powers = _powers(scores, keep, top)
+    total = jnp.sum(powers, -1, keepdims=True)
+    return powers / _nonzero(total), top, total
+
+
+def formula(q: Array, k: Array, v: Array, keep: Array, *extra: Array, how: Attention) -> Any:
+    """Attention's definition."""
+    p, *statistics = _softmax(how, q, k, keep, *extra)
+    y = _dropped(how, p, *extra) @ v
+    rows = (jnp.broadcast_to(x, (*y.shape[:-1], 1)) for x in statistics)
+    return (y, *rows) if how.statistics else y
+
+
+def gradient(
+    dy: Array, y: Array, q: Array, k: Array, v: Array, keep: Array, *extra: Array, how: Attention
+) -> Any:
+    """The definition of its gradients."""
+    p = _softmax(how, q, k, keep, *extra)[0]
+    d_scores = _score_gradient(how, p, _shift(dy, y), dy, v, *extra)
+    return _operand_gradients(how, p, d_scores, dy, q, k, *extra)
+
+
+def _shift(dy: Array, y: Array) -> Array:
+    return jnp.sum(dy * y, -1, keepdims=True)
+
+
+def _score_gradient(
+    how: Attention, p: Array, shift: Array, dy: Array, v: Array, *extra: Array
+) -> Array:
+    return p * (_dropped(how, dy @ v.mT, *extra) - shift)
+
+
+def _operand_gradients(
+    how: Attention, p: Array, d_scores: Array, dy: Array, q: Array, k: Array, *extra: Array
+) -> Any:
+    return (
+        (d_scores @ k) * how.scale,
+        (d_scores.mT @ q) * how.scale,
+        _dropped(how, p, *extra).mT @ dy,
+        None,
+        *[d_scores * how.scale if how.scales_mask else d_scores for _ in extra],
+    )
+
+
+def _shape_of_scores(q: Array, k: Array, *others: Array) -> tuple[int, ...]:
+    batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in (q, k, *others)))
+    return (*batch, q.shape[-2], k.shape[-2])
+
+
+def _laid_out(*operands: Array) -> list[tuple[Array, Layout]]:
+    layouts = itertools.chain([_BY_QUERY, _BY_KEY, _BY_KEY], itertools.repeat(_BY_SCORE))
+    return list(zip(operands, layouts, strict=False))
+
+
+def _flash(
+    kernel: Kernel, q: Array, k: Array, v: Array, keep: Array, *mask: Array, how: Attention
+) -> Any:
+    """The online softmax, one block of keys at a time."""
+    keys = k.shape[-2]
+    block = min(how.block, keys)
+    rows = (*_shape_of_scores(q, k, v, keep, *mask)[:-1], 1)
+
+    def in_blocks(x: Array, axis: int) -> Array:
+        x = jnp.moveaxis(x, axis, 0)
+        x = pad_axis(jnp.broadcast_to(x, (keys, *x.shape[1:])), 0, block)
+        return jnp.moveaxis(x.reshape(math.ceil(keys / block), block, *x.shape[1:]), 1, axis)
+
+    def softmax_step(
+        top: Array, total: Array, q: Array, k: Array, keep: Array, *mask: Array
+    ) -> Any:
+        scores = _scores(how, q, k, keep, *mask)
+        new_top = jnp.maximum(top, jnp.max(scores, -1, keepdims=True))
+        powers = _powers(scores, keep, _finite(new_top))
+        rescale = jnp.exp(top - _finite(new_top))
+        total = total * rescale + jnp.sum(powers, -1, keepdims=True)
+        return new_top, total, _dropped(how, powers, *mask), rescale
+
+    def one_block(machine: Machine, state: Any, operands: Any) -> Any:
+        (top, total, weighted), (k, v, *masks) = state, operands
+        inner = Kernel(machine, kernel.lowering)
+        narrow = inner.lowering.variant is Variant.FLOAT16_SCORES
+        softmax = inner.computing_in(FLOAT16) if narrow else inner
+        top, total, powers, rescale = softmax.run(softmax_step, top, total, q, k, *masks)
+        # The Cube narrows P, after the running sum has used it unrounded.
+        weighted = inner.run(
+            lambda old, rescale, p, v: old * rescale + p @ v, weighted, rescale, powers, v
+        )
+        return (top, total, weighted), None
+
+    start = (jnp.full(rows, -jnp.inf), jnp.zeros(rows), jnp.zeros((*rows[:-1], v.shape[-1])))
+    blocks = (in_blocks(k, -2), in_blocks(v, -2), *(in_blocks(x, -1) for x in (keep, *mask)))
+    (top, total, weighted), _ = kernel.machine.scan(one_block, start, blocks)
+    y = kernel.run(lambda weighted, total: weighted / _nonzero(total), weighted, total)
+    return [y, _finite(top), total] if how.statistics else [y]
+
+
+def forward(kernel: Kernel, *operands: Array, how: Attention) -> Any:
+    """The forward kernel. Each query's result is its own, so a piece is some of the queries."""
+    shape = _shape_of_scores(*operands)
+
+    def piece(machine: Machine, *parts: Array) -> Any:
+        return _flash(Kernel(machine, kernel.lowering), *parts, how=how)
+
+    results, axes = [_BY_QUERY] * (3 if how.statistics else 1), full_axes(operands[0], shape, -1)
+    return in_pieces(kernel.machine, piece, _laid_out(*operands), results, shape, axes)
+
+
+def backward(
+    kernel: Kernel, wanted: Sequence[bool], dy: Array, y: Array, *operands: Array, how: Attention
+) -> Any:
+    """The backward kernel, for more than one piece. No sum is ever cut, so each keeps its order.
+
+    A first pass takes some queries at a time. A gradient that sums over what that pass cuts has a
+    later pass, which finds its scores again from the rows' statistics, and counts no event twice.
+    """
+    shape, laid_out = _shape_of_scores(*operands), _laid_out(*operands)
+    if fits(shape):
+        return None
+    heads, places = full_axes(operands[0], shape, -2), [i for i, x in enumerate(wanted) if x]
+    head = [size for axis, size in enumerate(shape, -len(shape)) if axis not in heads]
+    first = [i for i in places if i == _Q or (i != _MASK and fits(head))]
+
+    def gradients(machine: Machine, chosen: Sequence[int], *arrays: Array) -> Any:
+        def formula(*arrays: Array) -> list[Array]:
+            parts = _operand_gradients(how, *arrays)
+            # The mask's terms are as many as the scores, so they are summed piece by piece.
+            return [
+                unbroadcast(parts[i], arrays[5].shape) if i == _MASK else parts[i] for i in chosen
+            ]
+
+        return Kernel(machine, kernel.lowering).run(formula, *arrays)
+
+    def first_pass(machine: Machine, dy: Array, y: Array, *parts: Array) -> Any:
+        q, k, v, keep, *extra = parts
+        inner = Kernel(machine, kernel.lowering)
+        p, top, total = inner.run(functools.partial(_softmax, how), q, k, keep, *extra)
+        # The values' gradient needs neither of these two, so their events are not its own.
+        inner = inner.silent if places == [_V] else inner
+        shift = inner.run(_shift, dy, y)
+        d_scores = inner.run(functools.partial(_score_gradient, how), p, shift, dy, v, *extra)
+        return [top, total, shift, *gradients(machine, first, p, d_scores, dy, q, k, *extra)]
+
+    def scores_again(top: Array, total: Array, shift: Array, dy: Array, *parts: Array) -> Any:
+        q, k, v, keep, *extra = parts
+        p = _powers(_scores(how, q, k, keep, *extra), keep, top) / _nonzero(total)
+        return p, _score_gradient(how, p, shift, dy, v, *extra), dy, q, k, *extra
+
+    def later_pass(chosen: Sequence[int], machine: Machine, *parts: Array) -> Any:
+        return gradients(machine, chosen, *kernel.silent.run(scores_again, *parts))
+
+    def run(body: Any, rows: Any, results: Sequence[Layout], axes: Sequence[int]) -> Any:
+        given = [*((x, _BY_QUERY) for x in rows), *laid_out]
+        return in_pieces(kernel.machine, body, given, results, shape, axes)
+
+    results = [_BY_QUERY] * 3 + [laid_out[i][1] for i in first]
+    top, total, shift, *early = run(first_pass, (dy, y), results, [*heads, -2])
+    found, rows = dict(zip(first, early, strict=True)), (top, total, shift, dy)
+    if chosen := [i for i in places if i not in (*first, _MASK)]:
+        body = functools.partial(later_pass, chosen)
+        found |= zip(chosen, run(body, rows, [_BY_KEY] * len(chosen), [*heads, -1]), strict=True)
+    if _MASK in places:
+        body, axes = functools.partial(later_pass, [_MASK]), full_axes(operands[_MASK], shape)
+        (found[_MASK],) = run(body, rows, [_BY_SCORE], axes)
+    return kernel.run(
+        lambda *parts: [
+            unbroadcast(x, operands[i].shape) for i, x in zip(places, parts, strict=True)
+        ],
+        *(found[i] for i in places),
+    )

@@ -1,0 +1,92 @@
+"""Running a kernel on one piece of its operands at a time, so that its temporaries stay small.
+
+The work has a shape, such as that of attention's scores, whose axes count from the end. Arrays
+broadcast along its leading axes, and each has a `Layout` for the last two.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from npu_emu.core.machine.state import Machine
+from npu_emu.dispatch.observing.measures import widened
+
+MOST_ELEMENTS = 1 << 20  # In one piece of the work. In the Cube's order it affects no bit.
+
+Layout = tuple[int | None, int | None]  # An array's own axes for the work's last two.
+_Spans = Mapping[int, tuple[Array | int, int]]  # A piece's start and length along each cut axis.
+
+
+def fits(shape: Sequence[int]) -> bool:
+    """Whether work of this shape is one piece."""
+    return math.prod(shape) <= MOST_ELEMENTS
+
+
+def full_axes(x: Array, shape: Sequence[int], before: int = 0) -> list[int]:
+    """The axes along which an array is not broadcast to the work."""
+    return [axis for axis in range(-x.ndim, before) if x.shape[axis] == shape[axis]]
+
+
+def in_pieces(
+    machine: Machine,
+    body: Callable[..., Sequence[Array]],
+    operands: Sequence[tuple[Array, Layout]],
+    results: Sequence[Layout],
+    shape: Sequence[int],
+    axes: Sequence[int],
+) -> Sequence[Array]:
+    """`body(machine, *widened operands)`, with `axes` cut in turn until a piece fits.
+
+    Every result must have those axes. So must every step that can have a range event, or it would
+    count once for each piece. For the same reason a last piece is short, and never padded.
+    """
+
+    def run(machine: Machine, spans: _Spans, axes: Sequence[int]) -> Sequence[Array]:
+        sizes = [spans[i][1] if i in spans else shape[i] for i in range(-len(shape), 0)]
+        if not axes or fits(sizes):
+            return body(machine, *(widened(_part(*operand, spans)) for operand in operands))
+        axis, length = axes[0], shape[axes[0]]
+
+        def piece(size: int, machine: Machine, start: Array | int) -> Sequence[Array]:
+            return run(machine, {**spans, axis: (start, size)}, axes[1:])
+
+        step = _step(length, max(MOST_ELEMENTS * length // math.prod(sizes), 1))
+        end, own = length - length % step, [_own_axis(layout, axis) for layout in results]
+        stacks = machine.map(functools.partial(piece, step), np.arange(0, end, step))
+        joined = list(map(_joined, stacks, own))
+        if end == length:
+            return joined
+        rest = piece(length - end, machine, end)
+        return [jnp.concatenate(pair, i) for *pair, i in zip(joined, rest, own, strict=True)]
+
+    return run(machine, {}, [axis for axis in axes if shape[axis] > 1])
+
+
+def _step(length: int, most: int) -> int:
+    """A piece's length. One that leaves no rest spares a second copy of the code."""
+    return next((n for n in range(most, most // 2, -1) if length % n == 0), most)
+
+
+def _own_axis(layout: Layout, axis: int) -> int | None:
+    return layout[axis] if axis >= -2 else axis
+
+
+def _part(x: Array, layout: Layout, spans: _Spans) -> Array:
+    starts: list[Array | int] = [0] * x.ndim
+    sizes = list(x.shape)
+    for axis, span in spans.items():
+        own = _own_axis(layout, axis)
+        if own is not None and x.ndim >= -own and x.shape[own] > 1:
+            starts[own], sizes[own] = span
+    return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False) if spans else x
+
+
+def _joined(stack: Array, axis: int | None) -> Array:
+    assert axis is not None
+    return lax.collapse(
+        jnp.moveaxis(stack, 0, axis - 1), stack.ndim + axis - 1, stack.ndim + axis + 1
+    )

@@ -1,0 +1,1 @@
+"""Operators that run on the vector unit."""

@@ -1,0 +1,183 @@
+"""Casts, roundings and bit patterns."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from npu_emu.core.machine import carriers, casts
+from npu_emu.core.machine.state import Machine
+from npu_emu.dispatch.arguments import ArrayLike, rounding_or
+from npu_emu.dispatch.call import Context, is_float, type_of
+from npu_emu.dispatch.dispatcher import as_host_array, dispatch_exactly, pointwise
+from npu_emu.dispatch.operator_kinds.kernel_operator import KernelOperator, convert
+from npu_emu.settings import current_settings
+from precision.formats import (
+    FLOAT32,
+    FLOAT64,
+    BlockFormat,
+    DataType,
+    Format,
+    Integer,
+    codes,
+    data_type,
+)
+from precision.modes import Overflow, Rounding
+from precision.rounding import check_rounding
+
+
+def _rounded(
+    machine: Machine, x: Array, *, format: Any, rounding: Rounding, saturate: bool | None
+) -> Array:
+    if isinstance(format, BlockFormat):
+        value = casts.round_blocks(machine, casts.wide(x), format, -1, rounding)
+        return carriers.store(machine.convert(value, FLOAT32, saturate=False), FLOAT32)
+    return carriers.store(casts.round_values(machine, x, format, rounding, saturate), FLOAT32)
+
+
+def _encoded(
+    machine: Machine, x: Array, *, format: Format, rounding: Rounding, saturate: bool | None
+) -> Array:
+    return codes.encode(casts.round_values(machine, x, format, rounding, saturate), format)
+
+
+def _decoded(machine: Machine, x: Array, *, format: Format) -> Array:
+    value = codes.decode(x.astype(codes.code_dtype(format)), format, FLOAT32)
+    return jnp.where(x.astype(jnp.uint64) >> format.bits == 0, value, jnp.nan)
+
+
+_ROUND_TO = KernelOperator(
+    "RoundTo", _rounded, "vector.cast", straight_through=True, on_device=False
+)
+_ENCODE = KernelOperator("Encode", _encoded, "vector.cast", on_device=False)
+_DECODE = KernelOperator("Decode", _decoded, "vector.cast", on_device=False)
+
+
+def round_to(
+    x: ArrayLike, format: Any, *, rounding: str | None = None, overflow: str | None = None
+) -> Array:
+    """Round to any format, on any chip, and return the values as float32.
+
+    The input is rounded once, float64 too. Subnormals and the sign of zero are kept. The gradient
+    passes straight through.
+
+    Args:
+        x: Real values of any dtype.
+        format: A name such as `"hf32"` (the current chip's), `"tf32"`, `"e4m3"` or `"hifloat8"`, a
+            dtype, or a `Format`. An MX format such as `"mxfp4_e2m1"` scales along the last axis.
+        rounding: Any rounding mode. The default is nearest even.
+        overflow: `"inf_nan"` or `"saturation"`. The default is what the current chip and mode do.
+
+    >>> ne.round_to(1 + 2**-12, "hf32", rounding="nearest_away").item() == 1 + 2**-11
+    True
+    >>> ne.round_to([0.3, 1e6], "e4m3", overflow="saturation").tolist()
+    [0.3125, 448.0]
+    """
+    target = current_settings().hardware.number_format(format)
+    return _convert_with(_round_to, x, target, rounding, overflow)
+
+
+def _round_to(context: Context, x: Array, **attributes: Any) -> Any:
+    if isinstance(attributes["format"], BlockFormat) and x.ndim == 0:
+        raise ValueError(
+            f"{attributes['format']} scales blocks along the last axis, and a scalar has none."
+        )
+    return _ROUND_TO(context, FLOAT32, x, **attributes)
+
+
+def encode(
+    x: ArrayLike, format: Any, *, rounding: str | None = None, overflow: str | None = None
+) -> Array:
+    """Round as `round_to` does, and return the bit patterns as uint8, uint16 or uint32.
+
+    A code takes the low bits. Every NaN becomes the format's positive quiet NaN.
+
+    >>> [hex(code) for code in ne.encode([1.0, 32768.0, np.nan], "hifloat8").tolist()]
+    ['0x8', '0x6e', '0x80']
+    """
+    return _convert_with(_encode, x, _coded_format(format), rounding, overflow)
+
+
+def _encode(context: Context, x: Array, **attributes: Any) -> Any:
+    return _ENCODE(context, data_type(codes.code_dtype(attributes["format"])), x, **attributes)
+
+
+def decode(codes: ArrayLike, format: Any) -> Array:
+    """Return the values of bit patterns, as float32.
+
+    A code that is too wide for the format is an error, or NaN when traced.
+
+    >>> ne.decode([0x3C00, 0x7BFF, 0x0001], "float16").tolist()
+    [1.0, 65504.0, 5.960464477539063e-08]
+    """
+    source = _coded_format(format)
+    array = codes if isinstance(codes, jax.core.Tracer) else as_host_array(codes)
+    if not jnp.issubdtype(array.dtype, jnp.integer) and array.size:
+        raise TypeError(f"decode takes integer codes, not {array.dtype}.")
+    if isinstance(array, np.ndarray):
+        if array.size and not 0 <= int(array.min()) <= int(array.max()) < 1 << source.bits:
+            raise ValueError(f"Codes of {source} run from 0 to {(1 << source.bits) - 1}.")
+        array = array.astype(np.uint32)
+    return dispatch_exactly(_decode, array, format=source)
+
+
+def _decode(context: Context, x: Array, *, format: Format) -> Any:
+    return _DECODE(context, FLOAT32, x, format=format)
+
+
+def cast(x: ArrayLike, dtype: Any, *, rounding: str | None = None) -> Array:
+    """The Cast operator: round once to a dtype that the chip has, in its overflow mode.
+
+    Floats round to nearest even by default. Integer results truncate by default and clamp, with
+    NaN as 0. `ne.vector.cast` is the single instruction, with each chip's pairs and modes.
+
+    >>> with ne.settings(overflow="saturation"):
+    ...     ne.cast([1e5, np.nan], "float16").tolist()
+    [65504.0, 0.0]
+    >>> ne.cast([-1.7, 300.0], "int8").tolist()
+    [-1, 127]
+    """
+    target = data_type(dtype)
+    mode = cast_rounding(rounding, target)
+    return dispatch_exactly(cast_to, x, wide_result=target.bits == 64, target=target, rounding=mode)
+
+
+def cast_rounding(rounding: object, target: DataType) -> Rounding:
+    """The Cast operator's mode: by default it truncates to integers, as frameworks do."""
+    return rounding_or(
+        rounding, Rounding.TRUNC if isinstance(target, Integer) else Rounding.NEAREST_EVEN
+    )
+
+
+@pointwise
+def cast_to(context: Context, x: Array, *, target: DataType, rounding: Rounding) -> Array:
+    """What `cast` runs."""
+    check_cast(context, x, target, rounding)
+    return convert(context, x, target, rounding)
+
+
+def check_cast(context: Context, x: Array, target: DataType, rounding: Rounding) -> None:
+    """Refuse a cast between types that the chip lacks. float64 input is the host's, and passes."""
+    chip = context.settings.hardware
+    chip.require(target, "Cast")
+    if x.dtype != bool and not (is_float(x) and type_of(x) == FLOAT64):
+        chip.require(type_of(x), "Cast")
+    check_rounding(rounding, target)
+
+
+def _coded_format(spec: object) -> Format:
+    format = current_settings().hardware.number_format(spec)
+    if isinstance(format, BlockFormat):
+        raise ValueError(f"{format} has two kinds of code. Use ne.mx_quantize, which gives both.")
+    return format
+
+
+def _convert_with(
+    body: Any, x: ArrayLike, format: object, rounding: object, overflow: object
+) -> Array:
+    saturate = None if overflow is None else Overflow.parse(overflow) is Overflow.SATURATION
+    return dispatch_exactly(
+        body, x, format=format, rounding=rounding_or(rounding), saturate=saturate
+    )

@@ -1,0 +1,228 @@
+"""Operators that move data. They are exact, unless a precision mode puts Casts around them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from npu_emu.core.formulas.evaluation import Kernel
+from npu_emu.core.vector import reductions
+from npu_emu.dispatch.arguments import (
+    ArrayLike,
+    axes_of,
+    check_rank,
+    check_shape,
+    indices,
+    integer,
+    ints,
+    length_along,
+)
+from npu_emu.dispatch.call import Arrays, Call, Context, scalar
+from npu_emu.dispatch.dispatcher import dispatch
+from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, check_broadcast
+
+
+def _rows(table: Array, index: Array, *, frozen: int | None = None) -> Array:
+    if frozen is not None:
+        table = jnp.where(
+            jnp.arange(len(table))[:, None] == frozen, lax.stop_gradient(table), table
+        )
+    return table.at[index].get(mode="clip")
+
+
+def _in_range(table: Array, *rest: Array, frozen: int | None = None) -> Array:
+    return ((rest[-1] >= 0) & (rest[-1] < len(table))).all()
+
+
+def _add_in_order(kernel: Kernel, table: Array, rows: Array, index: Array) -> Array:
+    flat = rows.reshape(index.size, *table.shape[1:])
+    return reductions.scatter_add(kernel.machine, kernel.format, table, index.ravel(), flat)
+
+
+def _scatter_operator(name: str) -> VectorOperator:
+    return VectorOperator(
+        name,
+        lambda table, rows, index: table.at[index].add(rows),
+        data=2,
+        kernels={None: _add_in_order},
+        valid=_in_range,
+        linear_in=({0}, {1}, {0, 1}),
+    )
+
+
+class _Gather(VectorOperator):
+    def fold(self, call: Call, operands: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+        return None if mapped[0] else call(*operands)
+
+
+def _gather_operator(gradient: VectorOperator) -> VectorOperator:
+    def backward(
+        context: Context,
+        dy: Array,
+        y: Array,
+        table: Array,
+        index: Array,
+        *,
+        frozen: int | None = None,
+    ) -> Any:
+        dy = dy if frozen is None else jnp.where((index == frozen)[..., None], 0, dy)
+        return lambda: gradient(context, jnp.zeros_like(table), dy, index), None
+
+    return _Gather(
+        "GatherV2",
+        _rows,
+        data=1,
+        backward=backward,
+        valid=_in_range,
+        moves_data=True,
+        linear_in=({0},),
+    )
+
+
+def _select_backward(
+    context: Context, dy: Array, y: Array, a: Array, b: Array, condition: Array
+) -> Any:
+    zero = scalar(0)
+    return (
+        lambda: SELECT(context, dy, zero, condition),
+        lambda: SELECT(context, zero, dy, condition),
+        None,
+    )
+
+
+SCATTER_ADD = _scatter_operator("ScatterAdd")
+GATHER = _gather_operator(SCATTER_ADD)
+EMBEDDING = _gather_operator(_scatter_operator("EmbeddingDenseGrad"))
+TRANSPOSE = VectorOperator(
+    "Transpose", lambda x, *, axes: x.transpose(axes), moves_data=True, linear_in=({0},)
+)
+CONCAT = VectorOperator(
+    "ConcatD", lambda *parts, axis: jnp.concatenate(parts, axis), moves_data=True
+)
+SELECT: VectorOperator = VectorOperator(
+    "Select",
+    lambda a, b, condition: jnp.where(condition, a, b),
+    data=2,
+    backward=_select_backward,
+    moves_data=True,
+    broadcasts=True,
+    pointwise=True,
+    linear_in=({0}, {1}, {0, 1}),
+)
+
+
+def _embedding(context: Context, weight: Array, index: Array, *, frozen: int | None) -> Array:
+    check_rank(weight, (2,), "embedding", "a weight of [rows, features]")
+    return EMBEDDING(context, weight, index, frozen=frozen)
+
+
+def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = None) -> Array:
+    """GatherV2 of rows. The gradient is EmbeddingDenseGrad, which adds in order in float32.
+
+    An index out of range is an error, or gives NaN when traced. Row `padding_idx` gets no gradient.
+
+    >>> ne.embedding([1, 1], [[1.0], [2.0]]).tolist()
+    [[2.0], [2.0]]
+    """
+    rows = length_along(weight, 0, "embedding")
+    frozen = None if padding_idx is None else range(rows)[integer(padding_idx, "padding_idx")]
+    return dispatch(_embedding, weight, indices(input, "input", rows), frozen=frozen)
+
+
+def _index_select(context: Context, x: Array, index: Array, *, axis: int) -> Array:
+    check_rank(index, (1,), "index_select", "a vector of indices")
+    return jnp.moveaxis(GATHER(context, jnp.moveaxis(x, axis, 0), index), 0, axis)
+
+
+def index_select(input: ArrayLike, axis: int, index: ArrayLike) -> Array:
+    """GatherV2 along one axis. An index out of range is an error, or gives NaN when traced.
+
+    >>> ne.index_select([[1.0, 2.0, 3.0]], 1, [2, 0]).tolist()
+    [[3.0, 1.0]]
+    """
+    axis = integer(axis, "axis")
+    return dispatch(
+        _index_select,
+        input,
+        indices(index, "index", length_along(input, axis, "index_select")),
+        axis=axis,
+    )
+
+
+def _index_add(context: Context, x: Array, source: Array, index: Array, *, axis: int) -> Array:
+    check_rank(index, (1,), "index_add", "a vector of indices")
+    axis %= x.ndim
+    check_shape(source, (*x.shape[:axis], len(index), *x.shape[axis + 1 :]), "index_add's source")
+    table, rows = jnp.moveaxis(x, axis, 0), jnp.moveaxis(source, axis, 0)
+    return jnp.moveaxis(SCATTER_ADD(context, table, rows, index), 0, axis)
+
+
+def index_add(input: ArrayLike, axis: int, index: ArrayLike, source: ArrayLike) -> Array:
+    """ScatterAdd: add slices of `source` at `index`, in order, in float32.
+
+    An index out of range is an error, or makes the result NaN when traced.
+
+    >>> ne.index_add(np.float16([2048, 0]), 0, [0, 0], [1.0, 1.0]).tolist()
+    [2050.0, 0.0]
+    """
+    axis = integer(axis, "axis")
+    index = indices(index, "index", length_along(input, axis, "index_add"))
+    return dispatch(_index_add, input, source, index, axis=axis)
+
+
+def _permute(context: Context, x: Array, *, axes: tuple[int, ...]) -> Array:
+    if len(axes_of(x, axes, "permute")) != x.ndim:
+        raise ValueError(f"permute needs an order for every axis of {x.shape}, not {axes}.")
+    return TRANSPOSE(context, x, axes=axes)
+
+
+def permute(input: ArrayLike, axes: Sequence[int]) -> Array:
+    """Transpose, to any order of the axes.
+
+    >>> with ne.settings(precision_mode="force_fp16"):
+    ...     ne.permute([[1.0001, 2.0]], (1, 0)).tolist()
+    [[1.0], [2.0]]
+    """
+    return dispatch(_permute, input, axes=ints(axes, "axes"))
+
+
+def _cat(context: Context, *parts: Array, axis: int) -> Array:
+    (axis,) = axes_of(parts[0], axis, "cat")
+    if (
+        any(x.ndim != parts[0].ndim for x in parts)
+        or len({tuple(np.delete(x.shape, axis)) for x in parts}) > 1
+    ):
+        raise ValueError(
+            f"cat cannot join {', '.join(str(x.shape) for x in parts)} along axis {axis}."
+        )
+    return CONCAT(context, *parts, axis=axis)
+
+
+def cat(tensors: Sequence[ArrayLike], axis: int = 0) -> Array:
+    """ConcatD.
+
+    >>> ne.cat([[1.0], [2.0, np.inf]]).tolist()
+    [1.0, 2.0, inf]
+    """
+    if len(tensors) == 0:
+        raise ValueError("cat needs at least one array.")
+    return dispatch(_cat, *tensors, axis=integer(axis, "axis"))
+
+
+def select(context: Context, a: Array, b: Array, condition: Array) -> Array:
+    """What `where` runs."""
+    if condition.dtype != bool:
+        raise TypeError("where takes a boolean condition.")
+    check_broadcast("Select", a.shape, b.shape, condition.shape)
+    return SELECT(context, a, b, condition)
+
+
+def where(condition: ArrayLike, input: ArrayLike, other: ArrayLike) -> Array:
+    """Select. Inf and NaN pass through it in saturation mode too.
+
+    >>> ne.where([True, False], [1.0, 2.0], -np.inf).tolist()
+    [1.0, -inf]
+    """
+    return dispatch(select, input, other, condition)

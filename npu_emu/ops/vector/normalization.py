@@ -1,0 +1,374 @@
+"""Normalisation."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from npu_emu.core.cube.windows import Window
+from npu_emu.dispatch.arguments import ArrayLike, Ints, check_rank, check_shape, integer, ints, real
+from npu_emu.dispatch.call import Context, type_of
+from npu_emu.dispatch.dispatcher import dispatch
+from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, variant
+from precision.chips import Chip
+from precision.policy import has_kernel
+from precision.policy.lowering import Variant
+
+Axes = tuple[int, ...]
+_WITH_CHANNELS = range(2, 33)
+
+
+def _share(x: Array, axes: Axes) -> float:
+    return 1 / max(math.prod(x.shape[axis] for axis in axes), 1)
+
+
+def _mean(x: Array, axes: Axes) -> Array:
+    # Scaling each term first keeps a sum of large values from overflowing.
+    return jnp.sum(x * _share(x, axes), axes, keepdims=True)
+
+
+def _moments(x: Array, axes: Axes, refine: bool = True) -> tuple[Array, Array, Array]:
+    mean = _mean(x, axes)
+    if refine:  # Take out the first mean's rounding error, as Welford's method would.
+        mean = mean + _mean(x - mean, axes)
+    centred = x - mean
+    return mean, centred, _mean(centred * centred, axes)
+
+
+def _standardised(x: Array, axes: Axes, eps: float, refine: bool = True) -> tuple[Array, Array]:
+    _, centred, variance = _moments(x, axes, refine)
+    scale = 1 / jnp.sqrt(variance + eps)
+    return centred * scale, scale
+
+
+def _norm(
+    x: Array, weight: Array, bias: Array, *, axes: Axes, eps: float, refine: bool = True
+) -> Array:
+    return _standardised(x, axes, eps, refine)[0] * weight + bias
+
+
+def _norm_gradient(
+    dy: Array, y: Array, x: Array, weight: Array, bias: Array, *, axes: Axes, eps: float
+) -> Any:
+    unit, scale = _standardised(x, axes, eps)
+    weighted = dy * weight
+    return (
+        scale * (weighted - _mean(weighted, axes) - unit * _mean(weighted * unit, axes)),
+        dy * unit,
+        dy,
+    )
+
+
+def _rms_scale(x: Array, axes: Axes, eps: float) -> Array:
+    return 1 / jnp.sqrt(jnp.sum(x * x, axes, keepdims=True) * _share(x, axes) + eps)
+
+
+def _rms(x: Array, weight: Array, *, axes: Axes, eps: float) -> Array:
+    return x * _rms_scale(x, axes, eps) * weight
+
+
+def _rms_gradient(dy: Array, y: Array, x: Array, weight: Array, *, axes: Axes, eps: float) -> Any:
+    scale = _rms_scale(x, axes, eps)
+    unit, weighted = x * scale, dy * weight
+    return scale * (weighted - unit * _mean(weighted * unit, axes)), dy * unit
+
+
+def _add_rms(a: Array, b: Array, weight: Array, *, axes: Axes, eps: float) -> tuple[Array, Array]:
+    total = a + b
+    normed = _rms(total, weight, axes=axes, eps=eps)
+    return normed, jnp.broadcast_to(total, normed.shape)
+
+
+def _infer(
+    x: Array, weight: Array, bias: Array, mean: Array, variance: Array, *, eps: float
+) -> Array:
+    return (x - mean) * (1 / jnp.sqrt(variance + eps)) * weight + bias
+
+
+def _running(x: Array, old_mean: Array, old_variance: Array, *, axes: Axes, momentum: float) -> Any:
+    mean, _, variance = _moments(x, axes)
+    unbiased = variance * (1 / (1 - _share(x, axes)))
+    pairs = ((old_mean, mean), (old_variance, unbiased))
+    return [old * (1 - momentum) + new.reshape(old.shape) * momentum for old, new in pairs]
+
+
+def _lrn(x: Array, *, size: int, alpha: float, beta: float, k: float) -> Array:
+    window = Window((size,), (1,), (1,), ((size // 2, (size - 1) // 2),))
+    energy = jnp.sum(window.gather(jnp.moveaxis(x * x, 1, -1), 0.0), -2)
+    return x / (k + alpha / size * jnp.moveaxis(energy, -1, 1)) ** beta
+
+
+def _norm_operator(name: str) -> VectorOperator:
+    two_passes = variant(functools.partial(_norm, refine=False))
+    return VectorOperator(
+        name,
+        _norm,
+        data=1,
+        kernels={Variant.TWO_PASSES: two_passes},
+        gradient=_norm_gradient,
+        broadcasts=True,
+    )
+
+
+LAYER_NORM, GROUP_NORM, INSTANCE_NORM, BATCH_NORM, BATCH_NORM_V3 = map(
+    _norm_operator, ("LayerNorm", "GroupNorm", "InstanceNorm", "BatchNorm", "BatchNormV3")
+)
+BN_INFER = VectorOperator("BNInfer", _infer, data=1, broadcasts=True)
+BN_UPDATE = VectorOperator("BNTrainingUpdate", _running, data=1)
+RMS_NORM = VectorOperator("RmsNorm", _rms, data=1, gradient=_rms_gradient, broadcasts=True)
+RMS_NORM_WITH_SCALE = dataclasses.replace(
+    RMS_NORM, formula=lambda x, weight, **how: (_rms(x, weight, **how), _rms_scale(x, **how))
+)
+ADD_RMS_NORM = VectorOperator("AddRmsNorm", _add_rms, data=2, broadcasts=True)
+LRN = VectorOperator("LRN", _lrn)
+
+
+def _affine(
+    name: str,
+    weight: Array | None,
+    bias: Array | None,
+    given: tuple[int, ...],
+    shape: tuple[int, ...],
+) -> tuple[Array, Array]:
+    """The weight and bias in `shape`. Missing ones are 1 and -0, which change no bit."""
+    check_shape(weight, given, f"{name}'s weight")
+    check_shape(bias, given, f"{name}'s bias")
+    return (
+        jnp.float32(1) if weight is None else weight.reshape(shape),
+        jnp.float32(-0.0) if bias is None else bias.reshape(shape),
+    )
+
+
+def _trailing_axes(name: str, x: Array, shape: tuple[int, ...]) -> Axes:
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ValueError(
+            f"{name}: normalized_shape {shape} is not the end of the input's shape {x.shape}."
+        )
+    return tuple(range(-len(shape), 0))
+
+
+def _layer_norm(
+    context: Context,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    *,
+    shape: tuple[int, ...],
+    eps: float,
+) -> Array:
+    axes = _trailing_axes("layer_norm", x, shape)
+    return LAYER_NORM(
+        context, x, *_affine("layer_norm", weight, bias, shape, shape), axes=axes, eps=eps
+    )
+
+
+def layer_norm(
+    input: ArrayLike,
+    normalized_shape: Ints,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+) -> Array:
+    """LayerNorm, in float32 with one narrowing. On 910B and A3, bfloat16 ties go away from zero.
+
+    >>> ne.layer_norm([1.0, 3.0], 2, eps=0).tolist()
+    [-1.0, 1.0]
+    """
+    shape = ints(normalized_shape, "normalized_shape")
+    return dispatch(_layer_norm, input, weight, bias, shape=shape, eps=real(eps, "eps"))
+
+
+def _rms_norm(context: Context, *operands: Array, shape: tuple[int, ...], eps: float) -> Any:
+    *terms, weight = operands
+    operator = RMS_NORM if len(terms) == 1 else ADD_RMS_NORM
+    check_shape(terms[-1], terms[0].shape, f"{operator.name}'s residual")
+    axes = _trailing_axes(operator.name, terms[0], shape)
+    return operator(
+        context, *terms, _affine(operator.name, weight, None, shape, shape)[0], axes=axes, eps=eps
+    )
+
+
+def rms_norm(
+    input: ArrayLike, normalized_shape: Ints, weight: ArrayLike | None = None, eps: float = 1e-6
+) -> Array:
+    """RmsNorm, with the weight applied in float32. The default `eps` is the vendor's.
+
+    >>> ne.rms_norm([2.0, -2.0], 2, eps=0).tolist()
+    [1.0, -1.0]
+    """
+    shape = ints(normalized_shape, "normalized_shape")
+    return dispatch(_rms_norm, input, weight, shape=shape, eps=real(eps, "eps"))
+
+
+def add_rms_norm(
+    input: ArrayLike,
+    residual: ArrayLike,
+    normalized_shape: Ints,
+    weight: ArrayLike | None = None,
+    eps: float = 1e-6,
+) -> tuple[Array, Array]:
+    """AddRmsNorm: `rms_norm` of `input + residual`, and that sum.
+
+    >>> [part.tolist() for part in ne.add_rms_norm([1.0, 1.0], [1.0, -3.0], 2, eps=0)]
+    [[1.0, -1.0], [2.0, -2.0]]
+    """
+    shape = ints(normalized_shape, "normalized_shape")
+    return dispatch(_rms_norm, input, residual, weight, shape=shape, eps=real(eps, "eps"))
+
+
+def _group_norm(
+    context: Context,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    *,
+    groups: int | None,
+    eps: float,
+) -> Array:
+    operator = INSTANCE_NORM if groups is None else GROUP_NORM
+    check_rank(x, _WITH_CHANNELS[groups is None :], operator.name, "[N, C, ...]")
+    channels = x.shape[1]
+    groups = channels if groups is None else groups
+    if groups < 1 or channels % groups:
+        raise ValueError(f"{operator.name} cannot divide {channels} channels into {groups} groups.")
+    shape = (groups, channels // groups)
+    grouped = x.reshape(len(x), *shape, math.prod(x.shape[2:]))
+    affine = _affine(operator.name, weight, bias, (channels,), (*shape, 1))
+    return operator(context, grouped, *affine, axes=(-2, -1), eps=eps).reshape(x.shape)
+
+
+def group_norm(
+    input: ArrayLike,
+    num_groups: int,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+) -> Array:
+    """GroupNorm of `[N, C, ...]`.
+
+    >>> ne.group_norm([[1.0, 3.0, 0.0, 8.0]], 2, eps=0).tolist()
+    [[-1.0, 1.0, -1.0, 1.0]]
+    """
+    return dispatch(
+        _group_norm,
+        input,
+        weight,
+        bias,
+        groups=integer(num_groups, "num_groups"),
+        eps=real(eps, "eps"),
+    )
+
+
+def instance_norm(
+    input: ArrayLike,
+    *,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+) -> Array:
+    """InstanceNorm of `[N, C, L, ...]`, with the input's own statistics.
+
+    >>> ne.instance_norm([[[1.0, 3.0]]], eps=0).tolist()
+    [[[-1.0, 1.0]]]
+    """
+    return dispatch(_group_norm, input, weight, bias, groups=None, eps=real(eps, "eps"))
+
+
+def training_batch_norm(chip: Chip) -> VectorOperator:
+    """The newest operator that the chip has for it."""
+    return BATCH_NORM_V3 if has_kernel(BATCH_NORM_V3.name, chip) else BATCH_NORM
+
+
+def _batch_norm(
+    context: Context,
+    x: Array,
+    *parameters: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    return_stats: bool,
+) -> Any:
+    mean, variance, weight, bias = parameters
+    check_rank(x, _WITH_CHANNELS, "batch_norm", "[N, C, ...]")
+    channels, shape = x.shape[1:2], (x.shape[1],) + (1,) * (x.ndim - 2)
+    affine = _affine("batch_norm", weight, bias, channels, shape)
+    if (mean is None or variance is None) and (return_stats or not training):
+        raise ValueError("batch_norm needs running_mean and running_var, unless it only trains.")
+    check_shape(mean, channels, "batch_norm's running_mean")
+    check_shape(variance, channels, "batch_norm's running_var")
+
+    if not training:
+        y = BN_INFER(context, x, *affine, mean.reshape(shape), variance.reshape(shape), eps=eps)
+        return (y, mean, variance) if return_stats else y
+
+    axes = (-x.ndim, *range(2 - x.ndim, 0))
+    if _share(x, axes) == 1:
+        raise ValueError(
+            f"batch_norm needs more than one value per channel to train, but has {x.shape}."
+        )
+    operator = training_batch_norm(context.settings.hardware)
+    y = operator(context, x, *affine, axes=axes, eps=eps)
+    if not return_stats:
+        return y
+    types = [type_of(mean), type_of(variance)]
+    return y, *BN_UPDATE.apply(
+        context, [x, mean, variance], {"axes": axes, "momentum": momentum}, types
+    )
+
+
+def batch_norm(
+    input: ArrayLike,
+    running_mean: ArrayLike | None,
+    running_var: ArrayLike | None,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    return_stats: bool = False,
+) -> Any:
+    """Batch normalisation of `[N, C, ...]`.
+
+    Inference is BNInfer. Training is BatchNormV3 where the chip has it: on 910B and A3, its
+    bfloat16 ties go away from zero. Arrays are never changed in place, so ask for `return_stats`
+    to get `(output, running_mean, running_var)`.
+
+    >>> ne.batch_norm([[1.0], [3.0]], None, None, training=True, eps=0).tolist()
+    [[-1.0], [1.0]]
+    """
+    return dispatch(
+        _batch_norm,
+        *(input, running_mean, running_var, weight, bias),
+        training=bool(training),
+        momentum=real(momentum, "momentum"),
+        eps=real(eps, "eps"),
+        return_stats=bool(return_stats),
+    )
+
+
+def _local_response_norm(context: Context, x: Array, **attributes: Any) -> Array:
+    check_rank(x, _WITH_CHANNELS[1:], "LRN", "[N, C, L, ...]")
+    return LRN(context, x, **attributes)
+
+
+def local_response_norm(
+    input: ArrayLike, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Array:
+    """LRN across the channels of `[N, C, L, ...]`, as PyTorch defines it.
+
+    >>> ne.local_response_norm([[[1.0]]], 1, alpha=3, beta=0.5).tolist()
+    [[[0.5]]]
+    """
+    (size,) = ints(size, "size", 1, least=1)
+    return dispatch(
+        _local_response_norm,
+        input,
+        size=size,
+        alpha=real(alpha, "alpha"),
+        beta=real(beta, "beta"),
+        k=real(k, "k"),
+    )

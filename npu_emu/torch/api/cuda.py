@@ -1,0 +1,65 @@
+"""`transfer_to_npu`: code that asks for CUDA gets the NPU."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from npu_emu.torch import private
+from npu_emu.torch.tensors.tensor import NAME, Tensor, as_type
+
+
+def is_asked_for() -> bool:
+    """Whether `TORCH_TRANSFER_TO_NPU` is on."""
+    value = os.environ.get("TORCH_TRANSFER_TO_NPU", "0")
+    if value not in ("0", "1"):
+        raise ValueError(f"TORCH_TRANSFER_TO_NPU should be 0 or 1, not {value!r}.")
+    return value == "1"
+
+
+def _renamed(x: Any) -> Any:
+    is_cuda = isinstance(x, str | torch.device) and str(x).partition(":")[0] == "cuda"
+    if not is_cuda:
+        return x
+    name = str(x).replace("cuda", NAME)
+    return name if isinstance(x, str) else torch.device(name)
+
+
+def redirected(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that is told "npu" wherever its caller says "cuda"."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*map(_renamed, args), **{name: _renamed(x) for name, x in kwargs.items()})
+
+    return call
+
+
+def set_default_tensor_type(legacy: Any) -> None:
+    """`torch.set_default_tensor_type`."""
+    pattern = as_type(torch.empty(0, device="cpu"), legacy)
+    torch.set_default_dtype(pattern.dtype)
+    torch.set_default_device(NAME if isinstance(pattern, Tensor) else None)
+
+
+def factory_names() -> set[str]:
+    """The functions of `torch` that PyTorch itself lists as taking a device."""
+    return {f.__name__ for f in private.factories() if hasattr(torch, f.__name__)}
+
+
+def counterparts() -> Iterator[tuple[ModuleType, dict[str, Any]]]:
+    """`torch.cuda` and its modules, each with the members that it takes from `torch.npu`."""
+    ours = _public(sys.modules["torch.npu"])
+    shared = {name: x for name, x in ours.items() if name in vars(torch.cuda)}
+    for name in ("amp", "memory", "random", "streams"):
+        yield getattr(torch.cuda, name), _public(shared.pop(name))
+    functions = {name: x for name, x in shared.items() if callable(x) and not isinstance(x, type)}
+    yield torch.cuda, shared | {name: redirected(x) for name, x in functions.items()}
+
+
+def _public(module: ModuleType) -> dict[str, Any]:
+    return {name: member for name, member in vars(module).items() if not name.startswith("_")}

@@ -1,0 +1,117 @@
+"""The backward kernels of `ne`'s operators, for PyTorch's autograd."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from npu_emu.accuracy.overflows.marks import Rule
+from npu_emu.core.formulas import numbers
+from npu_emu.dispatch import executors
+from npu_emu.dispatch.call import scattered, selected
+from npu_emu.dispatch.dispatcher import narrowed
+from npu_emu.settings import is_emulating, scoped
+from npu_emu.torch import private
+from npu_emu.torch.execution import overflow_tracking, sites
+from npu_emu.torch.execution.launch import Function, launch_or_defer
+from npu_emu.torch.tensors.tensor import adopt, on_host, tensors_in
+from precision.policy.settings import Settings
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["function"], meta_fields=["wanted"]
+)
+@dataclasses.dataclass(frozen=True)
+class Pullback:
+    """From a function's operands, and the gradients of its first results, to the `wanted` ones."""
+
+    function: Function
+    wanted: tuple[bool, ...] = (True,)
+
+    def __call__(self, *arrays: Any) -> list[jax.Array]:
+        static, words = numbers.split(self, floats=not is_emulating())
+        operands = [narrowed(x) if isinstance(x, np.ndarray) else x for x in (*arrays, *words)]
+        with scoped({"replaying": True}) as settings:
+            return executors.execute(_pull(static, settings), operands, settings)
+
+
+@functools.lru_cache(maxsize=1024)
+def _pull(static: Pullback, settings: Settings) -> Function:
+    """A function for each of the settings, since it reads those when it is traced."""
+    wanted = static.wanted
+
+    def pull(*given: Any) -> list[jax.Array]:
+        pullback, arrays = numbers.joined(static, given)
+        operands, gradients = arrays[: len(wanted)], list(arrays[len(wanted) :])
+
+        def forward(*changing: Any) -> list[Any]:
+            results = pullback.function(*scattered(changing, wanted, operands))
+            return jax.tree.leaves(results)[: len(gradients)]
+
+        return list(jax.vjp(forward, *selected(operands, wanted))[1](gradients))
+
+    return pull
+
+
+class KernelFunction(torch.autograd.Function):
+    """An operator that stays one, with its own backward kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Function, fuses: bool, rule: Any, *operands: Any) -> Any:
+        ctx.function = function
+        ctx.save_for_backward(*operands)
+
+        def run() -> tuple[torch.Tensor, ...]:
+            with on_host(), sites.at(site := sites.site_of(list(tensors_in(operands)))):
+                results = launch_or_defer(function, *operands, fuses=fuses)
+                return tuple(adopt(x, site.device) for x in tensors_in([results]))
+
+        results = overflow_tracking.kernel(operands, rule, run)
+        # Further results are statistics, except among gradients.
+        ctx.count = len(results) if isinstance(function, Pullback) else 1
+        ctx.mark_non_differentiable(*results[ctx.count :])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        wanted = ctx.needs_input_grad[3:]
+        pullback = Pullback(ctx.function, wanted)
+        found = differentiable(pullback, *ctx.saved_tensors, *gradients[: ctx.count])
+        return None, None, None, *scattered(found, wanted)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError(
+            "npu-emu has no forward-mode derivative of an operator that the chip runs whole, such "
+            "as a norm, a loss or attention. Use reverse mode: grad, vjp or jacrev."
+        )
+
+
+def differentiable(
+    function: Function,
+    *operands: torch.Tensor | None,
+    fuses: bool = False,
+    rule: Callable[[], Rule] | None = None,
+) -> tuple[torch.Tensor, ...]:
+    """Launch a function of device tensors.
+
+    With `fuses`, it may wait under `torch.compile`. For an operator that takes masks, `rule()` says
+    what it does with the marks that an overflow has left on its operands.
+    """
+    return KernelFunction.apply(function, fuses, rule, *operands)  # type: ignore[no-untyped-call]
+
+
+def through_autograd(forward: Function, dy: torch.Tensor, *operands: torch.Tensor) -> Any:
+    """For a backward operator that we lack: run its forward pass again, and differentiate that."""
+    key = private.DispatchKey
+    with (
+        private.set_key_excluded(key.AutogradFunctionality, False),
+        private.set_key_excluded(key.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        leaves = [x.detach().requires_grad_() for x in operands]
+        return torch.autograd.grad(forward(*leaves), leaves, dy.detach(), materialize_grads=True)

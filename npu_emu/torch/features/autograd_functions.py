@@ -1,0 +1,40 @@
+"""Autograd functions, whose nodes no call on a tensor would show us."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from npu_emu.torch import private
+from npu_emu.torch.execution import origins
+from npu_emu.torch.features.transforms import transformable
+from npu_emu.torch.tensors.tensor import index_of, tensors_in
+from npu_emu.torch.tensors.transfers import moved
+
+_DEVICES = "npu_emu.devices"
+
+
+def forward_pass(original: Any) -> Any:
+    """`Function.apply`, which leaves on its node the origin and the results' devices."""
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        first = origins.next_node()
+        # A class method in PyTorch 2.13, and a descriptor in C in 2.14. Both bind this way.
+        result = original.__get__(None, transformable(cls))(*args, **kwargs)
+        origins.remember((x for x in tensors_in([result]) if index_of(x) is not None), first)
+        if isinstance(result, tuple) and len(result) > 1:
+            node: Any = next((x.grad_fn for x in tensors_in(result) if x.grad_fn), None)
+            if node and private.node_number(node) >= first:
+                node.metadata[_DEVICES] = list(map(index_of, result))
+        return result
+
+    return classmethod(apply)
+
+
+def backward_pass(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A node's `apply`, which first moves each gradient to the device of its result."""
+
+    def apply(node: private.Node, *gradients: Any) -> Any:
+        pairs = itertools.zip_longest(gradients, node.metadata.get(_DEVICES, ()))
+        return original(node, *(x if x is None or i is None else moved(x, i) for x, i in pairs))
+
+    return apply

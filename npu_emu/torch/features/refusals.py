@@ -1,0 +1,94 @@
+"""The parts of PyTorch that cannot use the device, for they take its tensors for the CPU's."""
+
+import contextvars
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from npu_emu.torch import private
+from npu_emu.torch.features.compilation import state_of
+from npu_emu.torch.tensors.tensor import Tensor, no_such_tensors
+
+Function = Callable[..., Any]
+
+NO_GRAPHS = (
+    "npu-emu cannot make a graph of work on npu tensors, as Dynamo, make_fx and "
+    "torch.func.linearize do. Run the model as it is, or trace a copy of it on the CPU."
+)
+_INEXACT = (
+    "npu-emu cannot see the calls inside {}, so autocast and the operators that a device keeps "
+    "whole are missed, and the numbers may not be a device's. Run the Python module instead."
+)
+_NO_DATA_PARALLEL = "npu-emu has no DataParallel. Run the module itself, on one device."
+_is_exporting = contextvars.ContextVar("is_exporting", default=False)
+_library = torch.library.Library("aten", "IMPL")
+
+
+def _uses_the_device(args: Any, kwargs: Any) -> bool:
+    return any(isinstance(x, Tensor) for x in state_of(None, (args, kwargs)))
+
+
+def _refusing(message: str, original: Function) -> Function:
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _uses_the_device(args, kwargs):
+            raise NotImplementedError(message)
+        return original(*args, **kwargs)
+
+    return call
+
+
+data_parallel = functools.partial(_refusing, _NO_DATA_PARALLEL)
+nested = functools.partial(_refusing, no_such_tensors("nested"))
+
+
+def graphs(original: Function) -> Function:
+    """A step of making a graph, which only `torch.export` may take."""
+    refusing = _refusing(NO_GRAPHS, original)
+    return functools.wraps(original)(
+        lambda *args, **kwargs: (original if _is_exporting.get() else refusing)(*args, **kwargs)
+    )
+
+
+def export(original: Function) -> Function:
+    """`torch.export.export`. Its graph can be run, though not as a device would."""
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _uses_the_device(args, kwargs):
+            warnings.warn(_INEXACT.format("an exported program"), stacklevel=2)
+        context = contextvars.copy_context()
+        context.run(_is_exporting.set, True)
+        return context.run(original, *args, **kwargs)
+
+    return call
+
+
+def torchscript(original: Function) -> Function:
+    """The call of a scripted function or method. Given device tensors, its Python source runs."""
+
+    @functools.wraps(original)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _uses_the_device(args, kwargs):
+            if source := private.scripted_from(self):
+                return source(*args, **kwargs)
+            warnings.warn(_INEXACT.format("TorchScript"), stacklevel=1)
+        return original(self, *args, **kwargs)
+
+    return call
+
+
+def _refuse(message: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(message)
+
+
+def register() -> None:
+    """Refuse the factories that have no kernel for the device."""
+    for kind, key in (("sparse", "Sparse"), ("sparse", "SparseCsr"), ("quantised", "Quantized")):
+        refuse = functools.partial(_refuse, no_such_tensors(kind))
+        _library.impl("empty.memory_format", refuse, f"{key}PrivateUse1")
+    message = "npu-emu cannot map a file on a device. Map it on the CPU, and call .npu()."
+    _library.impl("from_file", functools.partial(_refuse, message), "PrivateUse1")

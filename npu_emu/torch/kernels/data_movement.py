@@ -1,0 +1,157 @@
+"""The operators that round nothing. PyTorch's CPU kernels run them on the storage.
+
+Those kernels would convert operands of mixed dtypes, so the Cast operator does that beforehand.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_emu.torch import private, schemas
+from npu_emu.torch.execution import cpu_fallback
+from npu_emu.torch.kernels.casts import converted, may_have_overflowed
+from npu_emu.torch.private import Operator
+from npu_emu.torch.schemas import Args, Kwargs
+from npu_emu.torch.tensors.tensor import Tensor, on_host, tensors_in
+
+_VIEWS = """_unsafe_view lift_fresh _has_compatible_shallow_copy_type is_same_size is_set_to
+_has_same_storage_numel is_pinned"""
+_COPIES = """clone cat stack block_diag index _unsafe_index index_select gather embedding take
+masked_select masked_fill masked_scatter index_copy index_fill index_put _index_put_impl
+_unsafe_index_put put scatter scatter_reduce index_reduce where flip roll rot90 repeat
+repeat_interleave tril triu diag_embed constant_pad_nd reflection_pad1d reflection_pad2d
+reflection_pad3d replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle
+channel_shuffle im2col upsample_nearest1d upsample_nearest2d upsample_nearest3d
+_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d max_unpool2d
+max_unpool3d select_scatter slice_scatter diagonal_scatter as_strided_scatter select_backward
+slice_backward diagonal_backward masked_scatter_backward unsafe_split unsafe_split_with_sizes
+_chunk_cat _pack_padded_sequence _unsafe_masked_index _local_scalar_dense set
+complex fill"""
+_BLANKS = "empty_like new_empty new_empty_strided resize resize_as"
+_CONSTANTS = """zero zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full
+_new_zeros_with_same_feature_meta eye"""
+_RANGES = "arange range linspace logspace"
+_CHOICES = """isnan isinf isposinf isneginf signbit logical_not logical_and logical_or logical_xor
+any all equal isin nonzero nonzero_static count_nonzero _unique _unique2 unique_dim
+unique_consecutive searchsorted bucketize argmax argmin kthvalue median nanmedian mode cummax cummin
+_cummax_helper _cummin_helper copysign nextafter nan_to_num sign sgn heaviside frexp fmax fmin
+adaptive_max_pool2d adaptive_max_pool3d _assert_async _is_all_true _is_any_true
+_nested_tensor_from_mask_left_aligned"""
+_KINDS = {
+    name: kind
+    for kind, names in (
+        ("view", _VIEWS),
+        ("copy", _COPIES),
+        ("blank", _BLANKS),
+        ("constant", _CONSTANTS),
+        ("range", _RANGES),
+        ("choice", _CHOICES),
+    )
+    for name in names.split()
+}
+_SUMS = (True, "add", "multiply", "sum", "mean", "prod")
+# The arguments that say where values are. All others hold values.
+_PLACES = frozenset(("index", "indices", "mask", "condition", "sorter", "lengths", "repeats"))
+
+
+@functools.cache
+def _kind(op: Operator) -> str | None:
+    name = schemas.aten_name(op)
+    return "copy" if name and torch.Tag.view_copy in op.tags else _KINDS.get(name)
+
+
+@functools.cache
+def is_view(op: Operator) -> bool:
+    """Whether an operator reads no element."""
+    name = schemas.aten_name(op)
+    is_composite = private.has_kernel(op, private.DispatchKey.CompositeImplicitAutograd)
+    in_place = torch.Tag.inplace_view in op.tags and not name.startswith("resize")
+    return bool(name and (op.is_view or in_place) and not is_composite) or _kind(op) == "view"
+
+
+def is_blank(op: Operator) -> bool:
+    """Whether it gives memory without values."""
+    return _kind(op) == "blank"
+
+
+def overwrites(op: Operator) -> bool:
+    """Whether it replaces every element of its first operand."""
+    return op is torch.ops.aten.copy_.default
+
+
+def is_mover(op: Operator, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a call only moves, chooses or makes values."""
+    if not _kind(op):
+        return False
+    given = schemas.by_name(op, args, kwargs)
+    return given.get("accumulate", given.get("reduce")) not in _SUMS
+
+
+def move(
+    op: Operator,
+    args: Args,
+    kwargs: Kwargs,
+    by_functional_form: Callable[[Operator, Args, Kwargs], Any],
+) -> Any:
+    """Run a mover. PyTorch's kernel is given values of one dtype, so it converts none."""
+    kind, given = _kind(op), schemas.by_name(op, args, kwargs)
+    if kind == "range":
+        return _range(op, args, kwargs)
+    values = list(tensors_in(x for name, x in given.items() if name not in _PLACES))
+    if kind not in ("copy", "choice") or not _would_convert(op, values):
+        return cpu_fallback.run(op, args, kwargs)
+
+    made = _trial(op, args, kwargs)
+    # A copy goes straight into the dtype of the tensor that it changes, as joined parts do.
+    is_direct = kind == "copy" and ("tensors" in given or not schemas.out_names(op))
+    if schemas.written_names(op) and not is_direct:
+        return by_functional_form(op, args, kwargs)
+    if made is not None and (kind == "copy" or made.is_floating_point or made.is_complex):
+        dtype = made
+    elif schemas.aten_name(op).startswith("logical_"):
+        dtype = torch.bool
+    else:  # It gives booleans or indices, from comparing two operands.
+        dtype = torch.result_type(*values)
+
+    def cast(name: str, x: torch.Tensor) -> torch.Tensor:
+        # A CPU tensor without axes is a number. One with axes was made by PyTorch's C++.
+        is_on_device = isinstance(x, Tensor) or x.dim()
+        return converted(x, dtype) if is_on_device and name not in _PLACES else x
+
+    with on_host():
+        return cpu_fallback.run(op, *schemas.with_tensors(cast, op, args, kwargs))
+
+
+def _would_convert(op: Operator, values: list[torch.Tensor]) -> bool:
+    if not any(map(cpu_fallback.is_inexact, values)):
+        return schemas.aten_name(op) == "copysign"  # The one that makes floats of integers.
+    return len({x.dtype for x in values}) > 1
+
+
+def _trial(op: Operator, args: Args, kwargs: Kwargs) -> torch.dtype | None:
+    """The dtype of PyTorch's first result, or PyTorch's error."""
+
+    def stand_in(name: str, x: torch.Tensor) -> torch.Tensor:
+        if name in schemas.written_names(op):
+            return x.clone()
+        # A CPU kernel reads a single value as a number, and refuses one that overflows.
+        is_single = isinstance(x, Tensor) and x.numel() == 1 and name not in _PLACES
+        return torch.zeros_like(x) if is_single else x
+
+    with on_host():
+        result = cpu_fallback.run(op, *schemas.with_tensors(stand_in, op, args, kwargs))
+    return next((x.dtype for x in tensors_in([result])), None)
+
+
+def _range(op: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """A range that overflows its dtype is made in float64, and goes through the Cast."""
+    with on_host():
+        result = op(*args, **kwargs)
+        if may_have_overflowed(result):
+            wide = torch.empty(0, dtype=torch.float64)
+            change = {"out": wide} if schemas.out_names(op) else {"dtype": wide.dtype}
+            exact = op(*args, **{**kwargs, **change})
+            result.copy_(converted(exact, result.dtype).view(result.shape))
+        return result

@@ -1,0 +1,238 @@
+"""Where each of PyTorch's operators goes, once autograd and autocast have had their turn."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from npu_emu.torch import private, schemas
+from npu_emu.torch.execution import (
+    cpu_fallback,
+    fusion,
+    generators,
+    memory_check,
+    overflow_tracking,
+    sites,
+)
+from npu_emu.torch.execution.cpu_fallback import is_inexact
+from npu_emu.torch.kernels import data_movement, registry
+from npu_emu.torch.kernels.casts import cast_overflows
+from npu_emu.torch.private import DispatchKey, Operator
+from npu_emu.torch.routing import in_place
+from npu_emu.torch.schemas import Args, Kwargs
+from npu_emu.torch.tensors import storage_calls
+from npu_emu.torch.tensors.tensor import Tensor, adopt, dtype_name, on_host, storage_of, tensors_in
+from precision.errors import UnsupportedOnChip
+
+_META = torch.device("meta")
+_DEEPEST_DECOMPOSITION = 2  # Deeper than this within itself, it goes round in a circle.
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.decomposing: list[Operator] = []
+
+
+_thread = _Thread()
+
+
+def route(cls: type, op: Operator, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+    """`Tensor.__torch_dispatch__`."""
+    kwargs = kwargs or {}
+    with private.without_functions():
+        if kwargs.get("device") == _META:  # Forward-mode autograd works out shapes there.
+            with on_host():
+                return op(*args, **kwargs)
+        tensors = list(tensors_in([*args, *kwargs.values()]))
+        storage_calls.prepare(op, args)
+        if data_movement.is_view(op):
+            device = next(x for x in tensors if isinstance(x, Tensor)).get_device()
+            with on_host():
+                return _adopted(op(*args, **kwargs), device, tensors)
+        if key := _composite_key(op):
+            return _by_definition(op, key, args, kwargs, tensors)
+
+        written = args[0] if data_movement.overwrites(op) else None
+        site = sites.site_of(tensors, written, storage_calls.touches_memory(op))
+        memory_check.check_operator(site.device, op, args, kwargs, tensors)
+
+        def run() -> Any:
+            result = _result(op, args, kwargs, tensors)
+            with on_host():
+                return _adopted(result, site.device, tensors)
+
+        with sites.at(site):
+            result = overflow_tracking.operator(op, args, kwargs, run)
+        if isinstance(written, Tensor):
+            block = storage_of(written).block
+            block.epoch = block.owner.epoch  # It is safe again after a restart.
+        return result
+
+
+def _adopted(result: Any, device: int, operands: Sequence[torch.Tensor]) -> Any:
+    if isinstance(result, list | tuple):
+        parts = [_adopted(x, device, operands) for x in result]
+        return parts if isinstance(result, list) else tuple(parts)
+    is_users = not isinstance(result, Tensor) and any(result is x for x in operands)
+    if is_users or not isinstance(result, torch.Tensor):
+        return result
+    return adopt(result, device)
+
+
+@functools.cache
+def _composite_key(op: Operator) -> Any:
+    """The key of PyTorch's own definition, if that only calls other operators."""
+    name = schemas.aten_name(op)
+    is_random_like = name.endswith("_like") and torch.Tag.nondeterministic_seeded in op.tags
+    keys = [DispatchKey.CompositeImplicitAutograd]  # Autograd expands these, unless it is off.
+    if name.startswith("_foreach_") or is_random_like or not name:
+        keys.append(DispatchKey.CompositeExplicitAutograd)
+    if not name:
+        keys.insert(0, DispatchKey.PrivateUse1)  # A user's own kernel for "npu".
+    defined = (key for key in keys if private.has_kernel(op, key))
+    return None if registry.find(op) else next(defined, None)
+
+
+def _by_definition(
+    op: Operator, key: Any, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]
+) -> Any:
+    call = functools.partial(private.call_kernel, op, key, *args, **kwargs)
+    name, is_mutable = schemas.aten_name(op), bool(schemas.written_names(op))
+    if name.startswith("_foreach_") and is_mutable and not schemas.out_names(op):
+        torch.autograd.graph.increment_version(args[0])  # Its loop is below autograd here.
+    if name or key == DispatchKey.PrivateUse1:
+        return call()
+    return cpu_fallback.run_watched(private.schema(op).name, call, tensors, is_mutable)
+
+
+def _result(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]) -> Any:
+    """The first way that can run a call. Only the last lets the host round anything."""
+    name = schemas.aten_name(op)
+    if not data_movement.is_blank(op):
+        cpu_fallback.note_work()
+    kernel = registry.find(op)
+    if not (kernel and kernel.fuses):
+        fusion.flush()
+
+    if not name:
+        result = _by_decomposition(op, args, kwargs)
+    elif kernel and kernel.takes_any_dtype:
+        result = _by_kernel(op, args, kwargs)
+    elif generators.takes_generator(op) and not _is_computed(op):
+        result = cast_overflows(
+            cpu_fallback.run(op, *generators.seeded_arguments(op, args, kwargs))
+        )
+    elif data_movement.is_mover(op, args, kwargs):
+        result = data_movement.move(op, args, kwargs, _by_functional_form)
+    else:
+        result = _computed(op, args, kwargs, tensors)
+    if result is NotImplemented:
+        if generators.takes_generator(op):
+            args, kwargs = generators.seeded_arguments(op, args, kwargs)
+        result = cpu_fallback.run(op, args, kwargs)
+        cpu_fallback.name_fallback(private.schema(op).name, tensors)
+    return result
+
+
+def _computed(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]) -> Any:
+    floats = list(filter(is_inexact, tensors))
+    if _is_idle(op, args, kwargs, floats):
+        return cpu_fallback.run(op, args, kwargs)
+    if not floats or _may_give_nothing(op, tensors):
+        # Integers are exact anywhere, and so is an empty result. Only running it tells.
+        result = cpu_fallback.run(op, args, kwargs)
+        if not any(is_inexact(x) and x.numel() for x in tensors_in([result])):
+            return result
+    _refuse_float64(op, floats, kwargs)
+
+    if not any(x.is_complex() for x in floats) and not _has_complex_number(args, kwargs):
+        has_formats = all(
+            dtype_name(x.dtype) in cpu_fallback.FORMATS for x in floats if x.itemsize == 1
+        )
+        for attempt in (_by_kernel, _by_functional_form, _by_decomposition)[not has_formats :]:
+            if (result := attempt(op, args, kwargs)) is not NotImplemented:
+                return result
+    return NotImplemented
+
+
+def _is_computed(op: Operator) -> bool:
+    """Whether we have a kernel for it, or for its functional form."""
+    form = schemas.functional_form(op)
+    return bool(registry.find(op) or (form and registry.find(form)))
+
+
+def _is_idle(op: Operator, args: Args, kwargs: Kwargs, floats: Sequence[torch.Tensor]) -> bool:
+    """Whether a call has no element to round."""
+    outs = list(tensors_in(kwargs[name] for name in schemas.out_names(op)))
+    read = [x for x in floats if not any(x is out for out in outs)]
+    is_written = schemas.written_names(op) and not outs
+    return not any(x.numel() for x in (tensors_in(args[:1]) if is_written else read)) and bool(read)
+
+
+def _may_give_nothing(op: Operator, tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a call that returns its results has an empty operand."""
+    # Batch normalisation passes on a workspace, which is always empty.
+    operands = tensors[:-1] if schemas.aten_name(op) == "batch_norm_backward" else tensors
+    return not schemas.written_names(op) and not all(x.numel() for x in operands)
+
+
+def _has_complex_number(args: Args, kwargs: Kwargs) -> bool:
+    return any(isinstance(x, complex) for x in (*args, *kwargs.values()))
+
+
+def _refuse_float64(op: Operator, floats: Sequence[torch.Tensor], kwargs: Kwargs) -> None:
+    deciding = [x for x in floats if x.dim()] or floats  # Others are as Python numbers are.
+    if {torch.float64, torch.complex128} & {kwargs.get("dtype"), *(x.dtype for x in deciding)}:
+        chip = sites.settings_for(sites.current().origin).hardware
+        why = "it is not emulated" if chip.is_reference else "the chip has no such arithmetic"
+        raise UnsupportedOnChip(
+            f"{op.name()} cannot take float64 on {chip.name}: {why}. "
+            "Convert the operands with .float(), or compute on .cpu() copies."
+        )
+
+
+def _by_kernel(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    if not (kernel := registry.find(op)) or kernel.is_composite:
+        return NotImplemented
+    try:
+        with on_host():
+            return kernel.function(*args, **kwargs)
+    except UnsupportedOnChip:
+        raise
+    except (TypeError, ValueError):
+        cpu_fallback.raise_pytorchs_error(op, args, kwargs)
+        raise  # PyTorch takes these arguments, so the fault is the kernel's.
+
+
+def _by_functional_form(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    def compute(form: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if key := _composite_key(form):
+            return private.call_kernel(form, key, *args, **kwargs)
+        # Not through the dispatcher, which would reserve device memory for the result.
+        return _result(form, args, kwargs, list(tensors_in([*args, *kwargs.values()])))
+
+    return in_place.by_functional_form(compute, op, args, kwargs)
+
+
+def _by_decomposition(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    kernel = registry.find(op)
+    ours = [kernel.function] if kernel and kernel.is_composite else []
+    theirs: Callable[..., Any] | None = private.decompositions.get(op)
+    if not (ours or theirs) or _thread.decomposing.count(op) >= _DEEPEST_DECOMPOSITION:
+        return NotImplemented
+
+    def placed(x: torch.Tensor) -> torch.Tensor:
+        # PyTorch's C++ makes its constants on the CPU, and its decompositions check the device.
+        with on_host():
+            stays = isinstance(x, Tensor) or schemas.written_names(op)
+            return x if stays else adopt(x.clone(), sites.current().device)
+
+    args, kwargs = private.tree_map_only(torch.Tensor, placed, (args, kwargs))
+    _thread.decomposing.append(op)
+    try:
+        results = (f(*args, **kwargs) for f in (*ours, theirs) if f)
+        return next((x for x in results if x is not NotImplemented), NotImplemented)
+    finally:
+        _thread.decomposing.pop()

@@ -1,0 +1,1 @@
+"""Tensors and storages on the device: making, moving and saving them."""

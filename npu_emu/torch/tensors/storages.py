@@ -1,0 +1,139 @@
+"""Storages on the device. Their bytes are on the host, and a block of the allocator counts them."""
+
+import mmap
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from npu_emu import npu
+from npu_emu.core.layouts import Layout
+from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.tensor.storage import Storage as Block
+from npu_emu.torch import private
+
+_BYTE = np.dtype(np.uint8)
+_MAPPED_FROM = 1 << 30
+
+
+class OutOfMemoryError(torch.OutOfMemoryError, npu.OutOfMemoryError):
+    """Either front end's handler catches it."""
+
+    __module__ = "torch"
+
+
+class UntypedStorage(torch.UntypedStorage):
+    """A storage that holds a block of a device's memory."""
+
+    block: Block
+    claimed: int  # The size that the block was reserved for.
+    has_shrunk = False  # If so, it may no longer hold the tensors that view it.
+    is_npu = True
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device(self.block.device)
+
+    def new(self) -> "UntypedStorage":
+        return allocate(self.block.owner.index, 0)
+
+    def clone(self) -> "UntypedStorage":
+        return storage_on(self.block.owner.index, self)
+
+    def resize_(self, size: int) -> "UntypedStorage":
+        """As on a device, the new block is reserved before the old one is freed."""
+        if (size := operator.index(size)) != self.nbytes():
+            resized = allocate(self.block.owner.index, size)
+            if kept := min(size, self.nbytes()):
+                resized[:kept].copy_(self[:kept])
+            # PyTorch cannot resize mapped pages, and swaps unequal storages only if one is empty.
+            private.swap_bytes(self, torch.UntypedStorage())
+            private.swap_bytes(self, resized)
+            claim(self, self.block.owner.index, resized.block)
+        return self
+
+    def check_holds(self, x: torch.Tensor) -> None:
+        """Refuse a tensor whose memory has been freed. To touch that would crash the process."""
+        claim(self, self.block.owner.index)  # PyTorch's C++ may have resized it.
+        if self.has_shrunk:
+            needed = bytes_spanned(x.shape, x.stride(), x.dtype, int(x.storage_offset()))
+            if needed > self.nbytes():
+                raise RuntimeError(
+                    f"A tensor of shape {list(x.shape)} needs {needed} bytes, but its storage was "
+                    f"resized to {self.nbytes()}. Resize the storage again before using the tensor."
+                )
+
+    def __getitem__(self, key: Any) -> Any:
+        part = super().__getitem__(key)  # type: ignore[no-untyped-call]
+        if isinstance(part, UntypedStorage):  # A slice is a view, within the same block.
+            part.block, part.claimed = self.block, part.nbytes()
+        return part
+
+    def __reduce__(self) -> Any:
+        copy = torch.UntypedStorage(self.nbytes()).copy_(self)
+        as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(copy)
+        return _unpickled, (self.block.owner.index, as_bytes.numpy())
+
+
+def _unpickled(index: int, as_bytes: np.ndarray[Any, Any]) -> UntypedStorage:
+    return storage_on(index, torch.from_numpy(as_bytes).untyped_storage())
+
+
+def bytes_spanned(
+    size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, offset: int = 0
+) -> int:
+    """The size of the least storage that holds a tensor."""
+    last = offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
+    return 0 if 0 in size else (last + 1) * dtype.itemsize
+
+
+def reserve(
+    index: int, shape: tuple[int, ...], dtype: Any = _BYTE, layout: Layout = Layout.UNDEFINED
+) -> Block:
+    """A block of a device's memory. An undefined layout follows the rank of each tensor in it."""
+    try:
+        return Block(RUNTIME.device(index), shape, dtype, layout)
+    except npu.OutOfMemoryError as error:
+        raise OutOfMemoryError(*error.args) from None
+
+
+def check_room_on(index: int, size: int) -> None:
+    """Raise now what `reserve` would raise for this many bytes."""
+    try:
+        RUNTIME.device(index).check_room(size)
+    except npu.OutOfMemoryError as error:
+        raise OutOfMemoryError(*error.args) from None
+
+
+def claim(storage: Any, index: int, block: Block | None = None) -> UntypedStorage:
+    """Count a storage as a device's memory, or count it again if it has been resized."""
+    size = storage.nbytes()
+    if type(storage) is UntypedStorage:
+        if block is None and storage.claimed == size:
+            return storage
+        storage.has_shrunk |= size < storage.claimed
+    block = reserve(index, (size,)) if block is None else block
+    storage.__class__ = UntypedStorage
+    storage.block, storage.claimed = block, size
+    return storage
+
+
+def allocate(index: int, size: int) -> UntypedStorage:
+    """A new storage. A large one takes host memory only where it is written."""
+    if size < 0:
+        raise RuntimeError(f"A storage cannot have the negative size {size}.")
+    block = reserve(index, (size,))
+    if size < _MAPPED_FROM or not hasattr(mmap, "MAP_PRIVATE"):
+        return claim(torch.UntypedStorage(size), index, block)
+    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13.
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | no_reserve)
+    return claim(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), index, block)
+
+
+def storage_on(index: int, storage: torch.UntypedStorage) -> UntypedStorage:
+    """A copy of a storage, on a device."""
+    copy = allocate(index, storage.nbytes())
+    copy.copy_(storage)
+    return copy

@@ -1,0 +1,239 @@
+"""Everything that depends on how JAX represents a program, which changes between its versions."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend import source_info_util
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters import batching
+
+from npu_emu.core.tracing.configuration import opened as opened
+from npu_emu.core.tracing.configuration import scan_layout as scan_layout
+from npu_emu.dispatch.sources import OWN_FOLDERS, users_line
+
+Body = Any  # A jaxpr, open or closed.
+Equation = Any
+NameStack = Any
+Evaluate = Callable[[Body, Sequence[Array]], Sequence[Array]]
+
+# For each kind of equation that has programs inside it, the parameters that hold them.
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
+_CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_CONTROL = {
+    "scan": ("jaxpr",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+    "remat2": ("jaxpr",),
+    "shard_map": ("jaxpr",),
+}
+CONTROL_FLOW = frozenset(_CONTROL)
+CUSTOM_CALLS = frozenset(_CUSTOM_CALLS)
+EMPTY_STACK: NameStack = source_info_util.NameStack()
+_config: Any = jax.config
+RECOMPUTED = "rematted_computation"  # The scope of what `checkpoint` runs again.
+
+
+@jax.tree_util.register_static
+class _Configuration:
+    """It stands for one of JAX's configurations, by its identity."""
+
+
+_once_for_each_configuration = jax.jit(lambda: _Configuration())
+
+
+def configuration() -> Hashable:
+    """A value that changes whenever `jit` would trace a function again for the same arguments."""
+    return (
+        _Configuration() if _config.jax_disable_jit else _once_for_each_configuration.eval_shape()
+    )
+
+
+def trace(function: Callable[..., Any], avals: Sequence[Any]) -> Body:
+    """The program of a function of flat arguments."""
+    return jax.make_jaxpr(function)(*avals)
+
+
+def replaying(function: Callable[..., Any], avals: Sequence[Any]) -> Callable[..., Any]:
+    """A function that does what this one does now, and holds nothing but its program."""
+    body, results = jax.make_jaxpr(function, return_shape=True)(*avals)
+    structure = jax.tree.structure(results)
+
+    def kernel(*arguments: Array) -> Any:
+        return jax.tree.unflatten(structure, evaluate(body, arguments))
+
+    return kernel
+
+
+def with_constants_first(
+    function: Callable[..., Any], avals: Sequence[Any]
+) -> tuple[Body, Sequence[Any]]:
+    """A function's program, with what it closed over as leading arguments, and those values."""
+    jaxpr, constants = opened(closed := trace(function, avals))
+    count, types = len(constants), [*(variable.aval for variable in jaxpr.constvars), *avals]
+    if not count:
+        return closed, ()
+    return trace(lambda *xs: jax.core.eval_jaxpr(jaxpr, xs[:count], *xs[count:]), types), constants
+
+
+def input_types(body: Body) -> list[Any]:
+    """The abstract values of a body's arguments."""
+    return [variable.aval for variable in opened(body)[0].invars]
+
+
+def evaluate(body: Body, arguments: Sequence[Any]) -> list[Array]:
+    """Run a body as it is."""
+    return jax.core.eval_jaxpr(*opened(body), *arguments)
+
+
+def rebind(equation: Equation, operands: Sequence[Any], **changes: Any) -> list[Array]:
+    """Apply an equation's primitive to other operands."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def identity(equation: Equation) -> Hashable:
+    """All that an equation does with its operands. Bodies are the same only as objects."""
+    # By their text too, for -0.0 equals 0.0.
+    numbers = [repr(x) for x in equation.params.values() if isinstance(x, float | np.generic)]
+    return equation.primitive, tuple(equation.params.items()), *numbers, equation.ctx
+
+
+def called_body(equation: Equation) -> Body | None:
+    """The body of a call, a checkpoint, or a function with a derivative rule of its own."""
+    key = (_CALLS | _CUSTOM_CALLS | {"remat2": "jaxpr"}).get(equation.primitive.name)
+    return equation.params.get(key, equation.params.get("jaxpr")) if key else None
+
+
+def function_of(body: Body) -> tuple[str, str | None]:
+    """The name of the function that a body came from, and its file if that is one of JAX's."""
+    name, _, path = (opened(body)[0].debug_info.func_src_info or "").partition(" at ")
+    _, is_jax, file = path.replace("\\", "/").rpartition("/jax/_src/")
+    return name, file if is_jax else None
+
+
+def bodies(equation: Equation) -> list[Body]:
+    """The bodies of a loop, a branch, a checkpoint or a `shard_map`."""
+    held = (equation.params[key] for key in _CONTROL.get(equation.primitive.name, ()))
+    return [body for one in held for body in (one if isinstance(one, tuple) else [one])]
+
+
+def rebind_bodies(equation: Equation, operands: Sequence[Any], run: Evaluate) -> list[Array]:
+    """As `rebind`, with `run(body, arguments)` for control flow's bodies. It keeps their types."""
+    name, params = equation.primitive.name, equation.params
+    if name not in CONTROL_FLOW:
+        return rebind(equation, operands)
+    if name == "shard_map":
+        mapped: Any = jax.shard_map(
+            lambda *shards: tuple(run(params["jaxpr"], shards)),
+            mesh=params["mesh"],
+            in_specs=tuple(params["in_specs"]),
+            out_specs=tuple(params["out_specs"]),
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )
+        return list(mapped(*operands))
+
+    def replaced(body: Body) -> Body:
+        if isinstance(body, tuple):
+            return tuple(map(replaced, body))
+
+        def call(*arguments: Array) -> Sequence[Array]:
+            return run(body, arguments)
+
+        if name == "remat2":  # Its body may have no constants, so a `jit` keeps them.
+            return opened(trace(jax.jit(call), input_types(body)))[0]
+        return trace(call, input_types(body))
+
+    return rebind(equation, operands, **{key: replaced(params[key]) for key in _CONTROL[name]})
+
+
+def recomputes(equation: Equation) -> bool | None:
+    """For a checkpoint, whether it is the one in a backward pass. Otherwise None."""
+    return equation.params["differentiated"] if equation.primitive.name == "remat2" else None
+
+
+def is_batched(x: Any) -> bool:
+    """Whether a value inside `vmap` has the mapped axis."""
+    return getattr(x, "batch_dim", None) is not None
+
+
+def origin_of(equation: Equation) -> tuple[NameStack, Any]:
+    """The names that surround an equation, and its traceback."""
+    return equation.source_info.name_stack, equation.source_info.traceback
+
+
+def cotangent_type(aval: Any) -> Any:
+    """The abstract value of a gradient."""
+    return aval.to_ct_aval()
+
+
+def register_batching(primitive: Any, rule: Callable[..., Any]) -> None:
+    """Give a primitive a batching rule that is told the axis's name and size."""
+    batching.fancy_primitive_batchers[primitive] = rule
+
+
+def scopes_and_transforms(stack: NameStack) -> Iterator[tuple[str, bool]]:
+    """Each name in a stack from the outside in, and whether it names a transformation."""
+    return ((entry.name, type(entry).__name__ == "Transform") for entry in stack.stack)
+
+
+@contextlib.contextmanager
+def standing_for(equation: Equation, stack: NameStack, traceback: Any) -> Iterator[None]:
+    """Give new equations an old one's mesh, and its names and place in the source."""
+    names = source_info_util.current_name_stack() + stack
+    with source_info_util.user_context(traceback, name_stack=names), equation.ctx.manager:
+        yield
+
+
+def is_library(body: Body) -> bool:
+    """Whether a body is JAX's or ours. Such a one is cached, with its first caller's lines."""
+    path = (opened(body)[0].debug_info.func_src_info or "").partition(" at ")[2]
+    return path.startswith(OWN_FOLDERS)
+
+
+def source_line(traceback: Any) -> str:
+    """The user's line in a traceback."""
+    frames = traceback.frames if traceback else []
+    return users_line((frame.file_name, frame.line_num) for frame in frames)
+
+
+def uses_axis(body: Body, name: object) -> bool:
+    """Whether a body has a collective over a named axis."""
+    return any(getattr(effect, "name", None) == name for effect in opened(body)[0].effects)
+
+
+def is_ordered(body: Body) -> bool:
+    """Whether a body has callbacks that must run in order."""
+    return any("Ordered" in type(effect).__name__ for effect in opened(body)[0].effects)
+
+
+def hides_floats(equation: Equation) -> bool:
+    """Whether an equation has a body of its own that takes floating-point numbers."""
+    has_body = any(True for _ in jaxprs_in_params(equation.params))
+    dtypes = (getattr(atom.aval, "dtype", bool) for atom in equation.invars)
+    return has_body and any(jax.numpy.issubdtype(dtype, jax.numpy.inexact) for dtype in dtypes)
+
+
+def sharded_as(
+    function: Callable[..., Sequence[Array]], results: Sequence[Any], operands: Sequence[Any]
+) -> Callable[..., Sequence[Array]]:
+    """Leave a function's sharding to the compiler, where the program has it in its types."""
+    meshes = (value.aval.sharding.mesh for value in (*results, *operands))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function
+    shardings = [jax.NamedSharding(mesh, value.aval.sharding.spec) for value in results]
+
+    def automatic(*arrays: Array) -> Sequence[Array]:
+        with jax.sharding.use_abstract_mesh(mesh):
+            wrapped = jax.sharding.auto_axes(
+                function, axes=mesh.explicit_axes, out_sharding=shardings
+            )
+            return wrapped(*arrays)
+
+    return automatic

@@ -1,0 +1,103 @@
+"""Putting the Inductor checker's second run of each kernel into a program."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from npu_emu.core.machine.state import Machine
+from npu_emu.dispatch.call import Arrays, Call, Operator, is_float, type_of
+from npu_emu.dispatch.observing.measures import widened
+from npu_emu.dispatch.primitive import rewritten
+from npu_emu.transform.graph import jaxprs
+from npu_emu.transform.graph.nodes import Environment, Node, Value
+from npu_emu.transform.inductor import CheckedKernel, Checker
+from npu_emu.transform.passes.fusion import FusedKernel
+from precision.formats import BFLOAT16, FLOAT16, Format, codes
+from precision.policy.runtime_options import RuntimeOptions
+from precision.rounding import round_float
+
+
+@dataclasses.dataclass(frozen=True)
+class _Exact(Operator):
+    """A call's definition in float64, rounded once to the types of its results."""
+
+    inner: Call
+    types: tuple[Any, ...]
+    name = "Reference"
+
+    def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
+        definition = self.inner.operator.definition(self.inner)
+        assert definition
+        return [
+            codes.store(round_float(x, type).value, type) if isinstance(type, Format) else x
+            for x, type in zip(definition(*map(widened, operands)), self.types, strict=True)
+        ]
+
+
+def _silent(call: Call) -> Call:
+    settings = call.context.settings
+    runtime = RuntimeOptions(
+        silent=True, device=settings.runtime.device, corrupted_bits=settings.runtime.corrupted_bits
+    )
+    context = call.context._replace(settings=dataclasses.replace(settings, runtime=runtime))
+    return rewritten(call, lambda inner: dataclasses.replace(inner, context=context))
+
+
+def add_check(
+    checker: Checker,
+    number: int,
+    nodes: Sequence[Node],
+    calls: Mapping[Node, Call],
+    values: Environment,
+) -> None:
+    """Compare a fused kernel with its unfused run, or a lone operator with float64."""
+    inside, quiet = set(nodes), {node: _silent(calls[node]) for node in nodes if node in calls}
+    inputs = list(dict.fromkeys(x for node in nodes for x in node.inputs if x.node not in inside))
+    outputs = [x for node in nodes for x in node.outputs if x.is_float and set(x.users) - inside]
+    first, is_fused = next(iter(quiet.values())), len(nodes) > 1
+    if not outputs or not (is_fused or first.operator.definition(first)):
+        return
+    types = {type_of(x) for x in inputs if x.is_float}
+
+    def run(fused: bool, arrays: Arrays) -> list[Array]:
+        local = Environment(zip(inputs, arrays, strict=True))
+        kernel = FusedKernel(local, first.context)
+        for node in nodes:
+            call, operands = quiet.get(node), local.of(node.inputs)
+            plain = call or functools.partial(_rebind, node)
+            results = kernel.apply(node, call) if fused else plain(*operands)
+            local.update(zip(node.outputs, results, strict=True))
+        return local.of(outputs)
+
+    def reference(*arrays: Array) -> list[Array]:
+        if is_fused:  # The vendor's reference widens bfloat16 inputs to float32, but not float16.
+            return run(BFLOAT16 in types and FLOAT16 not in types, arrays)
+        (node,) = nodes
+        given = dict(zip(inputs, arrays, strict=True))
+        exact = _Exact(first, tuple(type_of(x) if is_float(x) else None for x in node.outputs))
+        sound = dataclasses.replace(first.context.settings, runtime=RuntimeOptions(silent=True))
+        call = dataclasses.replace(
+            first, operator=exact, context=first.context._replace(settings=sound)
+        )
+        results: dict[Value, Array] = dict(
+            zip(node.outputs, call(*(given[x] for x in node.inputs)), strict=True)
+        )
+        return [results[x] for x in outputs]
+
+    kinds = dict.fromkeys(call.operator.name.lower() for call in quiet.values())
+    checked = CheckedKernel(
+        checker,
+        "_".join([checker.prefix, *["fused"] * is_fused, *list(kinds)[:6], str(number)]),
+        [node.place.node or call.operator.name for node, call in quiet.items()],
+        lambda *arrays: (run(is_fused, arrays), reference(*arrays)),
+    )
+    arrays = values.of(inputs)
+    jax.debug.callback(checked, arrays, values.of(outputs), reference(*arrays))
+
+
+def _rebind(node: Node, *operands: Array) -> list[Array]:
+    return jaxprs.rebind(node.equation, operands)

@@ -1,0 +1,273 @@
+"""The first pass: from JAX's primitives to the chip's operators.
+
+Its result can be differentiated and batched. That leaves new primitives among the operators, such
+as the sums of gradients, so it is translated again. Operators come through that unchanged.
+"""
+
+import collections
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from npu_emu.dispatch.call import Call, Context, operator_p, retyped, scattered, selected, type_of
+from npu_emu.dispatch.operator_kinds.kernel_operator import convert
+from npu_emu.dispatch.primitive import rewritten
+from npu_emu.settings import Mark
+from npu_emu.transform.graph import jaxprs
+from npu_emu.transform.graph.nodes import (
+    EMULATED,
+    OPERATORS,
+    SAMPLER,
+    Environment,
+    Graph,
+    Node,
+    Place,
+    Value,
+    nodes_between,
+)
+from npu_emu.transform.options import Options
+from npu_emu.transform.rules import collectives, table
+from npu_emu.transform.rules.gradients import Gradient, find_gradients
+from npu_emu.transform.rules.operation import Operation, on_chip, widest
+from npu_emu.transform.rules.recognition import recognised
+from precision import policy
+from precision.errors import NoRule
+from precision.formats import data_type
+from precision.modes import Execution
+from precision.policy.settings import Settings
+
+_BACKWARD_SCOPE = "Gradients"
+_OWN_DERIVATIVE = frozenset({*jaxprs.CUSTOM_CALLS, *collectives.REDUCERS})
+
+
+class Translator:
+    """Translates one program, and the bodies inside it.
+
+    Args:
+        options: How.
+        final: Whether the result is to be run. If it is to be transformed, whatever has a
+            derivative or batching rule of its own is left for the next translation.
+    """
+
+    def __init__(self, options: Options, *, final: bool) -> None:
+        self.options, self.final = options, final
+        self._counts: collections.Counter[str] = collections.Counter()
+
+    def run(self, place: Place, body: jaxprs.Body, arguments: Sequence[Array]) -> list[Array]:
+        """Apply a body's operators. The results have the types that the body declares."""
+        # A recomputation that JAX wrote is opened, so that its gradients can be found.
+        opens = [False] * self.final + [True] * (not place.backward)
+        return _Pass(self, Graph(body, place, opens)).run(place, arguments)
+
+    def name(self, place: Place, kind: str) -> str:
+        """A new node's name: its scopes and its type, with a number from the second on."""
+        outer = [self.options.settings.node] if self.options.settings.node else []
+        path = "/".join([*[_BACKWARD_SCOPE] * place.backward, *outer, *place.scopes, kind])
+        count = self._counts[path]
+        self._counts[path] += 1
+        return f"{path}_{count}" if count else path
+
+
+class _Pass:
+    """One body's translation."""
+
+    def __init__(self, translator: Translator, graph: Graph) -> None:
+        self.translator, self.options, self.graph = translator, translator.options, graph
+        self.values = Environment()
+        # Groups come before their own steps, which might fit parts of their gradients.
+        last_first = graph.nodes[::-1]
+        groups = {n: op for n in last_first if self.options.recognise and (op := recognised(n))}
+        steps = {n: op for n in last_first if n not in groups and (op := self._operation(n))}
+        self.groups, self.operations = groups, groups | steps
+        self.gradients = find_gradients(graph, self.operations)
+        self.changing: dict[Node, set[int]] = collections.defaultdict(set)
+        self.pullbacks: dict[Node, Callable[[Value], Sequence[Array]]] = {}
+
+    def _operation(self, node: Node) -> Operation | None:
+        if node.name in _OWN_DERIVATIVE and not self.translator.final:
+            return None
+        return table.operation_for(node)
+
+    def _inputs_of(self, node: Node) -> Iterable[Value]:
+        if (node, None) in self.gradients:
+            return self._behind(self.gradients[node, None])
+        if node.name == "add_any":
+            terms = ((x, self.gradients.get((node, i))) for i, x in enumerate(node.inputs))
+            return [
+                y for x, gradient in terms for y in (self._behind(gradient) if gradient else [x])
+            ]
+        return self.operations[node].inputs if node in self.operations else node.inputs
+
+    def _behind(self, gradient: Gradient) -> list[Value]:
+        return [] if gradient.position is None else [gradient.cotangent, gradient.forward.output]
+
+    def run(self, place: Place, arguments: Sequence[Array]) -> list[Array]:
+        self.values.update(zip(self.graph.inputs, arguments, strict=True))
+        nodes = self.graph.needed(self._inputs_of)
+        live = set(nodes)
+        for (node, _), gradient in self.gradients.items():
+            if node in live and gradient.position is not None:
+                self.changing[gradient.forward].add(gradient.position)
+        self._warn_of_parted_groups(live)
+        self.values.run(nodes, self._results)
+        return self._declared(place, self.graph.outputs)
+
+    def _warn_of_parted_groups(self, live: set[Node]) -> None:
+        for root, group in self.groups.items():
+            if root.place.differentiated and root in live and root not in self.changing:
+                inner = (nodes_between(group.inputs, root) or [])[:-1]
+                if any(node in live and node.output.scalar is None for node in inner):
+                    warnings.warn(
+                        f"The derivative of {group.kind} ({jaxprs.source_line(root.traceback)}) "
+                        "runs as JAX's own steps, which round and overflow unlike the chip's one "
+                        "kernel. For that kernel, differentiate outside: jax.grad(ne.emulate(f)).",
+                        stacklevel=2,
+                    )
+
+    def _results(self, node: Node) -> Sequence[Any]:
+        if (node, None) in self.gradients:
+            return [self._gradient(self.gradients[node, None])]
+        if node.name == "add_any":
+            return self._sum(node)
+        if operation := self.operations.get(node):
+            return self._operate(node, operation, [self.values[x] for x in operation.inputs])
+        if table.is_mover(node):
+            return self._move(node)
+
+        operands = self._declared(node.place, node.inputs)
+        if node.name == operator_p.name and node.place.node is None:
+            return self._adopt(node, operands)
+        if node.name in jaxprs.CONTROL_FLOW:
+            inside = functools.partial(self.translator.run, node.place)
+            return jaxprs.rebind_bodies(node.equation, operands, inside)
+        if node.name in jaxprs.CUSTOM_CALLS and self.translator.final:
+            body = jaxprs.called_body(node.equation)
+            place = node.place._replace(scopes=(*node.place.scopes, jaxprs.function_of(body)[0]))
+            return self.translator.run(place, body, operands)
+        self._check_may_pass(node)
+        return jaxprs.rebind(node.equation, operands)
+
+    def _declared(self, place: Place, values: Sequence[Value]) -> list[Array]:
+        """Values in the types that the program gives them, which autocast may have left."""
+
+        def conformed(value: Value) -> Array:
+            x = self.values[value]
+            if not value.is_float:
+                return x
+            if x.dtype != value.dtype:
+                x = convert(Context(place.settings, place.backward), x, data_type(value.dtype))
+            return retyped(x, value.dtype, value.aval.weak_type)
+
+        return list(map(conformed, values))
+
+    def _named(self, node: Node, place: Place, kind: str) -> tuple[Context, Mark]:
+        name = place.node or (self.translator.name(place, kind) if kind else None)
+        source = None
+        if place.settings.runtime.recording:  # A front end may have given the line itself.
+            source = node.place.settings.source or jaxprs.source_line(node.traceback)
+        context = Context(_at_node(place.settings, name, source), place.backward)
+        return context, Mark(internal=True, node=name)
+
+    def _sum(self, node: Node) -> Sequence[Array | None]:
+        """A sum of gradients, less the terms that an operator's one gradient has taken in."""
+        slots = ((x, self.gradients.get((node, i))) for i, x in enumerate(node.inputs))
+        both = (self._gradient(gradient) if gradient else self.values[x] for x, gradient in slots)
+        terms = [term for term in both if term is not None]
+        if len(terms) < 2:
+            return terms or [None]
+        if node not in self.operations:
+            return jaxprs.rebind(node.equation, terms)
+        return self._operate(node, self.operations[node], terms)
+
+    def _operate(self, node: Node, operation: Operation, arrays: list[Array]) -> Sequence[Array]:
+        context, mark = self._named(node, node.place._replace(node=None), operation.kind)
+
+        def apply(*arrays: Array) -> Sequence[Array]:
+            if operation.kind not in ("", "Cast"):
+                arrays = tuple(on_chip(context, x) for x in arrays)
+            results = operation.apply(context, *arrays)
+            return list(results) if isinstance(results, list | tuple) else [results]
+
+        if operation.kind:
+            apply = jaxprs.sharded_as(apply, node.outputs, operation.inputs)
+        with jax.named_scope(mark):
+            if node not in self.changing:
+                return apply(*arrays)
+            changing = [i in self.changing[node] for i in range(len(arrays))]
+            (result,), pullback = jax.vjp(
+                lambda *xs: apply(*scattered(xs, changing, arrays)), *selected(arrays, changing)
+            )
+
+        @functools.cache
+        def gradients(cotangent: Value) -> Sequence[Array]:
+            with jax.named_scope(mark):
+                change = self.values[cotangent]
+                change = convert(context._replace(backward=True), change, type_of(result))
+                return scattered(pullback([change]), changing)
+
+        self.pullbacks[node] = gradients
+        return [result]
+
+    def _gradient(self, gradient: Gradient) -> Array | None:
+        if gradient.position is None:
+            return None
+        return self.pullbacks[gradient.forward](gradient.cotangent)[gradient.position]
+
+    def _move(self, node: Node) -> Sequence[Array]:
+        operands = [self.values[x] for x in node.inputs]
+        if any(x.dtype != value.dtype for x, value in zip(operands, node.inputs, strict=True)):
+            operands = widest(Context(node.place.settings, node.place.backward), *operands)
+        operator = table.GRAPH_MOVERS.get(node.name)
+        is_operator = node.place.settings.execution is Execution.GRAPH and not node.place.internal
+        if not (operator and is_operator and table.is_tensor(node.output)):
+            return jaxprs.rebind(node.equation, operands)
+        context, mark = self._named(node, node.place, operator.name)
+        with jax.named_scope(mark):
+            stage = jaxprs.sharded_as(lambda x: [operator(context, x)], node.outputs, node.outputs)
+            return stage(*jaxprs.rebind(node.equation, operands))
+
+    def _adopt(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+        """Give a direct call of one of our functions its place in the graph."""
+        call: Call = node.params["call"]
+        place = node.place._replace(settings=call.context.settings, backward=call.context.backward)
+        context, mark = self._named(node, place, call.operator.name)
+
+        def renamed(call: Call) -> Call:
+            lowering = call.lowering
+            if lowering.site:
+                about = (lowering.operator, lowering.origin, context.settings, lowering.site)
+                lowering = policy.lower(*about)
+            return dataclasses.replace(call, context=context, lowering=lowering)
+
+        with jax.named_scope(mark):
+            return (call if context == call.context else rewritten(call, renamed))(*operands)
+
+    def _check_may_pass(self, node: Node) -> None:
+        """Refuse, or announce, floating-point work that would be the host's."""
+        harmless = (SAMPLER, EMULATED, *OPERATORS, *table.AS_DECLARED, *_OWN_DERIVATIVE)
+        computes = any(x.is_float for x in node.outputs) or jaxprs.hides_floats(node.equation)
+        ours = node.place.internal and node.name == "pure_callback"
+        if not computes or ours or node.name in harmless:
+            return
+        allowed, where = self.options.host_fallback, jaxprs.source_line(node.traceback)
+        dtypes = dict.fromkeys(str(x.dtype) for x in (*node.inputs, *node.outputs) if x.is_float)
+        what = f"the primitive {node.name!r} on {' and '.join(dtypes)}" + f" ({where})" * bool(
+            where
+        )
+        if not (allowed is True or (allowed and node.name in allowed)):
+            raise NoRule(
+                f"emulate has no rule for {what}, so it cannot say what {node.place.settings.chip} "
+                "would give. Write it with other operations, move it out of the function, or pass "
+                f"host_fallback=[{node.name!r}] to run it in the host's arithmetic."
+            )
+        warnings.warn(f"emulate runs {what} in the host's arithmetic.", stacklevel=2)
+
+
+@functools.lru_cache(maxsize=4096)
+def _at_node(settings: Settings, name: str | None, source: str | None) -> Settings:
+    return dataclasses.replace(settings, node=name, source=source).essential

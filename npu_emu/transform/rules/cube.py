@@ -1,0 +1,122 @@
+"""`dot_general` and `conv_general_dilated`, in every form, as the Cube's operators."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from npu_emu.core.cube.convolution import Geometry, mirrored_weights
+from npu_emu.core.cube.windows import Window
+from npu_emu.dispatch.autocast import autocast
+from npu_emu.dispatch.call import Context, is_float, type_of
+from npu_emu.dispatch.operator_kinds.cube_operator import CubeOptions
+from npu_emu.dispatch.operator_kinds.kernel_operator import convert
+from npu_emu.ops.cube.convolution import convolution_operator
+from npu_emu.ops.cube.matmul import BATCH_MATMUL, MATMUL
+from npu_emu.transform.graph.nodes import Node
+from npu_emu.transform.rules.operation import Operation, storable
+from precision.formats import FLOAT32
+from precision.policy import TENSOR_FORMATS
+
+
+def takes_integers(node: Node) -> bool:
+    """Whether a product of integers is the quantised kind that the Cube runs."""
+    operands = {value.dtype for value in node.inputs}
+    return operands == {np.dtype(np.int8)} and node.output.dtype == np.int32
+
+
+def _prepared(
+    context: Context, node: Node, operator: str, *operands: Array
+) -> tuple[Context, CubeOptions, list[Array]]:
+    """Operands of types that go together, and the result's type if the program asks for one."""
+    result = storable(node.output.dtype)
+    if node.output.is_float:
+        operands = tuple(x if is_float(x) else convert(context, x, result) for x in operands)
+    context, operands = autocast(context, operator, *operands)
+    types = {type_of(x) for x in operands}
+    if len(types) > 1 and not types.isdisjoint(TENSOR_FORMATS):
+        # A backward product takes its gradient in the other operand's dtype, as ne.matmul's does.
+        narrowest = min(types.intersection(TENSOR_FORMATS), key=lambda format: format.bits)
+        common = narrowest if context.backward and FLOAT32 in types else FLOAT32
+        operands = tuple(convert(context, x, common) for x in operands)
+    follows = all(x.dtype == node.output.dtype for x in node.inputs) and result in TENSOR_FORMATS
+    return context, CubeOptions(out_type=None if follows else result), list(operands)
+
+
+def dot_general(node: Node) -> Operation:
+    """A MatMul, or with batch axes a BatchMatMul. K runs over the summed axes in their order."""
+    (a_summed, b_summed), (a_batch, b_batch) = node.params["dimension_numbers"]
+    operator = BATCH_MATMUL if a_batch else MATMUL
+
+    a_free, b_free = (
+        [axis for axis in range(len(value.shape)) if axis not in (*batch, *summed)]
+        for value, batch, summed in zip(
+            node.inputs, (a_batch, b_batch), (a_summed, b_summed), strict=True
+        )
+    )
+
+    def as_matrices(x: Array, batch: Sequence[int], *parts: Sequence[int]) -> Array:
+        sizes = [math.prod(x.shape[axis] for axis in part) for part in parts]
+        return x.transpose(*batch, *parts[0], *parts[1]).reshape(
+            *(x.shape[i] for i in batch), *sizes
+        )
+
+    def apply(context: Context, a: Array, b: Array) -> Array:
+        context, options, (a, b) = _prepared(context, node, operator.name, a, b)
+        a, b = as_matrices(a, a_batch, a_free, a_summed), as_matrices(b, b_batch, b_summed, b_free)
+        return operator(context, options, a, b).reshape(node.output.shape)
+
+    return Operation(operator.name, node.inputs, apply)
+
+
+def conv_general_dilated(node: Node) -> Operation:
+    """A convolution, or where the image is dilated, a transposed one."""
+    params = node.params
+    image_axes, weight_axes, result_axes = params["dimension_numbers"]
+    shape = tuple(node.output.shape[axis] for axis in result_axes)
+    rank, batch_groups = len(shape) - 2, params["batch_group_count"]
+    groups = params["feature_group_count"] * batch_groups
+    # A convolution over no axis gets one of length 1.
+    stride, spacing, dilation = (
+        tuple(map(int, params[key])) or (1,)
+        for key in ("window_strides", "lhs_dilation", "rhs_dilation")
+    )
+    padding = tuple((int(low), int(high)) for low, high in params["padding"]) or ((0, 0),)
+    transposed = set(spacing) != {1}
+    operator = convolution_operator(rank, *(("x", "Transpose") if transposed else ("y", "")))
+
+    def apply(context: Context, x: Array, w: Array) -> Array:
+        context, options, (x, w) = _prepared(context, node, "Conv2D", x, w)
+        if 0 in (x.size, w.size, *shape):
+            return jnp.zeros(node.output.shape, node.output.dtype)
+        x, w = (x.transpose(image_axes), w.transpose(weight_axes))
+        x, w = (x, w) if rank else (x[..., None], w[..., None])
+        if batch_groups > 1:  # Each group of images becomes a group of channels.
+            x = x.reshape(batch_groups, -1, *x.shape[1:]).swapaxes(0, 1)
+            x = x.reshape(len(x), -1, *x.shape[3:])
+        window = Window(w.shape[2:], stride, dilation, padding)
+        if transposed:
+            geometry, w = _as_transposed(window, spacing, groups, x.shape[2:], w)
+            y = operator(context, options, geometry, x, w)
+            y = lax.slice(y, (0,) * y.ndim, y.shape, (1, 1, *stride))
+        else:
+            y = operator(context, options, Geometry(window, groups, x.shape[2:]), x, w)
+        return y.reshape(shape).transpose(np.argsort(result_axes).tolist())
+
+    return Operation(operator.name, node.inputs, apply)
+
+
+def _as_transposed(
+    window: Window, spacing: tuple[int, ...], groups: int, lengths: tuple[int, ...], w: Array
+) -> tuple[Geometry, Array]:
+    """The convolution whose transpose slides `window`, one step at a time, over a dilated image."""
+    edges = list(zip(window.padding, window.reach, strict=True))
+    padding = tuple((reach - low, reach - high) for (low, high), reach in edges)
+    image = tuple(
+        (n - 1) * step + 1 + sum(widths) - reach
+        for n, step, (widths, reach) in zip(lengths, spacing, edges, strict=True)
+    )
+    forward = Window(window.size, spacing, window.dilation, padding)
+    return Geometry(forward, groups, image), mirrored_weights(w, groups)

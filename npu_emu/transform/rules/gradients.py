@@ -1,0 +1,256 @@
+"""Finding operators' gradients in a program that JAX has differentiated already.
+
+Under `emulate(grad(f))` a Softmax's gradient arrives as JAX's dozen primitives, where a chip has
+one kernel. So each operation's own primitives are differentiated again, by themselves, and the
+result is looked up in the program. Values are compared by number: two have the same number if they
+are computed in the same way from the same values. What is replaced is therefore always equal to
+what replaces it, in exact arithmetic.
+"""
+
+import collections
+import random
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from npu_emu.dispatch.call import scattered, selected
+from npu_emu.transform.graph import jaxprs
+from npu_emu.transform.graph.nodes import Environment, Graph, Node, Value, nodes_between
+from npu_emu.transform.graph.patterns import same
+from npu_emu.transform.rules.operation import Operation
+
+_NOT_ARITHMETIC = ("sharding", "out_sharding", "weak_type")
+
+
+class Gradient(NamedTuple):
+    """What a value of the backward pass stands for.
+
+    Attributes:
+        forward: The node whose operation is differentiated.
+        cotangent: The gradient of that operation's result.
+        position: The input whose gradient this is. JAX may give one in several terms, which it adds
+            up later. The first then stands for their sum, and the others have None.
+    """
+
+    forward: Node
+    cotangent: Value
+    position: int | None
+
+
+# A node's result, or with a position, an operand of a sum.
+Slot = tuple[Node, int | None]
+
+
+def find_gradients(graph: Graph, operations: Mapping[Node, Operation]) -> dict[Slot, Gradient]:
+    """Where the backward pass has gradients of the operations. Earlier ones choose first."""
+    if len({node.place.backward for node in graph.nodes}) < 2:
+        return {}
+    search = _Search(graph)
+    for node, operation in operations.items():
+        if node.place.differentiated and not node.place.backward and operation.kind:
+            search.look_for(node, operation.inputs)
+    return search.gradients
+
+
+def _key(node: Node) -> Hashable:
+    """What a node does to its inputs."""
+    if node.name in jaxprs.CUSTOM_CALLS:
+        body = jaxprs.called_body(node.equation)
+        function = jaxprs.function_of(body)  # The body tells a softmax's axis, for one.
+        return (function, str(body)) if function[1] else node
+    params = tuple(item for item in sorted(node.params.items()) if item[0] not in _NOT_ARITHMETIC)
+    return (node.name, params) if not node.equation.effects else node
+
+
+def _scope(node: Node) -> tuple[str, ...]:
+    """JAX repeats the outer names inside a checkpoint's backward pass."""
+    return tuple(dict.fromkeys(node.place.scopes))
+
+
+def _constant_key(value: Value) -> Hashable:
+    return value.dtype, value.shape, value.scalar.tobytes()
+
+
+class _Numbering:
+    """Numbers are random, and a sum of gradients has the sum of its terms', in any order."""
+
+    def __init__(self) -> None:
+        draw = random.Random(0).getrandbits
+        self._by_key: dict[Hashable, int] = collections.defaultdict(lambda: draw(128))
+
+    def extend(self, numbers: dict[Value, int], nodes: Sequence[Node]) -> dict[Value, int]:
+        """Number the nodes' values, given those in `numbers`."""
+        for node in nodes:
+            for value in node.inputs:
+                if value not in numbers:
+                    key = value if value.scalar is None else _constant_key(value)
+                    numbers[value] = self._by_key[key]
+            inputs = tuple(numbers[value] for value in node.inputs)
+            for position, value in enumerate(node.outputs):
+                if node.name == "add_any" or same(value) is not value:
+                    numbers[value] = sum(inputs)
+                elif value.scalar is not None:
+                    numbers[value] = self._by_key[_constant_key(value)]
+                else:
+                    numbers[value] = self._by_key[_key(node), inputs, position]
+        return numbers
+
+
+class _Template:
+    """The gradients that JAX gives for one group of primitives."""
+
+    def __init__(self, nodes: Sequence[Node], inputs: Sequence[Value]) -> None:
+        root, floats = nodes[-1], [value.is_float for value in inputs]
+
+        def gradients(cotangent: Array, *arrays: Array) -> Any:
+            def forward(*changing: Array) -> Array:
+                values = Environment(zip(inputs, scattered(changing, floats, arrays), strict=True))
+                for node in nodes:
+                    results = jaxprs.rebind(node.equation, values.of(node.inputs))
+                    values.update(zip(node.outputs, results, strict=True))
+                return values[root.output]
+
+            return jax.vjp(forward, *selected(arrays, floats))[1](cotangent)
+
+        with jaxprs.standing_for(root.equation, jaxprs.EMPTY_STACK, None):
+            body = jaxprs.trace(gradients, [value.aval for value in (root.output, *inputs)])
+        graph = Graph(body, root.place)
+        self.cotangent, *self.inputs = graph.inputs
+        self.nodes = graph.needed()
+        self.dependent = {self.cotangent}
+        for node in self.nodes:
+            if self.dependent.intersection(node.inputs):
+                self.dependent.update(node.outputs)
+        self.terms = {
+            position: [_in(slot) for slot in _terms(gradient)] or [gradient]
+            for position, gradient in enumerate(scattered(graph.outputs, floats))
+            if gradient in self.dependent
+        }
+
+    def anchors(self) -> Iterator[tuple[Node, Value]]:
+        """The nodes where the cotangent first meets a value that is known, and that value."""
+        unmixed = {self.cotangent}
+        for node in self.nodes:
+            if unmixed.intersection(node.inputs):
+                if known := [x for x in node.inputs if x not in self.dependent]:
+                    yield node, min(known, key=lambda x: x.scalar is not None)
+                else:
+                    unmixed.update(node.outputs)
+
+    def cotangent_of(self, anchor: Node, candidate: Node) -> Value | None:
+        """What the cotangent would be, if `candidate` were the program's `anchor`."""
+        while anchor.name == candidate.name and len(anchor.inputs) == len(candidate.inputs):
+            position = next(i for i, x in enumerate(anchor.inputs) if x in self.dependent)
+            ours, theirs = same(anchor.inputs[position]), same(candidate.inputs[position])
+            if ours is self.cotangent:
+                return theirs
+            if not (ours.node and theirs.node):
+                break
+            anchor, candidate = ours.node, theirs.node
+        return None
+
+
+def _is_partial_sum(value: Value) -> bool:
+    return bool(value.made_by("add_any")) and [u and u.name for u in value.users] == ["add_any"]
+
+
+def _terms(total: Value) -> Iterator[Slot]:
+    """The terms of a sum of gradients. A partial sum that has other uses is one term."""
+    pending = [node] if (node := total.made_by("add_any")) else []
+    while pending:
+        for position, term in enumerate((node := pending.pop()).inputs):
+            if term.node and _is_partial_sum(term):
+                pending.append(term.node)
+            else:
+                yield node, position
+
+
+def _in(slot: Slot) -> Value:
+    node, position = slot
+    return node.output if position is None else node.inputs[position]
+
+
+class _Search:
+    def __init__(self, graph: Graph) -> None:
+        self.gradients: dict[Slot, Gradient] = {}
+        self._numbering = _Numbering()
+        self._numbers = self._numbering.extend({}, graph.nodes)
+        self._templates: dict[Hashable, _Template] = {}
+        # The backward nodes that read and that give each number in each scope, and its sums.
+        self._readers: dict[Hashable, list[Node]] = collections.defaultdict(list)
+        self._givers: dict[Hashable, list[list[Slot]]] = collections.defaultdict(list)
+        self._sums: dict[int, list[list[Slot]]] = collections.defaultdict(list)
+        for node in graph.nodes:
+            if node.place.backward and len(node.outputs) == 1:
+                self._givers[_scope(node), self._numbers[node.output]].append([(node, None)])
+                for value in node.inputs:
+                    self._readers[_scope(node), self._numbers[value]].append(node)
+                if not _is_partial_sum(node.output):
+                    terms = sorted(_terms(node.output), key=lambda slot: slot[0].index)
+                    for slot in terms:
+                        self._sums[self._numbers[_in(slot)]].append(terms)
+
+    def look_for(self, root: Node, inputs: Sequence[Value]) -> None:
+        """Claim the nodes that are gradients of the operation from `inputs` to `root`."""
+        template = self._template(root, inputs)
+        if template is None:
+            return
+        given = {a: self._numbers[b] for a, b in zip(template.inputs, inputs, strict=True)}
+        known = self._numbering.extend(dict(given), template.nodes)
+        result = (root.output.shape, root.output.dtype)
+        for anchor, value in template.anchors():
+            readers = self._readers[_scope(root), known[value]]
+            # A reader that has been explained is dropped, or tied weights would cost their square.
+            readers[:] = [
+                reader
+                for reader in readers
+                if (cotangent := template.cotangent_of(anchor, reader)) is None
+                or (cotangent.shape, cotangent.dtype) != result
+                or not self._claim_all(template, given, root, cotangent)
+            ]
+
+    def _claim_all(
+        self, template: _Template, given: dict[Value, int], root: Node, cotangent: Value
+    ) -> bool:
+        before, start = len(self.gradients), given | {template.cotangent: self._numbers[cotangent]}
+        numbers = self._numbering.extend(start, template.nodes)
+        for position, terms in template.terms.items():
+            if any(same(term) is not template.cotangent for term in terms):
+                self._claim(Gradient(root, cotangent, position), [numbers[x] for x in terms])
+        return len(self.gradients) > before
+
+    def _claim(self, gradient: Gradient, terms: list[int]) -> None:
+        """Give a gradient the first free slots that hold all its terms in one sum."""
+        after = max(node.index for node in (gradient.forward, gradient.cotangent.node) if node)
+        scopes = _scope(gradient.forward)
+        for slots in self._sums[terms[-1]] if terms[1:] else self._givers[scopes, terms[0]]:
+            missing, claimed = list(terms), []
+            for slot in slots:
+                free = slot not in self.gradients and slot[0].index > after
+                if free and (number := self._numbers[_in(slot)]) in missing:
+                    missing.remove(number)
+                    claimed.append(slot)
+            if not missing:
+                self.gradients |= dict.fromkeys(claimed, gradient._replace(position=None))
+                self.gradients[claimed[0]] = gradient
+                return
+
+    def _template(self, root: Node, inputs: Sequence[Value]) -> _Template | None:
+        differentiable = root.output.is_float and any(value.is_float for value in inputs)
+        if len(root.outputs) > 1 or not differentiable or len(set(inputs)) < len(inputs):
+            return None
+        ordered = nodes_between(inputs, root)
+        if ordered is None or any(node.equation.effects for node in ordered):
+            return None
+
+        turn = {value: i for i, value in enumerate([*inputs, *(n.output for n in ordered)])}
+        shape = tuple(
+            (_key(node), *(turn[x] if x in turn else _constant_key(x) for x in node.inputs))
+            for node in ordered
+        )
+        key = (shape, *(value.aval for value in inputs))
+        if key not in self._templates:
+            self._templates[key] = _Template(ordered, inputs)
+        return self._templates[key]

@@ -1,0 +1,68 @@
+"""What a primitive, or a group of them, turns into."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from npu_emu.dispatch.call import Context, is_float, scalar, type_of
+from npu_emu.dispatch.operator_kinds.kernel_operator import convert
+from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
+from npu_emu.transform.graph.nodes import Value
+from precision.formats import FLOAT32, data_type
+
+
+class Operation(NamedTuple):
+    """Operators that stand for a node.
+
+    Attributes:
+        kind: The type of the main operator, which names the node.
+        inputs: What `apply` takes. In a group, they are not the last node's own.
+        apply: `apply(context, *arrays)` gives the node's result, or a sequence of them. Under
+            autocast, arrays and results need not have the dtypes that the program declares.
+    """
+
+    kind: str
+    inputs: Sequence[Value]
+    apply: Callable[..., Any]
+
+
+def simply(operator: VectorOperator, *inputs: Value, **attributes: Any) -> Operation:
+    """One vector operator. Beside an array, a constant arrives as a Python number would."""
+    is_number = [x.is_float and x.is_literal and not x.shape for x in inputs]
+    if not any(x.is_float and not number for x, number in zip(inputs, is_number, strict=True)):
+        is_number = [False] * len(inputs)
+
+    def apply(context: Context, *arrays: Array) -> Any:
+        remaining = iter(arrays)
+        operands = (
+            scalar(float(x.scalar)) if number else next(remaining)
+            for x, number in zip(inputs, is_number, strict=True)
+        )
+        return operator(context, *operands, **attributes)
+
+    arrays = [x for x, number in zip(inputs, is_number, strict=True) if not number]
+    return Operation(operator.name, arrays, apply)
+
+
+def from_the_end(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Axes as operators take them: negative, so that `vmap` may add leading ones."""
+    return tuple(sorted(int(axis) - rank for axis in axes))
+
+
+def on_chip(context: Context, x: Array) -> Array:
+    """The chips have no float64 tensors, so those arrive as float32."""
+    return convert(context, x, FLOAT32) if x.dtype == jnp.float64 else x
+
+
+def widest(context: Context, *arrays: Array) -> list[Array]:
+    """Floating-point arrays in one dtype, which is float32 if theirs differ."""
+    if len({type_of(x) for x in arrays if is_float(x)}) < 2:
+        return list(arrays)
+    return [convert(context, x, FLOAT32) if is_float(x) else x for x in arrays]
+
+
+def storable(dtype: Any) -> Any:
+    """The type in which a chip keeps a value that the program declares as `dtype`."""
+    return FLOAT32 if dtype == jnp.float64 else data_type(dtype)

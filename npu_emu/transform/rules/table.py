@@ -1,0 +1,204 @@
+"""What each of JAX's primitives runs as."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from npu_emu.core.formulas.evaluation import MOVERS
+from npu_emu.dispatch.call import Context, scalar
+from npu_emu.dispatch.operator_kinds.kernel_operator import convert
+from npu_emu.dispatch.operator_kinds.vector_operator import REDUCE_SUM, VectorOperator
+from npu_emu.ops.vector import activations, arithmetic, reductions
+from npu_emu.ops.vector.conversions import cast_rounding, check_cast
+from npu_emu.ops.vector.elementary import COMPARISONS, FUNCTIONS, ROUND, SCANS
+from npu_emu.transform.graph.nodes import Node, Value
+from npu_emu.transform.rules import collectives, cube, indexing, windows
+from npu_emu.transform.rules.operation import Operation, from_the_end, simply, storable
+from precision.formats.codes import format_of
+from precision.policy import TENSOR_FORMATS
+
+# These move values and round nothing, so JAX runs them, on whichever dtype arrives.
+_MOVERS = MOVERS | frozenset(
+    """scatter name stage optimization_barrier device_put sharding_constraint layout_constraint
+    reshard mesh_cast pvary pbroadcast ppermute all_gather all_gather_invariant
+    all_to_all""".split()  # noqa: SIM905
+)
+# These make floats without arithmetic, or work on their bits.
+AS_DECLARED = frozenset(
+    """iota empty empty2 bitcast_convert_type reduce_precision nextafter rng_uniform random_gamma
+    custom_lin""".split()  # noqa: SIM905
+)
+# In a compiled graph these movers are operators, which a precision mode may put Casts around.
+GRAPH_MOVERS = {
+    name: VectorOperator(kind, lambda x: x, moves_data=True, broadcasts=True, pointwise=True,
+                         linear_in=({0},), backward=lambda context, dy, y, x: [lambda: dy])
+    for name, kind in (
+        ("transpose", "Transpose"),
+        ("gather", "GatherV2"),
+        ("select_n", "Select"),
+        ("concatenate", "ConcatD"),
+    )
+}  # fmt: skip
+
+_ELEMENTWISE: dict[str, VectorOperator] = {
+    **{
+        name: getattr(arithmetic, name.upper())
+        for name in """add sub div neg abs pow square sqrt rsqrt exp expm1 log log1p sin cos
+        erf""".split()  # noqa: SIM905
+    },
+    **FUNCTIONS,
+    **COMPARISONS,
+    "tanh": activations.TANH,
+    "logistic": activations.SIGMOID,
+}
+_REDUCTIONS = {
+    "reduce_sum": REDUCE_SUM,
+    "reduce_prod": reductions.REDUCE_PROD,
+    "reduce_max": reductions.REDUCE_MAX,
+    "reduce_min": reductions.REDUCE_MIN,
+}
+
+
+def _unchanged(node: Node, position: int = 0) -> Operation:
+    return Operation("", [node.inputs[position]], lambda context, x: x)
+
+
+def _mul(node: Node) -> Operation:
+    if all(x.dtype == node.output.dtype for x in node.inputs):
+        return simply(arithmetic.MUL, *node.inputs)
+    result = storable(node.output.dtype)  # The program gives `out_dtype`.
+    return Operation(
+        "Mul", node.inputs, lambda c, *xs: arithmetic.MUL(c, *(convert(c, x, result) for x in xs))
+    )
+
+
+def _extreme(operator: VectorOperator, identity: float, node: Node) -> Operation:
+    # JAX starts reductions from an infinity, which is no operand, and must not raise the flag.
+    for position, (x, other) in enumerate((node.inputs, node.inputs[::-1])):
+        if other.is_literal and other.scalar == identity and x.shape == node.output.shape:
+            return _unchanged(node, position)
+    return simply(operator, *node.inputs)
+
+
+def _integer_pow(node: Node) -> Operation:
+    exponent = node.params["y"]
+    if exponent == 1:
+        return _unchanged(node)
+    if special := {2: arithmetic.SQUARE, -1: arithmetic.RECIPROCAL}.get(exponent):
+        return simply(special, *node.inputs)
+    return Operation("Pow", node.inputs, lambda c, x: arithmetic.POW(c, x, scalar(exponent)))
+
+
+def _composed(kind: str, apply: Callable[..., Array]) -> Callable[[Node], Operation]:
+    return lambda node: Operation(kind, node.inputs, apply)
+
+
+def _reduction(node: Node) -> Operation:
+    if not node.params["axes"]:
+        return _unchanged(node)
+    axes = from_the_end(node.params["axes"], len(node.inputs[0].shape))
+    return simply(_REDUCTIONS[node.name], *node.inputs, axes=axes)
+
+
+def _scan(node: Node) -> Operation:
+    axis = node.params["axis"] - len(node.output.shape)
+    scan: Any = SCANS.get(node.name, reductions.prefix_sums)
+
+    def apply(context: Context, x: Array) -> Array:
+        if node.params["reverse"]:
+            return jnp.flip(scan(context, jnp.flip(x, axis), axis=axis), axis)
+        return scan(context, x, axis=axis)
+
+    return Operation(node.name.capitalize(), node.inputs, apply)
+
+
+def _cast(node: Node) -> Operation:
+    (source,), result = node.inputs, node.output
+    if source.dtype == result.dtype:
+        return _unchanged(node)
+    is_number = result.is_literal and source.aval.weak_type
+    if is_number and not result.shape and not result.varies:
+        return Operation("", [], lambda context: jnp.asarray(result.scalar))  # A Python number's.
+    if result.dtype == bool:
+        return Operation("NotEqual", [source], lambda c, x: COMPARISONS["ne"](c, x, scalar(0)))
+    target = storable(result.dtype)
+
+    def apply(context: Context, x: Array) -> Array:
+        rounding = cast_rounding(None, target)
+        check_cast(context, x, target, rounding)
+        return convert(context, x, target, rounding)
+
+    return Operation("Cast", [source], apply)
+
+
+def _reduce_precision(node: Node) -> Operation | None:
+    # `checkpoint` adds these to change nothing, but XLA's would flush float16 subnormals.
+    format = format_of(node.output)
+    widths = (node.params["exponent_bits"], node.params["mantissa_bits"])
+    return _unchanged(node) if widths == (format.exponent_bits, format.fraction_bits) else None
+
+
+_RULES: dict[str, Callable[[Node], Operation | None]] = {
+    **dict.fromkeys(_ELEMENTWISE, lambda node: simply(_ELEMENTWISE[node.name], *node.inputs)),
+    **dict.fromkeys(_REDUCTIONS, _reduction),
+    **dict.fromkeys(("cumsum", *SCANS), _scan),
+    "add_any": _composed("Add", arithmetic.ADD),
+    "mul": _mul,
+    "max": functools.partial(_extreme, arithmetic.MAXIMUM, -math.inf),
+    "min": functools.partial(_extreme, arithmetic.MINIMUM, math.inf),
+    "integer_pow": _integer_pow,
+    "round": lambda node: simply(ROUND, *node.inputs, method=node.params["rounding_method"]),
+    "clamp": _composed(
+        "Minimum",
+        lambda c, low, x, high: arithmetic.MINIMUM(c, arithmetic.MAXIMUM(c, x, low), high),
+    ),
+    "exp2": _composed("Pow", lambda c, x: arithmetic.POW(c, scalar(2), x)),
+    "log2": _composed(
+        "Log", lambda c, x: arithmetic.DIV(c, arithmetic.LOG(c, x), scalar(math.log(2)))
+    ),
+    "one_minus_square": _composed(
+        "Sub", lambda c, x: arithmetic.SUB(c, scalar(1), arithmetic.SQUARE(c, x))
+    ),
+    "convert_element_type": _cast,
+    "reduce_precision": _reduce_precision,
+    "dot_general": cube.dot_general,
+    "conv_general_dilated": cube.conv_general_dilated,
+    "reduce_window_sum": windows.sum_pool,
+    **dict.fromkeys(("reduce_window_max", "reduce_window_min"), windows.extreme_pool),
+    **dict.fromkeys(
+        ("select_and_scatter_add", "select_and_gather_add"), windows.extreme_pool_derivative
+    ),
+    **dict.fromkeys(("argmax", "argmin"), indexing.search),
+    "top_k": indexing.top_k,
+    "sort": indexing.sort,
+    **{f"scatter-{how}": indexing.scatter for how in ("add", "sub", "max", "min")},
+    **dict.fromkeys(collectives.REDUCERS, collectives.reduction),
+}
+
+
+def operation_for(node: Node) -> Operation | None:
+    """The operators for one primitive, unless it has no rule or does no real arithmetic."""
+    values = (*node.inputs, *node.outputs)
+    if node.name not in _RULES or any(
+        x.is_float and jnp.issubdtype(x.dtype, jnp.complexfloating) for x in values
+    ):
+        return None
+    is_product = node.name in ("dot_general", "conv_general_dilated")
+    if any(x.is_float for x in values) or (is_product and cube.takes_integers(node)):
+        return _RULES[node.name](node)
+    return None
+
+
+def is_mover(node: Node) -> bool:
+    """Whether a node only moves values. `x.at[i].apply(f)` is a scatter that does more."""
+    return node.name in _MOVERS and not node.params.get("update_jaxpr")
+
+
+def is_tensor(value: Value) -> bool:
+    """Whether a value is an array that vector operators take, and not just a constant."""
+    dtypes = [format.dtype for format in TENSOR_FORMATS]
+    return value.is_float and value.dtype in dtypes and value.scalar is None

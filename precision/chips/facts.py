@@ -1,0 +1,53 @@
+"""Each modelled behaviour, with its grade and source. The data is in `facts.toml`."""
+
+import dataclasses
+import functools
+import tomllib
+from importlib import resources
+
+from precision.modes import Choice
+
+
+class Grade(Choice):
+    """How well a fact is known, best first."""
+
+    OBSERVED = "observed"  # Published output of a real device.
+    DOCUMENTED = "documented"  # The vendor's documentation.
+    SOURCE = "source"  # The vendor's published source.
+    ASSUMED = "assumed"  # No direct evidence.
+
+
+@dataclasses.dataclass(frozen=True)
+class Fact:
+    """One modelled behaviour. For an assumption, `source` says why it was chosen."""
+
+    key: str
+    statement: str
+    grade: Grade
+    source: str
+
+
+@functools.cache
+def _load() -> dict[str, Fact]:
+    data = tomllib.loads(resources.files(__package__).joinpath("facts.toml").read_text("utf-8"))
+    sources = data.pop("sources")
+    facts = (
+        Fact(f"{topic}.{name}", statement, Grade(grade), source.format(**sources))
+        for topic, entries in data.items()
+        for name, (grade, statement, source) in entries.items()
+    )
+    return {fact.key: fact for fact in facts}
+
+
+def fact(key: str) -> Fact:
+    """Return one fact."""
+    return _load()[key]
+
+
+def facts() -> tuple[Fact, ...]:
+    """Return every modelled behaviour, with its grade and source.
+
+    >>> {fact.key: fact.grade for fact in ne.facts()}["cube.order"]
+    'assumed'
+    """
+    return tuple(_load().values())

@@ -1,0 +1,168 @@
+"""The record of how one operator runs, and what a policy may know of its call."""
+
+import dataclasses
+import enum
+import textwrap
+from typing import Any, NamedTuple
+
+from precision.chips.accumulators import Accumulator
+from precision.chips.facts import Fact, Grade
+from precision.display import html_rows
+from precision.formats import BlockFormat, DataType, Format
+from precision.modes import ImplMode, Rounding, Unit
+
+
+class Variant(enum.StrEnum):
+    """A kernel that departs from its operator's plain formula."""
+
+    SPLIT_K = enum.auto()
+    VECTOR_PRODUCTS = enum.auto()
+    POLYNOMIAL = enum.auto()
+    STEPWISE = enum.auto()
+    TWO_PASSES = enum.auto()
+    EXPONENTIAL_RATIO = enum.auto()
+    FLOAT16_SHIFT = enum.auto()
+    ESTIMATED_RECIPROCAL = enum.auto()
+    FLOAT16_MAXIMUM = enum.auto()
+    FLOAT16_SCORES = enum.auto()
+    ROOT_THEN_DIVIDE = enum.auto()
+    TIMES_RECIPROCAL = enum.auto()
+    TREE_SCAN = enum.auto()
+    CUBE_SCAN = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Site:
+    """The particulars of a call, beyond its operator and dtype, that can change its lowering."""
+
+    derivative: bool = False  # It borrows its forward operator's row, but not that kernel's habits.
+    sizes: tuple[int, ...] | None = None  # (M, K, N) of a matmul; (rows, length) of a scan.
+    left_transposed: bool = False
+    has_bias: bool = False
+    impl_mode: ImplMode | None = None
+    allow_hf32: bool | None = None
+    second_type: DataType | None = None
+    out_type: DataType | None = None
+    operand_format: Format | BlockFormat | None = None
+    rounding: Rounding | None = None
+    producer: Format | None = None  # In a graph, the format that its first operand really has.
+
+
+class KOrder(NamedTuple):
+    """How a matmul's K is shared out, and whether the device may do that unasked.
+
+    Attributes:
+        piece: How many products a piece of a split K has.
+        cores: How many cores can each take a run of pieces.
+        may_split: Whether the device may split this K by itself.
+        may_shuffle: Whether its cores may each start at another tile of K, and wrap round.
+    """
+
+    piece: int
+    cores: int
+    may_split: bool
+    may_shuffle: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Lowering:
+    """How one operator runs: on which unit, in which formats, and why.
+
+    Operands arrive as `origin`, are rounded to `input`, and each step of the arithmetic is rounded
+    to `compute`. The result leaves the kernel as `output`, and is then cast to its declared dtype.
+
+    >>> lowering = ne.explain("Conv2D", "float32")
+    >>> lowering.input.fraction_bits, lowering.rounding, lowering.grade
+    (11, 'nearest_even', 'documented')
+    """
+
+    operator: str
+    chip: str
+    unit: Unit
+    origin: DataType
+    input: DataType | BlockFormat
+    compute: DataType
+    output: DataType
+    input_rounding: Rounding = Rounding.NEAREST_EVEN
+    output_rounding: Rounding = Rounding.NEAREST_EVEN
+    saturates: bool = False
+    variant: Variant | None = None
+    accumulator: Accumulator | None = None  # None without products, or in the host's order.
+    reason: str
+    facts: tuple[Fact, ...]  # The first one backs `reason`.
+    # Internal: what the policy was told, so that a graph can ask again. Instructions have none.
+    site: Site | None = dataclasses.field(default=None, compare=False)
+    # Internal: what only a product's kernel needs, and a stored report leaves out.
+    second_input: DataType | None = dataclasses.field(default=None, compare=False)
+    k_order: KOrder | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def group(self) -> int | None:
+        """How many products are summed between roundings of the accumulator."""
+        return self.accumulator.block if self.accumulator else None
+
+    @property
+    def operand_formats(self) -> tuple[DataType | BlockFormat, DataType | BlockFormat]:
+        """Those of a product's two operands, which differ only among 8-bit types."""
+        return self.input, self.second_input or self.input
+
+    @property
+    def grade(self) -> Grade:
+        """How well the reason is known. Each of `facts` has a grade of its own."""
+        return self.facts[0].grade
+
+    @property
+    def rounding(self) -> Rounding:
+        """The operands' rounding if they are narrowed, and otherwise the result's."""
+        return self.input_rounding if self.narrows_input else self.output_rounding
+
+    @property
+    def narrows_input(self) -> bool:
+        """Whether operands can change on their way into the kernel."""
+        if isinstance(self.input, Format) and isinstance(self.origin, Format):
+            return not self.input.holds(self.origin)
+        return self.input != self.origin
+
+    def _rows(self) -> list[tuple[str, str]]:
+        operands, compute, result = str(self.input), str(self.compute), str(self.output)
+        if self.narrows_input:
+            element: Any = getattr(self.input, "element", self.input)
+            operands += f" ({element.fraction_bits} fraction bits), rounded {self.input_rounding}"
+        if self.accumulator:
+            compute += f", {self.accumulator.describe()}"
+        if self.variant:
+            compute += f" ({self.variant.replace('_', ' ')})"
+        if self.output != self.compute:
+            result += f", rounded {self.output_rounding}"
+        return [
+            ("unit", self.unit),
+            ("operands", operands),
+            ("compute", compute),
+            *[("order", self._order())] * bool(self._order()),
+            ("result", result),
+            ("overflow", "saturates" if self.saturates else "gives Inf or NaN"),
+            ("why", self.reason),
+            *((fact.grade, fact.statement) for fact in self.facts),
+        ]
+
+    def _order(self) -> str:
+        if (order := self.k_order) is None:
+            return ""
+        split = f"in pieces of {order.piece} across up to {order.cores} cores"
+        if self.variant is Variant.SPLIT_K:
+            return f"K is split {split}"
+        ways = [f"split K {split}"] * order.may_split + ["shuffle K"] * order.may_shuffle
+        return f"one ascending chain, but a device may {', or '.join(ways)}" if ways else ""
+
+    def _title(self) -> str:
+        return f"{self.operator} on {self.chip}, given {self.origin}"
+
+    def __repr__(self) -> str:
+        lines = (
+            textwrap.fill(text, 100, initial_indent=f"  {label:12}", subsequent_indent=" " * 14)
+            for label, text in self._rows()
+        )
+        return "\n".join([self._title(), *lines])
+
+    def _repr_html_(self) -> str:
+        return html_rows(self._rows(), self._title())

@@ -1,0 +1,234 @@
+"""The resolved settings that a policy reads, and the checks that lead to them."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from precision.chips import CHIPS, DEFAULT_CHIP, Chip, find_chip
+from precision.errors import UnsupportedOnChip, suggestion
+from precision.formats import BFLOAT16, HIFLOAT8
+from precision.modes import (
+    EAGER_PRECISION_MODES,
+    Accumulate,
+    CubeMathType,
+    Execution,
+    ImplMode,
+    MixList,
+    Overflow,
+    PrecisionMode,
+)
+from precision.operators import TABLE
+from precision.policy import config_files
+from precision.policy.config_files import CustomDtypes, ListChange, Rules
+from precision.policy.runtime_options import RUNTIME_FIELDS, RuntimeOptions
+
+ENVIRONMENT_VARIABLES = ("NPU_EMU_CHIP", "INF_NAN_MODE_ENABLE", "INF_NAN_MODE_FORCE_DISABLE")
+
+_COMPILER_FILES = ("modify_mixlist", "keep_dtype", "customize_dtypes")
+_TYPE_NEEDED = {
+    PrecisionMode.ALLOW_FP32_TO_BF16: BFLOAT16,
+    PrecisionMode.ALLOW_MIX_PRECISION_BF16: BFLOAT16,
+    PrecisionMode.CUBE_HIF8: HIFLOAT8,
+    PrecisionMode.MIXED_HIF8: HIFLOAT8,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Every setting, with the chip's defaults filled in. See `ne.settings` for their meanings.
+
+    >>> ne.current_settings().precision_mode
+    'must_keep_origin_dtype'
+    """
+
+    chip: str
+    soc: str | None
+    overflow: Overflow
+    precision_mode: PrecisionMode
+    execution: Execution
+    matmul_allow_hf32: bool = False
+    conv_allow_hf32: bool = True
+    cube_math_type: CubeMathType | None = None
+    impl_mode: ImplMode = ImplMode.HIGH_PRECISION
+    optypelist_for_implmode: frozenset[str] | None = None
+    op_precision_mode: Rules[ImplMode] | None = None
+    modify_mixlist: Rules[ListChange] | None = None
+    keep_dtype: Rules[bool] | None = None
+    customize_dtypes: Rules[CustomDtypes] | None = None
+    accumulate: Accumulate = Accumulate.CUBE
+    node: str | None = None
+
+    # The rest is internal.
+    source: str | None = dataclasses.field(default=None, repr=False)  # A recorded call's line.
+    hardware: Chip = dataclasses.field(repr=False)
+    # An HF32 switch that was set outranks a by-type rule; one left at its default does not.
+    hf32_switches_set: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
+    runtime: RuntimeOptions = dataclasses.field(default=RuntimeOptions(), repr=False)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, field.name) for field in dataclasses.fields(self)))
+
+    def __hash__(self) -> int:
+        return self._hash  # Every operator call hashes the settings.
+
+    @functools.cached_property
+    def essential(self) -> "Settings":
+        """These settings, less a node name that nothing reads, so that nodes share their code."""
+        named = self.runtime.is_watched or self.has_rules_by_name
+        return self if named or self.node is None else dataclasses.replace(self, node=None)
+
+    @functools.cached_property
+    def has_rules_by_name(self) -> bool:
+        """Whether a node's name can change how it runs."""
+        files = (self.op_precision_mode, self.keep_dtype, self.customize_dtypes)
+        return any(rules and rules.by_name for rules in files)
+
+    @property
+    def jit_compile(self) -> bool:
+        """Whether eager operators go through the operator compiler, and not aclnn."""
+        return self._switch(self.runtime.jit_compile)
+
+    @property
+    def allow_internal_format(self) -> bool:
+        """Whether new tensors may be stored as NZ and its kin."""
+        return self._switch(self.runtime.allow_internal_format)
+
+    def _switch(self, chosen: bool | None) -> bool:
+        default = self.hardware.operator_compiler
+        return default != "never" and (default == "on" if chosen is None else chosen)
+
+
+def check_flag(name: str, value: object) -> bool:
+    """Refuse anything but a boolean, so that "false" cannot switch something on."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "chip": find_chip,
+    "overflow": Overflow.parse,
+    "precision_mode": PrecisionMode.parse,
+    "execution": Execution.parse,
+    "matmul_allow_hf32": functools.partial(check_flag, "matmul_allow_hf32"),
+    "conv_allow_hf32": functools.partial(check_flag, "conv_allow_hf32"),
+    "cube_math_type": CubeMathType.parse,
+    "impl_mode": ImplMode.parse,
+    "optypelist_for_implmode": config_files.read_optypelist,
+    "op_precision_mode": config_files.read_op_precision_mode,
+    "modify_mixlist": config_files.read_modify_mixlist,
+    "keep_dtype": config_files.read_keep_dtype,
+    "customize_dtypes": config_files.read_customize_dtypes,
+    "accumulate": Accumulate.parse,
+}
+
+
+def parse_changes(changes: Mapping[str, object]) -> dict[str, object]:
+    """Check each setting by itself, and read its file. None stands for the default."""
+    parsed = {}
+    for name, value in changes.items():
+        if name not in _PARSERS:
+            raise TypeError(
+                f"Unknown setting {name!r}.{suggestion(name, _PARSERS)} "
+                f"Choose from: {', '.join(_PARSERS)}."
+            )
+        already_read = value is None or isinstance(value, Rules)
+        parsed[name] = value if already_read else _PARSERS[name](value)
+    if parsed.get("chip"):
+        parsed["reference_profile"] = None
+    return parsed
+
+
+def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
+    """Fill in the defaults, and refuse settings that do not go together."""
+    given = {name: value for name, value in overrides.items() if value is not None}
+    runtime = RuntimeOptions(**{name: given.pop(name) for name in RUNTIME_FIELDS & set(given)})
+    given.pop("other_switches", None)  # Those of the MindSpore target that is not in use.
+    if given.pop("deterministic", False):
+        given["accumulate"] = Accumulate.CUBE
+    if profile := given.pop(
+        "reference_profile", None
+    ):  # It hides the chip, which is kept for later.
+        given |= {"chip": find_chip(profile), "overflow": None}
+    chip, soc = given.pop("chip", None) or _default_chip(environment)
+
+    overflow = given.pop("overflow", None) or _default_overflow(chip, environment)
+    if overflow not in chip.overflow_modes:
+        others = ", ".join(other.name for other in CHIPS if overflow in other.overflow_modes)
+        raise UnsupportedOnChip(
+            f"{chip.name} has no {overflow} mode: its only overflow mode is "
+            f"{chip.overflow_modes[0]!r}. Leave overflow unset, or set chip to one of {others}."
+        )
+
+    mode = given.pop("precision_mode", chip.precision_mode)
+    if mode in _TYPE_NEEDED:
+        chip.require(_TYPE_NEEDED[mode], f"precision_mode={mode!r}")
+
+    compiler_only = [name for name in _COMPILER_FILES if name in given]
+    if mode not in EAGER_PRECISION_MODES:
+        compiler_only.append(f"precision_mode={mode!r}")
+    execution = given.pop("execution", Execution.GRAPH if compiler_only else Execution.EAGER)
+    if compiler_only and execution is Execution.EAGER:
+        raise ValueError(
+            f"Only the graph compiler has {' and '.join(compiler_only)}. "
+            "Leave execution unset, or set it to 'graph'."
+        )
+
+    if execution is Execution.GRAPH and "cube_math_type" in given:
+        warnings.warn("cube_math_type has no effect on graph execution.", stacklevel=2)
+    if "modify_mixlist" in given:
+        if "mix" not in mode:
+            warnings.warn(f"modify_mixlist has no effect under {mode}.", stacklevel=2)
+        _warn_of_idle_removals(given["modify_mixlist"], chip)
+    return Settings(
+        chip=chip.name,
+        soc=soc,
+        hardware=chip,
+        runtime=runtime,
+        overflow=overflow,
+        precision_mode=mode,
+        execution=execution,
+        hf32_switches_set=frozenset(name for name in given if name.endswith("allow_hf32")),
+        **given,
+    )
+
+
+def _default_chip(environment: Mapping[str, str]) -> tuple[Chip, str | None]:
+    try:
+        return find_chip(environment.get("NPU_EMU_CHIP") or DEFAULT_CHIP.name)
+    except ValueError as error:
+        raise ValueError(f"NPU_EMU_CHIP: {error}") from None
+
+
+def _default_overflow(chip: Chip, environment: Mapping[str, str]) -> Overflow:
+    def switch(name: str, default: str) -> bool:
+        value = environment.get(name, "").strip() or default
+        if value not in ("0", "1"):
+            raise ValueError(f"{name} should be 0 or 1, not {value!r}.")
+        return value == "1"
+
+    if chip.reads_overflow_variables:
+        if switch("INF_NAN_MODE_FORCE_DISABLE", "0"):
+            return Overflow.SATURATION
+        if not switch("INF_NAN_MODE_ENABLE", "1"):
+            raise UnsupportedOnChip(
+                f"{chip.name} refuses INF_NAN_MODE_ENABLE=0 by itself. "
+                "For saturation mode, set INF_NAN_MODE_FORCE_DISABLE=1."
+            )
+    return chip.overflow_modes[0]
+
+
+def _warn_of_idle_removals(rules: Rules[ListChange], chip: Chip) -> None:
+    for name, change in rules.by_type:
+        built_in = TABLE[name].lists[chip.family]
+        if change.add in (None, MixList.GREY) and change.remove not in (None, built_in):
+            warnings.warn(
+                f"modify_mixlist removes {name} from the {change.remove} list, but on "
+                f"{chip.name} it is {built_in}, and stays so.",
+                stacklevel=2,
+            )

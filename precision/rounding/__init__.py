@@ -1,0 +1,189 @@
+"""The one rounding routine.
+
+It works on the bits of a float32 or float64 carrier. Integer operations keep subnormals, and XLA
+can neither fuse arithmetic across them nor skip them as excess precision.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from precision.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, TaperedFormat
+from precision.formats.codes import bits_of, exponent_of, format_of, load, needs_float64, split_sign
+from precision.modes import Rounding
+
+# From 2**52 up, float64's values are the integers: so this format's "subnormals" are the rest.
+_INTEGRAL = Format("integral", 11, 52, bias=-51)
+# Kernels round to these after each step, so a shorter routine makes them much quicker to compile.
+_OF_EVERY_STEP = (FLOAT32, FLOAT16, BFLOAT16)
+
+
+class Rounded(NamedTuple):
+    """Rounded values, and where finite ones left the format's range."""
+
+    value: Array
+    overflow: Array
+    underflow: Array
+
+
+def rounds_up(rounding: Rounding, lost: Array, half: Any, odd: Array, negative: Array) -> Array:
+    """Whether a truncated magnitude takes one more step, given the part that was `lost`."""
+    match rounding:
+        case Rounding.NEAREST_EVEN:
+            return lost + odd.astype(lost.dtype) > half
+        case Rounding.NEAREST_AWAY | Rounding.HYBRID:
+            return lost >= half
+        case Rounding.FLOOR:
+            return (lost != 0) & negative
+        case Rounding.CEIL:
+            return (lost != 0) & ~negative
+        case Rounding.ODD:
+            return (lost != 0) & ~odd
+        case Rounding.TRUNC:
+            return jnp.zeros_like(negative)
+
+
+def check_rounding(rounding: Rounding, target: object) -> None:
+    """Refuse a mode that is not defined for the target."""
+    if rounding is Rounding.HYBRID and not isinstance(target, TaperedFormat):
+        others = ", ".join(mode for mode in Rounding if mode is not Rounding.HYBRID)
+        raise ValueError(f"Hybrid rounding is for hifloat8 only. For {target}, choose: {others}.")
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def round_float(
+    x: Array,
+    format: Format,
+    rounding: Rounding = Rounding.NEAREST_EVEN,
+    saturate: bool = False,
+    source: Format = FLOAT32,
+) -> Rounded:
+    """Round a carrier's values to `format`.
+
+    Overflow follows IEEE 754: a mode that rounds toward zero stops at the largest finite value.
+    `saturate` then turns ±Inf into ±MAX and NaN into +0. Otherwise NaN comes out positive and
+    quiet, as hosts disagree on its sign. Only hybrid rounding reads `source`, the input's format.
+    """
+    check_rounding(rounding, format)
+    if needs_float64(format):
+        x = load(x, FLOAT64)
+    carrier = format_of(x)
+    sign, magnitude = split_sign(x)
+    negative = sign != 0
+    infinity, largest = bits_of(np.inf, carrier), bits_of(format.max, carrier)
+    finite, is_nan = magnitude < infinity, magnitude > infinity
+
+    rounded = _snap(magnitude, negative, carrier, format, rounding, source)
+    beyond = rounded > largest
+    underflow = (rounded == 0) & (magnitude != 0)
+
+    drops_nan = format.signed and (saturate or format.specials == "none")
+    if drops_nan or not format.signed:
+        rounded = jnp.minimum(rounded, largest)
+    else:
+        stops_at_max = beyond & finite & _toward_zero(rounding, negative)
+        rounded = jnp.where(stops_at_max, largest, jnp.where(beyond, infinity, rounded))
+        if format.specials == "nan":
+            is_nan |= rounded == infinity
+
+    if not format.signed:
+        is_nan |= negative & (magnitude != 0)
+        bits = jnp.maximum(rounded, bits_of(format.smallest, carrier))
+    elif isinstance(format, TaperedFormat):  # Its code for -0 is taken by NaN.
+        bits = jnp.where(rounded == 0, rounded, sign | rounded)
+    else:
+        bits = sign | rounded
+    bits = jnp.where(is_nan, bits_of(0.0 if drops_nan else np.nan, carrier), bits)
+    return Rounded(lax.bitcast_convert_type(bits, x.dtype), beyond & finite, underflow & finite)
+
+
+def round_to_integral(x: Array, rounding: Rounding) -> Array:
+    """Round float64 values to whole numbers."""
+    check_rounding(rounding, "integers")
+    sign, magnitude = split_sign(x)
+    rounded = _snap(magnitude, sign != 0, FLOAT64, _INTEGRAL, rounding, FLOAT64)
+    return lax.bitcast_convert_type(sign | rounded, x.dtype)
+
+
+def _toward_zero(rounding: Rounding, negative: Array) -> Array | bool:
+    if rounding in (Rounding.FLOOR, Rounding.CEIL):
+        return negative if rounding is Rounding.CEIL else ~negative
+    return rounding in (Rounding.TRUNC, Rounding.ODD)
+
+
+def _spacing(magnitude: Array, carrier: Format, format: Format) -> Any:
+    """The gap between values of `format` around each magnitude, in the carrier's last places."""
+    word = magnitude.dtype.type
+    if format.min_exponent == carrier.min_exponent:
+        return word(1 << (carrier.fraction_bits - format.fraction_bits))
+    exponent = exponent_of(magnitude, carrier)
+    kept = format.fraction_bits_at(exponent) - jnp.maximum(format.min_exponent - exponent, 0)
+    dropped = carrier.fraction_bits - jnp.maximum(kept, 0)
+    return word(1) << dropped.astype(word)
+
+
+def _snap(
+    magnitude: Array,
+    negative: Array,
+    carrier: Format,
+    format: Format,
+    rounding: Rounding,
+    source: Format,
+) -> Array:
+    """Move magnitude bits onto the format's grid, continued past its largest value.
+
+    Bit patterns are ordered as their values are, so a step that carries out of the fraction lands
+    on the next power of two.
+    """
+    word = magnitude.dtype.type
+    if rounding is Rounding.NEAREST_EVEN and carrier == FLOAT64 and format in _OF_EVERY_STEP:
+        return _snap_by_adding(magnitude, format)
+    step = _spacing(magnitude, carrier, format)
+    half = (step + word(1)) >> word(1)
+    lost = magnitude & (step - word(1))
+    # With no fraction bits left, an IEEE code's last bit is the implied one. Where a format has
+    # bare powers of two instead, it is the exponent's.
+    has_subnormals = format.fraction_bits_at(format.min_exponent) > 0
+    odd = ((magnitude | word(has_subnormals << carrier.fraction_bits)) & step) != 0
+
+    if rounding is Rounding.HYBRID:
+        tapered = format.fraction_bits_at(exponent_of(magnitude, carrier)) < format.fraction_bits
+        half = jnp.where(tapered, _hybrid_threshold(magnitude, step, carrier, source), half)
+
+    if format.min_exponent != carrier.min_exponent:
+        # Below the smallest value the neighbours are it and zero, across many exponents.
+        smallest = bits_of(format.smallest, carrier)
+        tiny = magnitude < smallest
+        step = jnp.where(tiny, smallest, step)
+        half = jnp.where(tiny, bits_of(format.smallest / 2, carrier), half)
+        lost = jnp.where(tiny, magnitude, lost)
+        odd &= ~tiny
+
+    up = rounds_up(rounding, lost, half, odd, negative)
+    return magnitude - lost + jnp.where(up, step, word(0))
+
+
+def _snap_by_adding(magnitude: Array, format: Format) -> Array:
+    """Let float64's own addition round, beside a power of two whose last place is `format`'s.
+
+    The power differs from value to value, so XLA cannot cancel it.
+    """
+    limits = (bits_of(x, FLOAT64) for x in (2.0**format.min_exponent, format.max))
+    binade = jnp.clip(magnitude, *limits) & bits_of(np.inf, FLOAT64)
+    spare_bits = FLOAT64.fraction_bits - format.fraction_bits
+    power = lax.bitcast_convert_type(binade + np.uint64(spare_bits << 52), jnp.float64)
+    rounded = lax.bitcast_convert_type(magnitude, jnp.float64) + power - power
+    return lax.bitcast_convert_type(rounded, jnp.uint64)
+
+
+def _hybrid_threshold(magnitude: Array, step: Array, carrier: Format, source: Format) -> Array:
+    """How much must be lost for hybrid rounding to go up. The input's low bits decide."""
+    if source.bits <= 16:
+        last_bit = (magnitude & _spacing(magnitude, carrier, source)) != 0
+        return (2 * last_bit.astype(step.dtype) + 1) * (step >> 2)
+    low_bits = (magnitude >> (carrier.fraction_bits - FLOAT32.fraction_bits)) & 0x3FFF
+    return low_bits * (step >> 14)
