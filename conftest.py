@@ -11,12 +11,7 @@ import numpy as np
 import pytest
 
 import npu_emu
-from npu_emu import asc
-from npu_emu.context import api as context
-from npu_emu.npu import errors, options
-from npu_emu.npu.debugging import compiler_files, dump
-from npu_emu.npu.state import RUNTIME
-from npu_emu.settings import for_thread, process_overrides, set_for_process
+from npu_emu import asc, state
 
 for variable in list(os.environ):
     if variable.startswith(
@@ -57,11 +52,5 @@ def _fresh_process(doctest_namespace, tmp_path, monkeypatch):
             npu_emu=npu_emu, torch=sys.modules["torch"], torch_npu=sys.modules["torch_npu"]
         )
     monkeypatch.chdir(tmp_path)
-    with for_thread(device=None, autocast_enabled=None, autocast_format=None):
-        yield
-    jax.effects_barrier()
-    set_for_process(**dict.fromkeys(process_overrides()))
-    compiler_files.use_cache(None)
-    RUNTIME.__init__()
-    for state in (vars(dump.SESSION), options.stored, context.stored, errors._warned):
-        state.clear()
+    yield
+    state.reset()

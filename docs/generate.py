@@ -15,7 +15,7 @@ from npu_emu.npu.options import OPTIONS
 from precision.chips import CHIPS, Chip, find_chip
 from precision.chips.memories import ALIGNMENT, core_design
 from precision.formats import BFLOAT16, E4M3, FLOAT16, FLOAT32, Format
-from precision.operators import LETTERS, TABLE, Row
+from precision.operators import LETTERS, TABLE, OperatorRecord
 
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.S)
 
@@ -24,7 +24,7 @@ def operators() -> str:
     """Each operator type's kernels and mix list, with equal rows joined."""
     letter = {format: name for name, format in LETTERS.items()}
 
-    def cell(row: Row, chip: str) -> str:
+    def cell(row: OperatorRecord, chip: str) -> str:
         family = find_chip(chip)[0].family
         kernels = [
             ">".join(dict.fromkeys(map(letter.get, kernel))) for kernel in row.kernels[family]

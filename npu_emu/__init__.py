@@ -103,7 +103,7 @@ from npu_emu.ops.vector.pooling import (
 )
 from npu_emu.ops.vector.reductions import amax, amin, cumsum, mean, prod, sort, sum, topk
 from npu_emu.ops.vector.sampling import interpolate, roi_align
-from npu_emu.settings import configure, current_settings, node, settings
+from npu_emu.state.store import configure, current_settings, node, settings
 from npu_emu.transform.api import emulate, runs_as
 from npu_emu.version import __version__ as __version__
 from precision.chips.accumulators import Accumulator

@@ -13,14 +13,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from npu_emu.core.machine import carriers, casts
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.core.vector import arithmetic, reductions
 from npu_emu.dispatch.arguments import ArrayLike, axes_of, integer, rounding_or
-from npu_emu.dispatch.call import Context, is_float, type_of
+from npu_emu.dispatch.call import is_float, type_of
 from npu_emu.dispatch.dispatcher import dispatch, dispatch_exactly
 from npu_emu.dispatch.operator_kinds.kernel_operator import KernelOperator, alike
 from npu_emu.dispatch.operator_kinds.vector_operator import check_broadcast
 from npu_emu.ops.vector.conversions import check_cast
+from npu_emu.state.context import Context
 from precision.errors import UnsupportedOnChip
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, DataType, Format, codes, data_type
 from precision.modes import Rounding

@@ -37,7 +37,7 @@ def test_every_function_of_asc_has_an_example(module):
 def test_every_fact_that_the_source_cites_exists():
     known = {fact.key for fact in ne.facts()}
     topics = "|".join({key.partition(".")[0] for key in known} - {"vector"})
-    source = "".join(path.read_text("utf-8") for path in ROOT.glob("precision/*.py"))
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("precision/**/*.py"))
     cited = set(re.findall(rf'"((?:{topics})\.\w+)"', source))
     assert len(cited) > 30
     assert cited <= known

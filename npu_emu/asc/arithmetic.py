@@ -12,7 +12,7 @@ from npu_emu.asc.hardware.memory import Host
 from npu_emu.dispatch import executors
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.ops.cube.matmul import multiply_accumulate
-from npu_emu.settings import scoped
+from npu_emu.state.store import scoped
 from precision.modes import Overflow, Rounding
 
 _ON_INTEGERS: dict[str, Callable[..., Host]] = {

@@ -5,9 +5,11 @@ from typing import Any
 
 from npu_emu.context import values as v
 from npu_emu.context.keys import ALL_KEYS, CONFIGS, KEYS, ONLY_FOR
+from npu_emu.state import observers
 from precision.errors import suggestion
 
 stored: dict[str, Any] = {}
+observers.subscribe(observers.Reset, lambda _: stored.clear())
 
 
 def set_context(**kwargs: Any) -> None:

@@ -8,7 +8,7 @@ from npu_emu.context import values as v
 from npu_emu.context.api import set_context, stored
 from npu_emu.context.keys import ALL_KEYS, CONFIGS
 from npu_emu.npu.devices import device_count, is_available
-from npu_emu.settings import configure
+from npu_emu.state.store import configure
 
 
 def _setter(key: str) -> Callable[[Any], None]:

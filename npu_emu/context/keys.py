@@ -7,10 +7,12 @@ from typing import Any
 
 from npu_emu.context import values as v
 from npu_emu.npu.debugging import compiler_files
-from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.switches import set_compiler_switch
-from npu_emu.settings import (
+from npu_emu.state.context import GraphFolder
+from npu_emu.state.store import (
     configure,
+    current_context,
     current_settings,
     process_overrides,
     set_for_process,
@@ -19,7 +21,6 @@ from npu_emu.settings import (
 from precision.chips import CPU, GPU
 from precision.errors import choose
 from precision.modes import PrecisionMode
-from precision.policy.runtime_options import GraphFolder
 
 Values = Mapping[
     str, Any
@@ -179,7 +180,7 @@ KEYS = {
         0,
         "The process's default device",
         _set_device,
-        lambda: current_settings().runtime.device,
+        lambda: current_context().run.device,
     ),
     "deterministic": _option(
         v.one_of("ON", "OFF"), "OFF", "`ON` forces cube order", "deterministic", on="ON"

@@ -1,10 +1,10 @@
 """Autocast: the casts that go before a forward operator."""
 
-import dataclasses
 from typing import Any
 
-from npu_emu.dispatch.call import Context, is_float, type_of
+from npu_emu.dispatch.call import is_float, type_of
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
+from npu_emu.state.context import Context
 from precision.formats import FLOAT16, FLOAT32
 from precision.operators.autocast import BANNED, TO_AUTOCAST_DTYPE, TO_FLOAT32
 from precision.policy import TENSOR_FORMATS
@@ -20,13 +20,12 @@ def unsafe_to_autocast(operator: str) -> RuntimeError:
 
 def autocast(context: Context, operator: str, *operands: Any) -> tuple[Context, Any]:
     """Cast an operator's operands, and switch autocast off for it and its derivatives."""
-    settings, runtime = context.settings, context.settings.runtime
+    settings, runtime = context.settings, context.run
     if not runtime.autocast_enabled:
         return context, operands
     if operator in BANNED:
         raise unsafe_to_autocast(operator)
-    plain = dataclasses.replace(runtime, autocast_enabled=False, autocast_format=None)
-    context = context._replace(settings=dataclasses.replace(settings, runtime=plain))
+    context = context.with_run(autocast_enabled=False, autocast_format=None)
     if operator not in TO_AUTOCAST_DTYPE | TO_FLOAT32:
         return context, operands
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,10 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 
 from npu_emu.core.formulas import numbers
-from npu_emu.core.machine.state import Machine
-from precision import policy
+from npu_emu.core.machine.machine import Machine
+from npu_emu.state.context import Context
 from precision.formats import DataType, data_type
-from precision.policy.lowering import Lowering, Site
-from precision.policy.settings import Settings
+from precision.policy.lowering import Lowering
 
 # Its rules are in `primitive.py`.
 operator_p = Primitive("npu_operator")
@@ -22,19 +21,6 @@ operator_p.multiple_results = True
 
 Arrays = Sequence[Array]
 Partials = Sequence[Array | None]  # Tangents or cotangents, with None for a zero.
-
-
-class Context(NamedTuple):
-    """The settings under which an operator, and later its derivatives, run."""
-
-    settings: Settings
-    backward: bool = False
-    in_order: bool = False  # Whether its report must keep its place among mstx marks.
-    serial: int | None = None  # Pairs its report with that of its float64 twin.
-
-    def lower(self, operator: str, origin: DataType, **site: Any) -> Lowering:
-        """Ask the policy how an operator of the table runs."""
-        return policy.lower(operator, origin, self.settings, Site(**site))
 
 
 class Operator:
@@ -118,10 +104,10 @@ class Call:
     @property
     def is_replayed(self) -> bool:
         """Whether it has run already, and runs again only to be differentiated."""
-        return self.context.settings.runtime.replaying and not self.context.backward
+        return self.context.run.replaying and not self.context.backward
 
     @property
-    def is_news(self) -> bool:
+    def is_reported(self) -> bool:
         """Whether observers hear of it: a device runs it, and not only to differentiate it."""
         return self.operator.on_device and not self.is_replayed
 

@@ -1,6 +1,5 @@
 """The one way in: from a user's arguments to a running operator."""
 
-import dataclasses
 import functools
 import itertools
 import operator
@@ -14,15 +13,16 @@ from jax import Array
 
 import npu_emu.dispatch.primitive  # noqa: F401  (registers the primitive's rules)
 from npu_emu.core.formulas import numbers
-from npu_emu.dispatch.call import Context, is_float, retyped
+from npu_emu.dispatch.call import is_float, retyped
 from npu_emu.dispatch.launch import launcher
-from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing import callbacks, messages
 from npu_emu.dispatch.operands import DeviceOperand, on_their_device, readable
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.dispatch.sources import calling_line
-from npu_emu.settings import INTERNAL, call_without_store, current_settings, is_emulating
+from npu_emu.state import observers
+from npu_emu.state.context import Context
+from npu_emu.state.store import INTERNAL, call_without_store, current_context, is_emulating
 from precision.formats import FLOAT32, data_type
-from precision.policy.settings import Settings
 
 Body = Callable[..., Any]
 _READY = (Array, jax.ShapeDtypeStruct)  # Under `precompile_only`, results are only shapes.
@@ -35,20 +35,20 @@ def dispatch(body: Body, /, *operands: Any, **attributes: Any) -> Any:
     The chips have no float64 tensors, so those arrive as float32. Python numbers and lists arrive
     as weakly typed float32: they keep that precision, but do not decide an operator's dtype.
     """
-    settings = _settings_here()
+    context = _context_here()
     for operand in operands:
         if operand is not None and not isinstance(operand, Array):
             break
     else:
-        return _launch(body, settings, (), attributes, operands)
+        return _launch(body, context, (), attributes, operands)
 
-    def run(settings: Settings, *unwrapped: Any) -> Any:
+    def run(context: Context, *unwrapped: Any) -> Any:
         arrays, untyped = _as_tensors(unwrapped)
         if any(isinstance(x, DeviceOperand) for x in operands):
             untyped = tuple(map(operator.or_, untyped, _pytorch_scalars(arrays)))
-        return _launch(body, settings, untyped, attributes, arrays)
+        return _launch(body, context, untyped, attributes, arrays)
 
-    return on_their_device(run, _name(body), settings, operands)
+    return on_their_device(run, _name(body), context, operands)
 
 
 def pointwise(body: Body) -> Body:
@@ -60,19 +60,19 @@ def pointwise(body: Body) -> Body:
 def dispatch_exactly(body: Body, x: Any, /, *, wide_result: bool = False, **attributes: Any) -> Any:
     """As `dispatch`, for a conversion: 64-bit input and results keep all their bits."""
 
-    def run(settings: Settings, x: Any) -> Any:
+    def run(context: Context, x: Any) -> Any:
         x = x if isinstance(x, _READY) else as_host_array(x)
         if x.dtype.itemsize < 8 and not wide_result:
-            return _launch(body, settings, None, attributes, (x,))
+            return _launch(body, context, None, attributes, (x,))
         with jax.enable_x64(True):
-            return _launch(body, settings, None, attributes, (x,))
+            return _launch(body, context, None, attributes, (x,))
 
-    return on_their_device(run, _name(body), _settings_here(), (x,))
+    return on_their_device(run, _name(body), _context_here(), (x,))
 
 
 def _launch(
     body: Body,
-    settings: Settings,
+    context: Context,
     untyped: tuple[bool, ...] | None,
     attributes: Mapping[str, Any],
     arrays: Sequence[Any],
@@ -80,19 +80,18 @@ def _launch(
     # A whole program is compiled for its numbers anyway.
     static, words = numbers.split(attributes, floats=not is_emulating())
     is_pointwise = getattr(body, "pointwise", False) and not words
-    function = _compiled(body, settings, untyped, is_pointwise, **static)
+    function = _compiled(body, context, untyped, is_pointwise, **static)
     results = call_without_store(function, (*arrays, *words))
     # A front end that names its calls later also follows their results itself.
-    if settings.runtime.recording and settings.source != observers.NAMED_LATER:
-        for listen in observers.on_direct_call:
-            listen(body, attributes, arrays, results)
+    if context.run.recording and context.source != callbacks.NAMED_LATER:
+        observers.publish(messages.DirectCall(body, attributes, arrays, results))
     return results
 
 
-def _settings_here() -> Settings:
-    settings = current_settings().essential
-    recorded = settings.runtime.recording is not None and settings.source is None
-    return dataclasses.replace(settings, source=calling_line()) if recorded else settings
+def _context_here() -> Context:
+    context = current_context().without_unread_node()
+    needs_line = context.run.recording is not None and context.source is None
+    return context._replace(source=calling_line()) if needs_line else context
 
 
 def _name(body: Body) -> str:
@@ -102,14 +101,12 @@ def _name(body: Body) -> str:
 @functools.lru_cache(maxsize=4096, typed=True)
 def _compiled(
     body: Body,
-    settings: Settings,
+    context: Context,
     untyped: tuple[bool, ...] | None,
     is_pointwise: bool,
     /,
     **attributes: Any,
 ) -> Any:
-    context = Context(settings, settings.runtime.backward and not settings.runtime.replaying)
-
     @jax.named_scope(INTERNAL)
     def run(*arrays: Array | None) -> Any:
         arrays = jax.tree.map(jnp.asarray, arrays)  # They are not yet, under `disable_jit`.
@@ -120,7 +117,7 @@ def _compiled(
         return body(context, *operands, **given)
 
     run.__name__ = _name(attributes.get("operator", body))
-    return launcher(run, settings, pointwise=is_pointwise)
+    return launcher(run, context, pointwise=is_pointwise)
 
 
 def as_host_array(x: Any) -> np.ndarray[Any, Any]:

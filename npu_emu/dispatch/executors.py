@@ -8,8 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -18,10 +17,11 @@ from jax.extend.core import get_opaque_trace_state
 
 from npu_emu.core import numpy_executor
 from npu_emu.core.tracing.compiling import compiled
-from npu_emu.settings import is_emulating
+from npu_emu.state.context import Context
+from npu_emu.state.store import is_emulating
+from npu_emu.state.threads import PerThread
 from precision.errors import choose
 from precision.modes import Accumulate
-from precision.policy.settings import Settings
 
 VARIABLE = "NPU_EMU_EXECUTOR"
 _CHOICES = {name: name for name in ("auto", "host", "xla")}
@@ -34,47 +34,33 @@ with jax.core.eval_context():
     _NOT_TRACING = get_opaque_trace_state()
 
 
-class _Thread(threading.local):
-    wants_numpy = False
-    executor: str | None = None
-    check_result: Callable[[tuple[int, ...], Any], None] | None = None
-
-
-_thread = _Thread()
-
-
-@contextlib.contextmanager
-def _with(name: str, value: object) -> Iterator[None]:
-    before = getattr(_thread, name)
-    setattr(_thread, name, value)
-    try:
-        yield
-    finally:
-        setattr(_thread, name, before)
+_wants_numpy = PerThread(False)
+_chosen_executor = PerThread[str | None](None)
+_result_check = PerThread[Callable[[tuple[int, ...], Any], None] | None](None)
 
 
 def for_numpy() -> contextlib.AbstractContextManager[None]:
     """For a front end whose arrays are the host's: its calls are not compiled, and give NumPy's."""
-    return _with("wants_numpy", True)
+    return _wants_numpy.set(True)
 
 
 def checking_results(
     check: Callable[[tuple[int, ...], Any], None],
 ) -> contextlib.AbstractContextManager[None]:
     """Within it, `check(shape, dtype)` may refuse each result before anything is computed."""
-    return _with("check_result", check)
+    return _result_check.set(check)
 
 
 def check_results(results: Iterable[Any]) -> None:
     """Show that check, if there is one, the `shape` and `dtype` of results that are to come."""
-    if check := _thread.check_result:
+    if check := _result_check.value:
         for result in results:
             check(result.shape, result.dtype)
 
 
 def only(executor: str) -> contextlib.AbstractContextManager[None]:
     """Within it, this thread's calls run as if the variable named `executor`."""
-    return _with("executor", choose("executor", executor, _CHOICES))
+    return _chosen_executor.set(choose("executor", executor, _CHOICES))
 
 
 @functools.cache
@@ -131,7 +117,7 @@ def _broadcast_shape(types: Sequence[Any]) -> tuple[int, ...] | None:
 def execute(
     function: Callable[..., Any],
     operands: Sequence[Any],
-    settings: Settings,
+    context: Context,
     *,
     only_operators: bool = True,
     pointwise: bool = False,
@@ -141,35 +127,35 @@ def execute(
     Args:
         function: It is traced once for each signature.
         operands: Its arguments.
-        settings: Those of its operators.
+        context: That of its operators.
         only_operators: Whether all its arithmetic is theirs, so that the executors agree on it.
         pointwise: Whether its operands broadcast, and it takes each element by itself.
     """
     is_traced = get_opaque_trace_state() != _NOT_TRACING
-    if is_traced and _thread.wants_numpy and not is_emulating():
+    if is_traced and _wants_numpy.value and not is_emulating():
         return function(*operands)  # The host would only open the call again.
     types = tuple(x if x is None else jax.typeof(x) for x in operands)
     if is_traced:
         return compiled(function, types)(*operands)
 
-    is_general = pointwise and not settings.runtime.is_watched  # Watchers are told real shapes.
+    is_general = pointwise and not context.run.is_watched  # Watchers are told real shapes.
     call = _signature(function, types, _config.jax_enable_x64, is_general)
     call.work += call.work_of_a_call
-    executor = _thread.executor or _from_environment()
+    executor = _chosen_executor.value or _from_environment()
     # With accumulate="host", NumPy's products are not XLA's, so a call must keep to one of them.
-    may_change = only_operators and settings.accumulate is Accumulate.CUBE
+    may_change = only_operators and context.settings.accumulate is Accumulate.CUBE
     is_cold = may_change and (call.work <= _WORTH_COMPILING or executor == "host")
-    wants_host = _thread.wants_numpy or (is_cold and _is_plain_jax() and _is_strongly_typed(call))
+    wants_host = _wants_numpy.value or (is_cold and _is_plain_jax() and _is_strongly_typed(call))
     # A rounding band hashes XLA's float64 results, last bits and all.
-    needs_xla = executor == "xla" or settings.runtime.varying is not None
+    needs_xla = executor == "xla" or context.run.varying is not None
     on_host = wants_host and not needs_xla and numpy_executor.keeps_subnormals()
-    if _thread.check_result:
+    if _result_check.value:
         check_results(call.planned[0].results if on_host else call.compiled_results)
     if not on_host:
         return compiled(function, types)(*operands)
     plan, structure = call.planned
     results = plan(*(x for x in operands if x is not None))
-    return structure.unflatten(results if _thread.wants_numpy else map(_for_jax, results))
+    return structure.unflatten(results if _wants_numpy.value else map(_for_jax, results))
 
 
 def _is_plain_jax() -> bool:

@@ -7,20 +7,17 @@ from typing import Any
 import jax
 
 from npu_emu.dispatch import executors
-from npu_emu.dispatch.observing import observers
-from precision.policy.runtime_options import RuntimeOptions
-from precision.policy.settings import Settings
+from npu_emu.dispatch.observing import callbacks
+from npu_emu.state.context import Context, RunState
 
 
-def launcher(
-    function: Callable[..., Any], settings: Settings, **traits: bool
-) -> Callable[..., Any]:
+def launcher(function: Callable[..., Any], context: Context, **traits: bool) -> Callable[..., Any]:
     """`function` as `executors.execute` runs it, wrapped only if an option asks for more."""
-    runtime = settings.runtime
+    runtime = context.run
     runtime.check_running(runtime.device)
 
     def execute(*operands: Any) -> Any:
-        return executors.execute(function, operands, settings, **traits)
+        return executors.execute(function, operands, context, **traits)
 
     if not has_launch_options(runtime):
         return execute
@@ -43,18 +40,18 @@ def launcher(
                 [x for x in jax.tree.leaves(results) if not isinstance(x, jax.core.Tracer)]
             )
             jax.effects_barrier()
-            observers.raise_pending(runtime.device)
+            callbacks.raise_pending(runtime.device)
         return results
 
     return launch
 
 
-def has_launch_options(runtime: RuntimeOptions) -> bool:
+def has_launch_options(runtime: RunState) -> bool:
     """Whether a launch as a whole must wait, write its graph, or only be compiled."""
     return _waits(runtime) or runtime.precompile_only or bool(runtime.graph_folders)
 
 
-def _waits(runtime: RuntimeOptions) -> bool:
+def _waits(runtime: RunState) -> bool:
     return runtime.launch_blocking or runtime.check_indices
 
 
@@ -62,7 +59,7 @@ def _shape(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=getattr(x, "weak_type", False))
 
 
-def _write_graphs(traced: Any, name: str, runtime: RuntimeOptions) -> None:
+def _write_graphs(traced: Any, name: str, runtime: RunState) -> None:
     lowered = traced.lower()
     texts = {
         "jaxpr.txt": str(traced.jaxpr),

@@ -1,7 +1,6 @@
 """The protocol of operands that own device memory, such as `ne.Tensor`."""
 
 import abc
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from npu_emu.dispatch import executors
-from precision.policy.settings import Settings
+from npu_emu.state.context import Context
 
 
 class DeviceOperand(abc.ABC):
@@ -62,12 +61,12 @@ def readable(x: Any) -> Any:
 
 
 def on_their_device(
-    run: Callable[..., Any], function: str, settings: Settings, operands: Sequence[Any]
+    run: Callable[..., Any], function: str, context: Context, operands: Sequence[Any]
 ) -> Any:
-    """Call `run(settings, *operands)` with device operands unwrapped, and wrap its results."""
+    """Call `run(context, *operands)` with device operands unwrapped, and wrap its results."""
     owners = [x for x in operands if isinstance(x, DeviceOperand)]
     if not owners:
-        return run(settings, *operands)
+        return run(context, *operands)
     devices = sorted({owner._placement()[0] for owner in owners})
     if len(devices) > 1:
         found = " and ".join(f"npu:{index}" for index in devices)
@@ -76,15 +75,13 @@ def on_their_device(
         )
     arrays = [x._unwrap() if isinstance(x, DeviceOperand) else x for x in operands]
     with executors.checking_results(owners[0]._check_room):
-        results = run(_placed(settings, *owners[0]._placement()), *arrays)
+        results = run(_placed(context, *owners[0]._placement()), *arrays)
     return owners[0]._wrap(results, function, arrays)
 
 
 @functools.lru_cache(maxsize=1024)
-def _placed(settings: Settings, device: int, fractal: bool) -> Settings:
+def _placed(context: Context, device: int, fractal: bool) -> Context:
     # Only high-performance kernels tell layouts apart, so other calls share their code.
+    settings = context.settings
     fractal &= settings.op_precision_mode is not None or "performance" in settings.impl_mode
-    runtime = dataclasses.replace(settings.runtime, device=device, fractal_operand=fractal)
-    return (
-        settings if runtime == settings.runtime else dataclasses.replace(settings, runtime=runtime)
-    )
+    return context.with_run(device=device, fractal_operand=fractal)

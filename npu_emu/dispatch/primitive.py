@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from npu_emu.core import numpy_executor
 from npu_emu.core.machine import ranges
 from npu_emu.core.machine.events import Events
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.core.tracing.compiling import Jitted
 from npu_emu.core.tracing.configuration import kernel_config
 from npu_emu.dispatch.call import (
@@ -33,11 +33,12 @@ from npu_emu.dispatch.call import (
     selected,
     type_of,
 )
-from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing import callbacks
 from npu_emu.dispatch.observing.measures import Measured, Run
 from npu_emu.dispatch.observing.reference import measure
 from npu_emu.dispatch.operator_kinds.vector_operator import sum_to_shape
-from npu_emu.settings import for_any_caller
+from npu_emu.state.context import Context
+from npu_emu.state.store import for_any_caller
 from precision.formats import Integer
 from precision.modes import Overflow
 
@@ -48,9 +49,9 @@ tangent_p.multiple_results = True
 @Jitted
 def _kernel(call: Call, *operands: Array) -> list[Array]:
     # The barrier hides constant operands, which XLA would simplify with: x + 0 is not x for -0.
-    operands, started = lax.optimization_barrier((operands, observers.clock(call, operands)))
+    operands, started = lax.optimization_barrier((operands, callbacks.clock(call, operands)))
     results, events, measures = computed(_as_first_run(anonymous(call)), *operands)
-    observers.report(call, operands, results, events, started, measures)
+    callbacks.report(call, operands, results, events, started, measures)
     return results
 
 
@@ -58,14 +59,14 @@ def _kernel(call: Call, *operands: Array) -> list[Array]:
 def computed(call: Call, *operands: Array) -> tuple[list[Array], Events, Measured | None]:
     """A call's results, with the events and measures that its settings ask for."""
     settings, operator = call.context.settings, call.operator
-    runtime, saturation = settings.runtime, settings.overflow is Overflow.SATURATION
-    is_heard = call.is_news and not runtime.silent
-    wants_flag = is_heard and (saturation or "dump" in runtime.watchers)
-    recording = runtime.recording if is_heard else None
+    runtime, saturation = call.context.run, settings.overflow is Overflow.SATURATION
+    is_reported = call.is_reported and not runtime.silent
+    wants_flag = is_reported and (saturation or "dump" in runtime.watchers)
+    recording = runtime.recording if is_reported else None
     gives_floats = not isinstance(call.result_types[0], Integer)
     counting = runtime.event_channel is not None or recording is not None
     events = Events.none_yet(counting, wants_flag and gives_floats)
-    machine = Machine(settings.hardware, saturation, events, observers.variation(runtime))
+    machine = Machine(settings.hardware, saturation, events, callbacks.variation(runtime))
 
     results = list(operator.compute(call, machine, *operands))
     tallies = machine.tallies
@@ -99,31 +100,28 @@ def _with_flipped_bit(x: Array, bit: int) -> Array:
 
 def _run(*operands: Array, call: Call) -> list[Array]:
     with kernel_config(), for_any_caller():
-        return _kernel(_as_heard(call), *operands)
+        return _kernel(_anonymous_unless_watched(call), *operands)
+
+
+def with_context(call: Call, context: Context) -> Call:
+    """The same call in another context, also if `vmap` has mapped it."""
+    if context == call.context:
+        return call
+    return rewritten(call, lambda inner: dataclasses.replace(inner, context=context))
 
 
 def anonymous(call: Call) -> Call:
-    """A lowered call without what tells it from its like, so that layers share one kernel."""
-    settings = call.context.settings
-    if settings.node is None and settings.source is None and call.context.serial is None:
-        return call
-    settings = dataclasses.replace(settings, node=None, source=None)
-    context = call.context._replace(settings=settings, serial=None)
-    return rewritten(call, lambda inner: dataclasses.replace(inner, context=context))
+    """A lowered call without its node name, line and serial, so that layers share one kernel."""
+    return with_context(call, call.context.at(None, None)._replace(serial=None))
 
 
 def _as_first_run(call: Call) -> Call:
     """A call that is replayed for its gradient, as it first ran, so that one trace serves both."""
-    settings = call.context.settings
-    if not call.is_replayed:
-        return call
-    runtime = dataclasses.replace(settings.runtime, replaying=False, backward=False)
-    context = call.context._replace(settings=dataclasses.replace(settings, runtime=runtime))
-    return rewritten(call, lambda inner: dataclasses.replace(inner, context=context))
+    return with_context(call, call.context.with_run(replaying=False)) if call.is_replayed else call
 
 
-def _as_heard(call: Call) -> Call:
-    return call if call.context.settings.runtime.is_watched else anonymous(call)
+def _anonymous_unless_watched(call: Call) -> Call:
+    return call if call.context.run.is_watched else anonymous(call)
 
 
 def _run_apart(*operands: Array, call: Call) -> list[Array]:
@@ -137,7 +135,7 @@ def _run_apart(*operands: Array, call: Call) -> list[Array]:
 def _traced(call: Call, operands: Sequence[Any]) -> Any:
     with kernel_config(), for_any_caller():
         shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
-        return _kernel.trace(_as_heard(call), *shapes)
+        return _kernel.trace(_anonymous_unless_watched(call), *shapes)
 
 
 def _abstract(*operands: Any, call: Call) -> tuple[list[Any], Any]:

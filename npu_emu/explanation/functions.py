@@ -7,7 +7,7 @@ from typing import Any, overload
 
 from npu_emu.explanation.operators import explain_operator
 from npu_emu.explanation.picture import draw
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_context
 from npu_emu.transform import flax_state
 from npu_emu.transform.api import emulate
 from npu_emu.transform.arguments import split
@@ -107,6 +107,6 @@ def explain(operator: Any, *args: Any, **options: Any) -> Any:
         (function, arguments), _ = flax_state.attach(skeleton.filled(tracers))
         return split(emulate(function, **options)(*arguments))[0]
 
-    graph = Graph(jaxprs.trace(call, arrays), Place(current_settings()))
+    graph = Graph(jaxprs.trace(call, arrays), Place(current_context()))
     (program,) = (node.params["program"] for node in graph.nodes if node.name == EMULATED)
     return Explanation(steps_of(program))

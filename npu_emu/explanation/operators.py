@@ -1,13 +1,11 @@
 """What the policy would do, without running anything."""
 
-import dataclasses
 from typing import Any
 
 from npu_emu.dispatch.arguments import ints
-from npu_emu.dispatch.call import Context
 from npu_emu.dispatch.operator_kinds.cube_operator import CubeOptions
 from npu_emu.ops.vector.conversions import cast_rounding
-from npu_emu.settings import settings
+from npu_emu.state.store import current_context, settings
 from precision.errors import choose
 from precision.formats import DataType, data_type
 from precision.modes import Unit
@@ -86,6 +84,7 @@ def explain_operator(
             return _explain_cast(resolved, data_type(dtype), out_dtype, rounding)
     row = choose("operator", operator, SPELLINGS)
     with settings(**changes) as resolved:
+        context = current_context().at(name or resolved.node, None)
         options = CubeOptions.parse(allow_hf32, out_dtype, operand_format, rounding)
     if row.unit is not Unit.CUBE and options != CubeOptions():
         raise ValueError(
@@ -95,5 +94,4 @@ def explain_operator(
     sizes = (
         None if sizes is None else ints(sizes, "sizes", 3 if row.unit is Unit.CUBE else 2, least=0)
     )
-    context = Context(dataclasses.replace(resolved, node=name or resolved.node))
     return context.lower(row.name, data_type(dtype), sizes=sizes, **options._asdict())

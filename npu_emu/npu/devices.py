@@ -9,10 +9,10 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing import callbacks
 from npu_emu.npu.errors import coded
-from npu_emu.npu.state import RUNTIME, Device, current_soc, device_index
-from npu_emu.settings import current_settings, for_thread, set_for_thread
+from npu_emu.npu.runtime import RUNTIME, Device, current_soc, device_index
+from npu_emu.state.store import current_context, current_settings, for_thread, set_for_thread
 from precision.chips.socs import MIB
 from precision.formats import BFLOAT16
 
@@ -122,7 +122,7 @@ def device(device: Any) -> Iterator[None]:
     ...     ne.tensor([1.0]).device
     'npu:3'
     """
-    with for_thread(device=current_settings().runtime.device):
+    with for_thread(device=current_context().run.device):
         set_device(device)
         yield
 
@@ -145,7 +145,7 @@ def synchronize(device: Any = None) -> None:
     """
     RUNTIME.device(device).check_running()
     RUNTIME.synchronize()
-    observers.raise_pending(device_index(device))
+    callbacks.raise_pending(device_index(device))
 
 
 def get_device_properties(device_name: Any = None) -> _NPUDeviceProperties:

@@ -5,6 +5,8 @@ import sys
 import time
 import warnings
 
+from npu_emu.state import observers
+
 _CODES = {
     "invalid parameter": 1,
     "invalid type": 2,
@@ -37,6 +39,7 @@ def coded(message: str, cause: str, device: int = -1) -> str:
 
 
 _warned: set[str] = set()
+observers.subscribe(observers.Reset, lambda _: _warned.clear())
 
 
 def warn_once(message: str) -> None:

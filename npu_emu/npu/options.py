@@ -8,12 +8,13 @@ from typing import Any
 
 from npu_emu.npu.debugging import compiler_files, dump
 from npu_emu.npu.errors import coded
-from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.switches import set_compiler_switch
-from npu_emu.settings import configure, set_for_process
+from npu_emu.state import observers
+from npu_emu.state.context import GraphFolder
+from npu_emu.state.store import configure, set_for_process
 from precision.errors import suggestion
 from precision.modes import EAGER_PRECISION_MODES
-from precision.policy.runtime_options import GraphFolder
 
 Values = dict[str, str]
 
@@ -136,6 +137,7 @@ OPTIONS = {
 }
 
 stored: Values = {}
+observers.subscribe(observers.Reset, lambda _: stored.clear())
 
 
 def set_option(option: dict[str, Any]) -> None:

@@ -9,10 +9,10 @@ import numpy as np
 
 from npu_emu.dispatch.operands import DeviceOperand
 from npu_emu.npu.errors import coded
-from npu_emu.npu.state import RUNTIME, device_index
+from npu_emu.npu.runtime import RUNTIME, device_index
 from npu_emu.ops.vector.conversions import cast
 from npu_emu.ops.vector.reductions import sum as emulated_sum
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_settings
 from precision.modes import Overflow
 
 _NO_FLAG = (

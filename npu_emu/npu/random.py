@@ -13,7 +13,7 @@ import numpy as np
 from npu_emu.core.numpy_executor.pieces import Key, pieces
 from npu_emu.npu.errors import coded
 from npu_emu.npu.overflow import is_compiling
-from npu_emu.npu.state import RUNTIME, Device, Generator, device_index
+from npu_emu.npu.runtime import RUNTIME, Device, Generator, device_index
 
 _STATE = struct.Struct("<Qq")  # torch_npu's own layout: the seed, then the offset.
 

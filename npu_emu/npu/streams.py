@@ -11,7 +11,7 @@ from typing import Any
 
 from npu_emu.npu import devices
 from npu_emu.npu.errors import coded
-from npu_emu.npu.state import RUNTIME, Queue
+from npu_emu.npu.runtime import RUNTIME, Queue
 
 
 class Event:

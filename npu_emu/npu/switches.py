@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from npu_emu.npu.errors import coded, warn_once
-from npu_emu.npu.state import RUNTIME
-from npu_emu.settings import configure, current_settings, process_overrides, set_for_process
+from npu_emu.npu.runtime import RUNTIME
+from npu_emu.state.store import configure, current_settings, process_overrides, set_for_process
 from precision.modes import CubeMathType
 
 

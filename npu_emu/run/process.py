@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from npu_emu.accuracy.files.storing import check_writable, is_stream
 from npu_emu.run import endings
 from npu_emu.run.reporter import Reporter, Reporting
-from npu_emu.settings import configure, settings
+from npu_emu.state.store import configure, settings
 
 VARIABLE = "NPU_EMU_RUN"
 _STARTUP = Path(__file__).with_name("startup")

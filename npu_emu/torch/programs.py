@@ -9,7 +9,7 @@ import torch
 
 from npu_emu import npu
 from npu_emu.accuracy.programs import FrontEnd, front_ends
-from npu_emu.settings import settings
+from npu_emu.state.store import settings
 from npu_emu.torch import private
 from npu_emu.torch.features.compilation import fusing, state_of
 from npu_emu.torch.tensors.tensor import NAME, Tensor

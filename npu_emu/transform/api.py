@@ -11,8 +11,8 @@ import jax
 from jax import Array
 
 from npu_emu.dispatch.launch import has_launch_options, launcher
-from npu_emu.settings import (
-    current_settings,
+from npu_emu.state.store import (
+    current_context,
     emulating,
     is_emulating,
     scoped,
@@ -109,7 +109,7 @@ def emulate(
             check_static(skeleton)
             with scoped(changes):
                 how = (*switches, fallback, unfused, checker_of(os.environ))
-                options = Options(current_settings(), snapshot(), *how)
+                options = Options(current_context(), snapshot(), *how)
                 types = tuple(map(jax.typeof, arrays))
                 results, shape = compiled(options, skeleton, types, jaxprs.configuration())(*arrays)
             result, changed = shape.filled(results)
@@ -170,7 +170,7 @@ def _compiled(
         return program(*arrays), shapes[0]
 
     flat.__name__ = flat.__qualname__ = run.__name__ = name
-    whole = launcher(run, options.settings, only_operators=False)
+    whole = launcher(run, options.context, only_operators=False)
     with emulating(options.store), tracing_afresh():
         source, closed_over = jaxprs.with_constants_first(flat, types)
     program = Program(source, options, len(closed_over))
@@ -179,7 +179,7 @@ def _compiled(
         warnings.warn(message, stacklevel=2)
 
     checks_results = _config.jax_debug_nans or _config.jax_debug_infs
-    is_one_launch = checks_results or has_launch_options(options.settings.runtime)
+    is_one_launch = checks_results or has_launch_options(options.context.run)
     # The executors' caches outlive this function, so they get the constants only as operands.
     return functools.partial(whole if is_one_launch else run, *constants)
 

@@ -62,7 +62,7 @@ def _list(
     for node in graph.nodes:
         each = [reads.get(value, Reads()) for value in node.inputs]
         results = [together := Reads().union(*each)] * len(node.outputs)
-        if node.name == operator_p.name and not node.params["call"].context.settings.runtime.silent:
+        if node.name == operator_p.name and not node.params["call"].context.run.silent:
             results = [Reads([len(steps)])] * len(node.outputs)
             steps.append(_step(node, together))
         elif node.name == EMULATED:
@@ -87,7 +87,7 @@ def _step(node: Node, reads: Reads) -> Step:
 
 
 def _casts(node: Node, lowering: Lowering) -> Iterator[str]:
-    if lowering.site is None:  # An instruction, such as a Cast that the program has already.
+    if lowering.traits is None:  # An instruction, such as a Cast that the program has already.
         return
     floats = isinstance(lowering.input, Format | BlockFormat)
     if floats and lowering.input != lowering.origin:
@@ -98,7 +98,7 @@ def _casts(node: Node, lowering: Lowering) -> Iterator[str]:
 
 def idle_rules(program: Program) -> Iterator[str]:
     """A message for each setting that has rules which match none of a program's operators."""
-    settings = program.options.settings
+    settings = program.options.context.settings
     if not any(getattr(settings, setting) for setting in _RULE_SETTINGS):
         return
     steps = steps_of(program)

@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-from npu_emu.settings import Store
+from npu_emu.state.context import Context
+from npu_emu.state.store import Store
 from npu_emu.transform.inductor import Checker
-from precision.policy.settings import Settings
 
 
 class Options(NamedTuple):
     """`emulate`'s arguments, and the settings at the call. See `emulate` for their meanings."""
 
-    settings: Settings
+    context: Context
     store: Store
     fuse: bool
     recognise: bool

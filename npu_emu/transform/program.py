@@ -18,7 +18,7 @@ from npu_emu.core import numpy_executor
 from npu_emu.core.tracing.configuration import kernel_config
 from npu_emu.dispatch import executors
 from npu_emu.dispatch.call import is_float, scattered, selected
-from npu_emu.settings import emulating
+from npu_emu.state.store import emulating
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import EMULATED, Place
 from npu_emu.transform.options import Options
@@ -57,13 +57,13 @@ class Program:
         parent: "Program | None" = None,
     ) -> None:
         self.source, self.options, self.constants, self.parent = source, options, constants, parent
-        self.place = Place(options.settings, backward=backward)
+        self.place = Place(options.context._replace(backward=backward))
         self.input_types = jaxprs.input_types(source)
         self._derived: dict[Hashable, Any] = {}
         self._runs = 0
 
     def __repr__(self) -> str:
-        return f"Program(on {self.options.settings.chip})"
+        return f"Program(on {self.options.context.settings.chip})"
 
     def __call__(self, *arguments: Array) -> list[Array]:
         # `jit` looks through parameters for programs, to find the devices that they use.
@@ -72,7 +72,7 @@ class Program:
     @property
     def has_shadow(self) -> bool:
         """Whether a report wants the error accumulated at each operator."""
-        recording = self.options.settings.runtime.recording
+        recording = self.options.context.run.recording
         return recording is not None and recording.accumulated
 
     @functools.cached_property
@@ -86,7 +86,7 @@ class Program:
         # Fusion stores every step, in case it is read. JAX would keep the Casts that can flag.
         if self.options.fuse:
             compiled = self._rewritten(without_unused, compiled)
-        if self.options.settings.runtime.recording:
+        if self.options.context.run.recording:
             compiled = self._rewritten(with_uses_reported, compiled)
         return compiled
 
@@ -120,7 +120,7 @@ class Program:
                 return self._stepwise(*arrays)
         with jax.disable_jit(False):
             return executors.execute(
-                self.__call__, arrays, self.options.settings, only_operators=False
+                self.__call__, arrays, self.options.context, only_operators=False
             )
 
     def _rewritten(self, run: Callable[..., Sequence[Array]], body: jaxprs.Body) -> jaxprs.Body:
@@ -134,7 +134,9 @@ class Program:
         return Translator(self.options, final=False).run(self.place, self.source, arguments)
 
     def _like(self, source: jaxprs.Body) -> "Program":
-        return Program(source, self.options, self.constants, self.place.backward, self.parent)
+        return Program(
+            source, self.options, self.constants, self.place.context.backward, self.parent
+        )
 
     def derived(self, method: Callable[..., Any], *key: Hashable) -> Any:
         """`method(self, *key)`, made once."""
@@ -166,7 +168,7 @@ class Program:
         with_residuals = self._like(self._trace(forward))
         tangents = [x.to_tangent_aval() for x in selected(self.input_types, moving)]
         source = self._trace(tangent, held["types"] + tangents)
-        linear = Program(source, self.options, 0, self.place.backward, self.parent or self)
+        linear = Program(source, self.options, 0, self.place.context.backward, self.parent or self)
         return _Linearized(with_residuals, linear, held["sources"])
 
     def transposed(self, unknown: Flags, present: Flags) -> "Program":

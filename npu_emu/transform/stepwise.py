@@ -20,9 +20,9 @@ from npu_emu.core.tracing.compiling import MOST_COMPILED
 from npu_emu.core.tracing.configuration import kernel_config
 from npu_emu.dispatch import executors
 from npu_emu.dispatch.call import Call, operator_p, retyped
-from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing import callbacks
 from npu_emu.dispatch.primitive import anonymous, computed
-from npu_emu.settings import call_without_store
+from npu_emu.state.store import call_without_store
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import EMULATED, Environment, Graph, Node, Place, Value
 
@@ -56,7 +56,7 @@ class Stepwise:
     def __init__(self, body: jaxprs.Body, place: Place, declared: Sequence[Any]) -> None:
         graph = Graph(body, place, opens=[False, True])
         self._inputs, self._outputs = graph.inputs, list(graph.outputs)
-        self._settings = place.settings
+        self._context = place.context
         self._kernels: set[Function] = set()
         self._steps = [*self._steps_of(graph), *self._ending(declared)]
         last_reads = {x: i for i, step in enumerate(self._steps) for x in step.inputs}
@@ -89,7 +89,7 @@ class Stepwise:
             return _Step(functools.partial(_apply, node), node.inputs, node.outputs)
         call = node.params["call"]
         nameless = anonymous(call)
-        suits_host = call.context.settings.accumulate is self._settings.accumulate
+        suits_host = call.context.settings.accumulate is self._context.settings.accumulate
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in node.inputs]
         with kernel_config():
             kernel = self._kernel(
@@ -132,7 +132,7 @@ class Stepwise:
             kernel = _kernels[key] = jaxprs.replaying(run, types)
         self._kernels.add(kernel)
         execute = functools.partial(executors.execute, kernel, only_operators=suits_host)
-        return lambda *operands: call_without_store(execute, [operands, self._settings])
+        return lambda *operands: call_without_store(execute, [operands, self._context])
 
 
 def kept(constant: Any, aval: Any) -> Any:
@@ -169,7 +169,7 @@ def _runs_alone(node: Node) -> bool:
     if node.name != operator_p.name:
         return node.name in _IN_PYTHON
     # A profiler wants each kernel's own clock, and a dump its place among the marks.
-    return not node.params["call"].context.settings.runtime.watchers
+    return not node.params["call"].context.run.watchers
 
 
 def _as_declared(aval: Any, x: Array) -> list[Array]:
@@ -189,5 +189,5 @@ def _operate(call: Call, kernel: Function, *operands: Array) -> Sequence[Array]:
         jax.effects_barrier()
         with kernel_config(), jax.disable_jit():
             events = jax.tree.map(np.asarray, events)
-            observers.report(call, operands, results, events, None, measured)
+            callbacks.report(call, operands, results, events, None, measured)
     return results

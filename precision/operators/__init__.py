@@ -26,7 +26,7 @@ class Signature(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Row:
+class OperatorRecord:
     """One operator type."""
 
     name: str
@@ -135,8 +135,8 @@ def _signatures(cell: str) -> tuple[Signature, ...]:
     return tuple(Signature(LETTERS[kernel[0]], LETTERS[kernel[-1]]) for kernel in cell.split())
 
 
-def _rows(table: str, unit: Unit) -> dict[str, Row]:
-    rows: dict[str, Row] = {}
+def _rows(table: str, unit: Unit) -> dict[str, OperatorRecord]:
+    rows: dict[str, OperatorRecord] = {}
     for line in table.strip().splitlines():
         names, training, inference, a2, letters = line.split("|")
         # The 950 takes all three types everywhere. An operator that always widens still does.
@@ -150,7 +150,7 @@ def _rows(table: str, unit: Unit) -> dict[str, Row]:
             for family, cell in zip(Family, cells, strict=True)
         }
         lists = dict(zip(Family, [*colours, colours[-1], colours[-1]], strict=True))
-        rows |= {name: Row(name, unit, kernels, lists) for name in names.split()}
+        rows |= {name: OperatorRecord(name, unit, kernels, lists) for name in names.split()}
     return rows
 
 

@@ -31,12 +31,12 @@ from precision.modes import (
     Rounding,
     Unit,
 )
-from precision.operators import TABLE, Row, Signature
+from precision.operators import TABLE, OperatorRecord, Signature
 from precision.policy import kernel_choice
 from precision.policy.k_order import k_order
 from precision.policy.kernel_choice import Chosen
 from precision.policy.kernel_details import details_of, implementation
-from precision.policy.lowering import Lowering, Site, Variant
+from precision.policy.lowering import CallTraits, Lowering, Variant
 from precision.policy.settings import Settings
 from precision.rounding import check_rounding
 
@@ -56,15 +56,15 @@ _HF32_MODES = {
 }
 
 
-def lower(operator: str, origin: DataType, settings: Settings, site: Site) -> Lowering:
+def lower(operator: str, origin: DataType, settings: Settings, traits: CallTraits) -> Lowering:
     """Decide how an operator of the table runs, or raise `UnsupportedOnChip`."""
     row = TABLE[operator]
     settings.hardware.require(origin, operator)
     if row.unit is Unit.CUBE:
-        lowering = _lower_cube(row, origin, settings, site)
+        lowering = _lower_cube(row, origin, settings, traits)
     else:
-        lowering = _lower_vector(row, origin, settings, site)
-    return _amend(_with_overflow(lowering, settings), site=site)
+        lowering = _lower_vector(row, origin, settings, traits)
+    return _amend(_with_overflow(lowering, settings), traits=traits)
 
 
 def lower_instruction(
@@ -149,7 +149,7 @@ def lower_to_host(name: str, origin: DataType, settings: Settings) -> Lowering:
     )
 
 
-def lower_mx(formats: Sequence[BlockFormat], settings: Settings, site: Site) -> Lowering:
+def lower_mx(formats: Sequence[BlockFormat], settings: Settings, traits: CallTraits) -> Lowering:
     """The product of two operands that are in MX formats already."""
     chip, name, (left, right) = settings.hardware, "MatMulMx", formats
     for format in formats:
@@ -167,7 +167,7 @@ def lower_mx(formats: Sequence[BlockFormat], settings: Settings, site: Site) -> 
         reason="the Cube takes MX operands as they are",
         facts=(fact("formats.mx"),),
     )
-    lowering = _with_out_type(lowering, site.out_type or FLOAT32, chip)
+    lowering = _with_out_type(lowering, traits.out_type or FLOAT32, chip)
     return _with_overflow(_with_order(lowering, settings), settings)
 
 
@@ -182,7 +182,7 @@ def lower_fused(lowering: Lowering, settings: Settings) -> Lowering:
     plain = dataclasses.replace(
         settings, precision_mode=PrecisionMode.MUST_KEEP_ORIGIN_DTYPE, customize_dtypes=None
     )
-    wide = lower(lowering.operator, FLOAT32, plain, lowering.site or Site())
+    wide = lower(lowering.operator, FLOAT32, plain, lowering.traits or CallTraits())
     facts = (fact("modes.fusion"), *wide.facts[1:])
     return dataclasses.replace(wide, reason="it is fused with its neighbours", facts=facts)
 
@@ -203,7 +203,7 @@ def _amend(lowering: Lowering, *fact_keys: str, **changes: Any) -> Lowering:
     return dataclasses.replace(lowering, facts=facts, **changes)
 
 
-def _start(row: Row, origin: Format, settings: Settings, chosen: Chosen) -> Lowering:
+def _start(row: OperatorRecord, origin: Format, settings: Settings, chosen: Chosen) -> Lowering:
     return Lowering(
         operator=row.name,
         chip=settings.chip,
@@ -240,7 +240,9 @@ _FLOAT32_OVERFLOW = {
 }
 
 
-def _lower_vector(row: Row, origin: DataType, settings: Settings, site: Site) -> Lowering:
+def _lower_vector(
+    row: OperatorRecord, origin: DataType, settings: Settings, traits: CallTraits
+) -> Lowering:
     chip = settings.hardware
     if not isinstance(origin, Format) or origin not in TENSOR_FORMATS:
         raise UnsupportedOnChip(
@@ -253,10 +255,10 @@ def _lower_vector(row: Row, origin: DataType, settings: Settings, site: Site) ->
         chosen = kernel_choice.by_precision_mode(stand_in, origin, settings)
         chosen = chosen._replace(facts=(*chosen.facts, "eager.avg_pool"))
     else:
-        chosen = kernel_choice.by_precision_mode(row, origin, settings, site.producer)
+        chosen = kernel_choice.by_precision_mode(row, origin, settings, traits.producer)
 
     lowering = _start(row, origin, settings, chosen)
-    for detail in details_of(row.name, chosen.kernel.input, settings, site):
+    for detail in details_of(row.name, chosen.kernel.input, settings, traits):
         lowering = _amend(
             lowering,
             detail.fact,
@@ -274,43 +276,49 @@ def _lower_vector(row: Row, origin: DataType, settings: Settings, site: Site) ->
     return _amend(lowering, "kernels.steps", *flushes)
 
 
-def _eager_stand_in(row: Row, origin: Format, settings: Settings) -> Row | None:
+def _eager_stand_in(
+    row: OperatorRecord, origin: Format, settings: Settings
+) -> OperatorRecord | None:
     own_kernels = row.kernels[settings.hardware.family]
     if settings.execution is Execution.GRAPH or Signature(origin, origin) in own_kernels:
         return None
     return TABLE.get(_EAGER_STAND_INS.get(row.name, ""))
 
 
-def _lower_cube(row: Row, origin: DataType, settings: Settings, site: Site) -> Lowering:
+def _lower_cube(
+    row: OperatorRecord, origin: DataType, settings: Settings, traits: CallTraits
+) -> Lowering:
     chip = settings.hardware
-    second = site.second_type or origin
+    second = traits.second_type or origin
     chip.require(second, row.name)
     if isinstance(origin, Format) and origin in TENSOR_FORMATS and second == origin:
-        lowering = _lower_float_cube(row, origin, settings, site)
+        lowering = _lower_float_cube(row, origin, settings, traits)
     else:
         lowering = _lower_quantised_cube(row, origin, second, settings)
 
-    if site.out_type is not None:
-        lowering = _with_out_type(lowering, site.out_type, chip)
-    if site.operand_format is not None or site.rounding is not None:
-        lowering = _for_study(row, lowering, chip, site)
-    if site.has_bias:
+    if traits.out_type is not None:
+        lowering = _with_out_type(lowering, traits.out_type, chip)
+    if traits.operand_format is not None or traits.rounding is not None:
+        lowering = _for_study(row, lowering, chip, traits)
+    if traits.has_bias:
         lowering = _amend(lowering, _BIAS_FACTS[chip.cube_bias])
     if lowering.unit is Unit.VECTOR:
         return lowering
     lowering = _with_order(lowering, settings)
     if not (row.is_matmul and lowering.compute == FLOAT32):
         return lowering
-    order = k_order(lowering, settings, site)
+    order = k_order(lowering, settings, traits)
     may_differ = order and (order.may_split or order.may_shuffle)
     return _amend(
         lowering, *["cube.k_order", "cube.k_order_shapes"] * bool(may_differ), k_order=order
     )
 
 
-def _lower_float_cube(row: Row, origin: Format, settings: Settings, site: Site) -> Lowering:
+def _lower_float_cube(
+    row: OperatorRecord, origin: Format, settings: Settings, traits: CallTraits
+) -> Lowering:
     chip = settings.hardware
-    allow_hf32 = _allows_hf32(row, settings, site)
+    allow_hf32 = _allows_hf32(row, settings, traits)
     if chip.is_reference:
         chosen = _unlowered(
             chip, origin, allow_hf32 and origin == FLOAT32 and chip.hf32 is not None
@@ -318,7 +326,7 @@ def _lower_float_cube(row: Row, origin: Format, settings: Settings, site: Site) 
     elif settings.execution is Execution.EAGER:
         chosen = kernel_choice.by_cube_math_type(row, origin, settings, allow_hf32)
     else:
-        chosen = kernel_choice.by_precision_mode(row, origin, settings, site.producer)
+        chosen = kernel_choice.by_precision_mode(row, origin, settings, traits.producer)
         if allow_hf32 and chosen.kernel.input == FLOAT32:
             chosen = chosen._replace(reason=f"{chosen.reason}, and HF32 is allowed", hf32=True)
 
@@ -330,52 +338,52 @@ def _lower_float_cube(row: Row, origin: Format, settings: Settings, site: Site) 
             lowering = _amend(lowering, "hf32.width", ties)
     elif lowering.input == HIFLOAT8:
         lowering = _amend(lowering, "modes.hif8", input_rounding=Rounding.NEAREST_AWAY)
-    elif lowering.input == FLOAT32 and (variant := _careful_variant(row, settings, site)):
+    elif lowering.input == FLOAT32 and (variant := _careful_variant(row, settings, traits)):
         unit = Unit.VECTOR if variant is Variant.VECTOR_PRODUCTS else Unit.CUBE
         keys = ("eager.fp32_add", "eager.fp32_add_order", "eager.fp32_add_details")
         lowering = _amend(lowering, *keys, variant=variant, unit=unit)
     return lowering
 
 
-def _hf32_rounding(row: Row, chip: Chip) -> Rounding:
+def _hf32_rounding(row: OperatorRecord, chip: Chip) -> Rounding:
     ties_away = row.is_matmul and not chip.is_reference
     return Rounding.NEAREST_AWAY if ties_away else Rounding.NEAREST_EVEN
 
 
-def _allows_hf32(row: Row, settings: Settings, site: Site) -> bool:
+def _allows_hf32(row: OperatorRecord, settings: Settings, traits: CallTraits) -> bool:
     """A node's rule beats a switch that was set, which beats a type's rule, then the default."""
     switch = "matmul_allow_hf32" if row.is_matmul else "conv_allow_hf32"
     rules = settings.op_precision_mode
     named = rules.for_name(settings.node) if rules else None
     if named in _HF32_MODES:
         return _HF32_MODES[named]
-    if site.allow_hf32 is not None:
-        return site.allow_hf32
+    if traits.allow_hf32 is not None:
+        return traits.allow_hf32
     by_type = implementation(row.name, settings, None)
     if by_type in _HF32_MODES and switch not in settings.hf32_switches_set:
         return _HF32_MODES[by_type]
     return bool(getattr(settings, switch))
 
 
-def _careful_variant(row: Row, settings: Settings, site: Site) -> Variant | None:
+def _careful_variant(row: OperatorRecord, settings: Settings, traits: CallTraits) -> Variant | None:
     if (
         not adds_in_float32(settings)
         or row.name != "MatMul"
-        or not site.sizes
-        or site.operand_format
+        or not traits.sizes
+        or traits.operand_format
     ):
         return None
-    m, k, n = site.sizes
+    m, k, n = traits.sizes
     match settings.hardware.careful_float32:
         case "split_k" if k >= _LEAST_SPLIT_K:
             return Variant.SPLIT_K
-        case "vector" if m == 1 or n == 1 or site.left_transposed:
+        case "vector" if m == 1 or n == 1 or traits.left_transposed:
             return Variant.VECTOR_PRODUCTS
     return None
 
 
 def _lower_quantised_cube(
-    row: Row, first: DataType, second: DataType, settings: Settings
+    row: OperatorRecord, first: DataType, second: DataType, settings: Settings
 ) -> Lowering:
     chip = settings.hardware
     accumulator: DataType
@@ -425,25 +433,25 @@ def _with_out_type(lowering: Lowering, out_type: DataType, chip: Chip) -> Loweri
     return lowering
 
 
-def _for_study(row: Row, lowering: Lowering, chip: Chip, site: Site) -> Lowering:
+def _for_study(row: OperatorRecord, lowering: Lowering, chip: Chip, traits: CallTraits) -> Lowering:
     if isinstance(lowering.origin, Integer):
         raise ValueError(f"operand_format and rounding are for floats, not {lowering.origin}.")
-    if site.operand_format is not None:
-        native = site.operand_format == chip.hf32
+    if traits.operand_format is not None:
+        native = traits.operand_format == chip.hf32
         rounding = _hf32_rounding(row, chip) if native else Rounding.NEAREST_EVEN
         reason, facts = "the call gives operand_format", [fact("reference.study")]
-        if lowering.output not in (lowering.origin, FLOAT32, site.out_type):
+        if lowering.output not in (lowering.origin, FLOAT32, traits.out_type):
             reason += f", and the result is narrowed because {lowering.reason}"
             facts += lowering.facts
         lowering = dataclasses.replace(
             lowering,
-            input=site.operand_format,
+            input=traits.operand_format,
             second_input=None,
             input_rounding=rounding,
             reason=reason,
             facts=tuple(facts),
         )
-    rounding = site.rounding or lowering.input_rounding
+    rounding = traits.rounding or lowering.input_rounding
     check_rounding(rounding, lowering.input)
     return _amend(lowering, input_rounding=rounding)
 

@@ -6,7 +6,7 @@ from precision.chips import CHIPS
 from precision.errors import UnsupportedOnChip
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, HIFLOAT8, Format
 from precision.modes import CubeMathType, MixList, PrecisionMode, Unit
-from precision.operators import LETTERS, Row, Signature
+from precision.operators import LETTERS, OperatorRecord, Signature
 from precision.policy.config_files import CustomDtypes
 from precision.policy.settings import Settings
 
@@ -51,7 +51,7 @@ _UNDOCUMENTED = (Mode.ALLOW_FP32_TO_LOWPRECISION, Mode.FORCE_LOWERPRECISION)
 
 
 def by_precision_mode(
-    row: Row, origin: Format, settings: Settings, producer: Format | None = None
+    row: OperatorRecord, origin: Format, settings: Settings, producer: Format | None = None
 ) -> Chosen:
     """The graph compiler's choice. Eager vector operators follow it too."""
     mode = settings.precision_mode
@@ -92,7 +92,9 @@ def by_precision_mode(
     _refuse(row, origin, settings, reason, advice)
 
 
-def by_cube_math_type(row: Row, origin: Format, settings: Settings, allow_hf32: bool) -> Chosen:
+def by_cube_math_type(
+    row: OperatorRecord, origin: Format, settings: Settings, allow_hf32: bool
+) -> Chosen:
     """aclnn's choice for a Cube operator."""
     chip = settings.hardware
     allow_fp16 = settings.precision_mode is Mode.ALLOW_FP32_TO_FP16
@@ -132,7 +134,7 @@ def mixes_precision(settings: Settings) -> bool:
     return settings.precision_mode in _MIXED
 
 
-def mix_list(row: Row, settings: Settings) -> MixList:
+def mix_list(row: OperatorRecord, settings: Settings) -> MixList:
     """The list that an operator is on, after `modify_mixlist`."""
     built_in = row.lists[settings.hardware.family]
     change = settings.modify_mixlist and settings.modify_mixlist.for_type(row.name)
@@ -145,7 +147,9 @@ def _match(candidate: str, kernels: tuple[Signature, ...]) -> Signature | None:
     return next((k for k in (exact, Signature(exact.input, FLOAT32)) if k in kernels), None)
 
 
-def _customized(row: Row, origin: Format, settings: Settings, custom: CustomDtypes) -> Chosen:
+def _customized(
+    row: OperatorRecord, origin: Format, settings: Settings, custom: CustomDtypes
+) -> Chosen:
     inputs, outputs = ([t for t in types if isinstance(t, Format)] for types in custom)
     operand = inputs[0] if inputs else origin
     kernel = Signature(operand, outputs[0] if outputs else operand)
@@ -165,7 +169,9 @@ def _customized(row: Row, origin: Format, settings: Settings, custom: CustomDtyp
     return Chosen(kernel, "customize_dtypes names it", facts)
 
 
-def _refuse(row: Row, origin: Format, settings: Settings, reason: str, advice: str) -> NoReturn:
+def _refuse(
+    row: OperatorRecord, origin: Format, settings: Settings, reason: str, advice: str
+) -> NoReturn:
     chip = settings.hardware
     kernels = row.kernels[chip.family]
     if not kernels:

@@ -5,7 +5,7 @@ import dataclasses
 from precision.chips import Family
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from precision.modes import ImplMode, Rounding
-from precision.policy.lowering import Site, Variant
+from precision.policy.lowering import CallTraits, Variant
 from precision.policy.settings import Settings
 
 _AWAY = Rounding.NEAREST_AWAY
@@ -109,23 +109,25 @@ def implementation(operator: str, settings: Settings, node: str | None) -> ImplM
     return ImplMode(mode.removesuffix("_for_all"))
 
 
-def details_of(operator: str, input: Format, settings: Settings, site: Site) -> list[Detail]:
+def details_of(
+    operator: str, input: Format, settings: Settings, traits: CallTraits
+) -> list[Detail]:
     """The details that apply to one call."""
-    mode = site.impl_mode or implementation(operator, settings, settings.node)
+    mode = traits.impl_mode or implementation(operator, settings, settings.node)
 
     def large_enough(least: tuple[int, ...]) -> bool:
-        return site.sizes is not None and all(
-            a >= b for a, b in zip(site.sizes, least, strict=True)
+        return traits.sizes is not None and all(
+            a >= b for a, b in zip(traits.sizes, least, strict=True)
         )
 
     return [
         detail
         for detail in DETAILS
-        if (detail.backward or not site.derivative)
+        if (detail.backward or not traits.derivative)
         and operator in detail.operators.split()
         and settings.hardware.family in detail.families
         and input in detail.inputs
         and detail.mode in (None, mode)
-        and (settings.runtime.fractal_operand or not detail.fractal)
+        and (traits.fractal_operand or not detail.fractal)
         and (detail.least_sizes is None or large_enough(detail.least_sizes))
     ]

@@ -32,12 +32,13 @@ class Variant(enum.StrEnum):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Site:
+class CallTraits:
     """The particulars of a call, beyond its operator and dtype, that can change its lowering."""
 
     derivative: bool = False  # It borrows its forward operator's row, but not that kernel's habits.
     sizes: tuple[int, ...] | None = None  # (M, K, N) of a matmul; (rows, length) of a scan.
     left_transposed: bool = False
+    fractal_operand: bool = False  # Whether the first operand is stored as NZ.
     has_bias: bool = False
     impl_mode: ImplMode | None = None
     allow_hf32: bool | None = None
@@ -91,7 +92,7 @@ class Lowering:
     reason: str
     facts: tuple[Fact, ...]  # The first one backs `reason`.
     # Internal: what the policy was told, so that a graph can ask again. Instructions have none.
-    site: Site | None = dataclasses.field(default=None, compare=False)
+    traits: CallTraits | None = dataclasses.field(default=None, compare=False)
     # Internal: what only a product's kernel needs, and a stored report leaves out.
     second_input: DataType | None = dataclasses.field(default=None, compare=False)
     k_order: KOrder | None = dataclasses.field(default=None, compare=False)

@@ -24,7 +24,6 @@ from precision.modes import (
 from precision.operators import TABLE
 from precision.policy import config_files
 from precision.policy.config_files import CustomDtypes, ListChange, Rules
-from precision.policy.runtime_options import RUNTIME_FIELDS, RuntimeOptions
 
 ENVIRONMENT_VARIABLES = ("NPU_EMU_CHIP", "INF_NAN_MODE_ENABLE", "INF_NAN_MODE_FORCE_DISABLE")
 
@@ -63,11 +62,12 @@ class Settings:
     node: str | None = None
 
     # The rest is internal.
-    source: str | None = dataclasses.field(default=None, repr=False)  # A recorded call's line.
     hardware: Chip = dataclasses.field(repr=False)
     # An HF32 switch that was set outranks a by-type rule; one left at its default does not.
     hf32_switches_set: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
-    runtime: RuntimeOptions = dataclasses.field(default=RuntimeOptions(), repr=False)
+    # What torch_npu's two compiler switches were set to. None follows the chip.
+    chosen_jit_compile: bool | None = dataclasses.field(default=None, repr=False)
+    chosen_internal_format: bool | None = dataclasses.field(default=None, repr=False)
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -75,12 +75,6 @@ class Settings:
 
     def __hash__(self) -> int:
         return self._hash  # Every operator call hashes the settings.
-
-    @functools.cached_property
-    def essential(self) -> "Settings":
-        """These settings, less a node name that nothing reads, so that nodes share their code."""
-        named = self.runtime.is_watched or self.has_rules_by_name
-        return self if named or self.node is None else dataclasses.replace(self, node=None)
 
     @functools.cached_property
     def has_rules_by_name(self) -> bool:
@@ -91,12 +85,12 @@ class Settings:
     @property
     def jit_compile(self) -> bool:
         """Whether eager operators go through the operator compiler, and not aclnn."""
-        return self._switch(self.runtime.jit_compile)
+        return self._switch(self.chosen_jit_compile)
 
     @property
     def allow_internal_format(self) -> bool:
         """Whether new tensors may be stored as NZ and its kin."""
-        return self._switch(self.runtime.allow_internal_format)
+        return self._switch(self.chosen_internal_format)
 
     def _switch(self, chosen: bool | None) -> bool:
         default = self.hardware.operator_compiler
@@ -147,7 +141,6 @@ def parse_changes(changes: Mapping[str, object]) -> dict[str, object]:
 def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
     """Fill in the defaults, and refuse settings that do not go together."""
     given = {name: value for name, value in overrides.items() if value is not None}
-    runtime = RuntimeOptions(**{name: given.pop(name) for name in RUNTIME_FIELDS & set(given)})
     given.pop("other_switches", None)  # Those of the MindSpore target that is not in use.
     if given.pop("deterministic", False):
         given["accumulate"] = Accumulate.CUBE
@@ -189,7 +182,8 @@ def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Set
         chip=chip.name,
         soc=soc,
         hardware=chip,
-        runtime=runtime,
+        chosen_jit_compile=given.pop("jit_compile", None),
+        chosen_internal_format=given.pop("allow_internal_format", None),
         overflow=overflow,
         precision_mode=mode,
         execution=execution,

@@ -13,7 +13,7 @@ import npu_emu as ne
 from npu_emu.core import native, numpy_executor
 from npu_emu.core.machine import carriers, ranges, step
 from npu_emu.core.machine.events import Events
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.core.machine.step import STEP, Step
 from npu_emu.core.native import library
 from npu_emu.core.numpy_executor import arithmetic, pieces, plan, steps

@@ -16,10 +16,11 @@ import jax
 import numpy as np
 
 from npu_emu.accuracy.files.storing import write_atomically
-from npu_emu.dispatch.observing import observers
-from npu_emu.dispatch.observing.observers import Execution
+from npu_emu.dispatch.observing import callbacks
+from npu_emu.dispatch.observing.messages import OperatorRan
 from npu_emu.npu.debugging.dump import safe_name
-from npu_emu.npu.state import watch_operators
+from npu_emu.npu.runtime import watch_operators
+from npu_emu.state import observers
 from precision.errors import choose
 
 Host = np.ndarray[Any, Any]
@@ -94,7 +95,7 @@ class _Step:
         self._lock = threading.Lock()
         (folder / TENSOR_FOLDER if with_tensors else folder).mkdir(parents=True)
 
-    def add(self, execution: Execution) -> None:
+    def add(self, execution: OperatorRan) -> None:
         call = execution.call
         about = (call.context.settings.node, call.operator.name, call.context.backward)
         with self._lock:
@@ -144,12 +145,12 @@ class _Step:
 _open: list[_Step] = []
 
 
-def _on_execution(execution: Execution) -> None:
+def _on_execution(execution: OperatorRan) -> None:
     for step in _open:
         step.add(execution)
 
 
-observers.on_execution.append(_on_execution)
+observers.subscribe(OperatorRan, _on_execution)
 
 
 @contextlib.contextmanager
@@ -180,4 +181,4 @@ def msprobe_dump(path: str | os.PathLike[str], task: str = "statistics") -> Iter
         _open.clear()
         watch_operators("msprobe", False)
         step.finish()
-    observers.raise_any_pending()
+    callbacks.raise_any_pending()

@@ -13,10 +13,10 @@ from npu_emu.accuracy.measures.comparison import spacing
 from npu_emu.accuracy.programs import plain, runnable
 from npu_emu.dispatch.arguments import integer
 from npu_emu.dispatch.dispatcher import as_host_array
-from npu_emu.dispatch.observing import observers
-from npu_emu.settings import scoped
+from npu_emu.dispatch.observing import callbacks
+from npu_emu.state.context import Varying
+from npu_emu.state.store import scoped
 from precision.formats import data_type
-from precision.policy.runtime_options import Varying
 
 Host = np.ndarray[Any, Any]
 
@@ -159,7 +159,7 @@ def rounding_band(
         raise ValueError(f"A band needs at least {_LEAST_SAMPLES} samples, not {samples}.")
     run, channel, results = runnable(fn, args, options), threading.get_ident(), []
     for number, own_seed in enumerate(np.random.SeedSequence(seed).generate_state(samples)):
-        observers.seeds[channel] = int(own_seed)
+        callbacks.seeds[channel] = int(own_seed)
         with scoped({"varying": Varying(channel, sequential=number % 2 == 1)}):
             results.append(run())
     if not jax.tree.leaves(results[0]):

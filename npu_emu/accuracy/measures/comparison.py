@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_emu.dispatch.arguments import ArrayLike
 from npu_emu.dispatch.dispatcher import as_host_array
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_settings
 from precision.display import html_rows
 from precision.formats import FLOAT64, BlockFormat, Format, Integer, data_type
 

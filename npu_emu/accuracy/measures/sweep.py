@@ -9,11 +9,10 @@ import numpy as np
 
 from npu_emu.accuracy.files.arrays import MAX_ELEMENTS
 from npu_emu.accuracy.measures.comparison import Comparison, compare
-from npu_emu.dispatch.call import Context
 from npu_emu.dispatch.operator_kinds.vector_operator import check_broadcast
 from npu_emu.ops.cube.matmul import matmul
 from npu_emu.ops.vector.conversions import cast
-from npu_emu.settings import settings
+from npu_emu.state.store import current_context, settings
 from precision.errors import UnsupportedOnChip
 from precision.formats import FLOAT32, DataType, Format, data_type
 from precision.modes import PrecisionMode
@@ -79,7 +78,7 @@ def sweep(
         for mode in modes:
             try:
                 with settings(chip=chip, accumulate=accumulate, **MODES[mode]) as resolved:
-                    lowering = Context(resolved).lower("MatMul", types[0], second_type=types[1])
+                    lowering = current_context().lower("MatMul", types[0], second_type=types[1])
                     key = (resolved.overflow, dataclasses.replace(lowering, reason="", facts=()))
                     if key not in outcomes:
                         product = matmul(cast(a, types[0]), cast(b, types[1]))

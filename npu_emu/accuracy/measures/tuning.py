@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from npu_emu.accuracy.files.storing import write_atomically
 from npu_emu.explanation.functions import explain
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_settings
 from npu_emu.transform.api import emulate
 from npu_emu.transform.listing import Step
 from precision.errors import choose
@@ -144,7 +144,7 @@ def _answer(given: Any) -> bool:
 
 def _candidates(steps: Sequence[Step], setting: str) -> list[str]:
     """Every float32 operator. One that is not lowered now may be, once its producer changes."""
-    lowerable = [step for step in steps if step.lowering.site and step.lowering.origin == FLOAT32]
+    lowerable = [step for step in steps if step.lowering.traits and step.lowering.origin == FLOAT32]
     if setting == "modify_mixlist":  # The chip would refuse a black one with no such kernel.
         lowerings = (step.lowering for step in lowerable)
         return list(dict.fromkeys(x.operator for x in lowerings if has_float32_kernel(x)))

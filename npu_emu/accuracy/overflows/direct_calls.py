@@ -11,7 +11,7 @@ import numpy as np
 from npu_emu.accuracy.overflows import marks
 from npu_emu.accuracy.overflows.marks import Marks, Rule
 from npu_emu.accuracy.overflows.pending import UNCLAIMED
-from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing import messages
 from npu_emu.ops.cube.attention import attend
 from npu_emu.ops.vector.activations import LOG_SOFTMAX, SOFTMAX
 from npu_emu.ops.vector.arithmetic import EXP, SUB
@@ -19,13 +19,14 @@ from npu_emu.ops.vector.conversions import cast_to
 from npu_emu.ops.vector.indexing import select
 from npu_emu.ops.vector.losses import classify
 from npu_emu.ops.vector.reductions import REDUCE_MAX
+from npu_emu.state import observers
 
 _marked: dict[int, list[Marks]] = {}  # By the `id` of a live array.
 _overflows_seen = 0
 
 
 def _rule(body: Any, attributes: Mapping[str, Any], operands: Sequence[Any]) -> Rule:
-    def values(position: int) -> observers.Host:
+    def values(position: int) -> np.ndarray:
         return np.asarray(operands[position], np.float32)
 
     operator = attributes.get("operator", body)
@@ -52,10 +53,9 @@ def _rule(body: Any, attributes: Mapping[str, Any], operands: Sequence[Any]) -> 
     return marks.any_use
 
 
-def _on_direct_call(
-    body: Any, attributes: Mapping[str, Any], operands: Sequence[Any], result: Any
-) -> None:
+def _on_direct_call(call: messages.DirectCall) -> None:
     global _overflows_seen
+    body, attributes, operands, result = call
     is_array = isinstance(result, jax.Array) and not isinstance(result, jax.core.Tracer)
     found = {}
     if any(id(x) in _marked for x in operands):
@@ -77,4 +77,4 @@ def _on_direct_call(
             _marked.setdefault(id(result), []).append(own)
 
 
-observers.on_direct_call.append(_on_direct_call)
+observers.subscribe(messages.DirectCall, _on_direct_call)

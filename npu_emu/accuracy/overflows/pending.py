@@ -11,10 +11,12 @@ import threading
 import weakref
 from typing import NamedTuple
 
+import numpy as np
+
 from npu_emu.dispatch.call import Call
-from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing import messages
 from npu_emu.dispatch.observing.damage import Damage
-from npu_emu.dispatch.observing.observers import Host
+from npu_emu.state import observers
 
 # An emulated program claims its overflows only as it ends, so those of every layer must fit.
 _MOST_UNCLAIMED, _MOST_BYTES = 1024, 1 << 28
@@ -48,7 +50,7 @@ class Overflow:
 class Claim:
     """An overflow, with the `Damage` of each element of the result in which it began."""
 
-    def __init__(self, damage: Host) -> None:
+    def __init__(self, damage: np.ndarray) -> None:
         self.damage = damage
         self.overflow = Overflow(is_mask=damage.max(initial=0) == Damage.MASK)
         self.overflow.followers.add(self)
@@ -72,7 +74,7 @@ class Unclaimed:
         self._entries: collections.deque[_Entry] = collections.deque(maxlen=_MOST_UNCLAIMED)
         self._lock = threading.Lock()
 
-    def add(self, call: Call, spoilt: observers.Spoilt) -> Overflow:
+    def add(self, call: Call, spoilt: messages.Spoilt) -> Overflow:
         """Take note of an overflow that a kernel has reported."""
         claim = Claim(spoilt.damage.copy())
         if claim.damage.any():
@@ -83,7 +85,7 @@ class Unclaimed:
                     self._entries.popleft()
         return claim.overflow
 
-    def claim(self, values: Host, after: int = 0, call: Call | None = None) -> Claim | None:
+    def claim(self, values: np.ndarray, after: int = 0, call: Call | None = None) -> Claim | None:
         """The latest whose result had these values, among those `after` a count or of a call."""
         with self._lock:
             entries = [
@@ -100,10 +102,10 @@ class Unclaimed:
 
 
 def _node(call: Call) -> tuple[str | None, ...]:
-    return call.operator.name, call.context.settings.node, call.context.settings.source
+    return call.operator.name, call.context.settings.node, call.context.source
 
 
-def _digest(values: Host) -> bytes:
+def _digest(values: np.ndarray) -> bytes:
     return hashlib.blake2b(values.tobytes()).digest()
 
 
@@ -112,9 +114,9 @@ if hasattr(os, "register_at_fork"):  # Another thread may have held its lock.
     os.register_at_fork(after_in_child=lambda: Unclaimed.__init__(UNCLAIMED))
 
 
-def _on_uses(call: Call, result: Host, tolerated: Host) -> None:
-    if claim := UNCLAIMED.claim(result, call=call):
-        claim.overflow.is_dropped = bool((claim.damage <= tolerated).all())
+def _on_uses(uses: messages.UsesFound) -> None:
+    if claim := UNCLAIMED.claim(uses.result, call=uses.call):
+        claim.overflow.is_dropped = bool((claim.damage <= uses.tolerated).all())
 
 
-observers.on_uses.append(_on_uses)
+observers.subscribe(messages.UsesFound, _on_uses)

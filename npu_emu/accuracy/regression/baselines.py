@@ -15,7 +15,7 @@ from npu_emu.accuracy.files.arrays import DAMAGE
 from npu_emu.accuracy.files.storing import write_atomically
 from npu_emu.accuracy.regression.assertions import assert_close, assert_same_bits, named_arrays
 from npu_emu.npu.debugging.dump import safe_name
-from npu_emu.settings import current_settings, settings
+from npu_emu.state.store import current_context, current_settings, settings
 from npu_emu.version import __version__
 from precision.chips import CHIPS, DEFAULT_CHIP, find_chip
 from precision.json_text import parse_json
@@ -38,10 +38,10 @@ def _plain(value: Any) -> Any:
 
 
 def _current_key() -> dict[str, Any]:
-    resolved = current_settings()
-    key = {name: _plain(getattr(resolved, name)) for name in _KEY}
-    if resolved.runtime.autocast_enabled:
-        key["autocast"] = str(resolved.runtime.autocast_format or "float16")
+    context = current_context()
+    key = {name: _plain(getattr(context.settings, name)) for name in _KEY}
+    if context.run.autocast_enabled:
+        key["autocast"] = str(context.run.autocast_format or "float16")
     return key
 
 

@@ -6,13 +6,11 @@ from typing import Any
 
 import jax
 
-from npu_emu.npu.state import RUNTIME
-from npu_emu.settings import Store, configure, restore, snapshot
-
-_DEFAULTS: Store = ((0, frozenset()), frozenset(), frozenset())
+from npu_emu.npu.runtime import RUNTIME
+from npu_emu.state.store import DEFAULTS, Store, configure, restore, snapshot
 
 
-def reset(store: Store = _DEFAULTS) -> None:
+def reset(store: Store = DEFAULTS) -> None:
     """Put the settings back, and lower every device's flag."""
     jax.effects_barrier()
     restore(store)

@@ -20,12 +20,12 @@ from npu_emu.accuracy.reports.rows import (
 )
 from npu_emu.dispatch.call import Call
 from npu_emu.dispatch.observing.measures import Measures
-from npu_emu.dispatch.observing.observers import ScaledStep
-from npu_emu.settings import current_settings
+from npu_emu.dispatch.observing.messages import ScaledStep
+from npu_emu.state.context import Context
+from npu_emu.state.store import current_context
 from precision.formats import FLOAT32
 from precision.policy import lower_to_host
 from precision.policy.lowering import Lowering
-from precision.policy.settings import Settings
 
 _LEAST_BEFORE_FOLDING = 256
 
@@ -118,10 +118,10 @@ class Ledger:
                 self._awaiting[call.context.serial].append(len(self._entries))
             self._add(entry)
 
-    def add_fallback(self, settings: Settings, lowering: Lowering) -> None:
+    def add_fallback(self, context: Context, lowering: Lowering) -> None:
         """Add one run on the host."""
         with self._lock:
-            self._add(_Entry(host_row(settings, lowering, self._step)))
+            self._add(_Entry(host_row(context, lowering, self._step)))
 
     def add_accumulated(self, serial: int, error: float) -> None:
         """Give the earliest run with this serial number that lacks one its accumulated error."""
@@ -210,9 +210,11 @@ def _unless_caught(row: Row) -> Row:
 
 
 def _scaler_row(step: int, scaled: ScaledStep) -> Row:
-    settings = dataclasses.replace(current_settings(), node=None, source=None)
+    context = current_context().at(None, None)
     lowering = dataclasses.replace(
-        lower_to_host("GradScaler", FLOAT32, settings), reason="it decides on the host", facts=()
+        lower_to_host("GradScaler", FLOAT32, context.settings),
+        reason="it decides on the host",
+        facts=(),
     )
-    row = host_row(settings, lowering, step)
+    row = host_row(context, lowering, step)
     return dataclasses.replace(row, loss_scale=scaled.scale, skipped=scaled.skipped)

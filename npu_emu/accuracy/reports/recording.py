@@ -5,7 +5,7 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,14 +16,18 @@ from npu_emu.accuracy.programs import runnable
 from npu_emu.accuracy.reports.ledger import idle_waivers
 from npu_emu.accuracy.reports.report import Report
 from npu_emu.dispatch.arguments import real
-from npu_emu.dispatch.call import Call
-from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing import messages
 from npu_emu.dispatch.observing.measures import Measures
-from npu_emu.settings import current_settings, is_emulating, scoped, set_for_process
-from precision.formats import DataType
+from npu_emu.state import observers
+from npu_emu.state.context import Context, Recording
+from npu_emu.state.store import (
+    current_context,
+    is_emulating,
+    scoped,
+    set_for_process,
+)
 from precision.policy import lower_to_host
-from precision.policy.runtime_options import Recording
-from precision.policy.settings import Settings, check_flag
+from precision.policy.settings import check_flag
 from precision.tolerances import Tolerance, inductor_tolerance
 
 UNDERFLOW_SHARE = 0.01
@@ -97,7 +101,7 @@ def _recording(
     waivers = _names(waive)
     channel, report = threading.get_ident(), Report(every_run=reference, waive=waivers)
     wanted = Recording(channel, reference, _tolerance(tolerance), accumulated)
-    outer = current_settings().runtime.recording or wanted
+    outer = current_context().run.recording or wanted
     differs = (outer.reference, outer.tolerance) != (wanted.reference, wanted.tolerance)
     if differs and outer.channel != _EVERY_THREAD:
         raise ValueError("A recording inside another must have its reference and tolerance.")
@@ -138,8 +142,8 @@ def record_process(reference: bool, waive: Iterable[str] = ()) -> Report:
     return report
 
 
-def _reports(settings: Settings) -> list[tuple[Report, float]]:
-    recording = settings.runtime.recording
+def _reports(context: Context) -> list[tuple[Report, float]]:
+    recording = context.run.recording
     return _listening(recording.channel) if recording else []
 
 
@@ -147,29 +151,32 @@ def _listening(channel: int) -> list[tuple[Report, float]]:
     return [entry for own in {channel, _EVERY_THREAD} for entry in _open[own]]
 
 
-def _on_measures(call: Call, numbers: Sequence[float], spoilt: observers.Spoilt | None) -> None:
+def _on_measures(measured: messages.OperatorMeasured) -> None:
+    call, numbers, spoilt = measured
     measures, overflow = Measures(*numbers), spoilt and UNCLAIMED.add(call, spoilt)
-    for report, share in _reports(call.context.settings):
+    for report, share in _reports(call.context):
         report._ledger.add_run(call, measures, share, overflow)
 
 
-def _on_accumulated(call: Call, error: float) -> None:
-    for report, _ in _reports(call.context.settings):
-        report._ledger.add_accumulated(call.context.serial or 0, error)
+def _on_accumulated(accumulated: messages.ErrorAccumulated) -> None:
+    context = accumulated.call.context
+    for report, _ in _reports(context):
+        report._ledger.add_accumulated(context.serial or 0, accumulated.error)
 
 
-def _on_fallback(settings: Settings, operator: str, type: DataType) -> None:
-    for report, _ in _reports(settings):
-        report._ledger.add_fallback(settings, lower_to_host(operator, type, settings))
+def _on_fallback(fallback: messages.HostFallback) -> None:
+    context, operator, type = fallback
+    for report, _ in _reports(context):
+        report._ledger.add_fallback(context, lower_to_host(operator, type, context.settings))
 
 
-def _on_step(scaled: observers.ScaledStep) -> None:
+def _on_step(scaled: messages.ScaledStep) -> None:
     for report, _ in _listening(threading.get_ident()):
         jax.effects_barrier()
         report._ledger.end_step(scaled)
 
 
-observers.on_measures.append(_on_measures)
-observers.on_accumulated.append(_on_accumulated)
-observers.on_fallback.append(_on_fallback)
-observers.on_step.append(_on_step)
+observers.subscribe(messages.OperatorMeasured, _on_measures)
+observers.subscribe(messages.ErrorAccumulated, _on_accumulated)
+observers.subscribe(messages.HostFallback, _on_fallback)
+observers.subscribe(messages.ScaledStep, _on_step)

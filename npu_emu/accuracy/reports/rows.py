@@ -8,8 +8,8 @@ import os
 from npu_emu.dispatch.call import Call
 from npu_emu.dispatch.observing.measures import Measures
 from npu_emu.dispatch.observing.range_events import Counts
+from npu_emu.state.context import Context
 from precision.policy.lowering import Lowering
-from precision.policy.settings import Settings
 
 
 class Verdict(enum.StrEnum):
@@ -101,13 +101,13 @@ def noted(row: Row, note: str) -> Row:
     return dataclasses.replace(row, verdict=Verdict.NOTED, note=note)
 
 
-def host_row(settings: Settings, lowering: Lowering, step: int) -> Row:
+def host_row(context: Context, lowering: Lowering, step: int) -> Row:
     """One run on the host."""
     return Row(
-        name=settings.node or lowering.operator,
+        name=context.settings.node or lowering.operator,
         operator=lowering.operator,
-        source=settings.source or "",
-        backward=settings.runtime.backward,
+        source=context.source or "",
+        backward=context.backward,
         step=step,
         lowering=lowering,
         verdict=Verdict.FALLBACK,
@@ -141,11 +141,11 @@ def row_of(call: Call, measures: Measures, step: int, underflow_share: float) ->
     """Judge one run."""
     settings, has_reference = call.context.settings, not math.isnan(measures.error)
     within = min(measures.excess, measures.lowered_excess)
-    recording = settings.runtime.recording
+    recording = call.context.run.recording
     return Row(
         name=settings.node or call.operator.name,
         operator=call.operator.name,
-        source=settings.source or "",
+        source=call.context.source or "",
         backward=call.context.backward,
         step=step,
         lowering=call.lowering,

@@ -118,7 +118,9 @@ def _scratch_size(how: str, given: dict[str, Any], repeats: int) -> int:
     """How many elements of its scratch a whole tensor's reduction overwrites."""
     core, src = cores.current(), given["src"]
     if how == "sum":
-        is_in_sequence = "count" in given and core.settings.hardware.counted_sum == "sequence"
+        is_in_sequence = (
+            "count" in given and core.context.settings.hardware.counted_sum == "sequence"
+        )
         return 0 if is_in_sequence else round_up(repeats, src._per_block)
     if not core.design.extremes_use_scratch:
         return 0

@@ -145,7 +145,11 @@ def _check_cast(source: DataType, target: DataType, mode: str) -> None:
     if (source, target) == (dtypes.int32, dtypes.half):
         raise not_emulated("cast from int32 to half, which scales by set_deq_scale")
     core, pair = cores.current(), (data_type(source.name), data_type(target.name))
-    chip = DEFAULT_CHIP if core.settings.hardware.is_reference else core.settings.hardware
+    chip = (
+        DEFAULT_CHIP
+        if core.context.settings.hardware.is_reference
+        else core.context.settings.hardware
+    )
     core.require(
         pair in (chip.modeless_casts if mode == "NONE" else chip.casts),
         f"{chip} has no cast from {source} to {target} with CAST_{mode}",

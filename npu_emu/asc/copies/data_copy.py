@@ -194,8 +194,8 @@ def _nd2nz(dst: BaseTensor, src: BaseTensor, intri_params: Any) -> None:
     departs = not (is_plain and is_dense and dst.dtype != dtypes.float32)
     if departs and dst._buffer is Buffer.UB and core.design.software_nd2nz:
         cores.unportable(
-            f"On {core.settings.chip}, ND to NZ into the UB is a loop that departs from its "
-            "documents for these parameters, or for float32. This follows the documents."
+            f"On {core.context.settings.chip}, ND to NZ into the UB is a loop that departs from "
+            "its documents for these parameters, or for float32. This follows the documents."
         )
     nd_to_nz(instruction, dst, p, functools.partial(paths.fetch, instruction, dst, src))
 

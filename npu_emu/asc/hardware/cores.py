@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from npu_emu.asc import faults
 from npu_emu.asc.faults import KernelFault, KernelWarning, PortabilityWarning
 from npu_emu.asc.hardware.memory import Memory, Places, Touch
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_context
 from precision.chips.memories import Buffer, core_design
 
 PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX")
@@ -102,8 +102,8 @@ class Core:
 
     def __init__(self, launch: Launch, index: int, kind: str | None) -> None:
         self.launch, self.index, self.kind = launch, index, kind
-        self.settings, self.mode = current_settings(), faults.mode.get()
-        self.design = core_design(self.settings.hardware)
+        self.context, self.mode = current_context(), faults.mode.get()
+        self.design = core_design(self.context.settings.hardware)
         self.registers = Registers()
         self.inserts_sync, self.has_matmul = launch.insert_sync, False
         self.pipe: Any = None  # Its TPipe.
@@ -121,7 +121,7 @@ class Core:
         """The memory behind a position."""
         buffer = self.design.buffer(position.name) if position.name != "MAX" else Buffer.GM
         if not self.design.sizes.get(buffer):
-            problem = f"{position.name} is no local memory on {self.settings.chip}"
+            problem = f"{position.name} is no local memory on {self.context.settings.chip}"
             raise self.fault("illegal path", problem)
         if buffer not in self._memories:
             self._memories[buffer] = Memory.local(buffer, self.design.sizes[buffer])

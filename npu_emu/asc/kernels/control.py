@@ -222,7 +222,7 @@ def set_hf32_mode(hf32_mode: Any) -> None:
     """Whether `mmad` rounds float32 operands to HF32."""
     core = cores.current()
     if hf32_mode:
-        core.settings.hardware.number_format("hf32")
+        core.context.settings.hardware.number_format("hf32")
     core.registers.hf32 = bool(hf32_mode)
 
 
@@ -234,8 +234,8 @@ def set_hf32_trans_mode(trans_mode: Any) -> None:
 def set_saturation_flag(enable: Any) -> None:
     """Ours, after Ascend C's: whether this core saturates. It starts as the `overflow` setting."""
     core = cores.current()
-    if not enable and Overflow.INF_NAN not in core.settings.hardware.overflow_modes:
-        raise core.fault("bad parameter", f"{core.settings.chip} always saturates")
+    if not enable and Overflow.INF_NAN not in core.context.settings.hardware.overflow_modes:
+        raise core.fault("bad parameter", f"{core.context.settings.chip} always saturates")
     core.registers.saturates = bool(enable)
 
 

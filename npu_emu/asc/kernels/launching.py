@@ -18,7 +18,7 @@ from npu_emu.asc.kernels.arguments import Placed, check_apart, is_array
 from npu_emu.asc.kernels.structs import Struct
 from npu_emu.asc.values.enums import KernelType
 from npu_emu.asc.values.scalars import Scalar, at_run_time
-from npu_emu.settings import current_settings, scoped, without_lowering
+from npu_emu.state.store import current_context, current_settings, scoped, without_lowering
 from precision.chips.memories import core_design
 from precision.errors import suggestion
 
@@ -160,9 +160,9 @@ def _cores(launch: Launch, options: Mapping[str, Any]) -> list[tuple[int, Any]]:
 
 @contextlib.contextmanager
 def _on_device(device: int | None) -> Iterator[None]:
-    here = current_settings().runtime.device if device is None else device
-    with without_lowering(), scoped({"device": here}) as settings:
-        settings.runtime.check_running(here)
+    here = current_context().run.device if device is None else device
+    with without_lowering(), scoped({"device": here}) as context:
+        context.run.check_running(here)
         yield
     jax.effects_barrier()
 

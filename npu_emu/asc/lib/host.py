@@ -11,7 +11,7 @@ from npu_emu.asc.lacking import refusing
 from npu_emu.asc.values import dtypes
 from npu_emu.asc.values.enums import CubeFormat, TPosition
 from npu_emu.core.layouts import FRACTAL
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_settings
 from precision.chips import DEFAULT_CHIP
 from precision.chips.memories import Buffer, core_design, round_up
 from precision.chips.socs import Soc, find_soc

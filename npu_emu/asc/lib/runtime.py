@@ -1,6 +1,6 @@
 """What a host program asks of pyasc's runtime. Launches are synchronous, so there is little."""
 
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_context
 
 __all__ = ["current_device", "current_stream", "synchronize"]
 
@@ -18,7 +18,7 @@ def current_device() -> int:
     >>> asc.lib.runtime.current_device()
     0
     """
-    return current_settings().runtime.device
+    return current_context().run.device
 
 
 def synchronize() -> None:

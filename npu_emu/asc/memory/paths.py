@@ -40,7 +40,7 @@ def hccs_links(groups: Iterable[Iterable[int]]) -> Iterator[None]:
 def check_link(core: Core, tensor: BaseTensor) -> None:
     """Refuse another card's memory, unless HCCS reaches it."""
     here, there, size = (
-        core.settings.runtime.device,
+        core.context.run.device,
         tensor._memory.device,
         core.design.linked_cards,
     )
@@ -51,7 +51,7 @@ def check_link(core: Core, tensor: BaseTensor) -> None:
     else:
         is_linked = any({here, there} <= group for group in groups)
     if not is_linked:
-        problem = f"no HCCS link joins npu:{here} to npu:{there} on {core.settings.chip}"
+        problem = f"no HCCS link joins npu:{here} to npu:{there} on {core.context.settings.chip}"
         raise core.fault("illegal path", problem, tensor._name)
 
 
@@ -68,14 +68,16 @@ def start(name: str, dst: Any, src: Any, form: str) -> Instruction | None:
     route = (src._buffer, dst._buffer)
     if not has_path(dst, src, form):
         others = ", ".join(key[2] for key in core.design.paths if key[:2] == route)
-        problem = f"{core.settings.chip} has no copy of {form} from {route[0]} to {route[1]}"
+        problem = (
+            f"{core.context.settings.chip} has no copy of {form} from {route[0]} to {route[1]}"
+        )
         raise core.fault("illegal path", problem + f", only of {others}" * bool(others), dst._name)
     if not core.runs(name, dst._buffer if src._buffer is Buffer.GM else src._buffer):
         return None
 
     path = core.design.paths[(*route, form)]
     if path.through_global and not core.has_matmul:
-        problem = f"on {core.settings.chip}, UB to L1 needs a registered Matmul's workspace"
+        problem = f"on {core.context.settings.chip}, UB to L1 needs a registered Matmul's workspace"
         if core.kind:
             raise core.fault("illegal path", problem, dst._name)
         cores.unportable(f"This copy works only here: {problem}.")

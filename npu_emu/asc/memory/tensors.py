@@ -133,7 +133,7 @@ class BaseTensor:
         core = cores.current()
         if self._buffer not in (Buffer.UB, Buffer.GM):
             raise core.fault("illegal path", f"{name} reaches only the UB and GM", self._name)
-        if self._memory.device not in (None, core.settings.runtime.device):
+        if self._memory.device not in (None, core.context.run.device):
             problem = f"only copies reach npu:{self._memory.device} from another card"
             raise core.fault("illegal path", problem, self._name)
         is_here = self._buffer is Buffer.GM or core.runs(name, Buffer.UB)
@@ -265,7 +265,7 @@ class LocalTensor(BaseTensor):
         )
         self._aligned("LocalTensor", BLOCK)
         if not 0 <= self._address < end <= capacity:
-            problem = f"it ends at byte {end}, and {core.settings.chip} has {capacity}"
+            problem = f"it ends at byte {end}, and {core.context.settings.chip} has {capacity}"
             raise core.fault("full buffer", problem, self._name)
         self._bounds = (self._address, end)
 

@@ -4,7 +4,7 @@ import enum
 from typing import Any
 
 from npu_emu.asc.values.enums import KernelType
-from npu_emu.settings import configure, set_for_thread
+from npu_emu.state.store import configure, set_for_thread
 from precision.chips.socs import SOCS
 
 __all__ = ["Backend", "KernelType", "Platform", "set_platform"]

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from npu_emu.core.cube import product
 from npu_emu.core.cube.windows import Window
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.core.vector.reductions import pad_axis
 from precision.policy.lowering import Lowering
 

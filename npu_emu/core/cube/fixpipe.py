@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from npu_emu.core.machine import carriers, casts
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.core.vector import arithmetic
 from precision.formats import FLOAT32, FLOAT64, TF32, DataType, Integer
 from precision.modes import Rounding

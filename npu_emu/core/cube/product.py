@@ -12,7 +12,7 @@ from jax import Array, lax
 from npu_emu.core.cube import accumulation
 from npu_emu.core.cube.mmad import mmad
 from npu_emu.core.machine import carriers, casts, ranges
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.core.vector import arithmetic, reductions
 from precision.chips.accumulators import Accumulator
 from precision.formats import FLOAT32, FLOAT64, BlockFormat, DataType, Format, Integer, codes

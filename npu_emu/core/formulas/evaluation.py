@@ -20,7 +20,7 @@ from npu_emu.core.cube import product
 from npu_emu.core.formulas import numbers
 from npu_emu.core.machine import carriers, step
 from npu_emu.core.machine.events import Events
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.core.vector import arithmetic, reductions
 from precision.formats import FLOAT32, FLOAT64, Format
 from precision.policy.lowering import Lowering
@@ -41,7 +41,7 @@ CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class FormulaRunner:
     """A machine, and the lowering of the operator that it is running."""
 
     machine: Machine
@@ -54,15 +54,15 @@ class Kernel:
         return self.lowering.compute
 
     @property
-    def silent(self) -> "Kernel":
+    def silent(self) -> "FormulaRunner":
         """The same kernel, for steps whose range events are none of the device's."""
         machine = self.machine
         quiet = Machine(machine.chip, machine.saturation, Events(None, None), machine.variation)
-        return Kernel(quiet, self.lowering)
+        return FormulaRunner(quiet, self.lowering)
 
-    def computing_in(self, format: Format) -> "Kernel":
+    def computing_in(self, format: Format) -> "FormulaRunner":
         """The same kernel, for a stretch that keeps another format."""
-        return Kernel(self.machine, dataclasses.replace(self.lowering, compute=format))
+        return FormulaRunner(self.machine, dataclasses.replace(self.lowering, compute=format))
 
     def run(self, formula: Callable[..., Any], *arrays: Array) -> Any:
         """Evaluate `formula(*arrays)` step by step."""

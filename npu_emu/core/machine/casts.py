@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from npu_emu.core.machine import carriers
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from precision.formats import (
     BFLOAT16,
     FLOAT16,

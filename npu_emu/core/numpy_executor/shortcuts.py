@@ -14,7 +14,7 @@ from npu_emu.core.cube import accumulation
 from npu_emu.core.cube.mmad import MMAD
 from npu_emu.core.machine import carriers, events, ranges
 from npu_emu.core.machine.instruction import ZEROS_UNLESS, Instruction
-from npu_emu.core.machine.state import Mode
+from npu_emu.core.machine.machine import Mode
 from npu_emu.core.native import cube, vector_unit
 from npu_emu.core.native.library import kernel_in_use
 from npu_emu.core.numpy_executor.values import Host, compact, computable, spread, typed

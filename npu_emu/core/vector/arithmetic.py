@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.core.machine.step import FUNCTIONS, TRANSCENDENTAL
 from precision.formats import FLOAT64, Format
 from precision.formats.codes import exponent_of, power_of_two, split_sign

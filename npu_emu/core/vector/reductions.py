@@ -11,7 +11,7 @@ from jax.interpreters import batching
 
 from npu_emu.core.machine import ranges
 from npu_emu.core.machine.instruction import Instruction
-from npu_emu.core.machine.state import Loop, Machine
+from npu_emu.core.machine.machine import Loop, Machine
 from npu_emu.core.machine.step import STEP, Step, order_key
 from npu_emu.core.native import vector_unit
 from npu_emu.core.vector.arithmetic import execute

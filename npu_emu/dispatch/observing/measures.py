@@ -86,7 +86,7 @@ class Measures(NamedTuple):
     norm: Any = jnp.nan
 
 
-def widened(x: Array) -> Array:
+def as_float64(x: Array) -> Array:
     """Floats as float64, and anything else as it is."""
     return casts.wide(x) if is_float(x) else x
 
@@ -192,7 +192,7 @@ def _pointwise_damage(call: Call, run: Run) -> tuple[Array, Array]:
     # Saturation makes an operand that arrived infinite finite, and it may then overflow again.
     overflow &= ~_anywhere((jnp.isinf(casts.carrier(x)) for x in floats), shape)
     is_masked = _anywhere(map(is_mask_value, floats), shape) & (casts.carrier(result) < 0)
-    exact = definition(*map(widened, run.operands))[0] if definition else jnp.zeros(())
+    exact = definition(*map(as_float64, run.operands))[0] if definition else jnp.zeros(())
     # Poles lie at 0 and at 1 or -1. Elsewhere an infinite value is float64's own overflow.
     sizes = (jnp.abs(casts.wide(x)) for x in floats)
     is_pole = jnp.isinf(exact) & _anywhere(((size == 0) | (size == 1) for size in sizes), shape)

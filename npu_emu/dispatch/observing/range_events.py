@@ -3,14 +3,14 @@
 import collections
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 
-from npu_emu.dispatch.call import Call
-from npu_emu.dispatch.observing import observers
-from npu_emu.settings import scoped
+from npu_emu.dispatch.observing import messages
+from npu_emu.state import observers
+from npu_emu.state.store import scoped
 
 
 class Counts(NamedTuple):
@@ -100,10 +100,11 @@ def range_events() -> Iterator[RangeEvents]:
             _listeners[channel].remove(events)
 
 
-def _deliver(call: Call, counts: Sequence[int]) -> None:
+def _deliver(counted: messages.EventsCounted) -> None:
+    call, counts = counted
     with _lock:
-        for events in _listeners[call.context.settings.runtime.event_channel]:
+        for events in _listeners[call.context.run.event_channel]:
             events._add(call.operator.name, Counts(*counts[: len(Counts._fields)]))
 
 
-observers.on_counts.append(_deliver)
+observers.subscribe(messages.EventsCounted, _deliver)

@@ -15,19 +15,19 @@ from npu_emu.dispatch.observing.measures import (
     Measured,
     Measures,
     Run,
+    as_float64,
     is_mask,
     magnitude,
     operand_format,
     range_measures,
     result_format,
     share_lost,
-    widened,
 )
+from npu_emu.state.context import Recording
 from precision.chips.accumulators import Accumulator
 from precision.formats import FLOAT16, FLOAT32, FLOAT64, Format
 from precision.modes import Overflow, Unit
 from precision.policy.lowering import Variant
-from precision.policy.runtime_options import Recording
 from precision.rounding import round_float
 from precision.tolerances import Tolerance
 
@@ -70,7 +70,7 @@ def _steps(call: Call) -> Steps:
     lowering, chip = call.lowering, call.context.settings.hardware
     compute = FLOAT16 if lowering.variant in _FLOAT16_STRETCHES else lowering.compute
     accumulator = lowering.accumulator or Accumulator(1)
-    if not ((lowering.site or lowering.accumulator) and isinstance(compute, Format)):
+    if not ((lowering.traits or lowering.accumulator) and isinstance(compute, Format)):
         return Steps(0.0, 0.0, accumulator, 0.0, 0.0)
     floor = 2.0**compute.min_exponent if chip.flushing_instructions else compute.smallest
     between = lowering.input if lowering.unit is Unit.CUBE_AND_VECTOR else FLOAT64
@@ -130,7 +130,7 @@ def _compare(
     """Judge the results against float64 on the operands as given, and as the kernel takes them."""
     lowering, steps, operands, results = call.lowering, _steps(call), run.operands, run.results
     given = [
-        jnp.where(is_mask(call, x), -jnp.inf, widened(x)) if is_float(x) else x for x in operands
+        jnp.where(is_mask(call, x), -jnp.inf, as_float64(x)) if is_float(x) else x for x in operands
     ]
     taken = _as_taken(totals, call, given)
     for x in filter(is_float, operands):  # The reference cannot clear an overflow among masks.

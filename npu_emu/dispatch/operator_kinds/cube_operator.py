@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from npu_emu.dispatch.call import Arrays, Call, Context, is_float, type_of
+from npu_emu.dispatch.call import Arrays, Call, is_float, type_of
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
-from npu_emu.settings import current_settings
+from npu_emu.state.context import Context
+from npu_emu.state.store import current_settings
 from precision.formats import BlockFormat, DataType, Format, Integer, data_type
 from precision.modes import Rounding
 from precision.policy import TENSOR_FORMATS
@@ -40,7 +41,7 @@ class CubeOptions(NamedTuple):
         )
 
     def lower(
-        self, context: Context, operator: str, a: Array, b: Array, bias: Array | None, **site: Any
+        self, context: Context, operator: str, a: Array, b: Array, bias: Array | None, **traits: Any
     ) -> tuple[Lowering, DataType]:
         """The lowering, and the result's type."""
         if a is None or b is None or bool in (a.dtype, b.dtype):
@@ -54,7 +55,7 @@ class CubeOptions(NamedTuple):
             out_type=self.out_type,
             operand_format=self.operand_format,
             rounding=self.rounding,
-            **site,
+            **traits,
         )
         if bias is not None:
             check_bias(context, lowering, bias)

@@ -7,8 +7,9 @@ from typing import Any
 from jax import Array
 
 from npu_emu.core.machine import casts
-from npu_emu.core.machine.state import Machine
-from npu_emu.dispatch.call import Arrays, Call, Context, Operator, Partials, is_float, type_of
+from npu_emu.core.machine.machine import Machine
+from npu_emu.dispatch.call import Arrays, Call, Operator, Partials, is_float, type_of
+from npu_emu.state.context import Context
 from precision.formats import UINT8, DataType, Format
 from precision.modes import Rounding, Unit
 from precision.policy import lower_instruction

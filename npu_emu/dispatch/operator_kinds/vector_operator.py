@@ -10,14 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from npu_emu.core.formulas import numbers
-from npu_emu.core.formulas.evaluation import Kernel
+from npu_emu.core.formulas.evaluation import FormulaRunner
 from npu_emu.core.machine import carriers
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.dispatch.autocast import autocast
 from npu_emu.dispatch.call import (
     Arrays,
     Call,
-    Context,
     Operator,
     Partials,
     is_float,
@@ -26,9 +25,10 @@ from npu_emu.dispatch.call import (
     selected,
     type_of,
 )
-from npu_emu.dispatch.observing import observers
-from npu_emu.dispatch.observing.measures import widened
+from npu_emu.dispatch.observing import callbacks
+from npu_emu.dispatch.observing.measures import as_float64
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
+from npu_emu.state.context import Context
 from precision.formats import FLOAT32, DataType, Format, codes
 from precision.modes import Rounding
 from precision.policy import TENSOR_FORMATS
@@ -86,7 +86,7 @@ class VectorOperator(Operator):
         operands: Sequence[Array],
         attributes: Mapping[str, Any],
         result_types: Sequence[DataType] | None = None,
-        **site: Any,
+        **traits: Any,
     ) -> Any:
         """As a call, with the types of the floating-point results, and more for the policy."""
         if any(x is None for x in operands):
@@ -94,7 +94,7 @@ class VectorOperator(Operator):
         context, operands = autocast(context, self.name, *operands)
         data, rest = list(operands[: self.data]), operands[len(operands[: self.data]) :]
         origin = self._origin(data)
-        lowering = context.lower(self.name, origin, **site)
+        lowering = context.lower(self.name, origin, **traits)
         for x in filter(is_float, operands):
             context.settings.hardware.require(type_of(x), self.name)
         if self.broadcasts and self.data is None:
@@ -120,11 +120,11 @@ class VectorOperator(Operator):
         return unsupported[0] if unsupported else types.pop() if len(types) == 1 else FLOAT32
 
     def compute(self, call: Call, machine: Machine, *arrays: Array) -> Arrays:
-        kernel = Kernel(machine, call.lowering)
+        kernel = FormulaRunner(machine, call.lowering)
         options, operands = numbers.joined(call.options, arrays)
         values = [_take(machine, call.lowering, x) if is_float(x) else x for x in operands]
         special = self.kernels.get(call.lowering.variant)
-        values = values if special and self.widens_late else list(map(widened, values))
+        values = values if special and self.widens_late else list(map(as_float64, values))
         if special:
             results = special(kernel, *values, **options)
         else:
@@ -142,7 +142,7 @@ class VectorOperator(Operator):
         )
         if self.valid:
             valid = self.valid(*values, **options)
-            observers.check_indices(self.name, call.context.settings.runtime, valid)
+            callbacks.check_indices(self.name, call.context.run, valid)
             stored = (jnp.where(valid, result, jnp.nan) for result in stored)
         return scattered(list(stored), floats, results)
 
@@ -210,7 +210,7 @@ def _take(machine: Machine, lowering: Lowering, x: Array) -> Array:
     assert isinstance(format, Format)
     if format == lowering.origin or format.holds(codes.format_of(x)):
         return x
-    return machine.convert(widened(x), format)
+    return machine.convert(as_float64(x), format)
 
 
 def _give(
@@ -262,11 +262,11 @@ def _gradient_operator(operator: VectorOperator, wanted: tuple[bool, ...]) -> Ve
         parts = selected(operator.gradient(rest[1], rest[0], *operands, **attributes), wanted)
         return [unbroadcast(part, x.shape) for part, x in zip(parts, inputs, strict=True)]
 
-    def special(kernel: Kernel, *arrays: Array, **attributes: Any) -> Any:
+    def special(kernel: FormulaRunner, *arrays: Array, **attributes: Any) -> Any:
         assert operator.gradient_kernel
         operands, (y, dy, *_) = arrays[: len(wanted)], arrays[len(wanted) :]
         found = operator.gradient_kernel(kernel, wanted, dy, y, *operands, **attributes)
-        return found or variant(gradient)(kernel, *map(widened, arrays), **attributes)
+        return found or variant(gradient)(kernel, *map(as_float64, arrays), **attributes)
 
     name = operator.gradient_type or f"{operator.name}Grad"
     return dataclasses.replace(

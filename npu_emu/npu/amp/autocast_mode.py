@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npu_emu.npu.errors import coded
-from npu_emu.settings import current_settings, for_thread, set_for_thread
+from npu_emu.state.store import current_context, current_settings, for_thread, set_for_thread
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, DataType, data_type
 from precision.policy.settings import check_flag
 
@@ -62,7 +62,7 @@ def is_autocast_enabled() -> bool:
     >>> ne.npu.is_autocast_enabled()
     False
     """
-    return current_settings().runtime.autocast_enabled
+    return current_context().run.autocast_enabled
 
 
 def set_autocast_enabled(enable: bool) -> None:
@@ -80,7 +80,7 @@ def get_autocast_dtype() -> Any:
     >>> ne.npu.get_autocast_dtype().name
     'float16'
     """
-    return (current_settings().runtime.autocast_format or FLOAT16).dtype
+    return (current_context().run.autocast_format or FLOAT16).dtype
 
 
 def set_autocast_dtype(dtype: Any) -> None:

@@ -11,13 +11,14 @@ import numpy as np
 
 from npu_emu.dispatch.arguments import integer, real
 from npu_emu.dispatch.call import is_float
-from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing import messages
 from npu_emu.npu import overflow
 from npu_emu.npu.errors import coded
-from npu_emu.npu.state import RUNTIME, device_index
+from npu_emu.npu.runtime import RUNTIME, device_index
 from npu_emu.npu.tensor import Tensor
 from npu_emu.ops.vector.arithmetic import mul
-from npu_emu.settings import INTERNAL, without_lowering
+from npu_emu.state import observers
+from npu_emu.state.store import INTERNAL, without_lowering
 
 _STATE_KEYS = (
     "scale",
@@ -264,8 +265,7 @@ class GradScaler:
                     np.float32(grown) if grown <= float(np.finfo(np.float32).max) else self._scale
                 )
                 print(f"Loss scaler increasing loss scale to {self.get_scale()}")
-        for listen in observers.on_step:
-            listen(observers.ScaledStep(id(self), used, self._overflowed))
+        observers.publish(messages.ScaledStep(id(self), used, self._overflowed))
         self._begin_iteration()
 
     def state_dict(self) -> dict[str, Any]:

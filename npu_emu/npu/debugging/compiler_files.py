@@ -8,8 +8,9 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from npu_emu.npu.errors import coded
-from npu_emu.settings import set_for_process
-from precision.policy.runtime_options import GraphFolder
+from npu_emu.state import observers
+from npu_emu.state.context import GraphFolder
+from npu_emu.state.store import set_for_process
 
 _users_cache_config: dict[str, Any] = {}
 
@@ -52,3 +53,6 @@ def set_aoe(dump_path: Any) -> None:
     ['Exp_....mlir']
     """
     set_for_process(tuning_graphs=GraphFolder(folder(dump_path), 2))
+
+
+observers.subscribe(observers.Reset, lambda _: use_cache(None))

@@ -17,11 +17,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from npu_emu.dispatch.observing import observers
-from npu_emu.dispatch.observing.observers import Execution
+from npu_emu.dispatch.observing import callbacks
+from npu_emu.dispatch.observing.messages import OperatorRan
 from npu_emu.npu.debugging.dump_config import DumpConfig, read_dump_config
 from npu_emu.npu.errors import coded
-from npu_emu.npu.state import watch_operators
+from npu_emu.npu.runtime import watch_operators
+from npu_emu.state import observers
 
 FORMAT_VERSION = 1
 
@@ -51,7 +52,7 @@ class Dump:
         )
         self._folder = next(folder for folder in folders if not folder.exists())
 
-    def write(self, execution: Execution) -> None:
+    def write(self, execution: OperatorRan) -> None:
         """Write one run of an operator, if the configuration wants it."""
         call, config = execution.call, self.config
         operator, settings = call.operator.name, call.context.settings
@@ -62,7 +63,7 @@ class Dump:
                 config.overflow_only and not execution.overflowed
             ):
                 return
-            folder = self._folder / str(settings.runtime.device)
+            folder = self._folder / str(call.context.run.device)
             folder.mkdir(parents=True, exist_ok=True)
             about = {
                 "version": FORMAT_VERSION,
@@ -86,12 +87,12 @@ class Dump:
                     execution,
                 )
 
-    def _tensors(self, execution: Execution) -> Iterator[tuple[str, np.ndarray[Any, Any]]]:
+    def _tensors(self, execution: OperatorRan) -> Iterator[tuple[str, np.ndarray[Any, Any]]]:
         for side in self.config.sides:
             arrays = execution.operands if side == "input" else execution.results
             yield from ((f"{side}_{index}", x) for index, x in enumerate(arrays))
 
-    def _write_tensors(self, path: Path, about: dict[str, Any], execution: Execution) -> None:
+    def _write_tensors(self, path: Path, about: dict[str, Any], execution: OperatorRan) -> None:
         tensors = dict(self._tensors(execution))
         about["dtypes"] = {key: x.dtype.name for key, x in tensors.items()}
         # NumPy's files cannot name bfloat16 or the 8-bit types, which float32 holds exactly.
@@ -100,7 +101,7 @@ class Dump:
         }
         np.savez(path, about=json.dumps(about), **arrays)
 
-    def _write_statistics(self, path: Path, about: dict[str, Any], execution: Execution) -> None:
+    def _write_statistics(self, path: Path, about: dict[str, Any], execution: OperatorRan) -> None:
         names, is_new = self.config.statistics, not path.exists()
         with path.open("a", encoding="utf-8", newline="") as file, np.errstate(all="ignore"):
             writer = csv.writer(file)
@@ -132,7 +133,7 @@ class _Session:
         jax.effects_barrier()
         self.dump = dump
         watch_operators("dump", dump is not None)
-        observers.raise_any_pending()
+        callbacks.raise_any_pending()
 
     def require_initialized(self, function: str) -> None:
         if not self.initialized:
@@ -140,13 +141,14 @@ class _Session:
                 coded(f"{function} needs init_dump first (error 100045).", "call acl api failed")
             )
 
-    def on_execution(self, execution: Execution) -> None:
+    def on_execution(self, execution: OperatorRan) -> None:
         if dump := self.dump:
             dump.write(execution)
 
 
 SESSION = _Session()
-observers.on_execution.append(SESSION.on_execution)
+observers.subscribe(OperatorRan, SESSION.on_execution)
+observers.subscribe(observers.Reset, lambda _: vars(SESSION).clear())
 
 
 def init_dump() -> None:

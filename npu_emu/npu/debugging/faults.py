@@ -13,9 +13,9 @@ from npu_emu.dispatch.arguments import integer
 from npu_emu.npu import devices
 from npu_emu.npu.errors import OutOfMemoryError, coded
 from npu_emu.npu.memory.api import mem_get_info
-from npu_emu.npu.state import RUNTIME, Device
+from npu_emu.npu.runtime import RUNTIME, Device
 from npu_emu.npu.tensor import Tensor, tensor
-from npu_emu.settings import current_settings, set_for_process, without_lowering
+from npu_emu.state.store import current_context, set_for_process, without_lowering
 
 _STRESS_NEEDS = 10**10
 _lock = threading.Lock()
@@ -23,7 +23,7 @@ _lock = threading.Lock()
 
 def _set_for_device(field: str, index: int, value: object) -> None:
     with _lock:
-        values = dict(getattr(current_settings().runtime, field)) | {index: value}
+        values = dict(getattr(current_context().run, field)) | {index: value}
         set_for_process(
             **{field: tuple(sorted(item for item in values.items() if item[1] is not None)) or None}
         )
@@ -113,7 +113,7 @@ def stress_detect(detect_type: str = "aic") -> int:
         warnings.warn(f"Stress detection did not run: {detect_type!r} {problem}.", stacklevel=2)
         return 1
     index = devices.current_device()
-    if mem_get_info()[0] < _STRESS_NEEDS or index in dict(current_settings().runtime.halted):
+    if mem_get_info()[0] < _STRESS_NEEDS or index in dict(current_context().run.halted):
         return 1
 
     # Small whole numbers are exact in float16 and in any order, on every chip.

@@ -13,11 +13,11 @@ from typing import Any
 
 import jax
 
-from npu_emu.dispatch.observing import observers
-from npu_emu.dispatch.observing.observers import Execution
-from npu_emu.npu.state import watch_operators
+from npu_emu.dispatch.observing.messages import OperatorRan
+from npu_emu.npu.runtime import watch_operators
 from npu_emu.npu.streams import Stream
-from npu_emu.settings import is_emulating
+from npu_emu.state import observers
+from npu_emu.state.store import is_emulating
 
 FORMAT_VERSION = 1
 _HOST, _DEVICES = 0, 1  # The trace's two processes.
@@ -60,7 +60,7 @@ class Trace:
             }
         )
 
-    def _add_operator(self, execution: Execution) -> None:
+    def _add_operator(self, execution: OperatorRan) -> None:
         call, settings = execution.call, execution.call.context.settings
         # In compiled code, an operator's operands may be ready before the mark that precedes it.
         start = max(execution.start, self._last_mark) if call.context.in_order else execution.start
@@ -78,7 +78,7 @@ class Trace:
                 "ts": self._microseconds(start),
                 "dur": (execution.end - start) / 1000,
                 "pid": _DEVICES,
-                "tid": settings.runtime.device,
+                "tid": call.context.run.device,
                 "args": about,
             }
         )
@@ -89,12 +89,12 @@ _range_ids = itertools.count(1)
 _thread = threading.local()
 
 
-def _on_execution(execution: Execution) -> None:
+def _on_execution(execution: OperatorRan) -> None:
     for trace in _recording:
         trace._add_operator(execution)
 
 
-observers.on_execution.append(_on_execution)
+observers.subscribe(OperatorRan, _on_execution)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from npu_emu.npu import devices
 from npu_emu.npu.errors import coded
 from npu_emu.npu.memory import statistics
 from npu_emu.npu.memory.pluggable import NPUPluggableAllocator
-from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.streams import Stream
 
 

@@ -16,12 +16,12 @@ from npu_emu.dispatch.dispatcher import as_host_array, narrowed
 from npu_emu.npu import random, streams
 from npu_emu.npu.devices import DeviceName
 from npu_emu.npu.errors import warn_once
-from npu_emu.npu.state import RUNTIME, Device
+from npu_emu.npu.runtime import RUNTIME, Device
 from npu_emu.npu.tensor import indexing
 from npu_emu.npu.tensor.arithmetic import TensorArithmetic
 from npu_emu.npu.tensor.storage import Storage, bytes_for, movable
 from npu_emu.ops.vector.conversions import cast
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_settings
 from precision.formats import data_type
 
 TYPE_NAMES = {

@@ -17,7 +17,7 @@ from npu_emu.npu.tensor.storage import movable
 from npu_emu.ops.cube.matmul import matmul
 from npu_emu.ops.vector import arithmetic, reductions
 from npu_emu.ops.vector.conversions import cast
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_context
 
 Method = Callable[..., Any]
 _PYTORCH_NAMES = {"dim": "axis", "keepdim": "keepdims"}
@@ -36,7 +36,7 @@ def _exactly(function: Method, *operands: Any) -> Any:
             check_results([_broadcast_result(function, on_host)])
         return np.asarray(function(*on_host))
 
-    return on_their_device(run, function.__name__, current_settings(), operands)
+    return on_their_device(run, function.__name__, current_context(), operands)
 
 
 def _broadcast_result(function: Method, operands: list[Any]) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from npu_emu.core.layouts import Layout, base_layout
 from npu_emu.npu.errors import coded, warn_once
 from npu_emu.npu.tensor import Tensor
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_settings
 
 
 def _checked(tensor: object) -> Tensor:

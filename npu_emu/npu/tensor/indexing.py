@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from npu_emu.dispatch.call import is_float
-from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing import callbacks
 from npu_emu.dispatch.operands import DeviceOperand
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_context
 
 
 def is_basic(key: Any) -> bool:
@@ -79,10 +79,10 @@ def write(values: Any, key: Any, new: Any) -> Any:
 
 
 def _check_traced(values: Any, parts: tuple[Any, ...]) -> None:
-    runtime = current_settings().runtime
+    runtime = current_context().run
     if runtime.check_indices:
         inside = jnp.ones(values.shape, bool).at[parts].get(mode="fill", fill_value=False)
-        observers.check_indices("Indexing", runtime, inside.all())
+        callbacks.check_indices("Indexing", runtime, inside.all())
 
 
 def _parts(key: Any) -> tuple[tuple[Any, ...], bool]:
@@ -98,7 +98,7 @@ def _parts(key: Any) -> tuple[tuple[Any, ...], bool]:
     parts = tuple(
         np.asarray(part) if isinstance(part, list) and part else plain(part) for part in parts
     )
-    return parts, not on_device or current_settings().runtime.check_indices
+    return parts, not on_device or current_context().run.check_indices
 
 
 def _traced(*arrays: Any) -> bool:

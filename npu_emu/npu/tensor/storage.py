@@ -11,7 +11,7 @@ from npu_emu.core.layouts import Layout, Tiling
 from npu_emu.dispatch.call import is_float
 from npu_emu.npu.devices import DeviceName
 from npu_emu.npu.errors import coded
-from npu_emu.npu.state import Device
+from npu_emu.npu.runtime import Device
 from npu_emu.npu.streams import BaseStream, queue_of
 from precision.formats import data_type
 

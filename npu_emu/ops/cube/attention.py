@@ -11,12 +11,13 @@ from jax import Array
 
 from npu_emu.dispatch.arguments import ArrayLike, check_rank, ints, real, typed
 from npu_emu.dispatch.autocast import autocast
-from npu_emu.dispatch.call import Context, is_float, type_of
+from npu_emu.dispatch.call import is_float, type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, check_broadcast
 from npu_emu.ops.cube import flash
 from npu_emu.ops.cube.flash import KEY_BLOCK
 from npu_emu.ops.cube.flash import Attention as Attention
+from npu_emu.state.context import Context
 from precision.formats import FLOAT32
 from precision.modes import ImplMode
 from precision.policy.lowering import Variant

@@ -17,7 +17,7 @@ from npu_emu.core.cube import product as cube
 from npu_emu.core.cube.convolution import Geometry
 from npu_emu.core.cube.windows import Window
 from npu_emu.core.machine import casts
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.dispatch.arguments import (
     ArrayLike,
     Ints,
@@ -28,7 +28,7 @@ from npu_emu.dispatch.arguments import (
     named,
 )
 from npu_emu.dispatch.autocast import autocast
-from npu_emu.dispatch.call import Arrays, Call, Context, Operator, Partials, type_of
+from npu_emu.dispatch.call import Arrays, Call, Operator, Partials, type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.cube_operator import (
     BILINEAR_WITH_BIAS,
@@ -39,6 +39,7 @@ from npu_emu.dispatch.operator_kinds.cube_operator import (
 from npu_emu.dispatch.operator_kinds.kernel_operator import alike, convert
 from npu_emu.dispatch.operator_kinds.vector_operator import BIAS_ADD_GRAD, fit
 from npu_emu.ops.cube.matmul import bilinear_tangent
+from npu_emu.state.context import Context
 from precision.formats import BlockFormat
 
 # For what is computed: its operands, its kernel, and the ending of its operator type.

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npu_emu.core.formulas.evaluation import Kernel
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.formulas.evaluation import FormulaRunner
+from npu_emu.core.machine.machine import Machine
 from npu_emu.core.vector.reductions import pad_axis
 from npu_emu.dispatch.operator_kinds.vector_operator import unbroadcast
 from npu_emu.ops.cube.pieces import Layout, fits, full_axes, in_pieces
@@ -122,7 +122,7 @@ def _laid_out(*operands: Array) -> list[tuple[Array, Layout]]:
 
 
 def _flash(
-    kernel: Kernel, q: Array, k: Array, v: Array, keep: Array, *mask: Array, how: Attention
+    kernel: FormulaRunner, q: Array, k: Array, v: Array, keep: Array, *mask: Array, how: Attention
 ) -> Any:
     """The online softmax, one block of keys at a time."""
     keys = k.shape[-2]
@@ -146,7 +146,7 @@ def _flash(
 
     def one_block(machine: Machine, state: Any, operands: Any) -> Any:
         (top, total, weighted), (k, v, *masks) = state, operands
-        inner = Kernel(machine, kernel.lowering)
+        inner = FormulaRunner(machine, kernel.lowering)
         narrow = inner.lowering.variant is Variant.FLOAT16_SCORES
         softmax = inner.computing_in(FLOAT16) if narrow else inner
         top, total, powers, rescale = softmax.run(softmax_step, top, total, q, k, *masks)
@@ -163,19 +163,24 @@ def _flash(
     return [y, _finite(top), total] if how.statistics else [y]
 
 
-def forward(kernel: Kernel, *operands: Array, how: Attention) -> Any:
+def forward(kernel: FormulaRunner, *operands: Array, how: Attention) -> Any:
     """The forward kernel. Each query's result is its own, so a piece is some of the queries."""
     shape = _shape_of_scores(*operands)
 
     def piece(machine: Machine, *parts: Array) -> Any:
-        return _flash(Kernel(machine, kernel.lowering), *parts, how=how)
+        return _flash(FormulaRunner(machine, kernel.lowering), *parts, how=how)
 
     results, axes = [_BY_QUERY] * (3 if how.statistics else 1), full_axes(operands[0], shape, -1)
     return in_pieces(kernel.machine, piece, _laid_out(*operands), results, shape, axes)
 
 
 def backward(
-    kernel: Kernel, wanted: Sequence[bool], dy: Array, y: Array, *operands: Array, how: Attention
+    kernel: FormulaRunner,
+    wanted: Sequence[bool],
+    dy: Array,
+    y: Array,
+    *operands: Array,
+    how: Attention,
 ) -> Any:
     """The backward kernel, for more than one piece. No sum is ever cut, so each keeps its order.
 
@@ -197,11 +202,11 @@ def backward(
                 unbroadcast(parts[i], arrays[5].shape) if i == _MASK else parts[i] for i in chosen
             ]
 
-        return Kernel(machine, kernel.lowering).run(formula, *arrays)
+        return FormulaRunner(machine, kernel.lowering).run(formula, *arrays)
 
     def first_pass(machine: Machine, dy: Array, y: Array, *parts: Array) -> Any:
         q, k, v, keep, *extra = parts
-        inner = Kernel(machine, kernel.lowering)
+        inner = FormulaRunner(machine, kernel.lowering)
         p, top, total = inner.run(functools.partial(_softmax, how), q, k, keep, *extra)
         # The values' gradient needs neither of these two, so their events are not its own.
         inner = inner.silent if places == [_V] else inner

@@ -11,19 +11,10 @@ from jax import Array
 
 from npu_emu.core.cube import product as cube
 from npu_emu.core.machine import casts
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.dispatch.arguments import ArrayLike, check_rank, check_shape, real
 from npu_emu.dispatch.autocast import autocast
-from npu_emu.dispatch.call import (
-    Arrays,
-    Call,
-    Context,
-    Operator,
-    Partials,
-    is_float,
-    scalar,
-    type_of,
-)
+from npu_emu.dispatch.call import Arrays, Call, Operator, Partials, is_float, scalar, type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.cube_operator import (
     BILINEAR_WITH_BIAS,
@@ -34,6 +25,7 @@ from npu_emu.dispatch.operator_kinds.cube_operator import (
 from npu_emu.dispatch.operator_kinds.kernel_operator import alike, convert
 from npu_emu.dispatch.operator_kinds.vector_operator import BIAS_ADD_GRAD, check_broadcast, fit
 from npu_emu.ops.vector.arithmetic import ADD, MUL
+from npu_emu.state.context import Context
 from precision.chips.accumulators import Accumulator
 from precision.errors import UnsupportedOnChip
 from precision.formats import FLOAT32, BlockFormat, Format
@@ -58,16 +50,16 @@ class _MatMul(Operator):
         a: Array,
         b: Array,
         bias: Array | None = None,
-        **site: Any,
+        **traits: Any,
     ) -> Array:
-        call = self.resolved(context, options, a, b, bias, **site)
+        call = self.resolved(context, options, a, b, bias, **traits)
         return call(a, b, *([] if bias is None else [bias]))[0]
 
     def resolved(
-        self, context: Context, options: CubeOptions, a: Array, b: Array, bias: Any, **site: Any
+        self, context: Context, options: CubeOptions, a: Array, b: Array, bias: Any, **traits: Any
     ) -> Call:
         sizes = (math.prod(a.shape[:-1]), *b.shape[-2:])
-        lowering, result = options.lower(context, self.name, a, b, bias, sizes=sizes, **site)
+        lowering, result = options.lower(context, self.name, a, b, bias, sizes=sizes, **traits)
         return Call(self, context, lowering, (result,), (("options", options),))
 
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
@@ -127,7 +119,7 @@ class _MatMulOfTranspose(Operator):
     @staticmethod
     def suits(call: Call, a: Any, b: Any) -> bool:
         """Whether copying the `b` of `a @ b` would cost more than transposing the result."""
-        if call.lowering.variant or call.context.settings.runtime.watchers:  # A dump shows `b`.
+        if call.lowering.variant or call.context.run.watchers:  # A dump shows `b`.
             return False
         is_matrix = len(a.shape) == len(b.shape) == 2 and a.dtype == b.dtype
         return is_matrix and 2 * a.shape[0] < min(b.shape)

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from npu_emu.core.machine.state import Machine
-from npu_emu.dispatch.observing.measures import widened
+from npu_emu.core.machine.machine import Machine
+from npu_emu.dispatch.observing.measures import as_float64
 
 MOST_ELEMENTS = 1 << 20  # In one piece of the work. In the Cube's order it affects no bit.
 
@@ -48,7 +48,7 @@ def in_pieces(
     def run(machine: Machine, spans: _Spans, axes: Sequence[int]) -> Sequence[Array]:
         sizes = [spans[i][1] if i in spans else shape[i] for i in range(-len(shape), 0)]
         if not axes or fits(sizes):
-            return body(machine, *(widened(_part(*operand, spans)) for operand in operands))
+            return body(machine, *(as_float64(_part(*operand, spans)) for operand in operands))
         axis, length = axes[0], shape[axes[0]]
 
         def piece(size: int, machine: Machine, start: Array | int) -> Sequence[Array]:

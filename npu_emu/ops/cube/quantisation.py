@@ -13,13 +13,14 @@ from jax import Array
 from npu_emu.core.cube import fixpipe as unit
 from npu_emu.core.cube import product as cube
 from npu_emu.core.machine import casts
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.dispatch.arguments import ArrayLike, axes_of, check_rank, integer, rounding_or
-from npu_emu.dispatch.call import Arrays, Call, Context, Operator, type_of
+from npu_emu.dispatch.call import Arrays, Call, Operator, type_of
 from npu_emu.dispatch.dispatcher import as_host_array, dispatch, dispatch_exactly
 from npu_emu.dispatch.operator_kinds.cube_operator import check_bias
 from npu_emu.dispatch.operator_kinds.kernel_operator import KernelOperator
 from npu_emu.dispatch.operator_kinds.vector_operator import check_broadcast
+from npu_emu.state.context import Context
 from precision.errors import UnsupportedOnChip, choose
 from precision.formats import (
     E8M0,
@@ -39,7 +40,7 @@ from precision.formats import (
 )
 from precision.modes import Rounding, Unit
 from precision.policy import lower_mx
-from precision.policy.lowering import Site
+from precision.policy.lowering import CallTraits
 from precision.rounding import blocks
 
 _MX_BY_NAME = {format.name: format for format in MX_FORMATS}
@@ -188,7 +189,7 @@ def _mx_matmul(
     context: Context, *operands: Array, formats: tuple[BlockFormat, BlockFormat], out_type: DataType
 ) -> Array:
     a, _, b, _, bias = operands
-    lowering = lower_mx(formats, context.settings, Site(out_type=out_type))
+    lowering = lower_mx(formats, context.settings, CallTraits(out_type=out_type))
     if a.shape[-1] != b.shape[-2] or a.shape[-1] % _MX_K_MULTIPLE:
         raise ValueError(
             f"MatMulMx needs one K that is a multiple of 64, but has {a.shape} by {b.shape}."

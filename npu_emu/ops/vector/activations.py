@@ -5,13 +5,13 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npu_emu.core.formulas.evaluation import Kernel
+from npu_emu.core.formulas.evaluation import FormulaRunner
 from npu_emu.core.vector import arithmetic
 from npu_emu.dispatch.arguments import ArrayLike, axes_of, integer, real
-from npu_emu.dispatch.call import Context
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import Formula, VectorOperator, variant
 from npu_emu.ops.vector.arithmetic import elementwise, erfc, unary
+from npu_emu.state.context import Context
 from precision.errors import choose
 from precision.formats import FLOAT16
 from precision.policy.lowering import Variant
@@ -148,18 +148,18 @@ def _log_normalised(shifted: Array, axis: int) -> Array:
 def _softmax_operator(
     name: str, finish: Formula, gradient: Formula, gradient_type: str
 ) -> VectorOperator:
-    def shift_in_float16(kernel: Kernel, x: Array, *, axis: int) -> Array:
+    def shift_in_float16(kernel: FormulaRunner, x: Array, *, axis: int) -> Array:
         shifted = kernel.computing_in(FLOAT16).run(lambda x: x - _row_maximum(x, axis), x)
         return kernel.run(lambda shifted: finish(shifted, axis), shifted)
 
-    def times_estimate(kernel: Kernel, x: Array, *, axis: int) -> Array:
+    def times_estimate(kernel: FormulaRunner, x: Array, *, axis: int) -> Array:
         shifted = kernel.computing_in(FLOAT16).run(lambda x: x - _row_maximum(x, axis), x)
         powers = kernel.run(jnp.exp, shifted)
         total = kernel.run(lambda powers: jnp.sum(powers, axis, keepdims=True), powers)
         estimate = arithmetic.reciprocal(kernel.machine, kernel.format, total)
         return kernel.run(jnp.multiply, powers, estimate)
 
-    def maximum_in_float16(kernel: Kernel, x: Array, *, axis: int) -> Array:
+    def maximum_in_float16(kernel: FormulaRunner, x: Array, *, axis: int) -> Array:
         top = kernel.machine.convert(kernel.run(lambda x: _row_maximum(x, axis), x), FLOAT16)
         return kernel.run(lambda x, top: finish(x - top, axis), x, top)
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npu_emu.dispatch.arguments import ArrayLike, axes_of, check_shape, integer
-from npu_emu.dispatch.call import Context
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import (
     BIAS_ADD_GRAD,
@@ -20,6 +19,7 @@ from npu_emu.dispatch.operator_kinds.vector_operator import (
     fit,
     variant,
 )
+from npu_emu.state.context import Context
 from precision.policy.lowering import Variant
 
 elementwise = functools.partial(VectorOperator, broadcasts=True, pointwise=True)

@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array
 
 from npu_emu.core.machine import carriers, casts
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.dispatch.arguments import ArrayLike, rounding_or
-from npu_emu.dispatch.call import Context, is_float, type_of
+from npu_emu.dispatch.call import is_float, type_of
 from npu_emu.dispatch.dispatcher import as_host_array, dispatch_exactly, pointwise
 from npu_emu.dispatch.operator_kinds.kernel_operator import KernelOperator, convert
-from npu_emu.settings import current_settings
+from npu_emu.state.context import Context
+from npu_emu.state.store import current_settings
 from precision.formats import (
     FLOAT32,
     FLOAT64,

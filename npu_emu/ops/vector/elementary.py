@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npu_emu.core.formulas.evaluation import Kernel
+from npu_emu.core.formulas.evaluation import FormulaRunner
 from npu_emu.core.vector import arithmetic
 from npu_emu.dispatch.operator_kinds.vector_operator import Formula, VectorOperator
 from npu_emu.ops.vector.arithmetic import elementwise, erfc
@@ -46,7 +46,7 @@ ROUND = elementwise("Round", lambda x, *, method: lax.round(x, method))
 
 
 def _logarithm(name: str, formula: Formula) -> VectorOperator:
-    def instruction(kernel: Kernel, x: Array) -> Array:
+    def instruction(kernel: FormulaRunner, x: Array) -> Array:
         return arithmetic.execute(kernel.machine, name.lower(), kernel.format, x)
 
     return elementwise(name, formula, kernels={None: instruction})

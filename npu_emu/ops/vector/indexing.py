@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from npu_emu.core.formulas.evaluation import Kernel
+from npu_emu.core.formulas.evaluation import FormulaRunner
 from npu_emu.core.vector import reductions
 from npu_emu.dispatch.arguments import (
     ArrayLike,
@@ -19,9 +19,10 @@ from npu_emu.dispatch.arguments import (
     ints,
     length_along,
 )
-from npu_emu.dispatch.call import Arrays, Call, Context, scalar
+from npu_emu.dispatch.call import Arrays, Call, scalar
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, check_broadcast
+from npu_emu.state.context import Context
 
 
 def _rows(table: Array, index: Array, *, frozen: int | None = None) -> Array:
@@ -36,7 +37,7 @@ def _in_range(table: Array, *rest: Array, frozen: int | None = None) -> Array:
     return ((rest[-1] >= 0) & (rest[-1] < len(table))).all()
 
 
-def _add_in_order(kernel: Kernel, table: Array, rows: Array, index: Array) -> Array:
+def _add_in_order(kernel: FormulaRunner, table: Array, rows: Array, index: Array) -> Array:
     flat = rows.reshape(index.size, *table.shape[1:])
     return reductions.scatter_add(kernel.machine, kernel.format, table, index.ravel(), flat)
 

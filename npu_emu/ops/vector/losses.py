@@ -16,10 +16,11 @@ from npu_emu.dispatch.arguments import (
     real,
     typed,
 )
-from npu_emu.dispatch.call import Context, is_float
+from npu_emu.dispatch.call import is_float
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import Formula, VectorOperator, check_broadcast
 from npu_emu.ops.vector.activations import LOG_SOFTMAX
+from npu_emu.state.context import Context
 from precision.errors import choose
 from precision.policy import has_kernel
 

@@ -10,9 +10,10 @@ from jax import Array
 
 from npu_emu.core.cube.windows import Window
 from npu_emu.dispatch.arguments import ArrayLike, Ints, check_rank, check_shape, integer, ints, real
-from npu_emu.dispatch.call import Context, type_of
+from npu_emu.dispatch.call import type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, variant
+from npu_emu.state.context import Context
 from precision.chips import Chip
 from precision.policy import has_kernel
 from precision.policy.lowering import Variant

@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 
 from npu_emu.dispatch.arguments import ArrayLike, check_shape
-from npu_emu.dispatch.call import Context, is_float, type_of
+from npu_emu.dispatch.call import is_float, type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operands import readable
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
+from npu_emu.state.context import Context
 
 
 def _moments(grad: Array, m: Array, v: Array, beta1: Array, beta2: Array) -> tuple[Array, Array]:

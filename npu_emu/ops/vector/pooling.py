@@ -12,9 +12,9 @@ from jax import Array, lax
 
 from npu_emu.core.cube.windows import Window
 from npu_emu.dispatch.arguments import ArrayLike, Ints, check_rank, integer, ints, named
-from npu_emu.dispatch.call import Context
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
+from npu_emu.state.context import Context
 
 
 def _flat_windows(x: Array, window: Window, fill: float) -> tuple[Array, int]:

@@ -5,12 +5,12 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npu_emu.core.formulas.evaluation import Kernel
+from npu_emu.core.formulas.evaluation import FormulaRunner
 from npu_emu.core.vector import reductions
 from npu_emu.dispatch.arguments import ArrayLike, Ints, axes_of, integer, ints
-from npu_emu.dispatch.call import Context
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import REDUCE_SUM, VectorOperator, variant
+from npu_emu.state.context import Context
 from precision.policy.lowering import Variant
 
 
@@ -28,7 +28,7 @@ def _to_extremes(dy: Array, y: Array, x: Array, *, axes: tuple[int, ...]) -> tup
     return (jnp.where(wins, jnp.expand_dims(dy, axes) / count, 0.0),)
 
 
-def _cumsum_on_cube(kernel: Kernel, x: Array, *, axis: int) -> Array:
+def _cumsum_on_cube(kernel: FormulaRunner, x: Array, *, axis: int) -> Array:
     return kernel.run(lambda x: x @ jnp.triu(jnp.ones((x.shape[-1],) * 2, bool)).astype(x.dtype), x)
 
 

@@ -18,9 +18,9 @@ from npu_emu.dispatch.arguments import (
     length_along,
     real,
 )
-from npu_emu.dispatch.call import Context
 from npu_emu.dispatch.dispatcher import as_host_array, dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
+from npu_emu.state.context import Context
 from precision.errors import choose
 
 

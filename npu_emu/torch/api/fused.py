@@ -9,12 +9,13 @@ import torch
 
 import npu_emu as ne
 from npu_emu.core.layouts import Layout, base_layout
-from npu_emu.dispatch.call import Context, type_of
+from npu_emu.dispatch.call import type_of
 from npu_emu.npu.errors import coded
 from npu_emu.npu.tensor.formats import reachable
 from npu_emu.ops.cube.attention import Attention
 from npu_emu.ops.vector.elementary import ROTARY
 from npu_emu.ops.vector.normalization import RMS_NORM_WITH_SCALE
+from npu_emu.state.context import Context
 from npu_emu.torch.execution.gradients import differentiable
 from npu_emu.torch.execution.launch import Function, bound, dispatched
 from npu_emu.torch.kernels.attention import attention

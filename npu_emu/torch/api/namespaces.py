@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from npu_emu import npu
-from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.runtime import RUNTIME
 from npu_emu.torch import private
 from npu_emu.torch.api import fused, typed
 from npu_emu.torch.api.scaler import GradScaler

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from npu_emu.dispatch.observing import observers
-from npu_emu.settings import scoped
+from npu_emu.dispatch.observing import messages
+from npu_emu.state import observers
+from npu_emu.state.store import scoped
 from npu_emu.torch import private
 from npu_emu.torch.execution import fusion, sites
 from npu_emu.torch.schemas import Args, Kwargs
@@ -62,8 +63,7 @@ def name_fallback(name: str, tensors: Sequence[torch.Tensor]) -> None:
     dtype = next((dtype_name(x.dtype) for x in tensors if is_inexact(x)), "")
     overrides = site.overrides() | {"node": site.origin.node, "source": site.origin.source}
     with scoped(overrides) as here:
-        for listen in observers.on_fallback:
-            listen(here, name, FORMATS.get(dtype, FLOAT32))
+        observers.publish(messages.HostFallback(here, name, FORMATS.get(dtype, FLOAT32)))
     warnings.warn(
         f"The operator {name} is not emulated, and falls back to the host. Its results are "
         "PyTorch's on a CPU.",

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from npu_emu.dispatch import executors
-from npu_emu.settings import scoped
+from npu_emu.state.store import scoped
 from npu_emu.torch import private
 from npu_emu.torch.execution import origins, sites
 from npu_emu.torch.tensors.arrays import as_array, empty_for

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from npu_emu.npu import random
-from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.runtime import RUNTIME
 from npu_emu.torch import private
 from npu_emu.torch.execution import sites
 from npu_emu.torch.tensors.tensor import NAME, npu_index

@@ -14,12 +14,12 @@ from npu_emu.core.formulas import numbers
 from npu_emu.dispatch import executors
 from npu_emu.dispatch.call import scattered, selected
 from npu_emu.dispatch.dispatcher import narrowed
-from npu_emu.settings import is_emulating, scoped
+from npu_emu.state.context import Context
+from npu_emu.state.store import is_emulating, scoped
 from npu_emu.torch import private
 from npu_emu.torch.execution import overflow_tracking, sites
 from npu_emu.torch.execution.launch import Function, launch_or_defer
 from npu_emu.torch.tensors.tensor import adopt, on_host, tensors_in
-from precision.policy.settings import Settings
 
 
 @functools.partial(
@@ -35,13 +35,13 @@ class Pullback:
     def __call__(self, *arrays: Any) -> list[jax.Array]:
         static, words = numbers.split(self, floats=not is_emulating())
         operands = [narrowed(x) if isinstance(x, np.ndarray) else x for x in (*arrays, *words)]
-        with scoped({"replaying": True}) as settings:
-            return executors.execute(_pull(static, settings), operands, settings)
+        with scoped({"replaying": True}) as context:
+            return executors.execute(_pull(static, context), operands, context)
 
 
 @functools.lru_cache(maxsize=1024)
-def _pull(static: Pullback, settings: Settings) -> Function:
-    """A function for each of the settings, since it reads those when it is traced."""
+def _pull(static: Pullback, context: Context) -> Function:
+    """A function for each context, since it reads that from the store when it is traced."""
     wanted = static.wanted
 
     def pull(*given: Any) -> list[jax.Array]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from npu_emu.npu.memory.config import SMALL_REQUEST
-from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.runtime import RUNTIME
 from npu_emu.torch import private, schemas
 from npu_emu.torch.execution import result_sizes, sites
 from npu_emu.torch.private import Operator

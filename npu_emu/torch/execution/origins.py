@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from npu_emu.dispatch.sources import calling_line
-from npu_emu.settings import Overrides, current_settings, snapshot
+from npu_emu.state.context import RunState
+from npu_emu.state.store import Overrides, current_context, snapshot
 from npu_emu.torch import private
 from npu_emu.torch.tensors.tensor import layers
-from precision.policy.runtime_options import RUNTIME_FIELDS
 
 _KEY = "npu_emu.origin"
 _paths: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
@@ -56,10 +56,10 @@ def here() -> Origin:
         # A checkpoint runs modules again, from within whichever node first needs their results.
         path = origin.source is not None and _module_path(again=True)
         return origin._replace(node=path, source=calling_line()) if path else origin
-    settings, scope = current_settings(), _numerical(snapshot()[2])
-    if not (settings.runtime.is_watched or settings.has_rules_by_name):
+    context, scope = current_context(), _numerical(snapshot()[2])
+    if not (context.run.is_watched or context.settings.has_rules_by_name):
         return Origin(scope, compiled=_thread.compiled)
-    name = "/".join(filter(None, (settings.node, _module_path()))) or None
+    name = "/".join(filter(None, (context.settings.node, _module_path()))) or None
     return Origin(scope, name, calling_line(), _thread.compiled)
 
 
@@ -93,7 +93,7 @@ def remember(results: Iterable[torch.Tensor], first: int) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _numerical(scope: Overrides) -> Overrides:
-    return frozenset(item for item in scope if item[0] not in RUNTIME_FIELDS)
+    return frozenset(item for item in scope if item[0] not in (*RunState._fields, "backward"))
 
 
 def _module_path(again: bool = False) -> str:

@@ -17,7 +17,7 @@ from npu_emu.accuracy.overflows.marks import Marks, Rule
 from npu_emu.accuracy.overflows.pending import UNCLAIMED, Overflow
 from npu_emu.dispatch.call import selected
 from npu_emu.dispatch.observing.damage import Damage
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_context
 from npu_emu.torch import private, schemas
 from npu_emu.torch.execution import fusion, origins
 from npu_emu.torch.private import Operator
@@ -52,7 +52,7 @@ _thread = _Thread()
 
 def operator(op: Operator, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
     """`run()`, which computes one of PyTorch's operators, with its operands' marks passed on."""
-    if not current_settings().runtime.recording:
+    if not current_context().run.recording:
         return run()
     read = {name: x for name, x in kwargs.items() if name not in schemas.out_names(op)}
     name = schemas.aten_name(op)
@@ -65,7 +65,7 @@ def kernel(
     operands: Sequence[torch.Tensor | None], rule: Callable[[], Rule] | None, run: Callable[[], Any]
 ) -> Any:
     """The same for an operator that stays whole. `rule()` is asked only if anything is marked."""
-    if not current_settings().runtime.recording:
+    if not current_context().run.recording:
         return run()
     return _follow(operands, rule or _usual_rule, run, True)
 
@@ -86,7 +86,7 @@ def cross_entropy(scores: torch.Tensor, target: torch.Tensor) -> Callable[[], Ru
 
 def _on_copy(x: torch.Tensor) -> None:
     """A tensor is copied past the dispatcher, as to the host, where its marks do not follow."""
-    if _marked and current_settings().runtime.recording:
+    if _marked and current_context().run.recording:
         marks.apply(_TOLERATES_MASKS, [_views(x)])
 
 

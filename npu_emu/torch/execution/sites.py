@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from npu_emu.dispatch.observing import observers
-from npu_emu.npu.state import RUNTIME
-from npu_emu.settings import current_settings, scoped
+from npu_emu.dispatch.observing import callbacks
+from npu_emu.npu.runtime import RUNTIME
+from npu_emu.state.context import Context
+from npu_emu.state.store import current_context, scoped
 from npu_emu.torch.execution import origins
 from npu_emu.torch.tensors.tensor import Tensor, check_device_is_usable, storage_of
-from precision.policy.settings import Settings
 
 
 class Site(NamedTuple):
@@ -82,27 +82,28 @@ def current() -> Site:
     return _thread.site
 
 
-def settings_for(origin: origins.Origin) -> Settings:
-    """The settings that an operator of this origin has."""
+def context_for(origin: origins.Origin) -> Context:
+    """The context that an operator of this origin has."""
     if not origin.scope:
-        return current_settings()
-    with scoped(dict(origin.scope)) as settings:
-        return settings
+        return current_context()
+    with scoped(dict(origin.scope)) as context:
+        return context
 
 
 @contextlib.contextmanager
-def under_settings() -> Iterator[Settings]:
+def under_settings() -> Iterator[None]:
     """Within it, `ne`'s operators run as the current site's."""
     site = current()
-    origin, settings = site.origin, settings_for(site.origin)
-    overrides = site.overrides() | {"node": origin.node if settings.has_rules_by_name else None}
+    origin, context = site.origin, context_for(site.origin)
+    node = origin.node if context.settings.has_rules_by_name else None
+    overrides = site.overrides() | {"node": node}
     naming: Any = contextlib.nullcontext
-    if settings.runtime.is_watched:
-        overrides["source"] = observers.NAMED_LATER
-        naming = functools.partial(observers.naming, origin.node, origin.source or "")
-    with scoped(overrides) as settings, naming():
+    if context.run.is_watched:
+        overrides["source"] = callbacks.NAMED_LATER
+        naming = functools.partial(callbacks.naming, origin.node, origin.source or "")
+    with scoped(overrides), naming():
         try:
-            yield settings
+            yield
         except KeyboardInterrupt:
             RUNTIME.synchronize()  # A kernel may still be reading the operands' memory.
             raise

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.runtime import RUNTIME
 from npu_emu.torch import private
 from npu_emu.torch.execution import fusion, origins
 from npu_emu.torch.tensors.tensor import NAME, Tensor, without_the_device

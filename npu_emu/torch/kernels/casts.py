@@ -10,7 +10,7 @@ import torch
 
 import npu_emu as ne
 from npu_emu.npu.errors import warn_once
-from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.tensor import NO_DOUBLE
 from npu_emu.torch.execution import fusion, memory_check
 from npu_emu.torch.execution.launch import bound, launch_or_defer

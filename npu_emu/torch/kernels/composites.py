@@ -13,7 +13,7 @@ import torch
 import npu_emu as ne
 from npu_emu.ops.cube.attention import TRAINING, Attention, default_scale
 from npu_emu.ops.vector.normalization import RMS_NORM
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_settings
 from npu_emu.torch import private
 from npu_emu.torch.execution import origins, overflow_tracking, sites
 from npu_emu.torch.execution.gradients import differentiable
@@ -37,7 +37,7 @@ def _instead_of(original: Any) -> Callable[[Function], Function]:
 
 def _chip_has(operator: Any) -> bool:
     in_backward = origins.in_backward()
-    settings = sites.settings_for(origins.here()) if in_backward else current_settings()
+    settings = sites.context_for(origins.here()).settings if in_backward else current_settings()
     return has_kernel(operator.name, settings.hardware)
 
 

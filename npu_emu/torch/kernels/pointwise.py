@@ -121,8 +121,8 @@ def _hardtanh(x: Any, low: Any = -1, high: Any = 1) -> Any:
 
 
 def _gelu(approximate: str = "none") -> Function:
-    settings = sites.settings_for(sites.current().origin)
-    is_compatible = settings.runtime.compatible_kernels
+    context = sites.context_for(sites.current().origin)
+    settings, is_compatible = context.settings, context.run.compatible_kernels
     if is_compatible is None:
         is_compatible = os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") != "0"
     is_heeded = is_compatible and has_kernel(activations.GELU_ERF.name, settings.hardware)

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 import npu_emu as ne
-from npu_emu.dispatch.call import Context, scattered
+from npu_emu.dispatch.call import scattered
 from npu_emu.dispatch.operator_kinds.cube_operator import CubeOptions
 from npu_emu.ops.cube.matmul import MATMUL
+from npu_emu.state.context import Context
 from npu_emu.torch.execution import origins
 from npu_emu.torch.execution.gradients import Pullback
 from npu_emu.torch.execution.launch import Function, bound, dispatched, launch

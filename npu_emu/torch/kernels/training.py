@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 import npu_emu as ne
-from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing import messages
 from npu_emu.npu import overflow
-from npu_emu.settings import without_lowering
+from npu_emu.state import observers
+from npu_emu.state.store import without_lowering
 from npu_emu.torch import private
 from npu_emu.torch.execution import fusion, sites
 from npu_emu.torch.execution.gradients import through_autograd
@@ -52,7 +53,7 @@ def unscale(gradients: Tensors, inverse: float) -> bool:
 @kernel("_amp_foreach_non_finite_check_and_unscale_", takes_any_dtype=True)
 def _check_and_unscale(gradients: Tensors, found: torch.Tensor, inverse: torch.Tensor) -> None:
     site = sites.current()
-    saturates = sites.settings_for(site.origin).overflow is Overflow.SATURATION
+    saturates = sites.context_for(site.origin).settings.overflow is Overflow.SATURATION
     if saturates and overflow.flag_is_raised(site.device):
         overflow.lower_flag(site.device)
         found.fill_(1)
@@ -62,8 +63,7 @@ def _check_and_unscale(gradients: Tensors, found: torch.Tensor, inverse: torch.T
 
 @kernel("_amp_update_scale_", takes_any_dtype=True)
 def _update_scale(scale: torch.Tensor, tracker: Any, found: torch.Tensor, *rule: Any) -> Any:
-    for listen in observers.on_step:
-        listen(observers.ScaledStep(tracker.data_ptr(), float(scale), bool(found)))
+    observers.publish(messages.ScaledStep(tracker.data_ptr(), float(scale), bool(found)))
     return private.amp_update_scale(scale, tracker, found, *rule)  # It only counts, and doubles.
 
 

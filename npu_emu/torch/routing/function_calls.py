@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from npu_emu.settings import current_settings
+from npu_emu.state.store import current_context
 from npu_emu.torch import private, schemas
 from npu_emu.torch.execution import cpu_fallback, fusion, origins, sites
 from npu_emu.torch.kernels.casts import transferring
@@ -164,7 +164,7 @@ def _placed(function: Callable[..., Any], args: Any, kwargs: Any, first: Tensor)
 
 
 def _run(function: Any, name: str, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
-    casts = current_settings().runtime.autocast_enabled
+    casts = current_context().run.autocast_enabled
     if (whole := WHOLE.get(function)) and all(map(_suits_a_kernel, tensors)):
         given, named = autocast.cast_arguments(name, args, kwargs) if casts else (args, kwargs)
         try:

@@ -185,7 +185,7 @@ def _has_complex_number(args: Args, kwargs: Kwargs) -> bool:
 def _refuse_float64(op: Operator, floats: Sequence[torch.Tensor], kwargs: Kwargs) -> None:
     deciding = [x for x in floats if x.dim()] or floats  # Others are as Python numbers are.
     if {torch.float64, torch.complex128} & {kwargs.get("dtype"), *(x.dtype for x in deciding)}:
-        chip = sites.settings_for(sites.current().origin).hardware
+        chip = sites.context_for(sites.current().origin).settings.hardware
         why = "it is not emulated" if chip.is_reference else "the chip has no such arithmetic"
         raise UnsupportedOnChip(
             f"{op.name()} cannot take float64 on {chip.name}: {why}. "

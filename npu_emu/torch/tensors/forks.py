@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.runtime import RUNTIME
 
 
 def _in_child() -> None:

@@ -10,7 +10,7 @@ import torch
 
 from npu_emu import npu
 from npu_emu.core.layouts import Layout
-from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.tensor.storage import Storage as Block
 from npu_emu.torch import private
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.tensor import TYPE_NAMES, element_type
 from npu_emu.torch import private
 from npu_emu.torch.tensors.storages import UntypedStorage, allocate, bytes_spanned, claim

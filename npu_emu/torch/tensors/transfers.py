@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.runtime import RUNTIME
 from npu_emu.torch import private
 from npu_emu.torch.execution import fusion, memory_check
 from npu_emu.torch.tensors import tensor

@@ -13,9 +13,9 @@ from jax.extend.core import Literal
 
 from npu_emu.dispatch.call import operator_p
 from npu_emu.dispatch.primitive import tangent_p
-from npu_emu.settings import Mark
+from npu_emu.state.context import Context
+from npu_emu.state.store import StackNote
 from npu_emu.transform.graph import jaxprs
-from precision.policy.settings import Settings
 
 SAMPLER = "jax.random"  # The name of a node that is a whole sampling function.
 EMULATED = "npu_emulated"  # That of an emulated function, which has settings of its own.
@@ -35,27 +35,26 @@ class Place(NamedTuple):
     """What surrounds a node.
 
     Attributes:
-        settings: The settings in force.
+        context: That of the operators that it becomes.
         scopes: The user's names, from the outside in.
-        backward: Whether it belongs to a backward pass.
         differentiated: Whether JAX has differentiated the code that it came from.
         internal: Whether it is our own work, such as a transpose inside `ne.linear`.
         node: The name of the operator that it is part of, once it has one.
     """
 
-    settings: Settings
+    context: Context
     scopes: tuple[str, ...] = ()
-    backward: bool = False
     differentiated: bool = False
     internal: bool = False
     node: str | None = None
 
     def within(self, stack: jaxprs.NameStack) -> "Place":
         """The place that a name stack leads to from here."""
-        settings, scopes, backward, differentiated, internal, node = self
+        context, scopes, differentiated, internal, node = self
+        backward = context.backward
         for name, is_transform in jaxprs.scopes_and_transforms(stack):
-            if isinstance(name, Mark):
-                settings, node = name.settings or settings, name.node or node
+            if isinstance(name, StackNote):
+                context, node = name.context or context, name.node or node
                 internal |= name.internal
             elif is_transform:
                 backward |= name == "transpose"
@@ -64,7 +63,7 @@ class Place(NamedTuple):
                 backward = False
             else:
                 scopes += (name,)
-        return Place(settings, scopes, backward, differentiated, internal, node)
+        return Place(context._replace(backward=backward), scopes, differentiated, internal, node)
 
 
 @dataclasses.dataclass(eq=False)
@@ -138,7 +137,7 @@ class Node:
     def is_backward(self) -> bool:
         """Whether it belongs to a backward pass. An operator knows that of itself."""
         call = self.equation.params["call"] if self.name == operator_p.name else None
-        return bool(call.context.backward) if call else self.place.backward
+        return (call or self.place).context.backward
 
     @property
     def must_run(self) -> bool:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from jax import Array
 
-from npu_emu.dispatch.call import Call, Context, is_float, type_of
+from npu_emu.dispatch.call import Call, is_float, type_of
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
 from npu_emu.dispatch.primitive import rewritten, unmapped
+from npu_emu.state.context import Context
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import Environment, Node, Value
 from npu_emu.transform.passes.grey_list import widens

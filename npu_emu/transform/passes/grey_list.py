@@ -63,11 +63,11 @@ def _followed(operands: Sequence[_Origin], backward: bool) -> _Origin:
 
 def _following(producer: Format | None, call: Call) -> Call:
     lowering, settings = call.lowering, call.context.settings
-    if not (lowering.site and mixes_precision(settings)):
+    if not (lowering.traits and mixes_precision(settings)):
         return call
-    site = dataclasses.replace(lowering.site, producer=producer)
+    traits = dataclasses.replace(lowering.traits, producer=producer)
     return dataclasses.replace(
-        call, lowering=policy.lower(lowering.operator, lowering.origin, settings, site)
+        call, lowering=policy.lower(lowering.operator, lowering.origin, settings, traits)
     )
 
 

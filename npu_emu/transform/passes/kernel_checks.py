@@ -8,16 +8,16 @@ from typing import Any
 import jax
 from jax import Array
 
-from npu_emu.core.machine.state import Machine
+from npu_emu.core.machine.machine import Machine
 from npu_emu.dispatch.call import Arrays, Call, Operator, is_float, type_of
-from npu_emu.dispatch.observing.measures import widened
-from npu_emu.dispatch.primitive import rewritten
+from npu_emu.dispatch.observing.measures import as_float64
+from npu_emu.dispatch.primitive import with_context
+from npu_emu.state.context import RunState
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import Environment, Node, Value
 from npu_emu.transform.inductor import CheckedKernel, Checker
 from npu_emu.transform.passes.fusion import FusedKernel
 from precision.formats import BFLOAT16, FLOAT16, Format, codes
-from precision.policy.runtime_options import RuntimeOptions
 from precision.rounding import round_float
 
 
@@ -34,17 +34,14 @@ class _Exact(Operator):
         assert definition
         return [
             codes.store(round_float(x, type).value, type) if isinstance(type, Format) else x
-            for x, type in zip(definition(*map(widened, operands)), self.types, strict=True)
+            for x, type in zip(definition(*map(as_float64, operands)), self.types, strict=True)
         ]
 
 
 def _silent(call: Call) -> Call:
-    settings = call.context.settings
-    runtime = RuntimeOptions(
-        silent=True, device=settings.runtime.device, corrupted_bits=settings.runtime.corrupted_bits
-    )
-    context = call.context._replace(settings=dataclasses.replace(settings, runtime=runtime))
-    return rewritten(call, lambda inner: dataclasses.replace(inner, context=context))
+    run = call.context.run
+    quiet = RunState(silent=True, device=run.device, corrupted_bits=run.corrupted_bits)
+    return with_context(call, call.context._replace(run=quiet))
 
 
 def add_check(
@@ -79,10 +76,8 @@ def add_check(
         (node,) = nodes
         given = dict(zip(inputs, arrays, strict=True))
         exact = _Exact(first, tuple(type_of(x) if is_float(x) else None for x in node.outputs))
-        sound = dataclasses.replace(first.context.settings, runtime=RuntimeOptions(silent=True))
-        call = dataclasses.replace(
-            first, operator=exact, context=first.context._replace(settings=sound)
-        )
+        faultless = first.context._replace(run=RunState(silent=True))
+        call = dataclasses.replace(first, operator=exact, context=faultless)
         results: dict[Value, Array] = dict(
             zip(node.outputs, call(*(given[x] for x in node.inputs)), strict=True)
         )

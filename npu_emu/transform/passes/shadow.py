@@ -15,8 +15,8 @@ from jax import Array, lax
 
 from npu_emu.core.tracing.configuration import kernel_config
 from npu_emu.dispatch.call import Call, is_float, operator_p
-from npu_emu.dispatch.observing import observers
-from npu_emu.dispatch.observing.measures import widened
+from npu_emu.dispatch.observing import callbacks
+from npu_emu.dispatch.observing.measures import as_float64
 from npu_emu.dispatch.observing.reference import relative_error
 from npu_emu.dispatch.primitive import anonymous
 from npu_emu.transform.graph import jaxprs
@@ -39,7 +39,7 @@ def _fresh(x: Array) -> Pair:
 
 
 def _wide(pairs: Sequence[Pair]) -> list[Pair]:
-    return [(x, widened(twin)) for x, twin in pairs]
+    return [(x, as_float64(twin)) for x, twin in pairs]
 
 
 class _Pairs(Environment):
@@ -65,7 +65,7 @@ def _apply(node: Node, operands: list[Pair]) -> Sequence[Pair]:
     results = jaxprs.rebind(node.equation, actual)
     if table.is_mover(node) and any(x is not twin for x, twin in operands):
         return list(
-            zip(results, jaxprs.rebind(node.equation, list(map(widened, twins))), strict=True)
+            zip(results, jaxprs.rebind(node.equation, list(map(as_float64, twins))), strict=True)
         )
     return list(map(_fresh, results))
 
@@ -73,10 +73,10 @@ def _apply(node: Node, operands: list[Pair]) -> Sequence[Pair]:
 def _operate(call: Call, actual: Sequence[Array], twins: Sequence[Array]) -> Sequence[Pair]:
     call = dataclasses.replace(call, context=call.context._replace(serial=next(_serials)))
     results = call(*actual)
-    if call.operator.definition(call) is None or not call.context.settings.runtime.recording:
+    if call.operator.definition(call) is None or not call.context.run.recording:
         return list(map(_fresh, results))
     exact, error = _twin(anonymous(call), results, twins)
-    observers.report_accumulated(call, error)
+    callbacks.report_accumulated(call, error)
     return [(y, twin if is_float(y) else y) for y, twin in zip(results, exact, strict=True)]
 
 
@@ -84,7 +84,7 @@ def _operate(call: Call, actual: Sequence[Array], twins: Sequence[Array]) -> Seq
 def _twin(call: Call, results: Sequence[Array], twins: Sequence[Array]) -> tuple[Any, Array]:
     definition = call.operator.definition(call)
     assert definition
-    exact = [x.astype(jnp.float64) for x in definition(*map(widened, twins))]
+    exact = [x.astype(jnp.float64) for x in definition(*map(as_float64, twins))]
     return exact, relative_error(results, exact).astype(jnp.float32)
 
 

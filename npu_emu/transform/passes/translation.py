@@ -14,10 +14,11 @@ from typing import Any
 import jax
 from jax import Array
 
-from npu_emu.dispatch.call import Call, Context, operator_p, retyped, scattered, selected, type_of
+from npu_emu.dispatch.call import Call, operator_p, retyped, scattered, selected, type_of
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.dispatch.primitive import rewritten
-from npu_emu.settings import Mark
+from npu_emu.state.context import Context
+from npu_emu.state.store import StackNote
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import (
     EMULATED,
@@ -39,7 +40,6 @@ from precision import policy
 from precision.errors import NoRule
 from precision.formats import data_type
 from precision.modes import Execution
-from precision.policy.settings import Settings
 
 _BACKWARD_SCOPE = "Gradients"
 _OWN_DERIVATIVE = frozenset({*jaxprs.CUSTOM_CALLS, *collectives.REDUCERS})
@@ -61,13 +61,13 @@ class Translator:
     def run(self, place: Place, body: jaxprs.Body, arguments: Sequence[Array]) -> list[Array]:
         """Apply a body's operators. The results have the types that the body declares."""
         # A recomputation that JAX wrote is opened, so that its gradients can be found.
-        opens = [False] * self.final + [True] * (not place.backward)
+        opens = [False] * self.final + [True] * (not place.context.backward)
         return _Pass(self, Graph(body, place, opens)).run(place, arguments)
 
     def name(self, place: Place, kind: str) -> str:
         """A new node's name: its scopes and its type, with a number from the second on."""
-        outer = [self.options.settings.node] if self.options.settings.node else []
-        path = "/".join([*[_BACKWARD_SCOPE] * place.backward, *outer, *place.scopes, kind])
+        outer = [self.options.context.settings.node] if self.options.context.settings.node else []
+        path = "/".join([*[_BACKWARD_SCOPE] * place.context.backward, *outer, *place.scopes, kind])
         count = self._counts[path]
         self._counts[path] += 1
         return f"{path}_{count}" if count else path
@@ -160,18 +160,18 @@ class _Pass:
             if not value.is_float:
                 return x
             if x.dtype != value.dtype:
-                x = convert(Context(place.settings, place.backward), x, data_type(value.dtype))
+                x = convert(place.context, x, data_type(value.dtype))
             return retyped(x, value.dtype, value.aval.weak_type)
 
         return list(map(conformed, values))
 
-    def _named(self, node: Node, place: Place, kind: str) -> tuple[Context, Mark]:
+    def _named(self, node: Node, place: Place, kind: str) -> tuple[Context, StackNote]:
         name = place.node or (self.translator.name(place, kind) if kind else None)
         source = None
-        if place.settings.runtime.recording:  # A front end may have given the line itself.
-            source = node.place.settings.source or jaxprs.source_line(node.traceback)
-        context = Context(_at_node(place.settings, name, source), place.backward)
-        return context, Mark(internal=True, node=name)
+        if place.context.run.recording:  # A front end may have given the line itself.
+            source = node.place.context.source or jaxprs.source_line(node.traceback)
+        context = place.context.at(name, source).without_unread_node()
+        return context, StackNote(internal=True, node=name)
 
     def _sum(self, node: Node) -> Sequence[Array | None]:
         """A sum of gradients, less the terms that an operator's one gradient has taken in."""
@@ -221,9 +221,11 @@ class _Pass:
     def _move(self, node: Node) -> Sequence[Array]:
         operands = [self.values[x] for x in node.inputs]
         if any(x.dtype != value.dtype for x, value in zip(operands, node.inputs, strict=True)):
-            operands = widest(Context(node.place.settings, node.place.backward), *operands)
+            operands = widest(node.place.context, *operands)
         operator = table.GRAPH_MOVERS.get(node.name)
-        is_operator = node.place.settings.execution is Execution.GRAPH and not node.place.internal
+        is_operator = (
+            node.place.context.settings.execution is Execution.GRAPH and not node.place.internal
+        )
         if not (operator and is_operator and table.is_tensor(node.output)):
             return jaxprs.rebind(node.equation, operands)
         context, mark = self._named(node, node.place, operator.name)
@@ -234,13 +236,13 @@ class _Pass:
     def _adopt(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
         """Give a direct call of one of our functions its place in the graph."""
         call: Call = node.params["call"]
-        place = node.place._replace(settings=call.context.settings, backward=call.context.backward)
+        place = node.place._replace(context=call.context._replace(in_order=False, serial=None))
         context, mark = self._named(node, place, call.operator.name)
 
         def renamed(call: Call) -> Call:
             lowering = call.lowering
-            if lowering.site:
-                about = (lowering.operator, lowering.origin, context.settings, lowering.site)
+            if lowering.traits:
+                about = (lowering.operator, lowering.origin, context.settings, lowering.traits)
                 lowering = policy.lower(*about)
             return dataclasses.replace(call, context=context, lowering=lowering)
 
@@ -260,14 +262,10 @@ class _Pass:
             where
         )
         if not (allowed is True or (allowed and node.name in allowed)):
+            chip = node.place.context.settings.chip
             raise NoRule(
-                f"emulate has no rule for {what}, so it cannot say what {node.place.settings.chip} "
+                f"emulate has no rule for {what}, so it cannot say what {chip} "
                 "would give. Write it with other operations, move it out of the function, or pass "
                 f"host_fallback=[{node.name!r}] to run it in the host's arithmetic."
             )
         warnings.warn(f"emulate runs {what} in the host's arithmetic.", stacklevel=2)
-
-
-@functools.lru_cache(maxsize=4096)
-def _at_node(settings: Settings, name: str | None, source: str | None) -> Settings:
-    return dataclasses.replace(settings, node=name, source=source).essential

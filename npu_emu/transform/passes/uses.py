@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npu_emu.dispatch.call import Operator, operator_p, scattered, selected
-from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing import callbacks
 from npu_emu.dispatch.observing.damage import (
     Damage,
     has_no_weight,
@@ -96,7 +96,7 @@ class _Uses:
                 with node.replaced():
                     is_lighter = self._full_weight(node.output)[..., None] < jnp.float32(_WEIGHTS)
                     tolerated = is_lighter.sum(-1, jnp.int8)
-                    observers.report_uses(node.params["call"], self._values[node.output], tolerated)
+                    callbacks.report_uses(node.params["call"], self._values[node.output], tolerated)
         return self._values.of(self.graph.outputs)
 
     def _apply(self, node: Node) -> Sequence[Array]:

@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npu_emu.dispatch.call import Context, is_float
+from npu_emu.dispatch.call import is_float
 from npu_emu.dispatch.operator_kinds.vector_operator import REDUCE_SUM
 from npu_emu.ops.vector.reductions import REDUCE_MAX, REDUCE_MIN
+from npu_emu.state.context import Context
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import Node
 from npu_emu.transform.rules.operation import Operation, from_the_end

@@ -10,11 +10,12 @@ from jax import Array, lax
 from npu_emu.core.cube.convolution import Geometry, mirrored_weights
 from npu_emu.core.cube.windows import Window
 from npu_emu.dispatch.autocast import autocast
-from npu_emu.dispatch.call import Context, is_float, type_of
+from npu_emu.dispatch.call import is_float, type_of
 from npu_emu.dispatch.operator_kinds.cube_operator import CubeOptions
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.ops.cube.convolution import convolution_operator
 from npu_emu.ops.cube.matmul import BATCH_MATMUL, MATMUL
+from npu_emu.state.context import Context
 from npu_emu.transform.graph.nodes import Node
 from npu_emu.transform.rules.operation import Operation, storable
 from precision.formats import FLOAT32

@@ -45,11 +45,11 @@ Slot = tuple[Node, int | None]
 
 def find_gradients(graph: Graph, operations: Mapping[Node, Operation]) -> dict[Slot, Gradient]:
     """Where the backward pass has gradients of the operations. Earlier ones choose first."""
-    if len({node.place.backward for node in graph.nodes}) < 2:
+    if len({node.place.context.backward for node in graph.nodes}) < 2:
         return {}
     search = _Search(graph)
     for node, operation in operations.items():
-        if node.place.differentiated and not node.place.backward and operation.kind:
+        if node.place.differentiated and not node.place.context.backward and operation.kind:
             search.look_for(node, operation.inputs)
     return search.gradients
 
@@ -183,7 +183,7 @@ class _Search:
         self._givers: dict[Hashable, list[list[Slot]]] = collections.defaultdict(list)
         self._sums: dict[int, list[list[Slot]]] = collections.defaultdict(list)
         for node in graph.nodes:
-            if node.place.backward and len(node.outputs) == 1:
+            if node.place.context.backward and len(node.outputs) == 1:
                 self._givers[_scope(node), self._numbers[node.output]].append([(node, None)])
                 for value in node.inputs:
                     self._readers[_scope(node), self._numbers[value]].append(node)

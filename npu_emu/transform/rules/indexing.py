@@ -7,11 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npu_emu.dispatch.call import Context, is_float
+from npu_emu.dispatch.call import is_float
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
 from npu_emu.ops.vector.arithmetic import NEG
 from npu_emu.ops.vector.indexing import SCATTER_ADD
 from npu_emu.ops.vector.reductions import SORT, TOP_K
+from npu_emu.state.context import Context
 from npu_emu.transform.graph.nodes import Node
 from npu_emu.transform.rules.operation import Operation, widest
 

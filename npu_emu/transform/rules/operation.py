@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from npu_emu.dispatch.call import Context, is_float, scalar, type_of
+from npu_emu.dispatch.call import is_float, scalar, type_of
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
+from npu_emu.state.context import Context
 from npu_emu.transform.graph.nodes import Value
 from precision.formats import FLOAT32, data_type
 

@@ -1,6 +1,5 @@
 """The groups of primitives that a chip runs as one operator."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -9,11 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from npu_emu.dispatch.call import Context
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.dispatch.operator_kinds.vector_operator import REDUCE_SUM, VectorOperator
 from npu_emu.ops.vector import activations, normalization
 from npu_emu.ops.vector.reductions import REDUCE_MEAN
+from npu_emu.state.context import Context
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import Graph, Node, Value, nodes_between
 from npu_emu.transform.graph.patterns import (
@@ -168,7 +167,7 @@ def _norm_operator(node: Node, pattern: Pattern, found: Found) -> VectorOperator
         return None if "bias" in found else normalization.RMS_NORM
     per_channel = 0 in axes and len(axes) == len(shape) - 1 and spans <= {long - set(axes)}
     if pattern is _STANDARDISED and per_channel:
-        return normalization.training_batch_norm(node.place.settings.hardware)
+        return normalization.training_batch_norm(node.place.context.settings.hardware)
     return None
 
 
@@ -244,7 +243,7 @@ _FINDERS: dict[str, tuple[Callable[[Node], Iterator[Operation]], ...]] = {
 
 def recognised(node: Node) -> Operation | None:
     """The operator whose formula ends at this node, if there is one and the chip has it."""
-    if node.place.backward or node.place.internal or node.name not in _FINDERS:
+    if node.place.context.backward or node.place.internal or node.name not in _FINDERS:
         return None
     result = node.output
     if not (result.is_float and jnp.issubdtype(result.dtype, jnp.floating) and all(result.shape)):
@@ -256,6 +255,6 @@ def recognised(node: Node) -> Operation | None:
 def _may_run_as(root: Node, operation: Operation) -> bool:
     """Whether the chip has the operator, and no settings change in the middle of its formula."""
     nodes = nodes_between(operation.inputs, root) or [root]
-    distinct = {node.place.settings for node in nodes if node.output.scalar is None}
-    alike = len(distinct) < 2 or len({dataclasses.replace(x, node=None) for x in distinct}) < 2
-    return alike and has_kernel(operation.kind, root.place.settings.hardware)
+    contexts = {node.place.context for node in nodes if node.output.scalar is None}
+    alike = len({x.at(None, x.source)._replace(backward=False) for x in contexts}) < 2
+    return alike and has_kernel(operation.kind, root.place.context.settings.hardware)

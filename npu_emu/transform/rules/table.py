@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from npu_emu.core.formulas.evaluation import MOVERS
-from npu_emu.dispatch.call import Context, scalar
+from npu_emu.dispatch.call import scalar
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.dispatch.operator_kinds.vector_operator import REDUCE_SUM, VectorOperator
 from npu_emu.ops.vector import activations, arithmetic, reductions
 from npu_emu.ops.vector.conversions import cast_rounding, check_cast
 from npu_emu.ops.vector.elementary import COMPARISONS, FUNCTIONS, ROUND, SCANS
+from npu_emu.state.context import Context
 from npu_emu.transform.graph.nodes import Node, Value
 from npu_emu.transform.rules import collectives, cube, indexing, windows
 from npu_emu.transform.rules.operation import Operation, from_the_end, simply, storable

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npu_emu.core.cube.windows import Window
-from npu_emu.dispatch.call import Context, type_of
+from npu_emu.dispatch.call import type_of
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.ops.vector.arithmetic import NEG
 from npu_emu.ops.vector.pooling import AVG_POOL, AVG_POOL_3D, MAX_POOL
+from npu_emu.state.context import Context
 from npu_emu.transform.graph.nodes import Node
 from npu_emu.transform.rules.operation import Operation
 

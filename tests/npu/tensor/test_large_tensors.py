@@ -9,7 +9,7 @@ import pytest
 
 import npu_emu as ne
 from npu_emu import npu
-from npu_emu.npu.state import RUNTIME
+from npu_emu.npu.runtime import RUNTIME
 from tests.oracles import draws
 
 MIB = 1 << 20

@@ -1,6 +1,6 @@
-"""The one store of settings.
+"""The store of settings and switches, from which each call takes its `Context`.
 
-It holds what users have overridden, for the process, a thread and a scope. Each is a JAX user
+It holds what has been overridden, for the process, a thread and a scope. Each is a JAX user
 context and so part of `jit`'s cache key: a changed setting recompiles a caller's function.
 """
 
@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 
+from npu_emu.state.context import Context, RunState
 from precision.policy.settings import ENVIRONMENT_VARIABLES, Settings, parse_changes, resolve
 
 Overrides = frozenset[tuple[str, Any]]
@@ -21,6 +22,7 @@ Store = tuple[tuple[int, Overrides], Overrides, Overrides]
 
 _NONE: Overrides = frozenset()
 _UNSET = (0, _NONE)
+DEFAULTS: Store = (_UNSET, _NONE, _NONE)
 _process = jax.make_user_context(_UNSET)
 _thread = jax.make_user_context(_NONE)
 _scope = jax.make_user_context(_NONE)
@@ -31,30 +33,30 @@ _lock = threading.Lock()
 _threads_since_configure: set[int] = set()
 
 
-class Mark(str):
+class StackNote(str):
     """A note to `emulate`, left in JAX's name stack, which every traced equation remembers.
 
     Attributes:
-        settings: The settings in force from here inwards, if they change.
+        context: The context from here inwards, if it changes.
         internal: Whether the equations are our own work, and none of the user's program.
         node: The name of the operator that `emulate` has made of them.
     """
 
-    settings: Settings | None
+    context: Context | None
     internal: bool
     node: str | None
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __new__(
-        cls, settings: Settings | None = None, internal: bool = False, node: str | None = None
-    ) -> "Mark":
+        cls, context: Context | None = None, internal: bool = False, node: str | None = None
+    ) -> "StackNote":
         """The text is the same for all, so that it cannot clash with a user's scope."""
         mark = super().__new__(cls, "npu_emu")
-        mark.settings, mark.internal, mark.node = settings, internal, node
+        mark.context, mark.internal, mark.node = context, internal, node
         return mark
 
 
-INTERNAL = Mark(internal=True)
+INTERNAL = StackNote(internal=True)
 
 
 def current_settings() -> Settings:
@@ -64,6 +66,11 @@ def current_settings() -> Settings:
     ...     ne.current_settings().overflow
     'saturation'
     """
+    return current_context().settings
+
+
+def current_context() -> Context:
+    """The context of a call that is made here and now."""
     _threads_since_configure.add(threading.get_ident())
     return _resolved(_process.value[1], _thread.value, _scope.value)
 
@@ -95,8 +102,8 @@ def settings(**changes: Any) -> Iterator[Settings]:
     ...     ne.exp(np.float16(12)).item()
     65504.0
     """
-    with scoped(parse_changes(changes)) as resolved:
-        yield resolved
+    with scoped(parse_changes(changes)) as context:
+        yield context.settings
 
 
 @contextlib.contextmanager
@@ -132,11 +139,11 @@ def for_any_caller() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def scoped(overrides: Mapping[str, object]) -> Iterator[Settings]:
+def scoped(overrides: Mapping[str, object]) -> Iterator[Context]:
     """Enter a scope of values that are already checked."""
     merged = _merge(_scope.value, overrides)
     resolved = _resolved(_process.value[1], _thread.value, merged)
-    with _scope(merged), jax.named_scope(Mark(resolved)):
+    with _scope(merged), jax.named_scope(StackNote(resolved)):
         yield resolved
 
 
@@ -179,7 +186,7 @@ def _refuse_lasting_change(names: Iterable[str]) -> None:
         )
 
 
-def without_lowering() -> contextlib.AbstractContextManager[Settings]:
+def without_lowering() -> contextlib.AbstractContextManager[Context]:
     """A scope for the runtime's own work, which no user's precision mode or autocast reaches."""
     choices = ("precision_mode", "execution", "cube_math_type", "modify_mixlist", "keep_dtype")
     return scoped(
@@ -234,7 +241,7 @@ def for_thread(**values: object) -> Iterator[None]:
     before = dict(_thread.value)
     _set_for_thread(values)
     try:
-        with jax.named_scope(Mark(current_settings())):
+        with jax.named_scope(StackNote(current_context())):
             yield
     finally:
         _set_for_thread({name: before.get(name) for name in values})
@@ -248,9 +255,14 @@ def _merge(
 
 
 @functools.lru_cache(maxsize=1024)
-def _resolved(process: Overrides, thread: Overrides, scope: Overrides) -> Settings:
+def _resolved(process: Overrides, thread: Overrides, scope: Overrides) -> Context:
+    merged = dict(process) | dict(thread) | dict(scope)
+    given = {name: value for name, value in merged.items() if value is not None}
+    run = RunState(**{name: given.pop(name) for name in RunState._fields if name in given})
+    source, backward = given.pop("source", None), given.pop("backward", False)
     try:
-        return resolve(dict(process) | dict(thread) | dict(scope), _environment())
+        # In a replay the backward pass begins only where JAX transposes a derivative.
+        return Context(resolve(given, _environment()), run, source, backward and not run.replaying)
     except ValueError:
         if not _resolved.cache_info().currsize:
             _environment.cache_clear()  # Nothing has used the variables yet, so let them be mended.

@@ -1,4 +1,4 @@
-"""How compiled kernels reach the layers above: they report here, and those layers subscribe.
+"""The host callbacks through which a running kernel publishes its `messages`.
 
 What is reported is decided by the settings when a kernel is traced. Who hears it is looked up when
 it runs, perhaps on another thread. `jax.effects_barrier()` waits for a thread's reports.
@@ -9,65 +9,21 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
 
 from npu_emu.core.machine.events import Events
-from npu_emu.core.machine.state import Variation
+from npu_emu.core.machine.machine import Variation
 from npu_emu.dispatch.call import Call
+from npu_emu.dispatch.observing import messages
 from npu_emu.dispatch.observing.measures import Measured
-from precision.formats import DataType
+from npu_emu.state import observers
+from npu_emu.state.context import RunState
 from precision.modes import Overflow
-from precision.policy.runtime_options import RuntimeOptions
-from precision.policy.settings import Settings
-
-Host = np.ndarray[Any, Any]
-
-
-class Spoilt(NamedTuple):
-    """A result in which an overflow began, and the `Damage` of each element."""
-
-    values: Host
-    damage: Host
-
-
-class ScaledStep(NamedTuple):
-    """A training step that a loss scaler has ended. `scaler` tells that one from any other."""
-
-    scaler: int
-    scale: float
-    skipped: bool
-
-
-class Execution(NamedTuple):
-    """One run of an operator. Times are `time.perf_counter_ns`."""
-
-    call: Call
-    operands: list[Host]
-    results: list[Host]
-    overflowed: bool
-    start: int
-    end: int
-
-
-on_overflow: list[Callable[[int], None]] = []  # It is given the device.
-on_counts: list[Callable[[Call, Sequence[int]], None]] = []
-on_execution: list[Callable[[Execution], None]] = []
-on_measures: list[Callable[[Call, Sequence[float], Spoilt | None], None]] = []
-# An emulated program has found the worst `Damage` that the uses of each element of a result
-# tolerate. It is given the operator's call, the result, and that array.
-on_uses: list[Callable[[Call, Host, Host], None]] = []
-# A function of `ne` has been called on arrays, while a report is being recorded. It is given the
-# function's body and attributes, the operands and the results.
-on_direct_call: list[Callable[[Any, Mapping[str, Any], Sequence[Any], Any], None]] = []
-on_accumulated: list[Callable[[Call, float], None]] = []
-# An operator has no rule, and ran in the host's arithmetic. It is given its name and dtype.
-on_fallback: list[Callable[[Settings, str, DataType], None]] = []
-on_step: list[Callable[[ScaledStep], None]] = []
 
 seeds: dict[int, int] = {}  # The seed of each channel's variation.
 
@@ -92,10 +48,9 @@ def naming(node: str | None, source: str) -> Iterator[None]:
 
 
 def _named(call: Call) -> Call:
-    if call.context.settings.source != NAMED_LATER:
+    if call.context.source != NAMED_LATER:
         return call
-    settings = dataclasses.replace(call.context.settings, **_name)
-    return dataclasses.replace(call, context=call.context._replace(settings=settings))
+    return dataclasses.replace(call, context=call.context.at(**_name))
 
 
 def raise_pending(device: int) -> None:
@@ -112,7 +67,7 @@ def raise_any_pending() -> None:
 
 def clock(call: Call, operands: Sequence[Array]) -> Array | None:
     """From traced code: the time at which operands are ready, if anybody wants it."""
-    if "timeline" not in call.context.settings.runtime.watchers:
+    if "timeline" not in call.context.run.watchers:
         return None
     return jax.pure_callback(_now, jax.ShapeDtypeStruct((2,), np.uint32), operands)
 
@@ -128,9 +83,9 @@ def report(
     """From traced code: pass on what the settings ask for. A replayed call has done so already."""
     if call.is_replayed:
         return
-    settings = call.context.settings
+    settings, runtime = call.context.settings, call.context.run
     flag = events.flag if settings.overflow is Overflow.SATURATION else None
-    counts = None if settings.runtime.event_channel is None else events.counts
+    counts = None if runtime.event_channel is None else events.counts
     if measured is not None:
         send = functools.partial(jax.debug.callback, functools.partial(_deliver_measures, call))
         # Arrays are copied to the host only after an overflow.
@@ -144,7 +99,7 @@ def report(
         # A callback costs far more than the test that usually skips it.
         happened = wanted[0].any() | wanted[-1].any()
         lax.cond(happened, lambda: jax.debug.callback(deliver, counts, flag), lambda: None)
-    if settings.runtime.watchers and call.is_news:
+    if runtime.watchers and call.is_reported:
         deliver = functools.partial(_deliver_execution, call)
         ordered = call.context.in_order
         jax.debug.callback(deliver, operands, results, events.flag, started, ordered=ordered)
@@ -160,7 +115,7 @@ def report_uses(call: Call, result: Array, tolerated: Array) -> None:
     jax.debug.callback(functools.partial(_deliver_uses, call), result, tolerated)
 
 
-def variation(runtime: RuntimeOptions) -> Variation | None:
+def variation(runtime: RunState) -> Variation | None:
     """From traced code: how to vary rounding. A new seed needs no new kernel."""
     if (varying := runtime.varying) is None:
         return None
@@ -169,39 +124,35 @@ def variation(runtime: RuntimeOptions) -> Variation | None:
     return Variation(seed, varying.sequential)
 
 
-def check_indices(operator: str, runtime: RuntimeOptions, valid: Array) -> None:
+def check_indices(operator: str, runtime: RunState, valid: Array) -> None:
     """From traced code: make indices that are out of range an error, if the settings ask."""
     if runtime.check_indices:
         jax.debug.callback(functools.partial(_deliver_index_check, operator, runtime.device), valid)
 
 
-def _now(_: object) -> Host:
+def _now(_: object) -> np.ndarray:
     return np.array([time.perf_counter_ns()], np.uint64).view(np.uint32)
 
 
 def _deliver_measures(call: Call, measures: Array, *arrays: Array) -> None:
-    spoilt = Spoilt(*map(np.asarray, arrays)) if arrays else None
-    for listen in on_measures:
-        listen(_named(call), np.asarray(measures).tolist(), spoilt)
+    spoilt = messages.Spoilt(*map(np.asarray, arrays)) if arrays else None
+    numbers = np.asarray(measures).tolist()
+    observers.publish(messages.OperatorMeasured(_named(call), numbers, spoilt))
 
 
 def _deliver_accumulated(call: Call, error: Array) -> None:
-    for listen in on_accumulated:
-        listen(_named(call), np.asarray(error).item())
+    observers.publish(messages.ErrorAccumulated(_named(call), np.asarray(error).item()))
 
 
 def _deliver_uses(call: Call, result: Array, tolerated: Array) -> None:
-    for listen in on_uses:
-        listen(call, np.asarray(result), np.asarray(tolerated))
+    observers.publish(messages.UsesFound(call, np.asarray(result), np.asarray(tolerated)))
 
 
-def _deliver_events(call: Call, counts: Any, flag: Any) -> None:
+def _deliver_events(call: Call, counts: Array | None, flag: Array | None) -> None:
     if flag is not None and np.asarray(flag):
-        for raise_flag in on_overflow:
-            raise_flag(call.context.settings.runtime.device)
+        observers.publish(messages.FlagRaised(call.context.run.device))
     if counts is not None and np.asarray(counts).any():
-        for count in on_counts:
-            count(call, np.asarray(counts).tolist())
+        observers.publish(messages.EventsCounted(call, np.asarray(counts).tolist()))
 
 
 def _deliver_execution(call: Call, operands: Any, results: Any, flag: Any, started: Any) -> None:
@@ -209,14 +160,17 @@ def _deliver_execution(call: Call, operands: Any, results: Any, flag: Any, start
     start = end if started is None else int(np.array(started).view(np.uint64)[0])
     arrays = ([np.asarray(x) for x in part] for part in (call.tensors(operands), results))
     overflowed = flag is not None and bool(np.asarray(flag))
-    execution = Execution(_named(call), next(arrays), next(arrays), overflowed, start, end)
-    for watch in on_execution:
-        try:
-            watch(execution)
+    ran = messages.OperatorRan(_named(call), next(arrays), next(arrays), overflowed, start, end)
+    for listener in observers.listeners[messages.OperatorRan]:
+        try:  # One dump's full disk must not keep the operator from the others.
+            listener(ran)
         except OSError as error:
-            _pending[call.context.settings.runtime.device] = error
+            _pending[call.context.run.device] = error
 
 
 def _deliver_index_check(operator: str, device: int, valid: Any) -> None:
     if not np.asarray(valid):
         _pending[device] = IndexError(f"{operator} has an index out of range (the oom check).")
+
+
+observers.subscribe(observers.Reset, lambda _: _pending.clear())

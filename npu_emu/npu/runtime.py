@@ -12,13 +12,14 @@ from typing import Any
 
 import jax
 
-from npu_emu.dispatch.observing import observers
+from npu_emu.dispatch.observing import messages
 from npu_emu.npu import jax_threads
 from npu_emu.npu.errors import coded
 from npu_emu.npu.memory.caching import CachingAllocator
 from npu_emu.npu.memory.config import SMALL_REQUEST, read_config
 from npu_emu.npu.memory.pluggable import NPUPluggableAllocator, PluggedAllocator
-from npu_emu.settings import current_settings, set_for_process
+from npu_emu.state import observers
+from npu_emu.state.store import current_context, current_settings, set_for_process
 from precision.chips import DEFAULT_CHIP
 from precision.chips.socs import Soc, find_soc
 
@@ -113,7 +114,7 @@ class Device:
     def check_running(self) -> None:
         """Refuse work after a stop or a fault."""
         if not RUNTIME.forked:  # A child computes nothing, but may read what it has inherited.
-            current_settings().runtime.check_running(self.index)
+            current_context().run.check_running(self.index)
 
 
 class Runtime:
@@ -213,9 +214,6 @@ class Runtime:
         if self.sync_debug_mode == 1:
             warnings.warn(message, stacklevel=3)
 
-    def _raise_flag(self, index: int) -> None:
-        self.flags.add(index)
-
     def _before_fork(self) -> None:
         if not self.forked:
             self._thread_owners = jax_threads.settle()
@@ -230,7 +228,7 @@ class Runtime:
 def watch_operators(watcher: str, wanted: bool) -> None:
     """Say whether a watcher wants to hear of every operator, in every thread."""
     with _watchers_lock:
-        others = current_settings().runtime.watchers - {watcher}
+        others = current_context().run.watchers - {watcher}
         set_for_process(watchers=(others | {watcher} if wanted else others) or None)
 
 
@@ -249,7 +247,7 @@ def device_index(spec: Any) -> int:
             )
         spec = None if match[1] is None else int(match[1])
     if spec is None:
-        return current_settings().runtime.device
+        return current_context().run.device
     if isinstance(spec, bool) or not hasattr(spec, "__index__"):
         raise TypeError(
             coded(f"Expected a device's index or name, but got: {spec!r}", "invalid type")
@@ -278,6 +276,7 @@ def _streams_per_device() -> int:
 
 
 RUNTIME = Runtime()
-observers.on_overflow.append(RUNTIME._raise_flag)
+observers.subscribe(messages.FlagRaised, lambda raised: RUNTIME.flags.add(raised.device))
+observers.subscribe(observers.Reset, lambda _: Runtime.__init__(RUNTIME))
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=RUNTIME._before_fork, after_in_child=RUNTIME._after_fork)

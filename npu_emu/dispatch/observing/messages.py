@@ -1,0 +1,89 @@
+"""What operators publish to the observers: the flag, reports, dumps and traces."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npu_emu.dispatch.call import Call
+from npu_emu.state.context import Context
+from precision.formats import DataType
+
+
+class FlagRaised(NamedTuple):
+    """An operator overflowed in saturation mode."""
+
+    device: int
+
+
+class EventsCounted(NamedTuple):
+    """An operator had range events. `counts` has the number of each kind."""
+
+    call: Call
+    counts: Sequence[int]
+
+
+class OperatorRan(NamedTuple):
+    """One run of an operator. Times are `time.perf_counter_ns`."""
+
+    call: Call
+    operands: list[np.ndarray]
+    results: list[np.ndarray]
+    overflowed: bool
+    start: int
+    end: int
+
+
+class Spoilt(NamedTuple):
+    """A result in which an overflow began, and the `Damage` of each element."""
+
+    values: np.ndarray
+    damage: np.ndarray
+
+
+class OperatorMeasured(NamedTuple):
+    """A recorded operator ran. `measures` are the fields of its `Measures`."""
+
+    call: Call
+    measures: Sequence[float]
+    spoilt: Spoilt | None
+
+
+class UsesFound(NamedTuple):
+    """For each element of a result, the worst `Damage` that an emulated program's uses tolerate."""
+
+    call: Call
+    result: np.ndarray
+    tolerated: np.ndarray
+
+
+class ErrorAccumulated(NamedTuple):
+    """A result's distance from the same value in a float64 run of the whole program."""
+
+    call: Call
+    error: float
+
+
+class DirectCall(NamedTuple):
+    """A function of `ne` was called while recording: `dispatch`'s arguments, and its result."""
+
+    body: Callable[..., Any]
+    attributes: Mapping[str, Any]
+    operands: Sequence[Any]
+    result: Any
+
+
+class HostFallback(NamedTuple):
+    """An operator is not emulated, and ran in the host's arithmetic."""
+
+    context: Context
+    operator: str
+    type: DataType
+
+
+class ScaledStep(NamedTuple):
+    """A loss scaler ended a training step. `scaler` is an id that tells scalers apart."""
+
+    scaler: int
+    scale: float
+    skipped: bool

@@ -1,0 +1,121 @@
+"""The context of an operator's call: its settings, the run's switches, and where it comes from.
+
+All of it can change traced code, so it is immutable, and part of `jit`'s cache key.
+"""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from precision import policy
+from precision.formats import DataType
+from precision.policy.lowering import CallTraits, Lowering
+from precision.policy.settings import Settings
+from precision.tolerances import Tolerance
+
+
+class GraphFolder(NamedTuple):
+    """Where graphs are written. Level 1 is the jaxpr, 2 adds StableHLO, 3 optimised HLO."""
+
+    path: Path
+    level: int
+
+
+class Recording(NamedTuple):
+    """What a report wants of each operator. `channel` says where that goes."""
+
+    channel: int
+    reference: bool = True
+    tolerance: Tolerance | None = None
+    accumulated: bool = False
+
+
+class Varying(NamedTuple):
+    """Legal variations of rounding. Kernels ask `channel` for the seed each time that they run."""
+
+    channel: int
+    sequential: bool  # Whether sums round after every term.
+
+
+class RunState(NamedTuple):
+    """What the device API and the accuracy tools have switched on. No policy reads it."""
+
+    device: int = 0
+    fractal_operand: bool = False  # Whether this call's first operand is stored as NZ.
+    autocast_enabled: bool = False
+    autocast_format: DataType | None = None
+    compatible_kernels: bool | None = None  # torch_npu's TORCH_NPU_USE_COMPATIBLE_IMPL.
+
+    event_channel: int | None = None  # Where counts of range events go. With none, none are taken.
+    watchers: frozenset[str] = frozenset()  # Who wants every operator's operands and results.
+    recording: Recording | None = None
+    varying: Varying | None = None
+    silent: bool = False  # For a checker's second run, which raises no flag.
+    # PyTorch has run the forward operators already. They are traced again only to be
+    # differentiated, and must not be reported twice.
+    replaying: bool = False
+
+    halted: tuple[tuple[int, str], ...] = ()  # Devices that refuse work, each with its message.
+    corrupted_bits: tuple[tuple[int, int], ...] = ()  # Devices that flip a bit of each result.
+
+    check_indices: bool = False
+    launch_blocking: bool = False
+    precompile_only: bool = False
+    graph_source_lines: bool = False
+    debug_graphs: GraphFolder | None = None
+    tuning_graphs: GraphFolder | None = None
+    saved_graphs: GraphFolder | None = None
+
+    def check_running(self, device: int) -> None:
+        """Refuse work on a device that has stopped or failed."""
+        if message := dict(self.halted).get(device):
+            raise RuntimeError(message)
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether anybody hears of every operator, by name."""
+        return bool(self.watchers or self.recording)
+
+    @property
+    def graph_folders(self) -> list[GraphFolder]:
+        """Every folder that wants compiled graphs."""
+        return [f for f in (self.debug_graphs, self.tuning_graphs, self.saved_graphs) if f]
+
+
+class Context(NamedTuple):
+    """Everything around one call of an operator. Its derivatives inherit it.
+
+    Every front end says here where a call comes from: its node (`settings.node`), its line and
+    its pass.
+    """
+
+    settings: Settings
+    run: RunState = RunState()
+    source: str | None = None  # The user's "file:line", while a report is being recorded.
+    backward: bool = False
+    in_order: bool = False  # Whether its report must keep its place among mstx marks.
+    serial: int | None = None  # Pairs its report with that of the float64 run beside it.
+
+    def lower(self, operator: str, origin: DataType, **traits: Any) -> Lowering:
+        """Ask the policy how an operator runs on operands of type `origin`."""
+        call = CallTraits(fractal_operand=self.run.fractal_operand, **traits)
+        return policy.lower(operator, origin, self.settings, call)
+
+    def with_run(self, **changes: Any) -> "Context":
+        """This context, with some fields of `run` changed."""
+        return self._replace(run=self.run._replace(**changes))
+
+    def at(self, node: str | None, source: str | None) -> "Context":
+        """This context, for a call with another node name and line."""
+        return self._replace(settings=_with_node(self.settings, node), source=source)
+
+    def without_unread_node(self) -> "Context":
+        """Drop a node name that no rule or observer reads, so that nodes share compiled code."""
+        is_read = self.run.is_watched or self.settings.has_rules_by_name
+        return self if is_read or self.settings.node is None else self.at(None, self.source)
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_node(settings: Settings, node: str | None) -> Settings:
+    return dataclasses.replace(settings, node=node)

@@ -1,0 +1,39 @@
+"""Variables with a value for each thread. What changes traced code belongs in the store instead."""
+
+import copy
+import threading
+from typing import Generic, TypeVar
+
+from npu_emu.state import observers
+
+T = TypeVar("T")
+
+
+class PerThread(threading.local, Generic[T]):
+    """A `value` that starts, in each thread and after a reset, as a copy of `initial`."""
+
+    def __new__(cls, initial: T) -> "PerThread[T]":
+        """Subscribe here, because `__init__` runs again in every thread."""
+        variable = super().__new__(cls, initial)  # type: ignore[call-arg]
+        observers.subscribe(observers.Reset, lambda _: PerThread.__init__(variable, initial))
+        return variable
+
+    def __init__(self, initial: T) -> None:
+        self.value = copy.deepcopy(initial)
+
+    def set(self, value: T) -> "_Assignment[T]":
+        """A `with` block in which this thread sees `value`."""
+        return _Assignment(self, value)
+
+
+class _Assignment(Generic[T]):
+    """A class, and not a `contextmanager`, because every operator call enters several."""
+
+    def __init__(self, variable: PerThread[T], value: T) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        self._before, self._variable.value = self._variable.value, self._value
+
+    def __exit__(self, *_: object) -> None:
+        self._variable.value = self._before
