@@ -15,7 +15,7 @@ from npu_emu.state.context import Context
 from precision.formats import DataType, data_type
 from precision.policy.lowering import Lowering
 
-# Its rules are in `primitive.py`.
+# The JAX primitive that runs a `Call`. Its rules are in `primitive.py`.
 operator_p = Primitive("npu_operator")
 operator_p.multiple_results = True
 
@@ -35,7 +35,7 @@ class Operator:
     linear_in: tuple[set[int], ...] = ()
     # Whether it only moves or compares values, so that Inf and NaN pass without raising the flag.
     moves_data = False
-    # False for the functions that exist for studies, which no device runs.
+    # False for functions such as `round_to`, which serve studies and are no device's operators.
     on_device = True
 
     def compute(self, call: "Call", machine: Machine, *operands: Array) -> Arrays:
@@ -62,7 +62,7 @@ class Operator:
         raise self._not_differentiable()
 
     def fold(self, call: "Call", operands: Arrays, mapped: Sequence[bool]) -> Arrays | None:
-        """The results under `vmap` from one larger call, if the operator has such a form.
+        """The results under `vmap`, from one larger call. None if the operator has no such form.
 
         A shared weight's gradient is then summed inside one kernel, as it is for a real batch.
         """
@@ -74,7 +74,7 @@ class Operator:
             jnp.expand_dims(x, range(1, rank + 2 - x.ndim)) if is_mapped else x
             for x, is_mapped in pairs
         )
-        # JAX may repeat a number along the mapped axis, but it is the same for every item.
+        # JAX may have mapped an attribute's operand, but it is the same for every item.
         words = (x.max(0, initial=0) if x.ndim > 1 else x for x in operands[len(pairs) :])
         return call(*aligned, *words)
 
@@ -103,12 +103,12 @@ class Call:
 
     @property
     def is_replayed(self) -> bool:
-        """Whether it has run already, and runs again only to be differentiated."""
+        """Whether PyTorch has run this call already, and it is traced only to be differentiated."""
         return self.context.run.replaying and not self.context.backward
 
     @property
     def is_reported(self) -> bool:
-        """Whether observers hear of it: a device runs it, and not only to differentiate it."""
+        """Whether observers are told of this call: a device would run it, and it is no replay."""
         return self.operator.on_device and not self.is_replayed
 
     @property
@@ -117,12 +117,12 @@ class Call:
         return dict(self.attributes)
 
     def tensors(self, operands: Sequence[Any]) -> Sequence[Any]:
-        """The operands that a device would have: all but the last, which carry numbers."""
+        """The operands that a device would have: not the trailing ones, which hold attributes."""
         return operands[: len(operands) - numbers.count(self.options)]
 
 
 def _varying_alike(operands: Arrays) -> Arrays:
-    """Inside `shard_map`, say that shared operands vary, so that their gradients are summed."""
+    """Inside `shard_map`, mark replicated operands as varying, so that JAX sums their gradients."""
     varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
     axes = frozenset().union(*varying)
     return [
@@ -163,7 +163,7 @@ def selected(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
 def scattered(
     items: Sequence[Any], flags: Sequence[bool], others: Sequence[Any] | None = None
 ) -> list[Any]:
-    """The reverse of `selected`. Unflagged places take from `others`, or are None."""
+    """Put `items` where `flags` are set, undoing `selected`. The rest are `others`', or None."""
     remaining = iter(items)
     others = others or [None] * len(flags)
     return [next(remaining) if flag else other for flag, other in zip(flags, others, strict=True)]

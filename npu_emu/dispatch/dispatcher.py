@@ -1,4 +1,4 @@
-"""The one way in: from a user's arguments to a running operator."""
+"""`dispatch`: from a user's arguments to a running operator."""
 
 import functools
 import itertools
@@ -52,7 +52,7 @@ def dispatch(body: Body, /, *operands: Any, **attributes: Any) -> Any:
 
 
 def pointwise(body: Body) -> Body:
-    """Mark a body as an operator's `pointwise` does, so that one trace can serve all its shapes."""
+    """Declare that a body for `dispatch` is element-wise, so that one trace serves all shapes."""
     vars(body)["pointwise"] = True
     return body
 
@@ -77,12 +77,12 @@ def _launch(
     attributes: Mapping[str, Any],
     arrays: Sequence[Any],
 ) -> Any:
-    # A whole program is compiled for its numbers anyway.
+    # Float attributes become operands, so that a new value needs no trace, except under `emulate`.
     static, words = numbers.split(attributes, floats=not is_emulating())
     is_pointwise = getattr(body, "pointwise", False) and not words
     function = _compiled(body, context, untyped, is_pointwise, **static)
     results = call_without_store(function, (*arrays, *words))
-    # A front end that names its calls later also follows their results itself.
+    # PyTorch's calls, which are named later, track their overflowed elements by themselves.
     if context.run.recording and context.source != callbacks.NAMED_LATER:
         observers.publish(messages.DirectCall(body, attributes, arrays, results))
     return results
@@ -109,18 +109,20 @@ def _compiled(
 ) -> Any:
     @jax.named_scope(INTERNAL)
     def run(*arrays: Array | None) -> Any:
-        arrays = jax.tree.map(jnp.asarray, arrays)  # They are not yet, under `disable_jit`.
+        arrays = jax.tree.map(jnp.asarray, arrays)  # Under `disable_jit` they may be NumPy's.
         given, operands = numbers.joined(attributes, arrays)
         if untyped is not None:
             pairs = itertools.zip_longest(operands, untyped)
-            operands = tuple(x if x is None else _settled(context, x, loose) for x, loose in pairs)
+            operands = tuple(
+                x if x is None else _with_final_type(context, x, loose) for x, loose in pairs
+            )
         return body(context, *operands, **given)
 
     run.__name__ = _name(attributes.get("operator", body))
     return launcher(run, context, pointwise=is_pointwise)
 
 
-def as_host_array(x: Any) -> np.ndarray[Any, Any]:
+def as_host_array(x: object) -> np.ndarray:
     """Real numbers from anything that NumPy reads, in the host's byte order."""
     array = np.asarray(readable(x))
     if not array.dtype.isnative:
@@ -136,7 +138,7 @@ def as_host_array(x: Any) -> np.ndarray[Any, Any]:
     return array
 
 
-def narrowed(x: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def narrowed(x: np.ndarray) -> np.ndarray:
     """64-bit host data in 32 bits, as a copy to the device would make it. Integers must fit."""
     if x.itemsize < 8:
         return x
@@ -163,13 +165,13 @@ def _as_tensors(operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[bool,
 
 
 def _pytorch_scalars(arrays: tuple[Any, ...]) -> list[bool]:
-    """Among tensors, as in PyTorch, a float32 with no axes does not widen an operand with some."""
+    """Which operands are 0-d float32 tensors beside larger ones: to PyTorch, mere numbers."""
     others = any(x is not None and x.ndim and is_float(x) for x in arrays)
     return [others and x is not None and not x.ndim and x.dtype == np.float32 for x in arrays]
 
 
-def _settled(context: Context, x: Array, untyped: bool | None) -> Array:
-    """Do the same for traced numbers, and for float64 arrays under `jax_enable_x64`."""
+def _with_final_type(context: Context, x: Array, untyped: bool | None) -> Array:
+    """Narrow a traced float64 operand to float32, and mark a number as weakly typed."""
     untyped = bool(untyped or (x.weak_type and x.ndim == 0))
     if x.dtype == jnp.float64:
         x = convert(context, x, FLOAT32)

@@ -1,7 +1,7 @@
-"""Who runs an eager call: the host executor, which starts at once, or XLA, which is quicker warm.
+"""Choosing who runs an eager call: NumPy, which starts at once, or XLA, which is quicker warm.
 
-Both give the same bits. PyTorch's calls always take the host. A call of `ne`'s takes it until the
-work done in its shapes is worth compiling for.
+Both give the same bits. PyTorch's calls always take the NumPy executor. A call of `ne`'s takes it
+until the work done in the call's shapes is worth compiling for.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ _result_check = PerThread[Callable[[tuple[int, ...], Any], None] | None](None)
 
 
 def for_numpy() -> contextlib.AbstractContextManager[None]:
-    """For a front end whose arrays are the host's: its calls are not compiled, and give NumPy's."""
+    """Within it, calls are never compiled, and return NumPy arrays. PyTorch's kernels use this."""
     return _wants_numpy.set(True)
 
 
@@ -52,14 +52,14 @@ def checking_results(
 
 
 def check_results(results: Iterable[Any]) -> None:
-    """Show that check, if there is one, the `shape` and `dtype` of results that are to come."""
+    """Pass the `shape` and `dtype` of coming results to the check of `checking_results`, if any."""
     if check := _result_check.value:
         for result in results:
             check(result.shape, result.dtype)
 
 
 def only(executor: str) -> contextlib.AbstractContextManager[None]:
-    """Within it, this thread's calls run as if the variable named `executor`."""
+    """Within it, this thread's calls run as if NPU_EMU_EXECUTOR were set to `executor`."""
     return _chosen_executor.set(choose("executor", executor, _CHOICES))
 
 
@@ -91,7 +91,7 @@ class _Signature:
             plan, structure = _signature(self.function, types, self.x64, False).planned
             if plan.takes_any_shape:
                 return plan.for_shape(shape), structure
-        # JAX keeps a trace for as long as the function lives, so it is given one that does not.
+        # JAX keeps a trace for as long as the function lives, so it gets a short-lived lambda.
         trace = jax.make_jaxpr(lambda *operands: self.function(*operands), return_shape=True)
         program, results = trace(*self.types)
         return numpy_executor.Plan.of(program), jax.tree.structure(results)
@@ -105,7 +105,7 @@ _signature = functools.lru_cache(_MOST_PLANS)(_Signature)
 
 
 def _broadcast_shape(types: Sequence[Any]) -> tuple[int, ...] | None:
-    """None for operands that are missing, empty or do not fit, which need their own trace."""
+    """The operands' broadcast shape. None if one is missing or empty, or they do not broadcast."""
     if any(x is None or not x.size for x in types):
         return None
     try:
@@ -127,13 +127,13 @@ def execute(
     Args:
         function: It is traced once for each signature.
         operands: Its arguments.
-        context: That of its operators.
-        only_operators: Whether all its arithmetic is theirs, so that the executors agree on it.
-        pointwise: Whether its operands broadcast, and it takes each element by itself.
+        context: The context that its operators run in.
+        only_operators: Whether only our operators compute in it, so that the executors agree.
+        pointwise: Whether it is element-wise, with operands that broadcast.
     """
     is_traced = get_opaque_trace_state() != _NOT_TRACING
     if is_traced and _wants_numpy.value and not is_emulating():
-        return function(*operands)  # The host would only open the call again.
+        return function(*operands)  # The NumPy executor would inline a `jit` anyway.
     types = tuple(x if x is None else jax.typeof(x) for x in operands)
     if is_traced:
         return compiled(function, types)(*operands)
@@ -145,13 +145,13 @@ def execute(
     # With accumulate="host", NumPy's products are not XLA's, so a call must keep to one of them.
     may_change = only_operators and context.settings.accumulate is Accumulate.CUBE
     is_cold = may_change and (call.work <= _WORTH_COMPILING or executor == "host")
-    wants_host = _wants_numpy.value or (is_cold and _is_plain_jax() and _is_strongly_typed(call))
+    wants_numpy = _wants_numpy.value or (is_cold and _is_plain_jax() and _is_strongly_typed(call))
     # A rounding band hashes XLA's float64 results, last bits and all.
     needs_xla = executor == "xla" or context.run.varying is not None
-    on_host = wants_host and not needs_xla and numpy_executor.keeps_subnormals()
+    in_numpy = wants_numpy and not needs_xla and numpy_executor.keeps_subnormals()
     if _result_check.value:
-        check_results(call.planned[0].results if on_host else call.compiled_results)
-    if not on_host:
+        check_results(call.planned[0].results if in_numpy else call.compiled_results)
+    if not in_numpy:
         return compiled(function, types)(*operands)
     plan, structure = call.planned
     results = plan(*(x for x in operands if x is not None))
@@ -159,7 +159,7 @@ def execute(
 
 
 def _is_plain_jax() -> bool:
-    """Whether there is nothing about JAX's set-up that only compiled code would heed."""
+    """Whether JAX has one CPU device, and no debugging or caching option that needs XLA."""
     asks_more = (
         _config.jax_debug_nans or _config.jax_debug_infs or _config.jax_compilation_cache_dir
     )
@@ -170,5 +170,5 @@ def _is_strongly_typed(call: _Signature) -> bool:
     return not any(result.weak_type for result in call.planned[0].results)
 
 
-def _for_jax(result: np.ndarray[Any, Any]) -> jax.Array:
+def _for_jax(result: np.ndarray) -> jax.Array:
     return jax.device_put(result.copy())  # It may be a view of the user's array.

@@ -12,7 +12,7 @@ from npu_emu.state.context import Context, RunState
 
 
 def launcher(function: Callable[..., Any], context: Context, **traits: bool) -> Callable[..., Any]:
-    """`function` as `executors.execute` runs it, wrapped only if an option asks for more."""
+    """Wrap `function` to run on an executor, and to wait or write graphs if the options ask."""
     runtime = context.run
     runtime.check_running(runtime.device)
 
@@ -47,7 +47,7 @@ def launcher(function: Callable[..., Any], context: Context, **traits: bool) -> 
 
 
 def has_launch_options(runtime: RunState) -> bool:
-    """Whether a launch as a whole must wait, write its graph, or only be compiled."""
+    """Whether an option makes launches wait for their results, write graphs, or only compile."""
     return _waits(runtime) or runtime.precompile_only or bool(runtime.graph_folders)
 
 

@@ -18,7 +18,7 @@ class DeviceOperand(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         """Its element type."""
 
     @property
@@ -36,7 +36,7 @@ class DeviceOperand(abc.ABC):
 
     @abc.abstractmethod
     def _wrap(self, results: Any, function: str, operands: Sequence[Any]) -> Any:
-        """A function's results, on its device."""
+        """The arrays that `function` gave for `operands`, as operands on this one's device."""
 
     @abc.abstractmethod
     def _check_room(self, shape: tuple[int, ...], dtype: Any) -> None:

@@ -57,7 +57,7 @@ def _kernel(call: Call, *operands: Array) -> list[Array]:
 
 @Jitted
 def computed(call: Call, *operands: Array) -> tuple[list[Array], Events, Measured | None]:
-    """A call's results, with the events and measures that its settings ask for."""
+    """Run a call's kernel. Return its results, and the events and measures that observers want."""
     settings, operator = call.context.settings, call.operator
     runtime, saturation = call.context.run, settings.overflow is Overflow.SATURATION
     is_reported = call.is_reported and not runtime.silent
@@ -125,7 +125,7 @@ def _anonymous_unless_watched(call: Call) -> Call:
 
 
 def _run_apart(*operands: Array, call: Call) -> list[Array]:
-    """Keep a kernel whole, so that it has reported before its results are used.
+    """Run a call as a function that XLA may not inline, so that it reports before it is read.
 
     Inlined, XLA would also fuse copies of earlier kernels into it, and compile far longer.
     """
@@ -147,7 +147,7 @@ def _abstract(*operands: Any, call: Call) -> tuple[list[Any], Any]:
 
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
-    # With the types of `_traced`, whose trace then serves: a kernel sees only its own shard.
+    # A kernel sees only its own shard. These are the types that `_traced` used, so JAX reuses that.
     alone = jax.sharding.ManualAxisType()
     local = [x.update(manual_axis_type=alone, weak_type=False) for x in context.avals_in]
     inner = context.replace(avals_in=local)
@@ -159,19 +159,19 @@ def _lower(context: Any, *operands: Any, call: Call) -> Any:
 
 def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call) -> tuple[Arrays, list[Any]]:
     results = call(*operands)
-    moving = tuple(type(t) is not ad.Zero and is_float(t) for t in tangents)
+    has_tangent = tuple(type(t) is not ad.Zero and is_float(t) for t in tangents)
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     floats = list(map(is_float, results))
-    if not (any(moving) and any(floats)):
+    if not (any(has_tangent) and any(floats)):
         return results, zeros
     moved = tangent_p.bind(
-        *operands, *results, *selected(tangents, moving), call=call, moving=moving
+        *operands, *results, *selected(tangents, has_tangent), call=call, has_tangent=has_tangent
     )
     return results, scattered(moved, floats, zeros)
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> Partials:
-    """For a linear operator that a user's own derivative rule applies to a tangent."""
+    """The transpose rule, for a linear operator that a user's JVP rule applies to a tangent."""
     wanted = list(map(ad.is_undefined_primal, operands))
     if {i for i, unknown in enumerate(wanted) if unknown} not in call.operator.linear_in:
         raise TypeError(
@@ -196,19 +196,21 @@ def _batch(operands: Arrays, axes: Sequence[int | None], *, call: Call) -> tuple
     return results, [0] * len(results)
 
 
-def _parts(arguments: Sequence[Any], moving: Sequence[bool]) -> tuple[Any, Any, Any]:
+def _parts(arguments: Sequence[Any], has_tangent: Sequence[bool]) -> tuple[Any, Any, Any]:
     """Split `tangent_p`'s arguments into operands, results, and each operand's tangent or None."""
-    count, end = len(moving), len(arguments) - sum(moving)
-    return arguments[:count], arguments[count:end], scattered(arguments[end:], moving)
+    count, end = len(has_tangent), len(arguments) - sum(has_tangent)
+    return arguments[:count], arguments[count:end], scattered(arguments[end:], has_tangent)
 
 
-def _push(*arguments: Array, call: Call, moving: Sequence[bool]) -> list[Array]:
-    operands, _, tangents = _parts(arguments, moving)
+def _push(*arguments: Array, call: Call, has_tangent: Sequence[bool]) -> list[Array]:
+    operands, _, tangents = _parts(arguments, has_tangent)
     return list(call.operator.pushforward(call, operands, tangents))
 
 
-def _tangent_abstract(*arguments: Any, call: Call, moving: Sequence[bool]) -> tuple[list[Any], Any]:
-    results, effects = _abstract(*arguments[: len(moving)], call=call)
+def _tangent_abstract(
+    *arguments: Any, call: Call, has_tangent: Sequence[bool]
+) -> tuple[list[Any], Any]:
+    results, effects = _abstract(*arguments[: len(has_tangent)], call=call)
     return list(filter(is_float, results)), effects
 
 
@@ -222,15 +224,15 @@ def _tangent_jvp(arguments: Arrays, tangents: Sequence[Any], **params: Any) -> A
 
 
 def _tangent_transpose(
-    cotangents: Sequence[Any], *arguments: Any, call: Call, moving: Sequence[bool]
+    cotangents: Sequence[Any], *arguments: Any, call: Call, has_tangent: Sequence[bool]
 ) -> list[Any]:
-    operands, results, tangents = _parts(arguments, moving)
+    operands, results, tangents = _parts(arguments, has_tangent)
     wanted = list(map(ad.is_undefined_primal, tangents))
     cotangents = list(map(ad.instantiate_zeros, cotangents))
     gradients = call.operator.pullback(
         _in_backward_pass(call), operands, results, cotangents, wanted
     )
-    return [None] * (len(operands) + len(results)) + selected(gradients, moving)
+    return [None] * (len(operands) + len(results)) + selected(gradients, has_tangent)
 
 
 def _in_backward_pass(call: Call) -> Call:
@@ -238,13 +240,13 @@ def _in_backward_pass(call: Call) -> Call:
 
 
 def _tangent_batch(
-    arguments: Arrays, axes: Sequence[int | None], *, call: Call, moving: Sequence[bool]
+    arguments: Arrays, axes: Sequence[int | None], *, call: Call, has_tangent: Sequence[bool]
 ) -> tuple[Arrays, list[int]]:
     size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
-    operand_axes, result_axes, tangent_axes = _parts(axes, moving)
+    operand_axes, result_axes, tangent_axes = _parts(axes, has_tangent)
     mapped = tuple(pair != (None, None) for pair in zip(operand_axes, tangent_axes, strict=True))
     mapped = mapped if any(mapped) else (True,) * len(mapped)
-    needs_axis = [*mapped, *[True] * len(result_axes), *selected(mapped, moving)]
+    needs_axis = [*mapped, *[True] * len(result_axes), *selected(mapped, has_tangent)]
 
     def to_front(x: Array, axis: int | None, needed: bool) -> Array:
         if axis is not None:
@@ -252,7 +254,7 @@ def _tangent_batch(
         return jnp.broadcast_to(x, (size, *jnp.shape(x))) if needed else x
 
     moved = map(to_front, arguments, axes, needs_axis)
-    results = tangent_p.bind(*moved, call=_mapped(call, mapped), moving=moving)
+    results = tangent_p.bind(*moved, call=_mapped(call, mapped), has_tangent=has_tangent)
     return results, [0] * len(results)
 
 
@@ -310,7 +312,7 @@ def unmapped(call: Call) -> Call:
 
 
 def rewritten(call: Call, change: Callable[[Call], Call]) -> Call:
-    """`change(unmapped(call))`, mapped as `call` is."""
+    """Apply `change` to a call, or if `vmap` has mapped the call, to the one inside."""
     if isinstance(call.operator, _Mapped):
         inner = dataclasses.replace(call.operator.inner, context=call.context)
         return _mapped(rewritten(inner, change), call.operator.mapped)

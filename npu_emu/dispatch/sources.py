@@ -13,7 +13,7 @@ import jax
 
 OWN_FOLDERS = (f"{Path(jax.__file__).parent}{os.sep}", f"{Path(__file__).parent.parent}{os.sep}")
 
-# An editable install looks just like the user's own project, so these are known by name.
+# An editable install looks just like the user's own project, so these libraries are known by name.
 _FRAMEWORKS = """accelerate deepspeed diffusers einops equinox flax haiku jaxlib keras lightning
 numpy optax peft pytorch_lightning timm torch torchaudio torchvision transformers
 """.split()  # noqa: SIM905
@@ -21,7 +21,7 @@ _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class _Owner(enum.IntEnum):
-    """Whose a file is. The first that a stack has gives the line."""
+    """Who wrote a file. A call is attributed to the stack frame with the lowest of these values."""
 
     USER = enum.auto()
     PACKAGE = enum.auto()  # It may be the user's program, installed.
@@ -42,7 +42,7 @@ def users_line(frames: Iterable[tuple[str, int]]) -> str:
 
 
 def calling_line() -> str:
-    """That line, for the caller."""
+    """The user's line, as "file:line", that led to the current call."""
     return users_line(
         (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)
     )

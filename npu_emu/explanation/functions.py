@@ -18,7 +18,7 @@ from precision.display import aligned, html_table
 from precision.policy.lowering import Lowering
 
 _COLUMNS = ("", "node", "type", "source", "unit", "operands", "compute", "result", "casts inserted")
-_MOST_DRAWN_UNASKED = 400
+_MOST_DRAWN_IN_NOTEBOOKS = 400
 
 
 class Explanation(Sequence[Step]):
@@ -43,7 +43,10 @@ class Explanation(Sequence[Step]):
 
     def _rows(self) -> list[list[str]]:
         def row(position: int, step: Step) -> list[str]:
-            lowering, kind = step.lowering, step.operator + " (backward)" * step.backward
+            lowering, kind = (
+                step.lowering,
+                f"{step.operator} (backward)" if step.backward else step.operator,
+            )
             how = (lowering.unit, lowering.input, lowering.compute, lowering.output)
             about = (position, step.name, kind, os.path.basename(step.source), *how)
             return [*map(str, about), ", ".join(step.casts)]
@@ -55,7 +58,7 @@ class Explanation(Sequence[Step]):
 
     def _repr_html_(self) -> str:
         table = html_table(_COLUMNS, self._rows())
-        if len(self) > _MOST_DRAWN_UNASKED:
+        if len(self) > _MOST_DRAWN_IN_NOTEBOOKS:
             return table
         return f"{self.svg()}<details><summary>Table</summary>{table}</details>"
 
@@ -85,11 +88,10 @@ def explain(operator: Any, *args: Any, **options: Any) -> Any:
 
     Args:
         operator: An operator type such as `"MatMul"`, or a function's name such as `"softmax"`.
-        dtype: The operands' dtype.
-        name: The node's name, for rules that choose by name.
-        sizes: Where they matter: `(M, K, N)` of a matmul, `(rows, length)` of a cumsum.
-        allow_hf32: As for `matmul`, as are `out_dtype`, `operand_format` and `rounding`.
-        **options: Settings to apply first, as for `settings`.
+        *args: The operands' dtype, which may also be given as `dtype`.
+        **options: Any settings, and these. `name` is the node's, for rules that choose by name.
+            `sizes` is `(M, K, N)` of a matmul, or `(rows, length)` of a cumsum. `allow_hf32`,
+            `out_dtype`, `operand_format` and `rounding` are as for `matmul`.
 
     >>> print(ne.explain("MatMul", "float32", allow_hf32=True))
     MatMul on 910B, given float32

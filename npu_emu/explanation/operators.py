@@ -1,4 +1,4 @@
-"""What the policy would do, without running anything."""
+"""`explain` for one operator: the lowering that the policy would choose."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ FUNCTION_TYPES = {
 
 
 def _explain_cast(
-    resolved: Settings, origin: DataType, out_dtype: Any, rounding: object
+    resolved: Settings, origin: DataType, out_dtype: object, rounding: object
 ) -> Lowering:
     if out_dtype is None:
         raise ValueError("To explain a Cast, give its out_dtype.")
@@ -62,18 +62,18 @@ def _explain_cast(
 
 
 def explain_operator(
-    operator: Any,
-    dtype: Any = "float32",
+    operator: str,
+    dtype: object = "float32",
     *,
     name: str | None = None,
     sizes: tuple[int, ...] | None = None,
     allow_hf32: bool | None = None,
-    out_dtype: Any = None,
-    operand_format: Any = None,
+    out_dtype: object = None,
+    operand_format: object = None,
     rounding: str | None = None,
     **changes: Any,
 ) -> Lowering:
-    """One operator's lowering. `ne.explain` has the arguments."""
+    """One operator's lowering. See `ne.explain` for the arguments."""
     if isinstance(operator, str) and operator not in SPELLINGS:
         plain = operator.replace("_", "").lower()
         operator = FUNCTION_TYPES.get(operator) or next(

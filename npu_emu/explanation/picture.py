@@ -17,11 +17,12 @@ def _colour(format: str) -> str:
 
 
 def _label(step: Step) -> str:
-    return step.name + f" ({step.operator})" * (step.backward or step.operator not in step.name)
+    tells_type = step.operator in step.name and not step.backward
+    return step.name if tells_type else f"{step.name} ({step.operator})"
 
 
 def draw(steps: Sequence[Step]) -> str:
-    """The picture. Hovering over a box shows the reason for its format."""
+    """The steps as SVG text. Hovering over a box shows the reason for its format."""
     box = _LETTER * max((len(_label(step)) for step in steps), default=0) + 16
     notes = [f"{list(step.shape)}  {', '.join(step.casts)}" for step in steps]
     formats = dict.fromkeys(str(step.lowering.input) for step in steps)

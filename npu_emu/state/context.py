@@ -23,7 +23,7 @@ class GraphFolder(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """What a report wants of each operator. `channel` says where that goes."""
+    """What a report wants of each operator. `channel` is the id of the thread that keeps it."""
 
     channel: int
     reference: bool = True
@@ -32,7 +32,7 @@ class Recording(NamedTuple):
 
 
 class Varying(NamedTuple):
-    """Legal variations of rounding. Kernels ask `channel` for the seed each time that they run."""
+    """Asks kernels to vary their rounding, for a rounding band. `channel` finds the seed."""
 
     channel: int
     sequential: bool  # Whether sums round after every term.
@@ -47,8 +47,8 @@ class RunState(NamedTuple):
     autocast_format: DataType | None = None
     compatible_kernels: bool | None = None  # torch_npu's TORCH_NPU_USE_COMPATIBLE_IMPL.
 
-    event_channel: int | None = None  # Where counts of range events go. With none, none are taken.
-    watchers: frozenset[str] = frozenset()  # Who wants every operator's operands and results.
+    event_channel: int | None = None  # The thread that counts range events, if one does.
+    watchers: frozenset[str] = frozenset()  # "dump" and others that want operators' arrays.
     recording: Recording | None = None
     varying: Varying | None = None
     silent: bool = False  # For a checker's second run, which raises no flag.
@@ -56,8 +56,8 @@ class RunState(NamedTuple):
     # differentiated, and must not be reported twice.
     replaying: bool = False
 
-    halted: tuple[tuple[int, str], ...] = ()  # Devices that refuse work, each with its message.
-    corrupted_bits: tuple[tuple[int, int], ...] = ()  # Devices that flip a bit of each result.
+    halted: tuple[tuple[int, str], ...] = ()  # (device, message) for each stopped device.
+    corrupted_bits: tuple[tuple[int, int], ...] = ()  # (device, bit) for each injected fault.
 
     check_indices: bool = False
     launch_blocking: bool = False
@@ -68,13 +68,13 @@ class RunState(NamedTuple):
     saved_graphs: GraphFolder | None = None
 
     def check_running(self, device: int) -> None:
-        """Refuse work on a device that has stopped or failed."""
+        """Raise if `device` has been stopped or has failed."""
         if message := dict(self.halted).get(device):
             raise RuntimeError(message)
 
     @property
     def is_watched(self) -> bool:
-        """Whether anybody hears of every operator, by name."""
+        """Whether a report, a dump or a trace wants to be told of every operator, by name."""
         return bool(self.watchers or self.recording)
 
     @property

@@ -50,7 +50,7 @@ class StackNote(str):
     def __new__(
         cls, context: Context | None = None, internal: bool = False, node: str | None = None
     ) -> "StackNote":
-        """The text is the same for all, so that it cannot clash with a user's scope."""
+        """Every note has the same text, so that no note can clash with a user's scope name."""
         mark = super().__new__(cls, "npu_emu")
         mark.context, mark.internal, mark.node = context, internal, node
         return mark
@@ -76,10 +76,11 @@ def current_context() -> Context:
 
 
 @contextlib.contextmanager
-def settings(**changes: Any) -> Iterator[Settings]:
+def settings(**changes: object) -> Iterator[Settings]:
     """Change settings within a `with` block, for this thread alone.
 
-    Whatever is not set, or is set to None, follows the chip. A change that fails changes nothing.
+    `changes` are the keywords below. One that is not set, or is None, follows the chip. If any is
+    refused, nothing changes.
 
     Args:
         chip: `"910B"`, `"910A"`, `"310P"`, `"A3"`, `"950"`, a SoC name, or the reference profiles
@@ -87,15 +88,15 @@ def settings(**changes: Any) -> Iterator[Settings]:
         overflow: `"inf_nan"` or `"saturation"`.
         precision_mode: Any of the vendor's names, such as `"allow_fp32_to_fp16"`.
         execution: `"eager"` for aclnn's rules, `"graph"` for the compiler's.
-        matmul_allow_hf32: Off by default.
-        conv_allow_hf32: On by default.
+        matmul_allow_hf32: Whether float32 matrix products may use HF32. Off by default.
+        conv_allow_hf32: Whether float32 convolutions may use HF32. On by default.
         cube_math_type: 0 to 4, or its name. It overrides the switches for eager matmul.
         impl_mode: `"high_precision"`, `"high_performance"` and the vendor's others.
         optypelist_for_implmode: The operator types that `impl_mode` is limited to.
-        op_precision_mode: The vendor's file, or a mapping.
-        modify_mixlist: The vendor's file, or a mapping.
-        keep_dtype: The vendor's file, or a list.
-        customize_dtypes: The vendor's file, a list of its lines, or a mapping.
+        op_precision_mode: An `impl_mode` for single operators: the vendor's file, or a mapping.
+        modify_mixlist: Changes to mixed precision's lists: the vendor's file, or a mapping.
+        keep_dtype: Operators that no precision mode lowers: the vendor's file, or a list.
+        customize_dtypes: Dtypes for single operators: the vendor's file, its lines, or a mapping.
         accumulate: `"cube"` for the modelled order, `"host"` for speed.
 
     >>> with ne.settings(chip="910A"):
@@ -108,7 +109,7 @@ def settings(**changes: Any) -> Iterator[Settings]:
 
 @contextlib.contextmanager
 def node(name: str) -> Iterator[None]:
-    """Name the operators in a `with` block, for rules that choose by name. Names nest with "/".
+    """Give the operators in a `with` block a `name`, for rules and reports. Names nest with "/".
 
     >>> with ne.settings(precision_mode="force_fp16", keep_dtype=["head/exp"]), ne.node("head"):
     ...     with ne.node("exp"):
@@ -124,14 +125,14 @@ def node(name: str) -> Iterator[None]:
 
 
 def call_without_store(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """Call a jitted function that holds its settings already, keeping the store out of its key."""
+    """Call a jitted function that holds its own context, with the store left out of `jit`'s key."""
     with _process(_UNSET), _thread(_NONE), _scope(_NONE), _fresh_trace(0):
         return function(*arguments)
 
 
 @contextlib.contextmanager
 def for_any_caller() -> Iterator[None]:
-    """Trace a kernel, which reads nothing of ours, so that all its callers find the same trace."""
+    """Hide the store and the mesh while a kernel is traced, so that all callers share the trace."""
     # JAX tells having no mesh from having an empty one, and its transformations set the latter.
     mesh = jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh())
     with _process(_UNSET), _thread(_NONE), _scope(_NONE), _fresh_trace(0), _emulating(False), mesh:
@@ -140,7 +141,7 @@ def for_any_caller() -> Iterator[None]:
 
 @contextlib.contextmanager
 def scoped(overrides: Mapping[str, object]) -> Iterator[Context]:
-    """Enter a scope of values that are already checked."""
+    """Override settings or fields of `RunState` in a `with` block. The values must be checked."""
     merged = _merge(_scope.value, overrides)
     resolved = _resolved(_process.value[1], _thread.value, merged)
     with _scope(merged), jax.named_scope(StackNote(resolved)):
@@ -154,7 +155,7 @@ def snapshot() -> Store:
 
 @contextlib.contextmanager
 def emulating(store: Store) -> Iterator[None]:
-    """Trace a user's code for `emulate`. JAX may run their derivative rules long afterwards."""
+    """Trace a user's code for `emulate` under a snapshot, as JAX may do so long after the call."""
     process, thread, scope = store
     with _process(process), _thread(thread), _scope(scope), _emulating(True):
         yield
@@ -187,15 +188,15 @@ def _refuse_lasting_change(names: Iterable[str]) -> None:
 
 
 def without_lowering() -> contextlib.AbstractContextManager[Context]:
-    """A scope for the runtime's own work, which no user's precision mode or autocast reaches."""
+    """A scope without precision modes or autocast, for work such as a loss scaler's own."""
     choices = ("precision_mode", "execution", "cube_math_type", "modify_mixlist", "keep_dtype")
     return scoped(
         dict.fromkeys((*choices, "customize_dtypes", "autocast_enabled", "precompile_only"))
     )
 
 
-def configure(**changes: Any) -> None:
-    """Change settings for the whole process. It takes the arguments of `settings`.
+def configure(**changes: object) -> None:
+    """Change settings for the whole process. `changes` are as for `settings`.
 
     >>> ne.configure(chip="950")
     >>> ne.current_settings().chip
@@ -221,7 +222,7 @@ def set_for_process(**values: object) -> None:
 
 
 def process_overrides() -> dict[str, Any]:
-    """What has been stored for the whole process."""
+    """The overrides that have been stored for the whole process, by name."""
     return dict(_process.value[1])
 
 
@@ -237,7 +238,7 @@ def _set_for_thread(values: Mapping[str, object]) -> None:
 
 @contextlib.contextmanager
 def for_thread(**values: object) -> Iterator[None]:
-    """`set_for_thread`, undone when the block ends."""
+    """Override values for this thread within a `with` block. `set_for_thread` may change them."""
     before = dict(_thread.value)
     _set_for_thread(values)
     try:
@@ -271,5 +272,5 @@ def _resolved(process: Overrides, thread: Overrides, scope: Overrides) -> Contex
 
 @functools.cache
 def _environment() -> dict[str, str]:
-    """The variables, read once when settings are first needed, as torch_npu does."""
+    """The environment variables, read once when settings are first needed, as torch_npu does."""
     return {name: os.environ[name] for name in ENVIRONMENT_VARIABLES if name in os.environ}

@@ -1,1 +1,1 @@
-"""`emulate`: whole JAX programs on the chip's operators. docs/internals.md has the plan."""
+"""`emulate`: running a whole JAX program on the chip's operators. See docs/internals.md."""

@@ -1,4 +1,4 @@
-"""`emulate`, and the marks that users put in the functions that it takes."""
+"""`emulate`, which runs a JAX function on the chip, and the decorator `runs_as`."""
 
 import functools
 import os
@@ -12,7 +12,6 @@ from jax import Array
 
 from npu_emu.dispatch.launch import has_launch_options, launcher
 from npu_emu.state.store import (
-    current_context,
     emulating,
     is_emulating,
     scoped,
@@ -30,17 +29,17 @@ from npu_emu.transform.arguments import (
 )
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.inductor import checker_of
-from npu_emu.transform.listing import idle_rules
+from npu_emu.transform.listing import unmatched_rules
 from npu_emu.transform.options import Options
 from npu_emu.transform.program import Program
-from npu_emu.transform.stepwise import kept
+from npu_emu.transform.stepwise import frozen_copy
 from precision.policy.settings import check_flag, parse_changes
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _config: Any = jax.config
-_MOST_PROGRAMS = 64  # Of one function. Few, because each keeps what the function closes over.
+_MOST_PROGRAMS = 64  # Traces kept for one function. Few, as each holds its closure's arrays.
 
 
 @overload
@@ -62,20 +61,20 @@ def emulate(
     """Return a function like `fn` whose floating-point operations all run on the emulated chip.
 
     It is a decorator too, and composes with `jit`, `vmap` and `grad`. Like `jit`, it traces `fn`
-    once for each shape and setting, and keeps what `fn` closed over then; a new `emulate(fn)` looks
-    afresh. Arrays and floats are traced, and the rest stay Python.
+    once for each shape and setting, and keeps the values that `fn` closed over then; a new
+    `emulate(fn)` traces again. Arrays and floats are traced, and other arguments are static.
 
     Args:
         fn: A JAX function of pytrees, or a callable model.
         fuse: Keep float32 between the steps of a chain of vector operators.
-        recognise: Run softmax, GELU, the norms and their kin as the single operators that a chip
+        recognise: Run softmax, GELU, the norms and the like as the single operators that a chip
             has. If False, each primitive is an operator.
         host_fallback: The names of primitives with no rule that may run in the host's arithmetic,
             with a warning, or True for all. By default they raise `UnsupportedOnChip`.
         force_fallback_kernel_id: The numbers of kernels to leave unfused and unchecked, as in the
             Inductor checker's messages, or `"all"`.
         static_argnums: Positions of arguments that stay Python values, whatever they hold.
-        static_argnames: The same for keyword arguments.
+        static_argnames: Names of keyword arguments that stay Python values.
         **settings: As for `settings`. What is not given is read at each call.
 
     >>> def total(x):
@@ -86,7 +85,7 @@ def emulate(
     """
     switches = (check_flag("fuse", fuse), check_flag("recognise", recognise))
     fallback, changes = _fallback(host_fallback), _parsed(settings)
-    unfused = _kernel_numbers(force_fallback_kernel_id)
+    how = (*switches, fallback, _kernel_numbers(force_fallback_kernel_id))
 
     def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(fn):
@@ -107,9 +106,8 @@ def emulate(
             call, apply_changes = flax_state.detach((callee, given, named))
             arrays, skeleton = split(call)
             check_static(skeleton)
-            with scoped(changes):
-                how = (*switches, fallback, unfused, checker_of(os.environ))
-                options = Options(current_context(), snapshot(), *how)
+            with scoped(changes) as context:
+                options = Options(context, snapshot(), *how, checker_of(os.environ))
                 types = tuple(map(jax.typeof, arrays))
                 results, shape = compiled(options, skeleton, types, jaxprs.configuration())(*arrays)
             result, changed = shape.filled(results)
@@ -133,7 +131,7 @@ def _fallback(names: object) -> bool | frozenset[str]:
     return frozenset([names] if isinstance(names, str) else names)
 
 
-def _kernel_numbers(given: Any) -> frozenset[int] | None:
+def _kernel_numbers(given: object) -> frozenset[int] | None:
     if isinstance(given, list | tuple | set) and all(isinstance(x, int) for x in given):
         return frozenset(given)
     if given != "all":
@@ -157,7 +155,7 @@ def _parsed(settings: dict[str, Any]) -> dict[str, object]:
 def _compiled(
     name: str, options: Options, skeleton: Skeleton, types: Sequence[Any], configuration: object
 ) -> Callable[..., Any]:
-    """A function of the arrays. JAX's `configuration` is only for the cache's key."""
+    """Trace a call for `emulate`. Its last argument, JAX's configuration, is only a cache key."""
     shapes: list[Skeleton] = []
 
     def flat(*arguments: Array) -> list[Array]:
@@ -170,25 +168,25 @@ def _compiled(
         return program(*arrays), shapes[0]
 
     flat.__name__ = flat.__qualname__ = run.__name__ = name
-    whole = launcher(run, options.context, only_operators=False)
+    one_launch = launcher(run, options.context, only_operators=False)
     with emulating(options.store), tracing_afresh():
         source, closed_over = jaxprs.with_constants_first(flat, types)
     program = Program(source, options, len(closed_over))
-    constants = list(map(kept, closed_over, program.input_types))
-    for message in idle_rules(program):
+    constants = list(map(frozen_copy, closed_over, program.input_types))
+    for message in unmatched_rules(program):
         warnings.warn(message, stacklevel=2)
 
     checks_results = _config.jax_debug_nans or _config.jax_debug_infs
     is_one_launch = checks_results or has_launch_options(options.context.run)
     # The executors' caches outlive this function, so they get the constants only as operands.
-    return functools.partial(whole if is_one_launch else run, *constants)
+    return functools.partial(one_launch if is_one_launch else run, *constants)
 
 
 def runs_as(replacement: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Mark a function as one that the chip runs differently, such as attention in one kernel.
 
-    Under `emulate`, `replacement` is called in its place, with the same arguments. Everywhere else
-    the function is as it was.
+    Under `emulate`, `replacement` is called in place of the decorated function, with the same
+    arguments. Everywhere else the function runs unchanged.
 
     >>> @ne.runs_as(ne.swiglu)
     ... def gate(x):

@@ -1,9 +1,9 @@
-"""Splitting a call into arrays, which are traced, and the rest, which stays Python."""
+"""Splitting a call's arguments into arrays, which are traced, and static Python values."""
 
 import dataclasses
 import inspect
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 @dataclasses.dataclass(frozen=True)
 class Static:
-    """An argument that stays Python as a whole, whatever it holds."""
+    """Wraps an argument so that none of it is traced, even if it holds arrays."""
 
     value: Any
 
@@ -32,11 +32,12 @@ class Skeleton:
     others: tuple[Any, ...]
 
     def filled(self, arrays: Sequence[Any]) -> Any:
-        """The pytree, with these arrays."""
+        """Rebuild the pytree, with `arrays` in the places of those that were taken out."""
         others = [x.value if isinstance(x, Static) else x for x in self.others]
         return jax.tree.unflatten(self.structure, scattered(arrays, self.is_array, others))
 
-    def _identity(self) -> tuple[Any, ...]:
+    def _identity(self) -> Hashable:
+        """A cache key for a static value, which tells 1 from 1.0, and 0.0 from -0.0."""
         return self.structure, tuple(map(_identity, self.others))
 
     def __hash__(self) -> int:
@@ -46,7 +47,7 @@ class Skeleton:
         return isinstance(other, Skeleton) and self._identity() == other._identity()
 
 
-def _identity(leaf: Any) -> Any:
+def _identity(leaf: object) -> tuple[type, object]:
     """What tells leaves apart: 1 is not 1.0, nor 0.0 -0.0."""
     leaf = leaf.value if isinstance(leaf, Static) else leaf
     if isinstance(leaf, float | complex | np.generic):
@@ -76,12 +77,12 @@ def with_floats_traced(x: Any) -> Any:
     return jax.numpy.asarray(x) if type(x) is float else readable(x)
 
 
-def static_keys(fn: Any, argnums: Any, argnames: Any) -> frozenset[int | str]:
+def static_keys(
+    fn: Callable[..., object], argnums: int | Iterable[int], argnames: str | Iterable[str]
+) -> frozenset[int | str]:
     """The positions and the names of the static arguments. As in `jit`, each implies the other."""
-    keys: set[int | str] = {
-        *map(operator.index, [argnums] if isinstance(argnums, int) else argnums)
-    }
-    keys |= {argnames} if isinstance(argnames, str) else {*argnames}
+    positions = [argnums] if isinstance(argnums, int) else map(operator.index, argnums)
+    keys: set[int | str] = {*positions, *([argnames] if isinstance(argnames, str) else argnames)}
     parameters = inspect.signature(fn).parameters.values() if keys else ()
     for position, parameter in enumerate(parameters):
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and keys & {position, parameter.name}:
@@ -90,7 +91,7 @@ def static_keys(fn: Any, argnums: Any, argnames: Any) -> frozenset[int | str]:
 
 
 def check_static(skeleton: Skeleton) -> None:
-    """Refuse a value whose changes would go unnoticed, and so give an earlier call's results."""
+    """Refuse a static argument that can change but keep its hash: its trace would go stale."""
     for leaf in skeleton.others:
         has_state = getattr(leaf, "__dict__", None) and not callable(leaf)
         if has_state and isinstance(leaf, Hashable) and hash(leaf) == object.__hash__(leaf):

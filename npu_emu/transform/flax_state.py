@@ -11,9 +11,7 @@ from npu_emu.transform.arguments import Static
 
 
 def _nnx() -> Any:
-    return sys.modules.get(
-        "flax.nnx"
-    )  # If the user has not imported it, there are no such objects.
+    return sys.modules.get("flax.nnx")  # Unless the user has imported it, it has no objects.
 
 
 def _is_object(x: object) -> bool:
@@ -21,7 +19,7 @@ def _is_object(x: object) -> bool:
 
 
 def detach(tree: Any) -> tuple[Any, Callable[[Any], None]]:
-    """A pytree with the objects' state in their place, and a function that applies changes."""
+    """Replace a pytree's NNX objects by their state. The function given back updates them."""
     leaves, structure = jax.tree.flatten(tree, _is_object) if _nnx() else ([], None)
     flags = tuple(map(_is_object, leaves))
     if not any(flags):
@@ -35,7 +33,7 @@ def detach(tree: Any) -> tuple[Any, Callable[[Any], None]]:
 
 
 def attach(detached: Any) -> tuple[Any, Callable[[], Any]]:
-    """The reverse, with new objects, and a function that gives what has changed in them since."""
+    """Undo `detach`, with new objects. The function given back returns their changed state."""
     layout, others, held = detached
     if layout is None:
         return others, lambda: None

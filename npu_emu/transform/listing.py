@@ -14,7 +14,7 @@ from precision.formats import BlockFormat, Format
 from precision.policy.config_files import Rules, reach
 from precision.policy.lowering import Lowering
 
-Reads = frozenset[int]
+Reads = frozenset[int]  # Positions of the steps that a value comes from.
 _RULE_SETTINGS = ("keep_dtype", "customize_dtypes", "op_precision_mode", "modify_mixlist")
 
 
@@ -57,6 +57,7 @@ def steps_of(program: Program) -> list[Step]:
 def _list(
     body: jaxprs.Body, place: Place, given: Sequence[Reads], steps: list[Step]
 ) -> list[Reads]:
+    """Add a body's operators to `steps`, and return the steps that each of its results reads."""
     graph = Graph(body, place)
     reads: dict[Value, Reads] = dict(zip(graph.inputs, given, strict=True))
     for node in graph.nodes:
@@ -69,8 +70,8 @@ def _list(
             inner = node.params["program"]
             results = _list(inner.compiled, inner.place, each, steps)
         elif bodies := jaxprs.bodies(node.equation):
-            # A body takes the equation's last operands. A `while`'s test, which does not,
-            # is left out of the results.
+            # A body takes the equation's last operands. A `while`'s condition is a body too, but
+            # it has another number of results, and so is filtered out below.
             ends = [_list(b, node.place, each[len(each) - len(jaxprs.input_types(b)) :], steps)
                     for b in bodies]  # fmt: skip
             ends = [end for end in ends if len(end) == len(results)]
@@ -96,8 +97,8 @@ def _casts(node: Node, lowering: Lowering) -> Iterator[str]:
         yield f"{lowering.output} > {node.output.dtype} after"
 
 
-def idle_rules(program: Program) -> Iterator[str]:
-    """A message for each setting that has rules which match none of a program's operators."""
+def unmatched_rules(program: Program) -> Iterator[str]:
+    """A warning for each setting with rules, by name or type, that match none of the operators."""
     settings = program.options.context.settings
     if not any(getattr(settings, setting) for setting in _RULE_SETTINGS):
         return
@@ -107,19 +108,19 @@ def idle_rules(program: Program) -> Iterator[str]:
     to_come = () if any(step.backward for step in steps) else ("Grad", "Backprop")
     for setting in _RULE_SETTINGS:
         rules: Rules[object] = getattr(settings, setting) or Rules()
-        idle = [
+        unmatched = [
             name
             for name, _ in rules.by_name
             if not name.startswith(("Gradients",) if to_come else ())
             and not any(reach(name, step.name) for step in steps)
         ]
-        idle += [
+        unmatched += [
             f"OpType::{name}"
             for name, _ in rules.by_type
             if name not in types and not any(part in name for part in to_come)
         ]
-        if idle:
+        if unmatched:
             yield (
-                f"{setting}: nothing in this function matches {first_few(idle)}. "
+                f"{setting}: nothing in this function matches {first_few(unmatched)}. "
                 "ne.explain(fn, *args) lists its nodes and their types."
             )

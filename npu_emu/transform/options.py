@@ -15,7 +15,5 @@ class Options(NamedTuple):
     fuse: bool
     recognise: bool
     host_fallback: bool | frozenset[str]
-    unfused: (
-        frozenset[int] | None
-    )  # The kernels that `force_fallback_kernel_id` lists; None for all.
+    unfused: frozenset[int] | None  # From `force_fallback_kernel_id`. None stands for "all".
     checker: Checker | None

@@ -33,7 +33,7 @@ emulated_p.multiple_results = True
 
 Flags = tuple[bool, ...]
 
-# By then, launching its kernels one by one has cost about as much as compiling a program whole.
+# After this many runs, launching kernel by kernel has cost about as much as one XLA compilation.
 _RUNS_WORTH_JOINING = 500
 
 
@@ -42,10 +42,11 @@ class Program:
 
     Args:
         source: The function, in JAX's primitives, operators, or both.
-        options: How.
+        options: `emulate`'s arguments, and the settings at its call.
         constants: How many leading arguments the function closed over.
         backward: Whether it is a backward pass.
-        parent: For a tangent program, which is seldom run, the one that has the same effects.
+        parent: For a derivative, the program that was differentiated. It has the same effects, so
+            a derivative that is only transposed need not be translated to find them.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class Program:
         compiler = Compiler(self.options, in_order=in_order)
         operators = self._trace(lambda *xs: translator.run(self.place, self.source, xs))
         compiled = self._trace(lambda *xs: compiler.run(self.place, operators, xs, self.constants))
-        # Fusion stores every step, in case it is read. JAX would keep the Casts that can flag.
+        # Fusion leaves Casts that nothing reads. JAX would keep them, as they can raise the flag.
         if self.options.fuse:
             compiled = self._rewritten(without_unused, compiled)
         if self.options.context.run.recording:
@@ -92,7 +93,7 @@ class Program:
 
     @functools.cached_property
     def with_reports(self) -> jaxprs.Body:
-        """`compiled`, beside its float64 twin if a report wants that."""
+        """The `compiled` program, with a float64 shadow run beside it if a report wants one."""
         return self._rewritten(with_shadow, self.compiled) if self.has_shadow else self.compiled
 
     @functools.cached_property
@@ -102,7 +103,7 @@ class Program:
 
     @contextlib.contextmanager
     def as_traced(self) -> Iterator[None]:
-        """The configuration of `with_reports`. Only under it does JAX find the kernels' traces."""
+        """Enter the configuration that `with_reports` was traced in, so that JAX reuses traces."""
         with self._config(), emulating(self.options.store):
             yield
 
@@ -113,7 +114,7 @@ class Program:
         """Apply the program to concrete arrays."""
         self._runs += 1
         reports = bool(self.compiled.effects)  # It is traced here, in the caller's configuration.
-        is_hot = self._runs > _RUNS_WORTH_JOINING and not reports  # Python reports more quickly.
+        is_hot = self._runs > _RUNS_WORTH_JOINING and not reports  # XLA's callbacks are slow.
         arrays = [x if isinstance(x, Array) else jax.device_put(x) for x in arguments]
         with self._config():
             if _is_on_first_device(arrays) and not is_hot and self._stepwise.stays_compiled:
@@ -133,27 +134,29 @@ class Program:
     def _transformable(self, *arguments: Array) -> list[Array]:
         return Translator(self.options, final=False).run(self.place, self.source, arguments)
 
-    def _like(self, source: jaxprs.Body) -> "Program":
+    def _with_source(self, source: jaxprs.Body) -> "Program":
         return Program(
             source, self.options, self.constants, self.place.context.backward, self.parent
         )
 
     def derived(self, method: Callable[..., Any], *key: Hashable) -> Any:
-        """`method(self, *key)`, made once."""
+        """Call `method(self, *key)` once for each key, and keep its result."""
         if (method, key) not in self._derived:
             self._derived[method, key] = method(self, *key)
         return self._derived[method, key]
 
-    def linearized(self, moving: Flags) -> "_Linearized":
-        """The program with what its derivative needs, and that derivative."""
+    def linearized(self, has_tangent: Flags) -> "_Linearized":
+        """Split the JVP into a forward program that saves residuals, and a linear program."""
         held: dict[str, Any] = {}
 
         def forward(*arguments: Array) -> list[Array]:
             def floats(*changing: Array) -> tuple[list[Array], list[Array]]:
-                results = self._transformable(*scattered(changing, moving, arguments))
+                results = self._transformable(*scattered(changing, has_tangent, arguments))
                 return list(filter(is_float, results)), results
 
-            _, linear, results = jax.linearize(floats, *selected(arguments, moving), has_aux=True)
+            _, linear, results = jax.linearize(
+                floats, *selected(arguments, has_tangent), has_aux=True
+            )
             residuals, held["tree"] = jax.tree.flatten(linear)
             # An argument that the derivative needs is passed on, and not copied.
             positions = {id(x): position for position, x in enumerate(arguments)}
@@ -165,14 +168,17 @@ class Program:
             count = len(held["types"])
             return jax.tree.unflatten(held["tree"], arguments[:count])(*arguments[count:])
 
-        with_residuals = self._like(self._trace(forward))
-        tangents = [x.to_tangent_aval() for x in selected(self.input_types, moving)]
+        with_residuals = self._with_source(self._trace(forward))
+        tangents = [x.to_tangent_aval() for x in selected(self.input_types, has_tangent)]
         source = self._trace(tangent, held["types"] + tangents)
         linear = Program(source, self.options, 0, self.place.context.backward, self.parent or self)
         return _Linearized(with_residuals, linear, held["sources"])
 
     def transposed(self, unknown: Flags, present: Flags) -> "Program":
-        """From the known arguments and the `present` cotangents to the others' cotangents."""
+        """The backward pass of a program that is linear in its `unknown` arguments.
+
+        It takes the other arguments, and the cotangents of the results marked `present`.
+        """
         known = [not flag for flag in unknown]
 
         def backward(*arguments: Array) -> Sequence[Array]:
@@ -191,7 +197,7 @@ class Program:
     def batched(
         self, mapped: Flags, size: int, axis_name: Any, types: Sequence[Any]
     ) -> tuple["Program", list[bool]]:
-        """The program along a leading axis of the `mapped` arguments, and which results have it."""
+        """The program under `vmap` of the `mapped` arguments, and which results are mapped."""
         varying: list[bool] = []
 
         def one(*arguments: Array) -> tuple[list[Array], list[Array | None]]:
@@ -206,17 +212,17 @@ class Program:
             results, same = function(*arguments)
             return scattered(results, varying, same)
 
-        return self._like(self._trace(every, types)), varying
+        return self._with_source(self._trace(every, types)), varying
 
 
 class _Linearized(NamedTuple):
     forward: Program
     linear: Program
-    sources: list[int | None]  # For each residual, the argument that it is, if it is one.
+    sources: list[int | None]  # For each residual that is simply an argument, its position.
 
 
 def _is_on_first_device(arrays: Sequence[Array]) -> bool:
-    """Elsewhere, only `jit` would place the results that depend on none of the arrays."""
+    """Whether all arrays are unsharded on device 0. If not, only `jit` places results rightly."""
     first = {jax.local_devices()[0]}
     return jax.sharding.get_abstract_mesh().empty and all(
         x.sharding.device_set == first and not isinstance(x.sharding, jax.NamedSharding)
@@ -224,7 +230,7 @@ def _is_on_first_device(arrays: Sequence[Array]) -> bool:
     )
 
 
-def _lower(context: Any, *arguments: Any, program: Program, **_: Any) -> Any:
+def _lower(context: Any, *arguments: Any, program: Program, **_: object) -> Any:
     with program.as_traced():
         run = mlir.lower_fun(lambda *xs: jaxprs.evaluate(program.with_reports, xs))
         return run(context, *arguments)
@@ -235,22 +241,26 @@ def _opened(equation: jaxprs.Equation) -> jaxprs.Body:
         return program.with_reports
 
 
-def _abstract(*arguments: Any, program: Program, **_: Any) -> tuple[list[Any], Any]:
+def _abstract(*arguments: object, program: Program, **_: object) -> tuple[list[Any], Any]:
     return list(program.source.out_avals), (program.parent or program).compiled.effects
 
 
-def _jvp(arguments: Sequence[Array], tangents: Sequence[Any], *, program: Program, **_: Any) -> Any:
-    moving = tuple(type(t) is not ad.Zero and is_float(t) for t in tangents)
-    forward, linear, sources = program.derived(Program.linearized, moving)
+def _jvp(
+    arguments: Sequence[Array], tangents: Sequence[Any], *, program: Program, **_: object
+) -> Any:
+    has_tangent = tuple(type(t) is not ad.Zero and is_float(t) for t in tangents)
+    forward, linear, sources = program.derived(Program.linearized, has_tangent)
     outputs, count = forward(*arguments), len(program.source.out_avals)
     results, saved = outputs[:count], iter(outputs[count:])
     residuals = [next(saved) if source is None else arguments[source] for source in sources]
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
-    moved = linear(*residuals, *selected(tangents, moving))
+    moved = linear(*residuals, *selected(tangents, has_tangent))
     return results, scattered(moved, list(map(is_float, results)), zeros)
 
 
-def _transpose(cotangents: Sequence[Any], *arguments: Any, program: Program, **_: Any) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Any], *arguments: Any, program: Program, **_: object
+) -> list[Any]:
     unknown = tuple(map(ad.is_undefined_primal, arguments))
     present = tuple(type(cotangent) is not ad.Zero for cotangent in cotangents)
     if not any(present):
@@ -266,7 +276,7 @@ def _batch(
     positions: Sequence[int | None],
     *,
     program: Program,
-    **_: Any,
+    **_: object,
 ) -> tuple[list[Array], list[int | None]]:
     mapped = tuple(position is not None for position in positions)
     named = jaxprs.uses_axis(program.source, axis.name)

@@ -1,8 +1,8 @@
 """Running a program on concrete arrays, one operator at a time.
 
 Within one executable, XLA copies a function for each of its call sites, and optimises every copy.
-So here each distinct operator is a kernel of its own, and so is each distinct run of the equations
-between two operators. All programs share those, for what a function closes over is only an operand.
+So here each distinct operator is compiled by itself, and so is each distinct sequence of equations
+between two operators. Weights are operands, so all programs share these kernels.
 """
 
 import functools
@@ -28,29 +28,29 @@ from npu_emu.transform.graph.nodes import EMULATED, Environment, Graph, Node, Pl
 
 Function = Callable[..., Any]
 
-# Python runs these itself. Compiled, each would need an executable of its own.
+# Primitives that are bound eagerly, because compiling them would only add executables.
 _IN_PYTHON = (EMULATED, "debug_callback")
-# The host executor may take these. The rest, such as samplers, must have the bits that XLA gives.
+# The NumPy executor may run these primitives. Others, such as samplers, need XLA's own bits.
 _RESHAPING = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate")
 
-# The executors hold the latest of these, so that the next program finds them.
+# Weak, but the executors' caches keep recent kernels alive for the next program to find.
 _kernels: weakref.WeakValueDictionary[Hashable, Function] = weakref.WeakValueDictionary()
 _copies: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
 
-class _Step(NamedTuple):
+class _Launch(NamedTuple):
     run: Function
     inputs: Sequence[Value]
     outputs: Sequence[Value]
 
 
 class Stepwise:
-    """A body as a function of concrete arrays.
+    """A traced program as a function of concrete arrays, which launches its kernels in turn.
 
     Args:
         body: Operators, and the primitives that only move data.
-        place: What surrounds it.
-        declared: The types of its results.
+        place: The settings and scopes around the body.
+        declared: The abstract values that its results must have.
     """
 
     def __init__(self, body: jaxprs.Body, place: Place, declared: Sequence[Any]) -> None:
@@ -58,10 +58,12 @@ class Stepwise:
         self._inputs, self._outputs = graph.inputs, list(graph.outputs)
         self._context = place.context
         self._kernels: set[Function] = set()
-        self._steps = [*self._steps_of(graph), *self._ending(declared)]
-        last_reads = {x: i for i, step in enumerate(self._steps) for x in step.inputs}
-        self._constants = {x: kept(x.given, x.aval) for x in last_reads if x.given is not None}
-        self._freed: list[list[Value]] = [[] for _ in self._steps]
+        self._launches = [*self._launches_of(graph), *self._ending(declared)]
+        last_reads = {x: i for i, step in enumerate(self._launches) for x in step.inputs}
+        self._constants = {
+            x: frozen_copy(x.given, x.aval) for x in last_reads if x.given is not None
+        }
+        self._freed: list[list[Value]] = [[] for _ in self._launches]
         for value in last_reads.keys() - self._outputs:
             self._freed[last_reads[value]].append(value)
 
@@ -72,32 +74,33 @@ class Stepwise:
 
     def __call__(self, *arguments: Array) -> list[Array]:
         values = self._constants | dict(zip(self._inputs, arguments, strict=True))
-        for (run, inputs, outputs), freed in zip(self._steps, self._freed, strict=True):
+        for (run, inputs, outputs), freed in zip(self._launches, self._freed, strict=True):
             values.update(zip(outputs, run(*map(values.__getitem__, inputs)), strict=True))
             for value in freed:
                 del values[value]
         return [values[value] for value in self._outputs]
 
-    def _steps_of(self, graph: Graph) -> Iterator[_Step]:
+    def _launches_of(self, graph: Graph) -> Iterator[_Launch]:
         nodes = graph.needed(must_run=lambda node: bool(node.equation.effects))
         for is_alone, group in itertools.groupby(_without_retyped_numbers(nodes), _runs_alone):
             run = list(group)
             yield from map(self._alone, run) if is_alone else [self._together(run)]
 
-    def _alone(self, node: Node) -> _Step:
+    def _alone(self, node: Node) -> _Launch:
         if node.name in _IN_PYTHON:
-            return _Step(functools.partial(_apply, node), node.inputs, node.outputs)
+            return _Launch(functools.partial(_apply, node), node.inputs, node.outputs)
         call = node.params["call"]
         nameless = anonymous(call)
-        suits_host = call.context.settings.accumulate is self._context.settings.accumulate
+        suits_numpy = call.context.settings.accumulate is self._context.settings.accumulate
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in node.inputs]
         with kernel_config():
             kernel = self._kernel(
-                nameless, functools.partial(computed, nameless), types, suits_host
+                nameless, functools.partial(computed, nameless), types, suits_numpy
             )
-        return _Step(functools.partial(_operate, call, kernel), node.inputs, node.outputs)
+        return _Launch(functools.partial(_operate, call, kernel), node.inputs, node.outputs)
 
-    def _together(self, nodes: Sequence[Node]) -> _Step:
+    def _together(self, nodes: Sequence[Node]) -> _Launch:
+        """One launch for a sequence of nodes, keyed by their equations and wiring."""
         inside, read = set(nodes), dict.fromkeys(x for node in nodes for x in node.inputs)
         inputs = [x for x in read if x.node not in inside and not _is_number(x)]
         made = [x for node in nodes for x in node.outputs]
@@ -112,31 +115,33 @@ class Stepwise:
         names |= {x: (x.aval, x.scalar.tobytes()) for x in read if _is_number(x)}
         form = [(jaxprs.identity(node.equation), *map(names.get, node.inputs)) for node in nodes]
         key = (*form, tuple(map(names.get, outputs)))
-        suits_host = all(node.name in _RESHAPING and node.output.is_float for node in nodes)
-        return _Step(self._kernel(key, run, [x.aval for x in inputs], suits_host), inputs, outputs)
+        suits_numpy = all(node.name in _RESHAPING and node.output.is_float for node in nodes)
+        return _Launch(
+            self._kernel(key, run, [x.aval for x in inputs], suits_numpy), inputs, outputs
+        )
 
-    def _ending(self, declared: Sequence[Any]) -> Iterator[_Step]:
-        """As from `jit`, each result is a new array of its declared type."""
+    def _ending(self, declared: Sequence[Any]) -> Iterator[_Launch]:
+        """Launches that make each result a new array of its declared type, as `jit` would."""
         seen = set()
         for position, (value, aval) in enumerate(zip(self._outputs, declared, strict=True)):
             if value.node is None or value in seen or aval.weak_type:
                 self._outputs[position] = copy = Value(aval)
                 run = functools.partial(_as_declared, aval)
-                yield _Step(self._kernel(aval, run, [value.aval], False), [value], [copy])
+                yield _Launch(self._kernel(aval, run, [value.aval], False), [value], [copy])
             seen.add(value)
 
-    def _kernel(self, key: Hashable, run: Function, types: Any, suits_host: bool) -> Function:
-        """`run` as the process's one kernel for its types. `key` must say all that it does."""
-        key = frozenset([(key, *types)])  # It keeps its hash, which JAX cannot give at exit.
+    def _kernel(self, key: Hashable, run: Function, types: Any, suits_numpy: bool) -> Function:
+        """Find or trace the shared kernel for `run`. Functions with equal keys must be equal."""
+        key = frozenset([(key, *types)])  # It caches its hash, as JAX's types fail to hash at exit.
         if (kernel := _kernels.get(key)) is None:
             kernel = _kernels[key] = jaxprs.replaying(run, types)
         self._kernels.add(kernel)
-        execute = functools.partial(executors.execute, kernel, only_operators=suits_host)
+        execute = functools.partial(executors.execute, kernel, only_operators=suits_numpy)
         return lambda *operands: call_without_store(execute, [operands, self._context])
 
 
-def kept(constant: Any, aval: Any) -> Any:
-    """A constant as it is now, whatever later happens to a NumPy array that holds it.
+def frozen_copy(constant: Any, aval: Any) -> Any:
+    """A device copy of a closed-over constant, safe from later changes to its NumPy array.
 
     A function's traces for different shapes share one copy of its weights.
     """
@@ -155,7 +160,7 @@ def _is_number(value: Value) -> bool:
 
 
 def _without_retyped_numbers(nodes: Sequence[Node]) -> Iterator[Node]:
-    """A number that is only marked as weakly typed stays a constant, and needs no kernel."""
+    """Drop conversions that only mark a literal as weakly typed: they need no kernel."""
     for node in nodes:
         if node.name == "convert_element_type" and node.output.is_literal:
             (number,) = node.inputs
@@ -168,7 +173,7 @@ def _without_retyped_numbers(nodes: Sequence[Node]) -> Iterator[Node]:
 def _runs_alone(node: Node) -> bool:
     if node.name != operator_p.name:
         return node.name in _IN_PYTHON
-    # A profiler wants each kernel's own clock, and a dump its place among the marks.
+    # Profilers and dumps need the callbacks inside the compiled code, for their times and order.
     return not node.params["call"].context.run.watchers
 
 
@@ -182,7 +187,7 @@ def _apply(node: Node, *operands: Array) -> list[Array]:
 
 
 def _operate(call: Call, kernel: Function, *operands: Array) -> Sequence[Array]:
-    """Python makes the report, so that the kernel need not know the operator's name."""
+    """Run an operator's shared kernel, and report from Python, so that the kernel needs no name."""
     with jax.enable_x64(True):
         results, events, measured = kernel(*operands)
     if jax.tree.leaves((events, measured)):

@@ -25,12 +25,13 @@ from npu_emu.state import observers
 from npu_emu.state.context import RunState
 from precision.modes import Overflow
 
-seeds: dict[int, int] = {}  # The seed of each channel's variation.
+seeds: dict[int, int] = {}  # For each thread that samples a rounding band, the current seed.
 
 # An exception inside a callback would poison JAX's runtime, so it waits here for the host.
 _pending: dict[int, Exception] = {}
 
-# A call with this for its source is named by `naming`, so that all layers share its compiled code.
+# A placeholder for `Context.source`, which `naming` fills in as the call runs. So all of a model's
+# layers share one compiled kernel.
 NAMED_LATER = "(named when it runs)"
 _name: dict[str, Any] = {}
 _name_lock = threading.RLock()
@@ -38,7 +39,7 @@ _name_lock = threading.RLock()
 
 @contextlib.contextmanager
 def naming(node: str | None, source: str) -> Iterator[None]:
-    """Name the calls that run to their end within a `with` block."""
+    """Give a node name and a line to the `NAMED_LATER` calls that run within a `with` block."""
     with _name_lock:
         _name.update(node=node, source=source)
         try:
@@ -60,13 +61,13 @@ def raise_pending(device: int) -> None:
 
 
 def raise_any_pending() -> None:
-    """The same for every device."""
+    """Raise an error that compiled code has met on any device."""
     for device in list(_pending):
         raise_pending(device)
 
 
 def clock(call: Call, operands: Sequence[Array]) -> Array | None:
-    """From traced code: the time at which operands are ready, if anybody wants it."""
+    """From traced code: the time at which the operands are ready, if a timeline wants it."""
     if "timeline" not in call.context.run.watchers:
         return None
     return jax.pure_callback(_now, jax.ShapeDtypeStruct((2,), np.uint32), operands)
@@ -80,7 +81,7 @@ def report(
     started: Array | None,
     measured: Measured | None,
 ) -> None:
-    """From traced code: pass on what the settings ask for. A replayed call has done so already."""
+    """From traced code: publish a call's flag, events, measures and arrays, as its context asks."""
     if call.is_replayed:
         return
     settings, runtime = call.context.settings, call.context.run
@@ -106,7 +107,7 @@ def report(
 
 
 def report_accumulated(call: Call, error: Array) -> None:
-    """From traced code: pass on a result's distance from its float64 twin."""
+    """From traced code: publish a result's distance from the float64 run of the same program."""
     jax.debug.callback(functools.partial(_deliver_accumulated, call), error)
 
 
@@ -116,7 +117,7 @@ def report_uses(call: Call, result: Array, tolerated: Array) -> None:
 
 
 def variation(runtime: RunState) -> Variation | None:
-    """From traced code: how to vary rounding. A new seed needs no new kernel."""
+    """From traced code: how a rounding band varies this run. The seed is read at run time."""
     if (varying := runtime.varying) is None:
         return None
     result = jax.ShapeDtypeStruct((), np.uint32)

@@ -1,4 +1,4 @@
-"""Counting range events."""
+"""`range_events`: counting overflows, new NaNs and underflows."""
 
 import collections
 import contextlib
@@ -86,7 +86,7 @@ def range_events() -> Iterator[RangeEvents]:
     >>> y.tolist(), events.overflow
     ([2.71875, 65504.0], 1)
     """
-    # Compiled code names only the thread, so that a second block reuses it.
+    # Compiled code holds only the thread's id, so that a second block needs no new compilation.
     channel, events = threading.get_ident(), RangeEvents()
     jax.effects_barrier()
     with _lock:

@@ -12,7 +12,7 @@ from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import Environment, Graph, Node, Place, Value
 from npu_emu.transform.options import Options
 from npu_emu.transform.passes.fusion import FusedKernel, find_kernels
-from npu_emu.transform.passes.grey_list import settled_calls
+from npu_emu.transform.passes.grey_list import calls_following_producers
 from npu_emu.transform.passes.kernel_checks import add_check
 
 
@@ -26,17 +26,17 @@ class Compiler:
     def run(
         self, place: Place, body: jaxprs.Body, arguments: Sequence[Array], constants: int = 0
     ) -> list[Array]:
-        """Apply a body whose first arguments are `constants` in number."""
+        """Run a body with those choices. Its first `constants` arguments count as constants."""
         graph = Graph(body, place, opens=[False])
         nodes, values = graph.needed(), Environment(zip(graph.inputs, arguments, strict=True))
         calls = {
             node: dataclasses.replace(call, context=call.context._replace(in_order=self.in_order))
-            for node, call in settled_calls(nodes, graph.inputs[constants:]).items()
+            for node, call in calls_following_producers(nodes, graph.inputs[constants:]).items()
         }
         fused: dict[Node, FusedKernel] = {}
         kernels = self._kernels(nodes, calls)
         for kernel in kernels.values():
-            if kernel[1:]:
+            if len(kernel) > 1:
                 fused |= dict.fromkeys(kernel, FusedKernel(values, calls[kernel[0]].context))
 
         def apply(node: Node) -> Sequence[Array]:
@@ -76,7 +76,7 @@ def without_unused(place: Place, body: jaxprs.Body, arguments: Sequence[Array]) 
 
 
 def _transposed_weights(node: Node, call: Call) -> Value | None:
-    """For `a @ b.T`, `b`, where it is better not copied."""
+    """If a node computes `a @ b.T`, and is quicker without transposing `b` first, return `b`."""
     if call.operator is not MATMUL:
         return None
     a, b, *bias = node.inputs

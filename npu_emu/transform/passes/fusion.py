@@ -23,14 +23,14 @@ Calls = Mapping[Node, Call]
 
 
 class _Stage(NamedTuple):
-    """A kernel cannot wait for a Cube operator or a loop, so it lies between two of those."""
+    """The pass, and the number of Cube operators and loops so far. No fusion crosses a stage."""
 
     backward: bool
     depth: int
 
 
 def find_kernels(nodes: Sequence[Node], calls: Calls) -> list[list[Node]]:
-    """Each kernel of two or more operators, with the nodes that only carry values between them."""
+    """Group the nodes to fuse: two or more vector operators, and the data movement between them."""
     stages: dict[Value, _Stage] = {}
     kernels: dict[Node, list[Node]] = {}  # The nodes of a kernel share one list.
     for node in nodes:
@@ -68,36 +68,36 @@ def _computes(call: Call | None) -> bool:
 def _carries(node: Node, call: Call | None) -> bool:
     """Whether a node only moves values, or widens them."""
     if call:
-        return widens(call) or unmapped(call).operator in table.GRAPH_MOVERS.values()
-    return table.is_mover(node)
+        return widens(call) or unmapped(call).operator in table.DATA_MOVEMENT_OPERATORS.values()
+    return table.only_moves_data(node)
 
 
 class FusedKernel:
-    """Evaluates one kernel's nodes. Each value has a float32 twin, which the others read."""
+    """Evaluates one fused kernel's nodes, which read each other's results in float32, unrounded."""
 
     def __init__(self, values: Environment, context: Context) -> None:
         self._values, self._context = values, context
-        self._twins: dict[Value, Array] = {}
+        self._unrounded: dict[Value, Array] = {}
 
     def apply(self, node: Node, call: Call | None) -> Sequence[Array]:
-        """A node's results as they would be stored. Those that nothing reads are dropped later."""
+        """A node's results in their declared dtypes, for readers outside the fused kernel."""
         if call and _computes(call):
             return self._in_float32(node, call)
         stored = self._values.of(node.inputs)
         wide = [
-            self._twins[value] if value in self._twins else _widened(self._context, x)
+            self._unrounded[value] if value in self._unrounded else _widened(self._context, x)
             for value, x in zip(node.inputs, stored, strict=True)
         ]
-        twins = wide if call else jaxprs.rebind(node.equation, wide)
-        self._twins.update(zip(node.outputs, twins, strict=True))
+        unrounded = wide if call else jaxprs.rebind(node.equation, wide)
+        self._unrounded.update(zip(node.outputs, unrounded, strict=True))
         return call(*stored) if call else jaxprs.rebind(node.equation, stored)
 
     def _in_float32(self, node: Node, call: Call) -> Sequence[Array]:
         context, lowering = call.context, call.lowering
 
         def entering(value: Value) -> Array:
-            if value in self._twins:
-                return self._twins[value]
+            if value in self._unrounded:
+                return self._unrounded[value]
             assert isinstance(lowering.input, Format)
             x, lowered = self._values[value], value.is_float and lowering.narrows_input
             return convert(context, x, lowering.input) if lowered else x
@@ -110,7 +110,7 @@ class FusedKernel:
         def leaving(x: Array, value: Value) -> Array:
             if not is_float(x):
                 return x
-            self._twins[value] = x
+            self._unrounded[value] = x
             if lowering.output != lowering.origin:
                 x = convert(context, x, lowering.output)
             return convert(context, x, type_of(value), lowering.output_rounding)

@@ -1,4 +1,4 @@
-"""Under mixed precision, a grey operator follows its producer."""
+"""Under mixed precision, a grey-listed operator runs in the format of its input's producer."""
 
 import dataclasses
 import functools
@@ -17,13 +17,13 @@ from precision.operators import TABLE
 from precision.policy.kernel_choice import mix_list, mixes_precision
 
 
-class _Origin(NamedTuple):
-    """Where a value comes from.
+class _Producer(NamedTuple):
+    """What is known of the operator that made a value.
 
     Attributes:
-        format: What its producer ended up giving, if it has one.
-        backward: Whether that producer belongs to a backward pass.
-        constant: Whether it is computed from constants alone.
+        format: The format in which it gave the value. None for an input.
+        backward: Whether it belongs to a backward pass.
+        constant: Whether the value is computed from constants alone.
     """
 
     format: Format | None = None
@@ -31,13 +31,13 @@ class _Origin(NamedTuple):
     constant: bool = False
 
 
-_CONSTANT = _Origin(constant=True)
+_CONSTANT = _Producer(constant=True)
 
 
-def settled_calls(nodes: Sequence[Node], inputs: Sequence[Value]) -> dict[Node, Call]:
+def calls_following_producers(nodes: Sequence[Node], inputs: Sequence[Value]) -> dict[Node, Call]:
     """Each operator's call, lowered again now that its producer is known."""
     calls: dict[Node, Call] = {}
-    origins = dict.fromkeys(inputs, _Origin())
+    origins = dict.fromkeys(inputs, _Producer())
     for node in nodes:
         operands = [origins.get(x, _CONSTANT) for x in node.inputs]
         floats = [origin for origin, x in zip(operands, node.inputs, strict=True) if x.is_float]
@@ -47,18 +47,20 @@ def settled_calls(nodes: Sequence[Node], inputs: Sequence[Value]) -> dict[Node, 
             follow = functools.partial(_following, first.format)
             calls[node] = call = rewritten(node.params["call"], follow)
             for value in node.outputs:
-                origins[value] = _Origin(_given(call, first, value), node.is_backward, constant)
+                origins[value] = _Producer(_given(call, first, value), node.is_backward, constant)
         else:
-            moved = first if table.is_mover(node) else _Origin()
+            moved = first if table.only_moves_data(node) else _Producer()
             origins |= dict.fromkeys(node.outputs, moved._replace(constant=constant))
     return calls
 
 
-def _followed(operands: Sequence[_Origin], backward: bool) -> _Origin:
-    """The first operand that is no constant; in a backward pass, the first gradient."""
+def _followed(operands: Sequence[_Producer], backward: bool) -> _Producer:
+    """The producer to follow: the first non-constant operand's, or going backward, a gradient's."""
     if backward:
-        return next((origin for origin in operands if origin.backward), _Origin())
-    return min(operands, key=lambda x: (x.constant, x.constant and not x.format), default=_Origin())
+        return next((origin for origin in operands if origin.backward), _Producer())
+    return min(
+        operands, key=lambda x: (x.constant, x.constant and not x.format), default=_Producer()
+    )
 
 
 def _following(producer: Format | None, call: Call) -> Call:
@@ -71,7 +73,8 @@ def _following(producer: Format | None, call: Call) -> Call:
     )
 
 
-def _given(call: Call, operand: _Origin, result: Value) -> Format | None:
+def _given(call: Call, operand: _Producer, result: Value) -> Format | None:
+    """The format that a result really has, which may be narrower than its declared dtype."""
     given = call.lowering.output
     if widens(call) and mix_list(TABLE[CAST.name], call.context.settings) is not MixList.BLACK:
         given = operand.format or call.lowering.origin

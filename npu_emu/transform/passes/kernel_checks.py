@@ -1,4 +1,4 @@
-"""Putting the Inductor checker's second run of each kernel into a program."""
+"""For the Inductor accuracy checker: adding a second, reference run of each kernel to a program."""
 
 import dataclasses
 import functools
@@ -39,6 +39,7 @@ class _Exact(Operator):
 
 
 def _silent(call: Call) -> Call:
+    """The call with no observers and no overflow flag, but with the device's injected faults."""
     run = call.context.run
     quiet = RunState(silent=True, device=run.device, corrupted_bits=run.corrupted_bits)
     return with_context(call, call.context._replace(run=quiet))

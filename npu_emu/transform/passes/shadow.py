@@ -1,6 +1,6 @@
-"""Running a program beside its float64 twin, which shows the error accumulated so far.
+"""Running a program with a float64 shadow of each value, which shows the accumulated error.
 
-The twin takes the chip's integers and decisions, so both walk the same path.
+The shadow run takes the chip's integers and branch decisions, so both follow the same path.
 """
 
 import dataclasses
@@ -23,28 +23,28 @@ from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import EMULATED, Environment, Graph, Node, Place
 from npu_emu.transform.rules import table
 
-Pair = tuple[Array, Array]  # A value on the chip, and its twin.
+Pair = tuple[Array, Array]  # A value on the chip, and its shadow.
 
 _serials = itertools.count()
 
 
 def with_shadow(place: Place, body: jaxprs.Body, arguments: Sequence[Array]) -> list[Array]:
-    """Apply a compiled body, and report each operator's distance from its twin."""
+    """Apply a compiled body, and report each operator's distance from its shadow."""
     with kernel_config():
-        return [x for x, _ in _run(place, body, list(map(_fresh, arguments)))]
+        return [x for x, _ in _run(place, body, list(map(_with_own_shadow, arguments)))]
 
 
-def _fresh(x: Array) -> Pair:
-    return x, x  # It is widened when it is read, so that weights are not held twice.
+def _with_own_shadow(x: Array) -> Pair:
+    return x, x  # The shadow is widened only when read, so that weights are not held twice.
 
 
 def _wide(pairs: Sequence[Pair]) -> list[Pair]:
-    return [(x, as_float64(twin)) for x, twin in pairs]
+    return [(x, as_float64(shadow)) for x, shadow in pairs]
 
 
 class _Pairs(Environment):
     def __missing__(self, value: Any) -> Pair:
-        return _fresh(super().__missing__(value))
+        return _with_own_shadow(super().__missing__(value))
 
 
 def _run(place: Place, body: jaxprs.Body, arguments: Sequence[Pair]) -> list[Pair]:
@@ -55,36 +55,38 @@ def _run(place: Place, body: jaxprs.Body, arguments: Sequence[Pair]) -> list[Pai
 
 
 def _apply(node: Node, operands: list[Pair]) -> Sequence[Pair]:
-    actual, twins = [x for x, _ in operands], [twin for _, twin in operands]
+    actual, shadows = [x for x, _ in operands], [shadow for _, shadow in operands]
     if node.name == operator_p.name:
-        return _operate(node.params["call"], actual, twins)
+        return _operate(node.params["call"], actual, shadows)
     if node.name == EMULATED:
         return _run(node.place, node.params["program"].compiled, operands)
     if node.name in ("scan", "while", "cond"):
         return _control(node, operands)
     results = jaxprs.rebind(node.equation, actual)
-    if table.is_mover(node) and any(x is not twin for x, twin in operands):
+    if table.only_moves_data(node) and any(x is not shadow for x, shadow in operands):
         return list(
-            zip(results, jaxprs.rebind(node.equation, list(map(as_float64, twins))), strict=True)
+            zip(results, jaxprs.rebind(node.equation, list(map(as_float64, shadows))), strict=True)
         )
-    return list(map(_fresh, results))
+    return list(map(_with_own_shadow, results))
 
 
-def _operate(call: Call, actual: Sequence[Array], twins: Sequence[Array]) -> Sequence[Pair]:
+def _operate(call: Call, actual: Sequence[Array], shadows: Sequence[Array]) -> Sequence[Pair]:
     call = dataclasses.replace(call, context=call.context._replace(serial=next(_serials)))
     results = call(*actual)
     if call.operator.definition(call) is None or not call.context.run.recording:
-        return list(map(_fresh, results))
-    exact, error = _twin(anonymous(call), results, twins)
+        return list(map(_with_own_shadow, results))
+    exact, error = _shadow_step(anonymous(call), results, shadows)
     callbacks.report_accumulated(call, error)
-    return [(y, twin if is_float(y) else y) for y, twin in zip(results, exact, strict=True)]
+    return [(y, shadow if is_float(y) else y) for y, shadow in zip(results, exact, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _twin(call: Call, results: Sequence[Array], twins: Sequence[Array]) -> tuple[Any, Array]:
+def _shadow_step(
+    call: Call, results: Sequence[Array], shadows: Sequence[Array]
+) -> tuple[Any, Array]:
     definition = call.operator.definition(call)
     assert definition
-    exact = [x.astype(jnp.float64) for x in definition(*map(as_float64, twins))]
+    exact = [x.astype(jnp.float64) for x in definition(*map(as_float64, shadows))]
     return exact, relative_error(results, exact).astype(jnp.float32)
 
 
@@ -99,7 +101,9 @@ def _control(node: Node, operands: list[Pair]) -> Sequence[Pair]:
     if node.name == "while":
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         if bodies[0].out_avals[0].shape:  # Under `vmap` each item stops by itself.
-            return list(map(_fresh, jaxprs.rebind(node.equation, [x for x, _ in operands])))
+            return list(
+                map(_with_own_shadow, jaxprs.rebind(node.equation, [x for x, _ in operands]))
+            )
         return lax.while_loop(
             lambda state: body(bodies[0], operands[:first], state)[0][0],
             lambda state: body(bodies[1], operands[first:second], state),

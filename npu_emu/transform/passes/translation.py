@@ -49,7 +49,7 @@ class Translator:
     """Translates one program, and the bodies inside it.
 
     Args:
-        options: How.
+        options: `emulate`'s arguments, and the settings at its call.
         final: Whether the result is to be run. If it is to be transformed, whatever has a
             derivative or batching rule of its own is left for the next translation.
     """
@@ -60,7 +60,7 @@ class Translator:
 
     def run(self, place: Place, body: jaxprs.Body, arguments: Sequence[Array]) -> list[Array]:
         """Apply a body's operators. The results have the types that the body declares."""
-        # A recomputation that JAX wrote is opened, so that its gradients can be found.
+        # A checkpoint's recomputation is inlined, so that the gradients in it can be found.
         opens = [False] * self.final + [True] * (not place.context.backward)
         return _Pass(self, Graph(body, place, opens)).run(place, arguments)
 
@@ -79,7 +79,7 @@ class _Pass:
     def __init__(self, translator: Translator, graph: Graph) -> None:
         self.translator, self.options, self.graph = translator, translator.options, graph
         self.values = Environment()
-        # Groups come before their own steps, which might fit parts of their gradients.
+        # A recognised group claims its gradient first, or its primitives might claim parts of it.
         last_first = graph.nodes[::-1]
         groups = {n: op for n in last_first if self.options.recognise and (op := recognised(n))}
         steps = {n: op for n in last_first if n not in groups and (op := self._operation(n))}
@@ -95,15 +95,17 @@ class _Pass:
 
     def _inputs_of(self, node: Node) -> Iterable[Value]:
         if (node, None) in self.gradients:
-            return self._behind(self.gradients[node, None])
+            return self._inputs_of_gradient(self.gradients[node, None])
         if node.name == "add_any":
             terms = ((x, self.gradients.get((node, i))) for i, x in enumerate(node.inputs))
             return [
-                y for x, gradient in terms for y in (self._behind(gradient) if gradient else [x])
+                y
+                for x, gradient in terms
+                for y in (self._inputs_of_gradient(gradient) if gradient else [x])
             ]
         return self.operations[node].inputs if node in self.operations else node.inputs
 
-    def _behind(self, gradient: Gradient) -> list[Value]:
+    def _inputs_of_gradient(self, gradient: Gradient) -> list[Value]:
         return [] if gradient.position is None else [gradient.cotangent, gradient.forward.output]
 
     def run(self, place: Place, arguments: Sequence[Array]) -> list[Array]:
@@ -113,11 +115,11 @@ class _Pass:
         for (node, _), gradient in self.gradients.items():
             if node in live and gradient.position is not None:
                 self.changing[gradient.forward].add(gradient.position)
-        self._warn_of_parted_groups(live)
+        self._warn_of_unrecognised_gradients(live)
         self.values.run(nodes, self._results)
         return self._declared(place, self.graph.outputs)
 
-    def _warn_of_parted_groups(self, live: set[Node]) -> None:
+    def _warn_of_unrecognised_gradients(self, live: set[Node]) -> None:
         for root, group in self.groups.items():
             if root.place.differentiated and root in live and root not in self.changing:
                 inner = (nodes_between(group.inputs, root) or [])[:-1]
@@ -136,12 +138,12 @@ class _Pass:
             return self._sum(node)
         if operation := self.operations.get(node):
             return self._operate(node, operation, [self.values[x] for x in operation.inputs])
-        if table.is_mover(node):
+        if table.only_moves_data(node):
             return self._move(node)
 
         operands = self._declared(node.place, node.inputs)
         if node.name == operator_p.name and node.place.node is None:
-            return self._adopt(node, operands)
+            return self._name_direct_call(node, operands)
         if node.name in jaxprs.CONTROL_FLOW:
             inside = functools.partial(self.translator.run, node.place)
             return jaxprs.rebind_bodies(node.equation, operands, inside)
@@ -149,11 +151,11 @@ class _Pass:
             body = jaxprs.called_body(node.equation)
             place = node.place._replace(scopes=(*node.place.scopes, jaxprs.function_of(body)[0]))
             return self.translator.run(place, body, operands)
-        self._check_may_pass(node)
+        self._check_host_fallback(node)
         return jaxprs.rebind(node.equation, operands)
 
     def _declared(self, place: Place, values: Sequence[Value]) -> list[Array]:
-        """Values in the types that the program gives them, which autocast may have left."""
+        """The arrays of `values`, cast back to their declared dtypes after any autocast."""
 
         def conformed(value: Value) -> Array:
             x = self.values[value]
@@ -174,7 +176,7 @@ class _Pass:
         return context, StackNote(internal=True, node=name)
 
     def _sum(self, node: Node) -> Sequence[Array | None]:
-        """A sum of gradients, less the terms that an operator's one gradient has taken in."""
+        """Add gradients, less the terms that a recognised operator's gradient includes."""
         slots = ((x, self.gradients.get((node, i))) for i, x in enumerate(node.inputs))
         both = (self._gradient(gradient) if gradient else self.values[x] for x, gradient in slots)
         terms = [term for term in both if term is not None]
@@ -185,7 +187,7 @@ class _Pass:
         return self._operate(node, self.operations[node], terms)
 
     def _operate(self, node: Node, operation: Operation, arrays: list[Array]) -> Sequence[Array]:
-        context, mark = self._named(node, node.place._replace(node=None), operation.kind)
+        context, note = self._named(node, node.place._replace(node=None), operation.kind)
 
         def apply(*arrays: Array) -> Sequence[Array]:
             if operation.kind not in ("", "Cast"):
@@ -195,7 +197,7 @@ class _Pass:
 
         if operation.kind:
             apply = jaxprs.sharded_as(apply, node.outputs, operation.inputs)
-        with jax.named_scope(mark):
+        with jax.named_scope(note):
             if node not in self.changing:
                 return apply(*arrays)
             changing = [i in self.changing[node] for i in range(len(arrays))]
@@ -205,7 +207,7 @@ class _Pass:
 
         @functools.cache
         def gradients(cotangent: Value) -> Sequence[Array]:
-            with jax.named_scope(mark):
+            with jax.named_scope(note):
                 change = self.values[cotangent]
                 change = convert(context._replace(backward=True), change, type_of(result))
                 return scattered(pullback([change]), changing)
@@ -222,22 +224,22 @@ class _Pass:
         operands = [self.values[x] for x in node.inputs]
         if any(x.dtype != value.dtype for x, value in zip(operands, node.inputs, strict=True)):
             operands = widest(node.place.context, *operands)
-        operator = table.GRAPH_MOVERS.get(node.name)
+        operator = table.DATA_MOVEMENT_OPERATORS.get(node.name)
         is_operator = (
             node.place.context.settings.execution is Execution.GRAPH and not node.place.internal
         )
         if not (operator and is_operator and table.is_tensor(node.output)):
             return jaxprs.rebind(node.equation, operands)
-        context, mark = self._named(node, node.place, operator.name)
-        with jax.named_scope(mark):
+        context, note = self._named(node, node.place, operator.name)
+        with jax.named_scope(note):
             stage = jaxprs.sharded_as(lambda x: [operator(context, x)], node.outputs, node.outputs)
             return stage(*jaxprs.rebind(node.equation, operands))
 
-    def _adopt(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
-        """Give a direct call of one of our functions its place in the graph."""
+    def _name_direct_call(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+        """Give an operator that the user called directly, such as `ne.exp`, its node name."""
         call: Call = node.params["call"]
         place = node.place._replace(context=call.context._replace(in_order=False, serial=None))
-        context, mark = self._named(node, place, call.operator.name)
+        context, note = self._named(node, place, call.operator.name)
 
         def renamed(call: Call) -> Call:
             lowering = call.lowering
@@ -246,11 +248,11 @@ class _Pass:
                 lowering = policy.lower(*about)
             return dataclasses.replace(call, context=context, lowering=lowering)
 
-        with jax.named_scope(mark):
+        with jax.named_scope(note):
             return (call if context == call.context else rewritten(call, renamed))(*operands)
 
-    def _check_may_pass(self, node: Node) -> None:
-        """Refuse, or announce, floating-point work that would be the host's."""
+    def _check_host_fallback(self, node: Node) -> None:
+        """Raise, or if allowed warn, when a primitive with no rule computes in floating point."""
         harmless = (SAMPLER, EMULATED, *OPERATORS, *table.AS_DECLARED, *_OWN_DERIVATIVE)
         computes = any(x.is_float for x in node.outputs) or jaxprs.hides_floats(node.equation)
         ours = node.place.internal and node.name == "pure_callback"
@@ -258,9 +260,8 @@ class _Pass:
             return
         allowed, where = self.options.host_fallback, jaxprs.source_line(node.traceback)
         dtypes = dict.fromkeys(str(x.dtype) for x in (*node.inputs, *node.outputs) if x.is_float)
-        what = f"the primitive {node.name!r} on {' and '.join(dtypes)}" + f" ({where})" * bool(
-            where
-        )
+        what = f"the primitive {node.name!r} on {' and '.join(dtypes)}"
+        what += f" ({where})" if where else ""
         if not (allowed is True or (allowed and node.name in allowed)):
             chip = node.place.context.settings.chip
             raise NoRule(

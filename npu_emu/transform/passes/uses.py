@@ -1,8 +1,8 @@
-"""For a report: what a program does with each element of an operator's result.
+"""For a report: finding how much a program's outputs depend on each element of a result.
 
-An overflow is harmless if `where` discards what it spoilt, or if it is a mask's and a softmax takes
-that. So from each select and softmax, this pass works backwards to how much each element of the
-earlier values matters. That is a transposition, with a weight in place of a gradient.
+An overflowed element is harmless if `where` discards it, or if it is a mask value that a softmax
+turns into 0. So this pass works backwards from each select and softmax, as a gradient would, but
+propagates a weight that says how bad an element may be.
 """
 
 import enum
@@ -34,18 +34,18 @@ from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import Environment, Graph, Node, Place, Value
 from npu_emu.transform.rules import table
 
-# The weight of a use that tolerates each `Damage`. They are so far apart that no sum of the lighter
-# reaches the next, and so the total over an element's uses tells the strictest of them.
+# A use's weight, indexed by the worst `Damage` that it tolerates. No sum of lighter weights reaches
+# the next one, so the total over an element's uses identifies the strictest use.
 _WEIGHTS = (2.0**80, 2.0**40, 1.0, 0.0)
 _USED, _MASKED = _WEIGHTS[Damage.NONE], _WEIGHTS[Damage.MASK]
-_ADDITIVE_MASK = 4  # Its position among attention's operands.
+_ADDITIVE_MASK = 4  # The mask's position among attention's operands.
 
 Weight = Array | float
 _LoopState = tuple[list[Array], list[Array]]  # What the loop carries, and the weights so far.
 
 
 class _Reach(enum.IntEnum):
-    """What a value's elements may come to, unchanged or through element-wise operators."""
+    """Which operator a value's elements reach, directly or through element-wise operators."""
 
     NOTHING = 0
     SELECT = 1
@@ -69,7 +69,7 @@ def with_uses_reported(place: Place, body: jaxprs.Body, arguments: Sequence[Arra
 
 
 class _Uses:
-    """The uses of the values of one body."""
+    """For each value of one traced body, how the body's nodes use it."""
 
     def __init__(self, place: Place, body: jaxprs.Body, is_whole_program: bool = False) -> None:
         self.graph, self._is_whole_program = Graph(body, place), is_whole_program
@@ -152,8 +152,8 @@ class _Uses:
         is_taken = _operator(value.node) is LOG_SOFTMAX or any(
             use.reach is _Reach.SOFTMAX for _, use in uses
         )
-        # Where a softmax has taken a mask, the gradient is 0. So the backward pass may read it,
-        # and the program may return it.
+        # A score that a softmax has masked out has gradient 0. So it does no harm if the backward
+        # pass reads that score, or the program returns it.
         kept = _Use(_Reach.NOTHING, lambda: _MASKED) if is_taken else _PLAIN_USE
         is_forward = not (value.node and value.node.is_backward)
         found = [kept if is_taken and is_forward and n.is_backward else use for n, use in uses]
@@ -204,15 +204,15 @@ class _Uses:
             loop = self._loops[node]
             if reach := loop._reach(loop.graph.inputs[position]):
                 return _Use(reach, lambda: self._weights_in_loops[node, position])
-        if node.name in _TRANSPOSABLE and table.is_mover(node):
+        if node.name in _TRANSPOSABLE and table.only_moves_data(node):
             own = _Reach.SELECT if node.name == "select_n" else _Reach.NOTHING
             reach = max(own, *map(self._reach, node.outputs))
-            return _Use(reach, functools.partial(self._before_mover, node, position))
+            return _Use(reach, functools.partial(self._before_movement, node, position))
         return _PLAIN_USE
 
     def _before_softmax(self, node: Node, scores: Array, axis: int) -> Array:
         after = self._full_weight(node.output)
-        # Damage to an element that has weight spoils its whole row, and is then no mere mask.
+        # A bad score with a non-zero probability changes its whole row, so it is not just a mask.
         row = after.max(axis, keepdims=True, initial=0.0)
         row = jnp.where(row >= _MASKED, _USED, row)
         own = after if _operator(node) is LOG_SOFTMAX else 0.0
@@ -222,7 +222,7 @@ class _Uses:
         is_chosen = self._values[select.inputs[2]] == (position == 0)
         return jnp.where(is_chosen, self._full_weight(select.output), 0.0)
 
-    def _before_mover(self, node: Node, position: int) -> Weight:
+    def _before_movement(self, node: Node, position: int) -> Weight:
         if node.name in _KEEP_ORDER:
             return self._weight(node.output)
         operands, is_float = self._values.of(node.inputs), [x.is_float for x in node.inputs]
@@ -249,7 +249,7 @@ def _operator(node: Node | None) -> Operator | None:
 
 
 def _summed_to(operand: Value, weight: Weight) -> Weight:
-    """The weight of an operand that was broadcast."""
+    """Sum a weight over the axes along which `operand` was broadcast."""
     if isinstance(weight, float) or weight.shape == operand.shape:
         return weight
     shape = jnp.broadcast_shapes(weight.shape, operand.shape)

@@ -21,11 +21,11 @@ REDUCERS = {
 
 
 def reduction(node: Node) -> Operation:
-    """`psum` and its kin."""
+    """The operation for `psum`, `pmax`, `pmin` or `reduce_scatter`."""
     operator, params = REDUCERS[node.name], node.params
     axes = params["axes" if "axes" in params else "axis_name"]
     named = tuple(axis for axis in axes if not isinstance(axis, int))
-    local = [axis for axis in axes if isinstance(axis, int)]  # `vmap` leaves these.
+    local = [axis for axis in axes if isinstance(axis, int)]  # Positional axes, from `vmap`.
     groups = params.get("axis_index_groups")
 
     def reduce(context: Context, x: Array, varies: bool) -> Array:
@@ -40,7 +40,7 @@ def reduction(node: Node) -> Operation:
         return _own_share(node, total, named, len(x)) if node.name == "reduce_scatter" else total
 
     def apply(context: Context, *arrays: Array) -> list[Array]:
-        # Only where `shard_map` checks what varies does a sum stop varying.
+        # Under `shard_map(check_vma=True)`, the sum's type must say that all shards agree on it.
         same = node.inputs[0].varies == node.output.varies
         return [reduce(context, x, same) for x in arrays]
 

@@ -31,7 +31,7 @@ def takes_integers(node: Node) -> bool:
 def _prepared(
     context: Context, node: Node, operator: str, *operands: Array
 ) -> tuple[Context, CubeOptions, list[Array]]:
-    """Operands of types that go together, and the result's type if the program asks for one."""
+    """Autocast a product's operands to a common type, and note a result type that differs."""
     result = storable(node.output.dtype)
     if node.output.is_float:
         operands = tuple(x if is_float(x) else convert(context, x, result) for x in operands)

@@ -2,9 +2,9 @@
 
 Under `emulate(grad(f))` a Softmax's gradient arrives as JAX's dozen primitives, where a chip has
 one kernel. So each operation's own primitives are differentiated again, by themselves, and the
-result is looked up in the program. Values are compared by number: two have the same number if they
-are computed in the same way from the same values. What is replaced is therefore always equal to
-what replaces it, in exact arithmetic.
+result is looked up in the program. The look-up uses value numbering, as compilers do: two values
+have the same number if they are computed in the same way from the same values. What is replaced is
+therefore always equal to what replaces it, in exact arithmetic.
 """
 
 import collections
@@ -39,12 +39,12 @@ class Gradient(NamedTuple):
     position: int | None
 
 
-# A node's result, or with a position, an operand of a sum.
+# Where a gradient can stand: (node, None) is the node's result, and (node, i) a sum's i-th term.
 Slot = tuple[Node, int | None]
 
 
 def find_gradients(graph: Graph, operations: Mapping[Node, Operation]) -> dict[Slot, Gradient]:
-    """Where the backward pass has gradients of the operations. Earlier ones choose first."""
+    """Locate each operation's gradients in the backward pass. Earlier operations claim first."""
     if len({node.place.context.backward for node in graph.nodes}) < 2:
         return {}
     search = _Search(graph)
@@ -55,7 +55,7 @@ def find_gradients(graph: Graph, operations: Mapping[Node, Operation]) -> dict[S
 
 
 def _key(node: Node) -> Hashable:
-    """What a node does to its inputs."""
+    """A hashable key that is equal for nodes that do the same to their inputs."""
     if node.name in jaxprs.CUSTOM_CALLS:
         body = jaxprs.called_body(node.equation)
         function = jaxprs.function_of(body)  # The body tells a softmax's axis, for one.
@@ -65,7 +65,7 @@ def _key(node: Node) -> Hashable:
 
 
 def _scope(node: Node) -> tuple[str, ...]:
-    """JAX repeats the outer names inside a checkpoint's backward pass."""
+    """A node's scope names without repeats, which JAX makes in a checkpoint's backward pass."""
     return tuple(dict.fromkeys(node.place.scopes))
 
 
@@ -74,7 +74,7 @@ def _constant_key(value: Value) -> Hashable:
 
 
 class _Numbering:
-    """Numbers are random, and a sum of gradients has the sum of its terms', in any order."""
+    """Value numbering with random integers. A sum gets its terms' sum, in whatever order."""
 
     def __init__(self) -> None:
         draw = random.Random(0).getrandbits
@@ -99,7 +99,7 @@ class _Numbering:
 
 
 class _Template:
-    """The gradients that JAX gives for one group of primitives."""
+    """The graph that JAX's differentiation gives for one group of primitives, to search for."""
 
     def __init__(self, nodes: Sequence[Node], inputs: Sequence[Value]) -> None:
         root, floats = nodes[-1], [value.is_float for value in inputs]
@@ -124,13 +124,13 @@ class _Template:
             if self.dependent.intersection(node.inputs):
                 self.dependent.update(node.outputs)
         self.terms = {
-            position: [_in(slot) for slot in _terms(gradient)] or [gradient]
+            position: [_value_in(slot) for slot in _terms(gradient)] or [gradient]
             for position, gradient in enumerate(scattered(graph.outputs, floats))
             if gradient in self.dependent
         }
 
     def anchors(self) -> Iterator[tuple[Node, Value]]:
-        """The nodes where the cotangent first meets a value that is known, and that value."""
+        """Each node that first combines the cotangent with a forward value, and that value."""
         unmixed = {self.cotangent}
         for node in self.nodes:
             if unmixed.intersection(node.inputs):
@@ -140,7 +140,7 @@ class _Template:
                     unmixed.update(node.outputs)
 
     def cotangent_of(self, anchor: Node, candidate: Node) -> Value | None:
-        """What the cotangent would be, if `candidate` were the program's `anchor`."""
+        """The program's cotangent, if its node `candidate` matches the template's `anchor`."""
         while anchor.name == candidate.name and len(anchor.inputs) == len(candidate.inputs):
             position = next(i for i, x in enumerate(anchor.inputs) if x in self.dependent)
             ours, theirs = same(anchor.inputs[position]), same(candidate.inputs[position])
@@ -167,7 +167,7 @@ def _terms(total: Value) -> Iterator[Slot]:
                 yield node, position
 
 
-def _in(slot: Slot) -> Value:
+def _value_in(slot: Slot) -> Value:
     node, position = slot
     return node.output if position is None else node.inputs[position]
 
@@ -178,7 +178,7 @@ class _Search:
         self._numbering = _Numbering()
         self._numbers = self._numbering.extend({}, graph.nodes)
         self._templates: dict[Hashable, _Template] = {}
-        # The backward nodes that read and that give each number in each scope, and its sums.
+        # By value number: the backward nodes that read it, those that give it, and its sums.
         self._readers: dict[Hashable, list[Node]] = collections.defaultdict(list)
         self._givers: dict[Hashable, list[list[Slot]]] = collections.defaultdict(list)
         self._sums: dict[int, list[list[Slot]]] = collections.defaultdict(list)
@@ -190,7 +190,7 @@ class _Search:
                 if not _is_partial_sum(node.output):
                     terms = sorted(_terms(node.output), key=lambda slot: slot[0].index)
                     for slot in terms:
-                        self._sums[self._numbers[_in(slot)]].append(terms)
+                        self._sums[self._numbers[_value_in(slot)]].append(terms)
 
     def look_for(self, root: Node, inputs: Sequence[Value]) -> None:
         """Claim the nodes that are gradients of the operation from `inputs` to `root`."""
@@ -202,7 +202,7 @@ class _Search:
         result = (root.output.shape, root.output.dtype)
         for anchor, value in template.anchors():
             readers = self._readers[_scope(root), known[value]]
-            # A reader that has been explained is dropped, or tied weights would cost their square.
+            # Matched readers are removed, or the search is quadratic in a shared weight's uses.
             readers[:] = [
                 reader
                 for reader in readers
@@ -222,14 +222,14 @@ class _Search:
         return len(self.gradients) > before
 
     def _claim(self, gradient: Gradient, terms: list[int]) -> None:
-        """Give a gradient the first free slots that hold all its terms in one sum."""
+        """Assign a gradient the first unclaimed slots whose value numbers are `terms`."""
         after = max(node.index for node in (gradient.forward, gradient.cotangent.node) if node)
         scopes = _scope(gradient.forward)
         for slots in self._sums[terms[-1]] if terms[1:] else self._givers[scopes, terms[0]]:
             missing, claimed = list(terms), []
             for slot in slots:
                 free = slot not in self.gradients and slot[0].index > after
-                if free and (number := self._numbers[_in(slot)]) in missing:
+                if free and (number := self._numbers[_value_in(slot)]) in missing:
                     missing.remove(number)
                     claimed.append(slot)
             if not missing:

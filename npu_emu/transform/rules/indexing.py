@@ -39,7 +39,7 @@ _SCATTERED_EXTREMES = {
 
 
 def search(node: Node) -> Operation:
-    """`argmax` or `argmin`."""
+    """The operation for `argmax` or `argmin`."""
     operator, (axis,) = _SEARCHES[node.name], node.params["axes"]
     return Operation(
         operator.name,
@@ -49,7 +49,7 @@ def search(node: Node) -> Operation:
 
 
 def top_k(node: Node) -> Operation:
-    """TopK."""
+    """The operation for `lax.top_k`."""
     rank = len(node.output.shape)
     axis, count = node.params["axis"] % rank - rank, node.params["k"]
     return Operation(

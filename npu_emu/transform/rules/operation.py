@@ -1,25 +1,26 @@
-"""What a primitive, or a group of them, turns into."""
+"""`Operation`: the operator calls that replace a JAX primitive, or a recognised group of them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from npu_emu.dispatch.call import is_float, scalar, type_of
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
 from npu_emu.state.context import Context
 from npu_emu.transform.graph.nodes import Value
-from precision.formats import FLOAT32, data_type
+from precision.formats import FLOAT32, DataType, data_type
 
 
 class Operation(NamedTuple):
-    """Operators that stand for a node.
+    """The operator calls that replace one node of a graph.
 
     Attributes:
         kind: The type of the main operator, which names the node.
-        inputs: What `apply` takes. In a group, they are not the last node's own.
+        inputs: The values that `apply` takes. For a group of nodes, the whole group's inputs.
         apply: `apply(context, *arrays)` gives the node's result, or a sequence of them. Under
             autocast, arrays and results need not have the dtypes that the program declares.
     """
@@ -29,8 +30,8 @@ class Operation(NamedTuple):
     apply: Callable[..., Any]
 
 
-def simply(operator: VectorOperator, *inputs: Value, **attributes: Any) -> Operation:
-    """One vector operator. Beside an array, a constant arrives as a Python number would."""
+def single_operator(operator: VectorOperator, *inputs: Value, **attributes: Any) -> Operation:
+    """An operation of one vector operator. Scalar literals beside arrays become Python numbers."""
     is_number = [x.is_float and x.is_literal and not x.shape for x in inputs]
     if not any(x.is_float and not number for x, number in zip(inputs, is_number, strict=True)):
         is_number = [False] * len(inputs)
@@ -53,7 +54,7 @@ def from_the_end(axes: Sequence[int], rank: int) -> tuple[int, ...]:
 
 
 def on_chip(context: Context, x: Array) -> Array:
-    """The chips have no float64 tensors, so those arrive as float32."""
+    """Narrow a float64 array to float32, because the chips have no float64 tensors."""
     return convert(context, x, FLOAT32) if x.dtype == jnp.float64 else x
 
 
@@ -64,6 +65,6 @@ def widest(context: Context, *arrays: Array) -> list[Array]:
     return [convert(context, x, FLOAT32) if is_float(x) else x for x in arrays]
 
 
-def storable(dtype: Any) -> Any:
+def storable(dtype: DTypeLike) -> DataType:
     """The type in which a chip keeps a value that the program declares as `dtype`."""
     return FLOAT32 if dtype == jnp.float64 else data_type(dtype)

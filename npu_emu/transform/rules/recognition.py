@@ -1,4 +1,4 @@
-"""The groups of primitives that a chip runs as one operator."""
+"""Recognising formulas, such as softmax and the norms, that a chip runs as one operator."""
 
 import functools
 import math
@@ -36,7 +36,7 @@ from npu_emu.transform.graph.patterns import (
 )
 from npu_emu.transform.graph.patterns import operand as x
 from npu_emu.transform.rules import windows
-from npu_emu.transform.rules.operation import Operation, from_the_end, simply, storable
+from npu_emu.transform.rules.operation import Operation, from_the_end, single_operator, storable
 from precision.policy import has_kernel
 
 add, sub, mul, div = (functools.partial(step, name) for name in ("add", "sub", "mul", "div"))
@@ -56,7 +56,7 @@ def _square(base: Pattern) -> Pattern:
 
 
 def _gated(gate: Pattern) -> Pattern:
-    """`x * gate / 2`."""
+    """The pattern `x * gate / 2`, in any order."""
     return either(_product(HALF, x, gate), div(mul(x, gate), constant(2)))
 
 
@@ -103,7 +103,8 @@ def _activations(node: Node) -> Iterator[Operation]:
             attributes = attributes | {k: found[k] for k in ("alpha", "slope") if k in found}
             axes = from_the_end(found.get("axes", ()), len(found["shape"]))
             if len(axes) < 2 and found["x"].dtype == node.output.dtype:
-                yield simply(operator, found["x"], **attributes, **{"axis": i for i in axes})  # noqa: B035
+                axis = {"axis": axes[0]} if axes else {}
+                yield single_operator(operator, found["x"], **attributes, **axis)
 
 
 def _wrapped_softmax(node: Node) -> Iterator[Operation]:
@@ -153,7 +154,7 @@ def _norms(node: Node) -> Iterator[Operation]:
 
 
 def _norm_operator(node: Node, pattern: Pattern, found: Found) -> VectorOperator | None:
-    """The norm that has these axes and parameters. A residual that is added last is no bias."""
+    """The norm operator, if any, that has the axes and parameter shapes that were found."""
     shape, axes = found["shape"], found.get("axes", ())
     spans = {frozenset(found[name][1]) - {None} for name in _PARAMETERS if name in found}
     long = frozenset(axis for axis, length in enumerate(shape) if length != 1)
@@ -161,6 +162,7 @@ def _norm_operator(node: Node, pattern: Pattern, found: Found) -> VectorOperator
         per_channel = len(spans) == 1 and len(spans.pop()) == 1 and len(shape) > 1
         are_given = not _is_computed_from(found["mean"][0], found["x"])
         return normalization.BN_INFER if per_channel and are_given else None
+    # Testing `spans` keeps a residual that is added last from passing as a bias.
     if axes == tuple(range(len(shape) - len(axes), len(shape))) and spans <= {long & set(axes)}:
         if pattern is _STANDARDISED:
             return normalization.LAYER_NORM
@@ -172,7 +174,7 @@ def _norm_operator(node: Node, pattern: Pattern, found: Found) -> VectorOperator
 
 
 def _is_computed_from(value: Value, source: Value) -> bool:
-    """Along first operands, as statistics are."""
+    """Whether `source` is reached by following first operands back, as from a batch's mean."""
     while value is not source and value.node and value.node.inputs:
         value = value.node.inputs[0]
     return value is source
@@ -204,7 +206,7 @@ def _unspread(value: Value) -> Value:
 
 
 def _reductions(node: Node) -> Iterator[Operation]:
-    """`jnp.mean`, an average pool, and a 16-bit `jnp.sum`, which JAX takes in float32."""
+    """Recognise `jnp.mean`, an average pool, and a 16-bit `jnp.sum`, which JAX sums in float32."""
     narrows = cast_from(node.output, widening=False)
     total, divisor = _unspread(narrows) if narrows else node.output, None
     if division := total.made_by("div"):

@@ -1,4 +1,4 @@
-"""What each of JAX's primitives runs as."""
+"""The table from each of JAX's primitives to the chip's operators. A new primitive goes in here."""
 
 import functools
 import math
@@ -18,23 +18,23 @@ from npu_emu.ops.vector.elementary import COMPARISONS, FUNCTIONS, ROUND, SCANS
 from npu_emu.state.context import Context
 from npu_emu.transform.graph.nodes import Node, Value
 from npu_emu.transform.rules import collectives, cube, indexing, windows
-from npu_emu.transform.rules.operation import Operation, from_the_end, simply, storable
+from npu_emu.transform.rules.operation import Operation, from_the_end, single_operator, storable
 from precision.formats.codes import format_of
 from precision.policy import TENSOR_FORMATS
 
-# These move values and round nothing, so JAX runs them, on whichever dtype arrives.
-_MOVERS = MOVERS | frozenset(
+# Primitives that move values and round nothing, so JAX runs them, on whichever dtype arrives.
+_DATA_MOVEMENT = MOVERS | frozenset(
     """scatter name stage optimization_barrier device_put sharding_constraint layout_constraint
     reshard mesh_cast pvary pbroadcast ppermute all_gather all_gather_invariant
     all_to_all""".split()  # noqa: SIM905
 )
-# These make floats without arithmetic, or work on their bits.
+# Primitives that make floats without arithmetic, or work on their bits. JAX runs them unchanged.
 AS_DECLARED = frozenset(
     """iota empty empty2 bitcast_convert_type reduce_precision nextafter rng_uniform random_gamma
     custom_lin""".split()  # noqa: SIM905
 )
-# In a compiled graph these movers are operators, which a precision mode may put Casts around.
-GRAPH_MOVERS = {
+# In a compiled graph these primitives are operators, around which a precision mode may put Casts.
+DATA_MOVEMENT_OPERATORS = {
     name: VectorOperator(kind, lambda x: x, moves_data=True, broadcasts=True, pointwise=True,
                          linear_in=({0},), backward=lambda context, dy, y, x: [lambda: dy])
     for name, kind in (
@@ -46,11 +46,22 @@ GRAPH_MOVERS = {
 }  # fmt: skip
 
 _ELEMENTWISE: dict[str, VectorOperator] = {
-    **{
-        name: getattr(arithmetic, name.upper())
-        for name in """add sub div neg abs pow square sqrt rsqrt exp expm1 log log1p sin cos
-        erf""".split()  # noqa: SIM905
-    },
+    "add": arithmetic.ADD,
+    "sub": arithmetic.SUB,
+    "div": arithmetic.DIV,
+    "neg": arithmetic.NEG,
+    "abs": arithmetic.ABS,
+    "pow": arithmetic.POW,
+    "square": arithmetic.SQUARE,
+    "sqrt": arithmetic.SQRT,
+    "rsqrt": arithmetic.RSQRT,
+    "exp": arithmetic.EXP,
+    "expm1": arithmetic.EXPM1,
+    "log": arithmetic.LOG,
+    "log1p": arithmetic.LOG1P,
+    "sin": arithmetic.SIN,
+    "cos": arithmetic.COS,
+    "erf": arithmetic.ERF,
     **FUNCTIONS,
     **COMPARISONS,
     "tanh": activations.TANH,
@@ -70,7 +81,7 @@ def _unchanged(node: Node, position: int = 0) -> Operation:
 
 def _mul(node: Node) -> Operation:
     if all(x.dtype == node.output.dtype for x in node.inputs):
-        return simply(arithmetic.MUL, *node.inputs)
+        return single_operator(arithmetic.MUL, *node.inputs)
     result = storable(node.output.dtype)  # The program gives `out_dtype`.
     return Operation(
         "Mul", node.inputs, lambda c, *xs: arithmetic.MUL(c, *(convert(c, x, result) for x in xs))
@@ -82,7 +93,7 @@ def _extreme(operator: VectorOperator, identity: float, node: Node) -> Operation
     for position, (x, other) in enumerate((node.inputs, node.inputs[::-1])):
         if other.is_literal and other.scalar == identity and x.shape == node.output.shape:
             return _unchanged(node, position)
-    return simply(operator, *node.inputs)
+    return single_operator(operator, *node.inputs)
 
 
 def _integer_pow(node: Node) -> Operation:
@@ -90,7 +101,7 @@ def _integer_pow(node: Node) -> Operation:
     if exponent == 1:
         return _unchanged(node)
     if special := {2: arithmetic.SQUARE, -1: arithmetic.RECIPROCAL}.get(exponent):
-        return simply(special, *node.inputs)
+        return single_operator(special, *node.inputs)
     return Operation("Pow", node.inputs, lambda c, x: arithmetic.POW(c, x, scalar(exponent)))
 
 
@@ -102,7 +113,7 @@ def _reduction(node: Node) -> Operation:
     if not node.params["axes"]:
         return _unchanged(node)
     axes = from_the_end(node.params["axes"], len(node.inputs[0].shape))
-    return simply(_REDUCTIONS[node.name], *node.inputs, axes=axes)
+    return single_operator(_REDUCTIONS[node.name], *node.inputs, axes=axes)
 
 
 def _scan(node: Node) -> Operation:
@@ -123,7 +134,7 @@ def _cast(node: Node) -> Operation:
         return _unchanged(node)
     is_number = result.is_literal and source.aval.weak_type
     if is_number and not result.shape and not result.varies:
-        return Operation("", [], lambda context: jnp.asarray(result.scalar))  # A Python number's.
+        return Operation("", [], lambda context: jnp.asarray(result.scalar))  # No Cast runs.
     if result.dtype == bool:
         return Operation("NotEqual", [source], lambda c, x: COMPARISONS["ne"](c, x, scalar(0)))
     target = storable(result.dtype)
@@ -137,14 +148,16 @@ def _cast(node: Node) -> Operation:
 
 
 def _reduce_precision(node: Node) -> Operation | None:
-    # `checkpoint` adds these to change nothing, but XLA's would flush float16 subnormals.
+    # `jax.checkpoint` adds this primitive as a no-op, but XLA would flush float16 subnormals in it.
     format = format_of(node.output)
     widths = (node.params["exponent_bits"], node.params["mantissa_bits"])
     return _unchanged(node) if widths == (format.exponent_bits, format.fraction_bits) else None
 
 
 _RULES: dict[str, Callable[[Node], Operation | None]] = {
-    **dict.fromkeys(_ELEMENTWISE, lambda node: simply(_ELEMENTWISE[node.name], *node.inputs)),
+    **dict.fromkeys(
+        _ELEMENTWISE, lambda node: single_operator(_ELEMENTWISE[node.name], *node.inputs)
+    ),
     **dict.fromkeys(_REDUCTIONS, _reduction),
     **dict.fromkeys(("cumsum", *SCANS), _scan),
     "add_any": _composed("Add", arithmetic.ADD),
@@ -152,7 +165,9 @@ _RULES: dict[str, Callable[[Node], Operation | None]] = {
     "max": functools.partial(_extreme, arithmetic.MAXIMUM, -math.inf),
     "min": functools.partial(_extreme, arithmetic.MINIMUM, math.inf),
     "integer_pow": _integer_pow,
-    "round": lambda node: simply(ROUND, *node.inputs, method=node.params["rounding_method"]),
+    "round": lambda node: single_operator(
+        ROUND, *node.inputs, method=node.params["rounding_method"]
+    ),
     "clamp": _composed(
         "Minimum",
         lambda c, low, x, high: arithmetic.MINIMUM(c, arithmetic.MAXIMUM(c, x, low), high),
@@ -194,9 +209,9 @@ def operation_for(node: Node) -> Operation | None:
     return None
 
 
-def is_mover(node: Node) -> bool:
+def only_moves_data(node: Node) -> bool:
     """Whether a node only moves values. `x.at[i].apply(f)` is a scatter that does more."""
-    return node.name in _MOVERS and not node.params.get("update_jaxpr")
+    return node.name in _DATA_MOVEMENT and not node.params.get("update_jaxpr")
 
 
 def is_tensor(value: Value) -> bool:

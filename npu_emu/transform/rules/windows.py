@@ -51,7 +51,7 @@ def _extreme(context: Context, params: dict[str, Any], greatest: bool, x: Array)
 
 
 def extreme_pool(node: Node) -> Operation:
-    """`reduce_window_max` or `reduce_window_min`."""
+    """MaxPool for `reduce_window_max`. For `reduce_window_min` it runs on negated values."""
     greatest = node.name.endswith("max")
     return Operation(
         MAX_POOL.name, node.inputs, lambda context, x: _extreme(context, node.params, greatest, x)
@@ -72,7 +72,7 @@ def sum_pool(node: Node, divisor: int | None = None) -> Operation:
 
 
 def extreme_pool_derivative(node: Node) -> Operation:
-    """`select_and_scatter_add`, which is the gradient, or `select_and_gather_add`, the tangent."""
+    """MaxPool's gradient (`select_and_scatter_add`) or tangent (`select_and_gather_add`)."""
     greatest = node.params["select_prim"].name == "ge"
 
     def apply(context: Context, change: Array, x: Array) -> Array:
