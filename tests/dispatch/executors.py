@@ -19,6 +19,7 @@ from npu_emu.dispatch import executors
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.npu import overflow
 from npu_emu.ops.vector import elementary
+from npu_emu.state.store import current_context
 from tests.ops.cases import CASES, HALF_ONLY, ROW, Case, X, Y
 from tests.oracles import same_bits
 
@@ -100,7 +101,7 @@ def both_passes(case):
 def outcome(executor, function, operands):
     overflow.lower_flag()
     with executors.only(executor), ne.range_events() as events:
-        results = executors.execute(function, operands, ne.current_settings())
+        results = executors.execute(function, operands, current_context())
     return results, events.by_operator, overflow.flag_is_raised()
 
 
