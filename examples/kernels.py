@@ -11,7 +11,7 @@ Event, Position = asc.HardEvent, asc.TPosition
 
 @asc.jit
 def in_global(address):
-    """A tensor from an address on."""
+    """A `GlobalTensor` that starts at an address in global memory."""
     tensor = asc.GlobalTensor()
     tensor.set_global_buffer(address)
     return tensor
@@ -44,7 +44,7 @@ def add_with_flags(x, y, z, share: int, tile: asc.ConstExpr[int]):
 
 @asc.jit
 def add_with_queues(x, y, z, share: int, tile: asc.ConstExpr[int]):
-    """The same with two buffers in each queue, so that one tile loads while another is added."""
+    """`z = x + y` with two buffers in each queue, so one tile loads while another is added."""
     pipe, start = asc.TPipe(), asc.get_block_idx() * share
     inputs, outputs = asc.TQue(Position.VECIN, 2), asc.TQue(Position.VECOUT, 2)
     pipe.init_buffer(inputs, 2, 2 * tile * x.dtype.sizeof())
@@ -68,7 +68,7 @@ def add_with_queues(x, y, z, share: int, tile: asc.ConstExpr[int]):
 
 @asc.jit
 def softmax(x, y, rows: int, length: asc.ConstExpr[int]):
-    """Along rows of float32, which need not be whole blocks. The scratch suits 1,792 at most."""
+    """Softmax of float32 rows of any length up to 1,792, which is what the scratch allows."""
     row = asc.LocalTensor(asc.float32, Position.VECIN, 256, length)
     result = asc.LocalTensor(asc.float32, Position.VECCALC, 0, 8)
     scratch = asc.LocalTensor(asc.float32, Position.VECCALC, 32, 56)
@@ -128,7 +128,7 @@ def leaky_matmul(a, b, bias, c, slope: float, tiling: asc.adv.TCubeTiling):
 
 @asc.jit
 def leaky_piece(matmul, tiles, a, b, bias, c, slope, tiling):
-    """This core's part of the result."""
+    """Compute this core's part of `leaky_relu(a @ b + bias)`."""
     pieces_down, tiles_down = tiling.m / tiling.single_core_m, tiling.single_core_m / tiling.base_m
     row = asc.get_block_idx() % pieces_down * tiling.single_core_m
     column = asc.get_block_idx() / pieces_down * tiling.single_core_n
@@ -149,7 +149,10 @@ def leaky_piece(matmul, tiles, a, b, bias, c, slope, tiling):
 
 
 def run_leaky_matmul(a, b, bias, slope):
-    """Tile a product of whole 16s for four vector cores. From Atlas A2 on, two share a cube."""
+    """Tile a product, whose sizes are multiples of 16, for four vector cores.
+
+    From Atlas A2 on, two vector cores share one cube core.
+    """
     splitter = host.MultiCoreMatmulTiling(host.get_ascendc_platform())
     splitter.set_a_type(Position.GM, host.CubeFormat.ND, host.DataType.DT_FLOAT16)
     splitter.set_b_type(Position.GM, host.CubeFormat.ND, host.DataType.DT_FLOAT16)
