@@ -38,8 +38,9 @@ overflows: $(VENV)/.has-torch-test
 executors: $(VENV)/.has-test
 	$(BIN)/python -m tests.dispatch.executors $(ARGS)
 
-docs: $(VENV)/.has-core
+docs: $(VENV)/.has-docs
 	$(BIN)/python docs/generate.py
+	$(BIN)/python -m mkdocs build
 
 benchmarks: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks.speed

@@ -13,23 +13,22 @@ import pytest
 import npu_emu
 from npu_emu import asc, state
 
+# The caller's environment must not change what is emulated.
+PREFIXES = (
+    "NPU_EMU_",
+    "INF_NAN_MODE_",
+    "ASCEND_",
+    "PYTORCH_",
+    "TORCH_NPU_",
+    "TORCH_TRANSFER_",
+    "STREAMS_PER",
+    "INDUCTOR_",
+    "TORCHINDUCTOR_",
+)
+# Every test must pass with any kernel and executor, so the caller may choose those.
+KEPT = ("NPU_EMU_CUBE_KERNEL", "NPU_EMU_EXECUTOR")
 for variable in list(os.environ):
-    if variable.startswith(
-        (
-            "NPU_EMU_",
-            "INF_NAN_MODE_",
-            "ASCEND_",
-            "PYTORCH_",
-            "TORCH_NPU_",
-            "TORCH_TRANSFER_",
-            "STREAMS_PER",
-            "INDUCTOR_",
-            "TORCHINDUCTOR_",
-        )
-    ) and variable not in (
-        "NPU_EMU_CUBE_KERNEL",
-        "NPU_EMU_EXECUTOR",
-    ):  # Every test must pass with any kernel and executor.
+    if variable.startswith(PREFIXES) and variable not in KEPT:
         del os.environ[variable]
 
 # PyTorch is an extra.
@@ -37,8 +36,9 @@ HAS_TORCH = bool(importlib.util.find_spec("torch"))
 collect_ignore = [] if HAS_TORCH else ["npu_emu/torch", "tests/torch", "docs/pytorch.md"]
 # These take seconds to import, and have no examples.
 collect_ignore += ["tests/torch/kernels/opinfo.py", "tests/torch/kernels/overflows.py"]
+collect_ignore += ["docs/site_hooks.py"]  # It needs MkDocs, which is an extra too.
 
-# Tracing makes many objects that live on, and collecting among them takes a fifth of its time.
+# Tracing makes many long-lived objects. By default, garbage collection takes a fifth of its time.
 gc.set_threshold(100_000, 50, 100)
 
 

@@ -1,10 +1,17 @@
+import doctest
+import importlib.util
 import inspect
 import re
+import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import npu_emu as ne
+from docs.docstrings import as_markdown, module_page
 from docs.generate import regenerated
 from npu_emu import asc
 
@@ -41,3 +48,52 @@ def test_every_fact_that_the_source_cites_exists():
     cited = set(re.findall(rf'"((?:{topics})\.\w+)"', source))
     assert len(cited) > 30
     assert cited <= known
+
+
+@pytest.mark.parametrize("module", [ne, ne.vector, ne.npu, ne.npu.amp, ne.testing, asc, asc.adv])
+def test_the_reference_has_every_public_name(module):
+    headings = re.findall(r"^## `(\w+)`", module_page(module.__name__), re.M)
+    assert sorted(headings) == sorted(module.__all__)
+
+
+def test_the_reference_lists_arguments_and_fences_examples():
+    docstring = "Add.\n\nArgs:\n    a, b: The terms,\n        in order: any.\n\n>>> add(1, 2)\n3"
+    assert re.split(r"\n\n+", as_markdown(docstring)) == [
+        "Add.",
+        "**Args**",
+        "- `a, b`: The terms,\n    in order: any.",
+        "```pycon\n>>> add(1, 2)\n3\n```",
+    ]
+
+
+def run_as_shown(command, shown):
+    """Run one of the tutorial's commands, and compare what it prints with what the page shows."""
+    program, *arguments = shlex.split(command)
+    if program == "cp":
+        shutil.copy(ROOT / arguments[0], arguments[1])
+        return
+    assert program == "npu-emu"
+    done = subprocess.run(
+        [sys.executable, "-m", "npu_emu", *arguments], capture_output=True, text=True
+    )
+    printed = done.stdout + done.stderr
+    assert done.returncode == 0, printed
+    assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is an extra")
+def test_the_tutorial_works_as_written():
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", PAGES[ROOT / "docs/tutorial.md"], re.M | re.S)
+    assert {kind for kind, _ in blocks} == {"console", "python", "diff"}
+    script = Path("train.py")
+    for kind, block in blocks:
+        if kind == "console":
+            for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.M):
+                run_as_shown(command, shown)
+        elif kind == "python":
+            assert block in script.read_text()
+        else:
+            old = "".join(re.findall(r"^-(.*\n)", block, re.M))
+            new = "".join(re.findall(r"^\+(.*\n)", block, re.M))
+            script.write_text(script.read_text().replace(old, new))
