@@ -1,6 +1,7 @@
 """Reading and writing files that users keep."""
 
 import contextlib
+import math
 import os
 import secrets
 import shutil
@@ -22,8 +23,13 @@ def read_json(path: Path) -> Any:
     return parse_json(path.read_bytes(), path)
 
 
+def json_number(x: object) -> object:
+    """Inf and NaN as strings, since strict JSON lacks them. Any other value is unchanged."""
+    return str(x) if isinstance(x, float) and not math.isfinite(x) else x
+
+
 def write_atomically(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, even while several processes write.
+    """Write a file so that readers see its old or its new content, even with several writers.
 
     A link is followed, and a file keeps its mode. What cannot be replaced is written in place: a
     pipe, a device, our own standard output, or a file that has other hard links.
@@ -32,7 +38,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
             if not stream.closed:
                 stream.flush()
-        # Opening it by name would empty a file that the shell has redirected it to.
+        # Opening the stream by name would empty a file that the shell has redirected it to.
         with open(descriptor, "wb", closefd=False) as file:
             file.write(content)
     elif _is_replaceable(path):
@@ -46,18 +52,18 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Raise the `OSError` that writing would, but change nothing."""
+    """Raise the `OSError` that writing to `path` would raise, but change nothing."""
     if _standard_stream(path):
         return
     if _is_replaceable(path):
         with _draft_for(path) as (draft, _):
             draft.write_bytes(b"\n")
-    elif not path.is_fifo():  # Its reader would take our closing it for the end.
+    elif not path.is_fifo():  # A pipe's reader would take our closing it for the end of the data.
         path.open("ab").close()
 
 
 def is_stream(path: Path) -> bool:
-    """Whether a second write would follow the first, and not replace it."""
+    """Whether `path` is a pipe, a device or standard output, where writes follow one another."""
     return bool(_standard_stream(path)) or (path.exists() and not path.is_file())
 
 
@@ -80,12 +86,12 @@ def _is_replaceable(path: Path) -> bool:
 
 @contextlib.contextmanager
 def _draft_for(path: Path) -> Iterator[tuple[Path, Path]]:
-    """A free name beside the file that a path leads to, and that file."""
+    """Yield a temporary path beside the file that `path` resolves to, and that file's path."""
     target = path.resolve()
     draft = target.with_name(f".writing-{secrets.token_hex(8)}")
     try:
         yield draft, target
-    except OSError as error:  # The draft's name would mean nothing to the user.
+    except OSError as error:  # The temporary name would mean nothing to the user.
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         with contextlib.suppress(OSError):

@@ -1,9 +1,10 @@
 """One matrix product under each chip and mode, measured against float64."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +20,8 @@ from precision.modes import PrecisionMode
 from precision.policy.lowering import Lowering
 
 MAX_PRODUCTS = 1 << 36  # 4096 cubed.
-
-MODES: dict[str, dict[str, Any]] = {
+# The settings for each value of `--mode`.
+MODES: dict[str, dict[str, object]] = {
     "default": {},
     "allow_hf32": {"matmul_allow_hf32": True},
     "saturation": {"overflow": "saturation"},
@@ -28,9 +29,8 @@ MODES: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """What a chip gives in some modes that all lower the product alike."""
+class Outcome(NamedTuple):
+    """The product's error on one chip, shared by all the `modes` that give the same lowering."""
 
     chip: str
     modes: list[str]
@@ -38,8 +38,7 @@ class Outcome:
     error: Comparison
 
 
-@dataclasses.dataclass(frozen=True)
-class Refusal:
+class Refusal(NamedTuple):
     """A mode that a chip cannot run."""
 
     chip: str
@@ -47,8 +46,8 @@ class Refusal:
     reason: str
 
 
-def operand_types(a: Any, b: Any) -> tuple[DataType, DataType]:
-    """The types that two stored arrays are multiplied in: their own if they can be, or float32."""
+def operand_types(a: np.ndarray, b: np.ndarray) -> tuple[DataType, DataType]:
+    """The types to multiply in: the arrays' own if both are 8- or 16-bit alike, else float32."""
     first, second = data_type(a.dtype.name), data_type(b.dtype.name)
     quantised = first.bits == second.bits == 8 and type(first) is type(second)
     if quantised or (first == second and isinstance(first, Format) and first.bits == 16):
@@ -57,14 +56,14 @@ def operand_types(a: Any, b: Any) -> tuple[DataType, DataType]:
 
 
 def sweep(
-    a: np.ndarray[Any, Any],
-    b: np.ndarray[Any, Any],
+    a: np.ndarray,
+    b: np.ndarray,
     types: tuple[DataType, DataType],
     chips: Sequence[str],
     modes: Sequence[str],
     accumulate: str,
-) -> Iterator[Outcome | Refusal]:
-    """Multiply `a` by `b` on each chip. The reference is their float64 product."""
+) -> tuple[list[Outcome], list[Refusal]]:
+    """Multiply `a` by `b` on each chip in each mode. The reference is their float64 product."""
     _check_sizes(a, b)
     with np.errstate(all="ignore"):
         reference = a.astype(np.float64) @ b.astype(np.float64)
@@ -73,25 +72,23 @@ def sweep(
             "The operands hold Inf or NaN, or overflow float64: there is no reference."
         )
 
-    for chip in chips:
-        outcomes: dict[object, Outcome] = {}
-        for mode in modes:
-            try:
-                with settings(chip=chip, accumulate=accumulate, **MODES[mode]) as resolved:
-                    lowering = current_context().lower("MatMul", types[0], second_type=types[1])
-                    key = (resolved.overflow, dataclasses.replace(lowering, reason="", facts=()))
-                    if key not in outcomes:
-                        product = matmul(cast(a, types[0]), cast(b, types[1]))
-                        outcomes[key] = Outcome(
-                            resolved.chip, [], lowering, compare(product, reference)
-                        )
-                    outcomes[key].modes.append(mode)
-            except UnsupportedOnChip as error:
-                yield Refusal(chip, mode, str(error))
-        yield from outcomes.values()
+    outcomes: dict[object, Outcome] = {}
+    refusals = []
+    for chip, mode in itertools.product(dict.fromkeys(chips), dict.fromkeys(modes)):
+        try:
+            with settings(chip=chip, accumulate=accumulate, **MODES[mode]) as resolved:
+                lowering = current_context().lower("MatMul", types[0], second_type=types[1])
+                key = chip, resolved.overflow, dataclasses.replace(lowering, reason="", facts=())
+                if key not in outcomes:
+                    error = compare(matmul(cast(a, types[0]), cast(b, types[1])), reference)
+                    outcomes[key] = Outcome(resolved.chip, [], lowering, error)
+                outcomes[key].modes.append(mode)
+        except UnsupportedOnChip as refusal:
+            refusals.append(Refusal(chip, mode, str(refusal)))
+    return list(outcomes.values()), refusals
 
 
-def _check_sizes(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> None:
+def _check_sizes(a: np.ndarray, b: np.ndarray) -> None:
     shapes = f"{a.shape} by {b.shape}"
     if 0 in (a.ndim, b.ndim, a.size, b.size):
         raise ValueError(f"Cannot multiply {shapes}: each operand needs an axis, and some values.")

@@ -1,0 +1,58 @@
+"""`npu-emu run`: run a script on the emulated chip."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import NoReturn
+
+from npu_emu.run import process
+
+_FILES = ("op_precision_mode", "modify_mixlist", "keep_dtype", "customize_dtypes")
+SETTINGS_HELP = {
+    "chip": "910B, 910A, 310P, A3 or 910C, 950, a SoC name, a GPU such as A100 or H100, or cpu",
+    "overflow": "inf_nan or saturation",
+    "precision_mode": "such as allow_fp32_to_fp16 or allow_mix_precision",
+    "execution": "eager or graph",
+    "cube_math_type": "0 to 4, or its name",
+    "impl_mode": "such as high_performance",
+    "optypelist_for_implmode": "operator types, separated by commas",
+    **dict.fromkeys(_FILES, "the vendor's file"),
+    "accumulate": "cube or host",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    add = parser.add_argument
+    for name, text in SETTINGS_HELP.items():
+        add(f"--{name.replace('_', '-')}", help=text)
+    for kind in ("matmul", "conv"):
+        add(f"--{kind}-allow-hf32", action=argparse.BooleanOptionalAction, help="an HF32 switch")
+    add("--report", type=Path, metavar="FILE", help="write a report: .html, or JSON")
+    reference_help = "in the report, also compare every run of every operator with float64"
+    add("--reference", action="store_true", help=reference_help)
+    fail_help = "exit with 1 if the script succeeds, but its verdict or a child's is FAILED"
+    add("--fail-on-verdict", action="store_true", help=fail_help)
+    waive_help = "only note the failures of this node, or of a pattern such as 'head/*'"
+    add("--waive", action="append", default=[], metavar="NAME", help=f"{waive_help} (repeatable)")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
+    add("script", nargs=argparse.REMAINDER, help="a script and its arguments")
+
+
+def execute(args: argparse.Namespace) -> NoReturn:
+    """Start the script under the settings and reporting that the flags ask for."""
+    script = args.script[1:] if args.script[:1] == ["--"] and args.module is None else args.script
+    if not (args.module or script):
+        raise ValueError("Give a script, or -m and a module.")
+    plan = None
+    if args.report or args.fail_on_verdict:
+        plan = process.plan_reports(args.report, args.reference, args.waive, args.fail_on_verdict)
+    elif args.reference or args.waive:
+        flag = "--reference" if args.reference else "--waive"
+        raise ValueError(f"{flag} is for a verdict, so give --report or --fail-on-verdict too.")
+    names = (*SETTINGS_HELP, "matmul_allow_hf32", "conv_allow_hf32")
+    changes = {name: value for name in names if (value := getattr(args, name)) is not None}
+    # The script may change its working directory before these files are read.
+    changes |= {name: os.path.abspath(changes[name]) for name in _FILES if name in changes}
+    arguments = script if args.module is None else ["-m", *args.module, *script]
+    process.start(arguments, changes, plan)
