@@ -8,7 +8,7 @@ import itertools
 import re
 import sys
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from npu_emu.accuracy.regression.baselines import Baseline
 
 _SETTINGS = "_npu_settings"
-# A list is a choice of values, except where one value is itself a list of names.
+# In the marker a list is a choice of values, except for these settings, whose value is a list.
 _TAKE_LISTS = ("keep_dtype", "customize_dtypes", "optypelist_for_implmode")
-_COMBINATION = pytest.StashKey[dict[str, Any] | None]()  # Set as a marked test's settings apply.
+_COMBINATION = pytest.StashKey[dict[str, object] | None]()  # Set as a marked test's settings apply.
 _BASELINE = pytest.StashKey["Baseline"]()
 
 
@@ -28,20 +28,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """Declare the marker."""
-    config.addinivalue_line(
-        "markers", "npu(**settings): run under each combination of npu-emu's settings"
-    )
+    """Declare the `npu` marker."""
+    marker = "npu(**settings): run under each combination of npu-emu's settings"
+    config.addinivalue_line("markers", marker)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """Run a marked test once for each combination. A closer marker outranks a further one."""
+    """Run a marked test once for each combination of settings. The closest marker wins."""
     if metafunc.definition.get_closest_marker("npu"):
         combinations = _combinations(metafunc.definition)
         metafunc.parametrize(_SETTINGS, combinations, indirect=True, ids=_label)
 
 
-def _combinations(test: pytest.Item) -> list[dict[str, Any]]:
+def _combinations(test: pytest.Item) -> list[dict[str, object]]:
     markers = list(test.iter_markers("npu"))
     if any(marker.args for marker in markers):
         raise TypeError("The npu marker takes keywords, as in npu(chip=['910A', '910B']).")
@@ -50,12 +49,12 @@ def _combinations(test: pytest.Item) -> list[dict[str, Any]]:
     return [dict(zip(choices, xs, strict=True)) for xs in itertools.product(*choices.values())]
 
 
-def _label(settings: dict[str, Any]) -> str:
+def _label(settings: dict[str, object]) -> str:
     words = (x if isinstance(x, str) else f"{name}={x}" for name, x in settings.items())
     return re.sub(r"[^\w=./-]", "_", "-".join(words), flags=re.ASCII) or "npu"
 
 
-def _choices(name: str, value: Any) -> list[Any]:
+def _choices(name: str, value: object) -> list[object]:
     if not isinstance(value, list | tuple):
         return [value]
     if not value:
@@ -65,17 +64,17 @@ def _choices(name: str, value: Any) -> list[Any]:
 
 
 @pytest.fixture(autouse=True)
-def _npu_settings(request: pytest.FixtureRequest) -> Iterator[dict[str, Any] | None]:
+def _npu_settings(request: pytest.FixtureRequest) -> Iterator[dict[str, object] | None]:
     """Apply the marker's settings, and afterwards undo what the test changed."""
     chosen = getattr(request, "param", None)
     if request.node.get_closest_marker("npu"):
         request.node.stash[_COMBINATION] = chosen
     if chosen is None and "npu_emu" not in sys.modules:
         yield None
-        if "npu_emu" in sys.modules:  # The test imported it.
-            from npu_emu.accuracy.regression.isolation import reset
+        if "npu_emu" in sys.modules:  # The test itself imported npu_emu.
+            from npu_emu.accuracy.regression.isolation import restore_settings_and_flags
 
-            reset()
+            restore_settings_and_flags()
         return
 
     from npu_emu.accuracy.regression.isolation import isolated
@@ -84,7 +83,8 @@ def _npu_settings(request: pytest.FixtureRequest) -> Iterator[dict[str, Any] | N
         yield chosen
 
 
-def _judging_refusals(item: pytest.Item) -> Generator[None, Any, Any]:
+@pytest.hookimpl(wrapper=True)
+def _skip_if_refused(item: pytest.Item) -> Generator[None, object, object]:
     """Skip a marked test if its chip cannot run it, unless it has a baseline from when it could."""
     __tracebackhide__ = True
     if not item.get_closest_marker("npu"):
@@ -108,16 +108,7 @@ def _judging_refusals(item: pytest.Item) -> Generator[None, Any, Any]:
         raise pytest.skip.Exception(str(refusal), _use_item_location=True) from None
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_setup(item: pytest.Item) -> Generator[None, Any, Any]:
-    """Judge a refusal of the marker's settings, or one in a fixture."""
-    return (yield from _judging_refusals(item))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
-    """Judge a refusal in the test itself."""
-    return (yield from _judging_refusals(item))
+pytest_runtest_setup = pytest_runtest_call = _skip_if_refused
 
 
 @pytest.fixture
@@ -131,9 +122,9 @@ def _baseline_of(item: pytest.Item) -> "Baseline":
     from npu_emu.accuracy.regression.baselines import Baseline
 
     cls = getattr(item, "cls", None)
-    test = "::".join([*([cls.__qualname__] if cls else []), item.name])
+    test = f"{cls.__qualname__}::{item.name}" if cls else item.name
     chosen = item.stash.get(_COMBINATION, None)
-    if chosen is not None:  # The resolved settings are the key, however they were spelt.
+    if chosen is not None:  # Drop the settings from the test's id: baselines key on them resolved.
         name, bracket, parameters = test.partition("[")
         test = name + bracket + parameters.replace(_label(chosen), "", 1)
     folder = item.path.parent / "npu_baselines" / item.path.stem

@@ -1,10 +1,13 @@
-"""The vendor's tolerances, as data."""
+"""The tolerance test, and the vendor's tables of tolerances."""
 
 import contextlib
 import re
 import warnings
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
 
 from precision.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, DataType, Format
 
@@ -13,9 +16,11 @@ RTOL_ATOL_VARIABLE = "INDUCTOR_ASCEND_CHECK_ACCURACY_RTOL_ATOL"
 _INDUCTOR_RTOL: dict[DataType, float] = {FLOAT16: 1e-3, BFLOAT16: 1.6e-2}
 _INDUCTOR_OTHER_RTOL, _INDUCTOR_ATOL = 1.3e-6, 1e-5
 
+Values = TypeVar("Values", np.ndarray, jax.Array)
+
 
 class Tolerance(NamedTuple):
-    """`abs(error) <= atol + rtol * abs(expected)`. What is None comes from Inductor's table."""
+    """A relative and an absolute tolerance. A field that is None comes from Inductor's table."""
 
     rtol: float | None = None
     atol: float | None = None
@@ -25,27 +30,31 @@ class Tolerance(NamedTuple):
         rtol = _INDUCTOR_RTOL.get(type, _INDUCTOR_OTHER_RTOL) if self.rtol is None else self.rtol
         return rtol, _INDUCTOR_ATOL if self.atol is None else self.atol
 
+    def bound(self, expected: Values, type: DataType) -> Values:
+        """The largest absolute error that is allowed at each expected value of a `type` result."""
+        rtol, atol = self.for_type(type)
+        return atol + rtol * abs(expected)
+
 
 def inductor_tolerance(environment: Mapping[str, str]) -> Tolerance:
-    """The table, with what the vendor's variable replaces. As there, a bad part only warns."""
+    """Parse Inductor's tolerance variable. As in torch_npu, a malformed part only warns."""
     given = {}
     for part in filter(None, map(str.strip, environment.get(RTOL_ATOL_VARIABLE, "").split(","))):
         with contextlib.suppress(ValueError):
             if match := re.fullmatch(r"([ra]tol)\s*=\s*([0-9.e+-]+)", part.lower()):
                 given[match[1]] = float(match[2])
                 continue
-        warnings.warn(
-            f"{RTOL_ATOL_VARIABLE}: {part!r} is skipped. Write rtol=1e-6,atol=1e-7.", stacklevel=2
-        )
+        message = f"{RTOL_ATOL_VARIABLE}: {part!r} is skipped. Write rtol=1e-6,atol=1e-7."
+        warnings.warn(message, stacklevel=2)
     return Tolerance(**given)
 
 
 class Limits(NamedTuple):
     """One format's limits in the vendor's operator standards."""
 
-    ecosystem: float  # On the mean relative error, and ten times it on the largest.
-    mixed: float  # Both rtol and atol.
-    cap: float  # On the largest absolute error, under the mixed standard.
+    ecosystem: float  # The limit of the mean relative error. The largest may be ten times this.
+    mixed: float  # Both rtol and atol of the mixed standard.
+    cap: float  # The limit of the largest absolute error, under the mixed standard.
 
 
 _LIMITS = {
@@ -59,7 +68,7 @@ _HF32_LIMITS = Limits(2.0**-11, 2.0**-10, 0.1)
 
 
 def limits_for(format: Format) -> Limits:
-    """A format's row of the standards."""
+    """The limits that the vendor's operator standards set for results in `format`."""
     if format.name.startswith(("hf32", "tf32")):
         return _HF32_LIMITS
     if format not in _LIMITS:

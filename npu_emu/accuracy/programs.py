@@ -1,8 +1,8 @@
-"""A user's program, in whichever framework, as something that the accuracy tools can run."""
+"""Running a user's JAX or PyTorch program on the emulated chip, for the accuracy tools."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -10,24 +10,19 @@ from npu_emu.transform.api import emulate
 
 
 class FrontEnd(NamedTuple):
-    """A framework other than JAX.
+    """How a framework other than JAX implements this module's two functions."""
 
-    Attributes:
-        runnable: As the function of that name, but None for a program that is not its own.
-        plain: Its containers as tuples and dicts. Anything else stays as it is.
-    """
-
-    runnable: Callable[..., Callable[[], Any] | None]
-    plain: Callable[[Any], Any]
+    runnable: Callable[..., Callable[[], object] | None]  # None for another framework's program.
+    plain: Callable[[object], object]  # Turns its own containers into tuples and dicts.
 
 
 front_ends: list[FrontEnd] = []
 
 
 def runnable(
-    fn: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
-) -> Callable[[], Any]:
-    """A function that runs `fn(*args)` on the emulated chip, to its end."""
+    fn: Callable[..., object], args: Sequence[object], options: Mapping[str, object]
+) -> Callable[[], object]:
+    """A function that runs `fn(*args)` on the emulated chip, and waits for the result."""
     for front_end in front_ends:
         if run := front_end.runnable(fn, args, options):
             return run
@@ -38,8 +33,8 @@ def runnable(
     return lambda: jax.block_until_ready(emulated(*args))
 
 
-def plain(result: Any) -> Any:
-    """A program's result, in containers that JAX knows."""
+def plain(result: object) -> object:
+    """A program's result, with a framework's own containers turned into pytrees that JAX knows."""
     for front_end in front_ends:
         result = front_end.plain(result)
     return result

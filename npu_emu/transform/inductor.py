@@ -1,4 +1,4 @@
-"""torch_npu's Inductor accuracy checker: its variables, its comparison and its files."""
+"""torch_npu's Inductor accuracy checker: its environment variables, comparison and dumps."""
 
 import dataclasses
 import getpass
@@ -10,10 +10,11 @@ import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.interpreters import mlir
 
 from precision.formats import data_type
 from precision.tolerances import Tolerance, inductor_tolerance
@@ -22,28 +23,29 @@ MOST_FAILURES_SAVED = 10
 _BACKENDS = ("", "default", "mlir", "dvm")
 _logger = logging.getLogger("npu_emu")
 
-HostArrays = Sequence[np.ndarray[Any, Any]]
+HostArrays = Sequence[np.ndarray]
 
 
 class Checker(NamedTuple):
-    """What the variables ask for. With no tolerance, kernels are dumped but not checked."""
+    """The checker's options. With no tolerance, kernels are dumped but not checked."""
 
     tolerance: Tolerance | None
     root: Path
-    prefix: str
+    prefix: str  # How kernels' names begin: "triton", "mlir" or "dvm".
 
 
 def checker_of(environment: Mapping[str, str]) -> Checker | None:
-    """The checker, if the variables switch it or its dump on."""
+    """The options in the environment, or None if neither checking nor dumping is on."""
     switch = environment.get("INDUCTOR_ASCEND_CHECK_ACCURACY")
-    if not (switch or environment.get("INDUCTOR_ASCEND_DUMP_FX_GRAPH")):
+    dumps = environment.get("INDUCTOR_ASCEND_DUMP_FX_GRAPH")
+    if not (switch or dumps):
         return None
     backend = environment.get("TORCHINDUCTOR_NPU_BACKEND", "").strip().lower()
     if backend not in _BACKENDS:
         raise ValueError(f"TORCHINDUCTOR_NPU_BACKEND takes default, mlir or dvm, not {backend!r}.")
     is_triton = backend in _BACKENDS[:2]
-    checks = bool(switch) if is_triton else switch == "1"  # Even "0" switches Triton's on.
-    if not (checks or environment.get("INDUCTOR_ASCEND_DUMP_FX_GRAPH")):
+    checks = bool(switch) if is_triton else switch == "1"  # For Triton, even "0" means on.
+    if not (checks or dumps):
         return None
     root = environment.get("INDUCTOR_ASCEND_FX_GRAPH_CACHE") or Path(
         environment.get("TORCHINDUCTOR_CACHE_DIR")
@@ -54,36 +56,29 @@ def checker_of(environment: Mapping[str, str]) -> Checker | None:
     return Checker(tolerance, Path(root).absolute(), "triton" if is_triton else backend)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class CheckedKernel:
-    """One kernel of a compiled program, as the host sees it after each run.
-
-    Attributes:
-        both: From the kernel's inputs to its results and their references, with no effects.
-    """
+    """A host callback that checks one kernel of a compiled program after each of its runs."""
 
     checker: Checker
     name: str
     nodes: Sequence[str]
-    both: Callable[..., Any]
+    run_both: Callable[..., object]  # Pure: maps the inputs to the results and their references.
 
     def __post_init__(self) -> None:
         self._failures, self._lock = itertools.count(1), threading.Lock()
         self._folder: Path | None = None
 
-    def __hash__(self) -> int:
-        return id(self)
-
-    def __call__(self, inputs: Any, actual: Any, expected: Any) -> None:
+    def __call__(self, inputs: HostArrays, actual: HostArrays, expected: HostArrays) -> None:
         inputs, actual, expected = (list(map(np.asarray, xs)) for xs in (inputs, actual, expected))
         tolerance = self.checker.tolerance
         limits = [(tolerance or Tolerance()).for_type(data_type(x.dtype)) for x in actual]
         failures = [
             f"Output index: {index}, {problem}"
-            for index, parts in enumerate(zip(actual, expected, limits, strict=True))
-            if tolerance and (problem := _mismatch(*parts))
+            for index, pair in enumerate(zip(actual, expected, strict=True))
+            if tolerance and (problem := _mismatch(tolerance, *pair))
         ]
-        try:  # An exception here would poison JAX's runtime.
+        try:  # An exception in a host callback would make JAX's later calls fail too.
             with self._lock:
                 where = self._save(inputs, limits, bool(failures))
         except OSError as error:
@@ -96,12 +91,12 @@ class CheckedKernel:
 
     def _save(self, inputs: HostArrays, limits: list[tuple[float, float]], failed: bool) -> str:
         if self._folder is None:
-            kernel = jax.jit(self.both)
             shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
-            exported = jax.export.export(kernel)(*shapes)
+            exported = jax.export.export(jax.jit(self.run_both))(*shapes)
             script = _SCRIPT.format(name=self.name, nodes=list(self.nodes), limits=limits)
-            # Unlike the export, this text does not say where the kernel was called from.
-            digest = hashlib.sha256((script + kernel.lower(*shapes).as_text()).encode()).hexdigest()
+            with mlir.make_ir_context():  # str() omits source locations, which vary by caller.
+                program = str(exported.mlir_module(serialized=False))
+            digest = hashlib.sha256((script + program).encode()).hexdigest()
             folder = self.checker.root / digest[:16]
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "kernel.jax").write_bytes(exported.serialize())
@@ -115,7 +110,7 @@ class CheckedKernel:
 
 
 def _save_inputs(path: Path, inputs: HostArrays) -> bool:
-    """Write a new file. One that is there is an earlier run's evidence, and stays."""
+    """Write a new file and return True. An existing one is an earlier run's evidence: keep it."""
     try:
         with path.open("xb") as file:
             np.savez(file, *(x.view(f"u{x.itemsize}") for x in inputs))  # NumPy lacks bfloat16.
@@ -124,10 +119,12 @@ def _save_inputs(path: Path, inputs: HostArrays) -> bool:
     return True
 
 
-def _mismatch(actual: Any, expected: Any, limits: tuple[float, float]) -> str | None:
+def _mismatch(tolerance: Tolerance, actual: np.ndarray, expected: np.ndarray) -> str | None:
     got, want = actual.astype(np.float64), expected.astype(np.float64)
+    rtol, atol = tolerance.for_type(type := data_type(actual.dtype))
     with np.errstate(all="ignore"):
-        wrong = ~np.isclose(got, want, *limits, equal_nan=True)
+        is_near = np.isfinite(want) & (np.abs(got - want) <= tolerance.bound(want, type))
+        wrong = ~(is_near | (got == want) | (np.isnan(got) & np.isnan(want)))
         if not wrong.any():
             return None
         error = np.where(got == want, 0, np.abs(got - want))
@@ -136,7 +133,7 @@ def _mismatch(actual: Any, expected: Any, limits: tuple[float, float]) -> str | 
         f"Shape: {actual.shape}, Dtype: {actual.dtype}, "
         f"Mismatched elements: {wrong.sum()} / {wrong.size} ({wrong.mean():.1%}), "
         f"Greatest relative difference: {relative.max():.3g}, "
-        f"Greatest absolute difference: {error.max():.3g}, rtol: {limits[0]}, atol: {limits[1]}, "
+        f"Greatest absolute difference: {error.max():.3g}, rtol: {rtol}, atol: {atol}, "
         f"First at: {np.argwhere(wrong)[:3].tolist()}"
     )
 

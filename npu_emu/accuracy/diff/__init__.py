@@ -1,1 +1,1 @@
-"""`npu-emu diff`: where two runs first diverge."""
+"""Finding the first operator at which two dumps or reports diverge, for `npu-emu diff`."""

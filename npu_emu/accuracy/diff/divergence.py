@@ -1,12 +1,12 @@
 """`npu-emu diff`: msprobe's metrics for two runs, and the first operator that diverges."""
 
 import collections
-import dataclasses
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +24,7 @@ _FILLS_FIRST_ARGUMENT = re.compile(
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Difference:
+class Difference(NamedTuple):
     """One value of an operator in both runs. `cause` says why it diverges, if it does."""
 
     name: str
@@ -33,28 +32,21 @@ class Difference:
     cause: str | None
 
 
-@dataclasses.dataclass(frozen=True)
-class Diff:
-    """Two runs, compared.
+class Diff(NamedTuple):
+    """Two runs, compared."""
 
-    Attributes:
-        differences: The tensors and measured numbers of both, and anything else that diverges, in
-            the target's order.
-        unpaired: The entries that only one has.
-        not_compared: For each reason, the values that were not compared, or not in full.
-    """
-
+    # Tensors and floats that both runs have, and whatever else diverges, in the target's order.
     differences: Sequence[Difference]
-    unpaired: Sequence[str]
-    not_compared: Mapping[str, Sequence[str]]
+    unpaired: Sequence[str]  # The entries that only one run has.
+    not_compared: Mapping[str, Sequence[str]]  # By reason, the values not compared in full.
 
     @property
     def first(self) -> Difference | None:
-        """The first that diverges."""
+        """The first value that diverges, if any does."""
         return next((x for x in self.differences if x.cause), None)
 
     def omissions(self) -> list[str]:
-        """A line for each kind of thing that was left out."""
+        """A line of text for each reason why values were not compared."""
         kinds = {"only one run has these entries": self.unpaired, **self.not_compared}
         return [
             f"Not compared: {len(names)}, such as {names[0]}: {reason}."
@@ -63,31 +55,25 @@ class Diff:
         ]
 
     def as_text(self) -> str:
-        """The rows around the first divergence, and the outcome."""
+        """A table of the values around the first divergence, and a line with the outcome."""
         end = self.differences.index(self.first) + 4 if self.first else len(self.differences)
         shown = self.differences[max(end - _MOST_ROWS, 0) : end]
         columns = list(dict.fromkeys(name for x in shown for name in x.metrics))
-        rows = [
-            [
-                x.name,
-                "diverges" if x.cause else "",
-                *(format(x.metrics[c], ".4g") if c in x.metrics else "" for c in columns),
-            ]
-            for x in shown
-        ]
-        table = aligned([["result", "", *columns], *rows], 2)
+        rows = [["result", "", *columns]]
+        for name, metrics, cause in shown:
+            numbers = (format(metrics[c], ".4g") if c in metrics else "" for c in columns)
+            rows.append([name, "diverges" if cause else "", *numbers])
         diverging = sum(bool(x.cause) for x in self.differences)
         count = f"{diverging} of {len(self.differences)} results diverge."
         first = f" The first is {self.first.name}: {self.first.cause}." if self.first else ""
-        return "\n".join([table, "", *self.omissions(), count + first])
+        return "\n".join([aligned(rows, 2), "", *self.omissions(), count + first])
 
     def as_json(self) -> str:
-        """Every row. Numbers that are not finite are null."""
-        rows = [
-            vars(x)
-            | {"metrics": {k: v if math.isfinite(v) else None for k, v in x.metrics.items()}}
-            for x in self.differences
-        ]
+        """Every difference and omission, as JSON. Numbers that are not finite are null."""
+        rows = []
+        for name, metrics, cause in self.differences:
+            finite = {key: x if math.isfinite(x) else None for key, x in metrics.items()}
+            rows.append({"name": name, "metrics": finite, "cause": cause})
         about = {"version": JSON_VERSION, "first": self.first and self.first.name}
         left_out = {"unpaired": self.unpaired, "not_compared": self.not_compared}
         return json.dumps(about | left_out | {"results": rows}, indent=2)
@@ -103,7 +89,7 @@ def diff(target: Path, golden: Path, threshold: float = THRESHOLD) -> Diff:
         raise ValueError(f"The two have no entry of the same name. They begin with {examples}.")
 
     differences: list[Difference] = []
-    plain_results: list[Difference] = []  # Equal integers and texts are rows if nothing else is.
+    plain_results: list[Difference] = []  # Equal integers and texts: shown if nothing else is.
     unpaired = []
     not_compared = collections.defaultdict(list)
     with np.errstate(all="ignore"):
@@ -122,7 +108,7 @@ def diff(target: Path, golden: Path, threshold: float = THRESHOLD) -> Diff:
                     continue
                 if row.cause or isinstance(value, Tensor):
                     differences.append(row)
-                elif not _is_input(place):  # That the arguments agree says nothing of the run.
+                elif not _is_input(place):  # Equal arguments are not worth a row.
                     (differences if row.metrics else plain_results).append(row)
 
     found = Diff(differences or plain_results, unpaired, not_compared)
@@ -134,12 +120,14 @@ def diff(target: Path, golden: Path, threshold: float = THRESHOLD) -> Diff:
 def _findings(
     name: str, ours: Entry, theirs: Entry, threshold: float
 ) -> Iterator[tuple[Place, Value, Finding]]:
-    """For each value of an entry that both runs have."""
+    """Compare each value, inputs first, of an entry that both runs have."""
     both = ours | theirs
     if all(x == Constant(None) for x in (*ours.values(), *theirs.values())):
         yield (), Constant(None), Finding(omission="the entries hold no values")
     has_result = any(isinstance(x, Tensor) and not _is_input(at) for at, x in both.items())
-    overwritten = [("input", "out"), *[("input", "0")] * bool(_FILLS_FIRST_ARGUMENT.match(name))]
+    overwritten = [("input", "out")]
+    if _FILLS_FIRST_ARGUMENT.match(name):
+        overwritten.append(("input", "0"))
 
     for place in sorted(both, key=lambda place: not _is_input(place)):
         value = both[place]

@@ -1,9 +1,7 @@
 """Reading what `npu-emu diff` compares: reports, msprobe's dumps and `set_dump`'s."""
 
-import collections
 import contextlib
 import functools
-import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,8 +11,8 @@ import numpy as np
 
 from npu_emu.accuracy.diff.values import Constant, Tensor, Value
 from npu_emu.accuracy.files import msprobe
-from npu_emu.accuracy.files.arrays import DAMAGE
-from npu_emu.accuracy.files.msprobe import STATISTICS, Host
+from npu_emu.accuracy.files.arrays import READ_ERRORS
+from npu_emu.accuracy.files.msprobe import STATISTICS
 from npu_emu.accuracy.files.storing import read_json
 from npu_emu.accuracy.reports import json_file
 from npu_emu.accuracy.reports.rows import Row
@@ -23,18 +21,19 @@ from precision.json_text import parse_json
 
 # A value's place in its entry, as msprobe names it: ("output", "0"), ("parameters", "weight").
 Place = tuple[str, ...]
-Entry = dict[Place, Value]
+Entry = dict[Place, Value]  # The values of one run of an operator.
+_Run = tuple[str, str, bool, Entry]  # The node, the operator, whether it is backward, the values.
 
 _INPUT_KEYS = ("input_args", "input_kwargs", "input")
 _STATISTIC_KEYS = (*STATISTICS, "Max_except_inf_nan", "Min_except_inf_nan")
 _TENSOR_KEYS = (*STATISTICS, "md5", "data_name")
-_FREE_TYPE = re.compile(r"(?i).*(device|dtype|memory_format|group)")
+_VARYING_TYPE = re.compile(r"(?i).*(device|dtype|memory_format|group)")
 # A device's name, or the address of a Python object.
-_FREE_TEXT = re.compile(r"(?i)(cpu|cuda|gpu|npu|ascend)(:\w+)?|<.* at 0x\w+>")
+_VARYING_TEXT = re.compile(r"(?i)(cpu|cuda|gpu|npu|ascend)(:\w+)?|<.* at 0x\w+>")
 
 
 def read_entries(path: Path) -> dict[str, Entry]:
-    """Each operator's values by name, in the order in which they ran."""
+    """Read a dump or a report: each operator run's values by its name, in order of running."""
     if not path.exists():
         raise FileNotFoundError(f"{path}: there is no such file or folder.")
     if path.is_dir():
@@ -52,27 +51,24 @@ def read_entries(path: Path) -> dict[str, Entry]:
     return _numbered(map(_of_row, json_file.rows_of(document, path)))
 
 
-def _of_row(row: Row) -> tuple[str, str, bool, Entry]:
+def _of_row(row: Row) -> _Run:
     statistics = dict(zip(STATISTICS, row.statistics or (), strict=False))
     result = Tensor(statistics, verdict=row.verdict, passed=row.passed)
     return row.name, row.operator, row.backward, {("output", "0"): result}
 
 
-def _numbered(runs: Iterable[tuple[str, str, bool, Entry]]) -> dict[str, Entry]:
-    """Under the names that `msprobe_dump` gives, so that any two kinds can be compared."""
-    counts: dict[object, Iterator[int]] = collections.defaultdict(itertools.count)
-    return {
-        msprobe.entry_name(counts, node, operator, backward): entry
-        for node, operator, backward, entry in runs
-    }
+def _numbered(runs: Iterable[_Run]) -> dict[str, Entry]:
+    """Name runs as `msprobe_dump` does, so that reports and both kinds of dump can be paired."""
+    names = msprobe.EntryNames()
+    return {names.next(node, operator, backward): entry for node, operator, backward, entry in runs}
 
 
 def _of_msprobe(data: dict[str, Any], path: Path) -> dict[str, Entry]:
-    """Every entry is read as a tree, so a kind that is new to us is compared too."""
+    """Read the `data` of a dump.json. Entries are walked as trees, so unknown kinds work too."""
 
-    def values(item: Any, place: Place) -> Iterator[tuple[Place, Value]]:
+    def values(item: object, place: Place) -> Iterator[tuple[Place, Value]]:
         if not isinstance(item, dict | list):
-            yield place, Constant(item, free=place[-1:] == ("group_id",))
+            yield place, Constant(item, may_differ=place[-1:] == ("group_id",))
         elif not item:
             yield place, Constant(None)
         elif isinstance(item, list):
@@ -98,7 +94,7 @@ def _of_msprobe(data: dict[str, Any], path: Path) -> dict[str, Entry]:
 
 
 def _is_tensor(item: dict[str, Any]) -> bool:
-    """A keyword argument or a parameter may have any name, but its value is a list or a dict."""
+    """Whether a dict is a tensor's record. An argument named like its keys holds a container."""
     plain = {key for key, part in item.items() if not isinstance(part, dict | list)}
     return bool(plain.intersection(_TENSOR_KEYS)) or ("type" in plain and "shape" in item)
 
@@ -106,7 +102,7 @@ def _is_tensor(item: dict[str, Any]) -> bool:
 def _tensor(about: dict[str, Any], folder: Path) -> Tensor:
     statistics = {}
     for key in _STATISTIC_KEYS:
-        # One that was not computed is null or a text. Inf, NaN and booleans may be texts too.
+        # A statistic that was not computed is null or text. Inf, NaN and booleans may be text too.
         with contextlib.suppress(TypeError, ValueError):
             given: Any = about.get(key)
             statistics[key] = float({"True": 1, "False": 0}.get(given, given))
@@ -114,7 +110,7 @@ def _tensor(about: dict[str, Any], folder: Path) -> Tensor:
     dtype, file = str(about.get("dtype")), folder / Path(about.get("data_name") or "").name
     has_file = file.suffix in (".pt", ".npy") and not dtype.startswith(("<U", "|S"))
     read = functools.partial(msprobe.read_tensor, file) if has_file and file.exists() else None
-    # The xor mode has the same key as the md5 mode, but gives no statistics.
+    # msprobe stores both kinds of checksum under "md5", but only its CRC mode gives statistics.
     method = f"{'crc' if 'Max' in about else 'xor'} of {dtype.rpartition('.')[2].lower()}"
     checksum = None if about.get("md5") in (None, "") else (method, str(about["md5"]))
     shape = None if about.get("shape") is None else tuple(map(int, about["shape"]))
@@ -125,22 +121,21 @@ def _constant(about: dict[str, Any]) -> Constant:
     value = about.get("value", about)
     if isinstance(value, str) and about["type"].startswith("float"):
         value = float(value)
-    is_free = _FREE_TYPE.fullmatch(about["type"]) or _FREE_TEXT.fullmatch(str(value))
-    return Constant(value, bool(is_free))
+    may_differ = _VARYING_TYPE.fullmatch(about["type"]) or _VARYING_TEXT.fullmatch(str(value))
+    return Constant(value, bool(may_differ))
 
 
 def _of_archives(folder: Path) -> dict[str, Entry]:
-    def damaged(path: Path) -> ValueError:
-        return ValueError(f"{path} is not a file that set_dump wrote, or is damaged.")
+    damaged = "is not a file that set_dump wrote, or is damaged."
 
-    def read(path: Path, key: str) -> Host:
+    def read(path: Path, key: str) -> np.ndarray:
         try:
             with path.open("rb") as file, np.load(file) as archive:
                 return archive[key]
-        except DAMAGE:
-            raise damaged(path) from None
+        except READ_ERRORS:
+            raise ValueError(f"{path} {damaged}") from None
 
-    runs: list[tuple[int, tuple[str, str, bool, Entry]]] = []
+    runs: list[tuple[int, _Run]] = []
     for path in folder.rglob("*.npz"):
         try:
             about = parse_json(read(path, "about").item(), path)
@@ -150,15 +145,14 @@ def _of_archives(folder: Path) -> dict[str, Entry]:
             }
             run = (str(about["op_name"]), str(about["op_type"]), bool(about["backward"]), entry)
             version, task = about["version"], int(about["task_id"])
-        except DAMAGE:
-            raise damaged(path) from None
+        except READ_ERRORS:
+            raise ValueError(f"{path} {damaged}") from None
         if version != dump.FORMAT_VERSION:
             raise ValueError(f"{path} has version {version} of the dump format. Upgrade npu-emu.")
         runs.append((task, run))
     if not runs:
-        raise ValueError(
-            f"{folder} holds no dump.json or debug.json, and none of set_dump's .npz files."
-        )
+        wanted = "dump.json or debug.json, and none of set_dump's .npz files"
+        raise ValueError(f"{folder} holds no {wanted}.")
     if len(dict(runs)) < len(runs):
         raise ValueError(f"{folder} holds several dumps. Name the folder of one.")
     return _numbered(run for _, run in sorted(runs))

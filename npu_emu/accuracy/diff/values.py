@@ -7,62 +7,58 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_emu.accuracy.files.msprobe import STATISTICS, Host, statistics_of
+from npu_emu.accuracy.files.msprobe import statistics_of
+from npu_emu.accuracy.measures.comparison import finite_parts
 
-_LEAST_COSINE = 0.99  # msprobe's guidance.
+_LEAST_COSINE = 0.99  # msprobe advises that a cosine similarity should exceed this.
+Statistics = Mapping[str, float]
 
 
 class Tensor(NamedTuple):
-    """What is known of a tensor. A file may hold any of it."""
+    """What a dump or a report says of one tensor. Any field may be absent from the file."""
 
     statistics: Mapping[str, float] = {}
     shape: tuple[int, ...] | None = None
-    read: Callable[[], Host] | None = None
-    checksum: tuple[str, str] | None = None  # What it is a sum of, and its value.
+    read: Callable[[], np.ndarray] | None = None
+    checksum: tuple[str, str] | None = None  # The method and dtype, and then the checksum.
     verdict: str | None = None
     passed: bool | None = None
-    lacks_file: bool = False
+    lacks_file: bool = False  # Whether the dump names a file of values that is missing.
 
-    def known_statistics(self) -> Mapping[str, float]:
-        """Those that were recorded, or else those of its values."""
+    def known_statistics(self) -> Statistics:
+        """The recorded statistics, or if there are none, those computed from the values."""
         if self.statistics or not self.read:
             return self.statistics
-        return dict(zip(STATISTICS, statistics_of(self.read()), strict=True))
+        return statistics_of(self.read())
 
 
 class Constant(NamedTuple):
-    """Anything else. Devices, dtypes and process groups are `free`: they differ by design."""
+    """A value in a dump that is not a tensor, such as a scalar argument."""
 
     value: Any
-    free: bool = False
+    may_differ: bool = False  # Devices, dtypes and process groups differ between runs by design.
 
 
 Value = Tensor | Constant
 
 
 class Finding(NamedTuple):
-    """How two values compare.
+    """How two values compare."""
 
-    Attributes:
-        metrics: How far apart they are, or None if that cannot be told at all.
-        cause: Why they diverge, if they do.
-        omission: What was not compared, and why.
-    """
-
-    metrics: dict[str, float] | None = None
-    cause: str | None = None
-    omission: str | None = None
+    metrics: dict[str, float] | None = None  # How far apart they are. None if that is unknown.
+    cause: str | None = None  # Why they diverge, if they do.
+    omission: str | None = None  # What was not compared, and why.
 
 
 def is_broken(value: Value) -> bool:
-    """Whether it fails, or holds +Inf or NaN. Masks hold -Inf."""
+    """Whether a value has a failing verdict, +Inf or NaN. -Inf is normal in attention masks."""
     if isinstance(value, Constant):
         return isinstance(value.value, float) and not value.value < math.inf
     return value.passed is False or not value.known_statistics().get("Max", 0) < math.inf
 
 
 def compared(a: Value, b: Value, threshold: float) -> Finding:
-    """Compare by the best evidence that both have."""
+    """Compare two values by the best evidence that both have: elements, checksum or statistics."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         finding = _of_tensors(a, b, threshold)
         if None not in (a.passed, b.passed) and a.passed != b.passed:
@@ -72,24 +68,24 @@ def compared(a: Value, b: Value, threshold: float) -> Finding:
     cause = None if ours == theirs else f"it is {ours:.60} for {theirs:.60}"
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return Finding({}, cause)
-    if a.free or b.free:
+    if a.may_differ or b.may_differ:
         return Finding(omission=cause and "they name other devices, dtypes or groups")
     if {type(a.value), type(b.value)} in ({float}, {float, int}):
-        metrics, differs = _of_statistics({"Max": a.value}, {"Max": b.value}, threshold)
+        metrics, differs, _ = _of_statistics({"Max": a.value}, {"Max": b.value}, threshold)
         return Finding(metrics, differs and cause)
     return Finding() if a.value is b.value is None else Finding({}, cause)
 
 
 def _of_tensors(a: Tensor, b: Tensor, threshold: float) -> Finding:
     if a.read and b.read:
-        return Finding(*_of_arrays(a.read(), b.read(), threshold))
+        return _of_arrays(a.read(), b.read(), threshold)
     if None not in (a.shape, b.shape) and a.shape != b.shape:
         return Finding({}, f"its shape is {a.shape} for {b.shape}")
     if 0 in (a.shape or ()):
         return Finding()
 
     ours, theirs = a.known_statistics(), b.known_statistics()
-    metrics, cause = _of_statistics(ours, theirs, threshold)
+    metrics, cause, _ = _of_statistics(ours, theirs, threshold)
     if a.checksum and b.checksum and a.checksum[0] == b.checksum[0]:
         if a.checksum != b.checksum:
             cause = cause or f"its checksum is {a.checksum[1]} for {b.checksum[1]}"
@@ -107,14 +103,12 @@ def _of_tensors(a: Tensor, b: Tensor, threshold: float) -> Finding:
     return Finding(omission="a run has no values, statistics or like checksum for them")
 
 
-def _of_arrays(a: Host, b: Host, threshold: float) -> tuple[dict[str, float], str | None]:
+def _of_arrays(a: np.ndarray, b: np.ndarray, threshold: float) -> Finding:
     if a.shape != b.shape:
-        return {}, f"its shape is {a.shape} for {b.shape}"
-    a, b = a.astype(np.float64), b.astype(np.float64)
-    special = ~np.isfinite(a) | ~np.isfinite(b)
-    if not np.array_equal(a[special], b[special], equal_nan=True):
-        return {}, "Inf or NaN is in other places"
-    a, b = (np.where(special, 0, x).ravel() if x.size else np.zeros(1) for x in (a, b))
+        return Finding({}, f"its shape is {a.shape} for {b.shape}")
+    if not (finite := finite_parts(a, b)):
+        return Finding({}, "Inf or NaN is in other places")
+    a, b = finite if a.size else (np.zeros(1), np.zeros(1))
     error, norms = np.abs(a - b), np.linalg.norm(a) * np.linalg.norm(b)
     relative = error / np.where(b == 0, np.finfo(np.float32).eps, np.abs(b))
     metrics = {
@@ -130,19 +124,17 @@ def _of_arrays(a: Host, b: Host, threshold: float) -> tuple[dict[str, float], st
         cause = f"its cosine is {metrics['Cosine']:.4g}"
     elif share > threshold:
         cause = f"its error is {share:.2g} of its norm"
-    return {name: float(value) for name, value in metrics.items()}, cause
+    return Finding({name: float(value) for name, value in metrics.items()}, cause)
 
 
-def _of_statistics(
-    ours: Mapping[str, float], theirs: Mapping[str, float], threshold: float
-) -> tuple[dict[str, float], str | None]:
-    # A mean or an extreme near 0 is judged beside the largest magnitude.
+def _of_statistics(ours: Statistics, theirs: Statistics, threshold: float) -> Finding:
+    # A mean or an extreme may be near 0, so its gap is measured against the largest magnitude.
     sizes = {name: abs(x) if math.isfinite(x) else 0 for name, x in theirs.items()}
     peak = max((size for name, size in sizes.items() if name != "Norm"), default=0)
     metrics, cause = {}, None
-    for name in filter(theirs.__contains__, ours):
+    for name in (name for name in ours if name in theirs):
         x, y = ours[name], theirs[name]
         gap = metrics[f"{name} diff"] = 0.0 if x == y or math.isnan(x) & math.isnan(y) else x - y
         if not abs(gap) <= threshold * (sizes[name] if name == "Norm" else peak):
             cause = cause or f"its {name} is {x:.6g} for {y:.6g}"
-    return metrics, cause
+    return Finding(metrics, cause)

@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Collection
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -21,7 +21,7 @@ from precision.json_text import parse_json
 MAX_ELEMENTS = 1 << 26
 # What reading a bad `.npy` or `.npz` file raises. NumPy parses a header as Python, which reports
 # deep nesting as a SyntaxError, a RecursionError or a MemoryError.
-DAMAGE = (
+READ_ERRORS = (
     *(AttributeError, EOFError, LookupError, MemoryError, OverflowError, RuntimeError, SyntaxError),
     *(TypeError, ValueError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
@@ -34,8 +34,8 @@ _SAFETENSORS_DTYPES = {
 }  # fmt: skip
 
 
-def read_array(spec: str) -> np.ndarray[Any, Any]:
-    """Read `file`, or `file:name` where the file holds several arrays."""
+def read_array(spec: str) -> np.ndarray:
+    """Read the array that `spec` names: "file", or "file:name" where the file holds several."""
     match = _SPEC.fullmatch(spec)
     if not match:
         raise ValueError(f"{spec}: expected a .npy, .npz or .safetensors file, or FILE:NAME.")
@@ -55,11 +55,11 @@ def read_array(spec: str) -> np.ndarray[Any, Any]:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _read_npy(file: IO[bytes], size: int) -> np.ndarray[Any, Any]:
+def _read_npy(file: IO[bytes], size: int) -> np.ndarray:
     try:
         old = npy.read_magic(file) == (1, 0)
         shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-    except DAMAGE:
+    except READ_ERRORS:
         raise ValueError(
             "it has no whole .npy header. It is truncated, pickled or of another kind."
         ) from None
@@ -75,14 +75,11 @@ def _read_npy(file: IO[bytes], size: int) -> np.ndarray[Any, Any]:
     return npy.read_array(file, allow_pickle=False)
 
 
-def _read_npz(file: IO[bytes], key: str | None) -> np.ndarray[Any, Any]:
+def _read_npz(file: IO[bytes], key: str | None) -> np.ndarray:
     try:
         with zipfile.ZipFile(file) as archive:
-            members = {
-                member.filename.removesuffix(".npy"): member
-                for member in archive.infolist()
-                if member.filename.endswith(".npy")
-            }
+            arrays = (x for x in archive.infolist() if x.filename.endswith(".npy"))
+            members = {x.filename.removesuffix(".npy"): x for x in arrays}
             member = members[_pick(key, members)]
             with archive.open(member) as array:
                 return _read_npy(array, member.file_size)
@@ -90,40 +87,32 @@ def _read_npz(file: IO[bytes], key: str | None) -> np.ndarray[Any, Any]:
         raise ValueError(f"it is truncated, damaged or not an .npz archive ({error}).") from None
 
 
-def _read_safetensors(file: IO[bytes], key: str | None, size: int) -> np.ndarray[Any, Any]:
-    """The format is a length, a JSON index and raw bytes: too little to need a dependency."""
+def _read_safetensors(file: IO[bytes], key: str | None, size: int) -> np.ndarray:
+    """Safetensors is a length, a JSON index and raw bytes: too little to need a dependency."""
     damaged = ValueError("its header is truncated or damaged, or it is not a safetensors file.")
     length = int.from_bytes(file.read(8), "little")
     if length > min(size - 8, _MAX_HEADER_BYTES):
         raise damaged
     try:
-        entries: dict[str, Any] = {
-            name: (
-                str(entry["dtype"]),
-                tuple(map(int, entry["shape"])),
-                *map(int, entry["data_offsets"]),
-            )
-            for name, entry in parse_json(file.read(length), "Its header").items()
+        entries = {
+            name: (str(x["dtype"]), tuple(map(int, x["shape"])), tuple(map(int, x["data_offsets"])))
+            for name, x in parse_json(file.read(length), "Its header").items()
             if name != "__metadata__"
         }
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
         raise damaged from None
 
-    name, shape, *span = entries[_pick(key, entries)]
+    name, shape, span = entries[_pick(key, entries)]
     if name not in _SAFETENSORS_DTYPES:
-        raise ValueError(
-            f"the array's dtype is {name}, not one of {', '.join(_SAFETENSORS_DTYPES)}."
-        )
+        known = ", ".join(_SAFETENSORS_DTYPES)
+        raise ValueError(f"the array's dtype is {name}, not one of {known}.")
     dtype = np.dtype(_SAFETENSORS_DTYPES[name])
-    if (
-        len(span) != 2
-        or min((*shape, *span)) < 0
-        or span[1] - span[0] != math.prod(shape) * dtype.itemsize
-    ):
+    byte_count = math.prod(shape) * dtype.itemsize
+    if len(span) != 2 or min((*shape, *span)) < 0 or span[1] - span[0] != byte_count:
         raise damaged
     _check_size(shape, dtype, size - 8 - length - span[0])
     file.seek(8 + length + span[0])
-    return np.frombuffer(file.read(span[1] - span[0]), dtype).reshape(shape)
+    return np.frombuffer(file.read(byte_count), dtype).reshape(shape)
 
 
 def _pick(key: str | None, names: Collection[str]) -> str:
@@ -133,18 +122,15 @@ def _pick(key: str | None, names: Collection[str]) -> str:
         return key
     if not names:
         raise ValueError("it holds no arrays.")
-    listed = ", ".join(map(repr, list(names)[:12])) + f" and {len(names) - 12} more" * (
-        len(names) > 12
-    )
-    problem = (
-        "choose an array with FILE:NAME."
-        if key is None
-        else f"it has no {key!r}.{suggestion(key, names)}"
-    )
-    raise ValueError(f"{problem} It holds {listed}.")
+    listed = ", ".join(map(repr, list(names)[:12]))
+    if len(names) > 12:
+        listed += f" and {len(names) - 12} more"
+    if key is None:
+        raise ValueError(f"choose an array with FILE:NAME. It holds {listed}.")
+    raise ValueError(f"it has no {key!r}.{suggestion(key, names)} It holds {listed}.")
 
 
-def _check_size(shape: tuple[int, ...], dtype: np.dtype[Any], available: int) -> None:
+def _check_size(shape: tuple[int, ...], dtype: np.dtype, available: int) -> None:
     count = math.prod(shape)
     if count > MAX_ELEMENTS:
         raise ValueError(f"an array of {shape} is too large: the limit is {MAX_ELEMENTS:,} values.")

@@ -1,4 +1,4 @@
-"""Dumps in the layout of the vendor's msprobe."""
+"""Dumps in the layout of msprobe, the vendor's tool for comparing the accuracy of two runs."""
 
 import collections
 import contextlib
@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import jax
 import numpy as np
@@ -23,29 +22,33 @@ from npu_emu.npu.runtime import watch_operators
 from npu_emu.state import observers
 from precision.errors import choose
 
-Host = np.ndarray[Any, Any]
-
 FORMAT_VERSION = 1
 STATISTICS = ("Max", "Min", "Mean", "Norm")
 TENSOR_FOLDER = "dump_tensor_data"
 
 
-def statistics_of(x: Host) -> tuple[float, ...]:
-    """The maximum, minimum, mean and L2 norm, in float64."""
+def statistics_of(x: np.ndarray) -> dict[str, float]:
+    """The maximum, minimum, mean and L2 norm, in float64, under msprobe's names for them."""
     wide = x.astype(np.float64).ravel() if x.size else np.zeros(1)
     with np.errstate(all="ignore"):
-        return tuple(map(float, (wide.max(), wide.min(), wide.mean(), np.linalg.norm(wide))))
+        values = wide.max(), wide.min(), wide.mean(), np.linalg.norm(wide)
+    return dict(zip(STATISTICS, map(float, values), strict=True))
 
 
-def entry_name(
-    counts: dict[object, Iterator[int]], node: str | None, operator: str, backward: bool
-) -> str:
-    """A run's name, which is also that of its files. `counts` numbers the runs of each."""
-    node = node or operator
-    stem = safe_name(full := node if operator in node else f"{node}_{operator}")
-    if stem != full.replace("/", "_"):  # Names that have lost something must still differ.
-        stem += f"_{zlib.crc32(ascii(full).encode()):08x}"
-    return f"NPU.{stem}.{next(counts[stem, backward])}.{'backward' if backward else 'forward'}"
+class EntryNames:
+    """Names the runs of operators in a dump, such as "NPU.Exp.0.forward", numbering each node's."""
+
+    def __init__(self) -> None:
+        self._counts: dict[object, Iterator[int]] = collections.defaultdict(itertools.count)
+
+    def next(self, node: str | None, operator: str, backward: bool) -> str:
+        """The name of a node's next run, with which its tensors' files also begin."""
+        node = node or operator
+        stem = safe_name(full := node if operator in node else f"{node}_{operator}")
+        if stem != full.replace("/", "_"):  # A checksum keeps names apart that lost characters.
+            stem += f"_{zlib.crc32(ascii(full).encode()):08x}"
+        number = next(self._counts[stem, backward])
+        return f"NPU.{stem}.{number}.{'backward' if backward else 'forward'}"
 
 
 def _torch() -> ModuleType:
@@ -58,10 +61,10 @@ def _torch() -> ModuleType:
         ) from None
 
 
-def read_tensor(path: Path) -> Host:
+def read_tensor(path: Path) -> np.ndarray:
     """A tensor of a dump, PyTorch's or MindSpore's, in float64. No code in the file is run.
 
-    A complex one gains a last axis, for its two parts.
+    A complex tensor gains a last axis, for its real and imaginary parts.
     """
     torch = None if path.suffix == ".npy" else _torch()
     try:
@@ -73,61 +76,45 @@ def read_tensor(path: Path) -> Host:
         return (np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x).astype(np.float64)
     except OSError:
         raise
-    except Exception as error:  # Neither library has one kind for a file that it cannot read.
+    except Exception as error:  # Neither library has one exception type for unreadable files.
         raise ValueError(f"{path} is not a tensor: {type(error).__name__}.") from None
 
 
-def _write_tensor(path: Path, x: Host) -> None:
+def _write_tensor(path: Path, x: np.ndarray) -> None:
     torch = _torch()
-    is_numpys = x.dtype.isbuiltin == 1
-    tensor = torch.from_numpy(np.array(x, x.dtype if is_numpys else np.float32))
+    is_builtin = x.dtype.isbuiltin == 1
+    tensor = torch.from_numpy(np.array(x, x.dtype if is_builtin else np.float32))
     torch.save(tensor.to(getattr(torch, x.dtype.name, tensor.dtype)), path)
 
 
-class _Step:
-    """One step's folder."""
+class _DumpWriter:
+    """Collects the operators of one `msprobe_dump` block, and writes them into `folder`."""
 
     def __init__(self, folder: Path, with_tensors: bool) -> None:
         self.folder, self.with_tensors = folder, with_tensors
-        self._entries: dict[str, Any] = {}
-        self._counts: dict[object, Iterator[int]] = collections.defaultdict(itertools.count)
+        self._entries: dict[str, object] = {}
         self._nodes: dict[str, str | None] = {}
-        self._lock = threading.Lock()
+        self._names, self._lock = EntryNames(), threading.Lock()
         (folder / TENSOR_FOLDER if with_tensors else folder).mkdir(parents=True)
 
-    def add(self, execution: OperatorRan) -> None:
-        call = execution.call
-        about = (call.context.settings.node, call.operator.name, call.context.backward)
+    def add(self, run: OperatorRan) -> None:
+        node, backward = run.call.context.settings.node, run.call.context.backward
         with self._lock:
-            name = entry_name(self._counts, *about)
-            self._nodes[name] = about[0]
-            inputs = self._described(f"{name}.input", execution.operands)
-            entry = (
-                {"input": inputs}
-                if call.context.backward
-                else {"input_args": inputs, "input_kwargs": {}}
-            )
-            self._entries[name] = entry | {
-                "output": self._described(f"{name}.output", execution.results)
-            }
+            name = self._names.next(node, run.call.operator.name, backward)
+            self._nodes[name] = node
+            inputs = [self._tensor(f"{name}.input.{i}", x) for i, x in enumerate(run.operands)]
+            outputs = [self._tensor(f"{name}.output.{i}", x) for i, x in enumerate(run.results)]
+            entry = {"input": inputs} if backward else {"input_args": inputs, "input_kwargs": {}}
+            self._entries[name] = {**entry, "output": outputs}
 
-    def _described(self, stem: str, arrays: list[Host]) -> list[dict[str, Any]]:
-        described = []
-        for index, x in enumerate(arrays):
-            about: dict[str, Any] = {
-                "type": "torch.Tensor",
-                "dtype": f"torch.{x.dtype.name}",
-                "shape": list(x.shape),
-            }
-            about |= {
-                **dict(zip(STATISTICS, statistics_of(x), strict=True)),
-                "requires_grad": False,
-            }
-            if self.with_tensors:
-                about["data_name"] = file = f"{stem}.{index}.pt"
-                _write_tensor(self.folder / TENSOR_FOLDER / file, x)
-            described.append(about)
-        return described
+    def _tensor(self, name: str, x: np.ndarray) -> dict[str, object]:
+        """A tensor's record in dump.json. If tensors are dumped, this also writes its file."""
+        header = {"type": "torch.Tensor", "dtype": f"torch.{x.dtype.name}", "shape": list(x.shape)}
+        about: dict[str, object] = {**header, **statistics_of(x), "requires_grad": False}
+        if self.with_tensors:
+            about["data_name"] = file = f"{name}.pt"
+            _write_tensor(self.folder / TENSOR_FOLDER / file, x)
+        return about
 
     def finish(self) -> None:
         document = {
@@ -142,15 +129,15 @@ class _Step:
         write_atomically(self.folder / "dump.json", json.dumps(document, indent=1).encode())
 
 
-_open: list[_Step] = []
+_open: list[_DumpWriter] = []
 
 
-def _on_execution(execution: OperatorRan) -> None:
-    for step in _open:
-        step.add(execution)
+def _on_run(run: OperatorRan) -> None:
+    for writer in _open:
+        writer.add(run)
 
 
-observers.subscribe(OperatorRan, _on_execution)
+observers.subscribe(OperatorRan, _on_run)
 
 
 @contextlib.contextmanager
@@ -170,15 +157,15 @@ def msprobe_dump(path: str | os.PathLike[str], task: str = "statistics") -> Iter
     if _open:
         raise RuntimeError("An msprobe dump is being written already.")
     folders = (Path(path, f"step{number}") for number in itertools.count())
-    step = _Step(next(folder for folder in folders if not folder.exists()) / "rank0", with_tensors)
+    writer = _DumpWriter(next(x for x in folders if not x.exists()) / "rank0", with_tensors)
     jax.effects_barrier()
     watch_operators("msprobe", True)
-    _open.append(step)
+    _open.append(writer)
     try:
-        yield step.folder / "dump.json"
+        yield writer.folder / "dump.json"
     finally:
         jax.effects_barrier()
         _open.clear()
         watch_operators("msprobe", False)
-        step.finish()
+        writer.finish()
     callbacks.raise_any_pending()

@@ -1,1 +1,1 @@
-"""Measuring a whole result: against a reference, across roundings, chips and precisions."""
+"""Measuring a program's final result: its error, its rounding band, and what needs float32."""

@@ -1,4 +1,4 @@
-"""Rounding or a bug? The spread of results that legal variations of rounding give."""
+"""Rounding or a bug? The spread of a result over equally valid orders and ways of rounding."""
 
 import dataclasses
 import functools
@@ -18,20 +18,18 @@ from npu_emu.state.context import Varying
 from npu_emu.state.store import scoped
 from precision.formats import data_type
 
-Host = np.ndarray[Any, Any]
-
 _LEAST_SAMPLES = _LEAST_NEIGHBOURS = 8
-_LEAST_REACH = 6.0  # In units. With millions of values, a few stray that far.
-_MARGIN = 2.0  # Over the furthest sample, since the samples are few.
-_STRAY_ROUNDINGS = 6.0  # Values that round the other way in any run, though in no sample.
+_LEAST_REACH = 6.0  # The least half-width, in deviations. Among millions, a few go that far.
+_MARGIN = 2.0  # The band is this much wider than the furthest sample, since samples are few.
+_STRAY_ROUNDINGS = 6.0  # Allows for a few values that round the other way, though no sample did.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class BandCheck:
-    """Whether an output lies in a band. It is true if so.
+    """Whether an output lies in a `RoundingBand`. It is true if so.
 
     Attributes:
-        excess: Its distance from the band's centre, as a multiple of what rounding explains.
+        excess: The output's distance from the centre, as a multiple of what rounding explains.
         reason: Which output is furthest out, and how.
     """
 
@@ -40,7 +38,7 @@ class BandCheck:
 
     @property
     def inside(self) -> bool:
-        """Whether rounding alone explains it."""
+        """Whether rounding alone explains the output."""
         return self.excess <= 1
 
     def __bool__(self) -> bool:
@@ -52,13 +50,17 @@ class BandCheck:
 
 
 class _Spread:
-    """One output's samples. A unit is a value's own deviation, its row's, or its last place."""
+    """How the samples of one output array scatter.
 
-    def __init__(self, samples: Sequence[Host]) -> None:
+    Distances count in each element's `unit`: the largest of its standard deviation, that of its
+    neighbours, and its ULP. `reach` limits each distance, and `energy` the sum of their squares.
+    """
+
+    def __init__(self, samples: Sequence[np.ndarray]) -> None:
         values = np.stack(samples).astype(np.float64)
         finite = np.isfinite(values)
-        self.non_finite = values[:, ~finite.all(0)]
         self.is_special, counts = ~finite.all(0), np.maximum(finite.sum(0), 1)
+        self.non_finite = values[:, self.is_special]
         self.centre = np.where(finite, values, 0).sum(0) / counts
         deviations = np.where(finite, values - self.centre, 0)
         variance = np.square(deviations).sum(0) / np.maximum(counts - 1, 1)
@@ -71,11 +73,9 @@ class _Spread:
         self.energy = _MARGIN**2 * np.square(distances).sum(1).max() + _STRAY_ROUNDINGS
         self.centre = np.where(finite.any(0), self.centre, values[0])
 
-    def check(self, output: Host, name: str) -> BandCheck:
-        if output.shape != self.centre.shape:
-            raise ValueError(
-                f"{name} has the shape {output.shape}, and the band {self.centre.shape}."
-            )
+    def check(self, output: np.ndarray, name: str) -> BandCheck:
+        if output.shape != (shape := self.centre.shape):
+            raise ValueError(f"{name} has the shape {output.shape}, and the band {shape}.")
         values = output.astype(np.float64)
         distances = np.array(np.abs(values - self.centre) / self.unit)
         special = values[self.is_special]
@@ -85,18 +85,16 @@ class _Spread:
         if not distances.size:
             return BandCheck(0.0, name)
         # A bug may be small everywhere, as truncation is, so the sum of all errors counts too.
-        furthest, overall = (
-            distances.max() / self.reach,
-            np.sqrt(np.square(distances).sum() / self.energy),
-        )
+        overall = np.sqrt(np.square(distances).sum() / self.energy)
+        furthest = distances.max() / self.reach
         if overall > furthest:
             return BandCheck(float(overall), f"{name} as a whole")
         place = tuple(map(int, np.unravel_index(distances.argmax(), distances.shape)))
         return BandCheck(float(furthest), f"{name} at {place}")
 
 
-def _pooled(variance: Host) -> Host:
-    """A value that never moved in the samples may yet, if its neighbours do along every axis."""
+def _pooled(variance: np.ndarray) -> np.ndarray:
+    """Each element's least mean variance along a long axis, for its own samples may all agree."""
     long = [axis for axis, length in enumerate(variance.shape) if length >= _LEAST_NEIGHBOURS]
     means = [variance.mean(axis, keepdims=True) for axis in long]
     return functools.reduce(np.minimum, means) if means else variance
@@ -113,7 +111,7 @@ class RoundingBand:
     (True, True, False)
     """
 
-    def __init__(self, samples: Sequence[Any]) -> None:
+    def __init__(self, samples: Sequence[object]) -> None:
         named, structure = jax.tree.flatten_with_path(samples[0])
         self._structure: Any = structure
         self._names = [f"the output{jax.tree_util.keystr(path)}" for path, _ in named]
@@ -121,20 +119,18 @@ class RoundingBand:
         with np.errstate(all="ignore"):
             self._spreads = [_Spread(list(map(as_host_array, column))) for column in columns]
         self.centre, self.lower, self.upper = (
-            jax.tree.unflatten(
-                self._structure, [x.centre + side * x.reach * x.unit for x in self._spreads]
-            )
-            for side in (0, -1, 1)
+            jax.tree.unflatten(structure, [x.centre + k * x.reach * x.unit for x in self._spreads])
+            for k in (0, -1, 1)
         )
 
-    def check(self, output: Any) -> BandCheck:
-        """Say whether a device's output is `inside`, and by what `excess`. The answer prints."""
+    def check(self, output: object) -> BandCheck:
+        """Say whether a device's `output` is `inside`, and by what `excess`. The answer prints."""
         leaves = self._structure.flatten_up_to(plain(output))
         with np.errstate(all="ignore"):
             parts = zip(self._spreads, map(as_host_array, leaves), self._names, strict=True)
             return max((spread.check(x, name) for spread, x, name in parts), key=lambda x: x.excess)
 
-    def __contains__(self, output: Any) -> bool:
+    def __contains__(self, output: object) -> bool:
         return self.check(output).inside
 
     def __repr__(self) -> str:
@@ -143,12 +139,13 @@ class RoundingBand:
 
 
 def rounding_band(
-    fn: Callable[..., Any], /, *args: Any, samples: int = 32, seed: int = 0, **options: Any
+    fn: Callable[..., object], /, *args: object, samples: int = 32, seed: int = 0, **options: object
 ) -> RoundingBand:
     """The band of `emulate(fn, **options)(*args)` under legal variations of rounding.
 
     Each sample takes its sums in another order, half of them rounding after every term, and moves
     elementary functions by up to a last place. `fn` may be a PyTorch module, or take torch tensors.
+    `samples` is the number of runs, at least 8, and `seed` chooses their variations.
 
     >>> a = np.random.default_rng(0).standard_normal((8, 256), np.float32)
     >>> band = ne.rounding_band(lambda a: a @ a.T, a)

@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
 from npu_emu.dispatch.arguments import ArrayLike
 from npu_emu.dispatch.dispatcher import as_host_array
 from npu_emu.state.store import current_settings
-from precision.display import html_rows
+from precision.display import aligned, html_rows
 from precision.formats import FLOAT64, BlockFormat, Format, Integer, data_type
 
 
@@ -24,10 +23,10 @@ class Comparison:
         max_abs: The largest absolute error, which is at `worst_index`.
         mean_abs: The mean absolute error.
         max_rel: The largest error relative to the reference's magnitude.
-        median_rel: The median of those.
+        median_rel: The median relative error.
         norm_rel: The L2 norm of the errors over that of the reference's finite values.
         max_ulp: The largest error, in units of the format's spacing at the reference.
-        mean_ulp: The mean of those.
+        mean_ulp: The mean error, in the same units.
         effective_bits: `-log2(median_rel)`. It is infinite when most values are exact.
         overflow: Finite references that gave Inf, and references beyond the format's range that
             did not come out as they are, so saturation counts too.
@@ -56,34 +55,26 @@ class Comparison:
 
     def _rows(self) -> list[tuple[str, str]]:
         bits = f"{self.effective_bits:.2f}" if self.median_rel else "all: most values are exact"
+        relative = f"max {self.max_rel:.3g}, median {self.median_rel:.3g}, L2 {self.norm_rel:.3g}"
+        absolute = f"max {self.max_abs:.3g} at {self.worst_index}, mean {self.mean_abs:.3g}"
+        not_finite = f"{self.overflow:,} overflow, {self.invalid:,} invalid"
         return [
             ("values", f"{self.count:,}, of which {self.different:,} differ"),
-            (
-                "absolute error",
-                f"max {self.max_abs:.3g} at {self.worst_index}, mean {self.mean_abs:.3g}",
-            ),
-            (
-                "relative error",
-                f"max {self.max_rel:.3g}, median {self.median_rel:.3g}, L2 {self.norm_rel:.3g}",
-            ),
+            ("absolute error", absolute),
+            ("relative error", relative),
             (f"ULP of {self.format}", f"max {self.max_ulp:.4g}, mean {self.mean_ulp:.4g}"),
             ("effective bits", bits),
-            (
-                "range events",
-                f"{self.overflow:,} overflow, {self.invalid:,} invalid, "
-                f"{self.underflow:,} underflow",
-            ),
+            ("range events", f"{not_finite}, {self.underflow:,} underflow"),
         ]
 
     def __repr__(self) -> str:
-        width = max(len(label) for label, _ in self._rows())
-        return "\n".join(f"{label:{width}}  {text}" for label, text in self._rows())
+        return aligned(self._rows(), 2)
 
     def _repr_html_(self) -> str:
         return html_rows(self._rows())
 
 
-def compare(actual: ArrayLike, reference: ArrayLike, *, format: Any = None) -> Comparison:
+def compare(actual: ArrayLike, reference: ArrayLike, *, format: object = None) -> Comparison:
     """Measure the error of `actual` against `reference`, in float64. The result prints.
 
     ULPs and range are those of `actual`'s dtype, or of `format`.
@@ -101,18 +92,18 @@ def compare(actual: ArrayLike, reference: ArrayLike, *, format: Any = None) -> C
         raise ValueError(
             f"compare needs non-empty arrays of one shape, not {given.shape} and {expected.shape}."
         )
-    unit = unit_of(given, format)
+    unit = judged_format(given, format)
     with np.errstate(all="ignore"):
         got, want = given.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
         same = (got == want) | (np.isnan(got) & np.isnan(want))
 
-        def errors(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        def errors(values: np.ndarray) -> np.ndarray:
             return np.where(same, 0.0, np.where(np.isnan(values), np.inf, values))
 
         absolute = errors(np.abs(got - want))
         relative = errors(absolute / np.abs(want))
         ulps = errors(absolute / spacing(unit, want))
-        median = float(np.median(relative))
+        median, want_norm = float(np.median(relative)), _norm(want[np.isfinite(want)])
         largest = unit.max + spacing(unit, np.float64(unit.max)) / 2
         beyond = np.isinf(got) | (np.abs(want) >= largest)
         return Comparison(
@@ -124,9 +115,7 @@ def compare(actual: ArrayLike, reference: ArrayLike, *, format: Any = None) -> C
             worst_index=tuple(map(int, np.unravel_index(absolute.argmax(), given.shape))),
             max_rel=float(relative.max()),
             median_rel=median,
-            norm_rel=float(_norm(absolute) / _norm(want[np.isfinite(want)]))
-            if absolute.any()
-            else 0.0,
+            norm_rel=float(_norm(absolute) / want_norm) if absolute.any() else 0.0,
             max_ulp=float(ulps.max()),
             mean_ulp=float(ulps.mean()),
             effective_bits=0.0 - math.log2(median) if median else math.inf,
@@ -136,7 +125,16 @@ def compare(actual: ArrayLike, reference: ArrayLike, *, format: Any = None) -> C
         )
 
 
-def unit_of(actual: np.ndarray[Any, Any], format: Any) -> Format | Integer:
+def finite_parts(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Both arrays, flat in float64, with 0 for Inf and NaN. None if their Infs and NaNs differ."""
+    a, b = a.astype(np.float64).ravel(), b.astype(np.float64).ravel()
+    special = ~np.isfinite(a) | ~np.isfinite(b)
+    if not np.array_equal(a[special], b[special], equal_nan=True):
+        return None
+    return np.where(special, 0, a), np.where(special, 0, b)
+
+
+def judged_format(actual: np.ndarray, format: object) -> Format | Integer:
     """The format that an array is judged in: `format`, or else its dtype."""
     if format is None:
         return data_type("uint8" if actual.dtype == bool else actual.dtype)
@@ -148,17 +146,16 @@ def unit_of(actual: np.ndarray[Any, Any], format: Any) -> Format | Integer:
     return found
 
 
-def spacing(unit: Format | Integer, x: Any) -> Any:
-    """The last place of a format at each of `x`."""
+def spacing(unit: Format | Integer, x: np.ndarray | np.float64) -> np.ndarray | float:
+    """The ULP of the format `unit` at each value of `x`."""
     if isinstance(unit, Integer):
         return 1.0
-    exponent = np.where(
-        x == 0, unit.min_exponent, np.maximum(np.frexp(x)[1] - 1, unit.min_exponent)
-    )
+    least = unit.min_exponent
+    exponent = np.where(x == 0, least, np.maximum(np.frexp(x)[1] - 1, least))
     return np.ldexp(1.0, exponent - unit.fraction_bits_at(exponent))
 
 
-def _norm(x: np.ndarray[Any, Any]) -> np.float64:
+def _norm(x: np.ndarray) -> np.float64:
     """The L2 norm, scaled so that the squares stay in range."""
     scale = np.abs(x).max(initial=0.0)
     return np.float64(scale * np.linalg.norm(x / scale) if 0 < scale < np.inf else scale)

@@ -28,11 +28,11 @@ _SETTINGS = {"type": "modify_mixlist", "node": "keep_dtype"}
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """What `tune_precision` found. Without any one entry, the metric fails.
+    """What `tune_precision` found. If any one entry is dropped, the metric fails.
 
     Attributes:
         entries: The operator types or node names to keep.
-        settings: The same as settings, with the precision mode, for `emulate` or `ne.settings`.
+        settings: The entries and the precision mode, as keywords for `emulate` or `ne.settings`.
         trials: How many sets were tried.
 
     >>> ne.Tuning(("head",), {"keep_dtype": ["head"]}, 1).save("keep.cfg")
@@ -45,7 +45,7 @@ class Tuning:
     trials: int
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the vendor's `modify_mixlist` or `keep_dtype` file."""
+        """Write the vendor's `modify_mixlist` or `keep_dtype` file to `path`."""
         if "modify_mixlist" in self.settings:
             text = json.dumps(self.settings["modify_mixlist"], indent=2)
         else:
@@ -54,10 +54,10 @@ class Tuning:
 
 
 def tune_precision(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     /,
-    *args: Any,
-    metric: Callable[[Any], Any],
+    *args: object,
+    metric: Callable[[Any], object],
     by: str | None = None,
     path: str | os.PathLike[str] | None = None,
     progress: bool = True,
@@ -71,7 +71,7 @@ def tune_precision(
     Args:
         fn: The function, which is emulated.
         *args: Its arguments.
-        metric: Takes its result, and says whether that is good enough: True or False.
+        metric: Takes the function's result, and returns True if that is good enough, else False.
         by: `"type"` black-lists operator types, for `modify_mixlist`. `"node"` names single nodes,
             for `keep_dtype`. The default is `"type"` under mixed precision.
         path: Where to write the vendor's file.
@@ -85,10 +85,8 @@ def tune_precision(
     """
     now = current_settings()
     is_set = now.precision_mode is not now.hardware.precision_mode
-    mode = PrecisionMode.parse(
-        options.pop("precision_mode", None)
-        or (now.precision_mode if is_set else "allow_mix_precision")
-    )
+    default_mode = now.precision_mode if is_set else "allow_mix_precision"
+    mode = PrecisionMode.parse(options.pop("precision_mode", None) or default_mode)
     is_mixed = mixes_precision(dataclasses.replace(now, precision_mode=mode))
     setting = choose("kind of entry", by or ("type" if is_mixed else "node"), _SETTINGS)
     if setting == "modify_mixlist" and not is_mixed:
@@ -99,9 +97,8 @@ def tune_precision(
         raise FileNotFoundError(f"The folder of {path} does not exist.")
 
     def settings_for(entries: Sequence[str]) -> dict[str, Any]:
-        rules = (
-            list(entries) if setting == "keep_dtype" else {"black-list": {"to-add": list(entries)}}
-        )
+        names = list(entries)
+        rules = names if setting == "keep_dtype" else {"black-list": {"to-add": names}}
         return {"precision_mode": mode.value, setting: rules}
 
     outcomes: dict[tuple[str, ...], bool] = {}
@@ -111,9 +108,8 @@ def tune_precision(
             if (key := tuple(entries)) not in outcomes:
                 result = emulate(fn, **options, **settings_for(entries))(*args)
                 outcomes[key] = _answer(metric(result))
-                bar.set_postfix_str(
-                    f"{len(entries)} kept {'holds' if outcomes[key] else 'fails'}", False
-                )
+                outcome = "holds" if outcomes[key] else "fails"
+                bar.set_postfix_str(f"{len(entries)} kept {outcome}", refresh=False)
                 bar.update()
             return outcomes[key]
 
@@ -136,35 +132,33 @@ def tune_precision(
     return tuning
 
 
-def _answer(given: Any) -> bool:
+def _answer(given: object) -> bool:
     if np.asarray(given).dtype.kind != "b":
         raise TypeError(f"metric must give True or False, such as `error < 0.01`, not {given!r}.")
-    return bool(np.all(given))
+    return bool(np.asarray(given).all())
 
 
 def _candidates(steps: Sequence[Step], setting: str) -> list[str]:
-    """Every float32 operator. One that is not lowered now may be, once its producer changes."""
+    """Types or names of all float32 operators. Any may be lowered once its producer changes."""
     lowerable = [step for step in steps if step.lowering.traits and step.lowering.origin == FLOAT32]
-    if setting == "modify_mixlist":  # The chip would refuse a black one with no such kernel.
+    if setting == "modify_mixlist":  # A black-listed operator with no float32 kernel is refused.
         lowerings = (step.lowering for step in lowerable)
         return list(dict.fromkeys(x.operator for x in lowerings if has_float32_kernel(x)))
-    # With a "/" before it, a bare name does not match its namesakes inside scopes.
-    names = dict.fromkeys("/" * ("/" not in s.name) + s.name for s in lowerable)
-    writable = [name for name in names if _reads_back(name)]
-    if len(writable) < len(names):
-        left_out = [name for name in names if name not in writable]
-        warnings.warn(
-            f"A keep_dtype file cannot name {left_out}. Rename their scopes.", stacklevel=3
-        )
+    # A leading "/" keeps a top-level name from matching nodes of that name inside scopes.
+    names = dict.fromkeys(s.name if "/" in s.name else f"/{s.name}" for s in lowerable)
+    writable = [name for name in names if _survives_keep_dtype_file(name)]
+    if left_out := [name for name in names if name not in writable]:
+        message = f"A keep_dtype file cannot name {left_out}. Rename their scopes."
+        warnings.warn(message, stacklevel=3)
     return writable
 
 
-def _reads_back(name: str) -> bool:
+def _survives_keep_dtype_file(name: str) -> bool:
     return len(name.splitlines()) == 1 and read_keep_dtype([name]).by_name == ((name, True),)
 
 
 def _minimal(entries: Sequence[str], holds: Callable[[Sequence[str]], bool]) -> Sequence[str]:
-    """Drop runs of entries, ever shorter, until no single one can go. This is delta debugging."""
+    """Delta debugging: drop ever shorter slices of `entries` while `holds` stays true."""
     length = max(len(entries) // 2, 1)
     while True:
         before, start = len(entries), 0

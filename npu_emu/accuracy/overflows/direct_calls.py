@@ -1,4 +1,4 @@
-"""Following spoilt elements from one eager call of `ne` to the next, by their arrays' identity."""
+"""Following elements damaged by an overflow through eager `ne` calls, by their arrays' `id`."""
 
 import functools
 import weakref
@@ -21,11 +21,13 @@ from npu_emu.ops.vector.losses import classify
 from npu_emu.ops.vector.reductions import REDUCE_MAX
 from npu_emu.state import observers
 
-_marked: dict[int, list[Marks]] = {}  # By the `id` of a live array.
+_marked: dict[int, list[Marks]] = {}  # The marks on each live array, by its `id`.
 _overflows_seen = 0
 
 
-def _rule(body: Any, attributes: Mapping[str, Any], operands: Sequence[Any]) -> Rule:
+def _rule(body: object, attributes: Mapping[str, Any], operands: Sequence[Any]) -> Rule:
+    """The `Rule` for one call of an `ne` function, whose implementation is `body`."""
+
     def values(position: int) -> np.ndarray:
         return np.asarray(operands[position], np.float32)
 

@@ -1,24 +1,24 @@
-"""Whether a loss scaler has found its scale."""
+"""Judging whether a `GradScaler` has settled on a workable loss scale."""
 
 import collections
 
 _WINDOW, _CALM_STEPS = 32, 8
 _MOST_SKIPS_AT_THE_END = 2
 _MOST_RECENT_FALLS, _MOST_FALLS = 3, 8
-_LEAST_SCALE = 2.0**-8  # Gradients that need less are wrong, whatever the scale.
+_LEAST_SCALE = 2.0**-8  # Gradients that need a smaller scale are wrong, whatever the scale.
 
 
 class ScaleHistory:
-    """The steps of one scaler. A run of skipped steps after one that was taken counts as a fall."""
+    """One scaler's recent steps. A "fall" is a streak of skipped steps after a successful one."""
 
     def __init__(self, first_scale: float) -> None:
         self._least_scale, self._scale = min(first_scale, _LEAST_SCALE), first_scale
-        # From the first step taken: whether each was skipped, and the falls less the rises so far.
+        # Per step since the first success: whether it was skipped, and falls less rises so far.
         self._skips: collections.deque[bool] = collections.deque(maxlen=_WINDOW)
         self._falls = collections.deque([0], maxlen=_WINDOW)
 
     def add(self, scale: float, skipped: bool) -> None:
-        """End a step."""
+        """Record one training step: its loss scale, and whether the scaler skipped it."""
         if self._skips or not skipped:
             falls = skipped and not self._skips[-1]
             self._falls.append(self._falls[-1] + falls - (scale > self._scale))
@@ -33,7 +33,7 @@ class ScaleHistory:
             return "it skipped every step, so nothing was learnt"
         if self._scale < self._least_scale:
             return "its scale has collapsed"
-        # A run may end just as a grown scale proves too large, and that is no fault.
+        # Training may end just as a raised scale proves too large, so a few final skips are fine.
         if all(skips[-_MOST_SKIPS_AT_THE_END - 1 :]):
             return "it was still skipping steps at the end"
         recent_falls = self._falls[-1] - self._falls[0]

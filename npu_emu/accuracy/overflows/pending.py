@@ -1,7 +1,7 @@
-"""Overflows that may yet be excused, because a `where` or a softmax drops what they spoilt.
+"""Overflows that may yet prove harmless, if a `where` or a softmax drops the damaged elements.
 
 An overflow fails until it is shown to be harmless. So wherever a front end loses sight of a
-spoilt element, the verdict errs towards failing.
+damaged element, the verdict errs towards failing.
 """
 
 import collections
@@ -18,37 +18,33 @@ from npu_emu.dispatch.observing import messages
 from npu_emu.dispatch.observing.damage import Damage
 from npu_emu.state import observers
 
-# An emulated program claims its overflows only as it ends, so those of every layer must fit.
+# A program under `emulate` claims its overflows only as it ends, so all its layers' must fit.
 _MOST_UNCLAIMED, _MOST_BYTES = 1024, 1 << 28
 
 
 class Overflow:
-    """The overflow in one run of an operator.
-
-    Attributes:
-        is_mask: Whether only masks overflowed.
-        is_dropped: Whether every spoilt element has reached something that drops it.
-        did_harm: Whether a spoilt element has been used. That is for good.
-        followers: Whatever still knows of spoilt elements, and so may change those two.
-    """
+    """The overflow in one run of an operator, and what has become of the elements it damaged."""
 
     def __init__(self, is_mask: bool) -> None:
-        self.is_mask, self.is_dropped, self.did_harm = is_mask, False, False
+        self.is_mask = is_mask  # Whether only masks (stand-ins for -Inf, such as -1e9) overflowed.
+        self.is_dropped = False  # Whether every damaged element has been discarded.
+        self.did_harm = False  # Whether a damaged element has been used. This never turns back.
+        # The objects that still track damaged elements, and so may change the last two fields.
         self.followers: weakref.WeakSet[object] = weakref.WeakSet()
 
     @property
-    def is_excused(self) -> bool:
-        """Whether it has been harmless so far."""
+    def is_harmless(self) -> bool:
+        """Whether all the damaged elements have been discarded, and none used so far."""
         return self.is_dropped and not self.did_harm
 
     @property
     def is_final(self) -> bool:
-        """Whether nothing can change `is_excused` any more."""
+        """Whether nothing can change `is_harmless` any more."""
         return self.did_harm or not self.followers
 
 
 class Claim:
-    """An overflow, with the `Damage` of each element of the result in which it began."""
+    """An overflow that a front end can take over, with each result element's `Damage`."""
 
     def __init__(self, damage: np.ndarray) -> None:
         self.damage = damage
@@ -64,13 +60,13 @@ class _Entry(NamedTuple):
 
 
 class Unclaimed:
-    """The latest overflows, until a front end recognises the results that they spoilt.
+    """The latest overflows that no front end has yet claimed, by matching them to a result array.
 
     A kernel reports from inside compiled code, so only its result's values can identify it.
     """
 
     def __init__(self) -> None:
-        self.count = 0  # Of all that there have been.
+        self.count = 0  # How many have ever been added.
         self._entries: collections.deque[_Entry] = collections.deque(maxlen=_MOST_UNCLAIMED)
         self._lock = threading.Lock()
 
@@ -86,13 +82,14 @@ class Unclaimed:
         return claim.overflow
 
     def claim(self, values: np.ndarray, after: int = 0, call: Call | None = None) -> Claim | None:
-        """The latest whose result had these values, among those `after` a count or of a call."""
+        """Remove and return the latest overflow whose result equalled `values`, if there is one.
+
+        Only overflows numbered above `after` are searched, and if given, only those of `call`.
+        """
         with self._lock:
-            entries = [
-                entry
-                for entry in reversed(self._entries)
-                if entry.number > after and (call is None or entry.node == _node(call))
-            ]
+            entries = [entry for entry in reversed(self._entries) if entry.number > after]
+            if call is not None:
+                entries = [entry for entry in entries if entry.node == _node(call)]
             digest = _digest(values) if entries else None
             for entry in entries:
                 if entry.digest == digest:
@@ -110,7 +107,7 @@ def _digest(values: np.ndarray) -> bytes:
 
 
 UNCLAIMED = Unclaimed()
-if hasattr(os, "register_at_fork"):  # Another thread may have held its lock.
+if hasattr(os, "register_at_fork"):  # At a fork, another thread may have held the lock.
     os.register_at_fork(after_in_child=lambda: Unclaimed.__init__(UNCLAIMED))
 
 

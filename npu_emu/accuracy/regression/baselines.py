@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from npu_emu.accuracy.files.arrays import DAMAGE
+from npu_emu.accuracy.files.arrays import READ_ERRORS
 from npu_emu.accuracy.files.storing import write_atomically
 from npu_emu.accuracy.regression.assertions import assert_close, assert_same_bits, named_arrays
 from npu_emu.npu.debugging.dump import safe_name
@@ -22,44 +22,52 @@ from precision.json_text import parse_json
 from precision.policy.config_files import Rules
 
 FORMAT_VERSION = 1
-# File names depend on this list. A new setting may join the key only where it is not the default.
+# File names hash these settings, so a new setting may join only where it is not at its default.
 _KEY = """chip overflow precision_mode execution matmul_allow_hf32 conv_allow_hf32 cube_math_type
 impl_mode optypelist_for_implmode op_precision_mode modify_mixlist keep_dtype customize_dtypes
 accumulate""".split()  # noqa: SIM905
 _HOW_TO_WRITE = "If the result is right, run pytest with --npu-update to write it."
 
+Arrays = dict[str, np.ndarray]  # A result's arrays, by their paths in its pytree.
+Key = dict[str, object]  # The settings that a baseline is stored under.
+Metadata = dict[str, Any]  # The JSON in a baseline's file.
 
-def _plain(value: Any) -> Any:
+
+def _as_json(value: object) -> object:
     if isinstance(value, Rules):
-        return _plain((value.by_name, value.by_type))
+        return _as_json((value.by_name, value.by_type))
     if isinstance(value, frozenset | tuple):
-        return list(map(_plain, sorted(value) if isinstance(value, frozenset) else value))
+        return list(map(_as_json, sorted(value) if isinstance(value, frozenset) else value))
     return value if value is None or isinstance(value, bool) else str(value)
 
 
-def _current_key() -> dict[str, Any]:
+def _current_key() -> Key:
     context = current_context()
-    key = {name: _plain(getattr(context.settings, name)) for name in _KEY}
+    key = {name: _as_json(getattr(context.settings, name)) for name in _KEY}
     if context.run.autocast_enabled:
         key["autocast"] = str(context.run.autocast_format or "float16")
     return key
 
 
-def _key_of(combination: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of a key that a marker decides. The test may change the other settings."""
+def _key_of(combination: Mapping[str, object]) -> Key:
+    """The settings that one `combination` of an npu marker fixes, spelt as baselines store them."""
     decided = {}
-    # What its own chip refuses is spelt out by one that does not.
+    # If the combination's chip refuses a setting, get its spelling from a chip that accepts it.
     for stand_in in ({}, *({"chip": chip.name} for chip in CHIPS)):
         with contextlib.suppress(ValueError), settings(**{**combination, **stand_in}):
             decided = {name: x for name, x in _current_key().items() if name in combination}
             break
     if combination.get("chip") is not None:
-        decided["chip"] = str(combination["chip"])  # A misspelt one fails its own test.
+        decided["chip"] = str(combination["chip"])  # A misspelt chip fails its own test.
         with contextlib.suppress(ValueError):
             decided["chip"] = find_chip(combination["chip"])[0].name
     elif current_settings().chip != DEFAULT_CHIP.name:
         decided["chip"] = current_settings().chip
     return decided
+
+
+def _agree(a: Mapping[str, object], b: Mapping[str, object]) -> bool:
+    return all(a[name] == b[name] for name in a.keys() & b.keys())
 
 
 class Baseline:
@@ -68,9 +76,9 @@ class Baseline:
     def __init__(self, folder: Path, test: str, update: bool) -> None:
         self._folder, self._test, self._update = folder, test, update
         self._used: set[Path] = set()
-        self._new: list[tuple[Path, dict[str, Any], dict[str, Any]]] = []
+        self._new: list[tuple[Path, Metadata, Arrays]] = []
 
-    def __call__(self, result: Any, name: str = "", **tolerance: Any) -> None:
+    def __call__(self, result: object, name: str = "", **tolerance: Any) -> None:
         """Compare a pytree of arrays, bit for bit unless `assert_close`'s arguments are given."""
         __tracebackhide__ = True
         key = _current_key()
@@ -82,41 +90,35 @@ class Baseline:
         self._used.add(path)
 
         arrays = named_arrays(result)
-        assert_close(0.0, 0.0, **tolerance)  # Refuses a misspelt one before anything is written.
+        assert_close(0.0, 0.0, **tolerance)  # Refuse a misspelt keyword before writing anything.
         if not self._update:
             _compare(path, arrays, tolerance)
             return
         is_new = not path.exists() or self._about(path).get("refused_later", False)
         if is_new:
             self._new.append((path, about, arrays))
-        if is_new or not _is_stored(
-            path, arrays
-        ):  # An unchanged file stays out of the next commit.
+        if is_new or not _is_stored(path, arrays):  # Rewriting would put it in the next commit.
             _write(path, about | {"refused_later": False}, arrays)
 
     check = __call__
 
     def note_refusal(self) -> None:
-        """Mark this run's new files, so that they are no sign that the test once ran to its end."""
+        """Mark the files that this run created: the chip refused the test before it could end."""
         for path, about, arrays in self._new:
             _write(path, about | {"refused_later": True}, arrays)
 
     def stored_for(
-        self, combination: Mapping[str, Any], combinations: Sequence[Mapping[str, Any]]
+        self, combination: Mapping[str, object], combinations: Sequence[Mapping[str, object]]
     ) -> list[Path]:
-        """The test's files, of any name, for one of its marker's combinations.
+        """The test's baseline files, of any name, for one `combination` of its marker's settings.
 
-        If the chip has files and none fits any combination, the marker has changed under them, and
-        they count too.
+        If the chip has files but none fits any of `combinations`, the marker was edited after they
+        were written, and all of that chip's files are returned.
         """
         stored, wanted = self._stored_keys(), _key_of(combination)
 
-        def fitting(part: Mapping[str, Any]) -> list[Path]:
-            return [
-                path
-                for path, key in stored.items()
-                if all(key.get(name, value) == value for name, value in part.items())
-            ]
+        def fitting(part: Mapping[str, object]) -> list[Path]:
+            return [path for path, key in stored.items() if _agree(key, part)]
 
         of_chip = fitting({"chip": wanted["chip"]} if "chip" in wanted else {})
         is_covered = any(set(fitting(_key_of(other))) & set(of_chip) for other in combinations)
@@ -125,28 +127,25 @@ class Baseline:
     def _stem(self, name: str = "") -> str:
         return safe_name("-".join(filter(None, (self._test.rstrip("[-]"), name))))
 
-    def _stored_keys(self) -> dict[Path, dict[str, Any]]:
+    def _stored_keys(self) -> dict[Path, Key]:
         keys = {}
         for path in sorted(self._folder.glob(f"{self._stem()}-*-*.npz")):
             about = self._about(path)
-            # An older file has no mark. If this run has reached it, the refusal may be as old.
+            # A file may lack the flag. If this run got as far as it, assume a refusal came later.
             if about["test"] == self._test and not about.get("refused_later", path in self._used):
                 keys[path] = about["settings"]
         return keys
 
-    def _about(self, path: Path) -> dict[str, Any]:
+    def _about(self, path: Path) -> Metadata:
         try:
             return _read(path)[0]
-        except AssertionError:  # A damaged file's name still says this much.
+        except AssertionError:  # The file is damaged, but its name still gives the chip.
             return {"test": self._test, "settings": {"chip": path.stem.split("-")[-2]}}
 
 
-def _write(path: Path, about: dict[str, Any], arrays: dict[str, Any]) -> None:
-    about = about | {
-        "version": FORMAT_VERSION,
-        "emulator": __version__,
-        "dtypes": {name: x.dtype.name for name, x in arrays.items()},
-    }
+def _write(path: Path, about: Metadata, arrays: Arrays) -> None:
+    dtypes = {name: x.dtype.name for name, x in arrays.items()}
+    about = about | {"version": FORMAT_VERSION, "emulator": __version__, "dtypes": dtypes}
     content = io.BytesIO()
     words = (x.view(f"u{x.itemsize}") for x in arrays.values())  # NumPy's files lack bfloat16.
     np.savez_compressed(content, *words, about=json.dumps(about))
@@ -154,7 +153,7 @@ def _write(path: Path, about: dict[str, Any], arrays: dict[str, Any]) -> None:
     write_atomically(path, content.getvalue())
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read(path: Path) -> tuple[Metadata, Arrays]:
     if not path.exists():
         raise AssertionError(f"There is no baseline {path}. {_HOW_TO_WRITE}")
     try:
@@ -162,26 +161,22 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             about = parse_json(file["about"].item(), path)
             if about["version"] != FORMAT_VERSION:
                 raise AssertionError(f"The baseline {path} is of a newer format. Upgrade npu-emu.")
-            stored = enumerate(about["dtypes"].items())
-            arrays = {
-                name: file[f"arr_{i}"].view(jax.numpy.dtype(dtype)) for i, (name, dtype) in stored
-            }
+            dtypes = {name: jax.numpy.dtype(dtype) for name, dtype in about["dtypes"].items()}
+            arrays = {name: file[f"arr_{i}"].view(dtypes[name]) for i, name in enumerate(dtypes)}
             if not about.keys() >= {"emulator", "test", "settings"}:
                 raise KeyError(about)
             return about, arrays
-    except DAMAGE:
+    except READ_ERRORS:
         raise AssertionError(f"The baseline {path} is damaged. {_HOW_TO_WRITE}") from None
 
 
-def _compare(path: Path, arrays: dict[str, Any], tolerance: dict[str, Any]) -> None:
+def _compare(path: Path, arrays: Arrays, tolerance: dict[str, Any]) -> None:
     __tracebackhide__ = True
     about, stored = _read(path)
     try:
-        layouts = [
-            {name: (x.dtype.name, x.shape) for name, x in xs.items()} for xs in (arrays, stored)
-        ]
-        if layouts[0] != layouts[1]:
-            raise AssertionError(f"The result is {layouts[0]}, and the baseline {layouts[1]}.")
+        new, old = ({k: (x.dtype.name, x.shape) for k, x in d.items()} for d in (arrays, stored))
+        if new != old:
+            raise AssertionError(f"The result is {new}, and the baseline {old}.")
         for name, x in arrays.items():
             if tolerance:
                 assert_close(x, stored[name], msg=f"result{name}", **tolerance)
@@ -192,9 +187,8 @@ def _compare(path: Path, arrays: dict[str, Any], tolerance: dict[str, Any]) -> N
         raise AssertionError(f"{error}\n{versions} {_HOW_TO_WRITE}") from None
 
 
-def _is_stored(path: Path, arrays: dict[str, Any]) -> bool:
-    try:
+def _is_stored(path: Path, arrays: Arrays) -> bool:
+    with contextlib.suppress(AssertionError):
         _compare(path, arrays, {})
-    except AssertionError:
-        return False
-    return True
+        return True
+    return False

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 
@@ -10,21 +9,21 @@ from npu_emu.npu.runtime import RUNTIME
 from npu_emu.state.store import DEFAULTS, Store, configure, restore, snapshot
 
 
-def reset(store: Store = DEFAULTS) -> None:
-    """Put the settings back, and lower every device's flag."""
+def restore_settings_and_flags(store: Store = DEFAULTS) -> None:
+    """Restore `store` and clear overflow flags. Unlike `state.reset`, leave all other state be."""
     jax.effects_barrier()
     restore(store)
     RUNTIME.flags.clear()
 
 
 @contextlib.contextmanager
-def isolated(settings: Mapping[str, Any]) -> Iterator[None]:
-    """Make settings for the whole process, as a script would, until the block ends."""
+def isolated(settings: Mapping[str, object]) -> Iterator[None]:
+    """Apply `settings` to the whole process, as a script would, until the block ends."""
     before = snapshot()
-    reset(before)
+    restore_settings_and_flags(before)
     try:
         if settings:
             configure(**settings)
         yield
     finally:
-        reset(before)
+        restore_settings_and_flags(before)

@@ -2,12 +2,11 @@
 
 import dataclasses
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from npu_emu.accuracy.files.storing import read_json
+from npu_emu.accuracy.files.storing import json_number
 from npu_emu.accuracy.reports.rows import Row, Verdict
 from npu_emu.dispatch.observing.range_events import Counts
 from npu_emu.version import __version__
@@ -18,14 +17,14 @@ from precision.modes import Rounding, Unit
 from precision.policy.lowering import Lowering, Variant
 
 FORMAT, VERSION = "npu-emu report", 3
-# A file has the lowest version that holds it. From version 3, a row has a note, and a lowering may
-# have an accumulator that `group` does not describe.
+# A file gets the lowest version that can hold it. From version 3, a row has a note, and a lowering
+# may have an accumulator that `group` does not describe.
 _FIRST_VERSION = {Verdict.FALLBACK: 2, Verdict.NOTED: 3, Verdict.UNSETTLED: 3}
 
 _NAMED = {format.name: format for format in (*FLOATS, *MX_FORMATS)}
 _FORMAT_FIELDS = ("origin", "input", "compute", "output")
 _NUMBERS = ("loss_scale", "error", "max_error", "excess", "accumulated", "lost", "headroom")
-# The format is these lists, and not whatever the classes have. A change needs a new version.
+# These lists, not the classes' fields, define the file format. A change needs a new version.
 _ROW_FIELDS = "name operator source backward step run runs skipped verdict events".split()  # noqa: SIM905
 _LOWERING_FIELDS = """operator chip unit origin input compute output input_rounding output_rounding
 saturates variant group reason""".split()  # noqa: SIM905
@@ -34,15 +33,14 @@ saturates variant group reason""".split()  # noqa: SIM905
 def dumps(rows: Sequence[Row]) -> str:
     """Strict JSON: Inf and NaN are strings. Rows refer to their lowerings by position."""
     lowerings = {x: i for i, x in enumerate(dict.fromkeys(row.lowering for row in rows))}
-
     versions = [_FIRST_VERSION.get(row.verdict, 1) for row in rows]
     version = max(versions + [3 for lowering in lowerings if _has_own_accumulator(lowering)] or [1])
 
-    def of_row(row: Row) -> dict[str, Any]:
+    def of_row(row: Row) -> dict[str, object]:
         fields = {name: getattr(row, name) for name in _ROW_FIELDS}
-        fields |= {name: _number(getattr(row, name)) for name in _NUMBERS}
+        fields |= {name: json_number(getattr(row, name)) for name in _NUMBERS}
         fields |= {"note": row.note} if version >= 3 else {}
-        statistics = row.statistics and list(map(_number, row.statistics))
+        statistics = row.statistics and list(map(json_number, row.statistics))
         return fields | {"lowering": lowerings[row.lowering], "statistics": statistics}
 
     document = {
@@ -55,18 +53,15 @@ def dumps(rows: Sequence[Row]) -> str:
     return json.dumps(document, allow_nan=False)
 
 
-def _number(x: float | None) -> float | str | None:
-    return x if x is None or math.isfinite(x) else str(x)
-
-
 def _has_own_accumulator(lowering: Lowering) -> bool:
     return lowering.accumulator is not None and not lowering.accumulator.is_plain
 
 
-def _of_lowering(lowering: Lowering) -> dict[str, Any]:
-    def of_format(format: Any) -> Any:
-        is_users = type(format) is Format and _NAMED.get(format.name) != format and not format.dtype
-        return dataclasses.asdict(format) if is_users else str(format)
+def _of_lowering(lowering: Lowering) -> dict[str, object]:
+    def of_format(x: object) -> object:
+        if type(x) is Format and _NAMED.get(x.name) != x and not x.dtype:  # The user defined it.
+            return dataclasses.asdict(x)
+        return str(x)
 
     fields = {name: getattr(lowering, name) for name in _LOWERING_FIELDS}
     fields |= {name: of_format(fields[name]) for name in _FORMAT_FIELDS}
@@ -75,13 +70,8 @@ def _of_lowering(lowering: Lowering) -> dict[str, Any]:
     return fields | {"facts": list(map(dataclasses.asdict, lowering.facts))}
 
 
-def load(path: Path) -> list[Row]:
-    """The rows in a file."""
-    return rows_of(read_json(path), path)
-
-
-def rows_of(document: Any, path: Path) -> list[Row]:
-    """The rows in a file's content."""
+def rows_of(document: object, path: Path) -> list[Row]:
+    """The rows of a report, from the parsed JSON `document`. Errors name the file at `path`."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{path} is not a report that Report.save wrote.")
     if document.get("version") not in range(1, VERSION + 1):
@@ -108,7 +98,7 @@ def _row(fields: dict[str, Any], lowerings: Sequence[Lowering]) -> Row:
 
 
 def _lowering(fields: dict[str, Any]) -> Lowering:
-    def format(spec: Any) -> Any:
+    def format(spec: Any) -> object:
         return Format(**spec) if isinstance(spec, dict) else _NAMED.get(spec) or data_type(spec)
 
     parsed: dict[str, Any] = {

@@ -1,23 +1,15 @@
-"""The rows of a report while it is being recorded, when verdicts still wait on what comes later."""
+"""The rows of a report during recording, while later events may still change their verdicts."""
 
-import collections
 import dataclasses
 import fnmatch
 import threading
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from npu_emu.accuracy.overflows.loss_scale import ScaleHistory
 from npu_emu.accuracy.overflows.pending import Overflow
-from npu_emu.accuracy.reports.rows import (
-    Row,
-    Verdict,
-    host_row,
-    is_otherwise_sound,
-    noted,
-    row_of,
-    verdict_of,
-)
+from npu_emu.accuracy.reports.rows import Row, Verdict, host_row, noted, row_of, verdict_of
 from npu_emu.dispatch.call import Call
 from npu_emu.dispatch.observing.measures import Measures
 from npu_emu.dispatch.observing.messages import ScaledStep
@@ -27,32 +19,27 @@ from precision.formats import FLOAT32
 from precision.policy import lower_to_host
 from precision.policy.lowering import Lowering
 
-_LEAST_BEFORE_FOLDING = 256
+_LEAST_BEFORE_MERGING = 256
 
 
 class _Entry(NamedTuple):
-    """A row, and the overflows on which its verdict still waits.
-
-    Attributes:
-        overflow: Its own, which may be excused.
-        cause: If it only made a NaN from an Inf, an earlier overflow that may have made the Inf.
-        if_caused: Its verdict while that one fails, for NaNs are then bound to follow.
-    """
+    """A row, and the overflows whose outcome may still change its verdict."""
 
     row: Row
-    overflow: Overflow | None = None
+    overflow: Overflow | None = None  # The row's own overflow, which may prove harmless.
+    # If the run only made a NaN from an Inf: an earlier overflow that may have made the Inf.
     cause: Overflow | None = None
-    if_caused: Verdict = Verdict.OK
+    if_caused: Verdict = Verdict.OK  # The verdict while `cause` fails, since NaNs must then follow.
 
     @property
     def is_final(self) -> bool:
         return all(x.is_final for x in (self.overflow, self.cause) if x)
 
     def judged(self) -> Row:
-        """The row as things stand."""
-        if self.cause and not self.cause.is_excused:
+        """The row, with the verdict that follows from what is known so far."""
+        if self.cause and not self.cause.is_harmless:
             return dataclasses.replace(self.row, verdict=self.if_caused)
-        if not (self.overflow and self.overflow.is_excused):
+        if not (self.overflow and self.overflow.is_harmless):
             return self.row
         if self.overflow.is_mask:
             return noted(self.row, "a mask overflowed, and a softmax took it")
@@ -60,7 +47,7 @@ class _Entry(NamedTuple):
 
 
 class Ledger:
-    """Collects rows from any thread.
+    """Collects a report's rows from any thread, and keeps their verdicts up to date.
 
     Args:
         rows: The rows so far.
@@ -72,22 +59,20 @@ class Ledger:
         self._entries = list(map(_Entry, rows))
         self._every_run, self._waive = every_run, waive
         self._lock = threading.Lock()
-        self._fold_at = _LEAST_BEFORE_FOLDING
+        self._merge_at = _LEAST_BEFORE_MERGING
         self._step, self._loaded = 0, len(self._entries)
         self._overflow_of_step: Overflow | None = None
-        self._scalers: dict[Hashable, tuple[ScaleHistory, Row]] = {}  # Each with its last step.
-        self._backward_step: int | None = None  # The latest that had a backward pass.
-        self._runs: collections.Counter[Hashable] = collections.Counter()
-        # By serial number, the positions of the rows that await their accumulated error.
-        self._awaiting: dict[int, collections.deque[int]] = collections.defaultdict(
-            collections.deque
-        )
+        self._scalers: dict[Hashable, tuple[ScaleHistory, Row]] = {}  # The row is its last step's.
+        self._backward_step: int | None = None  # The latest step that had a backward pass.
+        self._runs: Counter[Hashable] = Counter()
+        # By `Context.serial`, the positions of the rows whose `accumulated` error is yet to come.
+        self._awaiting: dict[int, deque[int]] = defaultdict(deque)
 
     def rows(self) -> list[Row]:
         """The rows with the verdicts that they have now."""
         with self._lock:
             entries = [_Entry(entry.judged()) for entry in self._entries]
-            entries = entries if self._every_run else self._folded(entries, {self._step})
+            entries = entries if self._every_run else self._merged(entries, {self._step})
             unsettled = [
                 dataclasses.replace(row, verdict=Verdict.UNSETTLED, note=history.trouble)
                 for history, row in self._scalers.values()
@@ -101,17 +86,18 @@ class Ledger:
     def add_run(
         self, call: Call, measures: Measures, underflow_share: float, overflow: Overflow | None
     ) -> None:
-        """Add one run of a kernel."""
+        """Add a row for one run of an emulated operator, with its `overflow` if it had one."""
         with self._lock:
             row = row_of(call, measures, self._step, underflow_share)
-            entry = _Entry(row, overflow if is_otherwise_sound(measures, underflow_share) else None)
+            has_other_fault = measures.lost > underflow_share or measures.undamaged_excess > 1
+            entry = _Entry(row, None if has_other_fault else overflow)
             if row.verdict is not Verdict.OVERFLOW:
                 entry = _Entry(row)
             elif not (measures.overflowed or measures.made_nan):
                 rest = verdict_of(measures._replace(nan_from_inf=False), underflow_share)
                 entry = entry._replace(cause=self._overflow_of_step, if_caused=rest)
             earlier = self._overflow_of_step
-            is_first = not earlier or earlier.is_excused
+            is_first = not earlier or earlier.is_harmless
             if is_first and overflow and not (overflow.is_mask or self._unless_waived(row).passed):
                 self._overflow_of_step = overflow
             if call.context.serial is not None and self._every_run:
@@ -119,22 +105,22 @@ class Ledger:
             self._add(entry)
 
     def add_fallback(self, context: Context, lowering: Lowering) -> None:
-        """Add one run on the host."""
+        """Add a row for an operator that was not emulated, but ran on the host."""
         with self._lock:
             self._add(_Entry(host_row(context, lowering, self._step)))
 
     def add_accumulated(self, serial: int, error: float) -> None:
-        """Give the earliest run with this serial number that lacks one its accumulated error."""
+        """Set `accumulated` on the earliest row of this `Context.serial` that still lacks it."""
         with self._lock:
             if waiting := self._awaiting.get(serial):
                 self._change(waiting.popleft(), accumulated=error)
 
     def end_step(self, scaled: ScaledStep | None = None) -> None:
-        """Mark this step's rows with what its scaler did, if there is one."""
+        """End a training step, and mark its rows with what the loss scaler did, if there is one."""
         with self._lock:
             if scaled:
                 self._mark(self._step, loss_scale=scaled.scale, skipped=scaled.skipped)
-                # Where several scalers update in turn, the first has ended the step of them all.
+                # If several scalers update in turn, the first has already ended their shared step.
                 has_others = bool(self._scalers.keys() - {scaled.scaler})
                 if scaled.skipped and has_others and self._backward_step is not None:
                     self._mark(self._backward_step, loss_scale=scaled.scale, skipped=True)
@@ -152,21 +138,21 @@ class Ledger:
 
     def _add(self, entry: _Entry) -> None:
         self._entries.append(entry)
-        self._change(-1, run=self._runs[_site(entry.row)])
-        self._runs[_site(entry.row)] += 1
+        self._change(-1, run=self._runs[_node_key(entry.row)])
+        self._runs[_node_key(entry.row)] += 1
         if entry.row.backward:
             self._backward_step = self._step
-        if not self._every_run and len(self._entries) >= self._fold_at:
-            self._entries = self._folded(self._entries, {self._step, self._backward_step})
-            self._fold_at = max(2 * len(self._entries), _LEAST_BEFORE_FOLDING)
+        if not self._every_run and len(self._entries) >= self._merge_at:
+            self._entries = self._merged(self._entries, {self._step, self._backward_step})
+            self._merge_at = max(2 * len(self._entries), _LEAST_BEFORE_MERGING)
 
     def _change(self, position: int, **fields: Any) -> None:
         entry = self._entries[position]
         self._entries[position] = entry._replace(row=dataclasses.replace(entry.row, **fields))
 
     @staticmethod
-    def _folded(entries: Iterable[_Entry], open_steps: Collection[int | None]) -> list[_Entry]:
-        """One entry for the runs of each kind. Those that may yet change stay apart."""
+    def _merged(entries: Iterable[_Entry], open_steps: Collection[int | None]) -> list[_Entry]:
+        """Merge runs of one node and verdict, but not pending ones, nor across `open_steps`."""
         kinds: dict[Hashable, _Entry] = {}
         for entry in entries:
             if not entry.is_final:
@@ -174,12 +160,11 @@ class Ledger:
                 continue
             row = entry.judged()
             step = row.step if row.step in open_steps else None
-            kind = (_site(row), row.verdict, row.note, row.skipped, step)
+            kind = (_node_key(row), row.verdict, row.note, row.skipped, step)
             if kind in kinds:
                 first = kinds[kind].row
-                row = dataclasses.replace(
-                    first, runs=first.runs + row.runs, headroom=min(first.headroom, row.headroom)
-                )
+                runs, headroom = first.runs + row.runs, min(first.headroom, row.headroom)
+                row = dataclasses.replace(first, runs=runs, headroom=headroom)
             kinds[kind] = _Entry(row)
         return list(kinds.values())
 
@@ -196,7 +181,7 @@ def idle_waivers(patterns: Iterable[str], rows: Iterable[Row]) -> list[str]:
     return [f"The waiver {pattern!r} matches the name of no row." for pattern in idle]
 
 
-def _site(row: Row) -> Hashable:
+def _node_key(row: Row) -> Hashable:
     return row.name, row.operator, row.source, row.backward, row.lowering.input
 
 
@@ -211,10 +196,7 @@ def _unless_caught(row: Row) -> Row:
 
 def _scaler_row(step: int, scaled: ScaledStep) -> Row:
     context = current_context().at(None, None)
-    lowering = dataclasses.replace(
-        lower_to_host("GradScaler", FLOAT32, context.settings),
-        reason="it decides on the host",
-        facts=(),
-    )
+    lowering = lower_to_host("GradScaler", FLOAT32, context.settings)
+    lowering = dataclasses.replace(lowering, reason="it decides on the host", facts=())
     row = host_row(context, lowering, step)
     return dataclasses.replace(row, loss_scale=scaled.scale, skipped=scaled.skipped)

@@ -6,7 +6,6 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
 
 import jax
 
@@ -20,12 +19,7 @@ from npu_emu.dispatch.observing import messages
 from npu_emu.dispatch.observing.measures import Measures
 from npu_emu.state import observers
 from npu_emu.state.context import Context, Recording
-from npu_emu.state.store import (
-    current_context,
-    is_emulating,
-    scoped,
-    set_for_process,
-)
+from npu_emu.state.store import current_context, is_emulating, scoped, set_for_process
 from precision.policy import lower_to_host
 from precision.policy.settings import check_flag
 from precision.tolerances import Tolerance, inductor_tolerance
@@ -33,7 +27,8 @@ from precision.tolerances import Tolerance, inductor_tolerance
 UNDERFLOW_SHARE = 0.01
 _EVERY_THREAD = 0
 
-# Compiled code names only the thread, so that a second block reuses it.
+# The open reports and their `underflow_share`, by thread id. Compiled kernels hold only that id,
+# not the report, so that a second recording reuses them.
 _open: dict[int, list[tuple[Report, float]]] = collections.defaultdict(list)
 
 
@@ -48,10 +43,10 @@ def record(
 
     Args:
         reference: Compare each operator with float64. If False, only range events are judged, and
-            alike runs share a row, so that the report stays small over a whole training run.
+            similar runs share a row, so that the report stays small over a whole training run.
         tolerance: By default, bounds follow each operator's format, length and cancellation.
             `"inductor"` is the vendor's table, and `{"rtol": ..., "atol": ...}` your own.
-        underflow_share: How much of a result may be lost to zero.
+        underflow_share: The share of a result's total magnitude that may be lost to zero.
         waive: Names of nodes, or patterns such as `"head/*"`, whose failures are only noted.
 
     >>> with ne.record() as report:
@@ -65,18 +60,19 @@ def record(
 
 
 def check_accuracy(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     /,
-    *args: Any,
+    *args: object,
     tolerance: str | Mapping[str, float] | None = None,
     underflow_share: float = UNDERFLOW_SHARE,
     waive: str | Iterable[str] = (),
-    **options: Any,
+    **options: object,
 ) -> Report:
     """Run `emulate(fn, **options)(*args)`, and report on each operator as `record` does.
 
     A float64 run goes alongside, so each row also has the error accumulated so far. A PyTorch
     module, or a function of torch tensors, runs on the `npu` device, and has no such run.
+    `tolerance`, `underflow_share` and `waive` mean what they do for `record`.
 
     >>> x = np.linspace(-3, 3, 64, dtype=np.float32)
     >>> ne.check_accuracy(jax.nn.gelu, x).passed
@@ -113,8 +109,9 @@ def _recording(
         finally:
             jax.effects_barrier()
             _open[channel].pop()
-    for message in idle_waivers(waivers, report.ops) if waivers else ():
-        warnings.warn(message, stacklevel=3)
+    if waivers:
+        for message in idle_waivers(waivers, report.ops):
+            warnings.warn(message, stacklevel=3)
 
 
 def _names(given: str | Iterable[str]) -> list[str]:
@@ -135,43 +132,42 @@ def _tolerance(given: object) -> Tolerance | None:
 
 
 def record_process(reference: bool, waive: Iterable[str] = ()) -> Report:
-    """Report on every operator that any thread runs from now on, in place of any such report."""
+    """Start a report on every operator of every thread. It replaces an earlier such report."""
     report = Report(every_run=reference, waive=_names(waive))
     _open[_EVERY_THREAD] = [(report, UNDERFLOW_SHARE)]
     set_for_process(recording=Recording(_EVERY_THREAD, reference))
     return report
 
 
-def _reports(context: Context) -> list[tuple[Report, float]]:
-    recording = context.run.recording
-    return _listening(recording.channel) if recording else []
-
-
-def _listening(channel: int) -> list[tuple[Report, float]]:
+def _reports(channel: int) -> list[tuple[Report, float]]:
     return [entry for own in {channel, _EVERY_THREAD} for entry in _open[own]]
+
+
+def _reports_of(context: Context) -> list[tuple[Report, float]]:
+    return _reports(context.run.recording.channel) if context.run.recording else []
 
 
 def _on_measures(measured: messages.OperatorMeasured) -> None:
     call, numbers, spoilt = measured
     measures, overflow = Measures(*numbers), spoilt and UNCLAIMED.add(call, spoilt)
-    for report, share in _reports(call.context):
+    for report, share in _reports_of(call.context):
         report._ledger.add_run(call, measures, share, overflow)
 
 
 def _on_accumulated(accumulated: messages.ErrorAccumulated) -> None:
     context = accumulated.call.context
-    for report, _ in _reports(context):
+    for report, _ in _reports_of(context):
         report._ledger.add_accumulated(context.serial or 0, accumulated.error)
 
 
 def _on_fallback(fallback: messages.HostFallback) -> None:
     context, operator, type = fallback
-    for report, _ in _reports(context):
+    for report, _ in _reports_of(context):
         report._ledger.add_fallback(context, lower_to_host(operator, type, context.settings))
 
 
 def _on_step(scaled: messages.ScaledStep) -> None:
-    for report, _ in _listening(threading.get_ident()):
+    for report, _ in _reports(threading.get_ident()):
         jax.effects_barrier()
         report._ledger.end_step(scaled)
 

@@ -1,4 +1,4 @@
-"""What a recording has found."""
+"""The `Report` that a recording returns."""
 
 import os
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from npu_emu.accuracy.files.storing import write_atomically
+from npu_emu.accuracy.files.storing import read_json, write_atomically
 from npu_emu.accuracy.reports import json_file, views
 from npu_emu.accuracy.reports.ledger import Ledger
 from npu_emu.accuracy.reports.rows import Row, Verdict
@@ -50,12 +50,12 @@ class Report:
 
     @property
     def first_overflow(self) -> Row | None:
-        """Where an overflow or a NaN first began."""
+        """The first row in which an overflow or a NaN began, if any."""
         return next((row for row in self.ops if row.verdict is Verdict.OVERFLOW), None)
 
     @property
     def first_underflow(self) -> Row | None:
-        """Where too much was first lost to zero."""
+        """The first row that lost more than `underflow_share` of its values to zero, if any."""
         return next((row for row in self.ops if row.verdict is Verdict.UNDERFLOW), None)
 
     def __bool__(self) -> bool:
@@ -68,15 +68,15 @@ class Report:
         return views.as_fragment(self.ops)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON, or if the name ends in `.html`, one self-contained page with plots."""
+        """Write JSON to `path`, or if it ends in `.html`, a self-contained page with plots."""
         is_page = Path(path).suffix.lower() in (".html", ".htm")
         text = (views.as_page if is_page else json_file.dumps)(self.ops)
         write_atomically(Path(path), text.encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
-        """Read what `save` wrote as JSON."""
-        return cls(json_file.load(Path(path)))
+        """Read the JSON that `save` wrote to `path`."""
+        return cls(json_file.rows_of(read_json(Path(path)), Path(path)))
 
     def next_step(self) -> None:
         """End a training step. `GradScaler.update` does this by itself."""

@@ -16,13 +16,13 @@ class Verdict(enum.StrEnum):
     """What an operator did to its numbers. The first four pass."""
 
     OK = enum.auto()
-    LOWERED = enum.auto()  # Off by no more than its narrower format explains.
-    FALLBACK = enum.auto()  # It ran on the host, so nothing is known of it.
-    NOTED = enum.auto()  # It would fail, but did no harm or is waived. The row's note says which.
+    LOWERED = enum.auto()  # Off by no more than the narrower format that it ran in explains.
+    FALLBACK = enum.auto()  # The operator ran on the host, so nothing is known of its accuracy.
+    NOTED = enum.auto()  # A failure that did no harm or is waived. The row's note says which.
     OVERFLOW = enum.auto()
     UNDERFLOW = enum.auto()
     MISMATCH = enum.auto()
-    UNSETTLED = enum.auto()  # The loss scaler, which has a row only then, never found its scale.
+    UNSETTLED = enum.auto()  # The loss scaler never settled on a scale. Only then has it a row.
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -33,27 +33,27 @@ class Row:
     """One run of one operator. What was not measured is None.
 
     Attributes:
-        name: Its node's name, or for a call outside any node, its type.
-        operator: Its type.
-        source: The line that it came from, as "file:line".
-        backward: Whether it belongs to a backward pass.
+        name: The node's name, or for a call outside any node, the operator's type.
+        operator: The operator's type, such as `"MatMul"`.
+        source: The line that called the operator, as "file:line".
+        backward: Whether the run belongs to a backward pass.
         step: The training step, from 0.
         run: How often the same node had run before.
-        runs: How many runs the row stands for. Without a reference, alike ones share a row.
+        runs: How many runs the row stands for. Without a reference, similar runs share a row.
         loss_scale: The `GradScaler`'s scale in that step.
         skipped: Whether the scaler skipped that step.
-        lowering: How it ran, and why.
+        lowering: The formats in which the operator ran, and why.
         verdict: `"ok"`, `"lowered"`, `"fallback"` or `"noted"`, which pass; or `"overflow"`,
             `"underflow"`, `"mismatch"` or `"unsettled"`.
         note: For `"noted"` and `"unsettled"`, the reason.
-        error: Its own relative L2 error, against float64 on the same inputs.
-        max_error: Its largest absolute error.
+        error: The operator's own relative L2 error, against float64 on the same inputs.
+        max_error: The largest absolute error.
         excess: The largest error as a multiple of its bound. Above 1 is a mismatch.
         accumulated: The relative L2 error against a float64 run of everything so far.
-        events: How many of its steps overflowed, made a NaN, or underflowed.
-        lost: The share of its result, or of an operand, that was lost to zero.
-        headroom: The bits between its largest value and the end of the format's range.
-        statistics: The maximum, minimum, mean and L2 norm of its first result.
+        events: How many arithmetic steps overflowed, made a NaN, or underflowed.
+        lost: The share of the result, or of an operand, that was lost to zero.
+        headroom: The bits between the largest value and the end of the format's range.
+        statistics: The maximum, minimum, mean and L2 norm of the first result.
     """
 
     name: str
@@ -68,14 +68,14 @@ class Row:
     lowering: Lowering
     verdict: Verdict
     note: str | None = None
-    error: float | None
-    max_error: float | None
-    excess: float | None
+    error: float | None = None
+    max_error: float | None = None
+    excess: float | None = None
     accumulated: float | None = None
     events: Counts
     lost: float
     headroom: float
-    statistics: tuple[float, ...] | None
+    statistics: tuple[float, ...] | None = None
 
     @property
     def passed(self) -> bool:
@@ -85,24 +85,22 @@ class Row:
     def __repr__(self) -> str:
         if self.verdict is Verdict.UNSETTLED:
             return f"{self.name}: {self.note}, with the scale at {self.loss_scale:g}"
-        what = self.name + f" ({self.operator})" * (self.operator not in self.name)
+        what = self.name if self.operator in self.name else f"{self.name} ({self.operator})"
+        outcome = f"{self.note}," if self.note else self.verdict
+        format = self.lowering.output if self.operator == "Cast" else self.lowering.input
         when = f"{'backward' if self.backward else 'forward'} pass of step {self.step}"
-        notes = [
-            f"in {self.lowering.output if self.operator == 'Cast' else self.lowering.input}",
-            f"{when}{', which the scaler skipped' * self.skipped}",
-        ]
-        return f"{what}: {self.note + ',' if self.note else self.verdict} " + ", ".join(
-            notes + [os.path.basename(self.source)] * bool(self.source)
-        )
+        skipped = ", which the scaler skipped" if self.skipped else ""
+        where = f", {os.path.basename(self.source)}" if self.source else ""
+        return f"{what}: {outcome} in {format}, {when}{skipped}{where}"
 
 
 def noted(row: Row, note: str) -> Row:
-    """A failing row, made to pass."""
+    """A copy of a failing row that passes, with the verdict `"noted"` and `note` as the reason."""
     return dataclasses.replace(row, verdict=Verdict.NOTED, note=note)
 
 
 def host_row(context: Context, lowering: Lowering, step: int) -> Row:
-    """One run on the host."""
+    """The row of an operator that was not emulated, but ran on the host."""
     return Row(
         name=context.settings.node or lowering.operator,
         operator=lowering.operator,
@@ -111,18 +109,14 @@ def host_row(context: Context, lowering: Lowering, step: int) -> Row:
         step=step,
         lowering=lowering,
         verdict=Verdict.FALLBACK,
-        error=None,
-        max_error=None,
-        excess=None,
         events=Counts(),
         lost=0.0,
         headroom=math.inf,
-        statistics=None,
     )
 
 
 def verdict_of(measures: Measures, underflow_share: float) -> Verdict:
-    """The verdict on one run, before any excuse."""
+    """The verdict on one run by itself, before waivers or later uses of its result count."""
     if measures.overflowed or measures.made_nan or measures.nan_from_inf:
         return Verdict.OVERFLOW
     if measures.lost > underflow_share:
@@ -132,16 +126,11 @@ def verdict_of(measures: Measures, underflow_share: float) -> Verdict:
     return Verdict.LOWERED if measures.lowered_excess <= 1 else Verdict.MISMATCH
 
 
-def is_otherwise_sound(measures: Measures, underflow_share: float) -> bool:
-    """Whether a run would pass, but for the elements that its overflow has spoilt."""
-    return not (measures.lost > underflow_share or measures.unspoilt_excess > 1)
-
-
 def row_of(call: Call, measures: Measures, step: int, underflow_share: float) -> Row:
-    """Judge one run."""
+    """The row, with its verdict, of one run of an emulated operator."""
     settings, has_reference = call.context.settings, not math.isnan(measures.error)
-    within = min(measures.excess, measures.lowered_excess)
-    recording = call.context.run.recording
+    recording, statistics = call.context.run.recording, tuple(measures[-4:])
+    has_statistics = recording and recording.reference and not all(map(math.isnan, statistics))
     return Row(
         name=settings.node or call.operator.name,
         operator=call.operator.name,
@@ -152,11 +141,9 @@ def row_of(call: Call, measures: Measures, step: int, underflow_share: float) ->
         verdict=verdict_of(measures, underflow_share),
         error=measures.error if has_reference else None,
         max_error=measures.max_error if has_reference else None,
-        excess=within if has_reference else None,
+        excess=min(measures.excess, measures.lowered_excess) if has_reference else None,
         events=Counts(*map(int, measures[:3])),
         lost=measures.lost,
         headroom=measures.headroom,
-        statistics=tuple(measures[-4:])
-        if recording and recording.reference and not all(map(math.isnan, measures[-4:]))
-        else None,
+        statistics=statistics if has_statistics else None,
     )

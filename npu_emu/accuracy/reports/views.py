@@ -30,7 +30,7 @@ _WIDTH, _HEIGHT, _MARGIN = 760, 170, 50
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
-    """The outcome, and the first row of each way to fail and of each kind of note."""
+    """Lines of text: the outcome, and the first row of each failing verdict and of each note."""
     if not rows:
         return ["FAILED: no operator ran. Only ne.* calls, emulate and npu tensors are recorded."]
     counts: collections.Counter[Verdict] = collections.Counter()
@@ -47,12 +47,11 @@ def summary(rows: Sequence[Row]) -> list[str]:
     unmeasured = sum(row.runs for row in rows if row.error is None)
     if unmeasured := unmeasured - counts[Verdict.FALLBACK] - counts[Verdict.UNSETTLED]:
         tally += f" ({unmeasured:,} judged by range events alone)"
-    return [
-        f"{'FAILED' if firsts or set(counts) == {Verdict.FALLBACK} else 'PASSED'}: {tally}",
-        *(f"First {v}: {r}" for v, r in firsts.items()),
-        *[f"Not emulated, but run on the host: {', '.join(on_host)}"] * bool(on_host),
-        *(f"Noted: {row}" for row in notes.values()),
-    ]
+    lines = [f"{'FAILED' if firsts or set(counts) == {Verdict.FALLBACK} else 'PASSED'}: {tally}"]
+    lines += [f"First {verdict}: {row}" for verdict, row in firsts.items()]
+    if on_host:
+        lines.append(f"Not emulated, but run on the host: {', '.join(on_host)}")
+    return lines + [f"Noted: {row}" for row in notes.values()]
 
 
 def _cells(row: Row) -> list[str]:
@@ -60,12 +59,11 @@ def _cells(row: Row) -> list[str]:
         return "" if x is None else format(x, spec)
 
     formats = dict.fromkeys(map(str, (row.lowering.input, row.lowering.output)))
+    skipped = " (step skipped)" if row.skipped and (not row.passed or row.note) else ""
     return [
         *(row.name, row.operator, os.path.basename(row.source)),
         "backward" if row.backward else "forward",
-        row.verdict
-        + " (step skipped)" * (row.skipped and (not row.passed or bool(row.note)))
-        + f" x{row.runs}" * (row.runs > 1),
+        row.verdict + skipped + (f" x{row.runs}" if row.runs > 1 else ""),
         *(" > ".join(formats), str(row.step), number(row.loss_scale, "g")),
         *(number(row.error, ".1e"), number(row.accumulated, ".1e"), number(row.headroom, ".1f")),
         "/".join(map(str, row.events)) if any(row.events) else "",
@@ -73,7 +71,7 @@ def _cells(row: Row) -> list[str]:
 
 
 def _shown(rows: Sequence[Row], view: str) -> tuple[list[list[str]], list[str]]:
-    """The failures, notes and largest errors that fit, in their order, and a note on the rest."""
+    """Cells of the rows that fit `view` (failures, notes, largest errors), and a note on others."""
 
     def rank(position: int) -> tuple[bool, bool, float]:
         row = rows[position]
@@ -82,18 +80,18 @@ def _shown(rows: Sequence[Row], view: str) -> tuple[list[list[str]], list[str]]:
     ranked = sorted(range(len(rows)), key=rank)
     kept = sorted(ranked[: _MOST_ROWS[view]])
     note = f"{len(rows) - len(kept):,} more rows are in report.ops."
-    return [_cells(rows[i]) for i in kept], [note] * (len(kept) < len(rows))
+    return [_cells(rows[i]) for i in kept], [note] if len(kept) < len(rows) else []
 
 
 def as_text(rows: Sequence[Row]) -> str:
-    """The summary and a table."""
+    """The summary and a table of the rows, as plain text."""
     cells, notes = _shown(rows, "text")
     table = [aligned([_COLUMNS, *cells], _FIRST_NUMBER)] if cells else []
     return "\n".join([*summary(rows), *table, *notes])
 
 
 def as_fragment(rows: Sequence[Row], view: str = "notebook") -> str:
-    """The same with plots, as part of a page."""
+    """The summary, plots and a table, as HTML for a notebook or for the body of a page."""
     cells, notes = _shown(rows, view)
     stride = math.ceil(len(rows) / _MOST_ROWS["page"]) or 1
     drawn = [(i, row) for i, row in enumerate(rows) if i % stride == 0 or not row.passed]
@@ -103,14 +101,13 @@ def as_fragment(rows: Sequence[Row], view: str = "notebook") -> str:
         _plot("Headroom (bits, up to 32)", drawn, lambda row: max(min(row.headroom, 32), -32)),
     )
     legend = " ".join(f'<span style="color:{_COLOURS[v]}">&#9679;</span> {v}' for v in Verdict)
-    before, after = (
-        "".join(f"<p>{html.escape(x)}</p>" for x in xs) for xs in (summary(rows), notes)
-    )
+    before = "".join(f"<p>{html.escape(line)}</p>" for line in summary(rows))
+    after = "".join(f"<p>{html.escape(line)}</p>" for line in notes)
     return f"{before}{''.join(plots)}<p>{legend}</p>{html_table(_COLUMNS, cells)}{after}"
 
 
 def as_page(rows: Sequence[Row]) -> str:
-    """A whole page, with no script and nothing to fetch."""
+    """The report as a complete HTML page, with no script and nothing to fetch."""
     return (
         '<!DOCTYPE html><html lang="en"><meta charset="utf-8"><title>npu-emu report</title>'
         f"<style>{_STYLE}</style><h1>npu-emu report</h1>{as_fragment(rows, 'page')}"
@@ -125,14 +122,12 @@ def _logarithm(error: float | None) -> float | None:
 def _plot(
     title: str, rows: Sequence[tuple[int, Row]], height: Callable[[Row], float | None]
 ) -> str:
-    """A dot for each row, in the order in which they ran."""
+    """An SVG plot with a dot at `height(row)` for each row, in the order in which they ran."""
     points = [(i, y, row) for i, row in rows if (y := height(row)) is not None and math.isfinite(y)]
     if not points:
         return ""
-    low, high = (
-        math.floor(min(y for _, y, _ in points)),
-        math.floor(max(y for _, y, _ in points)) + 1,
-    )
+    floors = [math.floor(y) for _, y, _ in points]
+    low, high = min(floors), max(floors) + 1
 
     def top(y: float) -> float:
         return 30 + (high - y) / (high - low) * (_HEIGHT - 40)

@@ -1,12 +1,10 @@
-"""Which elements an overflow has spoilt, and which uses of those do no harm.
+"""How an overflow has damaged an element, and which uses of such elements do no harm.
 
-A kernel marks each spoilt element of its result with a `Damage`. A front end then follows the
-marks, and the overflow is excused if every use of every marked element tolerates its damage.
+A kernel gives each element of its result a `Damage`, which a front end then follows. The overflow
+is harmless if every use tolerates it. A "mask" is a finite stand-in for -Inf, such as -1e9.
 """
 
 import enum
-from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,13 +12,14 @@ from jax import Array
 
 from npu_emu.core.machine import casts
 from precision.formats.codes import format_of
+from precision.tolerances import Values
 
 MASK_LEVEL = -1e9
 _NO_WEIGHT = -104.0  # Below this, exp gives 0 in float32.
 
 
 class Damage(enum.IntEnum):
-    """What has happened to an element. A use that tolerates one kind tolerates those before it."""
+    """What an overflow did to an element, mildest first. Tolerating one tolerates milder ones."""
 
     NONE = 0
     MASK = 1  # A finite stand-in for -Inf has overflowed downwards.
@@ -42,32 +41,32 @@ def is_mask_value(x: Array) -> Array:
     return (values <= level) & jnp.isfinite(values)
 
 
-def has_no_weight(scores: Any, axes: int | Sequence[int] | None = None) -> Any:
-    """Where a softmax along `axes` gives exactly 0. With None, the scores are shifted already.
+def has_no_weight(scores: Values, axes: int | tuple[int, ...] | None = None) -> Values:
+    """Where a softmax along `axes` gives exactly 0. The scores are float32 or wider.
 
-    The scores are a NumPy or a JAX array, of float32 or wider.
+    With no `axes`, the scores' maximum has been subtracted already.
     """
     top = 0.0 if axes is None else scores.max(axes, keepdims=True, initial=-jnp.inf)
     return scores - top < _NO_WEIGHT
 
 
-def tolerated_by_comparison(x: Any) -> Any:
-    """The worst damage that a comparison of each element tolerates.
+def tolerated_by_comparison(x: Values) -> Values:
+    """The worst `Damage` that a comparison tolerates, for each element of its operand `x`.
 
-    A test for Inf or NaN finds a pole as it would in exact arithmetic, unless saturation has
-    hidden it. After an overflow of the range it decides otherwise, so the overflow has had effect.
+    A test for Inf or NaN finds a pole as exact arithmetic would, unless saturation made it finite.
+    RANGE is never tolerated: there the test's answer differs from that of exact arithmetic.
     """
     is_finite = abs(x) < jnp.inf
     return Damage.POLE.value - is_finite.astype("int8")
 
 
-def is_ignored_by_loss(scores: Any, labels: Any) -> Any:
+def is_ignored_by_loss(scores: Values, labels: Values) -> Values:
     """Where a cross-entropy gives a class no weight, and no label names it. Classes come last."""
     return has_no_weight(scores, -1) & (labels[..., None] != np.arange(scores.shape[-1]))
 
 
-def is_ignored_by_attention(mask: Any, visible: Any) -> Any:
-    """Where no query gives an additive mask's element weight. Both broadcast to the scores."""
+def is_ignored_by_attention(mask: Values, visible: Values) -> Values:
+    """Where no query gives an additive `mask` weight. It and `visible` broadcast to the scores."""
     numpy = mask.__array_namespace__()
     is_ignored = ~visible | has_no_weight(numpy.where(visible, mask, -np.inf), -1)
     shape = (1,) * (is_ignored.ndim - mask.ndim) + mask.shape

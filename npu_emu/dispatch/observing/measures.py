@@ -1,4 +1,4 @@
-"""What a report needs to know of one run of an operator, and its range events among that."""
+"""The measures of one run of an operator that a report needs, and those that need no reference."""
 
 import functools
 from collections.abc import Iterable
@@ -19,15 +19,16 @@ from precision.formats import FLOAT32, Format
 from precision.modes import Unit
 from precision.policy.lowering import Lowering
 
-# Masks reach a softmax through these, so a mask's value says nothing of their headroom or error.
+# Masks (stand-ins for -Inf, such as -1e9) pass through these operators on their way to a softmax,
+# so they are left out of these operators' headroom and error.
 _TAKE_MASKS = """Add AddN Sub Maximum ReduceMax Exp SoftmaxV2 LogSoftmaxV2 Cast Select Transpose
 ConcatD GatherV2""".split()  # noqa: SIM905
-# These give no weight to a value far below its row's maximum. Each has the attribute with its axes.
+# Operators that ignore values far below a row's maximum, each with the option that names its axes.
 _ABSORB_MASKS = {"SoftmaxV2": "axis", "LogSoftmaxV2": "axis", "ReduceMax": "axes"}
 
 
 class Run(NamedTuple):
-    """One run of a kernel, with its machine's `Events.counts` and `tallies`."""
+    """One run of a kernel, with its range events: `counts` by kind, and `tallies` by element."""
 
     operands: Arrays
     results: Arrays
@@ -36,51 +37,33 @@ class Run(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """What a kernel sends to a report.
+    """What a kernel sends to a report."""
 
-    Attributes:
-        measures: The `Measures`, as one float32 vector.
-        overflowed: Whether an overflow or a NaN began here.
-        damage: If so, the `Damage` of each element of its result. With none, nothing excuses it.
-    """
-
-    measures: Array
-    overflowed: Array
-    damage: Array
+    measures: Array  # The `Measures`, as one float32 vector.
+    overflowed: Array  # Whether an overflow or a NaN began in this run.
+    damage: Array  # If so, each result element's `Damage`. If all are NONE, the overflow fails.
 
 
 class Measures(NamedTuple):
-    """Scalars. Those from `error` on need a reference, and are NaN without one.
+    """Scalars on one run: JAX arrays in the kernel, floats on the host.
 
-    Attributes:
-        overflows: How many steps overflowed; likewise `invalids` and `underflows`.
-        made_nan: Whether finite values, or masks, gave a NaN.
-        nan_from_inf: Whether an operand that arrived infinite gave a NaN in Mul or a backward pass.
-        overflowed: Whether an overflow began here, and matters.
-        lost: The share of the result, or of an operand, that was lost to zero.
-        headroom: The bits between the largest magnitude and the end of its format's range.
-        error: The relative L2 error against float64.
-        max_error: The largest absolute error.
-        excess: The largest error over its bound, for the declared dtype.
-        lowered_excess: The same, for the formats that the kernel really has.
-        unspoilt_excess: The lesser of those two, over the elements that no overflow has spoilt.
-        max: With `min`, `mean` and `norm`, of the first result.
+    The fields from `error` on need the float64 reference, and are NaN without it.
     """
 
-    overflows: Any
-    invalids: Any
-    underflows: Any
-    made_nan: Any
-    nan_from_inf: Any
-    overflowed: Any
-    lost: Any
-    headroom: Any
-    error: Any = jnp.nan
-    max_error: Any = jnp.nan
-    excess: Any = jnp.nan
-    lowered_excess: Any = jnp.nan
-    unspoilt_excess: Any = jnp.nan
-    max: Any = jnp.nan
+    overflows: Any  # How many steps overflowed.
+    invalids: Any  # How many steps were invalid, as 0 / 0 is.
+    underflows: Any  # How many steps underflowed.
+    made_nan: Any  # Whether finite values, or masks, gave a NaN.
+    nan_from_inf: Any  # Whether an operand that was already Inf gave NaN in Mul or a backward pass.
+    overflowed: Any  # Whether an overflow began here, and affects the result.
+    lost: Any  # The share of the result, or of an operand, that was lost to zero.
+    headroom: Any  # The bits between the largest magnitude and the end of its format's range.
+    error: Any = jnp.nan  # The relative L2 error against float64.
+    max_error: Any = jnp.nan  # The largest absolute error.
+    excess: Any = jnp.nan  # The largest ratio of error to bound, for the declared dtype.
+    lowered_excess: Any = jnp.nan  # That ratio for the formats in which the kernel really runs.
+    undamaged_excess: Any = jnp.nan  # The lesser of the two, over elements that did not overflow.
+    max: Any = jnp.nan  # This and the next three are statistics of the first result.
     min: Any = jnp.nan
     mean: Any = jnp.nan
     norm: Any = jnp.nan
@@ -101,7 +84,7 @@ def _takes_masks(call: Call) -> bool:
 
 
 def is_mask(call: Call, x: Array) -> Array:
-    """Where an operand or a result has a mask that may be on its way to a softmax."""
+    """Where `x` has a finite stand-in for -Inf, if `call` may be passing it on to a softmax."""
     return is_mask_value(x) if _takes_masks(call) else jnp.zeros(x.shape, bool)
 
 
@@ -117,15 +100,15 @@ def operand_format(lowering: Lowering) -> Format | None:
 
 
 def share_lost(total: dict[str, Array]) -> Array:
-    """The largest share among the totals named "lost x" and "all x"."""
+    """The largest share lost to zero: total["lost <part>"] / total["all <part>"], over parts."""
     parts = [name.removeprefix("lost ") for name in total if name.startswith("lost ")]
     return jnp.nan_to_num(jnp.stack([total[f"lost {x}"] / total[f"all {x}"] for x in parts])).max()
 
 
 def range_measures(call: Call, run: Run, has_reference: bool) -> tuple[Measures, Array]:
-    """What the kernel's own counts tell, and the `Damage` of each element of its first result.
+    """The measures that need no reference, and the `Damage` of each element of the first result.
 
-    Arrays are read again only if there was an event.
+    Operands and results are scanned for damage only if the kernel counted a range event.
     """
     arrays, structure = jax.tree.flatten(run)
 
@@ -141,12 +124,12 @@ def range_measures(call: Call, run: Run, has_reference: bool) -> tuple[Measures,
 
 
 def _judged(call: Call, run: Run, has_reference: bool) -> tuple[Array, ...]:
-    """`made_nan`, `nan_from_inf`, `overflowed` and `lost`, and then the damage."""
+    """The `Measures` fields `made_nan`, `nan_from_inf`, `overflowed` and `lost`, and the damage."""
     lowering, (operands, results, counts, _) = call.lowering, run
     overflows, invalids, underflows, fresh_nans = jnp.unstack(counts)
     inputs, narrow = list(filter(is_float, operands)), operand_format(lowering)
     totals, format = Totals(), result_format(lowering, results[0]) or FLOAT32
-    # Each result that was lost was under half the smallest value.
+    # Each result that underflowed to zero was under half the format's smallest value.
     most = underflows.astype(jnp.float64) * format.smallest / 2
     totals.sum(**{"lost result": most, "all result": most})
     totals.max(infinite=jnp.zeros(()), nan=jnp.zeros(()), beyond=jnp.zeros(()))
@@ -155,15 +138,15 @@ def _judged(call: Call, run: Run, has_reference: bool) -> tuple[Array, ...]:
         totals.max(nan=jnp.isnan(casts.carrier(y)))
     for position, x in enumerate(inputs):
         totals.max(infinite=casts.carrier(x) == jnp.inf)
-        if narrow and lowering.unit is Unit.CUBE:  # Elsewhere the result shows what matters.
+        if narrow and lowering.unit is Unit.CUBE:  # On other units, the result shows any loss.
             size = magnitude(casts.wide(x))
             lost = jnp.where(size <= narrow.smallest / 2, size, 0.0)
             totals.sum(**{f"lost {position}": lost, f"all {position}": size})
             totals.max(beyond=size > narrow.max)
     total = totals.finish()
-    # A row that is all mask has no softmax.
+    # The softmax of a row that holds nothing but masks is NaN.
     emptied = (invalids > 0) & (total["infinite"] == 0) & _takes_masks(call)
-    # Mostly such a NaN only passes on an Inf. But 0 x Inf is a mask or a `where` gone wrong.
+    # A NaN from an Inf operand is mostly a symptom. But 0 x Inf is a mask or `where` gone wrong.
     is_origin = call.context.backward or call.operator.name == "Mul"
     nan_from_inf = (invalids > 0) & (total["nan"] > 0) & is_origin
     if call.operator.pointwise:
@@ -172,7 +155,7 @@ def _judged(call: Call, run: Run, has_reference: bool) -> tuple[Array, ...]:
         overflowed = overflows > _absorbed(call, run)
         shows = has_reference | _result_shows(call, run, overflowed, total["beyond"] > 0)
         damage = _visible_damage(call, results[0], overflowed, shows)
-    if sum(map(is_float, results)) > 1:  # Only a lone result is followed.
+    if sum(map(is_float, results)) > 1:  # Damage is tracked only for a single float result.
         damage = jnp.zeros_like(damage)
     return emptied | (fresh_nans > 0), nan_from_inf, overflowed, share_lost(total), damage
 
@@ -182,7 +165,7 @@ def _anywhere(masks: Iterable[Array], shape: tuple[int, ...]) -> Array:
 
 
 def _pointwise_damage(call: Call, run: Run) -> tuple[Array, Array]:
-    """Whether an overflow began here, and the damage. Each event is that of one element."""
+    """Whether an overflow began in an elementwise operator, and each result element's `Damage`."""
     result, definition = run.results[0], call.operator.definition(call)
     shape, floats = result.shape, list(filter(is_float, run.operands))
     overflow, invalid = (
@@ -202,7 +185,7 @@ def _pointwise_damage(call: Call, run: Run) -> tuple[Array, Array]:
 
 
 def _absorbed(call: Call, run: Run) -> Array | int:
-    """How many overflows a softmax or a maximum had in masks that it gives no weight."""
+    """How many of a softmax's or a maximum's overflows were in masks that it gives no weight."""
     if (axes := call.options.get(_ABSORB_MASKS.get(call.operator.name, ""))) is None:
         return 0
     (x,) = run.operands
@@ -213,7 +196,7 @@ def _absorbed(call: Call, run: Run) -> Array | int:
 
 
 def _result_shows(call: Call, run: Run, overflowed: Array, operand_overflowed: Array) -> Array:
-    """Whether each element that the events have spoilt is Inf, NaN or saturated.
+    """Whether every element that a range event damaged is visibly Inf, NaN or saturated.
 
     A later step may hide an overflow, as when a norm divides by an infinite variance.
     """
@@ -224,12 +207,12 @@ def _result_shows(call: Call, run: Run, overflowed: Array, operand_overflowed: A
 
 
 def _visible_damage(call: Call, result: Array, overflowed: Array, shows: Array) -> Array:
-    """The damage of an operator that mixes elements. If its result does not show it, all has it."""
+    """Each element's `Damage` for a non-elementwise operator. Unless it `shows`, all have it."""
     format = result_format(call.lowering, result)
-    is_spoilt = ~(jnp.abs(casts.carrier(result)) < (format.max if format else 0))
-    is_spoilt |= ~(shows & is_spoilt.any())
+    is_damaged = ~(jnp.abs(casts.carrier(result)) < (format.max if format else 0))
+    is_damaged |= ~(shows & is_damaged.any())
     damage = jnp.where(overflowed, Damage.RANGE, Damage.POLE)
-    return jnp.where(is_spoilt, damage, Damage.NONE).astype(jnp.int8)
+    return jnp.where(is_damaged, damage, Damage.NONE).astype(jnp.int8)
 
 
 def _headroom(call: Call, inputs: Arrays, results: Arrays) -> Array:

@@ -10,19 +10,9 @@ from npu_emu.core.formulas.error_bounds import Steps, bounded
 from npu_emu.core.machine import casts
 from npu_emu.core.machine.totals import Totals
 from npu_emu.dispatch.call import Arrays, Call, is_float, type_of
+from npu_emu.dispatch.observing import measures
 from npu_emu.dispatch.observing.damage import MASK_LEVEL, Damage
-from npu_emu.dispatch.observing.measures import (
-    Measured,
-    Measures,
-    Run,
-    as_float64,
-    is_mask,
-    magnitude,
-    operand_format,
-    range_measures,
-    result_format,
-    share_lost,
-)
+from npu_emu.dispatch.observing.measures import Measured, Measures, Run, magnitude
 from npu_emu.state.context import Recording
 from precision.chips.accumulators import Accumulator
 from precision.formats import FLOAT16, FLOAT32, FLOAT64, Format
@@ -31,13 +21,13 @@ from precision.policy.lowering import Variant
 from precision.rounding import round_float
 from precision.tolerances import Tolerance
 
-_NEAR_ZERO = 2.0**-100  # Below this, a bound is that of float32's own underflow.
+_NEAR_ZERO = 2.0**-100  # An error bound below this comes only from float32's own underflow.
 _MARGIN = 2.0  # The bounds are of first order, and a kernel may order its steps in another way.
-_FLOAT16_STRETCHES = (Variant.FLOAT16_SHIFT, Variant.FLOAT16_MAXIMUM, Variant.FLOAT16_SCORES)
+_PARTLY_FLOAT16 = (Variant.FLOAT16_SHIFT, Variant.FLOAT16_MAXIMUM, Variant.FLOAT16_SCORES)
 
 
 def relative_error(actual: Arrays, exact: Arrays) -> Array:
-    """The L2 error over the L2 norm, where the float64 values are finite and no mask's."""
+    """The L2 error over the L2 norm, leaving out where `exact` is Inf, NaN, or -1e9 or less."""
     totals = Totals()
     for got, want in zip(actual, exact, strict=True):
         _add_squares(totals, casts.wide(got), jnp.where(want > MASK_LEVEL, want, jnp.nan))
@@ -45,9 +35,8 @@ def relative_error(actual: Arrays, exact: Arrays) -> Array:
 
 
 def _add_squares(totals: Totals, got: Array, want: Array) -> None:
-    totals.sum(
-        wrong=jnp.where(jnp.isfinite(want), (got - want) ** 2, 0.0), right=magnitude(want) ** 2
-    )
+    squared_errors = jnp.where(jnp.isfinite(want), (got - want) ** 2, 0.0)
+    totals.sum(wrong=squared_errors, right=magnitude(want) ** 2)
 
 
 def _relative(total: dict[str, Array]) -> Array:
@@ -56,19 +45,19 @@ def _relative(total: dict[str, Array]) -> Array:
 
 
 def measure(call: Call, recording: Recording, run: Run) -> Measured:
-    """Everything that a report is told of one run."""
+    """Measure one run of a kernel for a report, against float64 if `recording` asks for that."""
     is_measured = recording.reference and all(x.size for x in (*run.operands, *run.results))
     has_reference = is_measured and call.operator.definition(call) is not None
-    found, damage = range_measures(call, run, has_reference)
+    found, damage = measures.range_measures(call, run, has_reference)
     if is_measured:
         found = _against_reference(call, recording, run, found, damage)
-    measures = jnp.stack([jnp.asarray(x).astype(jnp.float32) for x in found])
-    return Measured(measures, found.overflowed | found.made_nan | found.nan_from_inf, damage)
+    vector = jnp.stack([jnp.asarray(x).astype(jnp.float32) for x in found])
+    return Measured(vector, found.overflowed | found.made_nan | found.nan_from_inf, damage)
 
 
 def _steps(call: Call) -> Steps:
     lowering, chip = call.lowering, call.context.settings.hardware
-    compute = FLOAT16 if lowering.variant in _FLOAT16_STRETCHES else lowering.compute
+    compute = FLOAT16 if lowering.variant in _PARTLY_FLOAT16 else lowering.compute
     accumulator = lowering.accumulator or Accumulator(1)
     if not ((lowering.traits or lowering.accumulator) and isinstance(compute, Format)):
         return Steps(0.0, 0.0, accumulator, 0.0, 0.0)
@@ -76,17 +65,17 @@ def _steps(call: Call) -> Steps:
     between = lowering.input if lowering.unit is Unit.CUBE_AND_VECTOR else FLOAT64
     assert isinstance(between, Format)
     aligns = accumulator.alignment_bits is not None
-    least_operand = 2.0 ** max(least_exponents(lowering.operand_formats)) if aligns else 0.0
+    least = 2.0 ** max(least_exponents(lowering.operand_formats)) if aligns else 0.0
     is_product = lowering.unit is Unit.CUBE
-    return Steps(_unit(compute), floor, accumulator, least_operand, _unit(between), is_product)
+    return Steps(_roundoff(compute), floor, accumulator, least, _roundoff(between), is_product)
 
 
-def _unit(format: Format) -> float:
+def _roundoff(format: Format) -> float:
     return 2.0 ** -(format.fraction_bits + 1)
 
 
 def _rounding_error(x: Array, format: object) -> Array | float:
-    return jnp.abs(x) * _unit(format) + format.smallest if isinstance(format, Format) else 0.0
+    return jnp.abs(x) * _roundoff(format) + format.smallest if isinstance(format, Format) else 0.0
 
 
 def _against_reference(
@@ -111,10 +100,10 @@ def _against_reference(
     harmed = (found.overflows > 0) & ((total["fill"] > 1) | (total["lowered_excess"] > 1))
     return found._replace(
         overflowed=harmed | (found.overflowed & (total["pole"] > 0)),
-        lost=jnp.where(found.underflows > 0, share_lost(total), 0.0),
+        lost=jnp.where(found.underflows > 0, measures.share_lost(total), 0.0),
         headroom=-jnp.log2(total["fill"]),
         error=_relative(total),
-        unspoilt_excess=jnp.minimum(total["unspoilt excess"], total["unspoilt lowered_excess"]),
+        undamaged_excess=jnp.minimum(total["undamaged excess"], total["undamaged lowered_excess"]),
         **{name: total[name] for name in ("max_error", "excess", "lowered_excess")},
     )
 
@@ -127,28 +116,29 @@ def _compare(
     run: Run,
     damage: Array,
 ) -> None:
-    """Judge the results against float64 on the operands as given, and as the kernel takes them."""
+    """Add to `totals` the errors against float64, on both the given and the narrowed operands."""
     lowering, steps, operands, results = call.lowering, _steps(call), run.operands, run.results
-    given = [
-        jnp.where(is_mask(call, x), -jnp.inf, as_float64(x)) if is_float(x) else x for x in operands
-    ]
-    taken = _as_taken(totals, call, given)
-    for x in filter(is_float, operands):  # The reference cannot clear an overflow among masks.
-        totals.max(pole=is_mask(call, x))
+    given = list(map(measures.as_float64, operands))
+    for position, x in enumerate(operands):
+        if is_float(x):
+            is_mask = measures.is_mask(call, x)
+            given[position] = jnp.where(is_mask, -jnp.inf, given[position])
+            totals.max(pole=is_mask)  # The reference cannot show a mask's overflow to be harmless.
+    taken = _narrowed_operands(totals, call, given)
     lowered, bounds = bounded(definition, steps, *taken)
-    exact = definition(*given) if operand_format(lowering) else lowered
+    exact = definition(*given) if measures.operand_format(lowering) else lowered
     # A bias may be rounded, and added to a product that has been rounded already.
     bias = magnitude(given[2]).max() if lowering.unit is Unit.CUBE and given[2:] else None
 
     for position, (y, bound) in enumerate(zip(results, bounds, strict=True)):
         got, declared = casts.wide(y), type_of(y) if is_float(y) else None
         want, near = (xs[position].astype(jnp.float64) for xs in (exact, lowered))
-        in_float32 = bound * min(_unit(FLOAT32) / (steps.unit or 1), 1)
+        in_float32 = bound * min(_roundoff(FLOAT32) / (steps.unit or 1), 1)
         _add_squares(totals, got, want)
-        # What cancels to within float32's rounding is noise, and no loss.
+        # A value that cancels to within float32's rounding error is noise, and not an underflow.
         is_lost = (got == 0) & ((jnp.abs(want) > in_float32) | (bound < _NEAR_ZERO))
         _add_losses(totals, f"result {position}", want, is_lost)
-        _add_fill(totals, want, result_format(lowering, y))
+        _add_fill(totals, want, measures.result_format(lowering, y))
         # Saturation makes an operand that arrived infinite finite, and it may then overflow again.
         totals.max(pole=~jnp.isfinite(want) & ~(jnp.isfinite(near) & lowering.saturates))
 
@@ -158,20 +148,18 @@ def _compare(
         judged = jnp.isfinite(want) & jnp.isfinite(near)
         totals.max(max_error=_ratio(judged, got - want, 1.0))
         if tolerance and isinstance(declared, Format):
-            rtol, atol = tolerance.for_type(declared)
             near = want = round_float(want, declared).value
-            narrow = plain = atol + rtol * jnp.abs(want)
-        is_unspoilt = True if position else damage == Damage.NONE
-        for name, ratio in (
-            ("excess", _ratio(judged, got - want, plain)),
-            ("lowered_excess", _ratio(judged, got - near, narrow)),
-        ):
-            totals.max(**{name: ratio, f"unspoilt {name}": jnp.where(is_unspoilt, ratio, 0.0)})
+            narrow = plain = tolerance.bound(want, declared)
+        is_undamaged = True if position else damage == Damage.NONE
+        excess = _ratio(judged, got - want, plain)
+        lowered_excess = _ratio(judged, got - near, narrow)
+        for name, ratio in (("excess", excess), ("lowered_excess", lowered_excess)):
+            totals.max(**{name: ratio, f"undamaged {name}": jnp.where(is_undamaged, ratio, 0.0)})
 
 
-def _as_taken(totals: Totals, call: Call, given: Arrays) -> Arrays:
+def _narrowed_operands(totals: Totals, call: Call, given: Arrays) -> Arrays:
     lowering, settings, taken = call.lowering, call.context.settings, list(given)
-    if format := operand_format(lowering):
+    if format := measures.operand_format(lowering):
         saturate = settings.overflow is Overflow.SATURATION and settings.hardware.saturates(format)
         for position, x in enumerate(given[: 2 if lowering.unit is Unit.CUBE else None]):
             if is_float(x):
