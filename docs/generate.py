@@ -12,20 +12,27 @@ from npu_emu.asc.lacking import LACKING
 from npu_emu.cli import facts_as_markdown
 from npu_emu.context.keys import CONFIGS, KEYS
 from npu_emu.npu.options import OPTIONS
-from precision.chips import CHIPS, Chip, find_chip
-from precision.chips.memories import ALIGNMENT, core_design
-from precision.formats import BFLOAT16, E4M3, FLOAT16, FLOAT32, Format
-from precision.operators import LETTERS, TABLE, OperatorRecord
+from precision.chips import CHIPS, Chip
+from precision.chips.memories import ALIGNMENT
+from precision.formats import BFLOAT16, E4M3, FLOAT16, FLOAT32, HIFLOAT8, Format
+from precision.operators import TABLE, OperatorRecord
 
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.S)
+
+# The tables have a column for each Ascend family: one of its chips, and the names of them all.
+_ASCEND = [chip for chip in CHIPS if not chip.is_reference]
+_COLUMNS = list({chip.family: chip for chip in _ASCEND}.values())
+_HEADINGS = " | ".join(
+    ", ".join(chip.name for chip in _ASCEND if chip.family is column.family) for column in _COLUMNS
+)
 
 
 def operators() -> str:
     """Each operator type's kernels and mix list, with equal rows joined."""
-    letter = {format: name for name, format in LETTERS.items()}
+    letter = {FLOAT16: "h", BFLOAT16: "b", FLOAT32: "f", HIFLOAT8: "8"}
 
-    def cell(row: OperatorRecord, chip: str) -> str:
-        family = find_chip(chip)[0].family
+    def cell(row: OperatorRecord, chip: Chip) -> str:
+        family = chip.family
         kernels = [
             ">".join(dict.fromkeys(map(letter.get, kernel))) for kernel in row.kernels[family]
         ]
@@ -33,13 +40,9 @@ def operators() -> str:
 
     names = collections.defaultdict(list)
     for row in TABLE.values():
-        names[" | ".join(cell(row, chip) for chip in ("910A", "310P", "910B", "950"))].append(
-            row.name
-        )
-    rows = [f"| {', '.join(alike)} | {cells} |" for cells, alike in names.items()]
-    return "\n".join(
-        ["| Operator types | 910A | 310P | 910B, A3 | 950 |", "|---|---|---|---|---|", *rows]
-    )
+        names[" | ".join(cell(row, chip) for chip in _COLUMNS)].append(row.name)
+    head = [f"| Operator types | {_HEADINGS} |", "|---" * (1 + len(_COLUMNS)) + "|"]
+    return "\n".join(head + [f"| {', '.join(alike)} | {x} |" for x, alike in names.items()])
 
 
 def accumulators() -> str:
@@ -61,7 +64,7 @@ def accumulators() -> str:
     return "\n".join(head + [f"| {', '.join(alike)} | {x} |" for x, alike in names.items()])
 
 
-# Names that answer as a device's do, but have nothing behind them here.
+# Functions of `ne.npu` that return what a device would, although nothing is emulated behind them.
 _ONLY_ANSWER = ("utilization", "current_blas_handle", "get_device_capability")
 
 
@@ -85,29 +88,27 @@ def names() -> str:
 
 
 def keys(table: Mapping[str, Any]) -> str:
-    """Each key of a table of options."""
+    """A Markdown table of options: each one's name, whether it has an effect, and a note."""
     return _statuses((name, key.apply is not None, key.note) for name, key in table.items())
 
 
 def context() -> str:
-    """Each key of `set_context` and of its two dicts."""
+    """Tables of the keys of `set_context`, and of the keys of its two dict arguments."""
     inner = (f"Inside `{name}`:\n\n{keys(table)}" for name, (_, table) in CONFIGS.items())
     return "\n\n".join([keys(KEYS), *inner])
 
 
 def memories() -> str:
     """Each chip's memories, and its paths for copies."""
-    chips = ("910A", "310P", "910B", "950")
-    designs = [core_design(find_chip(chip)[0]) for chip in chips]
-    columns, rule = "910A | 310P | 910B, A3 | 950 |", "|---" * 6 + "|"
+    designs = [chip.core for chip in _COLUMNS]
+    columns, rule = f"{_HEADINGS} |", "|---" * (2 + len(_COLUMNS)) + "|"
     lines = [f"| Memory, KiB | Alignment, bytes | {columns}", rule]
     for buffer in designs[0].sizes:
         sizes = " | ".join(f"{design.sizes[buffer] / 1024:g}" for design in designs)
         lines.append(f"| {buffer} | {ALIGNMENT[buffer]} | {sizes} |")
     forms = collections.defaultdict(list)
-    for key, path in {
-        k: path for design in designs[::-1] for k, path in design.paths.items()
-    }.items():
+    paths = {key: path for design in reversed(designs) for key, path in design.paths.items()}
+    for key, path in paths.items():
         found = (design.paths.get(key) for design in designs)
         cells = " | ".join(("via GM" if x.through_global else "yes") if x else "-" for x in found)
         forms[f"{key[0]} to {key[1]}, on {path.pipe}", cells].append(key[2])

@@ -25,7 +25,7 @@ def html_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def aligned(rows: Sequence[Sequence[str]], numbers_from: int) -> str:
-    """Columns of text, with numbers to the right."""
+    """A plain-text table. Columns from the index `numbers_from` on are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     sides = [str.ljust] * numbers_from + [str.rjust] * (len(widths) - numbers_from)
     lines = (

@@ -1,4 +1,4 @@
-"""The project's own exception, and the look-up that words every "no such name" message."""
+"""The project's own exceptions, and helpers that word errors about unknown names."""
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
@@ -37,7 +37,7 @@ def first_few(names: Sequence[str], most: int = 8) -> str:
 
 
 def choose(kind: str, name: object, choices: Mapping[str, T]) -> T:
-    """Look `name` up in any case, or raise an error that lists the choices."""
+    """Look `name` up in `choices`, ignoring case, or raise an error about an unknown `kind`."""
     if not isinstance(name, str):
         raise TypeError(f"{kind} must be a name, not {name!r}. Choose from: {', '.join(choices)}.")
     wanted = name.strip().lower()

@@ -8,7 +8,7 @@ from precision.errors import choose
 
 
 class Choice(enum.StrEnum):
-    """A mode that equals its own name as a string."""
+    """An enum of modes, whose members are strings and can be parsed from several spellings."""
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -16,12 +16,12 @@ class Choice(enum.StrEnum):
     @classmethod
     def spellings(cls) -> dict[str, str]:
         """Every accepted name, and the member that it stands for."""
-        return {**{member.value: member.value for member in cls}, **_SPELLINGS[cls][1]}
+        return {member.value: member.value for member in cls} | _VENDOR_SPELLINGS.get(cls, {})
 
     @classmethod
     def parse(cls, name: object) -> Self:
         """Return the member for any of its spellings, in any case."""
-        return cls(choose(_SPELLINGS[cls][0], name, cls.spellings()))
+        return cls(choose(_NAMES_IN_MESSAGES[cls], name, cls.spellings()))
 
 
 class Rounding(Choice):
@@ -33,7 +33,7 @@ class Rounding(Choice):
     CEIL = "ceil"
     TRUNC = "trunc"
     ODD = "odd"  # Truncate, then set the last bit if anything was lost.
-    HYBRID = "hybrid"  # HiFloat8's: the input's own low bits are the threshold.
+    HYBRID = "hybrid"  # For HiFloat8: the input's low bits set the threshold for rounding up.
 
 
 class Overflow(Choice):
@@ -59,14 +59,14 @@ class Bias(enum.Enum):
 
 
 class Accumulate(Choice):
-    """The order in which a matrix product is summed."""
+    """Whether a matrix product is summed in the chip's order, or by the host's faster GEMM."""
 
     CUBE = "cube"
     HOST = "host"
 
 
 class PrecisionMode(Choice):
-    """The vendor's `precision_mode`."""
+    """The vendor's `precision_mode`: which formats an operator's operands may be cast to."""
 
     MUST_KEEP_ORIGIN_DTYPE = "must_keep_origin_dtype"
     ALLOW_FP32_TO_FP16 = "allow_fp32_to_fp16"
@@ -113,7 +113,7 @@ class Unit(Choice):
     CUBE = "cube"
     VECTOR = "vector"
     CUBE_AND_VECTOR = "cube+vector"
-    HOST = "host"  # None: the emulator lacks the operator.
+    HOST = "host"  # The emulator lacks the operator, so it runs on the host's CPU.
 
 
 class CubeMathType(enum.IntEnum):
@@ -147,28 +147,26 @@ _CAST_ROUNDING = _VENDOR_ROUNDING | {
     name: Rounding[name] for name in ("FLOOR", "CEIL", "TRUNC", "ODD", "HYBRID")
 }
 
-_SPELLINGS: dict[type[Choice], tuple[str, dict[str, str]]] = {
-    Rounding: (
-        "rounding mode",
-        {
-            **_VENDOR_ROUNDING,
-            "NEAREST_ZERO": Rounding.NEAREST_AWAY,  # Ties go away from zero, despite the name.
-            **{f"CAST_{name}": mode for name, mode in _CAST_ROUNDING.items()},
-        },
-    ),
-    Overflow: ("overflow mode", {}),
-    Execution: ("execution", {}),
-    Accumulate: ("accumulation order", {}),
-    ImplMode: ("implementation mode", {}),
-    PrecisionMode: (
-        "precision mode",
-        {
-            "allow_mix_precision_fp16": PrecisionMode.ALLOW_MIX_PRECISION,
-            "cube_fp16in_fp32out": PrecisionMode.FORCE_FP32,
-            "fp16": PrecisionMode.FORCE_FP16,
-            "origin": PrecisionMode.MUST_KEEP_ORIGIN_DTYPE,
-            "mixed_float16": PrecisionMode.ALLOW_MIX_PRECISION,
-            "mixed_bfloat16": PrecisionMode.ALLOW_MIX_PRECISION_BF16,
-        },
-    ),
+_VENDOR_SPELLINGS: dict[type[Choice], dict[str, str]] = {
+    Rounding: {
+        **_VENDOR_ROUNDING,
+        "NEAREST_ZERO": Rounding.NEAREST_AWAY,  # Ties go away from zero, despite the name.
+        **{f"CAST_{name}": mode for name, mode in _CAST_ROUNDING.items()},
+    },
+    PrecisionMode: {
+        "allow_mix_precision_fp16": PrecisionMode.ALLOW_MIX_PRECISION,
+        "cube_fp16in_fp32out": PrecisionMode.FORCE_FP32,
+        "fp16": PrecisionMode.FORCE_FP16,
+        "origin": PrecisionMode.MUST_KEEP_ORIGIN_DTYPE,
+        "mixed_float16": PrecisionMode.ALLOW_MIX_PRECISION,
+        "mixed_bfloat16": PrecisionMode.ALLOW_MIX_PRECISION_BF16,
+    },
+}
+_NAMES_IN_MESSAGES: dict[type[Choice], str] = {
+    Rounding: "rounding mode",
+    Overflow: "overflow mode",
+    Execution: "execution",
+    Accumulate: "accumulation order",
+    ImplMode: "implementation mode",
+    PrecisionMode: "precision mode",
 }

@@ -6,7 +6,7 @@ from npu_emu.dispatch.call import is_float, type_of
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.state.context import Context
 from precision.formats import FLOAT16, FLOAT32
-from precision.operators.autocast import BANNED, TO_AUTOCAST_DTYPE, TO_FLOAT32
+from precision.operators import AUTOCAST, Autocast
 from precision.policy import TENSOR_FORMATS
 
 
@@ -19,20 +19,24 @@ def unsafe_to_autocast(operator: str) -> RuntimeError:
 
 
 def autocast(context: Context, operator: str, *operands: Any) -> tuple[Context, Any]:
-    """Cast an operator's operands, and switch autocast off for it and its derivatives."""
+    """Cast `operands` as the autocast class of the type `operator` demands, if autocast is on.
+
+    Return a context with autocast off, for the operator and its derivatives, and the operands.
+    """
     settings, runtime = context.settings, context.run
     if not runtime.autocast_enabled:
         return context, operands
-    if operator in BANNED:
+    kind = AUTOCAST.get(operator)
+    if kind is Autocast.BANNED:
         raise unsafe_to_autocast(operator)
     context = context.with_run(autocast_enabled=False, autocast_format=None)
-    if operator not in TO_AUTOCAST_DTYPE | TO_FLOAT32:
+    if kind in (None, Autocast.PROMOTE):
         return context, operands
 
-    target = FLOAT32 if operator in TO_FLOAT32 else runtime.autocast_format or FLOAT16
+    target = (runtime.autocast_format or FLOAT16) if kind is Autocast.LOWER else FLOAT32
     settings.hardware.require(target, f"{operator} under autocast")
 
-    def is_eligible(x: Any) -> bool:
+    def is_eligible(x: object) -> bool:
         return x is not None and is_float(x) and type_of(x) in TENSOR_FORMATS
 
     return context, [convert(context, x, target) if is_eligible(x) else x for x in operands]

@@ -64,8 +64,8 @@ class Accumulator:
 
     def _check(self, field: str, least: int, most: int) -> None:
         value = getattr(self, field)
-        is_whole = hasattr(value, "__index__") and not isinstance(value, bool)
-        if not (is_whole and least <= value <= most):
+        is_int = hasattr(value, "__index__") and not isinstance(value, bool)
+        if not (is_int and least <= value <= most):
             raise ValueError(f"{field} must be an int from {least} to {most}, not {value!r}.")
         object.__setattr__(self, field, operator.index(value))
 
@@ -78,16 +78,16 @@ class Accumulator:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it only sums each block and rounds to float32's nearest even, as Ascend's do."""
+        """Whether each block is just summed and rounded to the nearest float32, as on Ascend."""
         return self == Accumulator(self.block)
 
     @property
     def adds_exactly(self) -> bool:
-        """Whether an unaligned block's sum is added exactly. If not, it is added in float64."""
+        """Whether, without alignment, a block's sum is added exactly, and not in float64."""
         return self.block == 1 or self.rounding is not Rounding.NEAREST_EVEN
 
     def for_length(self, length: int) -> "Accumulator":
-        """One that gives the same sum of so many products, with no more padding than it needs."""
+        """An accumulator with the same sum of `length` products, but no needlessly long block."""
         block = -(-max(length, 2) // self.lanes) * self.lanes  # A block of 1 would add exactly.
         return dataclasses.replace(self, block=min(self.block, block))
 
@@ -95,18 +95,18 @@ class Accumulator:
         """The worst error of a sum of `length` products, over the sum of their magnitudes."""
         is_nearest = self.rounding in (Rounding.NEAREST_EVEN, Rounding.NEAREST_AWAY)
         unit = 2.0 ** -(self.result_bits + is_nearest)
-        blocks = min(length, 2 * length // self.block + 2)  # A convolution's may be half full.
+        blocks = min(length, 2 * length // self.block + 2)  # Convolutions half-fill blocks.
         in_chains = self.block // self.lanes + self.lanes if self.lanes > 1 else 0
         bound = (blocks + in_chains) * unit
         if self.alignment_bits is not None:
             bound += (length + blocks) * 2.0**-self.alignment_bits
         if is_nearest or self.rounding is Rounding.TRUNC:
             return bound
-        # In the other modes a sum can grow by more than its term, so the errors compound.
+        # Under floor, ceil and odd, a sum can grow by more than its term, so errors compound.
         return math.expm1(min(bound, _LOG_OF_FLOAT32_RANGE))
 
     def describe(self) -> str:
-        """What it does, in words."""
+        """How this accumulator adds, as a phrase for `ne.explain`."""
         products = "product" if self.block == 1 else f"{self.block} products"
         how = "rounded" if self.rounding is Rounding.NEAREST_EVEN else f"rounded {self.rounding}"
         if self.format != FLOAT32:

@@ -40,7 +40,7 @@ def _load() -> dict[str, Fact]:
 
 
 def fact(key: str) -> Fact:
-    """Return one fact."""
+    """Return the fact with a key such as "cube.order"."""
     return _load()[key]
 
 

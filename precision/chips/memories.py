@@ -1,75 +1,75 @@
-"""Each chip's memories, and the paths that copies may take between them."""
+"""The terms in which a chip's entry describes its cores: memories, and the paths between them."""
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
-from precision.chips import Chip, Family
+if TYPE_CHECKING:
+    from precision.chips.records import Chip
 
 BLOCK = 32  # Bytes. Copies and vector instructions count in these.
-_KIB = 1024
 
 
 class Buffer(enum.StrEnum):
     """A physical memory."""
 
-    GM = "GM"
-    UB = "UB"
+    GM = "GM"  # Global memory.
+    UB = "UB"  # The vector unit's unified buffer.
     L1 = "L1"
-    L0A = "L0A"
-    L0B = "L0B"
-    L0C = "L0C"
-    BT = "BT"
-    FB = "FB"
+    L0A = "L0A"  # The Cube's left operand.
+    L0B = "L0B"  # The Cube's right operand.
+    L0C = "L0C"  # The Cube's accumulators.
+    BT = "BT"  # The bias table.
+    FB = "FB"  # The Fixpipe's buffer.
 
 
-ALIGNMENT = dict(zip(Buffer, (1, BLOCK, BLOCK, 512, 512, 64, 64, 128), strict=True))
+GM, UB, L1, L0A, L0B, L0C, BT, FB = Buffer
+ALIGNMENT = {GM: 1, UB: BLOCK, L1: BLOCK, L0A: 512, L0B: 512, L0C: 64, BT: 64, FB: 128}  # Bytes.
 
-# source | destination | forms | pipe | 910A, 310P, A2 and A3, 950. "g" is by way of global memory.
-_PATHS = """
-GM  | UB      | blocks      | MTE2 | y y y y
-UB  | GM      | blocks      | MTE3 | y y y y
-GM  | UB      | slice nd2nz | MTE2 | - y y y
-UB  | GM      | slice nz2nd | MTE3 | - y y y
-GM  | UB      | pad         | MTE2 | - - y y
-UB  | GM      | pad         | MTE3 | - - y y
-UB  | UB      | blocks      | V    | y y y y
-GM  | L1      | blocks      | MTE2 | y y y y
-GM  | L1      | nd2nz       | MTE2 | - y y y
-UB  | L1      | blocks      | MTE3 | - y g y
-UB  | L1      | nd2nz pad   | MTE3 | - - g y
-L1  | GM      | blocks      | MTE3 | - - y -
-L1  | BT      | blocks      | MTE1 | - - y y
-L1  | FB      | blocks      | FIX  | - - y y
-L1  | L0C     | enhanced    | MTE1 | - - y -
-L0C | GM L1   | co1         | FIX  | - - y y
-L0C | UB      | enhanced    | V    | - y - -
-L1  | L0A L0B | fractals    | MTE1 | y y y y
-GM  | L0A L0B | fractals    | MTE2 | y y y -
-GM  | L1      | fractals    | MTE2 | y y y -
-"""
+# The memory behind each of pyasc's tensor positions that is the same on every chip.
+_POSITIONS = {
+    "GM": GM,
+    **dict.fromkeys(("A1", "B1"), L1),
+    "A2": L0A,
+    "B2": L0B,
+    "CO1": L0C,
+    **dict.fromkeys(("VECIN", "VECOUT", "VECCALC"), UB),
+    "C2PIPE2GM": FB,
+}
 
 
-@dataclasses.dataclass(frozen=True)
-class Path:
-    """A way from one memory to another."""
+class Path(NamedTuple):
+    """A way from one memory to another: the pipe that copies, and the forms of copy it takes."""
 
+    source: Buffer
+    target: Buffer
     pipe: str
-    through_global: bool
+    forms: tuple[str, ...]
+    through_global: bool = False  # Whether the data goes by way of global memory.
+
+
+PATHS_OF_EVERY_CHIP = (
+    Path(UB, UB, pipe="V", forms=("blocks",)),
+    Path(L1, L0A, pipe="MTE1", forms=("fractals",)),
+    Path(L1, L0B, pipe="MTE1", forms=("fractals",)),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CoreDesign:
-    """What a kernel can tell of its chip.
+    """The properties of a chip's cores that a hand-written kernel can observe.
 
     Attributes:
-        sizes: In bytes.
+        sizes: Each memory's size in bytes.
         positions: The memory behind each of pyasc's positions that differs between chips.
+        copies: The chip's paths, besides `PATHS_OF_EVERY_CHIP`.
         is_split: Whether the UB belongs to vector cores, and all else to cube cores.
-        events: How many flags there are between two pipes.
-        linked_cards: HCCS joins each group of so many cards.
+        events: How many synchronisation flags there are between two pipes.
+        linked_cards: How many cards form a group that HCCS links join.
         left_is_nz: Whether L0A's fractals go down its columns, and not along its rows.
-        shifts_accumulator: Whether a scale word can shift int32 first.
+        shifts_accumulator: Whether a quantisation word can shift an int32 sum before scaling it.
         software_nd2nz: Whether ND to NZ into the UB is a loop that departs from its documents.
         extremes_use_scratch: Whether `reduce_max` and `reduce_min` write to the scratch given.
         compare_heeds_mask: Whether a comparison takes only the lanes of its mask.
@@ -77,7 +77,7 @@ class CoreDesign:
 
     sizes: Mapping[Buffer, int]
     positions: Mapping[str, Buffer]
-    paths: Mapping[tuple[Buffer, Buffer, str], Path]
+    copies: tuple[Path, ...]
     is_split: bool
     events: int = 8
     linked_cards: int = 1
@@ -87,75 +87,27 @@ class CoreDesign:
     extremes_use_scratch: bool = True
     compare_heeds_mask: bool = False
 
+    @functools.cached_property
+    def paths(self) -> Mapping[tuple[Buffer, Buffer, str], Path]:
+        """Every path of the chip, by its source, its target and a form of copy."""
+        every = (*PATHS_OF_EVERY_CHIP, *self.copies)
+        return {(path.source, path.target, form): path for path in every for form in path.forms}
+
     def buffer(self, position: str) -> Buffer:
-        """The memory behind a position."""
+        """The memory behind one of pyasc's tensor positions, such as "VECIN"."""
         return self.positions.get(position) or _POSITIONS[position]
 
 
-_POSITIONS = {
-    "GM": Buffer.GM,
-    **dict.fromkeys(("A1", "B1"), Buffer.L1),
-    "A2": Buffer.L0A,
-    "B2": Buffer.L0B,
-    "CO1": Buffer.L0C,
-    **dict.fromkeys(("VECIN", "VECOUT", "VECCALC"), Buffer.UB),
-    "C2PIPE2GM": Buffer.FB,
-}
+def kibibytes(**sizes: float) -> dict[Buffer, int]:
+    """Turn sizes in KiB, such as `UB=192`, into sizes in bytes for each memory."""
+    return {Buffer(name): int(size * 1024) for name, size in sizes.items()}
 
 
-def _paths(column: int) -> dict[tuple[Buffer, Buffer, str], Path]:
-    rows = ([cell.split() for cell in line.split("|")] for line in _PATHS.strip().splitlines())
-    return {
-        (Buffer(source), Buffer(target), form): Path(pipe, chips[column] == "g")
-        for (source,), targets, forms, (pipe,), chips in rows
-        for target in targets
-        for form in forms
-        if chips[column] != "-"
-    }
-
-
-def _sizes(*kibibytes: float) -> dict[Buffer, int]:
-    return {buffer: int(n * _KIB) for buffer, n in zip(list(Buffer)[1:], kibibytes, strict=True)}
-
-
-_FIRST = CoreDesign(
-    sizes=_sizes(256, 1024, 64, 64, 256, 0, 0),
-    positions={"C1": Buffer.UB, "C2": Buffer.L0C, "CO2": Buffer.UB},
-    paths=_paths(0),
-    is_split=False,
-    events=4,
-)
-_A2 = CoreDesign(
-    sizes=_sizes(192, 512 - 128 / _KIB, 64, 64, 128, 1, 7),
-    positions={"C1": Buffer.L1, "C2": Buffer.BT, "CO2": Buffer.GM},
-    paths=_paths(2),
-    is_split=True,
-    linked_cards=8,
-    software_nd2nz=True,
-)
-_DESIGNS = {
-    Family.FIRST_TRAINING: _FIRST,
-    Family.FIRST_INFERENCE: dataclasses.replace(_FIRST, paths=_paths(1), events=8),
-    Family.A2: _A2,
-    Family.A5: CoreDesign(
-        sizes=_sizes(248, 512, 64, 64, 256, 4, 16),
-        positions=_A2.positions,
-        paths=_paths(3),
-        is_split=True,
-        left_is_nz=True,
-        shifts_accumulator=False,
-        extremes_use_scratch=False,
-        compare_heeds_mask=True,
-    ),
-    Family.REFERENCE: _A2,
-}
-
-
-def core_design(chip: Chip) -> CoreDesign:
+def core_design(chip: "Chip") -> CoreDesign:
     """A chip's cores. A reference profile has those of Atlas A2."""
-    return _DESIGNS[chip.family]
+    return chip.core
 
 
 def round_up(size: int, multiple: int) -> int:
-    """The least multiple that is not below `size`."""
+    """The least multiple of `multiple` that is not below `size`."""
     return size + -size % multiple

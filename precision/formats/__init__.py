@@ -1,4 +1,4 @@
-"""Number formats, as data."""
+"""Number formats as data. `codes` converts between their bit patterns and their values."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ _SPECIALS = ("inf_nan", "nan", "none")
 
 
 class Band(NamedTuple):
-    """One prefix of a tapered format, and how it divides the remaining bits."""
+    """The codes of a tapered format that start with `prefix`, and how their other bits divide."""
 
     prefix: int
     exponent_bits: int
@@ -81,12 +81,12 @@ class Format:
 
     @property
     def bits(self) -> int:
-        """Width of a code."""
+        """The width of a value's bit pattern, which is called its code."""
         return self.signed + self.exponent_bits + self.fraction_bits
 
     @property
     def min_exponent(self) -> int:
-        """The exponent below which values are evenly spaced."""
+        """The least normal exponent. Below it, values are evenly spaced."""
         assert self.bias is not None
         return 1 - self.bias
 
@@ -108,7 +108,7 @@ class Format:
         return math.ldexp(1 + fraction / (1 << self.fraction_bits), self.min_exponent + field - 1)
 
     @property
-    def dtype(self) -> np.dtype[Any] | None:
+    def dtype(self) -> np.dtype | None:
         """The array dtype that stores this format, if there is one."""
         return _DTYPES.get(self)
 
@@ -129,7 +129,7 @@ class Format:
 class ListedFormat(Format):
     """An 8-bit format without IEEE's three fields, so that its codes are given as a list."""
 
-    def listing(self) -> np.ndarray[Any, Any]:
+    def listing(self) -> np.ndarray:
         """The value of each code, as float64."""
         raise NotImplementedError
 
@@ -151,7 +151,7 @@ class ScaleFormat(ListedFormat):
     def min_exponent(self) -> int:
         return super().min_exponent - 1
 
-    def listing(self) -> np.ndarray[Any, Any]:
+    def listing(self) -> np.ndarray:
         return np.append(np.ldexp(1.0, np.arange(255) + self.min_exponent), np.nan)
 
 
@@ -174,12 +174,11 @@ class TaperedFormat(ListedFormat):
         kept = self.fraction_bits
         for band, next_bits in zip(self.bands, following, strict=True):
             if next_bits < band.fraction_bits:
-                kept = kept - (abs(exponent) > band.largest_exponent) * (
-                    band.fraction_bits - next_bits
-                )
+                is_past_band = abs(exponent) > band.largest_exponent
+                kept = kept - is_past_band * (band.fraction_bits - next_bits)
         return kept
 
-    def listing(self) -> np.ndarray[Any, Any]:
+    def listing(self) -> np.ndarray:
         values = np.zeros(128)
         for code in range(1, 1 << self.fraction_bits):
             values[code] = math.ldexp(1.0, self.min_exponent + code - 1)
@@ -220,7 +219,7 @@ class Integer:
         return self.min + (1 << self.bits) - 1
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         """The array dtype."""
         return np.dtype(self.name)
 
@@ -238,7 +237,7 @@ class BlockFormat:
 
     @property
     def bits(self) -> int:
-        """Width of an element's code."""
+        """The width of one element, without its block's scale."""
         return self.element.bits
 
 
@@ -256,18 +255,16 @@ E5M2 = Format("float8_e5m2", 5, 2)
 E2M1 = Format("float4_e2m1", 2, 1, specials="none")
 E1M2 = Format("float4_e1m2", 1, 2, bias=1, specials="none")
 E8M0 = ScaleFormat("float8_e8m0", 8, 0, specials="nan")
-HIFLOAT8 = TaperedFormat(
-    "hifloat8",
-    4,
-    3,
-    bands=(
-        Band(0b0001, 0, 3),
-        Band(0b001, 1, 3),
-        Band(0b01, 2, 3),
-        Band(0b10, 3, 2),
-        Band(0b11, 4, 1),
-    ),
+_HIFLOAT8_BANDS = (
+    Band(prefix=0b0001, exponent_bits=0, fraction_bits=3),
+    Band(prefix=0b001, exponent_bits=1, fraction_bits=3),
+    Band(prefix=0b01, exponent_bits=2, fraction_bits=3),
+    Band(prefix=0b10, exponent_bits=3, fraction_bits=2),
+    Band(prefix=0b11, exponent_bits=4, fraction_bits=1),
 )
+HIFLOAT8 = TaperedFormat("hifloat8", 4, 3, bands=_HIFLOAT8_BANDS)
+LOW_BIT_FLOATS = (E4M3, E5M2, HIFLOAT8, E2M1, E1M2, E8M0)
+FLOATS = (FLOAT32, HF32_11, HF32_10, TF32, FLOAT16, BFLOAT16, *LOW_BIT_FLOATS)
 
 MX_FORMATS = (
     BlockFormat("mxfp8_e4m3", E4M3),
@@ -280,7 +277,7 @@ INT4, INT8, INT16, INT32, INT64 = (Integer(bits) for bits in (4, 8, 16, 32, 64))
 UINT8, UINT16, UINT32, UINT64 = (Integer(bits, signed=False) for bits in (8, 16, 32, 64))
 INTEGERS = (INT4, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
 
-_DTYPES: dict[Format, np.dtype[Any]] = {
+_DTYPES: dict[Format, np.dtype] = {
     FLOAT64: np.dtype(np.float64),
     FLOAT32: np.dtype(np.float32),
     FLOAT16: np.dtype(np.float16),
@@ -305,21 +302,6 @@ _ALIASES = {
     "e8m0": E8M0,
     **{dtype.name: format for format, dtype in _DTYPES.items() if dtype.name != format.name},
 }
-
-FLOATS = (
-    FLOAT32,
-    HF32_11,
-    HF32_10,
-    TF32,
-    FLOAT16,
-    BFLOAT16,
-    E4M3,
-    E5M2,
-    HIFLOAT8,
-    E2M1,
-    E1M2,
-    E8M0,
-)
 
 _DATA_TYPES: dict[str, DataType] = {
     **{format.name: format for format in _DTYPES},

@@ -1,4 +1,4 @@
-"""Exact moves between a format's bit patterns and float32 or float64 values.
+"""Exact conversions between a format's bit patterns and float32 or float64 values.
 
 XLA reads float32 subnormals as zero, even in conversions, so the work is done on integers. Values
 travel in a *carrier*: a float32 or float64 array that holds them exactly.
@@ -15,7 +15,7 @@ from jax import Array, lax
 from precision.formats import FLOAT32, FLOAT64, Format, ListedFormat, data_type
 
 
-def code_dtype(format: Format) -> np.dtype[Any]:
+def code_dtype(format: Format) -> np.dtype:
     """The narrowest ordinary unsigned dtype that holds a code of `format`."""
     return np.dtype(f"uint{next(width for width in (8, 16, 32, 64) if width >= format.bits)}")
 
@@ -28,12 +28,12 @@ def format_of(x: Any) -> Format:
 
 
 def bits_of(value: float, carrier: Format) -> Any:
-    """The bit pattern of a constant in a carrier."""
+    """The bit pattern of `value` in the format `carrier` (float32 or float64), as a scalar."""
     return np.array(value, carrier.dtype).view(code_dtype(carrier))[()]
 
 
 def split_sign(x: Array) -> tuple[Array, Array]:
-    """A carrier's sign bit, left in place, and the bits of its magnitude."""
+    """Split a float array's bit patterns into the sign bit, left in place, and the other bits."""
     carrier = format_of(x)
     bits = lax.bitcast_convert_type(x, code_dtype(carrier))
     sign = bits & bits_of(-0.0, carrier)
@@ -41,7 +41,7 @@ def split_sign(x: Array) -> tuple[Array, Array]:
 
 
 def exponent_of(magnitude: Array, carrier: Format) -> Array:
-    """The exponent in a carrier's magnitude bits. Subnormals have the least normal one."""
+    """The exponents of unsigned bit patterns of format `carrier`. Subnormals get the least one."""
     field = (magnitude >> carrier.fraction_bits).astype(f"int{carrier.bits}")
     return jnp.maximum(field, 1) + (carrier.min_exponent - 1)
 
@@ -52,12 +52,12 @@ def power_of_two(exponent: Array) -> Array:
 
 
 def needs_float64(format: Format) -> bool:
-    """Whether `format` reaches float32's subnormals without sharing its exponent field."""
+    """Whether `format` reaches float32's subnormals with other exponents, so needs float64."""
     return not is_prefix(format, FLOAT32) and format.smallest < 2.0**-125
 
 
 def is_prefix(format: Format, carrier: Format) -> bool:
-    """Whether `format` has the carrier's exponents and special values, and so its leading bits."""
+    """Whether `format`'s bit patterns are the leading bits of `carrier`'s, as bfloat16's are."""
     return (format.exponent_bits, format.bias, format.specials) == (
         carrier.exponent_bits,
         carrier.bias,
@@ -67,7 +67,7 @@ def is_prefix(format: Format, carrier: Format) -> bool:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def decode(codes: Array, format: Format, carrier: Format) -> Array:
-    """The values of bit patterns."""
+    """The values of `format`'s bit patterns `codes`, as an array of dtype `carrier`."""
     if carrier == FLOAT32 and needs_float64(format):
         return store(decode(codes, format, FLOAT64), FLOAT32)
     if isinstance(format, ListedFormat):
@@ -96,7 +96,7 @@ def decode(codes: Array, format: Format, carrier: Format) -> Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def encode(x: Array, format: Format) -> Array:
-    """The bit patterns of values that `format` holds exactly."""
+    """The bit patterns in `format` of float32 or float64 values that it holds exactly."""
     if needs_float64(format):
         x = load(x, FLOAT64)
     if isinstance(format, ListedFormat):
@@ -130,12 +130,12 @@ def _look_up(x: Array, format: ListedFormat) -> Array:
     return jnp.asarray(ascending, jnp.uint8)[jnp.searchsorted(values[ascending], x)]
 
 
-def _storage(format: Format) -> Any:
-    return jnp.uint4 if format.bits == 4 else code_dtype(format)
+def _storage(format: Format) -> np.dtype:
+    return np.dtype(jnp.uint4) if format.bits == 4 else code_dtype(format)
 
 
 def load(x: Array, carrier: Format) -> Array:
-    """Widen an array of any floating-point dtype into a carrier, exactly."""
+    """Widen an array of any floating-point dtype to `carrier` (float32 or float64), exactly."""
     format = format_of(x)
     if format == carrier:
         return x
@@ -147,7 +147,7 @@ def load(x: Array, carrier: Format) -> Array:
 
 
 def store(x: Array, format: Format) -> Array:
-    """Give values that `format` holds exactly its array dtype."""
+    """Convert float32 or float64 values that `format` holds exactly to `format`'s dtype."""
     if format == FLOAT64 or format == format_of(x):
         return load(x, format)
     if format == FLOAT32:
@@ -159,7 +159,7 @@ def store(x: Array, format: Format) -> Array:
 
 @jax.jit
 def _widen(x: Array) -> Array:
-    """float32 as float64. The host's conversion is exact for all but subnormals."""
+    """Convert float32 to float64 exactly. XLA's own conversion would flush subnormals."""
     sign, magnitude = split_sign(x)
     unit = jnp.where(sign == 0, FLOAT32.smallest, -FLOAT32.smallest)
     subnormal = magnitude.astype(jnp.int32).astype(jnp.float64) * unit
@@ -168,7 +168,7 @@ def _widen(x: Array) -> Array:
 
 @jax.jit
 def _narrow(x: Array) -> Array:
-    """The reverse of `_widen`."""
+    """Convert float64 values that float32 holds exactly to float32, keeping subnormals."""
     bits, size = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32), jnp.abs(x)
     subnormal = (size / FLOAT32.smallest).astype(jnp.int32).astype(jnp.uint32)
     bits |= jnp.where(size < 2.0**FLOAT32.min_exponent, subnormal, np.uint32(0))

@@ -15,20 +15,21 @@ from precision.errors import choose, first_few, suggestion
 from precision.formats import DataType, data_type
 from precision.json_text import parse_json
 from precision.modes import ImplMode, MixList
-from precision.operators import OTHER_FRONT_ENDS, SPELLINGS
+from precision.operators import SPELLINGS, TABLE
 
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 1 << 20
-_TYPE_PREFIX = "OpType::"
+_COLLECTIONS = (list, tuple, set, frozenset)
 _TYPES = {spelling.lower(): row.name for spelling, row in SPELLINGS.items()}
 _LISTS = {"black-list": MixList.BLACK, "white-list": MixList.WHITE, "gray-list": MixList.GREY}
 
 
 def reach(name: str, node: str) -> tuple[int, int] | None:
-    """Where a rule's name ends in a node's path, and its length. It must match whole parts.
+    """Match a rule's `name` against whole parts of a node's path, such as "encoder/0/fc".
 
-    A name that starts with "/" matches only at the path's start.
+    Return where the last match ends and how long `name` is, so that a greater result is a more
+    specific match, or None. A name that starts with "/" matches only at the path's start.
     """
     if name.startswith("/") and f"/{node}/".startswith(f"{name}/"):
         return len(name) - 1, len(name)
@@ -44,7 +45,7 @@ class Rules(Generic[T]):
     by_type: tuple[tuple[str, T], ...] = ()
 
     def for_name(self, node: str | None) -> T | None:
-        """The value for a node. Of the rules that cover it, the innermost and longest wins."""
+        """The value of the rule that matches deepest in a node's path. The longer wins a tie."""
         covering = [(reach(name, node or ""), value) for name, value in self.by_name]
         ranked = [(rank, value) for rank, value in covering if rank]
         return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
@@ -54,7 +55,7 @@ class Rules(Generic[T]):
         return next((value for name, value in self.by_type if name == operator), None)
 
     def find(self, operator: str, node: str | None) -> T | None:
-        """The value for a node. Its name beats its type."""
+        """The value for an operator at a node. A rule for the node's name outranks one by type."""
         named = self.for_name(node)
         return self.for_type(operator) if named is None else named
 
@@ -146,9 +147,8 @@ def read_customize_dtypes(source: object) -> Rules[CustomDtypes]:
     if isinstance(source, Mapping):
         for name, value in source.items():
             given = dict(_items(value, f"{setting} {name}", ("InputDtype", "OutputDtype")))
-            entries.append(
-                (name, _dtypes(given.get("InputDtype", ()), given.get("OutputDtype", ())))
-            )
+            dtypes = _dtypes(given.get("InputDtype", ()), given.get("OutputDtype", ()))
+            entries.append((name, dtypes))
         return _by_prefix(entries, setting)
 
     for place, line in _lines(source, setting):
@@ -195,12 +195,8 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _list_change(name: str, adds: set[MixList], removes: set[MixList]) -> ListChange:
-    if (
-        len(adds) > 1
-        or len(removes) > 1
-        or adds & removes
-        or (not adds and MixList.GREY in removes)
-    ):
+    only_leaves_grey = not adds and MixList.GREY in removes
+    if len(adds) > 1 or len(removes) > 1 or adds & removes or only_leaves_grey:
         raise ValueError(
             f"modify_mixlist has conflicting entries for {name!r}. An operator may be added to one "
             "list, removed from the black or white list, or moved from one list to another."
@@ -216,21 +212,20 @@ def _by_prefix(entries: Iterable[tuple[str, T]], setting: str) -> Rules[T]:
         else:
             by_name.append((name, value))
             if name in SPELLINGS:
-                _warn(
-                    f"{setting}: {name!r} names a node. For the type, write '{_TYPE_PREFIX}{name}'."
-                )
+                _warn(f"{setting}: {name!r} names a node. For the type, write 'OpType::{name}'.")
     return Rules(tuple(by_name), _known_types(by_type, setting))
 
 
 def _known_types(entries: list[tuple[str, T]], setting: str) -> tuple[tuple[str, T], ...]:
-    """Drop, with one warning, the types that are not emulated. Real files list hundreds."""
+    """Keep the entries for emulated operator types, and warn once of the (often many) others."""
     if unknown := [str(name) for name, _ in entries if str(name).lower() not in _TYPES]:
         _warn(
             f"{setting}: no emulated operator has the type {first_few(unknown)}, so that rule has "
             f"no effect.{suggestion(unknown[0], SPELLINGS)}"
         )
-    for name in sorted(OTHER_FRONT_ENDS.keys() & {name for name, _ in entries}):
-        _warn(f"{setting}: npu-emu's functions run as {OTHER_FRONT_ENDS[name]}, never {name}.")
+    for name in sorted(TABLE.keys() & {name for name, _ in entries}):
+        if runs_as := TABLE[name].runs_as:
+            _warn(f"{setting}: npu-emu's functions run as {runs_as}, never {name}.")
     named = ((_TYPES.get(str(name).lower()), value) for name, value in entries)
     return tuple((name, value) for name, value in named if name)
 
@@ -245,16 +240,14 @@ def _items(value: object, what: str, keys: Iterable[str]) -> Iterable[tuple[str,
 
 
 def _names(value: object, what: str) -> list[str]:
-    if not isinstance(value, list | tuple | set | frozenset) or not all(
-        isinstance(name, str) for name in value
-    ):
+    if not isinstance(value, _COLLECTIONS) or not all(isinstance(name, str) for name in value):
         raise ValueError(f"{what} must be a list of names, not {value!r}.")
     return [name.strip() for name in value]
 
 
 def _lines(source: object, setting: str) -> Iterator[tuple[str, str]]:
-    """Each line that says something, with its place for messages."""
-    if isinstance(source, list | tuple | set | frozenset):
+    """Each line's place, for messages, and its text without comments. Empty lines are skipped."""
+    if isinstance(source, _COLLECTIONS):
         lines, place = _names(source, setting), f"{setting}, item"
     else:
         lines, place = read_text(source, setting).splitlines(), f"{source}, line"
@@ -264,7 +257,7 @@ def _lines(source: object, setting: str) -> Iterator[tuple[str, str]]:
 
 
 def read_text(source: object, setting: str) -> str:
-    """The text of a configuration file."""
+    """The text of the file at `source`. Errors name the `setting` that the file is for."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"{setting} takes a file's path or its Python form, not {source!r}.")
     path = Path(source)

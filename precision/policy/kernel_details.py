@@ -1,118 +1,117 @@
 """What happens inside a kernel, where that is not "widen to float32, compute, round once"."""
 
 import dataclasses
+import functools
 
-from precision.chips import Family
+from precision.chips import INHERITANCES, Family
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from precision.modes import ImplMode, Rounding
+from precision.operators import TABLE
 from precision.policy.lowering import CallTraits, Variant
 from precision.policy.settings import Settings
 
 _AWAY = Rounding.NEAREST_AWAY
-_OLD = (Family.FIRST_TRAINING, Family.FIRST_INFERENCE, Family.A2)
-_ASCEND = (*_OLD, Family.A5)
 _FAST = ImplMode.HIGH_PERFORMANCE
-
-# Plain high_performance covers a fixed list of operators, and these are not on it.
-_FAST_ONLY_BY_NAME = ("Gelu", "Sigmoid", "Tanh")
+_910A, _310P, _A2, _A5 = Family.FIRST_TRAINING, Family.FIRST_INFERENCE, Family.A2, Family.A5
+_BEFORE_A5 = (_910A, _310P, _A2)
+_INFERENCE_ATTENTION = ("PromptFlashAttention", "IncreFlashAttention")
 
 
 @dataclasses.dataclass(frozen=True)
 class Detail:
-    """One habit of some kernels: when it applies, and what it changes."""
+    """One departure of some kernels from the plain model: when it applies, and what it changes."""
 
     fact: str
-    operators: str
-    families: tuple[Family, ...]
+    operators: tuple[str, ...]
     _: dataclasses.KW_ONLY
+    families: tuple[Family, ...] = (*_BEFORE_A5, _A5)
     inputs: tuple[Format, ...] = (FLOAT16, BFLOAT16, FLOAT32)
     mode: ImplMode | None = None
-    least_sizes: tuple[int, ...] | None = None
-    fractal: bool = False
-    backward: bool = False  # Other details are a forward kernel's, and do not reach derivatives.
+    least_sizes: tuple[int, ...] | None = None  # The least `CallTraits.sizes` that it applies to.
+    fractal: bool = False  # Whether it applies only to a first operand that is stored as NZ.
+    backward: bool = False  # Whether it also applies to a call that computes a derivative.
 
+    # What it changes in the `Lowering`. With none of these, it only adds its fact.
     variant: Variant | None = None
     compute: Format | None = None
     rounding: Rounding | None = None
 
 
-def _in_float16(
-    fact: str, operators: str, families: tuple[Family, ...], mode: ImplMode | None = None
-) -> Detail:
-    return Detail(fact, operators, families, inputs=(FLOAT16,), mode=mode, compute=FLOAT16)
-
-
-def _ties_away(fact: str, operators: str, *inputs: Format) -> Detail:
-    return Detail(fact, operators, (Family.A2,), inputs=inputs, rounding=_AWAY)
-
-
-_INFERENCE_ATTENTION = "PromptFlashAttention IncreFlashAttention"
+_in_float16 = functools.partial(Detail, inputs=(FLOAT16,), compute=FLOAT16)
 
 # fmt: off
 DETAILS = (
-    _ties_away("kernels.norm_ties", "LayerNorm BatchNormV3", BFLOAT16),
-    _ties_away("kernels.adamw_ties", "ApplyAdamWV2", BFLOAT16),
-    Detail("kernels.attention", "FlashAttentionScore", (Family.A2,), rounding=_AWAY),
-    Detail("kernels.attention_ties", "FlashAttentionScoreGrad", (Family.A2,), backward=True,
+    Detail("kernels.norm_ties", ("LayerNorm", "BatchNormV3"), families=(_A2,), inputs=(BFLOAT16,),
            rounding=_AWAY),
-    Detail("kernels.attention_kin", "FlashAttentionScore", (Family.A5,), rounding=_AWAY),
-    Detail("kernels.attention_kin", _INFERENCE_ATTENTION, _ASCEND, rounding=_AWAY),
-    Detail("kernels.attention_fast", _INFERENCE_ATTENTION, _ASCEND, inputs=(FLOAT16,), mode=_FAST,
+    Detail("kernels.adamw_ties", ("ApplyAdamWV2",), families=(_A2,), inputs=(BFLOAT16,),
+           rounding=_AWAY),
+    Detail("kernels.attention", ("FlashAttentionScore",), families=(_A2,), rounding=_AWAY),
+    Detail("kernels.attention_ties", ("FlashAttentionScoreGrad",), families=(_A2,), backward=True,
+           rounding=_AWAY),
+    Detail("kernels.attention_kin", ("FlashAttentionScore",), families=(_A5,), rounding=_AWAY),
+    Detail("kernels.attention_kin", _INFERENCE_ATTENTION, rounding=_AWAY),
+    Detail("kernels.attention_fast", _INFERENCE_ATTENTION, inputs=(FLOAT16,), mode=_FAST,
            variant=Variant.FLOAT16_SCORES),
 
-    Detail("kernels.softmax_shift", "SoftmaxV2 LogSoftmaxV2", _OLD, inputs=(FLOAT16,),
-           variant=Variant.FLOAT16_SHIFT),
-    Detail("kernels.softmax_fast", "SoftmaxV2", _OLD, inputs=(FLOAT16,), mode=_FAST, fractal=True,
-           variant=Variant.ESTIMATED_RECIPROCAL),
-    Detail("kernels.log_softmax_fast", "LogSoftmaxV2", _OLD, inputs=(FLOAT32,), mode=_FAST,
-           variant=Variant.FLOAT16_MAXIMUM),
+    Detail("kernels.softmax_shift", ("SoftmaxV2", "LogSoftmaxV2"), families=_BEFORE_A5,
+           inputs=(FLOAT16,), variant=Variant.FLOAT16_SHIFT),
+    Detail("kernels.softmax_fast", ("SoftmaxV2",), families=_BEFORE_A5, inputs=(FLOAT16,),
+           mode=_FAST, fractal=True, variant=Variant.ESTIMATED_RECIPROCAL),
+    Detail("kernels.log_softmax_fast", ("LogSoftmaxV2",), families=_BEFORE_A5, inputs=(FLOAT32,),
+           mode=_FAST, variant=Variant.FLOAT16_MAXIMUM),
 
-    Detail("kernels.gelu", "Gelu", _ASCEND),
-    Detail("kernels.gelu_fast", "Gelu", _ASCEND, mode=_FAST, variant=Variant.POLYNOMIAL),
-    _in_float16("kernels.gelu_fast", "Gelu", _ASCEND, _FAST),
-    Detail("kernels.sigmoid_steps", "Sigmoid", (Family.FIRST_TRAINING,), inputs=(FLOAT16,),
-           variant=Variant.STEPWISE, compute=FLOAT16),
-    Detail("kernels.sigmoid_steps", "Sigmoid", (Family.A2,), inputs=(FLOAT16,), mode=_FAST,
-           variant=Variant.STEPWISE, compute=FLOAT16),
-    Detail("kernels.sigmoid_fast", "Sigmoid", (Family.FIRST_INFERENCE,), mode=_FAST,
+    Detail("kernels.gelu", ("Gelu",)),
+    Detail("kernels.gelu_fast", ("Gelu",), mode=_FAST, variant=Variant.POLYNOMIAL),
+    _in_float16("kernels.gelu_fast", ("Gelu",), mode=_FAST),
+    _in_float16("kernels.sigmoid_steps", ("Sigmoid",), families=(_910A,), variant=Variant.STEPWISE),
+    _in_float16("kernels.sigmoid_steps", ("Sigmoid",), families=(_A2,), mode=_FAST,
+                variant=Variant.STEPWISE),
+    Detail("kernels.sigmoid_fast", ("Sigmoid",), families=(_310P,), mode=_FAST,
            variant=Variant.POLYNOMIAL),
-    _in_float16("kernels.sigmoid_fast", "Sigmoid", (Family.FIRST_INFERENCE,), _FAST),
-    Detail("kernels.tanh_fast", "Tanh", (Family.A2,), mode=_FAST,
+    _in_float16("kernels.sigmoid_fast", ("Sigmoid",), families=(_310P,), mode=_FAST),
+    Detail("kernels.tanh_fast", ("Tanh",), families=(_A2,), mode=_FAST,
            variant=Variant.EXPONENTIAL_RATIO),
 
-    _in_float16("kernels.native", "Log", _OLD),
-    _in_float16("kernels.native", "Exp RealDiv", _OLD, _FAST),
-    _in_float16("kernels.layer_norm_fp16", "LayerNorm", _ASCEND, ImplMode.KEEP_FP16),
-    Detail("kernels.layer_norm", "LayerNorm", (Family.A2,), variant=Variant.TWO_PASSES),
-    Detail("kernels.layer_norm", "RmsNorm AddRmsNorm", (Family.A2,)),
+    _in_float16("kernels.native", ("Log",), families=_BEFORE_A5),
+    _in_float16("kernels.native", ("Exp", "RealDiv"), families=_BEFORE_A5, mode=_FAST),
+    _in_float16("kernels.layer_norm_fp16", ("LayerNorm",), mode=ImplMode.KEEP_FP16),
+    Detail("kernels.layer_norm", ("LayerNorm",), families=(_A2,), variant=Variant.TWO_PASSES),
+    Detail("kernels.layer_norm", ("RmsNorm", "AddRmsNorm"), families=(_A2,)),
 
-    Detail("kernels.rsqrt", "Rsqrt", (Family.A5,), variant=Variant.ROOT_THEN_DIVIDE),
-    Detail("kernels.mean", "ReduceMean", (Family.A5,), variant=Variant.TIMES_RECIPROCAL),
-    Detail("kernels.cumsum_tree", "Cumsum", (Family.A5,), variant=Variant.TREE_SCAN),
-    Detail("kernels.cumsum_cube", "Cumsum", (Family.A2,), least_sizes=(12800, 512),
+    Detail("kernels.rsqrt", ("Rsqrt",), families=(_A5,), variant=Variant.ROOT_THEN_DIVIDE),
+    Detail("kernels.mean", ("ReduceMean",), families=(_A5,), variant=Variant.TIMES_RECIPROCAL),
+    Detail("kernels.cumsum_tree", ("Cumsum",), families=(_A5,), variant=Variant.TREE_SCAN),
+    Detail("kernels.cumsum_cube", ("Cumsum",), families=(_A2,), least_sizes=(12800, 512),
            variant=Variant.CUBE_SCAN),
 )
 # fmt: on
 
 
 def implementation(operator: str, settings: Settings, node: str | None) -> ImplMode:
-    """The implementation mode that reaches one operator."""
+    """The implementation mode of an operator type at the node named `node`, under `settings`."""
     listed = settings.optypelist_for_implmode
-    if settings.op_precision_mode is not None:  # A file switches the other two options off.
+    if settings.op_precision_mode is not None:  # It outranks impl_mode and its list of types.
         mode = settings.op_precision_mode.find(operator, node) or ImplMode.HIGH_PRECISION
     elif listed:
         mode = settings.impl_mode if operator in listed else ImplMode.HIGH_PRECISION
-    elif settings.impl_mode is _FAST and operator in _FAST_ONLY_BY_NAME:
+    elif settings.impl_mode is _FAST and TABLE[operator].fast_only_by_name:
         mode = ImplMode.HIGH_PRECISION
     else:
         mode = settings.impl_mode
     return ImplMode(mode.removesuffix("_for_all"))
 
 
+def _has_detail(family: Family, detail: Detail) -> bool:
+    if family in detail.families:
+        return True
+    inherits = INHERITANCES[family]
+    return inherits is not None and inherits.keeps_details and _has_detail(inherits.base, detail)
+
+
 def details_of(
     operator: str, input: Format, settings: Settings, traits: CallTraits
 ) -> list[Detail]:
-    """The details that apply to one call."""
+    """The details that apply to one call of `operator`, whose kernel takes the format `input`."""
     mode = traits.impl_mode or implementation(operator, settings, settings.node)
 
     def large_enough(least: tuple[int, ...]) -> bool:
@@ -124,8 +123,8 @@ def details_of(
         detail
         for detail in DETAILS
         if (detail.backward or not traits.derivative)
-        and operator in detail.operators.split()
-        and settings.hardware.family in detail.families
+        and operator in detail.operators
+        and _has_detail(settings.hardware.family, detail)
         and input in detail.inputs
         and detail.mode in (None, mode)
         and (traits.fractal_operand or not detail.fractal)

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import textwrap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from precision.chips.accumulators import Accumulator
 from precision.chips.facts import Fact, Grade
@@ -35,7 +35,7 @@ class Variant(enum.StrEnum):
 class CallTraits:
     """The particulars of a call, beyond its operator and dtype, that can change its lowering."""
 
-    derivative: bool = False  # It borrows its forward operator's row, but not that kernel's habits.
+    derivative: bool = False  # A derivative takes its operator's kernels, but not their details.
     sizes: tuple[int, ...] | None = None  # (M, K, N) of a matmul; (rows, length) of a scan.
     left_transposed: bool = False
     fractal_operand: bool = False  # Whether the first operand is stored as NZ.
@@ -46,11 +46,11 @@ class CallTraits:
     out_type: DataType | None = None
     operand_format: Format | BlockFormat | None = None
     rounding: Rounding | None = None
-    producer: Format | None = None  # In a graph, the format that its first operand really has.
+    producer: Format | None = None  # In a graph, the format in which the first operand is made.
 
 
 class KOrder(NamedTuple):
-    """How a matmul's K is shared out, and whether the device may do that unasked.
+    """How a matmul's summed axis K is split among cores, and which orders a device may choose.
 
     Attributes:
         piece: How many products a piece of a split K has.
@@ -88,12 +88,12 @@ class Lowering:
     output_rounding: Rounding = Rounding.NEAREST_EVEN
     saturates: bool = False
     variant: Variant | None = None
-    accumulator: Accumulator | None = None  # None without products, or in the host's order.
+    accumulator: Accumulator | None = None  # None without products, or if the host sums them.
     reason: str
-    facts: tuple[Fact, ...]  # The first one backs `reason`.
-    # Internal: what the policy was told, so that a graph can ask again. Instructions have none.
+    facts: tuple[Fact, ...]  # The first fact backs `reason`.
+    # Internal: the call's traits, so that a graph pass can lower it again. Instructions have none.
     traits: CallTraits | None = dataclasses.field(default=None, compare=False)
-    # Internal: what only a product's kernel needs, and a stored report leaves out.
+    # Internal: two fields that only a matrix product's kernel needs. Stored reports omit them.
     second_input: DataType | None = dataclasses.field(default=None, compare=False)
     k_order: KOrder | None = dataclasses.field(default=None, compare=False)
 
@@ -104,7 +104,7 @@ class Lowering:
 
     @property
     def operand_formats(self) -> tuple[DataType | BlockFormat, DataType | BlockFormat]:
-        """Those of a product's two operands, which differ only among 8-bit types."""
+        """The formats of a matrix product's two operands. Only 8-bit types can be mixed."""
         return self.input, self.second_input or self.input
 
     @property
@@ -127,7 +127,8 @@ class Lowering:
     def _rows(self) -> list[tuple[str, str]]:
         operands, compute, result = str(self.input), str(self.compute), str(self.output)
         if self.narrows_input:
-            element: Any = getattr(self.input, "element", self.input)
+            element = self.input.element if isinstance(self.input, BlockFormat) else self.input
+            assert isinstance(element, Format)
             operands += f" ({element.fraction_bits} fraction bits), rounded {self.input_rounding}"
         if self.accumulator:
             compute += f", {self.accumulator.describe()}"
@@ -135,16 +136,17 @@ class Lowering:
             compute += f" ({self.variant.replace('_', ' ')})"
         if self.output != self.compute:
             result += f", rounded {self.output_rounding}"
-        return [
+        rows = [
             ("unit", self.unit),
             ("operands", operands),
             ("compute", compute),
-            *[("order", self._order())] * bool(self._order()),
+            ("order", self._order()),
             ("result", result),
             ("overflow", "saturates" if self.saturates else "gives Inf or NaN"),
             ("why", self.reason),
             *((fact.grade, fact.statement) for fact in self.facts),
         ]
+        return [(label, text) for label, text in rows if text]
 
     def _order(self) -> str:
         if (order := self.k_order) is None:
@@ -152,7 +154,9 @@ class Lowering:
         split = f"in pieces of {order.piece} across up to {order.cores} cores"
         if self.variant is Variant.SPLIT_K:
             return f"K is split {split}"
-        ways = [f"split K {split}"] * order.may_split + ["shuffle K"] * order.may_shuffle
+        ways = [f"split K {split}"] if order.may_split else []
+        if order.may_shuffle:
+            ways.append("shuffle K")
         return f"one ascending chain, but a device may {', or '.join(ways)}" if ways else ""
 
     def _title(self) -> str:

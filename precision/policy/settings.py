@@ -61,9 +61,9 @@ class Settings:
     accumulate: Accumulate = Accumulate.CUBE
     node: str | None = None
 
-    # The rest is internal.
+    # The remaining fields are internal.
     hardware: Chip = dataclasses.field(repr=False)
-    # An HF32 switch that was set outranks a by-type rule; one left at its default does not.
+    # The HF32 switches that the user set. Unlike a default, they outrank a rule for a type.
     hf32_switches_set: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
     # What torch_npu's two compiler switches were set to. None follows the chip.
     chosen_jit_compile: bool | None = dataclasses.field(default=None, repr=False)
@@ -78,7 +78,7 @@ class Settings:
 
     @functools.cached_property
     def has_rules_by_name(self) -> bool:
-        """Whether a node's name can change how it runs."""
+        """Whether any of the precision files has a rule for a node's name."""
         files = (self.op_precision_mode, self.keep_dtype, self.customize_dtypes)
         return any(rules and rules.by_name for rules in files)
 
@@ -89,7 +89,7 @@ class Settings:
 
     @property
     def allow_internal_format(self) -> bool:
-        """Whether new tensors may be stored as NZ and its kin."""
+        """Whether new tensors may be stored in Ascend's blocked layouts, such as NZ."""
         return self._switch(self.chosen_internal_format)
 
     def _switch(self, chosen: bool | None) -> bool:
@@ -98,7 +98,7 @@ class Settings:
 
 
 def check_flag(name: str, value: object) -> bool:
-    """Refuse anything but a boolean, so that "false" cannot switch something on."""
+    """Return `value` if it is a boolean, and raise if not: the string "false" would be true."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
@@ -123,7 +123,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
 
 
 def parse_changes(changes: Mapping[str, object]) -> dict[str, object]:
-    """Check each setting by itself, and read its file. None stands for the default."""
+    """Validate and parse each changed setting, reading any file. None stands for the default."""
     parsed = {}
     for name, value in changes.items():
         if name not in _PARSERS:
@@ -139,14 +139,12 @@ def parse_changes(changes: Mapping[str, object]) -> dict[str, object]:
 
 
 def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
-    """Fill in the defaults, and refuse settings that do not go together."""
+    """Turn parsed `overrides` into `Settings`: fill in defaults, and refuse what conflicts."""
     given = {name: value for name, value in overrides.items() if value is not None}
-    given.pop("other_switches", None)  # Those of the MindSpore target that is not in use.
+    given.pop("other_switches", None)  # Saved for MindSpore's other device target.
     if given.pop("deterministic", False):
         given["accumulate"] = Accumulate.CUBE
-    if profile := given.pop(
-        "reference_profile", None
-    ):  # It hides the chip, which is kept for later.
+    if profile := given.pop("reference_profile", None):  # It outranks the chosen chip.
         given |= {"chip": find_chip(profile), "overflow": None}
     chip, soc = given.pop("chip", None) or _default_chip(environment)
 

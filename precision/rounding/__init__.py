@@ -1,7 +1,7 @@
-"""The one rounding routine.
+"""Rounding to any floating-point format. `integers` and `blocks` add integer types and MX scales.
 
-It works on the bits of a float32 or float64 carrier. Integer operations keep subnormals, and XLA
-can neither fuse arithmetic across them nor skip them as excess precision.
+The work is done on the bits of a float32 or float64 array, the *carrier*. Integer operations keep
+subnormals, and XLA can neither fuse arithmetic across them nor skip them as excess precision.
 """
 
 import functools
@@ -16,14 +16,14 @@ from precision.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, Taper
 from precision.formats.codes import bits_of, exponent_of, format_of, load, needs_float64, split_sign
 from precision.modes import Rounding
 
-# From 2**52 up, float64's values are the integers: so this format's "subnormals" are the rest.
+# A format of whole numbers: its subnormals are the integers below 2**52, and the rest is float64.
 _INTEGRAL = Format("integral", 11, 52, bias=-51)
-# Kernels round to these after each step, so a shorter routine makes them much quicker to compile.
+# Kernels round to these formats after each step. `_snap_by_adding` does so with less to compile.
 _OF_EVERY_STEP = (FLOAT32, FLOAT16, BFLOAT16)
 
 
 class Rounded(NamedTuple):
-    """Rounded values, and where finite ones left the format's range."""
+    """Rounded values, with masks of the finite inputs that overflowed or underflowed to zero."""
 
     value: Array
     overflow: Array
@@ -31,7 +31,11 @@ class Rounded(NamedTuple):
 
 
 def rounds_up(rounding: Rounding, lost: Array, half: Any, odd: Array, negative: Array) -> Array:
-    """Whether a truncated magnitude takes one more step, given the part that was `lost`."""
+    """Whether a truncated magnitude must be raised by one last place.
+
+    `lost` is the part that was cut off, and `half` is half a last place in the same units. `odd`
+    says whether the last bit kept is set, and `negative` gives the value's sign.
+    """
     match rounding:
         case Rounding.NEAREST_EVEN:
             return lost + odd.astype(lost.dtype) > half
@@ -62,7 +66,7 @@ def round_float(
     saturate: bool = False,
     source: Format = FLOAT32,
 ) -> Rounded:
-    """Round a carrier's values to `format`.
+    """Round a float32 or float64 array's values to `format`, leaving them in a wide dtype.
 
     Overflow follows IEEE 754: a mode that rounds toward zero stops at the largest finite value.
     `saturate` then turns ±Inf into ±MAX and NaN into +0. Otherwise NaN comes out positive and
@@ -93,7 +97,7 @@ def round_float(
     if not format.signed:
         is_nan |= negative & (magnitude != 0)
         bits = jnp.maximum(rounded, bits_of(format.smallest, carrier))
-    elif isinstance(format, TaperedFormat):  # Its code for -0 is taken by NaN.
+    elif isinstance(format, TaperedFormat):  # It has no -0: that bit pattern is NaN.
         bits = jnp.where(rounded == 0, rounded, sign | rounded)
     else:
         bits = sign | rounded
@@ -116,7 +120,7 @@ def _toward_zero(rounding: Rounding, negative: Array) -> Array | bool:
 
 
 def _spacing(magnitude: Array, carrier: Format, format: Format) -> Any:
-    """The gap between values of `format` around each magnitude, in the carrier's last places."""
+    """The gap between `format`'s values around each magnitude, in last places of `carrier`."""
     word = magnitude.dtype.type
     if format.min_exponent == carrier.min_exponent:
         return word(1 << (carrier.fraction_bits - format.fraction_bits))
@@ -134,7 +138,7 @@ def _snap(
     rounding: Rounding,
     source: Format,
 ) -> Array:
-    """Move magnitude bits onto the format's grid, continued past its largest value.
+    """Round unsigned bit patterns of `carrier` to `format`'s values, as if it had no largest.
 
     Bit patterns are ordered as their values are, so a step that carries out of the fraction lands
     on the next power of two.
@@ -168,9 +172,10 @@ def _snap(
 
 
 def _snap_by_adding(magnitude: Array, format: Format) -> Array:
-    """Let float64's own addition round, beside a power of two whose last place is `format`'s.
+    """Round float64 magnitude bits to `format`'s nearest even, by adding and subtracting a power.
 
-    The power differs from value to value, so XLA cannot cancel it.
+    The power of two is chosen so that its last place is `format`'s. It differs from value to value,
+    so XLA cannot cancel it.
     """
     limits = (bits_of(x, FLOAT64) for x in (2.0**format.min_exponent, format.max))
     binade = jnp.clip(magnitude, *limits) & bits_of(np.inf, FLOAT64)
@@ -181,7 +186,7 @@ def _snap_by_adding(magnitude: Array, format: Format) -> Array:
 
 
 def _hybrid_threshold(magnitude: Array, step: Array, carrier: Format, source: Format) -> Array:
-    """How much must be lost for hybrid rounding to go up. The input's low bits decide."""
+    """The least discarded part at which hybrid rounding goes up, made from the input's low bits."""
     if source.bits <= 16:
         last_bit = (magnitude & _spacing(magnitude, carrier, source)) != 0
         return (2 * last_bit.astype(step.dtype) + 1) * (step >> 2)

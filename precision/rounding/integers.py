@@ -10,7 +10,7 @@ from precision.rounding import round_to_integral, rounds_up
 
 
 def to_float64(x: Array, rounding: Rounding = Rounding.ODD) -> Array:
-    """Integers or booleans as float64.
+    """Convert an array of integers or booleans to float64.
 
     Only 64-bit integers can lose bits. Rounding those to odd lets a narrower format round them
     again as if for the first time.
@@ -30,7 +30,7 @@ def to_float64(x: Array, rounding: Rounding = Rounding.ODD) -> Array:
 def from_float64(x: Array, target: Integer, rounding: Rounding, wrap: bool) -> tuple[Array, Array]:
     """Round to an integer type, and say where finite values did not fit.
 
-    Those clamp, or with `wrap` keep their low bits. NaN gives 0 and ±Inf the limits, either way.
+    Such values clamp, or with `wrap` keep their low bits. NaN always gives 0, and ±Inf the limits.
     """
     whole = jnp.where(jnp.isnan(x), 0.0, round_to_integral(x, rounding))
     finite = jnp.isfinite(x)

@@ -1,6 +1,6 @@
 """`torch.autocast("npu")`: Ascend's lists, applied in PyTorch's dispatcher.
 
-The switch and the dtype live in the store of settings, to which PyTorch's setters also write.
+The switch and the dtype are part of the run's state. PyTorch's own setters write to it as well.
 """
 
 import contextlib
@@ -15,10 +15,9 @@ from npu_emu import npu
 from npu_emu.dispatch.autocast import unsafe_to_autocast
 from npu_emu.torch import private
 from npu_emu.torch.tensors.tensor import NAME, dtype_name, tensors_in
-from precision.operators.autocast import PYTORCH
+from precision.operators import PYTORCH_AUTOCAST, Autocast
 
 _KEY = private.DispatchKey.AutocastPrivateUse1
-_POLICIES = {name: policy for policy, names in PYTORCH.items() for name in names.split()}
 _libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 
 
@@ -38,7 +37,10 @@ def get_autocast_dtype() -> torch.dtype:
 
 @contextlib.contextmanager
 def only_ours(enabled: bool) -> Iterator[None]:
-    """Underneath they are CPU tensors, so the dispatcher must be told whose lists apply."""
+    """Inside the block, PyTorch's dispatcher applies Ascend's autocast lists if `enabled`.
+
+    Emulated tensors are CPU tensors underneath, so it would not choose those lists by itself.
+    """
     with private.set_key_excluded(_KEY, not enabled), private.include_key(_KEY):
         yield
 
@@ -61,28 +63,31 @@ def _cast(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
     return _thread.weights[id(x)][2]
 
 
-def cast_arguments(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The arguments of one of PyTorch's operators, as its list wants them."""
-    policy, given = _POLICIES.get(name), [*args, *kwargs.values()]
-    if policy == "banned":
+def cast_arguments(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+    """Return `(args, kwargs)` of PyTorch's operator `name`, with tensors cast by autocast."""
+    kind, given = PYTORCH_AUTOCAST.get(name), [*args, *kwargs.values()]
+    if kind is Autocast.BANNED:
         raise unsafe_to_autocast(name)
-    is_told = policy == "float32 unless told" and any(isinstance(x, torch.dtype) for x in given)
-    dtypes = {x.dtype for x in tensors_in(given) if _is_eligible(x)}
-    if policy is None or is_told or (policy == "widest" and len(dtypes) < 2):
+    if kind is Autocast.FLOAT32_BY_DEFAULT and any(isinstance(x, torch.dtype) for x in given):
         return args, kwargs
-    dtype = get_autocast_dtype() if policy == "autocast dtype" else torch.float32
+    dtypes = {x.dtype for x in tensors_in(given) if _is_eligible(x)}
+    if kind is None or (kind is Autocast.PROMOTE and len(dtypes) < 2):
+        return args, kwargs
+    dtype = get_autocast_dtype() if kind is Autocast.LOWER else torch.float32
     return private.tree_map_only(torch.Tensor, functools.partial(_cast, dtype), (args, kwargs))
 
 
-def _casting(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _cast_and_call(op: Callable[..., object], *args: object, **kwargs: object) -> object:
     with private.set_key_excluded(_KEY, True):
         args, kwargs = cast_arguments(private.operator_name(op), args, kwargs)
         return op(*args, **kwargs)
 
 
-def _also(store: Callable[[Any], None], original: Callable[..., None]) -> Callable[..., None]:
+def _tee(store: Callable[[Any], None], original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap one of PyTorch's autocast setters, so that a value for "npu" also goes to `store`."""
+
     @functools.wraps(original)
-    def setter(*args: Any, **kwargs: Any) -> None:
+    def setter(*args: object, **kwargs: object) -> None:
         original(*args, **kwargs)
         if args[1:] and args[0] == NAME:
             store(args[1])
@@ -90,12 +95,12 @@ def _also(store: Callable[[Any], None], original: Callable[..., None]) -> Callab
     return setter
 
 
-switch_setter = functools.partial(_also, npu.set_autocast_enabled)
-dtype_setter = functools.partial(_also, lambda dtype: npu.set_autocast_dtype(dtype_name(dtype)))
+switch_setter = functools.partial(_tee, npu.set_autocast_enabled)
+dtype_setter = functools.partial(_tee, lambda dtype: npu.set_autocast_dtype(dtype_name(dtype)))
 
 
 def cache_clearer(original: Callable[[], None]) -> Callable[[], None]:
-    """`torch.clear_autocast_cache`."""
+    """Wrap `torch.clear_autocast_cache`, so that it also drops this thread's cast weights."""
 
     @functools.wraps(original)
     def clear() -> None:
@@ -106,10 +111,10 @@ def cache_clearer(original: Callable[[], None]) -> Callable[[], None]:
 
 
 def register() -> None:
-    """Give PyTorch's dispatcher the lists."""
+    """Register a casting kernel with PyTorch's dispatcher for each operator on an autocast list."""
     _libraries[0].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    for name in _POLICIES:
+    for name in PYTORCH_AUTOCAST:
         packet = getattr(torch.ops.aten, name)
         for op in (getattr(packet, overload) for overload in packet.overloads()):
             if not private.schema(op).is_mutable and private.is_dispatched(op):
-                _libraries[1].impl(op, functools.partial(_casting, op), "AutocastPrivateUse1")
+                _libraries[1].impl(op, functools.partial(_cast_and_call, op), "AutocastPrivateUse1")

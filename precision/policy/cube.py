@@ -1,0 +1,290 @@
+"""The lowering of work on the Cube: matmuls, convolutions and the bare `mmad` instruction."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from precision.chips import CHIPS, Chip
+from precision.chips.accumulators import Accumulator
+from precision.chips.facts import fact
+from precision.chips.kernels import TILE, MatmulShape
+from precision.chips.socs import find_soc
+from precision.errors import UnsupportedOnChip
+from precision.formats import E4M3, E5M2, FLOAT32, HIFLOAT8, BlockFormat, DataType, Format, Integer
+from precision.modes import Bias, CubeMathType, Execution, ImplMode, Rounding, Unit
+from precision.operators import TABLE, OperatorRecord
+from precision.policy import kernel_choice
+from precision.policy.kernel_details import implementation
+from precision.policy.lowering import CallTraits, KOrder, Lowering, Variant
+from precision.policy.settings import Settings
+from precision.policy.steps import (
+    TENSOR_FORMATS,
+    amend,
+    from_choice,
+    with_accumulator,
+    with_overflow,
+)
+from precision.rounding import check_rounding
+
+_LEAST_SPLIT_K = 2048
+_PIECE_BITS = 768 * 8  # The length of one piece of a split K.
+_BIAS_FACTS = {
+    Bias.FIRST: "cube.bias",
+    Bias.AFTER_SUM: "gpu.bias",
+    Bias.AFTER_NARROWING: "cube.bias_after",
+}
+_HF32_MODES = {
+    ImplMode.ENABLE_HI_FLOAT_32_EXECUTION: True,
+    ImplMode.ENABLE_FLOAT_32_EXECUTION: False,
+}
+
+
+def lower_cube(
+    row: OperatorRecord, origin: DataType, settings: Settings, traits: CallTraits
+) -> Lowering:
+    """Decide how a matmul or a convolution runs, given a first operand of type `origin`."""
+    chip = settings.hardware
+    second = traits.second_type or origin
+    chip.require(second, row.name)
+    if isinstance(origin, Format) and origin in TENSOR_FORMATS and second == origin:
+        lowering = _lower_float_cube(row, origin, settings, traits)
+    else:
+        lowering = _lower_quantised_cube(row, origin, second, settings)
+
+    if traits.out_type is not None:
+        lowering = _with_out_type(lowering, traits.out_type, chip)
+    if traits.operand_format is not None or traits.rounding is not None:
+        lowering = _with_callers_format(row, lowering, chip, traits)
+    if traits.has_bias:
+        lowering = amend(lowering, _BIAS_FACTS[chip.cube_bias])
+    if lowering.unit is Unit.VECTOR:
+        return lowering
+    lowering = with_accumulator(lowering, settings)
+    if row.is_matmul and lowering.compute == FLOAT32:
+        return _with_k_order(lowering, settings, traits)
+    return lowering
+
+
+def lower_mmad(
+    types: tuple[Format, Format],
+    operand_format: Format | BlockFormat | None,
+    accumulator: Accumulator | None,
+    settings: Settings,
+) -> Lowering:
+    """Lower the bare `mmad` instruction. Given an `accumulator`, the chip may lack the `types`."""
+    chip, (first, second) = settings.hardware, types
+    if not (operand_format or first == second or {first, second} == {E4M3, E5M2}):
+        raise TypeError(
+            f"mmad cannot take {first} with {second}. Cast one, or give operand_format."
+        )
+    input = operand_format or first
+    if accumulator is None:
+        for format in [input] if operand_format else types:
+            if isinstance(format, Format) and format.dtype:
+                chip.require(format, "mmad")
+        if input.bits > 16 and not chip.cube_float32:
+            raise UnsupportedOnChip(
+                f"mmad cannot take {input} on {chip.name}. Use float16, or give an accumulator."
+            )
+    keys = ("reference.study",) if accumulator else chip.accumulator_facts(input)
+    lowering = Lowering(
+        operator="Mmad",
+        chip=chip.name,
+        unit=Unit.CUBE,
+        origin=first if first.holds(second) or not operand_format else FLOAT32,
+        input=input,
+        compute=FLOAT32,
+        output=FLOAT32,
+        input_rounding=_operand_rounding(TABLE["MatMul"], chip, input),
+        accumulator=accumulator or chip.accumulator(input),
+        reason="it is the bare instruction, so no precision mode applies",
+        facts=tuple(map(fact, keys or (chip.operator_table_fact,))),
+        second_input=None if operand_format or first == second else second,
+    )
+    return with_overflow(lowering, settings)
+
+
+def lower_mx(formats: Sequence[BlockFormat], settings: Settings, traits: CallTraits) -> Lowering:
+    """Lower the matmul of two operands that are in the MX block `formats` already."""
+    chip, name, (left, right) = settings.hardware, "MatMulMx", formats
+    for format in formats:
+        chip.require(format.element, name)
+    if left.bits != right.bits:
+        raise UnsupportedOnChip(f"{name} cannot mix {left} with {right}. Use FP8 or FP4 for both.")
+    lowering = Lowering(
+        operator=name,
+        chip=chip.name,
+        unit=Unit.CUBE,
+        origin=left.element,
+        input=left,
+        compute=FLOAT32,
+        output=FLOAT32,
+        reason="the Cube takes MX operands as they are",
+        facts=(fact("formats.mx"),),
+    )
+    lowering = _with_out_type(lowering, traits.out_type or FLOAT32, chip)
+    return with_overflow(with_accumulator(lowering, settings), settings)
+
+
+def adds_in_float32(settings: Settings) -> bool:
+    """Whether aclnn's cubeMathType USE_FP32_ADD, a more careful float32 sum, is in force."""
+    eager = settings.execution is Execution.EAGER
+    return eager and settings.cube_math_type is CubeMathType.USE_FP32_ADD
+
+
+def _lower_float_cube(
+    row: OperatorRecord, origin: Format, settings: Settings, traits: CallTraits
+) -> Lowering:
+    chip = settings.hardware
+    allow_hf32 = _allows_hf32(row, settings, traits)
+    if chip.is_reference:
+        tf32 = allow_hf32 and origin == FLOAT32 and chip.hf32 is not None
+        chosen = kernel_choice.for_reference(chip, origin, tf32)
+    elif settings.execution is Execution.EAGER:
+        chosen = kernel_choice.by_cube_math_type(row, origin, settings, allow_hf32)
+    else:
+        chosen = kernel_choice.by_precision_mode(row, origin, settings, traits.producer)
+        if allow_hf32 and chosen.kernel.input == FLOAT32:
+            chosen = chosen._replace(reason=f"{chosen.reason}, and HF32 is allowed", hf32=True)
+
+    lowering = from_choice(row, origin, settings, chosen)
+    if chosen.hf32:
+        rounding = _operand_rounding(row, chip, chip.hf32)
+        lowering = amend(lowering, input=chip.hf32, input_rounding=rounding)
+        if not chip.is_reference:
+            ties = "hf32.matmul_ties" if row.is_matmul else "hf32.conv_ties"
+            lowering = amend(lowering, "hf32.width", ties)
+    elif lowering.input == HIFLOAT8:
+        lowering = amend(lowering, "modes.hif8", input_rounding=Rounding.NEAREST_AWAY)
+    elif lowering.input == FLOAT32 and (variant := _fp32_add_variant(row, settings, traits)):
+        unit = Unit.VECTOR if variant is Variant.VECTOR_PRODUCTS else Unit.CUBE
+        keys = ("eager.fp32_add", "eager.fp32_add_order", "eager.fp32_add_details")
+        lowering = amend(lowering, *keys, variant=variant, unit=unit)
+    return lowering
+
+
+def _operand_rounding(row: OperatorRecord, chip: Chip, to: Format | BlockFormat | None) -> Rounding:
+    ties_away = to == chip.hf32 and row.is_matmul and not chip.is_reference
+    return Rounding.NEAREST_AWAY if ties_away else Rounding.NEAREST_EVEN
+
+
+def _allows_hf32(row: OperatorRecord, settings: Settings, traits: CallTraits) -> bool:
+    """Whether float32 operands may become HF32.
+
+    The first of these that is given decides: a rule for the node's name, the call's `allow_hf32`,
+    a switch that the user set, a rule for the operator's type, and the switch's default.
+    """
+    switch = "matmul_allow_hf32" if row.is_matmul else "conv_allow_hf32"
+    rules = settings.op_precision_mode
+    named = rules.for_name(settings.node) if rules else None
+    if named in _HF32_MODES:
+        return _HF32_MODES[named]
+    if traits.allow_hf32 is not None:
+        return traits.allow_hf32
+    by_type = implementation(row.name, settings, None)
+    if by_type in _HF32_MODES and switch not in settings.hf32_switches_set:
+        return _HF32_MODES[by_type]
+    return settings.matmul_allow_hf32 if row.is_matmul else settings.conv_allow_hf32
+
+
+def _fp32_add_variant(
+    row: OperatorRecord, settings: Settings, traits: CallTraits
+) -> Variant | None:
+    applies = row.name == "MatMul" and adds_in_float32(settings) and not traits.operand_format
+    if not (applies and traits.sizes):
+        return None
+    m, k, n = traits.sizes
+    match settings.hardware.careful_float32:
+        case "split_k" if k >= _LEAST_SPLIT_K:
+            return Variant.SPLIT_K
+        case "vector" if m == 1 or n == 1 or traits.left_transposed:
+            return Variant.VECTOR_PRODUCTS
+    return None
+
+
+def _lower_quantised_cube(
+    row: OperatorRecord, first: DataType, second: DataType, settings: Settings
+) -> Lowering:
+    chip = settings.hardware
+    accumulator: DataType
+    if {first, second} <= {E4M3, E5M2}:
+        accumulator = FLOAT32
+    elif (first, second) in chip.cube_integers:
+        accumulator = chip.cube_integers[first, second]
+    elif others := [other.name for other in CHIPS if (first, second) in other.cube_integers]:
+        raise UnsupportedOnChip(
+            f"{row.name} cannot take {first} with {second} on {chip.name}. "
+            f"Set chip to one of {', '.join(others)}."
+        )
+    else:
+        pairs = ", ".join(f"{a} with {b}" for a, b in chip.cube_integers)
+        raise UnsupportedOnChip(
+            f"{row.name} cannot take {first} with {second} on {chip.name}. Cast both operands to "
+            f"one of float32, float16 and bfloat16, or give it 8-bit floats or {pairs}."
+        )
+    return Lowering(
+        operator=row.name,
+        chip=chip.name,
+        unit=Unit.CUBE,
+        origin=first,
+        input=first,
+        second_input=None if first == second else second,
+        compute=accumulator,
+        output=accumulator,
+        reason=f"the Cube takes {first} with {second} as they are",
+        facts=(fact("cube.types"),),
+    )
+
+
+def _with_out_type(lowering: Lowering, out_type: DataType, chip: Chip) -> Lowering:
+    chip.require(out_type, lowering.operator)
+    if isinstance(lowering.compute, Integer):
+        allowed: tuple[DataType, ...] = (lowering.compute,)
+    else:
+        allowed = (*TENSOR_FORMATS, *({E4M3} & set(chip.fixpipe_outputs)))
+    if out_type not in allowed:
+        raise UnsupportedOnChip(
+            f"{lowering.operator} on {chip.name} cannot give {out_type} from {lowering.origin}. "
+            f"Set out_dtype to {' or '.join(map(str, allowed))}; fixpipe quantises such a result."
+        )
+    # A result that the precision mode narrows stays narrowed, and is cast afterwards.
+    if lowering.output in (lowering.origin, lowering.compute):
+        return amend(lowering, output=out_type)
+    return lowering
+
+
+def _with_callers_format(
+    row: OperatorRecord, lowering: Lowering, chip: Chip, traits: CallTraits
+) -> Lowering:
+    if isinstance(lowering.origin, Integer):
+        raise ValueError(f"operand_format and rounding are for floats, not {lowering.origin}.")
+    if traits.operand_format is not None:
+        rounding = _operand_rounding(row, chip, traits.operand_format)
+        reason, facts = "the call gives operand_format", [fact("reference.study")]
+        if lowering.output not in (lowering.origin, FLOAT32, traits.out_type):
+            reason += f", and the result is narrowed because {lowering.reason}"
+            facts += lowering.facts
+        lowering = dataclasses.replace(
+            lowering,
+            input=traits.operand_format,
+            second_input=None,
+            input_rounding=rounding,
+            reason=reason,
+            facts=tuple(facts),
+        )
+    rounding = traits.rounding or lowering.input_rounding
+    check_rounding(rounding, lowering.input)
+    return amend(lowering, input_rounding=rounding)
+
+
+def _with_k_order(lowering: Lowering, settings: Settings, traits: CallTraits) -> Lowering:
+    """A matmul's `lowering`, with the orders of K that a device may take at the call's sizes."""
+    if not (traits.sizes and settings.soc):
+        return lowering
+    chip, (m, k, n) = settings.hardware, traits.sizes
+    cores = find_soc(settings.soc).cube_cores
+    shape = MatmulShape(m, k, n, lowering.input, traits.left_transposed, cores)
+    piece = _PIECE_BITS // lowering.input.bits
+    may_split = k > piece and chip.may_split_k is not None and chip.may_split_k(shape)
+    may_shuffle = chip.may_shuffle_k and shape.tiles > 1 and k > TILE
+    keys = ("cube.k_order", "cube.k_order_shapes") if may_split or may_shuffle else ()
+    return amend(lowering, *keys, k_order=KOrder(piece, cores, may_split, may_shuffle))

@@ -1,0 +1,58 @@
+"""The steps that build up a `Lowering`, which the Cube and vector policies share."""
+
+import dataclasses
+from typing import Any
+
+from precision.chips.facts import fact
+from precision.formats import BFLOAT16, FLOAT16, FLOAT32, Format, Integer
+from precision.modes import Accumulate, Overflow
+from precision.operators import OperatorRecord
+from precision.policy.kernel_choice import Chosen
+from precision.policy.lowering import Lowering
+from precision.policy.settings import Settings
+
+TENSOR_FORMATS = (FLOAT32, FLOAT16, BFLOAT16)
+
+
+def from_choice(
+    row: OperatorRecord, origin: Format, settings: Settings, chosen: Chosen
+) -> Lowering:
+    """The lowering of `origin` operands to the `chosen` kernel, which computes in float32."""
+    return Lowering(
+        operator=row.name,
+        chip=settings.chip,
+        unit=row.unit,
+        origin=origin,
+        input=chosen.kernel.input,
+        compute=FLOAT32,
+        output=chosen.kernel.output,
+        reason=chosen.reason,
+        facts=tuple(map(fact, chosen.facts)),
+    )
+
+
+def amend(lowering: Lowering, *fact_keys: str, **changes: Any) -> Lowering:
+    """A copy of `lowering` with some fields changed, and with more facts to back it."""
+    facts = tuple(dict.fromkeys((*lowering.facts, *map(fact, fact_keys))))
+    return dataclasses.replace(lowering, facts=facts, **changes)
+
+
+def with_overflow(lowering: Lowering, settings: Settings) -> Lowering:
+    """`lowering`, marked as saturating if its results clamp under `settings`."""
+    output, chip = lowering.output, settings.hardware
+    if isinstance(output, Integer):
+        return amend(lowering, saturates=True)
+    if settings.overflow is Overflow.INF_NAN:
+        return lowering
+    key = "overflow.rule" if output.bits <= 16 else chip.float32_overflow_fact
+    return amend(lowering, key, saturates=chip.saturates(output))
+
+
+def with_accumulator(lowering: Lowering, settings: Settings) -> Lowering:
+    """`lowering`, with the chip's accumulator, unless the host's GEMM is to sum the products."""
+    # An integer accumulator clamps as it goes, which no host GEMM does.
+    if settings.accumulate is Accumulate.HOST and not isinstance(lowering.compute, Integer):
+        return amend(lowering, "reference.host_order")
+    chip = settings.hardware
+    keys = chip.accumulator_facts(lowering.input)
+    return amend(lowering, *keys, accumulator=chip.accumulator(lowering.input))
