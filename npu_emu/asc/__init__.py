@@ -1,350 +1,181 @@
-"""pyasc's API, on the emulated chip, under a sanitiser. What we have added says "Ours"."""
+"""pyasc's API for writing kernels, run on the emulated chip under a sanitiser."""
 
-from npu_emu.asc import adv, lib, runtime
-from npu_emu.asc.compute.cube import load_data, mmad
-from npu_emu.asc.compute.elementwise import (
-    abs,
-    add,
-    add_relu,
-    adds,
-    axpy,
-    bitwise_and,
-    bitwise_not,
-    bitwise_or,
-    div,
-    exp,
-    fused_mul_add,
-    fused_mul_add_relu,
-    leaky_relu,
-    ln,
-    max,
-    maxs,
-    min,
-    mins,
-    mul,
-    mul_add_dst,
-    muls,
-    reciprocal,
-    relu,
-    rsqrt,
-    shift_left,
-    shift_right,
-    sqrt,
-    sub,
-    sub_relu,
-)
-from npu_emu.asc.compute.reductions import (
-    block_reduce_max,
-    block_reduce_min,
-    block_reduce_sum,
-    pair_reduce_sum,
-    reduce_max,
-    reduce_min,
-    reduce_sum,
-    whole_reduce_max,
-    whole_reduce_min,
-    whole_reduce_sum,
-)
-from npu_emu.asc.compute.vectors import brcb, cast, compare, compare_scalar, duplicate, select
-from npu_emu.asc.copies.accumulator import fixpipe, scale_word
-from npu_emu.asc.copies.data_copy import data_copy
-from npu_emu.asc.copies.padded import data_copy_pad
-from npu_emu.asc.faults import (
-    KernelFault,
-    KernelWarning,
-    NotEmulated,
-    PortabilityWarning,
-    sanitiser,
-)
-from npu_emu.asc.kernels.control import (
-    DEFAULT_C0_SIZE,
-    ONE_BLK_SIZE,
-    TOTAL_L0C_SIZE,
-    TOTAL_L1_SIZE,
-    ascend_is_aic,
-    ascend_is_aiv,
-    dump_tensor,
-    get_block_idx,
-    get_block_num,
-    get_data_block_size_in_bytes,
-    get_sub_block_idx,
-    get_sub_block_num,
-    get_sys_workspace,
-    pipe_barrier,
-    printf,
-    property,
-    reset_mask,
-    set_atomic_add,
-    set_atomic_max,
-    set_atomic_min,
-    set_atomic_none,
-    set_atomic_type,
-    set_ctrl_spr,
-    set_fix_pipe_config,
-    set_fix_pipe_pre_quant_flag,
-    set_fixpipe_nz2nd_flag,
-    set_flag,
-    set_hf32_mode,
-    set_hf32_trans_mode,
-    set_mask_count,
-    set_mask_norm,
-    set_pad_value,
-    set_saturation_flag,
-    set_sys_workspace,
-    set_vector_mask,
-    trap,
-    wait_flag,
-)
-from npu_emu.asc.kernels.launching import interactive, jit, trace
-from npu_emu.asc.kernels.structs import Field, Struct
-from npu_emu.asc.lacking import refusing
-from npu_emu.asc.memory.paths import hccs_links
-from npu_emu.asc.memory.queues import TBuf, TPipe, Tpipe, TQue, TQueBind, get_tpipe_ptr
-from npu_emu.asc.memory.tensors import (
-    GlobalAddress,
-    GlobalTensor,
-    LocalTensor,
-    LocalTensorAuto,
-    local,
-)
-from npu_emu.asc.values.dtypes import (
-    DataType,
-    bfloat16,
-    bool_,
-    double,
-    float16,
-    float32,
-    float64,
-    float_,
-    half,
-    int8,
-    int16,
-    int32,
-    int64,
-    int_,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
-from npu_emu.asc.values.enums import (
-    CMPMODE,
-    BlockMode,
-    CO2Layout,
-    CubeFormat,
-    DataFormat,
-    DeqScale,
-    HardEvent,
-    LayoutMode,
-    MaskMode,
-    PipeID,
-    QuantModes,
-    ReduceOrder,
-    RoundMode,
-    SelMode,
-    TPosition,
-    pad_t,
-)
-from npu_emu.asc.values.parameters import (
-    BinaryRepeatParams,
-    BrcbRepeatParams,
-    DataCopyCO12DstParams,
-    DataCopyEnhancedParams,
-    DataCopyExtParams,
-    DataCopyPadExtParams,
-    DataCopyPadParams,
-    DataCopyParams,
-    FixpipeConfig,
-    FixpipeParamsV220,
-    LoadData2DParams,
-    MmadParams,
-    Nd2NzParams,
-    Nz2NdParamsFull,
-    ShapeInfo,
-    SliceInfo,
-    UnaryRepeatParams,
-    array,
-)
-from npu_emu.asc.values.scalars import (
-    ConstExpr,
-    ceildiv,
-    number,
-    range,
-    static_assert,
-    static_range,
-)
+from types import ModuleType as _ModuleType
 
-__all__ = [
-    "CMPMODE",
-    "DEFAULT_C0_SIZE",
-    "ONE_BLK_SIZE",
-    "TOTAL_L0C_SIZE",
-    "TOTAL_L1_SIZE",
-    "BinaryRepeatParams",
-    "BlockMode",
-    "BrcbRepeatParams",
-    "CO2Layout",
-    "ConstExpr",
-    "CubeFormat",
-    "DataCopyCO12DstParams",
-    "DataCopyEnhancedParams",
-    "DataCopyExtParams",
-    "DataCopyPadExtParams",
-    "DataCopyPadParams",
-    "DataCopyParams",
-    "DataFormat",
-    "DataType",
-    "DeqScale",
-    "Field",
-    "FixpipeConfig",
-    "FixpipeParamsV220",
-    "GlobalAddress",
-    "GlobalTensor",
-    "HardEvent",
-    "KernelFault",
-    "KernelWarning",
-    "LayoutMode",
-    "LoadData2DParams",
-    "LocalTensor",
-    "LocalTensorAuto",
-    "MaskMode",
-    "MmadParams",
-    "Nd2NzParams",
-    "NotEmulated",
-    "Nz2NdParamsFull",
-    "PipeID",
-    "PortabilityWarning",
-    "QuantModes",
-    "ReduceOrder",
-    "RoundMode",
-    "SelMode",
-    "ShapeInfo",
-    "SliceInfo",
-    "Struct",
-    "TBuf",
-    "TPipe",
-    "TPosition",
-    "TQue",
-    "TQueBind",
-    "Tpipe",
-    "UnaryRepeatParams",
-    "abs",
-    "add",
-    "add_relu",
-    "adds",
-    "adv",
-    "array",
-    "ascend_is_aic",
-    "ascend_is_aiv",
-    "axpy",
-    "bfloat16",
-    "bitwise_and",
-    "bitwise_not",
-    "bitwise_or",
-    "block_reduce_max",
-    "block_reduce_min",
-    "block_reduce_sum",
-    "bool_",
-    "brcb",
-    "cast",
-    "ceildiv",
-    "compare",
-    "compare_scalar",
-    "data_copy",
-    "data_copy_pad",
-    "div",
-    "double",
-    "dump_tensor",
-    "duplicate",
-    "exp",
-    "fixpipe",
-    "float16",
-    "float32",
-    "float64",
-    "float_",
-    "fused_mul_add",
-    "fused_mul_add_relu",
-    "get_block_idx",
-    "get_block_num",
-    "get_data_block_size_in_bytes",
-    "get_sub_block_idx",
-    "get_sub_block_num",
-    "get_sys_workspace",
-    "get_tpipe_ptr",
-    "half",
-    "hccs_links",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "int_",
-    "interactive",
-    "jit",
-    "leaky_relu",
-    "lib",
-    "ln",
-    "load_data",
-    "local",
-    "max",
-    "maxs",
-    "min",
-    "mins",
-    "mmad",
-    "mul",
-    "mul_add_dst",
-    "muls",
-    "number",
-    "pad_t",
-    "pair_reduce_sum",
-    "pipe_barrier",
-    "printf",
-    "property",
-    "range",
-    "reciprocal",
-    "reduce_max",
-    "reduce_min",
-    "reduce_sum",
-    "relu",
-    "reset_mask",
-    "rsqrt",
-    "runtime",
-    "sanitiser",
-    "scale_word",
-    "select",
-    "set_atomic_add",
-    "set_atomic_max",
-    "set_atomic_min",
-    "set_atomic_none",
-    "set_atomic_type",
-    "set_ctrl_spr",
-    "set_fix_pipe_config",
-    "set_fix_pipe_pre_quant_flag",
-    "set_fixpipe_nz2nd_flag",
-    "set_flag",
-    "set_hf32_mode",
-    "set_hf32_trans_mode",
-    "set_mask_count",
-    "set_mask_norm",
-    "set_pad_value",
-    "set_saturation_flag",
-    "set_sys_workspace",
-    "set_vector_mask",
-    "shift_left",
-    "shift_right",
-    "sqrt",
-    "static_assert",
-    "static_range",
-    "sub",
-    "sub_relu",
-    "trace",
-    "trap",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "wait_flag",
-    "whole_reduce_max",
-    "whole_reduce_min",
-    "whole_reduce_sum",
-]  # fmt: skip
-__getattr__ = refusing("asc", lambda: __all__)
+from npu_emu.asc import adv as adv
+from npu_emu.asc import lib as lib
+from npu_emu.asc import runtime as runtime
+from npu_emu.asc.compute.cube import mmad as mmad
+from npu_emu.asc.compute.elementwise import abs as abs
+from npu_emu.asc.compute.elementwise import add as add
+from npu_emu.asc.compute.elementwise import add_relu as add_relu
+from npu_emu.asc.compute.elementwise import adds as adds
+from npu_emu.asc.compute.elementwise import axpy as axpy
+from npu_emu.asc.compute.elementwise import bitwise_and as bitwise_and
+from npu_emu.asc.compute.elementwise import bitwise_not as bitwise_not
+from npu_emu.asc.compute.elementwise import bitwise_or as bitwise_or
+from npu_emu.asc.compute.elementwise import div as div
+from npu_emu.asc.compute.elementwise import exp as exp
+from npu_emu.asc.compute.elementwise import fused_mul_add as fused_mul_add
+from npu_emu.asc.compute.elementwise import fused_mul_add_relu as fused_mul_add_relu
+from npu_emu.asc.compute.elementwise import leaky_relu as leaky_relu
+from npu_emu.asc.compute.elementwise import ln as ln
+from npu_emu.asc.compute.elementwise import max as max
+from npu_emu.asc.compute.elementwise import maxs as maxs
+from npu_emu.asc.compute.elementwise import min as min
+from npu_emu.asc.compute.elementwise import mins as mins
+from npu_emu.asc.compute.elementwise import mul as mul
+from npu_emu.asc.compute.elementwise import mul_add_dst as mul_add_dst
+from npu_emu.asc.compute.elementwise import muls as muls
+from npu_emu.asc.compute.elementwise import reciprocal as reciprocal
+from npu_emu.asc.compute.elementwise import relu as relu
+from npu_emu.asc.compute.elementwise import rsqrt as rsqrt
+from npu_emu.asc.compute.elementwise import shift_left as shift_left
+from npu_emu.asc.compute.elementwise import shift_right as shift_right
+from npu_emu.asc.compute.elementwise import sqrt as sqrt
+from npu_emu.asc.compute.elementwise import sub as sub
+from npu_emu.asc.compute.elementwise import sub_relu as sub_relu
+from npu_emu.asc.compute.reductions import block_reduce_max as block_reduce_max
+from npu_emu.asc.compute.reductions import block_reduce_min as block_reduce_min
+from npu_emu.asc.compute.reductions import block_reduce_sum as block_reduce_sum
+from npu_emu.asc.compute.reductions import pair_reduce_sum as pair_reduce_sum
+from npu_emu.asc.compute.reductions import reduce_max as reduce_max
+from npu_emu.asc.compute.reductions import reduce_min as reduce_min
+from npu_emu.asc.compute.reductions import reduce_sum as reduce_sum
+from npu_emu.asc.compute.reductions import whole_reduce_max as whole_reduce_max
+from npu_emu.asc.compute.reductions import whole_reduce_min as whole_reduce_min
+from npu_emu.asc.compute.reductions import whole_reduce_sum as whole_reduce_sum
+from npu_emu.asc.compute.vectors import brcb as brcb
+from npu_emu.asc.compute.vectors import cast as cast
+from npu_emu.asc.compute.vectors import compare as compare
+from npu_emu.asc.compute.vectors import compare_scalar as compare_scalar
+from npu_emu.asc.compute.vectors import duplicate as duplicate
+from npu_emu.asc.compute.vectors import select as select
+from npu_emu.asc.control.flags import pipe_barrier as pipe_barrier
+from npu_emu.asc.control.flags import set_flag as set_flag
+from npu_emu.asc.control.flags import wait_flag as wait_flag
+from npu_emu.asc.control.registers import reset_mask as reset_mask
+from npu_emu.asc.control.registers import set_atomic_add as set_atomic_add
+from npu_emu.asc.control.registers import set_atomic_max as set_atomic_max
+from npu_emu.asc.control.registers import set_atomic_min as set_atomic_min
+from npu_emu.asc.control.registers import set_atomic_none as set_atomic_none
+from npu_emu.asc.control.registers import set_atomic_type as set_atomic_type
+from npu_emu.asc.control.registers import set_ctrl_spr as set_ctrl_spr
+from npu_emu.asc.control.registers import set_fix_pipe_config as set_fix_pipe_config
+from npu_emu.asc.control.registers import set_fix_pipe_pre_quant_flag as set_fix_pipe_pre_quant_flag
+from npu_emu.asc.control.registers import set_fixpipe_nz2nd_flag as set_fixpipe_nz2nd_flag
+from npu_emu.asc.control.registers import set_hf32_mode as set_hf32_mode
+from npu_emu.asc.control.registers import set_hf32_trans_mode as set_hf32_trans_mode
+from npu_emu.asc.control.registers import set_mask_count as set_mask_count
+from npu_emu.asc.control.registers import set_mask_norm as set_mask_norm
+from npu_emu.asc.control.registers import set_pad_value as set_pad_value
+from npu_emu.asc.control.registers import set_saturation_flag as set_saturation_flag
+from npu_emu.asc.control.registers import set_vector_mask as set_vector_mask
+from npu_emu.asc.control.system import DEFAULT_C0_SIZE as DEFAULT_C0_SIZE
+from npu_emu.asc.control.system import ONE_BLK_SIZE as ONE_BLK_SIZE
+from npu_emu.asc.control.system import TOTAL_L0C_SIZE as TOTAL_L0C_SIZE
+from npu_emu.asc.control.system import TOTAL_L1_SIZE as TOTAL_L1_SIZE
+from npu_emu.asc.control.system import ascend_is_aic as ascend_is_aic
+from npu_emu.asc.control.system import ascend_is_aiv as ascend_is_aiv
+from npu_emu.asc.control.system import dump_tensor as dump_tensor
+from npu_emu.asc.control.system import get_block_idx as get_block_idx
+from npu_emu.asc.control.system import get_block_num as get_block_num
+from npu_emu.asc.control.system import get_data_block_size_in_bytes as get_data_block_size_in_bytes
+from npu_emu.asc.control.system import get_sub_block_idx as get_sub_block_idx
+from npu_emu.asc.control.system import get_sub_block_num as get_sub_block_num
+from npu_emu.asc.control.system import get_sys_workspace as get_sys_workspace
+from npu_emu.asc.control.system import printf as printf
+from npu_emu.asc.control.system import property as property
+from npu_emu.asc.control.system import set_sys_workspace as set_sys_workspace
+from npu_emu.asc.control.system import trap as trap
+from npu_emu.asc.copies.accumulator import fixpipe as fixpipe
+from npu_emu.asc.copies.accumulator import scale_word as scale_word
+from npu_emu.asc.copies.data_copy import data_copy as data_copy
+from npu_emu.asc.copies.fractals import load_data as load_data
+from npu_emu.asc.copies.padded import data_copy_pad as data_copy_pad
+from npu_emu.asc.copies.paths import hccs_links as hccs_links
+from npu_emu.asc.faults import KernelFault as KernelFault
+from npu_emu.asc.faults import KernelWarning as KernelWarning
+from npu_emu.asc.faults import NotEmulated as NotEmulated
+from npu_emu.asc.faults import PortabilityWarning as PortabilityWarning
+from npu_emu.asc.faults import sanitiser as sanitiser
+from npu_emu.asc.kernels.launching import interactive as interactive
+from npu_emu.asc.kernels.launching import jit as jit
+from npu_emu.asc.kernels.launching import trace as trace
+from npu_emu.asc.kernels.structs import Field as Field
+from npu_emu.asc.kernels.structs import Struct as Struct
+from npu_emu.asc.lacking import refusing as _refusing
+from npu_emu.asc.memory.queues import TBuf as TBuf
+from npu_emu.asc.memory.queues import TPipe as TPipe
+from npu_emu.asc.memory.queues import Tpipe as Tpipe
+from npu_emu.asc.memory.queues import TQue as TQue
+from npu_emu.asc.memory.queues import TQueBind as TQueBind
+from npu_emu.asc.memory.queues import get_tpipe_ptr as get_tpipe_ptr
+from npu_emu.asc.memory.tensors import GlobalAddress as GlobalAddress
+from npu_emu.asc.memory.tensors import GlobalTensor as GlobalTensor
+from npu_emu.asc.memory.tensors import LocalTensor as LocalTensor
+from npu_emu.asc.memory.tensors import LocalTensorAuto as LocalTensorAuto
+from npu_emu.asc.memory.tensors import local as local
+from npu_emu.asc.values.dtypes import DataType as DataType
+from npu_emu.asc.values.dtypes import bfloat16 as bfloat16
+from npu_emu.asc.values.dtypes import bool_ as bool_
+from npu_emu.asc.values.dtypes import double as double
+from npu_emu.asc.values.dtypes import float16 as float16
+from npu_emu.asc.values.dtypes import float32 as float32
+from npu_emu.asc.values.dtypes import float64 as float64
+from npu_emu.asc.values.dtypes import float_ as float_
+from npu_emu.asc.values.dtypes import half as half
+from npu_emu.asc.values.dtypes import int8 as int8
+from npu_emu.asc.values.dtypes import int16 as int16
+from npu_emu.asc.values.dtypes import int32 as int32
+from npu_emu.asc.values.dtypes import int64 as int64
+from npu_emu.asc.values.dtypes import int_ as int_
+from npu_emu.asc.values.dtypes import uint8 as uint8
+from npu_emu.asc.values.dtypes import uint16 as uint16
+from npu_emu.asc.values.dtypes import uint32 as uint32
+from npu_emu.asc.values.dtypes import uint64 as uint64
+from npu_emu.asc.values.enums import CMPMODE as CMPMODE
+from npu_emu.asc.values.enums import BlockMode as BlockMode
+from npu_emu.asc.values.enums import CO2Layout as CO2Layout
+from npu_emu.asc.values.enums import CubeFormat as CubeFormat
+from npu_emu.asc.values.enums import DataFormat as DataFormat
+from npu_emu.asc.values.enums import DeqScale as DeqScale
+from npu_emu.asc.values.enums import HardEvent as HardEvent
+from npu_emu.asc.values.enums import LayoutMode as LayoutMode
+from npu_emu.asc.values.enums import MaskMode as MaskMode
+from npu_emu.asc.values.enums import PipeID as PipeID
+from npu_emu.asc.values.enums import QuantModes as QuantModes
+from npu_emu.asc.values.enums import ReduceOrder as ReduceOrder
+from npu_emu.asc.values.enums import RoundMode as RoundMode
+from npu_emu.asc.values.enums import SelMode as SelMode
+from npu_emu.asc.values.enums import TPosition as TPosition
+from npu_emu.asc.values.enums import pad_t as pad_t
+from npu_emu.asc.values.parameters import BinaryRepeatParams as BinaryRepeatParams
+from npu_emu.asc.values.parameters import BrcbRepeatParams as BrcbRepeatParams
+from npu_emu.asc.values.parameters import DataCopyCO12DstParams as DataCopyCO12DstParams
+from npu_emu.asc.values.parameters import DataCopyEnhancedParams as DataCopyEnhancedParams
+from npu_emu.asc.values.parameters import DataCopyExtParams as DataCopyExtParams
+from npu_emu.asc.values.parameters import DataCopyPadExtParams as DataCopyPadExtParams
+from npu_emu.asc.values.parameters import DataCopyPadParams as DataCopyPadParams
+from npu_emu.asc.values.parameters import DataCopyParams as DataCopyParams
+from npu_emu.asc.values.parameters import FixpipeConfig as FixpipeConfig
+from npu_emu.asc.values.parameters import FixpipeParamsV220 as FixpipeParamsV220
+from npu_emu.asc.values.parameters import LoadData2DParams as LoadData2DParams
+from npu_emu.asc.values.parameters import MmadParams as MmadParams
+from npu_emu.asc.values.parameters import Nd2NzParams as Nd2NzParams
+from npu_emu.asc.values.parameters import Nz2NdParamsFull as Nz2NdParamsFull
+from npu_emu.asc.values.parameters import ShapeInfo as ShapeInfo
+from npu_emu.asc.values.parameters import SliceInfo as SliceInfo
+from npu_emu.asc.values.parameters import UnaryRepeatParams as UnaryRepeatParams
+from npu_emu.asc.values.parameters import array as array
+from npu_emu.asc.values.scalars import ConstExpr as ConstExpr
+from npu_emu.asc.values.scalars import ceildiv as ceildiv
+from npu_emu.asc.values.scalars import number as number
+from npu_emu.asc.values.scalars import range as range
+from npu_emu.asc.values.scalars import static_assert as static_assert
+from npu_emu.asc.values.scalars import static_range as static_range
+
+# Each `name as name` above is public. Of the subpackages, only the three that pyasc has are.
+__all__ = ["adv", "lib", "runtime"]
+__all__ += [k for k, x in globals().items() if k[0] != "_" and not isinstance(x, _ModuleType)]
+__getattr__ = _refusing("asc", lambda: __all__)

@@ -1,4 +1,4 @@
-"""What the sanitiser raises and warns of."""
+"""The errors and warnings of the sanitiser, which checks kernels as they run, and its switch."""
 
 import contextlib
 import contextvars
@@ -8,13 +8,13 @@ from precision.errors import choose
 
 
 class KernelFault(RuntimeError):
-    """Ours: a kernel has done what hardware would pass over in silence, or hang on.
+    """Not in pyasc: a kernel's mistake that hardware would silently accept, or hang on.
 
     Attributes:
         kind: Such as `"out of range"` or `"race"`. docs/asc.md lists them.
         source: The kernel's line, as "file:line".
         core: The core's number.
-        buffer: The memory's or the allocation's name, if one is concerned.
+        buffer: The memory's or the allocation's name, if the fault has one.
 
     >>> with asc.interactive():
     ...     asc.local([1.0]).get_value(16)
@@ -32,7 +32,7 @@ class KernelFault(RuntimeError):
 
 
 class KernelWarning(KernelFault, UserWarning):
-    """Ours: a fault after which the kernel can go on. `sanitiser("raise")` raises it.
+    """Not in pyasc: a fault after which the kernel can go on. `sanitiser("raise")` raises it.
 
     >>> with asc.interactive(), pytest.warns(asc.KernelWarning, match="unwritten"):
     ...     _ = asc.LocalTensor(asc.half, tile_size=16).get_value(0)
@@ -42,7 +42,7 @@ class KernelWarning(KernelFault, UserWarning):
 
 
 class PortabilityWarning(UserWarning):
-    """Ours: this runs here, but real pyasc would refuse it, or a device would do something else.
+    """Not in pyasc: warns of code that real pyasc refuses, or that a device runs differently.
 
     >>> with asc.interactive(), pytest.warns(asc.PortabilityWarning, match="TPipe"):
     ...     pipe = asc.Tpipe()
@@ -52,7 +52,7 @@ class PortabilityWarning(UserWarning):
 
 
 class NotEmulated(AttributeError, NotImplementedError):
-    """Ours: pyasc has this name or case, and the emulator lacks it.
+    """The emulator's error for a name or a case that real pyasc has, and the emulator lacks.
 
     >>> asc.mrg_sort
     Traceback (most recent call last):
@@ -63,7 +63,7 @@ class NotEmulated(AttributeError, NotImplementedError):
 
 
 def not_emulated(what: str) -> NotEmulated:
-    """The error for something that we lack."""
+    """Make the error for `what`, a feature of pyasc that the emulator lacks."""
     return NotEmulated(f"npu-emu does not emulate pyasc's {what}. docs/asc.md lists what it lacks.")
 
 
@@ -73,9 +73,9 @@ mode = contextvars.ContextVar("sanitiser", default="warn")
 
 @contextlib.contextmanager
 def sanitiser(on_warning: str) -> Iterator[None]:
-    """Ours: in a `with` block, `"warn"` of races and their kin, `"raise"` them, or look `"off"`.
+    """Not in pyasc: choose what a `with` block does on races, leaks and other `KernelWarning`s.
 
-    Faults after which a kernel cannot go on always raise.
+    `on_warning` is "warn", "raise" or "off". A fault that stops a kernel always raises.
 
     >>> with asc.sanitiser("raise"), asc.interactive():
     ...     asc.set_flag(asc.HardEvent.MTE2_V, 0)

@@ -36,7 +36,7 @@ LACKING = {
 
 
 def refusing(owner: str, known: Callable[[], list[str]]) -> Callable[[str], NoReturn]:
-    """A `__getattr__` that says whether pyasc has a name."""
+    """Make a `__getattr__` for `owner`: NotEmulated for pyasc's names, else a hint from `known`."""
 
     def refuse(name: str) -> NoReturn:
         if name in LACKING[owner].split():

@@ -1,20 +1,19 @@
-"""The options of a `Matmul`'s template."""
+"""`MatmulConfig`: the compile-time options of a `Matmul`, and pyasc's presets of them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from npu_emu.asc.faults import not_emulated
 from precision.errors import suggestion
 
-# These leave a method out of the template when they are off.
+# Each of these options, when off, disables some of Matmul's methods.
 _SWITCHES = "enable_set_bias enable_set_org_shape enable_set_tail enable_quant_vector"
-# These choose buffers and loads, or concern only calls that we lack, so no number depends on them.
+# Options that change no result: they choose buffers and loads, or concern calls that we lack.
 _HINTS = """batch_mode batch_out_mode bmm_mode do_mte2_preload do_multi_data_load do_norm
 en_unit_flag en_vec_nd2nz enable_double_cache enable_end enable_get_tensor_c enable_init
 enable_l1_cache_ub enable_reuse enable_set_define_data enable_ub_reuse intrinsics_check
 intrinsics_limit is_bias_batch is_msg_reuse is_vec_nd2_nz iterate_mode iterate_order
 shared_co1_buffer_size"""
-# These may change a sum's order, a tile's shape or place, or which core computes it.
+# Refused options: they may change a sum's order, a tile's shape or place, or its core.
 _LACKING = """base_mn basic_k basic_m basic_n batch_loop do_basic_block do_ib_share_norm
 do_special_basic_block do_special_mdl enable_kdim_reorder_load enable_mix_dual_master
 enable_static_pad_zeros has_anti_quant_offset intra_block_part_sum is_a2b2_shared is_co1_shared
@@ -30,14 +29,14 @@ enable_mix_dual_master enable_kdim_reorder_load"""
 
 
 class MatmulConfig:
-    """A template's options, by name. One that could change a result is refused.
+    """A `Matmul`'s compile-time options, by name. One that could change a result is refused.
 
     >>> asc.adv.MatmulConfig(enable_kdim_reorder_load=True)
     Traceback (most recent call last):
     npu_emu.asc.NotEmulated: npu-emu does not emulate pyasc's Matmul with enable_kdim_reorder_...
     """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: object) -> None:
         for name, value in options.items():
             if name not in _KNOWN:
                 raise TypeError(f"Matmul has no option {name!r}.{suggestion(name, _KNOWN)}")
@@ -46,14 +45,16 @@ class MatmulConfig:
         vars(self).update(dict.fromkeys(_SWITCHES.split(), True), **options)
 
 
-def _template(names: Sequence[str], args: Sequence[Any], named: dict[str, Any]) -> MatmulConfig:
+def _template(
+    names: Sequence[str], args: Sequence[object], named: dict[str, object]
+) -> MatmulConfig:
     if len(args) > len(names):
         raise TypeError(f"This template has {len(names)} options: {', '.join(names)}.")
     return MatmulConfig(**dict(zip(names, args, strict=False)), **named)
 
 
-def get_normal_config(*args: Any, **named: Any) -> MatmulConfig:
-    """The usual template.
+def get_normal_config(*args: object, **named: object) -> MatmulConfig:
+    """The usual `MatmulConfig`, with options in pyasc's order (`args`) or by name (`named`).
 
     >>> asc.adv.get_normal_config(True).intrinsics_limit
     True
@@ -61,8 +62,8 @@ def get_normal_config(*args: Any, **named: Any) -> MatmulConfig:
     return _template(_NORMAL.split(), args, named)
 
 
-def get_mdl_config(*args: Any, **named: Any) -> MatmulConfig:
-    """The template that loads several tiles at once.
+def get_mdl_config(*args: object, **named: object) -> MatmulConfig:
+    """The `MatmulConfig` that loads several tiles at once. `args` and `named` are its options.
 
     >>> asc.adv.get_mdl_config(do_mte2_preload=1).enable_set_bias
     True

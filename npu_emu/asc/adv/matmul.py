@@ -4,30 +4,29 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from npu_emu.asc import arithmetic
 from npu_emu.asc.adv.config import MatmulConfig
 from npu_emu.asc.adv.tiling import TCubeTiling
 from npu_emu.asc.compute.cube import accumulator_type
-from npu_emu.asc.copies import accumulator
+from npu_emu.asc.copies import accumulator, paths
 from npu_emu.asc.faults import not_emulated
-from npu_emu.asc.hardware import cores
-from npu_emu.asc.hardware.cores import Instruction
-from npu_emu.asc.hardware.memory import Host
-from npu_emu.asc.kernels.syntax import Tiles
+from npu_emu.asc.hardware import arithmetic, cores
+from npu_emu.asc.hardware.storage import Access
+from npu_emu.asc.hardware.traces import PipeStep
+from npu_emu.asc.kernels.syntax import TileLoop
 from npu_emu.asc.lacking import refusing
-from npu_emu.asc.memory import paths
 from npu_emu.asc.memory.tensors import BaseTensor
 from npu_emu.asc.values import dtypes
 from npu_emu.asc.values.dtypes import DataType
-from npu_emu.asc.values.enums import CubeFormat, LayoutMode
+from npu_emu.asc.values.enums import CubeFormat, LayoutMode, TPosition
+from npu_emu.asc.values.scalars import Integer
 from npu_emu.core.layouts import FRACTAL, nz_offsets
 from precision.chips.memories import Buffer, round_up
 
-_ATOMICS = ("", "add", "max", "min")
+_ATOMICS = (None, Access.ADD, Access.MAX, Access.MIN)  # By `en_atomic`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +37,11 @@ class MatmulType:
     False
     """
 
-    position: Any
-    format: Any
+    position: TPosition
+    format: int
     dtype: DataType
     is_trans: bool = False
-    layout: Any = LayoutMode.NONE
+    layout: int = LayoutMode.NONE
 
     def __post_init__(self) -> None:
         if self.format not in (CubeFormat.ND, CubeFormat.NZ) or self.layout != LayoutMode.NONE:
@@ -53,8 +52,10 @@ class MatmulType:
         buffer = cores.current().design.buffer(self.position.name)
         return f"{self.dtype} {CubeFormat(self.format).name} in {buffer}"
 
-    def offsets(self, rows: range, columns: range, height: int, width: int, strip: int) -> Host:
-        """Where a part of a matrix lies. As NZ, its columns are in strips."""
+    def offsets(
+        self, rows: range, columns: range, height: int, width: int, strip: int
+    ) -> np.ndarray:
+        """The offsets of some rows and columns of a matrix. As NZ, it has strips `strip` wide."""
         if self.format == CubeFormat.ND:
             return np.add.outer(np.array(rows) * width, np.array(columns))
         whole = nz_offsets(rows.stop, columns.stop, strip, round_up(height, FRACTAL) * strip, strip)
@@ -64,11 +65,11 @@ class MatmulType:
 class _Tile(NamedTuple):
     rows: range
     columns: range
-    sums: Host
+    sums: np.ndarray
 
 
 class Matmul:
-    """`c = a @ b + bias`, with the bits of `ne.matmul`. Every call has ended when it returns.
+    """`c = a @ b + bias`, with the bits of `ne.matmul`. Every call is synchronous.
 
     >>> @asc.jit(matmul_cube_only=True)
     ... def kernel(a, b, c, tiling):
@@ -98,158 +99,157 @@ class Matmul:
         self._tensors: dict[str, tuple[BaseTensor, bool]] = {}
         self._is_registered = False
         self._tiling: dict[str, int] = {}
-        self._hf32, self._words = (False, False), None  # type: tuple[bool, bool], Any
+        self._hf32 = (False, False)  # Whether operands round to HF32, and ties away from zero.
+        self._words: np.ndarray | BaseTensor | None = None
         self._tiles: Iterator[tuple[range, range]] | None = None
         self._tile: _Tile | None = None
-        self._loop: Tiles | None = None
+        self._loop: TileLoop | None = None
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         refusing("asc.adv.Matmul", lambda: dir(Matmul))(name)
 
-    def init(self, cube_tiling: TCubeTiling, pipe: Any = None) -> None:
-        """Take a tiling."""
+    def init(self, cube_tiling: TCubeTiling, pipe: object = None) -> None:
+        """Take the sizes from `cube_tiling`, and warn if it was made for other operands."""
         self._tiling = {name: int(getattr(cube_tiling, name)) for name in TCubeTiling.FIELDS}
         self._tiling["k_c"] = 0
         core = cores.current()
         if (wanted := self._tiling["used_core_num"]) > len(core.launch.cores):
             problem = f"the tiling is for {wanted} cores, and {len(core.launch.cores)} run"
             core.warn("bad parameter", problem)
-        for role, told in cube_tiling._operands.items():
+        for role, host in cube_tiling._operands.items():
             own = self._types[role]
             is_unused = role == "bias" and not self._tiling["is_bias"]
             # A kernel's is_trans only allows transposing, so it may be set where the host's is not.
-            if not is_unused and (told._summary != own._summary or told.is_trans > own.is_trans):
-                tiled = told._summary + ", transposed" * told.is_trans
+            if not is_unused and (host._summary != own._summary or host.is_trans > own.is_trans):
+                tiled = host._summary + (", transposed" if host.is_trans else "")
                 problem = f"the host tiled it as {tiled}, and the kernel has {own._summary}"
                 core.warn("bad parameter", problem, f"Matmul's {role}")
 
-    def _need(self, switch: str) -> None:
-        cores.current().require(getattr(self._config, switch), f"MatmulConfig has {switch} off")
+    def _require_option(self, switch: str) -> None:
+        cores.require(getattr(self._config, switch), f"MatmulConfig has {switch} off")
 
-    def _change(self, **sizes: Any) -> None:
+    def _change(self, **sizes: Integer) -> None:
         self._tiling |= {name: n for name, x in sizes.items() if (n := operator.index(x)) != -1}
         self._tiles = None
 
     def set_org_shape(
-        self, org_m: Any, org_n: Any, org_ka: Any, org_kb: Any = -1, org_kc: Any = 0
+        self,
+        org_m: Integer,
+        org_n: Integer,
+        org_ka: Integer,
+        org_kb: Integer = -1,
+        org_kc: Integer = 0,
     ) -> None:
-        """The whole matrices' sizes, which rows are addressed by."""
-        self._need("enable_set_org_shape")
-        self._change(
-            m=org_m, n=org_n, k_a=org_ka, k_b=org_ka if org_kb == -1 else org_kb, k_c=org_kc
-        )
+        """Set the sizes of the entire matrices, which give the distances between their rows."""
+        self._require_option("enable_set_org_shape")
+        k_b = org_ka if org_kb == -1 else org_kb
+        self._change(m=org_m, n=org_n, k_a=org_ka, k_b=k_b, k_c=org_kc)
 
-    def set_tail(self, tail_m: Any = -1, tail_n: Any = -1, tail_k: Any = -1) -> None:
-        """This core's sizes. -1 keeps one."""
-        self._need("enable_set_tail")
+    def set_tail(self, tail_m: Integer = -1, tail_n: Integer = -1, tail_k: Integer = -1) -> None:
+        """Set the M, N and K of this core's piece of the product. -1 leaves a size unchanged."""
+        self._require_option("enable_set_tail")
         self._change(single_core_m=tail_m, single_core_n=tail_n, single_core_k=tail_k)
 
-    def set_single_shape(self, single_m: Any, single_n: Any, single_k: Any) -> None:
-        """As `set_tail`."""
+    def set_single_shape(self, single_m: Integer, single_n: Integer, single_k: Integer) -> None:
+        """Set the M, N and K of this core's piece, as `set_tail` does."""
         self._change(single_core_m=single_m, single_core_n=single_n, single_core_k=single_k)
 
-    def _give(self, role: str, tensor: BaseTensor, transpose: Any = False) -> None:
+    def _set_operand(self, role: str, tensor: BaseTensor, transpose: object = False) -> None:
         self._check(role, tensor)
         is_allowed = not transpose or self._types[role].is_trans
-        cores.current().require(
-            is_allowed, f"to be transposed, {role} needs is_trans", tensor._name
-        )
+        problem = f"to be transposed, {role} needs is_trans"
+        cores.require(is_allowed, problem, tensor._name)
         self._tensors[role], self._tiles = (tensor, bool(transpose)), None
 
     def _check(self, role: str, tensor: BaseTensor) -> None:
         core, kind = cores.current(), self._types[role]
         buffer = core.design.buffer(kind.position.name)
         is_same = (tensor.dtype, tensor._buffer) == (kind.dtype, buffer)
-        core.require(is_same, f"{role} was declared as {kind.dtype} in {buffer}", tensor._name)
+        cores.require(is_same, f"{role} was declared as {kind.dtype} in {buffer}", tensor._name)
         paths.check_link(core, tensor)
-        tensor._aligned("Matmul")
+        tensor._check_aligned("Matmul")
 
-    def set_tensor_a(self, tensor: BaseTensor, transpose: Any = False) -> None:
-        """The start of this core's rows of A."""
-        self._give("a", tensor, transpose)
+    def set_tensor_a(self, tensor: BaseTensor, transpose: object = False) -> None:
+        """Set the left operand. `tensor` starts at this core's first row of A."""
+        self._set_operand("a", tensor, transpose)
 
-    def set_tensor_b(self, tensor: BaseTensor, transpose: Any = False) -> None:
-        """The start of this core's columns of B."""
-        self._give("b", tensor, transpose)
+    def set_tensor_b(self, tensor: BaseTensor, transpose: object = False) -> None:
+        """Set the right operand. `tensor` starts at this core's first column of B."""
+        self._set_operand("b", tensor, transpose)
 
     def set_bias(self, tensor: BaseTensor) -> None:
-        """The start of this core's columns of the bias."""
-        self._need("enable_set_bias")
-        self._give("bias", tensor)
+        """Set the bias. `tensor` starts at this core's first column."""
+        self._require_option("enable_set_bias")
+        self._set_operand("bias", tensor)
 
     def disable_bias(self) -> None:
-        """Go on without one."""
+        """Add no bias to later tiles."""
         self._tensors.pop("bias", None)
 
-    def set_hf32(self, enable_hf32: Any = False, trans_mode: Any = 0) -> None:
+    def set_hf32(self, enable_hf32: object = False, trans_mode: object = 0) -> None:
         """Round float32 operands to HF32: ties to even, or with `trans_mode=1` as `ne.matmul`."""
         self._hf32 = bool(enable_hf32), bool(trans_mode)
 
-    def set_quant_scalar(self, quant_scalar: Any) -> None:
-        """One scale word for a quantised result."""
-        self._need("enable_quant_vector")
+    def set_quant_scalar(self, quant_scalar: Integer) -> None:
+        """Quantise the result by one word, such as `asc.scale_word` makes."""
+        self._require_option("enable_quant_vector")
         self._words = np.array([operator.index(quant_scalar) % 2**64], np.uint64)
 
     def set_quant_vector(self, quant_vector: BaseTensor) -> None:
-        """A uint64 scale word for each of this core's columns."""
-        self._need("enable_quant_vector")
+        """Quantise the result by a uint64 scale word for each of this core's columns."""
+        self._require_option("enable_quant_vector")
         self._words = quant_vector
 
-    def set_workspace(self, addr: Any, size: Any = 0) -> None:
-        """No call is asynchronous here, so none is needed."""
+    def set_workspace(self, addr: object, size: object = 0) -> None:
+        """Do nothing: only asynchronous calls need a workspace, and none is here."""
 
-    def _issue(self, name: str, tensor: BaseTensor | None = None) -> Instruction:
-        """The library waits for the core's stores and vector work, and the core for the library."""
+    def _issue(self, name: str) -> PipeStep:
+        """Issue a call after the core's vector work, stores and products. Later work awaits it."""
         core = cores.current()
         for pipe in ("V", "MTE3", "M"):
-            core.wait("M", core.signal(pipe))
-        instruction = core.issue(f"Matmul.{name}", "M")
-        core.wait("S", {"M": instruction.number})
+            core.pipes.wait("M", core.pipes.signal(pipe))
+        instruction = core.pipes.issue(f"Matmul.{name}", "M")
+        core.pipes.wait("S", {"M": instruction.number})
         return instruction
 
-    def _operand(self, instruction: Instruction, role: str, rows: range, columns: range) -> Host:
+    def _operand(self, instruction: PipeStep, role: str, rows: range, columns: range) -> np.ndarray:
         (tensor, transposed), t = self._tensors[role], self._tiling
         sizes = (t["m"], t["k_a"]) if role == "a" else (t["k_b"], t["n"])
         parts = (columns, rows, *sizes[::-1]) if transposed else (rows, columns, *sizes)
         values = tensor._read(instruction, self._types[role].offsets(*parts, tensor._per_block))
         return values.T if transposed else values
 
-    def _bias(self, instruction: Instruction, columns: range) -> Host:
+    def _bias(self, instruction: PipeStep, columns: range) -> np.ndarray:
         core, (bias, _), operand = cores.current(), self._tensors["bias"], self._types["a"].dtype
         kinds = (dtypes.float32, dtypes.half, operand) if operand.is_float() else (dtypes.int32,)
         problem = f"products of {operand} cannot take a bias of {bias.dtype}"
-        core.require(bias.dtype in kinds, problem, bias._name)
+        cores.require(bias.dtype in kinds, problem, bias._name)
         if not self._tiling["is_bias"]:
             core.warn("bad parameter", "the tiling has no bias. Call enable_bias", bias._name)
         return bias._read(instruction, np.array(columns))
 
     def _advance(self, accumulates: bool = False) -> bool:
-        core, t = cores.current(), self._tiling
+        """Compute the next tile, or return False after the last. `accumulates` adds to its sums."""
+        t = self._tiling
         is_ready = self._is_registered and t and {"a", "b"} <= self._tensors.keys()
-        core.require(is_ready, "Matmul needs register_matmul, a tiling, and both its tensors")
+        cores.require(is_ready, "Matmul needs register_matmul, a tiling, and both its tensors")
         if self._tiles is None:
             sizes = [t[f"{what}_{axis}"] for axis in "mn" for what in ("single_core", "base")]
-            core.require(
-                min(*sizes, t["single_core_k"]) > 0, f"a tiling has a size below 1: {sizes}"
-            )
+            problem = f"a tiling has a size below 1: {sizes}"
+            cores.require(min(*sizes, t["single_core_k"]) > 0, problem)
             down, across = _spans(*sizes[:2]), _spans(*sizes[2:])
             is_single = len(down) * len(across) == 1
-            core.require(is_single or not accumulates, "en_partial_sum needs a single tile")
+            cores.require(is_single or not accumulates, "en_partial_sum needs a single tile")
             m_first = ((rows, columns) for columns in across for rows in down)
             self._tiles = itertools.product(down, across) if t["iterate_order"] == 1 else m_first
         if (tile := next(self._tiles, None)) is None:
             self._tiles = None
             return False
 
-        (rows, columns), depth, instruction = (
-            tile,
-            range(t["single_core_k"]),
-            self._issue("iterate"),
-        )
-        a, b = (
-            self._operand(instruction, "a", rows, depth),
-            self._operand(instruction, "b", depth, columns),
-        )
+        (rows, columns), depth = tile, range(t["single_core_k"])
+        instruction = self._issue("iterate")
+        a = self._operand(instruction, "a", rows, depth)
+        b = self._operand(instruction, "b", depth, columns)
         start = np.zeros((len(rows), len(columns)), accumulator_type(self._types["a"].dtype).numpy)
         if accumulates and self._tile:
             start = self._tile.sums
@@ -258,30 +258,27 @@ class Matmul:
         self._tile = _Tile(rows, columns, arithmetic.product(a, b, start, *self._hf32))
         return True
 
-    def iterate(self, en_partial_sum: Any = False, sync: Any = True) -> Tiles:
+    def iterate(self, en_partial_sum: object = False, sync: object = True) -> TileLoop:
         """`with mm.iterate() as count:` runs its block once for each tile."""
-        self._loop = Tiles(lambda: self._advance(bool(en_partial_sum)))
+        self._loop = TileLoop(lambda: self._advance(bool(en_partial_sum)))
         return self._loop
 
     def get_tensor_c(
         self,
         tensor: BaseTensor,
-        en_atomic: Any = 0,
-        en_sequential_write: Any = False,
-        sync: Any = True,
+        en_atomic: int = 0,
+        en_sequential_write: object = False,
+        sync: object = True,
     ) -> None:
-        """Store the tile in its place, or with `en_sequential_write` packed at the start."""
+        """Store the tile in its place in `tensor`, or at its start if `en_sequential_write`."""
         core, t = cores.current(), self._tiling
         is_stale = self._loop is not None and not self._loop.is_used
-        core.require(not is_stale, "iterate() computes nothing outside a `with` or a condition")
-        core.require(self._tile, "get_tensor_c needs an iterate before it")
+        cores.require(not is_stale, "iterate() computes nothing outside a `with` or a condition")
+        cores.require(self._tile, "get_tensor_c needs an iterate before it")
         assert self._tile
         self._check("c", tensor)
-        (rows, columns, sums), instruction, words = (
-            self._tile,
-            self._issue("get_tensor_c"),
-            self._words,
-        )
+        rows, columns, sums = self._tile
+        instruction, words = self._issue("get_tensor_c"), self._words
         if isinstance(words, BaseTensor):
             words = words._as(dtypes.uint64)._read(instruction, np.array(columns))
         mode = accumulator.mode_between(DataType(sums.dtype.name), tensor.dtype)
@@ -296,19 +293,19 @@ class Matmul:
         elif tensor._buffer is not Buffer.GM:
             height, width = t["single_core_m"], t["k_c"] or t["single_core_n"]
         to = self._types["c"].offsets(rows, columns, height, width, max(FRACTAL, tensor._per_block))
-        core.require(0 <= en_atomic < len(_ATOMICS), f"en_atomic is {en_atomic}, and 3 at most")
-        is_elsewhere = core.kind == "vector" and core.design.is_split  # On the cube core.
-        atomic = _ATOMICS[en_atomic] or ("" if is_elsewhere else None)
+        cores.require(0 <= en_atomic < len(_ATOMICS), f"en_atomic is {en_atomic}, and 3 at most")
+        is_elsewhere = core.kind == "vector" and core.design.is_split  # A cube core stores it.
+        atomic = _ATOMICS[en_atomic] or (Access.WRITE if is_elsewhere else None)
         paths.store(instruction, tensor, to, values, atomic=atomic)
 
     def iterate_all(
         self,
         tensor: BaseTensor,
-        en_atomic: Any = 0,
-        sync: Any = True,
-        en_sequential_write: Any = False,
-        wait_iterate_all: Any = False,
-        fake_msg: Any = False,
+        en_atomic: int = 0,
+        sync: object = True,
+        en_sequential_write: object = False,
+        wait_iterate_all: object = False,
+        fake_msg: object = False,
     ) -> None:
         """Compute and store all of this core's piece."""
         if en_sequential_write or fake_msg:
@@ -318,7 +315,7 @@ class Matmul:
             self.get_tensor_c(tensor, en_atomic)
 
     def wait_iterate_all(self) -> None:
-        """It has ended already."""
+        """Do nothing, because `iterate_all` has finished when it returns."""
 
     def end(self) -> None:
         """Forget the tile that was last computed."""
@@ -330,9 +327,12 @@ def _spans(length: int, step: int) -> list[range]:
 
 
 def register_matmul(
-    pipe: Any, workspace: Any, matmul: Matmul, tiling: TCubeTiling | None = None
+    pipe: object, workspace: object, matmul: Matmul, tiling: TCubeTiling | None = None
 ) -> None:
-    """Make a `Matmul` ready. A kernel that calls this runs on two vector cores for each cube core.
+    """Make `matmul` ready for use, with the sizes in `tiling` if that is given.
+
+    A kernel that calls this runs on two vector cores for each cube core. `pipe` and `workspace` are
+    unused here.
 
     >>> @asc.jit
     ... def kernel():
@@ -345,7 +345,7 @@ def register_matmul(
     1 1
     """
     core = cores.current()
-    if not core.launch.expects_matmul:  # The cores have been chosen without it.
+    if not core.launch.expects_matmul:  # The launch chose its cores unaware of this call.
         raise not_emulated("register_matmul in a function that the kernel does not reach by name")
     core.has_matmul = matmul._is_registered = True
     if tiling is not None:

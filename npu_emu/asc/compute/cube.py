@@ -1,47 +1,20 @@
-"""Loading fractals into L0A and L0B, and multiplying them."""
+"""`mmad`: the Cube's product of a matrix in L0A and one in L0B, accumulated in L0C."""
 
 from typing import Any
 
 import numpy as np
 
-from npu_emu.asc import arithmetic
 from npu_emu.asc.faults import not_emulated
-from npu_emu.asc.hardware import cores
-from npu_emu.asc.hardware.memory import Host
-from npu_emu.asc.memory import paths
+from npu_emu.asc.hardware import arithmetic, cores
 from npu_emu.asc.memory.tensors import BaseTensor, LocalTensor
 from npu_emu.asc.values import dtypes
 from npu_emu.asc.values.dtypes import DataType
-from npu_emu.asc.values.parameters import LoadData2DParams, MmadParams
+from npu_emu.asc.values.parameters import MmadParams
 from npu_emu.core.layouts import FRACTAL, nz_offsets
 from precision.chips.memories import Buffer, round_up
 
 _RESULT_ALIGNMENT = 1024
-_LEAST_UNHURRIED = 10  # With so many fractals, one product is done before the next reads it.
-
-
-def load_data(dst: LocalTensor, src: BaseTensor, params: LoadData2DParams) -> None:
-    """Move fractals of 512 bytes into L0A or L0B. `if_transpose` transposes each, for 16-bit types.
-
-    >>> with asc.interactive():
-    ...     src = asc.local(range(256), pos=asc.TPosition.B1)
-    ...     dst = asc.LocalTensor(asc.half, asc.TPosition.B2, 0, 256)
-    ...     asc.load_data(dst, src, asc.LoadData2DParams(if_transpose=True))
-    ...     dst.numpy()[:3].tolist()
-    [0.0, 16.0, 32.0]
-    """
-    core = cores.current()
-    p = core.checked(params, LoadData2DParams)
-    if not (instruction := paths.start("load_data", dst, src, "fractals")) or not p.repeat_times:
-        return
-    paths.check_types(dst, src, (1, 2, 4))
-    size = FRACTAL * src._per_block
-    where = p.start_index * size + paths.bursts(p.repeat_times, size, (p.src_stride - 1) * size)
-    if p.if_transpose:
-        can = src._buffer is Buffer.L1 and src.dtype.sizeof() == 2
-        core.require(can, "if_transpose takes 16-bit data out of L1", src._name)
-        where = where.reshape(-1, FRACTAL, FRACTAL).mT.reshape(-1, size)
-    paths.move(instruction, dst, paths.bursts(p.repeat_times, size, p.dst_gap * size), src, where)
+_SELF_ORDERED = 10  # A product with this many 16x16 result tiles needs no barrier before it.
 
 
 def accumulator_type(operand: DataType) -> DataType:
@@ -49,7 +22,8 @@ def accumulator_type(operand: DataType) -> DataType:
     return dtypes.float32 if operand.is_float() else dtypes.int32
 
 
-def _left_offsets(m: int, k: int, width: int) -> Host:
+def _left_offsets(m: int, k: int, width: int) -> np.ndarray:
+    """The offset in L0A of each element of an `m` by `k` matrix, at `width` elements a block."""
     if m == 1:
         return np.arange(k)[None]
     if cores.current().design.left_is_nz:
@@ -65,12 +39,13 @@ def mmad(
     fm: LocalTensor,
     filter: LocalTensor,
     *args: Any,
-    bias: Any = None,
-    params: Any = None,
+    bias: LocalTensor | None = None,
+    params: MmadParams | None = None,
 ) -> None:
-    """`dst = start + fm @ filter`, for `(dst, fm, filter, [bias,] params)`.
+    """Multiply matrices on the Cube: `dst = start + fm @ filter`.
 
-    The start is zero. With `cmatrix_init_val=False` it is the bias, or else what `dst` holds.
+    `args` are `[bias,] params`, which may be named instead. `start` is zero, unless `params` has
+    `cmatrix_init_val=False`. Then it is `bias`, or without one what `dst` holds.
 
     >>> with asc.interactive():
     ...     a = asc.local([1, 2], pos=asc.TPosition.A2)
@@ -81,24 +56,26 @@ def mmad(
     """
     core, rest = cores.current(), list(args)
     bias = rest.pop(0) if rest and isinstance(rest[0], BaseTensor) else bias
-    p = core.checked(rest.pop() if rest else params, MmadParams)
+    p = cores.checked(rest.pop() if rest else params, MmadParams)
     if bias is None and p.cmatrix_source and not p.cmatrix_init_val:
         raise not_emulated("cmatrix_source without a bias tensor")
     operands = [(dst, Buffer.L0C), (fm, Buffer.L0A), (filter, Buffer.L0B)]
-    for tensor, buffer in operands + [(bias, core.design.buffer("C2"))] * (bias is not None):
+    if bias is not None:
+        operands.append((bias, core.design.buffer("C2")))
+    for tensor, buffer in operands:
         if tensor._buffer is not buffer:
             raise core.fault("illegal path", f"mmad needs this operand in {buffer}", tensor._name)
-        tensor._aligned("mmad", _RESULT_ALIGNMENT if tensor is dst else None)
+        tensor._check_aligned("mmad", _RESULT_ALIGNMENT if tensor is dst else None)
     if not core.runs("mmad", Buffer.L0C) or not p.m * p.n * p.k:
         return
     wanted = accumulator_type(fm.dtype)
     is_wide = dst.dtype == wanted and (bias is None or bias.dtype == wanted)
-    core.require(is_wide, f"products of {fm.dtype} are summed in {wanted}", dst._name)
+    cores.require(is_wide, f"products of {fm.dtype} are summed in {wanted}", dst._name)
 
     padded_m, padded_n, width = round_up(p.m, FRACTAL), round_up(p.n, FRACTAL), fm._per_block
-    if padded_m * padded_n >= _LEAST_UNHURRIED * FRACTAL**2:
-        core.barrier("M")
-    instruction = core.issue("mmad", "M")
+    if padded_m * padded_n >= _SELF_ORDERED * FRACTAL**2:
+        core.pipes.barrier("M")
+    instruction = core.pipes.issue("mmad", "M")
     a = fm._read(instruction, _left_offsets(p.m, p.k, width))
     b = filter._read(instruction, nz_offsets(p.n, p.k, width, padded_n * width, width).T)
     to = nz_offsets(p.m, padded_n, FRACTAL, padded_m * FRACTAL, FRACTAL)
@@ -106,9 +83,8 @@ def mmad(
     if p.cmatrix_init_val:
         start = np.zeros(used.shape, wanted.numpy)
         if bias is not None:
-            core.warn(
-                "bad parameter", "the bias counts only with cmatrix_init_val=False", dst._name
-            )
+            problem = "the bias counts only with cmatrix_init_val=False"
+            core.warn("bad parameter", problem, dst._name)
     elif bias is not None:
         start = np.broadcast_to(bias._read(instruction, p.n), used.shape)
     else:

@@ -1,7 +1,7 @@
-"""Running a vector instruction in its count or mask form, and those that are not arithmetic."""
+"""How vector instructions run, and those that fill, convert, compare and select elements."""
 
 import dataclasses
-import functools
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,34 +9,44 @@ from typing import Any
 import numpy as np
 
 from npu_emu import vector
-from npu_emu.asc import arithmetic
 from npu_emu.asc.compute import lanes
-from npu_emu.asc.compute.lanes import Strides
+from npu_emu.asc.compute.lanes import Form, Strides
 from npu_emu.asc.faults import not_emulated
-from npu_emu.asc.hardware import cores
-from npu_emu.asc.hardware.cores import Instruction
-from npu_emu.asc.hardware.memory import Host
-from npu_emu.asc.memory.paths import check_volume, starts, warn_of_overlap
+from npu_emu.asc.hardware import arithmetic, cores
+from npu_emu.asc.memory.addressing import check_volume, starts, warn_of_overlap
 from npu_emu.asc.memory.tensors import BaseTensor, Where
 from npu_emu.asc.values import dtypes
 from npu_emu.asc.values.dtypes import DataType
 from npu_emu.asc.values.enums import CMPMODE, RoundMode, SelMode
 from npu_emu.asc.values.parameters import BinaryRepeatParams, BrcbRepeatParams, UnaryRepeatParams
-from npu_emu.asc.values.scalars import converted
+from npu_emu.asc.values.scalars import Integer, Numeric, converted
 from npu_emu.core.vector.reductions import REPEAT_BYTES
 from precision.chips import DEFAULT_CHIP
 from precision.chips.memories import round_up
 from precision.formats import data_type
 
-_op = arithmetic.instruction
-_MASKED = "mask repeat_times repeat_params is_set_mask?"
 _EARLIER = "an earlier repeat"
 _MAY_ACCUMULATE = ("add", "sub", "mul", "max", "min", "bitwise_and", "bitwise_or", "mul_add_dst")
+_COMPARISONS = (vector.lt, vector.gt, vector.eq, vector.le, vector.ge, vector.ne)  # By CMPMODE.
+_TWO_FORMS = """Arguments may be positional (`args`) or keywords (`named`). They end with `count`, a
+number of elements, or else with `mask, repeat_times, repeat_params`: the lanes to use in each
+repeat of 256 bytes (a count, or two 64-bit words), the number of repeats, and their strides."""
 
 
-def arguments(name: str, leading: str, args: Any, named: dict[str, Any]) -> dict[str, Any]:
-    """An instruction's arguments by name, in either form."""
-    given = lanes.bound(name, args, named, f"{leading} count is_set_mask?", f"{leading} {_MASKED}")
+def with_two_forms(function: Callable[..., None]) -> Callable[..., None]:
+    """Add the paragraph on the count and mask forms to a docstring, before its example."""
+    doc = inspect.cleandoc(function.__doc__ or "")
+    function.__doc__ = doc.replace(">>>", f"{_TWO_FORMS}\n\n>>>", 1)
+    return function
+
+
+def arguments(
+    name: str, leading: str, args: Sequence[object], named: dict[str, Any]
+) -> dict[str, Any]:
+    """Bind a call that has the parameters `leading`, then a count or a mask and its repeats."""
+    counted = Form(f"{leading} count", "is_set_mask")
+    masked = Form(f"{leading} mask repeat_times repeat_params", "is_set_mask")
+    given = lanes.bind(name, args, named, counted, masked)
     if "count" in given and not given.get("is_set_mask", True):
         raise not_emulated(f"{name} with a count and is_set_mask=False")
     return given
@@ -44,28 +54,30 @@ def arguments(name: str, leading: str, args: Any, named: dict[str, Any]) -> dict
 
 def _strides(given: dict[str, Any], sources: int) -> list[Strides]:
     kind = BinaryRepeatParams if sources == 2 else UnaryRepeatParams
-    fields = dataclasses.astuple(cores.current().checked(given["repeat_params"], kind))
+    fields = dataclasses.astuple(cores.checked(given["repeat_params"], kind))
     return list(map(Strides, fields[: sources + 1], fields[sources + 1 :]))
 
 
-def _placed(
+def _elements(
     given: dict[str, Any], tensors: Sequence[BaseTensor], strides: Sequence[Strides] = ()
-) -> tuple[list[Where], Host | None]:
-    """The elements of each tensor, and for the mask form each one's repeat. None are, if empty."""
+) -> tuple[list[Where], np.ndarray | None]:
+    """Each tensor's elements (an empty list if none), and in the mask form each one's repeat."""
     if "count" in given:
         count = operator.index(given["count"])
-        cores.current().require(count >= 0, f"count is {count}")
+        cores.require(count >= 0, f"count is {count}")
         check_volume(count, *tensors)
         return [count for _ in tensors if count], None
     widest = max(tensors, key=lambda tensor: tensor.dtype.sizeof())
     on = lanes.enabled(given["mask"], given["repeat_times"], widest, given.get("is_set_mask", True))
     pairs = zip(tensors, strides or _strides(given, len(tensors) - 1), strict=True)
     places: list[Where] = [lanes.offsets(on, tensor, stride)[on] for tensor, stride in pairs]
-    return places * bool(on.any()), np.nonzero(on)[0]
+    return places if on.any() else [], np.nonzero(on)[0]
 
 
-def _hazard(dst: BaseTensor, to: Where, src: BaseTensor, where: Where, repeats: Host | None) -> str:
-    """How a source meets the destination: "" for not at all or lane for lane, or else where."""
+def _hazard(
+    dst: BaseTensor, to: Where, src: BaseTensor, where: Where, repeats: np.ndarray | None
+) -> str:
+    """What overwrites part of `src` before it is read: an earlier repeat, another lane, or ""."""
     if dst._bounds[1] <= src._bounds[0] or src._bounds[1] <= dst._bounds[0]:
         return ""
     if repeats is None and (dst._address, dst.dtype) == (src._address, src.dtype):
@@ -77,24 +89,26 @@ def _hazard(dst: BaseTensor, to: Where, src: BaseTensor, where: Where, repeats: 
     if (writer < repeats).any():
         return _EARLIER
     is_shifted = (writer == repeats) & (written != read) & (size >= src.dtype.sizeof())
-    return "another lane" * bool(is_shifted.any())
+    return "another lane" if is_shifted.any() else ""
 
 
 def execute(
     name: str,
     given: dict[str, Any],
-    function: Callable[..., Host],
+    function: Callable[..., np.ndarray],
     sources: Sequence[BaseTensor],
     reads_dst: bool = False,
 ) -> None:
-    """Apply a function of the sources' elements, repeat by repeat where those overlap `dst`."""
+    """Store `function` of the sources in `dst`, one repeat at a time if they overlap it."""
     dst = given["dst"]
     if not (instruction := lanes.issue(name, dst, *sources)):
         return
-    places, repeats = _placed(given, [dst, *sources])
+    places, repeats = _elements(given, [dst, *sources])
     if not places:
         return
-    operands = list(zip([dst, *sources], places, strict=True))[not reads_dst :]
+    operands = list(zip([dst, *sources], places, strict=True))
+    if not reads_dst:
+        del operands[0]
     hazard = max(_hazard(dst, places[0], src, where, repeats) for src, where in operands)
     accumulates = name in _MAY_ACCUMULATE and repeats is not None and hazard == _EARLIER
     if hazard and not (accumulates and not _strides(given, len(sources))[0].repeat):
@@ -105,59 +119,57 @@ def execute(
         dst._write(instruction, _part(places[0], part), function(*values))
 
 
-def _part(where: Any, part: Host | None) -> Where:
+def _part(where: Any, part: np.ndarray | None) -> Where:
     return where if part is None else where[part]
 
 
-def check_alike(name: str, *tensors: Any, sizes: Sequence[int] = (2, 4)) -> None:
+def check_alike(name: str, *tensors: BaseTensor, sizes: Sequence[int] = (2, 4)) -> None:
     """Refuse tensors of different types, or of a size that vector instructions lack."""
-    core, types = cores.current(), [getattr(tensor, "dtype", None) for tensor in tensors]
+    types = [getattr(tensor, "dtype", None) for tensor in tensors]
     if None not in types:
-        core.require(len(set(types)) == 1, f"{name} takes one dtype, and not {types}")
-        core.require(tensors[0].dtype.sizeof() in sizes, f"{name} cannot take {types[0]}")
+        cores.require(len(set(types)) == 1, f"{name} takes one dtype, and not {types}")
+        cores.require(tensors[0].dtype.sizeof() in sizes, f"{name} cannot take {types[0]}")
 
 
-def constant(value: Any, like: BaseTensor) -> Host:
-    """A scalar operand in a tensor's type."""
+def constant(value: Numeric, like: BaseTensor) -> np.ndarray:
+    """Convert a scalar operand to the element type of the tensor `like`."""
     problem = "a tensor stands where a scalar is needed. t[i] is a view, and t.get_value(i) a value"
-    cores.current().require(not isinstance(value, BaseTensor), problem)
+    cores.require(not isinstance(value, BaseTensor), problem)
     return np.array(converted(value, like.dtype), like.dtype.numpy)
 
 
-def duplicate(*args: Any, **named: Any) -> None:
-    """Fill: `(dst, scalar, count)`, or `mask, repeat_times, dst_block_stride, dst_repeat_stride`.
+def duplicate(*args: object, **named: object) -> None:
+    """Fill `dst` with `scalar`. The arguments (`args` or `named`) are `dst, scalar`, and then:
+
+    `count`, or `mask, repeat_times, dst_block_stride, dst_repeat_stride`.
 
     >>> with asc.interactive():
     ...     x = asc.local([0, 0, 0]); asc.duplicate(x, 7, [0b101, 0], 1, 1, 8); x.numpy().tolist()
     [7.0, 0.0, 7.0]
     """
-    masked = "dst scalar mask repeat_times dst_block_stride dst_repeat_stride is_set_mask?"
-    given = lanes.bound("duplicate", args, named, "dst scalar count", masked)
+    masked = Form("dst scalar mask repeat_times dst_block_stride dst_repeat_stride", "is_set_mask")
+    given = lanes.bind("duplicate", args, named, Form("dst scalar count"), masked)
     check_alike("duplicate", dst := given["dst"])
     if instruction := lanes.issue("duplicate", dst):
-        strides = Strides(given.get("dst_block_stride"), given.get("dst_repeat_stride"))
-        for where in _placed(given, [dst], [strides])[0]:
+        strides = Strides(given.get("dst_block_stride", 1), given.get("dst_repeat_stride", 8))
+        for where in _elements(given, [dst], [strides])[0]:
             dst._write(instruction, where, constant(given["scalar"], dst))
 
 
 def _check_cast(source: DataType, target: DataType, mode: str) -> None:
-    """Refuse a pair that has no instruction. The core then checks which of the modes it has."""
+    """Refuse types that the chip cannot cast between. `ne.vector.cast` checks the mode."""
     if (source, target) == (dtypes.int32, dtypes.half):
         raise not_emulated("cast from int32 to half, which scales by set_deq_scale")
     core, pair = cores.current(), (data_type(source.name), data_type(target.name))
-    chip = (
-        DEFAULT_CHIP
-        if core.context.settings.hardware.is_reference
-        else core.context.settings.hardware
-    )
-    core.require(
-        pair in (chip.modeless_casts if mode == "NONE" else chip.casts),
-        f"{chip} has no cast from {source} to {target} with CAST_{mode}",
-    )
+    hardware = core.context.settings.hardware
+    chip = DEFAULT_CHIP if hardware.is_reference else hardware
+    problem = f"{chip} has no cast from {source} to {target} with CAST_{mode}"
+    cores.require(pair in (chip.modeless_casts if mode == "NONE" else chip.casts), problem)
 
 
-def cast(*args: Any, **named: Any) -> None:
-    """Convert `(dst, src, round_mode, ...)`, in one of the chip's pairs of types and modes.
+@with_two_forms
+def cast(*args: object, **named: object) -> None:
+    """Convert between element types: `(dst, src, round_mode, ...)`, where the chip has that cast.
 
     >>> with asc.interactive():
     ...     x, y = asc.local([2.5, -0.5]), asc.local([0, 0], asc.int32)
@@ -167,28 +179,28 @@ def cast(*args: Any, **named: Any) -> None:
     given = arguments("cast", "dst src round_mode", args, named)
     mode = RoundMode(given["round_mode"]).name.removeprefix("CAST_")
 
-    def convert(x: Host) -> Host:
+    def convert(x: np.ndarray) -> np.ndarray:
         _check_cast(given["src"].dtype, target := given["dst"].dtype, mode)
         if x.dtype == target.numpy == np.float32:
-            return arithmetic.elementwise(
-                functools.partial(vector.round_to_integral, rounding=mode), x
-            )
-        return arithmetic.elementwise(
-            functools.partial(vector.cast, dtype=target.name, rounding=mode), x
-        )
+            return arithmetic.elementwise(vector.round_to_integral, x, rounding=mode)
+        return arithmetic.elementwise(vector.cast, x, dtype=target.name, rounding=mode)
 
     execute("cast", given, convert, [given["src"]])
 
 
-def brcb(dst: BaseTensor, src0: BaseTensor, repeat_times: Any, repeat_params: Any) -> None:
-    """Fill a block with each element, eight in each repeat.
+def brcb(
+    dst: BaseTensor, src0: BaseTensor, repeat_times: Integer, repeat_params: BrcbRepeatParams
+) -> None:
+    """Broadcast: fill one 32-byte block of `dst` with each element of `src0`.
+
+    Each of `repeat_times` repeats takes eight elements. `repeat_params` has the strides of `dst`.
 
     >>> with asc.interactive():
     ...     x, y = asc.local(range(8), asc.int32), asc.local([0] * 64, asc.int32)
     ...     asc.brcb(y, x, 1, asc.BrcbRepeatParams()); y.numpy()[6:10].tolist()
     [0, 0, 1, 1]
     """
-    p = cores.current().checked(repeat_params, BrcbRepeatParams)
+    p = cores.checked(repeat_params, BrcbRepeatParams)
     repeats = lanes.checked_repeats(repeat_times)
     check_alike("brcb", dst, src0)
     if (instruction := lanes.issue("brcb", dst, src0)) and repeats:
@@ -198,50 +210,53 @@ def brcb(dst: BaseTensor, src0: BaseTensor, repeat_times: Any, repeat_params: An
         warn_of_overlap("brcb", dst, to, src0, 8 * repeats)
 
 
-def _by_bit(given: dict[str, Any], sources: Sequence[BaseTensor], skipped: int) -> tuple[Any, Host]:
-    """The sources' elements, and each one's bit in a packed mask."""
+def _elements_and_bits(
+    given: dict[str, Any], sources: Sequence[BaseTensor], skipped: int
+) -> tuple[list[Where], np.ndarray]:
+    """Each tensor's elements, and each element's bit in a packed mask of results or choices.
+
+    `skipped` is how many of the operands in `repeat_params` come before `sources`.
+    """
     if "count" in given:
-        return _placed(given, sources)[0], np.arange(operator.index(given["count"]))
+        return _elements(given, sources)[0], np.arange(operator.index(given["count"]))
     strides = _strides(given, 2 if isinstance(given["repeat_params"], BinaryRepeatParams) else 1)
-    places, _ = _placed(given, sources, strides[skipped : skipped + len(sources)])
+    places, _ = _elements(given, sources, strides[skipped : skipped + len(sources)])
     on = lanes.enabled(None, given["repeat_times"], sources[0], sets_mask=False)
     return places, np.flatnonzero(on)
 
 
 def _compare(
-    name: str, given: dict[str, Any], sources: Sequence[BaseTensor], *scalar: Host
+    name: str, given: dict[str, Any], sources: Sequence[BaseTensor], *scalar: np.ndarray
 ) -> None:
     check_alike(name, *sources)
     if not (instruction := lanes.issue(name, given["dst"], *sources)):
         return
     core, width = cores.current(), sources[0]._per_repeat
     if "mask" in given:
-        _strides(given, len(sources))  # Refuses the other kind of record.
-    if "mask" in given and not (core.design.compare_heeds_mask or core.registers.counts):
+        _strides(given, len(sources))  # Called only to refuse repeat_params of the wrong class.
+    if "mask" in given and not (core.design.compare_heeds_mask or core.registers.mask_is_count):
         given = given | {"mask": width, "is_set_mask": True}
         kept = core.registers.mask
-        places, bits = _by_bit(given, sources, 1)
+        places, bits = _elements_and_bits(given, sources, 1)
         core.registers.mask = kept
     else:
-        places, bits = _by_bit(given, sources, 1)
+        places, bits = _elements_and_bits(given, sources, 1)
     if places:
-        _check_whole_repeats(name, given, sources[0])
+        remainder = operator.index(given.get("count", 0)) % width
+        cores.require(not remainder, f"the count of {name} must be a multiple of 256 bytes")
         values = [src._read(instruction, where) for src, where in zip(sources, places, strict=True)]
         truths = np.zeros(round_up(bits[-1] + 1, width), bool)
-        truths[bits] = _op(CMPMODE(given["cmp_mode"]).name.lower(), *values, *scalar)
+        comparison = _COMPARISONS[CMPMODE(given["cmp_mode"])]
+        truths[bits] = arithmetic.instruction(comparison, *values, *scalar)
         packed, dst = np.packbits(truths, bitorder="little"), given["dst"]._as(dtypes.uint8)
         dst._write(instruction, len(packed), packed)
         for src, where in zip(sources, places, strict=True):
             lanes.warn_of_feedback(name, dst, bits // 8, bits // width, src, where, bits // width)
 
 
-def _check_whole_repeats(name: str, given: dict[str, Any], src: BaseTensor) -> None:
-    is_whole = not operator.index(given.get("count", 0)) * src.dtype.sizeof() % REPEAT_BYTES
-    cores.current().require(is_whole, f"the count of {name} must be a multiple of 256 bytes")
-
-
-def compare(*args: Any, **named: Any) -> None:
-    """One bit for each element, from the lowest: `(dst, src0, src1, cmp_mode, ...)`.
+@with_two_forms
+def compare(*args: object, **named: object) -> None:
+    """Compare tensors into one bit per element, lowest first: `(dst, src0, src1, cmp_mode, ...)`.
 
     >>> with asc.interactive():
     ...     x, y, bits = asc.local(range(128)), asc.local([3] * 128), asc.local([0] * 16, asc.uint8)
@@ -252,8 +267,9 @@ def compare(*args: Any, **named: Any) -> None:
     _compare("compare", given, [given["src0"], given["src1"]])
 
 
-def compare_scalar(*args: Any, **named: Any) -> None:
-    """The same against a number: `(dst, src0, src1_scalar, cmp_mode, ...)`.
+@with_two_forms
+def compare_scalar(*args: object, **named: object) -> None:
+    """Compare a tensor with a number, giving bits: `(dst, src0, src1_scalar, cmp_mode, ...)`.
 
     >>> with asc.interactive():
     ...     x, bits = asc.local(range(128)), asc.local([0] * 16, asc.uint8)
@@ -261,19 +277,13 @@ def compare_scalar(*args: Any, **named: Any) -> None:
     [0, 2]
     """
     given = arguments("compare_scalar", "dst src0 src1_scalar cmp_mode", args, named)
-    _compare(
-        "compare_scalar", given, [given["src0"]], constant(given["src1_scalar"], given["src0"])
-    )
+    scalar = constant(given["src1_scalar"], given["src0"])
+    _compare("compare_scalar", given, [given["src0"]], scalar)
 
 
-def _chosen(instruction: Instruction, given: dict[str, Any], bits: Host) -> Host:
-    if SelMode(given["sel_mode"]) == SelMode.VSEL_CMPMASK_SPR:  # Every repeat has the first's bits.
-        bits = bits % given["dst"]._per_repeat
-    return given["sel_mask"]._as(dtypes.uint8)._read(instruction, bits // 8) >> bits % 8 & 1
-
-
-def select(*args: Any, **named: Any) -> None:
-    """`src0` where a bit is set, else `src1`: `(dst, sel_mask, src0, src1, sel_mode, ...)`.
+@with_two_forms
+def select(*args: object, **named: object) -> None:
+    """Choose `src0` where a bit is set, else `src1`: `(dst, sel_mask, src0, src1, sel_mode, ...)`.
 
     >>> with asc.interactive():
     ...     x, bits = asc.local([1, 2, 3]), asc.local([0b101], asc.uint8)
@@ -286,16 +296,17 @@ def select(*args: Any, **named: Any) -> None:
     mode = SelMode(given["sel_mode"])
     takes_scalar = mode == SelMode.VSEL_TENSOR_SCALAR_MODE
     problem = f"with {mode.name}, src1 is a {'scalar' if takes_scalar else 'tensor'}"
-    cores.current().require(takes_scalar != isinstance(given["src1"], BaseTensor), problem)
+    cores.require(takes_scalar != isinstance(given["src1"], BaseTensor), problem)
     if not (instruction := lanes.issue("select", *tensors, given["sel_mask"])):
         return
-    places, bits = _by_bit(given, tensors, 0)
+    places, bits = _elements_and_bits(given, tensors, 0)
     if places:
-        values = [
-            x._read(instruction, where) for x, where in zip(tensors[1:], places[1:], strict=True)
-        ]
+        sources = list(zip(tensors[1:], places[1:], strict=True))
+        values = [src._read(instruction, where) for src, where in sources]
         other = values[1] if values[1:] else constant(given["src1"], tensors[0])
-        chosen = np.where(_chosen(instruction, given, bits), values[0], other)
-        tensors[0]._write(instruction, places[0], chosen)
-        for src, where in zip(tensors[1:], places[1:], strict=True):
+        if mode == SelMode.VSEL_CMPMASK_SPR:  # Every repeat uses the first repeat's bits.
+            bits = bits % given["dst"]._per_repeat
+        is_set = given["sel_mask"]._as(dtypes.uint8)._read(instruction, bits // 8) >> bits % 8 & 1
+        tensors[0]._write(instruction, places[0], np.where(is_set, values[0], other))
+        for src, where in sources:
             warn_of_overlap("select", tensors[0], places[0], src, where)

@@ -1,4 +1,4 @@
-"""`data_copy`, and the forms of it that only move elements."""
+"""`data_copy`, and those of its forms that move elements without converting them."""
 
 import functools
 import math
@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from npu_emu.asc.copies import accumulator
+from npu_emu.asc.copies import accumulator, paths
 from npu_emu.asc.faults import not_emulated
 from npu_emu.asc.hardware import cores
-from npu_emu.asc.hardware.cores import Instruction
-from npu_emu.asc.hardware.memory import Host
-from npu_emu.asc.memory import paths
-from npu_emu.asc.memory.tensors import BaseTensor
+from npu_emu.asc.hardware.traces import PipeStep
+from npu_emu.asc.memory.addressing import bursts, check_volume
+from npu_emu.asc.memory.tensors import BaseTensor, Where
 from npu_emu.asc.values import dtypes
 from npu_emu.asc.values.enums import BlockMode, pad_t
 from npu_emu.asc.values.parameters import (
@@ -25,6 +24,7 @@ from npu_emu.asc.values.parameters import (
     Nz2NdParamsFull,
     SliceInfo,
 )
+from npu_emu.asc.values.scalars import Integer
 from npu_emu.core.layouts import FRACTAL, nz_offsets
 from precision.chips.memories import ALIGNMENT, BLOCK, Buffer, round_up
 
@@ -33,142 +33,144 @@ _MOST_AXES, _MOST_ROWS = 8, 1536
 
 
 def _unit(dst: BaseTensor) -> int:
-    """The bytes that a plain copy counts in."""
+    """The bytes in the unit that a plain copy into `dst` counts its length in."""
     return ALIGNMENT[dst._buffer] if dst._buffer in (Buffer.BT, Buffer.FB) else BLOCK
 
 
-def _moved(instruction: Instruction, dst: BaseTensor, to: Any, src: BaseTensor, where: Any) -> None:
+def _move(instruction: PipeStep, dst: BaseTensor, to: Where, src: BaseTensor, where: Where) -> None:
     widens = (dst._buffer, src.dtype, dst.dtype) == (Buffer.BT, dtypes.half, dtypes.float32)
     if not widens:
         paths.check_types(dst, src)
     paths.move(instruction, dst, to, src, where)
 
 
-def _count(dst: BaseTensor, src: BaseTensor, count: Any) -> None:
+def _copy_count(dst: BaseTensor, src: BaseTensor, count: Integer) -> None:
     core, count = cores.current(), operator.index(count)
-    core.require(count >= 0, f"count is {count}")
+    cores.require(count >= 0, f"count is {count}")
     if not (instruction := paths.start(_NAME, dst, src, "blocks")):
         return
-    whole = count - count % (_unit(dst) // dst.dtype.sizeof())
-    if whole != count:
-        problem = f"{count} elements are not whole units of {_unit(dst)} bytes, so {whole} move"
+    moved = count - count % (_unit(dst) // dst.dtype.sizeof())
+    if moved != count:
+        problem = f"{count} elements are not whole units of {_unit(dst)} bytes, so {moved} move"
         core.warn("rounded count", f"{problem}. Use data_copy_pad", dst._name)
-    if whole:
-        _moved(instruction, dst, whole, src, whole)
+    if moved:
+        _move(instruction, dst, moved, src, moved)
 
 
-def _blocks(dst: BaseTensor, src: BaseTensor, repeat_params: Any) -> None:
-    p = cores.current().checked(repeat_params, DataCopyParams)
-    if (
-        not (instruction := paths.start(_NAME, dst, src, "blocks"))
-        or not p.block_count * p.block_len
-    ):
+def _copy_blocks(dst: BaseTensor, src: BaseTensor, repeat_params: DataCopyParams) -> None:
+    p = cores.checked(repeat_params, DataCopyParams)
+    instruction = paths.start(_NAME, dst, src, "blocks")
+    if not instruction or not p.block_count * p.block_len:
         return
     unit = _unit(dst) // dst.dtype.sizeof()
     length, gaps = p.block_len * unit, [p.dst_stride * unit, p.src_stride * src._per_block]
-    if dst._buffer is Buffer.FB:  # Its strides go from start to start.
+    if dst._buffer is Buffer.FB:  # In the Fixpipe buffer, strides go from start to start.
         gaps = [gap - length for gap in gaps]
-    paths.check_volume(p.block_count * length, dst, src)
-    to, where = (paths.bursts(p.block_count, length, gap) for gap in gaps)
-    _moved(instruction, dst, to, src, where)
+    check_volume(p.block_count * length, dst, src)
+    to, where = (bursts(p.block_count, length, gap) for gap in gaps)
+    _move(instruction, dst, to, src, where)
 
 
-def _enhanced(dst: BaseTensor, src: BaseTensor, repeat_params: Any, enhanced_params: Any) -> None:
-    core = cores.current()
-    p, enhanced = core.checked(repeat_params, DataCopyParams), enhanced_params
-    enhanced = core.checked(enhanced, DataCopyEnhancedParams)
+def _copy_enhanced(
+    dst: BaseTensor,
+    src: BaseTensor,
+    repeat_params: DataCopyParams,
+    enhanced_params: DataCopyEnhancedParams,
+) -> None:
+    p = cores.checked(repeat_params, DataCopyParams)
+    enhanced = cores.checked(enhanced_params, DataCopyEnhancedParams)
     if Buffer.L0C not in (src._buffer, dst._buffer):
-        return _blocks(dst, src, p)  # A device ignores the second record.
+        return _copy_blocks(dst, src, p)  # A device ignores enhanced_params here.
     if enhanced.pad_mode_in != pad_t.PAD_NONE:
         raise not_emulated("pad_mode_in for a copy into or out of L0C")
-    if (
-        not (instruction := paths.start(_NAME, dst, src, "enhanced"))
-        or not p.block_count * p.block_len
-    ):
+    instruction = paths.start(_NAME, dst, src, "enhanced")
+    if not instruction or not p.block_count * p.block_len:
         return None
     units = {BlockMode.BLOCK_MODE_MATRIX: FRACTAL**2, BlockMode.BLOCK_MODE_VECTOR: FRACTAL}
-    core.require(enhanced.block_mode in units, "L0C needs the block mode MATRIX or VECTOR")
+    cores.require(enhanced.block_mode in units, "L0C needs the block mode MATRIX or VECTOR")
     length = p.block_len * units[enhanced.block_mode]
-    paths.check_volume(p.block_count * length, dst, src)
+    check_volume(p.block_count * length, dst, src)
     if src._buffer is Buffer.L0C:
-        where = paths.bursts(p.block_count, length, p.src_stride * FRACTAL**2)
+        where = bursts(p.block_count, length, p.src_stride * FRACTAL**2)
         return accumulator.dequantise(instruction, dst, src, where, p.dst_stride, enhanced)
-    to = paths.bursts(p.block_count, length, p.dst_stride * FRACTAL**2)
-    where = paths.bursts(p.block_count, length, p.src_stride * src._per_block)
-    return _moved(instruction, dst, to, src, where)
+    to = bursts(p.block_count, length, p.dst_stride * FRACTAL**2)
+    where = bursts(p.block_count, length, p.src_stride * src._per_block)
+    return _move(instruction, dst, to, src, where)
 
 
-def _slice_offsets(tensor: BaseTensor, axes: Sequence[SliceInfo], shape: Sequence[int]) -> Host:
-    """A row of offsets for each combination of the outer axes."""
+def _slice_offsets(
+    tensor: BaseTensor, axes: Sequence[SliceInfo], shape: Sequence[int]
+) -> np.ndarray:
+    """The offsets of a slice's elements: one row for each combination of the outer axes."""
     core, name = cores.current(), tensor._name
-    core.require(len(shape) >= len(axes), "a slice needs shape_value, or set_shape_info", name)
+    cores.require(len(shape) >= len(axes), "a slice needs shape_value, or set_shape_info", name)
     for axis, size in zip(axes, shape, strict=False):
         is_inside = 0 <= axis.start_index < axis.end_index <= size and axis.stride >= 0
-        core.require(is_inside, f"{axis} needs 0 <= start < end < {size}", name)
+        cores.require(is_inside, f"{axis} needs 0 <= start < end < {size}", name)
     inner, *outer = axes
-    core.require(all(axis.burst_len == 1 for axis in outer), "outer axes need burst_len=1", name)
+    cores.require(all(axis.burst_len == 1 for axis in outer), "outer axes need burst_len=1", name)
     width = inner.burst_len * tensor._per_block
-    count, rest = divmod(
-        inner.end_index - inner.start_index + 1 + inner.stride, width + inner.stride
-    )
-    core.require(not rest, f"{inner} is not whole bursts of {width} elements", name)
+    span = inner.end_index - inner.start_index + 1 + inner.stride
+    count, rest = divmod(span, width + inner.stride)
+    cores.require(not rest, f"{inner} is not whole bursts of {width} elements", name)
     if tensor._buffer is Buffer.UB and (count > 1 and inner.stride % tensor._per_block):
         raise core.fault("misaligned", "in the UB, the innermost gap must be whole blocks", name)
 
     steps = [range(axis.start_index, axis.end_index + 1, axis.stride + 1) for axis in outer]
-    core.require(math.prod(map(len, steps)) <= _MOST_ROWS, f"{_MOST_ROWS} rows at most", name)
-    paths.check_volume(math.prod(map(len, steps)) * count * width, tensor)
+    cores.require(math.prod(map(len, steps)) <= _MOST_ROWS, f"{_MOST_ROWS} rows at most", name)
+    check_volume(math.prod(map(len, steps)) * count * width, tensor)
     starts = np.zeros(1, int)
     for number, indices in enumerate(steps, start=1):
         starts = np.add.outer(np.array(indices) * math.prod(shape[:number]), starts).ravel()
-    return starts[:, None] + inner.start_index + paths.bursts(count, width, inner.stride).ravel()
+    return starts[:, None] + inner.start_index + bursts(count, width, inner.stride).ravel()
 
 
-def _slices(
-    dst: BaseTensor, src: BaseTensor, slice_list1: Any, slice_list2: Any, dim_value: Any = None
+def _copy_slices(
+    dst: BaseTensor,
+    src: BaseTensor,
+    slice_list1: Sequence[SliceInfo],
+    slice_list2: Sequence[SliceInfo],
+    dim_value: Integer | None = None,
 ) -> None:
-    core = cores.current()
     if dim_value is None:
-        cores.unportable("Real pyasc needs dim_value, although its page gives it a default of 1.")
+        problem = "Real pyasc needs dim_value, although its page gives it a default of 1."
+        cores.warn_unportable(problem)
     rank = 1 if dim_value is None else operator.index(dim_value)
     lists = [
-        [core.checked(x, SliceInfo) for x in axes[:rank]] for axes in (slice_list1, slice_list2)
+        [cores.checked(x, SliceInfo) for x in axes[:rank]] for axes in (slice_list1, slice_list2)
     ]
-    is_whole = 1 <= rank <= _MOST_AXES and all(len(axes) == rank for axes in lists)
-    core.require(is_whole, f"dim_value is {rank}: each list needs that many axes, 8 at most")
+    has_axes = 1 <= rank <= _MOST_AXES and all(len(axes) == rank for axes in lists)
+    cores.require(has_axes, f"dim_value is {rank}: each list needs that many axes, 8 at most")
     if not (instruction := paths.start(_NAME, dst, src, "slice")):
         return
     paths.check_types(dst, src, (1, 2, 4))
-    core.require(lists[0][0].burst_len == lists[1][0].burst_len, "the two burst_len differ")
-    is_given = lists[1][0].shape_value != 0
-    sides = sorted(
-        zip((dst, src), lists, strict=True), key=lambda side: side[0]._buffer is Buffer.GM
-    )
-    offsets = {
-        id(tensor): _slice_offsets(
-            tensor, axes, [axis.shape_value for axis in axes] if is_given else tensor._shape.sizes
-        )
-        for tensor, axes in sides  # The UB comes first, for its size limits the other's.
-    }
-    to, where = offsets[id(dst)], offsets[id(src)]
-    core.require(
-        to.shape == where.shape, f"rows and their lengths differ: {to.shape}, {where.shape}"
-    )
+    cores.require(lists[0][0].burst_len == lists[1][0].burst_len, "the two burst_len differ")
+
+    def offsets(tensor: BaseTensor, axes: list[SliceInfo]) -> np.ndarray:
+        shape = [x.shape_value for x in axes] if lists[1][0].shape_value else tensor._shape.sizes
+        return _slice_offsets(tensor, axes, shape)
+
+    if dst._buffer is Buffer.GM:  # The UB's side comes first, as its size limits the other's.
+        where, to = offsets(src, lists[1]), offsets(dst, lists[0])
+    else:
+        to, where = offsets(dst, lists[0]), offsets(src, lists[1])
+    problem = f"rows and their lengths differ: {to.shape}, {where.shape}"
+    cores.require(to.shape == where.shape, problem)
     paths.move(instruction, dst, to, src, where)
 
 
 def nd_to_nz(
-    instruction: Instruction, dst: BaseTensor, p: Nd2NzParams, read: Callable[..., Any]
+    instruction: PipeStep, dst: BaseTensor, p: Nd2NzParams, read: Callable[..., Any]
 ) -> None:
-    """Write matrices in columns one block wide. `read` gives the source's elements at offsets."""
+    """Store row-major matrices as strips one block wide. `read` fetches the source by offset."""
     if not p.nd_num * p.n_value * p.d_value:
         return
     width, columns = dst._per_block, round_up(p.d_value, dst._per_block)
-    paths.check_volume(p.nd_num * p.n_value * columns, dst)
+    check_volume(p.nd_num * p.n_value * columns, dst)
     fits = dst._buffer is not Buffer.L1 or p.dst_nz_matrix_stride <= 16384
-    cores.current().require(fits, "in L1, dst_nz_matrix_stride is at most 16384", dst._name)
+    cores.require(fits, "in L1, dst_nz_matrix_stride is at most 16384", dst._name)
     matrices = np.arange(p.nd_num)[:, None, None]
-    rows = paths.bursts(p.n_value, p.d_value, p.src_d_value - p.d_value)
+    rows = bursts(p.n_value, p.d_value, p.src_d_value - p.d_value)
     values, written = read(matrices * p.src_nd_matrix_stride + rows)
     strides = (p.dst_nz_c0_stride * width, p.dst_nz_n_stride * width)
     to = matrices * p.dst_nz_matrix_stride + nz_offsets(p.n_value, columns, width, *strides)
@@ -177,75 +179,69 @@ def nd_to_nz(
     paths.store(instruction, dst, to, np.pad(values, rest), written)
 
 
-def _nd2nz(dst: BaseTensor, src: BaseTensor, intri_params: Any) -> None:
+def _copy_nd_to_nz(dst: BaseTensor, src: BaseTensor, intri_params: Nd2NzParams) -> None:
     core = cores.current()
-    p = core.checked(intri_params, Nd2NzParams)
+    p = cores.checked(intri_params, Nd2NzParams)
     if not (instruction := paths.start(_NAME, dst, src, "nd2nz")):
         return
     paths.check_types(dst, src, (1, 2, 4))
-    core.require(src._buffer is Buffer.GM or p.nd_num <= 1, "out of the UB, nd_num must be 1")
-    is_plain = (p.nd_num, p.src_nd_matrix_stride, p.dst_nz_matrix_stride, p.dst_nz_n_stride) == (
-        1,
-        0,
-        0,
-        1,
-    )
+    cores.require(src._buffer is Buffer.GM or p.nd_num <= 1, "out of the UB, nd_num must be 1")
+    has_matrix_strides = p.src_nd_matrix_stride or p.dst_nz_matrix_stride
+    is_plain = p.nd_num == 1 and p.dst_nz_n_stride == 1 and not has_matrix_strides
     is_dense = p.d_value == p.src_d_value and not p.d_value % dst._per_block
     departs = not (is_plain and is_dense and dst.dtype != dtypes.float32)
     if departs and dst._buffer is Buffer.UB and core.design.software_nd2nz:
-        cores.unportable(
+        cores.warn_unportable(
             f"On {core.context.settings.chip}, ND to NZ into the UB is a loop that departs from "
             "its documents for these parameters, or for float32. This follows the documents."
         )
     nd_to_nz(instruction, dst, p, functools.partial(paths.fetch, instruction, dst, src))
 
 
-def _nz2nd(dst: BaseTensor, src: BaseTensor, intri_params: Any) -> None:
-    core = cores.current()
-    p = core.checked(intri_params, Nz2NdParamsFull)
-    core.require(not p.d_value % FRACTAL, f"d_value is {p.d_value}, and not a multiple of 16")
+def _copy_nz_to_nd(dst: BaseTensor, src: BaseTensor, intri_params: Nz2NdParamsFull) -> None:
+    p = cores.checked(intri_params, Nz2NdParamsFull)
+    cores.require(not p.d_value % FRACTAL, f"d_value is {p.d_value}, and not a multiple of 16")
     if not (instruction := paths.start(_NAME, dst, src, "nz2nd")) or not p.nd_num:
         return
     paths.check_types(dst, src, (2, 4))
-    paths.check_volume(p.nd_num * p.n_value * p.d_value, src)
+    check_volume(p.nd_num * p.n_value * p.d_value, src)
     matrices = np.arange(p.nd_num)[:, None, None]
     where = nz_offsets(p.n_value, p.d_value, FRACTAL, p.src_n_stride * FRACTAL, FRACTAL)
-    to = paths.bursts(p.n_value, p.d_value, p.dst_d_stride - p.d_value)
+    to = bursts(p.n_value, p.d_value, p.dst_d_stride - p.d_value)
     where = matrices * p.src_nd_matrix_stride * FRACTAL**2 + where
     paths.move(instruction, dst, matrices * p.dst_nd_matrix_stride + to, src, where)
 
 
 _BY_RECORD: dict[type, Callable[..., None]] = {
-    Nd2NzParams: _nd2nz,
-    Nz2NdParamsFull: _nz2nd,
+    Nd2NzParams: _copy_nd_to_nz,
+    Nz2NdParamsFull: _copy_nz_to_nd,
     DataCopyCO12DstParams: accumulator.copy_out,
 }
 _SLICE_NAMES = {"dst_slice_info": "slice_list1", "src_slice_info": "slice_list2"}
 
 
-def _respelt(named: dict[str, Any]) -> dict[str, Any]:
-    """Keywords as real pyasc wants them, where its own page has others."""
+def _pyasc_keywords(named: dict[str, Any]) -> dict[str, Any]:
+    """Rename keywords that pyasc's documentation uses but pyasc refuses, and warn of each."""
     result = {}
     for name, value in named.items():
         real = _SLICE_NAMES.get(name, name)
         if name in ("params", "intri_params"):
             real = "repeat_params" if isinstance(value, DataCopyParams) else "intri_params"
         if real != name:
-            cores.unportable(
-                f"Real pyasc refuses {name}= here, whatever its page says. Write {real}=."
-            )
+            problem = f"Real pyasc refuses {name}= here, whatever its page says. Write {real}=."
+            cores.warn_unportable(problem)
         result[real] = value
     return result
 
 
 def data_copy(dst: BaseTensor, src: BaseTensor, *args: Any, **named: Any) -> None:
-    """Copy between memories. The arguments that follow choose the form.
+    """Copy from `src` to `dst`. The other arguments, `args` or `named`, choose the form of copy.
 
     | Arguments | Copies |
     |---|---|
-    | `count` | So many elements, rounded down to whole blocks |
-    | `repeat_params` | Bursts of blocks |
-    | `repeat_params, enhanced_params` | The same, or out of 310P's L0C with a conversion |
+    | `count` | That many elements, rounded down to whole blocks |
+    | `repeat_params` | Runs of 32-byte blocks |
+    | `repeat_params, enhanced_params` | Runs of blocks, or out of 310P's L0C with a conversion |
     | `slice_list1, slice_list2, dim_value` | A slice of `src` (the second list) to one of `dst` |
     | `intri_params` | By its type: ND to NZ, NZ to ND, or out of L0C through Fixpipe |
 
@@ -255,16 +251,17 @@ def data_copy(dst: BaseTensor, src: BaseTensor, *args: Any, **named: Any) -> Non
     ...     dst.numpy()[6:10].tolist()
     [6, 7, 24, 25]
     """
-    named = _respelt(named)
+    named = _pyasc_keywords(named)
     given = [*args, *named.values()]
     form: Callable[..., None] | None
     if any(isinstance(x, list | tuple) for x in given):
-        form, names = _slices, ["slice_list1", "slice_list2", "dim_value"][: max(len(given), 2)]
+        form = _copy_slices
+        names = ["slice_list1", "slice_list2", "dim_value"][: max(len(given), 2)]
     elif any(isinstance(x, DataCopyParams) for x in given):
-        form = _enhanced if given[1:] else _blocks
+        form = _copy_enhanced if given[1:] else _copy_blocks
         names = ["repeat_params", "enhanced_params"][: len(given)]
     elif given and hasattr(given[0], "__index__"):
-        form, names = _count, ["count"]
+        form, names = _copy_count, ["count"]
     else:
         form, names = _BY_RECORD.get(type(next(iter(given), None))), ["intri_params"]
     if form is None or len(given) != len(names) or set(named) != set(names[len(args) :]):

@@ -1,49 +1,23 @@
-"""The running core: its memories, registers and pipes, and the order between those.
-
-Instructions run in the order of the program. On a device each pipe runs by itself, so every pipe
-has a vector clock of what it has waited for. A conflict with anything later than that is a race.
-"""
+"""The core that is running a kernel: its memories and registers, and how it reports faults."""
 
 import contextlib
 import contextvars
 import dataclasses
-import os
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from npu_emu.asc import faults
 from npu_emu.asc.faults import KernelFault, KernelWarning, PortabilityWarning
-from npu_emu.asc.hardware.memory import Memory, Places, Touch
+from npu_emu.asc.hardware.pipes import Pipes
+from npu_emu.asc.hardware.storage import Access, Memory
+from npu_emu.asc.hardware.traces import Clock, LaunchTrace, Line, calling_line
+from npu_emu.asc.values.dtypes import DataType
+from npu_emu.asc.values.enums import TPosition
+from npu_emu.asc.values.parameters import Record
+from npu_emu.asc.values.scalars import Numeric
 from npu_emu.state.store import current_context
 from precision.chips.memories import Buffer, core_design
-
-PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX")
-# For each pipe, the number of its latest instruction that is known to be done.
-Clock = dict[str, int]
-Line = tuple[str, int]
-
-_OWN_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
-
-
-class Instruction(NamedTuple):
-    """Ours: one instruction, as `trace` lists it. They are numbered from 1, across all cores."""
-
-    number: int
-    core: int
-    pipe: str
-    name: str
-    line: Line
-    after: Clock  # What its pipe had waited for.
-
-
-@dataclasses.dataclass
-class Trace:
-    """Ours: the instructions of a launch, and the pairs of them that race."""
-
-    instructions: list[Instruction] = dataclasses.field(default_factory=list)
-    races: list[tuple[Instruction, Instruction]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -54,11 +28,11 @@ class Launch:
     auto_sync: bool = True
     insert_sync: bool = False
     vectors_per_cube: int = 1
-    is_mixed: bool = False
+    is_mixed: bool = False  # Whether it has both cube cores and vector cores.
     expects_matmul: bool = True
     cores: Sequence[tuple[int, str | None]] = ((0, None),)  # Each one's index and kind.
-    trace: Trace = dataclasses.field(default_factory=Trace)
-    reported: set[object] = dataclasses.field(default_factory=set)
+    trace: LaunchTrace = dataclasses.field(default_factory=LaunchTrace)
+    reported: set[object] = dataclasses.field(default_factory=set)  # Warnings given already.
     workspace: Any = None
 
 
@@ -67,28 +41,20 @@ class Registers:
     """A core's control state, as it is when a kernel starts."""
 
     mask: int = 2**128 - 1  # A bit for each lane, or in counter mode a count.
-    counts: bool = False
-    atomic: str | None = None
-    atomic_type: Any = None
-    pad_value: Any = None
+    mask_is_count: bool = False
+    atomic: Access = Access.WRITE  # What a copy into global memory does.
+    atomic_type: DataType | None = None
+    pad_value: Numeric | None = None
     scale_word: int | None = None
     scale_words: Any = None
-    matrices: tuple[int, int, int] = (1, 0, 0)
-    unit_flag: bool = False  # Whether the latest product had it.
+    matrices: tuple[int, int, int] = (1, 0, 0)  # How many leave L0C, and their two strides.
+    unit_flag: bool = False  # Whether the latest `mmad` set `unit_flag`.
     hf32: bool = False
     hf32_ties_away: bool = False
     saturates: bool | None = None  # None follows the settings.
 
 
-def calling_line() -> Line:
-    """The kernel's line that is running."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FILES):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
-
-
-def unportable(problem: str, line: Line | None = None) -> None:
+def warn_unportable(problem: str, line: Line | None = None) -> None:
     """Warn of what real pyasc would refuse, once for each line of a launch."""
     line, core = line or calling_line(), _current.get()
     if core is None or (problem, line) not in core.launch.reported:
@@ -105,20 +71,17 @@ class Core:
         self.context, self.mode = current_context(), faults.mode.get()
         self.design = core_design(self.context.settings.hardware)
         self.registers = Registers()
-        self.inserts_sync, self.has_matmul = launch.insert_sync, False
-        self.pipe: Any = None  # Its TPipe.
+        self.pipes = Pipes(launch.trace, index, kind, launch.auto_sync, launch.insert_sync)
+        self.has_matmul = False
+        self.tpipe: Any = None  # The kernel's `TPipe`, once it has made one.
         self.flags: dict[tuple[str, int], tuple[Clock, Line]] = {}
-        self.automatic: dict[object, Any] = {}  # Each LocalTensorAuto's place.
-        self.unrolled: list[int] = []  # The turn of each static loop that is running.
-        self.used = dict.fromkeys(Buffer, 0)
+        self.auto_tensors: dict[object, Any] = {}  # The memory of each `LocalTensorAuto`.
+        self.unrolled_turns: list[int] = []  # The iteration of each running static loop.
+        self.used = dict.fromkeys(Buffer, 0)  # The bytes allocated so far.
         self._memories: dict[Buffer, Memory] = {}
-        self._reads: list[tuple[Instruction, Memory, Places]] = []
-        self._first = len(launch.trace.instructions) + 1
-        self._issued = dict.fromkeys(PIPES, 0)
-        self._clocks = {pipe: dict(self._issued) for pipe in PIPES}
 
-    def memory(self, position: Any) -> Memory:
-        """The memory behind a position."""
+    def memory(self, position: TPosition) -> Memory:
+        """The core's memory that holds tensors at `position`, made on first use."""
         buffer = self.design.buffer(position.name) if position.name != "MAX" else Buffer.GM
         if not self.design.sizes.get(buffer):
             problem = f"{position.name} is no local memory on {self.context.settings.chip}"
@@ -128,7 +91,10 @@ class Core:
         return self._memories[buffer]
 
     def runs(self, name: str, buffer: Buffer) -> bool:
-        """Whether this core has the memory that an instruction works on. If not, it skips it."""
+        """Whether this core executes the instruction `name`, which works on `buffer`.
+
+        In a kernel with both kinds of core, the other kind skips it. Otherwise that is a fault.
+        """
         needed = "vector" if buffer is Buffer.UB else "cube"
         if self.kind in (None, needed) or not self.design.is_split:
             return True
@@ -137,102 +103,20 @@ class Core:
         problem = f"{name} does nothing on a {self.kind} core. The kernel_type needs {needed} cores"
         raise self.fault("illegal path", problem, str(buffer))
 
-    def issue(self, name: str, pipe: str) -> Instruction:
-        """Put an instruction on a pipe."""
-        if pipe == "S" or (pipe == "V" and self.launch.auto_sync):
-            self.barrier(pipe)
-        listed = self.launch.trace.instructions
-        self._issued[pipe] = number = len(listed) + 1
-        listed.append(
-            Instruction(number, self.index, pipe, name, calling_line(), self._clocks[pipe])
-        )
-        return listed[-1]
-
-    def signal(self, pipe: str) -> Clock:
-        """What is done once all that has been put on a pipe is."""
-        return self._clocks[pipe] | {pipe: self._issued[pipe]}
-
-    def wait(self, pipe: str, done: Clock) -> None:
-        """Hold a pipe until some work is done. The scalar unit issues all, and so holds all."""
-        for held in PIPES if pipe == "S" else (pipe,):
-            clock = self._clocks[held]
-            self._clocks[held] = {other: max(n, done.get(other, 0)) for other, n in clock.items()}
-
-    def barrier(self, pipe: str | None) -> None:
-        """Finish a pipe's work before its next, or with None every pipe's."""
-        if pipe is None:
-            self.wait("S", self._issued)
-        else:
-            self._clocks[pipe] = self.signal(pipe)
-
-    def touch(
-        self, instruction: Instruction, memory: Memory, cells: Places, touch: Touch, buffer: str
-    ) -> None:
-        """Look for races, and remember the access."""
-        if self.mode == "off":
-            return
-        if self._reads and self._reads[0][0] is not instruction:
-            self._note_reads()
-        # The latest comes first, as a wait for it is also one for all that it has waited for.
-        covered: list[Clock] = []
-        for number, other in sorted(memory.conflicts(cells, touch, self._first), reverse=True):
-            earlier = self.launch.trace.instructions[number - 1]
-            if number >= self._first and any(number <= done[earlier.pipe] for done in covered):
-                continue
-            if advice := self._unordered(earlier, instruction):
-                covered.append(earlier.after)
-                self.launch.trace.races.append((earlier, instruction))
-                who = f"on {earlier.pipe}" if number >= self._first else f"of core {earlier.core}"
-                self.warn(
-                    "race",
-                    f"{instruction.name} on {instruction.pipe} {touch} what {earlier.name} {who} "
-                    f"{other} at {earlier.line[0]}:{earlier.line[1]}. {advice}",
-                    buffer,
-                )
-        if touch is Touch.READ:
-            self._reads.append((instruction, memory, cells))
-        else:
-            memory.note(cells, touch, instruction.pipe, instruction.number)
-
-    def _note_reads(self) -> None:
-        """Reads are noted late, or one in place would hide earlier readers from its own write."""
-        for instruction, memory, cells in self._reads:
-            memory.note(cells, Touch.READ, instruction.pipe, instruction.number)
-        self._reads.clear()
-
-    def _unordered(self, earlier: Instruction, later: Instruction) -> str | None:
-        """What would order two instructions, unless something does."""
-        if earlier.number < self._first:
-            return "Nothing orders two cores"
-        is_done = earlier.number <= self._clocks[later.pipe][earlier.pipe]
-        if is_done or earlier is later or self.inserts_sync:
-            return None
-        if self.launch.auto_sync and self.kind != "cube" and "S" in (earlier.pipe, later.pipe):
-            # The compiler adds this flag.
-            self.wait(later.pipe, earlier.after | {earlier.pipe: earlier.number})
-            return None
-        if earlier.pipe == later.pipe:
-            return f"They need pipe_barrier(PIPE_{later.pipe}) between them"
-        return f"They need the flag {earlier.pipe}_{later.pipe}, or a queue, between them"
-
     def _described(self, kind: str, problem: str, buffer: str, line: Line) -> tuple[Any, ...]:
-        core = f"{f'{self.kind} ' * self.launch.is_mixed}core {self.index}"
+        core = f"{self.kind} core {self.index}" if self.launch.is_mixed else f"core {self.index}"
         where = ", ".join(filter(None, (source := f"{line[0]}:{line[1]}", core, buffer)))
         return f"{where}: {kind}: {problem}.", kind, source, self.index, buffer
 
     def fault(self, kind: str, problem: str, buffer: str = "") -> KernelFault:
-        """An error for the running line."""
+        """Make the error to raise for the kernel's current line."""
         return KernelFault(*self._described(kind, problem, buffer, calling_line()))
 
     def warn(self, kind: str, problem: str, buffer: str = "", line: Line | None = None) -> None:
         """Report a fault after which the kernel can go on, once for each line of a launch."""
         line = line or calling_line()
-        key = (
-            kind,
-            line,
-            buffer.partition(" at ")[0],
-            problem.rpartition(". ")[2] * (kind == "race"),
-        )
+        advice = problem.rpartition(". ")[2] if kind == "race" else ""
+        key = (kind, line, buffer.partition(" at ")[0], advice)
         if self.mode == "off" or key in self.launch.reported:
             return
         self.launch.reported.add(key)
@@ -241,25 +125,11 @@ class Core:
             raise warning
         warnings.warn_explicit(warning, KernelWarning, *line)
 
-    def checked(self, parameters: Any, *kinds: type) -> Any:
-        """A parameter record with Python's numbers, each within its range."""
-        if not isinstance(parameters, kinds):
-            raise RuntimeError(f"Expected {kinds[0].__name__}, but got {parameters!r}.")
-        try:
-            return parameters.plain()  # type: ignore[attr-defined]
-        except ValueError as error:
-            raise self.fault("bad parameter", str(error)) from None
-
-    def require(self, holds: Any, problem: str, buffer: str = "") -> None:
-        """Refuse parameters that break one of an instruction's rules."""
-        if not holds:
-            raise self.fault("bad parameter", problem, buffer)
-
     def finish(self) -> None:
-        """Look for what the kernel has left behind."""
-        self._note_reads()
-        if self.pipe:
-            self.pipe.destroy()
+        """At the kernel's end, warn of tensors that are not freed and flags that nothing awaits."""
+        self.pipes.record_reads()
+        if self.tpipe:
+            self.tpipe.destroy()
         for (event, number), (_, line) in self.flags.items():
             self.warn("leak", f"nothing waits for the flag {event} {number}", line=line)
 
@@ -284,10 +154,28 @@ def current() -> Core:
 
 @contextlib.contextmanager
 def running(core: Core) -> Iterator[None]:
-    """Run a `with` block on a core."""
+    """Make `core` the current core in a `with` block, and check for leaks at its end."""
     token = _current.set(core)
     try:
         yield
         core.finish()
     finally:
         _current.reset(token)
+
+
+def require(holds: object, problem: str, buffer: str = "") -> None:
+    """Raise a "bad parameter" fault that says `problem`, unless `holds` is true."""
+    core = current()
+    if not holds:
+        raise core.fault("bad parameter", problem, buffer)
+
+
+def checked(parameters: object, *kinds: type[Record]) -> Any:
+    """Return a copy of a parameter record with Python numbers. Check its class and ranges."""
+    core = current()
+    if not isinstance(parameters, kinds):
+        raise RuntimeError(f"Expected {kinds[0].__name__}, but got {parameters!r}.")
+    try:
+        return parameters.plain()
+    except ValueError as error:
+        raise core.fault("bad parameter", str(error)) from None

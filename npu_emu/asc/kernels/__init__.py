@@ -1,1 +1,1 @@
-"""Kernels as Python functions: compiling, launching and controlling them."""
+"""Kernels as Python functions: rewriting their syntax, passing their arguments, launching them."""

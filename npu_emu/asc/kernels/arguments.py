@@ -1,4 +1,4 @@
-"""A launch's arrays: into global memory, and back."""
+"""Copying a launch's array arguments into emulated global memory, and the results back."""
 
 import itertools
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npu_emu.asc.hardware import cores
-from npu_emu.asc.hardware.memory import Host, Memory
+from npu_emu.asc.hardware.storage import Memory
 from npu_emu.asc.memory.tensors import GlobalAddress
 from npu_emu.asc.values import dtypes
 from npu_emu.asc.values.dtypes import DataType
@@ -17,27 +17,26 @@ from npu_emu.dispatch.operands import DeviceOperand
 from precision.chips.memories import Buffer
 
 
-def _is_torchs(x: object) -> bool:
+def _is_torch_tensor(x: object) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
 def is_array(x: object) -> bool:
     """Whether an argument becomes a `GlobalAddress`."""
-    return isinstance(x, np.ndarray | DeviceOperand) or _is_torchs(x)
+    return isinstance(x, np.ndarray | DeviceOperand) or _is_torch_tensor(x)
 
 
-def _read(x: Any, name: str) -> tuple[Host, int | None]:
-    """A copy of an array's values, and its card unless it is on the host."""
+def _read(x: Any, name: str) -> tuple[np.ndarray, int | None]:
+    """A copy of an array's values, and the index of its card, or None if it is on the host."""
     if isinstance(x, DeviceOperand):
         return np.array(x, order="C"), x._placement()[0]
-    if not _is_torchs(x):
+    if not _is_torch_tensor(x):
         return np.array(as_host_array(x), order="C"), None
     if not (x.is_cpu or x.is_contiguous()):
         raise ValueError(f"{name} is not contiguous, and a kernel is given only its address.")
     data = x.detach().cpu().contiguous().view(-1).view(sys.modules["torch"].uint8).numpy()
-    return data.view(
-        str(x.dtype).removeprefix("torch.")
-    ).copy(), None if x.is_cpu else x.device.index
+    values = data.view(str(x.dtype).removeprefix("torch.")).copy()
+    return values, None if x.is_cpu else x.device.index
 
 
 def _overlap(a: Any, b: Any) -> bool:
@@ -48,18 +47,18 @@ def _overlap(a: Any, b: Any) -> bool:
 
 
 def _extent(x: Any) -> tuple[str, int, int]:
-    """The device, and the addresses between which an array lies."""
+    """An array's device, and the byte addresses at which it starts and ends."""
     if isinstance(x, np.ndarray):
         return "cpu", *np.lib.array_utils.byte_bounds(x)
     length = x.nbytes
-    if _is_torchs(x) and length:
+    if _is_torch_tensor(x) and length:
         last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
         length = (last + 1) * x.element_size()
     return str(x.device), x.data_ptr(), x.data_ptr() + length
 
 
-def check_apart(arrays: Iterable["Placed"]) -> None:
-    """Each array is a memory of its own here, so a write to one would not reach its other views."""
+def check_apart(arrays: Iterable["ArrayArgument"]) -> None:
+    """Refuse a write to an array that overlaps another: each is copied, so one would miss it."""
     for a, b in itertools.permutations(arrays, 2):
         if a.address.memory.is_changed and _overlap(a._array, b._array):
             written, other = a.address.memory.name, b.address.memory.name
@@ -69,14 +68,14 @@ def check_apart(arrays: Iterable["Placed"]) -> None:
             )
 
 
-class Placed:
-    """An array argument, for as long as a kernel runs."""
+class ArrayArgument:
+    """A kernel's array argument: a copy in global memory, which the kernel sees at `address`."""
 
     def __init__(self, name: str, array: Any) -> None:
         self._array, (self._values, device) = array, _read(array, name)
         dtype = dtypes.bool_ if self._values.dtype == bool else DataType(self._values.dtype.name)
         if dtype == dtypes.bfloat16:
-            cores.unportable("Real pyasc has no bfloat16.")
+            cores.warn_unportable("Real pyasc has no bfloat16.")
         data = self._values.reshape(-1).view(np.uint8)
         self.address = GlobalAddress(Memory(name, Buffer.GM, data, dtype.sizeof(), device), dtype)
         if isinstance(array, DeviceOperand) and not array.storage().is_written:  # type: ignore[attr-defined]
@@ -87,7 +86,7 @@ class Placed:
         array, memory = self._array, self.address.memory
         if not memory.is_changed:
             return
-        if _is_torchs(array):
+        if _is_torch_tensor(array):
             values = sys.modules["torch"].from_numpy(memory.data).view(array.dtype)
             array.detach().copy_(values.view(array.shape))
         elif isinstance(array, DeviceOperand):

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import copy
 import functools
 import inspect
 import operator
@@ -12,22 +13,23 @@ from typing import Any
 import jax
 
 from npu_emu.asc.hardware import cores
-from npu_emu.asc.hardware.cores import Core, Launch, Trace
+from npu_emu.asc.hardware.cores import Core, Launch
+from npu_emu.asc.hardware.traces import LaunchTrace
 from npu_emu.asc.kernels import syntax
-from npu_emu.asc.kernels.arguments import Placed, check_apart, is_array
+from npu_emu.asc.kernels.arguments import ArrayArgument, check_apart, is_array
 from npu_emu.asc.kernels.structs import Struct
 from npu_emu.asc.values.enums import KernelType
-from npu_emu.asc.values.scalars import Scalar, at_run_time
+from npu_emu.asc.values.scalars import Scalar, as_scalar
 from npu_emu.state.store import current_context, current_settings, scoped, without_lowering
 from precision.chips.memories import core_design
 from precision.errors import suggestion
 
 _MOST_CORES = 65535
-# The first four change what runs. The others are the compiler's own business.
+# Only the first four options change what runs here. The others concern pyasc's compiler.
 _OPTIONS = """kernel_type matmul_cube_only auto_sync insert_sync always_compile verify_sync debug
 opt_level run_passes strip_loc print_ir_before_all auto_sync_log bisheng_options
 capture_exceptions ir_multithreading""".split()  # noqa: SIM905
-# For each type of kernel: its cube cores and its vector cores, for each one of the launch's number.
+# For each type of kernel: how many cube cores and vector cores `kernel[1]` runs on.
 _CORES = {
     "AIV_ONLY": (0, 1),
     "AIC_ONLY": (1, 0),
@@ -38,19 +40,19 @@ _CORES = {
     "MIX_AIC_1_1": (1, 1),
     "MIX_AIC_1_2": (1, 2),
 }
-_traces: contextvars.ContextVar[list[Trace] | None] = contextvars.ContextVar("traces", default=None)
+_traces = contextvars.ContextVar[list[LaunchTrace] | None]("traces", default=None)
 
 
-def _checked(options: Mapping[str, Any]) -> Mapping[str, Any]:
+def _checked_options(options: Mapping[str, object]) -> Mapping[str, object]:
     for name in options.keys() - _OPTIONS:
         raise RuntimeError(f"Unknown option {name!r}.{suggestion(name, _OPTIONS)}")
     return options
 
 
-class Kernel:
-    """A kernel, which `kernel[cores](...)` launches, or a function that kernels call."""
+class JitKernel:
+    """What `@jit` makes: a kernel, which `kernel[cores](...)` launches, or one's subroutine."""
 
-    def __init__(self, function: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, function: object, options: Mapping[str, object]) -> None:
         if not isinstance(function, types.FunctionType):
             raise TypeError(f"jit takes a function, not {function!r}.")
         functools.update_wrapper(self, function)
@@ -63,7 +65,7 @@ class Kernel:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if not cores.is_running():
             raise RuntimeError(f"Launch a kernel on some cores, as in {self.fn.__name__}[8](...).")
         return self._runnable(*args, **kwargs)
@@ -75,14 +77,14 @@ class Kernel:
         device = getattr(getattr(stream, "device", None), "index", None)
         return functools.partial(self._launch, operator.index(count), device)
 
-    def _names(self) -> set[str]:
-        """The names in its code, and in that of the functions and methods that it may call."""
+    def _reachable_names(self) -> set[str]:
+        """The names used by this function's code, and by every function that it may call."""
         names: set[str] = {"__init__", "__call__"}
         reached: list[Any] = [self]
         while True:
             before = len(names), len(reached)
             for holder in list(reached):
-                if isinstance(holder, Kernel):
+                if isinstance(holder, JitKernel):
                     names.update(holder.fn.__code__.co_names)
                     scope = inspect.getclosurevars(holder.fn)
                     values = [*scope.globals.values(), *scope.nonlocals.values()]
@@ -91,23 +93,24 @@ class Kernel:
                     values = [space[name] for space in spaces for name in names & space.keys()]
                 for value in (x.__func__ if isinstance(x, staticmethod) else x for x in values):
                     if isinstance(value, type | types.FunctionType):
-                        names.add(value.__name__)  # It may have been imported under another.
-                    if isinstance(value, Kernel | type | types.ModuleType) and value not in reached:
+                        names.add(value.__name__)  # An import may have renamed it.
+                    if (
+                        isinstance(value, JitKernel | type | types.ModuleType)
+                        and value not in reached
+                    ):
                         reached.append(value)
             if before == (len(names), len(reached)):
                 return names
 
-    def _launch(self, count: int, device: int | None, /, *args: Any, **kwargs: Any) -> None:
+    def _launch(self, count: int, device: int | None, /, *args: object, **kwargs: object) -> None:
         if cores.is_running():
             raise RuntimeError("A kernel cannot launch another. Call it without the brackets.")
-        own = {
-            name: kwargs.pop(name) for name in list(kwargs) if name in self._signature.parameters
-        }
-        options, names = {**self._options, **_checked(kwargs)}, self._names()
+        own = {key: kwargs.pop(key) for key in list(kwargs) if key in self._signature.parameters}
+        options, names = {**self._options, **_checked_options(kwargs)}, self._reachable_names()
         call = self._signature.bind(*args, **own)
         call.apply_defaults()
-        arrays: dict[int, Placed] = {}  # An array that is given twice is one memory.
-        given = {name: self._passed(name, x, arrays) for name, x in call.arguments.items()}
+        arrays: dict[int, ArrayArgument] = {}  # An array that is given twice is one memory.
+        given = {name: self._argument(name, x, arrays) for name, x in call.arguments.items()}
 
         inserts = bool(options.get("insert_sync")) or "LocalTensorAuto" in names
         launch = Launch(count, bool(options.get("auto_sync", True)), inserts)
@@ -118,7 +121,7 @@ class Kernel:
             launch.cores = _cores(launch, options)
             for index, kind in launch.cores:
                 call.arguments = {
-                    k: x._copy() if isinstance(x, Struct) else x for k, x in given.items()
+                    k: copy.copy(x) if isinstance(x, Struct) else x for k, x in given.items()
                 }
                 with cores.running(Core(launch, index, kind)):
                     self._runnable(*call.args, **call.kwargs)
@@ -126,14 +129,15 @@ class Kernel:
         for array in arrays.values():
             array.copy_back()
 
-    def _passed(self, name: str, x: Any, arrays: dict[int, Placed]) -> Any:
+    def _argument(self, name: str, x: Any, arrays: dict[int, ArrayArgument]) -> Any:
+        """What the kernel receives for the argument `x`. New arrays are added to `arrays`."""
         if "ConstExpr" in str(self._signature.parameters[name].annotation) or x is None:
             return x
         if is_array(x):
             if id(x) not in arrays:
-                arrays[id(x)] = Placed(name, x)
+                arrays[id(x)] = ArrayArgument(name, x)
             return arrays[id(x)].address
-        value = at_run_time(x)
+        value = as_scalar(x)
         if not isinstance(value, Scalar | Struct):
             raise TypeError(
                 f"{name} is a {type(x).__name__}. A kernel takes NumPy arrays, ne and torch "
@@ -144,8 +148,8 @@ class Kernel:
         return value
 
 
-def _cores(launch: Launch, options: Mapping[str, Any]) -> list[tuple[int, Any]]:
-    """Each core that runs the kernel's code, with its kind."""
+def _cores(launch: Launch, options: Mapping[str, object]) -> list[tuple[int, str | None]]:
+    """List the index and kind of each core that runs the kernel, and note the mix in `launch`."""
     kind, has_matmul = options.get("kernel_type"), launch.expects_matmul
     if kind is None and has_matmul:
         kind = KernelType.AIC_ONLY if options.get("matmul_cube_only") else KernelType.MIX_AIC_1_2
@@ -153,7 +157,8 @@ def _cores(launch: Launch, options: Mapping[str, Any]) -> list[tuple[int, Any]]:
         return [(index, None) for index in range(launch.count)]
     cubes, vectors = _CORES[KernelType(kind).name]
     launch.is_mixed, launch.vectors_per_cube = bool(cubes and vectors), vectors
-    cubes *= not (has_matmul and vectors)  # They only serve the vector cores' Matmul.
+    if has_matmul and vectors:  # The cube cores then only serve the vector cores' Matmul.
+        cubes = 0
     kinds = (("cube", cubes), ("vector", vectors))
     return [(index, name) for name, each in kinds for index in range(launch.count * each)]
 
@@ -171,7 +176,7 @@ def jit(fn: Any = None, /, **options: Any) -> Any:
     """Mark a kernel, or a function that kernels call. Options may be given at the launch too.
 
     Args:
-        fn: Its `int` and `float` arguments become int32 and float32, unless they are `ConstExpr`.
+        fn: The function. Its numbers become int32 and float32, unless annotated `ConstExpr`.
         **options: `kernel_type`, `matmul_cube_only`, `auto_sync`, `insert_sync`, and the
             compiler's others, which change nothing here.
 
@@ -182,13 +187,13 @@ def jit(fn: Any = None, /, **options: Any) -> Any:
     0 3 3.5
     1 3 3.5
     """
-    _checked(options)
-    return functools.partial(Kernel, options=options) if fn is None else Kernel(fn, options)
+    _checked_options(options)
+    return functools.partial(JitKernel, options=options) if fn is None else JitKernel(fn, options)
 
 
 @contextlib.contextmanager
 def interactive() -> Iterator[None]:
-    """Ours: run a `with` block on one core, to try instructions out. Its numbers are Python's.
+    """Not in pyasc: run a `with` block on one core, to try instructions with Python's numbers.
 
     >>> with asc.interactive():
     ...     x = asc.local([1, 4]); asc.sqrt(x, x, 2); x.numpy().tolist()
@@ -199,8 +204,8 @@ def interactive() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def trace() -> Iterator[list[Trace]]:
-    """Ours: list the `instructions` and `races` of each launch in a `with` block.
+def trace() -> Iterator[list[LaunchTrace]]:
+    """Not in pyasc: list the `instructions` and `races` of each launch in a `with` block.
 
     >>> @asc.jit
     ... def kernel():

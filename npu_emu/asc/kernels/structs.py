@@ -1,17 +1,16 @@
-"""Structs: a kernel's typed records."""
+"""Structs: records of typed numbers, which the host passes to a kernel."""
 
-import copy
 import dataclasses
-from typing import Any, Self
+from typing import Any
 
 from npu_emu.asc.hardware import cores
 from npu_emu.asc.values.dtypes import DataType
-from npu_emu.asc.values.scalars import Scalar
+from npu_emu.asc.values.scalars import Numeric, Scalar
 
 
 @dataclasses.dataclass
 class Field:
-    """A number in a `Struct`. On the host it reads as Python's, and in a kernel as a run-time one.
+    """A number in a `Struct`. It reads as a Python number on the host, and as C's in a kernel.
 
     >>> class Tile(asc.Struct):
     ...     length = asc.Field(dtype=asc.int32, default=64)
@@ -26,13 +25,13 @@ class Field:
     def __set_name__(self, owner: type, attribute: str) -> None:
         self._attribute = attribute
 
-    def __get__(self, struct: Any, owner: type) -> Any:
+    def __get__(self, struct: object, owner: type) -> Any:
         if struct is None:
             return self
         value = Scalar(vars(struct).get(self._attribute, self.default), self.dtype)
         return value if cores.is_running() else value.value
 
-    def __set__(self, struct: Any, value: Any) -> None:
+    def __set__(self, struct: object, value: Numeric) -> None:
         vars(struct)[self._attribute] = Scalar(value, self.dtype).value
 
 
@@ -45,14 +44,14 @@ class Struct:
     Tile(length=128)
     """
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, **values: Numeric) -> None:
         for name, value in values.items():
             setattr(self, name, value)
 
     def _is_field(self, name: str) -> bool:
         return isinstance(getattr(type(self), name, None), Field)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Numeric) -> None:
         if not self._is_field(name):
             raise AttributeError(f"{type(self).__name__} has no field {name!r}.")
         super().__setattr__(name, value)
@@ -60,6 +59,3 @@ class Struct:
     def __repr__(self) -> str:
         values = (f"{name}={x}" for name, x in vars(self).items() if self._is_field(name))
         return f"{type(self).__name__}({', '.join(values)})"
-
-    def _copy(self) -> Self:
-        return copy.copy(self)

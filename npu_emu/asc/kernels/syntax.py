@@ -1,4 +1,4 @@
-"""pyasc compiles a kernel's syntax tree. This changes the tree so that Python runs it alike.
+"""Rewriting a kernel's syntax tree, so that Python runs it with the meaning that pyasc gives it.
 
 Lines keep their numbers, so tracebacks and `pdb` show the author's own source.
 """
@@ -14,7 +14,7 @@ from typing import Any
 from npu_emu.asc.faults import not_emulated
 from npu_emu.asc.hardware import cores
 from npu_emu.asc.values import dtypes, scalars
-from npu_emu.asc.values.scalars import Scalar, at_run_time
+from npu_emu.asc.values.scalars import Scalar, as_scalar
 
 _HELPERS = "_asc"
 _STATIC = (range, list, tuple, int, float, str, type(None))
@@ -30,8 +30,8 @@ _REFUSED = {
 }
 
 
-class Tiles:
-    """What `Matmul.iterate` gives: a loop in `with`, and one step as a condition."""
+class TileLoop:
+    """The result of `Matmul.iterate`. `with` loops over all tiles, and `bool` computes the next."""
 
     def __init__(self, advance: Callable[[], bool]) -> None:
         self._advance, self.is_used = advance, False
@@ -53,38 +53,38 @@ class Tiles:
 
 
 class _Helpers:
-    """What the changed code calls."""
+    """The functions that rewritten code calls, through the hidden variable `_asc`."""
 
     range = staticmethod(scalars.range)
 
     @staticmethod
-    def entered(manager: Any) -> Iterator[Any]:
-        if isinstance(manager, Tiles):
+    def iterations(manager: Any) -> Iterator[object]:
+        if isinstance(manager, TileLoop):
             yield from manager
         else:
             with manager as value:
                 yield value
 
     @staticmethod
-    def negated(x: Any) -> Any:
+    def negated(x: object) -> object:
         return x == 0 if isinstance(x, Scalar) else not x
 
     @staticmethod
-    def joined(value: Any, decider: Any) -> Any:
-        """A variable that a run-time loop or branch assigns is itself known only at run time."""
+    def after_branch(value: object, decider: object) -> object:
+        """Make `value` a run-time number, unless its loop or branch (`decider`) is constant."""
         if isinstance(decider, _STATIC):
             return value
         if type(value) is int and not -(2**31) <= value < 2**31:  # Such as a mask or a scale word.
             return Scalar(value, dtypes.int64 if value < 0 else dtypes.uint64)
-        return at_run_time(value)
+        return as_scalar(value)
 
     @staticmethod
-    def turns(items: Any) -> Any:
-        return _unrolled(items) if isinstance(items, _STATIC) else items
+    def turns(items: object) -> object:
+        return _numbered_turns(items) if isinstance(items, _STATIC) else items
 
 
-def _unrolled(items: Any) -> Iterator[Any]:
-    turns = cores.current().unrolled
+def _numbered_turns(items: Any) -> Iterator[object]:
+    turns = cores.current().unrolled_turns
     for turn, item in enumerate(items):
         turns.append(turn)
         try:
@@ -101,6 +101,7 @@ def _assigned(statements: list[ast.stmt]) -> list[str]:
 
 
 def _parsed(code: str, at: ast.AST) -> Any:
+    """Parse one statement, and give all of it the source position of the node `at`."""
     (statement,) = ast.parse(code).body
     for node in ast.walk(statement):
         start = (at.lineno, at.col_offset)  # type: ignore[attr-defined]
@@ -114,8 +115,9 @@ def _helper(name: str, argument: ast.expr) -> ast.expr:
     return call
 
 
-def _joins(statements: list[ast.stmt], decider: str, at: ast.AST) -> list[ast.stmt]:
-    template = "try: {0} = {1}.joined({0}, {2})\nexcept (NameError, AttributeError): pass"
+def _conversions(statements: list[ast.stmt], decider: str, at: ast.AST) -> list[ast.stmt]:
+    """Statements that pass each variable assigned in `statements` through `after_branch`."""
+    template = "try: {0} = {1}.after_branch({0}, {2})\nexcept (NameError, AttributeError): pass"
     return [_parsed(template.format(x, _HELPERS, decider), at) for x in _assigned(statements)]
 
 
@@ -124,7 +126,7 @@ class _Rewriter(ast.NodeTransformer):
         self._names = code.co_names
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
-        """Outside its class, a private name would not get the class's prefix."""
+        """Mangle `__private` names here, because the method is recompiled outside its class."""
         self.generic_visit(node)
         if node.attr.startswith("__") and node.attr not in self._names:
             node.attr = next((x for x in self._names if x.endswith(node.attr)), node.attr)
@@ -133,12 +135,12 @@ class _Rewriter(ast.NodeTransformer):
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         self.generic_visit(node)
         name = f"{_HELPERS}_{node.lineno}_{node.col_offset}"
-        call = _parsed(f"{_HELPERS}.joined(({name} := None), {name})", node).value
+        call = _parsed(f"{_HELPERS}.after_branch(({name} := None), {name})", node).value
         decision = call.args[0]
         decision.value, node.test, call.args[0] = node.test, decision, node
         return call
 
-    def _decided(self, value: ast.expr, at: ast.stmt) -> tuple[ast.stmt, str]:
+    def _saved(self, value: ast.expr, at: ast.stmt) -> tuple[ast.stmt, str]:
         name = f"{_HELPERS}_{at.lineno}"
         assignment = _parsed(f"{name} = None", at)
         assignment.value = value
@@ -150,9 +152,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         self.generic_visit(node)
-        decision, name = self._decided(node.test, node)
+        decision, name = self._saved(node.test, node)
         node.test = _parsed(name, node).value
-        return [decision, node, *_joins(node.body + node.orelse, name, node)]
+        return [decision, node, *_conversions(node.body + node.orelse, name, node)]
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
         self.generic_visit(node)
@@ -161,26 +163,26 @@ class _Rewriter(ast.NodeTransformer):
         return self._loop(node)
 
     def _loop(self, node: ast.For) -> list[ast.stmt]:
-        decision, name = self._decided(node.iter, node)
+        decision, name = self._saved(node.iter, node)
         node.iter = _helper("turns", _parsed(name, node).value)
-        joins = _joins(node.body, name, node)
-        node.body = node.body + joins
-        return [decision, *joins, node]
+        conversions = _conversions(node.body, name, node)
+        node.body = node.body + conversions
+        return [decision, *conversions, node]
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         self.generic_visit(node)
-        joins = _joins(node.body, _HELPERS, node)
-        node.body = node.body + joins
-        return [*joins, node]
+        conversions = _conversions(node.body, _HELPERS, node)
+        node.body = node.body + conversions
+        return [*conversions, node]
 
-    def visit_With(self, node: ast.With) -> Any:
+    def visit_With(self, node: ast.With) -> ast.stmt | list[ast.stmt]:
         self.generic_visit(node)
         (item, *others) = node.items
         if others or "iterate" not in ast.unparse(item.context_expr):
             return node
         loop = _parsed(f"for {_HELPERS}_count in None: pass", node)
         loop.target = item.optional_vars or loop.target
-        loop.iter, loop.body = _helper("entered", item.context_expr), node.body
+        loop.iter, loop.body = _helper("iterations", item.context_expr), node.body
         return self._loop(loop)
 
 
@@ -189,11 +191,12 @@ def _warn_of_refusals(definition: ast.FunctionDef, file: str) -> None:
         for node in ast.walk(statement):
             is_early = isinstance(node, ast.Return) and node is not statement
             if what := "return in a branch or loop" if is_early else _REFUSED.get(type(node)):
-                cores.unportable(f"Real pyasc refuses {what} in a kernel.", (file, node.lineno))  # type: ignore[attr-defined]
+                line = (file, node.lineno)  # type: ignore[attr-defined]
+                cores.warn_unportable(f"Real pyasc refuses {what} in a kernel.", line)
 
 
 def rewritten(function: types.FunctionType) -> Callable[..., Any]:
-    """A function with pyasc's meaning of `range`, `with ... iterate()` and assigned variables."""
+    """Recompile a kernel with pyasc's meaning of `range`, `with ... iterate()` and variables."""
     code = function.__code__
     try:
         lines, first = inspect.getsourcelines(code)
@@ -201,10 +204,10 @@ def rewritten(function: types.FunctionType) -> Callable[..., Any]:
         problem = (
             "Real pyasc needs a kernel's source. Without it, constants in loops stay Python's."
         )
-        cores.unportable(problem, (code.co_filename, code.co_firstlineno))
-        return _like(function, code, function.__globals__ | {"range": scalars.range}, {})
+        cores.warn_unportable(problem, (code.co_filename, code.co_firstlineno))
+        return _with_code(function, code, function.__globals__ | {"range": scalars.range}, {})
 
-    # Inside a function with the same free variables, it keeps its indentation and its closure.
+    # Wrapped in a function with the same free variables, the source keeps its indent and closure.
     source = "".join(lines)
     source = source if source[0].isspace() else textwrap.indent(source, " ")
     tree = ast.parse(f"def outer({', '.join((_HELPERS, *code.co_freevars))}):\n{source}")
@@ -212,21 +215,25 @@ def rewritten(function: types.FunctionType) -> Callable[..., Any]:
     tree.body[0].lineno = 1
     _warn_of_refusals(definition, code.co_filename)
     definition.body = _Rewriter(code).generic_visit(ast.Module(definition.body, [])).body  # type: ignore[attr-defined]
-    if code.co_name not in code.co_freevars:  # Or its own name would become a free variable.
+    if code.co_name not in code.co_freevars:  # Keep the kernel's own name a global.
         tree.body[0].body.insert(0, _parsed(f"global {code.co_name}", tree.body[0]))  # type: ignore[attr-defined]
     outer = _inner(compile(tree, code.co_filename, "exec", dont_inherit=True), "outer")
     helpers = {_HELPERS: types.CellType(_Helpers)}
-    return _like(function, _inner(outer, code.co_name), function.__globals__, helpers)
+    return _with_code(function, _inner(outer, code.co_name), function.__globals__, helpers)
 
 
 def _inner(code: types.CodeType, name: str) -> types.CodeType:
     return next(x for x in code.co_consts if isinstance(x, types.CodeType) and x.co_name == name)
 
 
-def _like(function: Any, code: types.CodeType, names: dict[str, Any], cells: dict[str, Any]) -> Any:
-    cells = cells | dict(
-        zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    )
+def _with_code(
+    function: types.FunctionType,
+    code: types.CodeType,
+    names: dict[str, object],
+    cells: dict[str, types.CellType],
+) -> types.FunctionType:
+    original = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    cells = cells | dict(original)
     closure = tuple(cells[name] for name in code.co_freevars)
     new = types.FunctionType(code, names, function.__name__, function.__defaults__, closure)
     new.__kwdefaults__ = function.__kwdefaults__

@@ -1,15 +1,16 @@
-"""Tiling a product on the host. The split is a valid one, and not the vendor's."""
+"""Tiling a matrix product on the host. The split is valid, but need not be the vendor's."""
 
 import enum
 import math
 import operator
-from typing import Any
+from typing import NoReturn
 
 from npu_emu.asc.adv.matmul import MatmulType
 from npu_emu.asc.adv.tiling import TCubeTiling
 from npu_emu.asc.lacking import refusing
 from npu_emu.asc.values import dtypes
 from npu_emu.asc.values.enums import CubeFormat, TPosition
+from npu_emu.asc.values.scalars import Integer
 from npu_emu.core.layouts import FRACTAL
 from npu_emu.state.store import current_settings
 from precision.chips import DEFAULT_CHIP
@@ -44,7 +45,7 @@ _USUAL_TILE = 128
 
 
 def get_ascendc_platform() -> Soc:
-    """The SoC that is set.
+    """The SoC that the settings choose, with its numbers of cores.
 
     >>> asc.lib.host.get_ascendc_platform().vector_cores
     48
@@ -65,44 +66,48 @@ class MatmulApiTiling:
         self._operands: dict[str, MatmulType] = {}
         self._found: dict[str, int] = {}
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         refusing("asc.lib.host.MultiCoreMatmulTiling", lambda: dir(type(self)))(name)
 
-    def _set(self, **sizes: Any) -> int:
+    def _set(self, **sizes: Integer) -> int:
         self._sizes |= {name: n for name, x in sizes.items() if (n := operator.index(x)) != -1}
         return 0
 
     def _declare(
-        self, role: str, pos: Any, layout: Any, data_type: DataType, is_trans: bool = False
+        self, role: str, pos: TPosition, layout: int, data_type: DataType, is_trans: bool = False
     ) -> int:
         dtype = DataType(data_type).value
         self._operands[role] = MatmulType(TPosition(pos), layout, dtype, is_trans)
         return 0
 
-    def set_a_type(self, pos: Any, type: Any, data_type: DataType, is_trans: bool = False) -> int:
-        """A's position, format and type. A kernel's `Matmul` warns if its own differ."""
+    def set_a_type(
+        self, pos: TPosition, type: int, data_type: DataType, is_trans: bool = False
+    ) -> int:
+        """Declare A's position, format and type. A kernel's `Matmul` warns if its own differ."""
         return self._declare("a", pos, type, data_type, is_trans)
 
-    def set_b_type(self, pos: Any, type: Any, data_type: DataType, is_trans: bool = False) -> int:
-        """B's."""
+    def set_b_type(
+        self, pos: TPosition, type: int, data_type: DataType, is_trans: bool = False
+    ) -> int:
+        """Declare B's position, format and element type, and whether it is transposed."""
         return self._declare("b", pos, type, data_type, is_trans)
 
-    def set_c_type(self, pos: Any, type: Any, data_type: DataType) -> int:
-        """The result's."""
+    def set_c_type(self, pos: TPosition, type: int, data_type: DataType) -> int:
+        """Declare the result's position, format and element type."""
         return self._declare("c", pos, type, data_type)
 
-    def set_bias_type(self, pos: Any, type: Any, data_type: DataType) -> int:
-        """The bias's."""
+    def set_bias_type(self, pos: TPosition, type: int, data_type: DataType) -> int:
+        """Declare the bias's position, format and element type."""
         return self._declare("bias", pos, type, data_type)
 
     def set_buffer_space(
         self, l1_size: int = -1, l0_c_size: int = -1, ub_size: int = -1, bt_size: int = -1
     ) -> int:
-        """The bytes that the product may use. A tile must fit L0C's, and the rest bound nothing."""
+        """Limit the bytes that the product may use. Only `l0_c_size` counts: a tile must fit it."""
         return self._set(l0c=l0_c_size)
 
     def set_shape(self, m: int, n: int, k: int) -> int:
-        """The sizes to compute."""
+        """Set the sizes of the product to compute: `m` by `k`, times `k` by `n`."""
         return self._set(shape_m=m, shape_n=n, shape_k=k)
 
     def set_org_shape(
@@ -114,35 +119,35 @@ class MatmulApiTiling:
         *,
         org_k_in: int = -1,
     ) -> int:
-        """The whole matrices' sizes. One K serves both."""
+        """Set the sizes of the entire matrices. If only one K is given, A and B both have it."""
         k_a = org_k_in if org_ka_in == -1 else org_ka_in
         if k_a == -1:
             raise TypeError("set_org_shape needs org_k_in or org_ka_in.")
         return self._set(m=org_m_in, n=org_n_in, k_a=k_a, k_b=k_a if org_kb_in == -1 else org_kb_in)
 
     def set_fix_split(self, base_m_in: int = -1, base_n_in: int = -1, base_k_in: int = -1) -> int:
-        """A tile's sizes."""
+        """Fix the M, N and K of a tile. -1 leaves a size to `get_tiling`."""
         return self._set(base_m=base_m_in, base_n=base_n_in, base_k=base_k_in)
 
     def enable_bias(self, is_bias_in: bool = False) -> int:
-        """Whether there is a bias."""
+        """Declare whether the product has a bias."""
         return self._set(is_bias=bool(is_bias_in))
 
     set_bias = enable_bias
 
     def set_traverse(self, traverse: MatrixTraverse) -> int:
-        """Whether tiles go down M first, or along N."""
+        """Choose whether successive tiles go down M first, or along N."""
         return self._set(iterate_order=traverse is MatrixTraverse.FIRSTN)
 
     def _shares(self, axis: str, length: int) -> list[int]:
-        """The lengths that a core may have: equal ones, of whole tiles."""
+        """The lengths along `axis` that a core's piece may have: equal parts of whole tiles."""
         if fixed := self._sizes.get(f"single_core_{axis}"):
             return [fixed]
         unit, counts = self._sizes.get(f"base_{axis}", FRACTAL), range(2, self._sizes["dim"] + 1)
         return [length, *(length // count for count in counts if not length % (count * unit))]
 
     def get_tiling(self, tiling: TCubeTiling) -> int:
-        """Fill a tiling in."""
+        """Choose a split, and write it into `tiling`. Return 0, or -1 if there is none."""
         given, self._found = self._sizes, {}
         m, n, k = (given.get(f"shape_{x[0]}", given.get(x, 0)) for x in ("m", "n", "k_a"))
         if min(m, n, k, *(given.get(f"base_{axis}", 1) for axis in "mnk")) < 1:
@@ -157,13 +162,13 @@ class MatmulApiTiling:
         )
         # The most cores, and then the squarest pieces.
         used, _, rows, columns = max((s for s in splits if s[0] <= given["dim"]), default=(0,) * 4)
-        whole = core_design(current_settings().hardware).sizes[Buffer.L0C]
-        sums = min(whole, given.get("l0c", whole)) // dtypes.float32.sizeof()
+        capacity = core_design(current_settings().hardware).sizes[Buffer.L0C]
+        sums = min(capacity, given.get("l0c", capacity)) // dtypes.float32.sizeof()
         pieces = {"m": rows, "n": columns, "k": k}
         sizes = {
             **{"m": m, "n": n, "k_a": k, "k_b": k, "used_core_num": used},
             **{f"single_core_{axis}": size for axis, size in pieces.items()},
-            **{f"base_{axis}": _tile(size, sums) for axis, size in pieces.items()},
+            **{f"base_{axis}": _tile_side(size, sums) for axis, size in pieces.items()},
             **dict.fromkeys(
                 ("depth_a1", "depth_b1", "step_m", "step_n", "step_k_a", "step_k_b"), 1
             ),
@@ -182,27 +187,27 @@ class MatmulApiTiling:
         return self._found[name]
 
     def get_base_m(self) -> int:
-        """A tile's rows."""
+        """The rows of a tile, as `get_tiling` chose them."""
         return self._result("base_m")
 
     def get_base_n(self) -> int:
-        """A tile's columns."""
+        """The columns of a tile, as `get_tiling` chose them."""
         return self._result("base_n")
 
     def get_base_k(self) -> int:
-        """A tile's depth."""
+        """The length of a tile along K, as `get_tiling` chose it."""
         return self._result("base_k")
 
 
-def _tile(length: int, sums: int) -> int:
-    """The largest side that divides a core's piece, if any does, where L0C holds so many sums."""
+def _tile_side(length: int, sums: int) -> int:
+    """A tile's side: the largest that divides `length`, if any. L0C holds `sums` accumulators."""
     most = min(_USUAL_TILE, math.isqrt(max(sums, FRACTAL**2)) // FRACTAL * FRACTAL)
     dividing = (size for size in range(most, 0, -FRACTAL) if length and not length % size)
     return next(dividing, min(round_up(length, FRACTAL), most))
 
 
 class MultiCoreMatmulTiling(MatmulApiTiling):
-    """Also splits M and N evenly between cores.
+    """A `MatmulApiTiling` that also splits M and N evenly between cores.
 
     >>> host, tiling = asc.lib.host.MultiCoreMatmulTiling(), asc.adv.TCubeTiling()
     >>> host.set_dim(6), host.set_shape(128, 96, 64), host.get_tiling(tiling)
@@ -217,19 +222,19 @@ class MultiCoreMatmulTiling(MatmulApiTiling):
         self.set_dim(soc.vector_cores or soc.cube_cores)
 
     def set_dim(self, dim: int) -> int:
-        """The most cores to use. In a kernel with both kinds, it counts vector cores."""
+        """Use `dim` cores at most. In a kernel with cube and vector cores, it counts the latter."""
         return self._set(dim=dim)
 
     def set_single_shape(
         self, single_m_in: int = -1, single_n_in: int = -1, single_k_in: int = -1
     ) -> int:
-        """A core's sizes."""
+        """Fix the M, N and K of each core's piece. -1 leaves a size to `get_tiling`."""
         return self._set(
             single_core_m=single_m_in, single_core_n=single_n_in, single_core_k=single_k_in
         )
 
     def get_single_shape(self) -> tuple[int, ...]:
-        """A core's M, N and K."""
+        """The M, N and K of each core's piece, as `get_tiling` chose them."""
         return tuple(self._result(f"single_core_{axis}") for axis in "mnk")
 
     def get_core_num(self) -> tuple[int, ...]:

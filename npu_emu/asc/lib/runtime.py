@@ -6,7 +6,7 @@ __all__ = ["current_device", "current_stream", "synchronize"]
 
 
 def current_stream() -> None:
-    """What to put in a launch's brackets, for the current device.
+    """The stream to pass as in `kernel[cores, stream](...)`: None, for the current device.
 
     >>> asc.lib.runtime.current_stream()
     """
@@ -22,7 +22,7 @@ def current_device() -> int:
 
 
 def synchronize() -> None:
-    """Wait for the launches, which have all ended.
+    """Do nothing, because every launch has finished when it returns.
 
     >>> asc.lib.runtime.synchronize()
     """

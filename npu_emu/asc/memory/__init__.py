@@ -1,1 +1,1 @@
-"""A kernel's view of memory: tensors, buffers, queues and the paths between them."""
+"""How a kernel holds memory: tensors, the addresses of their elements, and queues of buffers."""

@@ -1,4 +1,4 @@
-"""Tensors: typed windows on a memory, through which every access is checked."""
+"""Tensors: typed views of a memory, through which the sanitiser checks every access."""
 
 import copy
 import math
@@ -8,19 +8,20 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from npu_emu.asc.hardware import cores
-from npu_emu.asc.hardware.cores import Instruction
-from npu_emu.asc.hardware.memory import Host, Memory, Places, Touch
+from npu_emu.asc.hardware.storage import Access, Memory, Places
+from npu_emu.asc.hardware.traces import PipeStep
 from npu_emu.asc.values import dtypes
 from npu_emu.asc.values.dtypes import DataType, checked
 from npu_emu.asc.values.enums import TPosition
 from npu_emu.asc.values.parameters import ShapeInfo
-from npu_emu.asc.values.scalars import Scalar, converted
+from npu_emu.asc.values.scalars import Integer, Numeric, Scalar, converted
 from npu_emu.core.vector.reductions import REPEAT_BYTES
 from precision.chips.memories import ALIGNMENT, BLOCK, Buffer, round_up
 
-Where = int | Host  # The first so many elements of a tensor, or those at some offsets.
+Where = int | np.ndarray  # A count of elements from a tensor's start, or their offsets.
 
 
 class GlobalAddress:
@@ -39,12 +40,12 @@ class GlobalAddress:
     def __repr__(self) -> str:
         return f"<{self.dtype} at {self.memory.name} + {self.offset}>"
 
-    def __add__(self, elements: Any) -> "GlobalAddress":
+    def __add__(self, elements: Integer) -> "GlobalAddress":
         return GlobalAddress(self.memory, self.dtype, self.offset + operator.index(elements))
 
     __radd__ = __add__
 
-    def __sub__(self, elements: Any) -> "GlobalAddress":
+    def __sub__(self, elements: Integer) -> "GlobalAddress":
         return self + -operator.index(elements)
 
 
@@ -55,16 +56,16 @@ class BaseTensor:
     _memory: Memory
     _name: str
     _address = 0
-    _bounds = (0, 0)  # Those of the allocation, which views keep.
+    _bounds = (0, 0)  # The allocation's start and end. Views of the tensor keep them.
     _size = 0
     _shape = ShapeInfo()
-    _slot: Any = None  # The queue's buffer, if it is one.
-    _lease = 0  # How often that had been allocated, when this was.
+    _slot: Any = None  # The queue's buffer that holds this tensor, if any.
+    _generation = 0  # Which allocation of that buffer this is, to detect use after free.
 
     def __repr__(self) -> str:
         return f"<{self.dtype} {self._name}, from byte {self._address - self._bounds[0]}>"
 
-    def __getitem__(self, start: Any) -> Self:
+    def __getitem__(self, start: Integer | slice) -> Self:
         """`t[n:]` and `t[n]` are both the view from element `n` on."""
         if isinstance(start, slice):
             if start.stop is not None or start.step is not None:
@@ -76,34 +77,33 @@ class BaseTensor:
         return view
 
     __call__ = __getitem__
-    __iter__ = None  # Or Python would make views for ever.
+    __iter__ = None  # Otherwise iteration would fall back on `__getitem__`, and never end.
 
-    def get_size(self) -> Any:
-        """Its number of elements."""
+    def get_size(self) -> Scalar:
+        """The tensor's number of elements."""
         return Scalar(self._size, dtypes.uint32)
 
-    def get_value(self, index: Any) -> Any:
-        """One element, read by the scalar unit."""
-        instruction, where = self._scalar("get_value"), np.array([operator.index(index)])
+    def get_value(self, index: Integer) -> Scalar:
+        """Read the element at `index`, with the scalar unit."""
+        instruction, where = self._issue_scalar("get_value"), np.array([operator.index(index)])
         return Scalar(self._read(instruction, where).item() if instruction else 0, self.dtype)
 
-    def set_value(self, index: Any, value: Any) -> None:
-        """Write one element, with the scalar unit."""
-        if instruction := self._scalar("set_value"):
-            self._write(
-                instruction, np.array([operator.index(index)]), converted(value, self.dtype)
-            )
+    def set_value(self, index: Integer, value: Numeric) -> None:
+        """Write `value` to the element at `index`, with the scalar unit."""
+        if instruction := self._issue_scalar("set_value"):
+            where = np.array([operator.index(index)])
+            self._write(instruction, where, converted(value, self.dtype))
 
     def get_shape_info(self) -> ShapeInfo:
-        """What `set_shape_info` gave."""
+        """The shape that was given to `set_shape_info`."""
         return self._shape
 
     def set_shape_info(self, shape_info: ShapeInfo) -> None:
-        """Give it a shape, for copies of slices."""
+        """Give the tensor the shape `shape_info`, which copies of slices read."""
         self._shape = shape_info
 
-    def numpy(self) -> Host:
-        """Ours: a copy of its elements, for `print` and `pdb`. The sanitiser does not see this."""
+    def numpy(self) -> np.ndarray:
+        """Not in pyasc: a copy of the elements, for `print` and `pdb`. The sanitiser ignores it."""
         start, size = self._address // self.dtype.sizeof(), self.dtype.sizeof()
         end = start + self._size if self._size else self._bounds[1] // size
         return self._memory.elements(self.dtype.numpy)[start:end].copy()
@@ -114,7 +114,8 @@ class BaseTensor:
 
     @property
     def _is_freed(self) -> bool:
-        return bool(self._slot) and (self._slot.is_free or self._lease != self._slot.tensor._lease)
+        slot = self._slot
+        return bool(slot) and (slot.is_free or self._generation != slot.tensor._generation)
 
     @property
     def _per_block(self) -> int:
@@ -129,7 +130,7 @@ class BaseTensor:
         view.dtype, view._size = dtype, self._size * self.dtype.sizeof() // dtype.sizeof()
         return view
 
-    def _scalar(self, name: str) -> Instruction | None:
+    def _issue_scalar(self, name: str) -> PipeStep | None:
         core = cores.current()
         if self._buffer not in (Buffer.UB, Buffer.GM):
             raise core.fault("illegal path", f"{name} reaches only the UB and GM", self._name)
@@ -137,33 +138,42 @@ class BaseTensor:
             problem = f"only copies reach npu:{self._memory.device} from another card"
             raise core.fault("illegal path", problem, self._name)
         is_here = self._buffer is Buffer.GM or core.runs(name, Buffer.UB)
-        return core.issue(name, "S") if is_here else None
+        return core.pipes.issue(name, "S") if is_here else None
 
-    def _aligned(self, name: str, alignment: int | None = None) -> None:
+    def _check_aligned(self, name: str, alignment: int | None = None) -> None:
         alignment = alignment or ALIGNMENT[self._buffer]
         if self._address % alignment:
             problem = f"{name} needs a multiple of {alignment} bytes, and not {self._address}"
             raise cores.current().fault("misaligned", problem, self._name)
 
-    def _places(self, instruction: Instruction, where: Where, touch: Touch) -> Places:
+    def _places(self, instruction: PipeStep, where: Where, access: Access) -> Places:
         core, size = cores.current(), self.dtype.sizeof()
         if self._is_freed:
-            problem = f"{instruction.name} {touch} a tensor that has been freed"
+            problem = f"{instruction.name} {access} a tensor that has been freed"
             raise core.fault("queue misuse", problem, self._name)
-        self._aligned(instruction.name, size)
+        self._check_aligned(instruction.name, size)
         first, last = (0, where - 1) if isinstance(where, int) else (where.min(), where.max())
         (low, high), start = self._bounds, self._address // size
         if (start + first) * size < low or (start + last + 1) * size > high:
             ends = ((start + first) * size - low, (start + last + 1) * size - low)
-            problem = f"{instruction.name} {touch} bytes {ends[0]} to {ends[1]} of {high - low}"
+            problem = f"{instruction.name} {access} bytes {ends[0]} to {ends[1]} of {high - low}"
             raise core.fault("out of range", problem, self._name)
         return slice(start, start + where) if isinstance(where, int) else where + start
 
-    def _fetch(self, instruction: Instruction, where: Where) -> tuple[Host, Host | None]:
-        """Some elements, and unless all have been written, which have."""
-        memory, places = self._memory, self._places(instruction, where, Touch.READ)
-        cells = memory.cells(places, self.dtype.sizeof())
-        cores.current().touch(instruction, memory, cells, Touch.READ, self._name)
+    def _access(self, instruction: PipeStep, where: Where, access: Access) -> tuple[Places, Places]:
+        """Check an access for faults and races, and return its places and cells in the memory."""
+        core, places = cores.current(), self._places(instruction, where, access)
+        cells = self._memory.cells(places, self.dtype.sizeof())
+        if core.mode != "off":
+            for problem in core.pipes.races(instruction, self._memory, cells, access):
+                core.warn("race", problem, self._name)
+            core.pipes.record(instruction, self._memory, cells, access)
+        return places, cells
+
+    def _fetch(self, instruction: PipeStep, where: Where) -> tuple[np.ndarray, np.ndarray | None]:
+        """Read elements. Also return which of them have been written, or None if all have."""
+        places, cells = self._access(instruction, where, Access.READ)
+        memory = self._memory
         values = memory.elements(self.dtype.numpy)[places].copy()
         if memory.written(cells) is None:
             return values, None
@@ -172,29 +182,28 @@ class BaseTensor:
         assert written is not None
         return values, np.asarray(written.reshape(*values.shape, -1).all(-1))
 
-    def _read(self, instruction: Instruction, where: Where) -> Host:
-        """Some elements, all of which matter."""
+    def _read(self, instruction: PipeStep, where: Where) -> np.ndarray:
+        """Read elements, and warn if any of them has never been written."""
         values, written = self._fetch(instruction, where)
         if written is not None:
             self._warn_of_unwritten(instruction, written)
         return values
 
-    def _warn_of_unwritten(self, instruction: Instruction, written: Host) -> None:
+    def _warn_of_unwritten(self, instruction: PipeStep, written: np.ndarray) -> None:
         count = f"{written.size - written.sum()} of {written.size} elements"
         problem = f"{instruction.name} reads {count} that nothing has written"
         cores.current().warn("unwritten memory", problem, self._name)
 
     def _write(
         self,
-        instruction: Instruction,
+        instruction: PipeStep,
         where: Where,
-        values: Any,
-        written: Host | None = None,
-        touch: Touch = Touch.WRITE,
+        values: ArrayLike,
+        written: np.ndarray | None = None,
+        access: Access = Access.WRITE,
     ) -> None:
-        memory, places = self._memory, self._places(instruction, where, touch)
-        cells = memory.cells(places, self.dtype.sizeof())
-        cores.current().touch(instruction, memory, cells, touch, self._name)
+        places, cells = self._access(instruction, where, access)
+        memory = self._memory
         memory.elements(self.dtype.numpy)[places] = values
         memory.is_changed = True
         memory.set_written(cells, True)
@@ -204,7 +213,7 @@ class BaseTensor:
 
 
 class GlobalTensor(BaseTensor):
-    """A window on global memory.
+    """A view of global memory. `set_global_buffer` binds it to one of the kernel's arrays.
 
     >>> @asc.jit
     ... def kernel(x):
@@ -220,8 +229,8 @@ class GlobalTensor(BaseTensor):
             raise cores.current().fault("out of range", "a GlobalTensor needs set_global_buffer")
         raise AttributeError(f"GlobalTensor has no attribute {name!r}.")
 
-    def set_global_buffer(self, buffer: GlobalAddress, buffer_size: Any = None) -> None:
-        """Start at an address. With a size in elements, an access beyond that is a fault too."""
+    def set_global_buffer(self, buffer: GlobalAddress, buffer_size: Integer | None = None) -> None:
+        """Start at the address `buffer`. An access beyond `buffer_size` elements is a fault."""
         if not isinstance(buffer, GlobalAddress):
             raise TypeError(f"set_global_buffer takes a kernel's array argument, not {buffer!r}.")
         self.dtype, self._memory = buffer.dtype, buffer.memory
@@ -232,86 +241,88 @@ class GlobalTensor(BaseTensor):
             end = self._address + self._size * self.dtype.sizeof()
             self._bounds = (max(self._address, 0), min(end, self._bounds[1]))
 
-    def get_phy_addr(self, offset: Any = 0) -> GlobalAddress:
-        """The address of an element."""
-        return (
-            GlobalAddress(self._memory, self.dtype, self._address // self.dtype.sizeof()) + offset
-        )
+    def get_phy_addr(self, offset: Integer = 0) -> GlobalAddress:
+        """The address of the element at `offset`."""
+        start = GlobalAddress(self._memory, self.dtype, self._address // self.dtype.sizeof())
+        return start + offset
 
-    def set_l2_cache_hint(self, *modes: Any, **named: Any) -> None:
-        """No cache is modelled, and no number depends on it."""
+    def set_l2_cache_hint(self, *modes: object, **named: object) -> None:
+        """Do nothing: no cache is modelled, and no result depends on one."""
 
 
 class LocalTensor(BaseTensor):
-    """`tile_size` elements at the byte `addr` of a core's memory. With no size, all that follow.
+    """`tile_size` elements from the byte `addr` of the memory at `pos`, or with 0 all the rest.
 
     >>> with asc.interactive():
     ...     asc.LocalTensor(asc.half, asc.TPosition.VECIN, 64, 32)[16:].get_phy_addr()
     96
     """
 
-    _tag: Any = 0
+    _tag: object = 0
 
     def __init__(
-        self, dtype: DataType, pos: Any = TPosition.VECIN, addr: Any = 0, tile_size: Any = 0
+        self,
+        dtype: DataType,
+        pos: TPosition = TPosition.VECIN,
+        addr: Integer = 0,
+        tile_size: Integer = 0,
     ) -> None:
         core = cores.current()
         self.dtype, self._position = checked(dtype), TPosition(pos)
         self._memory, self._address = core.memory(self._position), operator.index(addr)
         self._name = f"{self._position.name} tensor at {self._buffer} {self._address}"
         self._size, capacity = operator.index(tile_size), len(self._memory.data)
-        end = (
-            round_up(self._address + self._size * dtype.sizeof(), BLOCK) if tile_size else capacity
-        )
-        self._aligned("LocalTensor", BLOCK)
+        length = self._size * dtype.sizeof()
+        end = round_up(self._address + length, BLOCK) if tile_size else capacity
+        self._check_aligned("LocalTensor", BLOCK)
         if not 0 <= self._address < end <= capacity:
             problem = f"it ends at byte {end}, and {core.context.settings.chip} has {capacity}"
             raise core.fault("full buffer", problem, self._name)
         self._bounds = (self._address, end)
 
     def reinterpret_cast(self, dtype: DataType) -> "LocalTensor":
-        """The same bytes, as another type."""
+        """A view of the same bytes as elements of `dtype`."""
         return self._as(checked(dtype))
 
-    def get_length(self) -> Any:
-        """Its number of bytes."""
+    def get_length(self) -> Scalar:
+        """The tensor's size in bytes."""
         return self.get_size() * self.dtype.sizeof()
 
-    def get_position(self) -> Any:
-        """Its position."""
+    def get_position(self) -> TPosition:
+        """The position at which the tensor was made."""
         return self._position
 
-    def get_phy_addr(self, offset: Any = 0) -> Any:
-        """An element's address in its memory."""
+    def get_phy_addr(self, offset: Integer = 0) -> Scalar:
+        """The byte address, within its memory, of the element at `offset`."""
         return Scalar(self[offset]._address, dtypes.uint64)
 
-    def set_size(self, size: Any) -> None:
-        """Change what `get_size` gives. The allocation stays as it is."""
+    def set_size(self, size: Integer) -> None:
+        """Make `get_size` return `size`. The allocation does not change."""
         self._size = operator.index(size)
 
-    def set_buffer_len(self, data_len: Any) -> None:
-        """The same in bytes."""
+    def set_buffer_len(self, data_len: Integer) -> None:
+        """Make `get_length` return `data_len` bytes. The allocation does not change."""
         self.set_size(operator.index(data_len) // self.dtype.sizeof())
 
     def get_user_tag(self) -> Any:
-        """What `set_user_tag` gave, which passes through a queue."""
+        """The number that was given to `set_user_tag`. It stays with a queue's buffer."""
         return (self._slot or self)._tag
 
-    def set_user_tag(self, tag: Any) -> None:
-        """Attach a number."""
+    def set_user_tag(self, tag: object) -> None:
+        """Attach the number `tag` to the tensor."""
         (self._slot or self)._tag = tag
 
-    def set_addr_with_offset(self, src: "LocalTensor", offset: Any) -> None:
-        """Become a view of another tensor."""
+    def set_addr_with_offset(self, src: "LocalTensor", offset: Integer) -> None:
+        """Turn this tensor into a view of `src`, from its element `offset` on."""
         vars(self).update(vars(src[offset]))
 
 
-def reserved(position: Any, length: int, what: str) -> LocalTensor:
-    """The next `length` bytes of a position's memory, which only grows."""
+def reserved(position: TPosition, length: int, what: str) -> LocalTensor:
+    """Allocate the next `length` bytes at `position`. `what` names the owner in messages."""
     core = cores.current()
     memory = core.memory(position)
     start = round_up(core.used[memory.buffer], ALIGNMENT[memory.buffer])
-    core.require(length > 0, f"{what} needs a length above 0, and not {length}")
+    cores.require(length > 0, f"{what} needs a length above 0, and not {length}")
     if (end := start + round_up(length, BLOCK)) > len(memory.data):
         problem = f"{what} needs {length} bytes, and {len(memory.data) - start} are left"
         raise core.fault("full buffer", f"{problem} of {len(memory.data)}", memory.name)
@@ -320,31 +331,32 @@ def reserved(position: Any, length: int, what: str) -> LocalTensor:
 
 
 class LocalTensorAuto(LocalTensor):
-    """A tensor in the UB that the compiler places. It also synchronises such a kernel.
+    """A UB tensor that the compiler places. It also inserts all of such a kernel's flags.
 
     >>> with asc.interactive():
     ...     asc.LocalTensorAuto(asc.half, [4, 16]).get_size()
     64
     """
 
-    def __init__(self, dtype: DataType, shape: Any) -> None:
+    def __init__(self, dtype: DataType, shape: Integer | Sequence[Integer]) -> None:
         core, sizes = cores.current(), shape if isinstance(shape, Sequence) else [shape]
         count = math.prod(map(operator.index, sizes))
-        length, frame, site = count * checked(dtype).sizeof(), sys._getframe(1), []
-        while (
-            frame.f_back
-        ):  # The compiler gives each place in the code one buffer, unless unrolled.
-            site.append((frame.f_code, frame.f_lasti))
+        length, frame, stack = count * checked(dtype).sizeof(), sys._getframe(1), []
+        # The compiler gives each call site one buffer, or one for each turn of an unrolled loop.
+        while frame.f_back:
+            stack.append((frame.f_code, frame.f_lasti))
             frame = frame.f_back
-        if (key := (*site, *core.unrolled, length)) not in core.automatic:
-            core.automatic[key] = reserved(TPosition.VECCALC, length, "LocalTensorAuto")
-        vars(self).update(vars(core.automatic[key]._as(dtype)), _size=count)
+        if (key := (*stack, *core.unrolled_turns, length)) not in core.auto_tensors:
+            core.auto_tensors[key] = reserved(TPosition.VECCALC, length, "LocalTensorAuto")
+        vars(self).update(vars(core.auto_tensors[key]._as(dtype)), _size=count)
         self._memory.set_written(slice(*self._bounds), False)
-        core.inserts_sync = True
+        core.pipes.inserts_sync = True
 
 
-def local(values: Any, dtype: DataType = dtypes.half, pos: Any = TPosition.VECCALC) -> LocalTensor:
-    """Ours: a new tensor in any of a core's memories, which holds some values already.
+def local(
+    values: ArrayLike, dtype: DataType = dtypes.half, pos: TPosition = TPosition.VECCALC
+) -> LocalTensor:
+    """Not in pyasc: a new tensor at the position `pos` that already holds `values`, as `dtype`.
 
     >>> with asc.interactive():
     ...     asc.local([1, 2], asc.int32, asc.TPosition.CO1).numpy().tolist()

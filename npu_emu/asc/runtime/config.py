@@ -15,9 +15,11 @@ Platform: Any = enum.Enum("Platform", {name.replace("-", "_"): name for name in 
 
 
 def set_platform(
-    backend: Any, soc_version: Any = None, device_id: int | None = None, check: bool = True
+    backend: object, soc_version: object = None, device_id: int | None = None, check: bool = True
 ) -> None:
-    """Choose a SoC, as `ne.configure(chip=...)` does. Both backends are the emulator.
+    """Choose the SoC `soc_version`, as `ne.configure(chip=...)` does, and the card `device_id`.
+
+    Either `backend` is the emulator, and `check` is unused.
 
     >>> config = asc.runtime.config
     >>> config.set_platform(config.Backend.Model, config.Platform.Ascend910B4_1)

@@ -1,1 +1,1 @@
-"""pyasc's types, enumerations, scalars and parameter records."""
+"""Plain data that needs no core: element types, enumerations, scalars and parameter records."""

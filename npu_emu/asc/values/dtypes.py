@@ -1,7 +1,5 @@
 """pyasc's element types."""
 
-from typing import Any
-
 import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16)
 import numpy as np
 
@@ -9,19 +7,18 @@ from precision.errors import choose
 
 _NAMES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _NAMES += ["float16", "float32", "float64", "bfloat16"]
-_KNOWN = {name: name for name in _NAMES}
 
 
 class DataType:
-    """An element type, by name.
+    """An element type, made from its NumPy name.
 
     >>> asc.DataType("float16") == asc.half, asc.half.sizeof()
     (True, 2)
     """
 
     def __init__(self, name: str) -> None:
-        self.name = choose("dtype", name, _KNOWN)
-        self.numpy: np.dtype[Any] = np.dtype(self.name)
+        self.name = choose("dtype", name, {name: name for name in _NAMES})
+        self.numpy: np.dtype = np.dtype(self.name)
 
     def __repr__(self) -> str:
         return self.name
@@ -33,20 +30,20 @@ class DataType:
         return hash(self.name)
 
     def sizeof(self) -> int:
-        """The bytes of one element."""
+        """The size of one element, in bytes."""
         return self.numpy.itemsize
 
     def is_float(self) -> bool:
-        """Whether it is a floating-point type."""
+        """Whether this is a floating-point type."""
         return "float" in self.name
 
     def is_int(self) -> bool:
-        """Whether it is an integer type."""
+        """Whether this is an integer type."""
         return not self.is_float()
 
 
 def checked(dtype: object) -> DataType:
-    """Refuse anything but one of pyasc's types."""
+    """Return `dtype`, or raise `TypeError` unless it is one of pyasc's types."""
     if not isinstance(dtype, DataType):
         raise TypeError(f"Expected a dtype such as asc.half, not {dtype!r}.")
     return dtype

@@ -5,12 +5,16 @@ from typing import Any
 
 
 def _numbered(name: str, members: str, prefix: str = "") -> Any:
+    """An `IntEnum` of the space-separated `members`, each after `prefix`, numbered from 0."""
     return enum.IntEnum(name, [prefix + x for x in members.split()], start=0, module="npu_emu.asc")
 
 
-# C2PIPE2GM, the Fixpipe buffer, is Ascend C's. pyasc has no name for it.
-TPosition = _numbered(
-    "TPosition", "GM A1 A2 B1 B2 C1 C2 CO1 CO2 VECIN VECOUT VECCALC MAX C2PIPE2GM"
+# Where a tensor lies. C2PIPE2GM is Ascend C's name for the Fixpipe buffer, which pyasc lacks.
+TPosition = enum.IntEnum(
+    "TPosition",
+    "GM A1 A2 B1 B2 C1 C2 CO1 CO2 VECIN VECOUT VECCALC MAX C2PIPE2GM",
+    start=0,
+    module="npu_emu.asc",
 )
 PipeID = _numbered("PipeID", "S V M MTE1 MTE2 MTE3 ALL MTE4 MTE5 V2 FIX", "PIPE_")
 HardEvent = _numbered(

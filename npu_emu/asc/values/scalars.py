@@ -1,10 +1,10 @@
-"""Run-time numbers. Their arithmetic is pyasc's, which is C's, and not Python's."""
+"""Numbers that a kernel knows only at run time. Their arithmetic is C's, as in pyasc."""
 
 import builtins
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, SupportsIndex, TypeVar, Union
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from npu_emu.asc.values.dtypes import DataType, bool_, checked, float32, int32
 
 T = TypeVar("T")
 Number = int | float
+Integer = SupportsIndex  # A Python int, or a `Scalar` of an integer type.
+Numeric = Union[Number, "Scalar"]
 
 
 class ConstExpr(Generic[T]):
@@ -21,13 +23,13 @@ class ConstExpr(Generic[T]):
     3.5
     """
 
-    def __new__(cls, value: Any) -> Any:
-        """The value itself."""
+    def __new__(cls, value: object) -> Any:
+        """Return `value` unchanged."""
         return value
 
 
-def converted(value: Any, dtype: DataType) -> Number:
-    """A number as C would convert it: integers wrap, and a float loses its fraction."""
+def converted(value: Numeric, dtype: DataType) -> Number:
+    """Convert `value` to `dtype` as C would: integers wrap, and a float loses its fraction."""
     value = value.value if isinstance(value, Scalar) else value
     if dtype.is_float():
         with np.errstate(over="ignore"):
@@ -39,14 +41,14 @@ def converted(value: Any, dtype: DataType) -> Number:
     return (int(value) - least) % (1 << bits) + least
 
 
-def _quotient(a: Any, b: Any) -> Number:
+def _quotient(a: Number, b: Number) -> Number:
     if isinstance(a, float):
         with np.errstate(all="ignore"):
             return float(np.float64(a) / b)
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
-def _remainder(a: Any, b: Any) -> Number:
+def _remainder(a: Number, b: Number) -> Number:
     if isinstance(a, float):
         return math.fmod(a, b) if b and not math.isinf(a) else math.nan
     return a - b * _quotient(a, b)
@@ -55,11 +57,13 @@ def _remainder(a: Any, b: Any) -> Number:
 def _method(
     function: Callable[[Any, Any], Any], reflected: bool = False, result: DataType | None = None
 ) -> Any:
-    def apply(self: "Scalar", other: Any) -> Any:
+    """Make a binary operator of `Scalar`. `result` is its type, if not that of the operands."""
+
+    def apply(self: "Scalar", other: Numeric) -> "Scalar":
         if not isinstance(other, Scalar | int | float | np.number):
             return NotImplemented
-        if self.dtype is bool_:  # As in C, a truth takes the other operand's type.
-            self = self.cast(at_run_time(other).dtype)
+        if self.dtype is bool_:  # As in C, a comparison's result takes the other operand's type.
+            self = self.cast(as_scalar(other).dtype)
         a, b = self.value, converted(other, self.dtype)  # The first run-time operand's type wins.
         return Scalar(function(b, a) if reflected else function(a, b), result or self.dtype)
 
@@ -75,9 +79,9 @@ class Scalar:
     """
 
     __slots__ = ("dtype", "value")
-    __array_ufunc__ = None  # So that `np.int64(1) + scalar` is ours.
+    __array_ufunc__ = None  # So that `np.int64(1) + scalar` calls our `__radd__`.
 
-    def __init__(self, value: Any, dtype: DataType) -> None:
+    def __init__(self, value: Numeric, dtype: DataType) -> None:
         self.value, self.dtype = converted(value, dtype), dtype
 
     def __repr__(self) -> str:
@@ -128,17 +132,17 @@ class Scalar:
     __lt__, __le__ = _method(operator.lt, result=bool_), _method(operator.le, result=bool_)
     __gt__, __ge__ = _method(operator.gt, result=bool_), _method(operator.ge, result=bool_)
 
-    def ceildiv(self, other: Any) -> Any:
-        """The quotient, rounded up."""
+    def ceildiv(self, other: Numeric) -> "Scalar":
+        """This number divided by `other`, rounded up."""
         return Scalar(-(-operator.index(self) // converted(other, self.dtype)), self.dtype)
 
     def cast(self, dtype: DataType) -> "Scalar":
-        """In another type."""
+        """This number, converted to `dtype` as C would."""
         return Scalar(self.value, checked(dtype))
 
 
-def number(value: Any, dtype: DataType) -> Any:
-    """A run-time value of a type.
+def number(value: Numeric, dtype: DataType) -> Scalar:
+    """Make `value` a run-time number of the type `dtype`, with C's arithmetic.
 
     >>> asc.number(2**31 - 1, asc.int32) + 1
     -2147483648
@@ -146,8 +150,8 @@ def number(value: Any, dtype: DataType) -> Any:
     return Scalar(value, checked(dtype))
 
 
-def at_run_time(value: Any) -> Any:
-    """A Python number as pyasc passes it: int32 or float32. Anything else stays as it is."""
+def as_scalar(value: Any) -> Any:
+    """Wrap a number as pyasc passes it (int as int32, float as float32). Return others as given."""
     if isinstance(value, np.generic):
         return Scalar(value.item(), bool_ if value.dtype == bool else DataType(value.dtype.name))
     dtype = {bool: bool_, int: int32, float: float32}.get(type(value))
@@ -155,7 +159,7 @@ def at_run_time(value: Any) -> Any:
 
 
 def ceildiv(a: Any, b: Any) -> Any:
-    """The quotient, rounded up.
+    """Divide `a` by `b`, and round up.
 
     >>> asc.ceildiv(7, 2)
     4
@@ -164,8 +168,10 @@ def ceildiv(a: Any, b: Any) -> Any:
     return -(-a // b) if first is None else Scalar(a, first.dtype).ceildiv(b)
 
 
-def range(*limits: Any) -> Iterator[Any]:
-    """A loop at run time, so that its index is an int32. In a kernel, `range` is this too.
+def range(*limits: Integer) -> Iterator[Scalar]:
+    """Loop at run time, with an int32 index. In a kernel, Python's `range` means this too.
+
+    `limits` are the start, stop and step, as for Python's `range`.
 
     >>> [i / 2 for i in asc.range(3)]
     [0, 0, 1]
@@ -174,7 +180,7 @@ def range(*limits: Any) -> Iterator[Any]:
 
 
 def static_range(*limits: int) -> builtins.range:
-    """A loop that is unrolled, so that its index is a Python int.
+    """An unrolled loop, whose index is a Python int. `limits` are as for Python's `range`.
 
     >>> [i / 2 for i in asc.static_range(3)]
     [0.0, 0.5, 1.0]
@@ -184,8 +190,8 @@ def static_range(*limits: int) -> builtins.range:
     return builtins.range(*limits)
 
 
-def static_assert(condition: Any, message: str = "") -> None:
-    """Raise unless a condition holds.
+def static_assert(condition: object, message: str = "") -> None:
+    """Raise `AssertionError` with `message`, unless `condition` holds.
 
     >>> asc.static_assert(64 % 32 == 0, "A tile must be whole blocks.")
     """

@@ -1,0 +1,1 @@
+"""The calls that steer a core rather than move or compute data: flags, registers and queries."""

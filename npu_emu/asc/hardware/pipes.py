@@ -1,0 +1,101 @@
+"""The order between a core's pipes, and the races that a lack of order allows.
+
+A pipe is a unit that runs its own instructions in order: S (scalar), V (vector), M (Cube), and the
+copy engines MTE1 to MTE3 and FIX. Here everything runs in program order, but on a device the pipes
+run in parallel. So each pipe has a vector clock of what it has waited for, and an access that
+conflicts with any instruction later than that is a race.
+"""
+
+from collections.abc import Iterator
+
+from npu_emu.asc.hardware.storage import Access, Memory, Places
+from npu_emu.asc.hardware.traces import Clock, LaunchTrace, PipeStep, calling_line
+
+PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX")
+
+
+class Pipes:
+    """The pipes of one core. With `inserts_sync`, the compiler orders them all, and none race."""
+
+    def __init__(
+        self, trace: LaunchTrace, core: int, kind: str | None, auto_sync: bool, inserts_sync: bool
+    ) -> None:
+        self._trace, self._core, self.inserts_sync = trace, core, inserts_sync
+        self._auto_sync, self._syncs_scalars = auto_sync, auto_sync and kind != "cube"
+        self._first = len(trace.instructions) + 1  # Lower numbers are those of earlier cores.
+        self._issued = dict.fromkeys(PIPES, 0)
+        self._clocks = {pipe: dict(self._issued) for pipe in PIPES}
+        self._reads: list[tuple[PipeStep, Memory, Places]] = []
+
+    def issue(self, name: str, pipe: str) -> PipeStep:
+        """Put the instruction `name` on `pipe`, and add it to the launch's trace."""
+        if pipe == "S" or (pipe == "V" and self._auto_sync):
+            self.barrier(pipe)
+        listed = self._trace.instructions
+        self._issued[pipe] = number = len(listed) + 1
+        listed.append(PipeStep(number, self._core, pipe, name, calling_line(), self._clocks[pipe]))
+        return listed[-1]
+
+    def signal(self, pipe: str) -> Clock:
+        """The clock of what is done once everything issued so far on `pipe` has finished."""
+        return self._clocks[pipe] | {pipe: self._issued[pipe]}
+
+    def wait(self, pipe: str, done: Clock) -> None:
+        """Hold `pipe` until the work in `done` ends. S issues everything, so it holds all pipes."""
+        for held in PIPES if pipe == "S" else (pipe,):
+            clock = self._clocks[held]
+            self._clocks[held] = {other: max(n, done.get(other, 0)) for other, n in clock.items()}
+
+    def barrier(self, pipe: str | None) -> None:
+        """Make `pipe`, or with None every pipe, finish its earlier work before it starts more."""
+        if pipe is None:
+            self.wait("S", self._issued)
+        else:
+            self._clocks[pipe] = self.signal(pipe)
+
+    def races(self, step: PipeStep, memory: Memory, cells: Places, access: Access) -> Iterator[str]:
+        """Yield a message for each earlier instruction that an access races with."""
+        if self._reads and self._reads[0][0] is not step:
+            self.record_reads()
+        # Latest first: to wait for an instruction is also to wait for all that it waited for.
+        covered: list[Clock] = []
+        for number, other in sorted(memory.conflicts(cells, access, self._first), reverse=True):
+            earlier = self._trace.instructions[number - 1]
+            if number >= self._first and any(number <= done[earlier.pipe] for done in covered):
+                continue
+            if advice := self._missing_order(earlier, step):
+                covered.append(earlier.after)
+                self._trace.races.append((earlier, step))
+                who = f"on {earlier.pipe}" if number >= self._first else f"of core {earlier.core}"
+                yield (
+                    f"{step.name} on {step.pipe} {access} what {earlier.name} {who} "
+                    f"{other} at {earlier.line[0]}:{earlier.line[1]}. {advice}"
+                )
+
+    def record(self, step: PipeStep, memory: Memory, cells: Places, access: Access) -> None:
+        """Remember an access, so that later ones can be checked against it."""
+        if access is Access.READ:
+            self._reads.append((step, memory, cells))
+        else:
+            memory.record(cells, access, step.pipe, step.number)
+
+    def record_reads(self) -> None:
+        """Record reads late, so that one in place does not hide earlier readers from its write."""
+        for step, memory, cells in self._reads:
+            memory.record(cells, Access.READ, step.pipe, step.number)
+        self._reads.clear()
+
+    def _missing_order(self, earlier: PipeStep, later: PipeStep) -> str | None:
+        """Advice on how to order two instructions, or None if they are ordered already."""
+        if earlier.number < self._first:
+            return "Nothing orders two cores"
+        is_done = earlier.number <= self._clocks[later.pipe][earlier.pipe]
+        if is_done or earlier is later or self.inserts_sync:
+            return None
+        if self._syncs_scalars and "S" in (earlier.pipe, later.pipe):
+            # With auto_sync, the compiler adds the flags to and from the scalar pipe.
+            self.wait(later.pipe, earlier.after | {earlier.pipe: earlier.number})
+            return None
+        if earlier.pipe == later.pipe:
+            return f"They need pipe_barrier(PIPE_{later.pipe}) between them"
+        return f"They need the flag {earlier.pipe}_{later.pipe}, or a queue, between them"

@@ -1,0 +1,103 @@
+"""A memory's bytes, with a record of which instructions have read and written them."""
+
+import enum
+from collections.abc import Iterator
+
+import numpy as np
+
+from precision.chips.memories import Buffer
+
+Places = slice | np.ndarray  # Indices of elements, counted from the start of a memory.
+
+_NO_INSTRUCTION = np.iinfo(np.int32).max
+_UNWRITTEN = 0xFF  # The byte that fills fresh memory. Every float type reads it as NaN.
+
+
+class Access(enum.StrEnum):
+    """What an instruction does to memory."""
+
+    READ = "reads"
+    WRITE = "writes"
+    ADD = "adds to"
+    MAX = "takes the maximum with"
+    MIN = "takes the minimum with"
+
+    def conflicts_with(self, other: "Access") -> bool:
+        """Whether the result depends on the order of this access and `other`."""
+        return self is not other or self is Access.WRITE
+
+
+class Memory:
+    """One of a core's buffers, or one array in global memory.
+
+    Accesses are recorded for each cell of `unit` bytes. Instructions are numbered in program order,
+    and a pipe completes them in that order, so a cell needs only each pipe's latest number.
+    """
+
+    def __init__(
+        self, name: str, buffer: Buffer, data: np.ndarray, unit: int = 1, device: int | None = None
+    ) -> None:
+        self.name, self.buffer, self.data, self.device = name, buffer, data, device
+        self.is_changed = False
+        self._unit = unit  # The bytes in a cell.
+        self._written: np.ndarray | None = None  # None if every cell has been written.
+        self._latest: dict[tuple[Access, str], np.ndarray] = {}
+        self._earliest: dict[Access, np.ndarray] = {}  # Finds the accesses of earlier cores.
+
+    @classmethod
+    def local(cls, buffer: Buffer, size: int) -> "Memory":
+        """Make one of a core's own memories, of `size` bytes that count as unwritten."""
+        memory = cls(str(buffer), buffer, np.full(size, _UNWRITTEN, np.uint8))
+        memory.set_written(slice(None), False)
+        return memory
+
+    def elements(self, dtype: np.dtype) -> np.ndarray:
+        """A view of the whole memory as elements of `dtype`."""
+        return self.data[: len(self.data) - len(self.data) % dtype.itemsize].view(dtype)
+
+    def cells(self, places: Places, size: int) -> Places:
+        """The indices of the cells that cover the elements at `places`, each of `size` bytes."""
+        if isinstance(places, slice):
+            return slice(places.start * size // self._unit, -(-places.stop * size // self._unit))
+        if size <= self._unit:
+            return places * size // self._unit
+        return places[..., None] * (size // self._unit) + np.arange(size // self._unit)
+
+    def _per_cell(self, fill: int, dtype: type = np.int32) -> np.ndarray:
+        length = -(-len(self.data) // self._unit)
+        return np.full(length, fill, dtype) if fill else np.zeros(length, dtype)
+
+    def written(self, cells: Places) -> np.ndarray | None:
+        """For each of `cells`, whether it has been written. None means that all have."""
+        if self._written is None or (found := self._written[cells]).all():
+            return None
+        return found
+
+    def set_written(self, cells: Places, written: bool) -> None:
+        """Mark `cells` as written or unwritten."""
+        if self._written is None and not written:
+            self._written = self._per_cell(True, bool)
+        if self._written is not None:
+            self._written[cells] = written
+
+    def conflicts(self, cells: Places, access: Access, first: int) -> Iterator[tuple[int, Access]]:
+        """Yield the number and access of earlier instructions that `access` may race with.
+
+        `first` is the number of the running core's first instruction.
+        """
+        for other, numbers in self._earliest.items():
+            if access.conflicts_with(other) and (number := numbers[cells].min()) < first:
+                yield int(number), other
+        for (other, _), numbers in self._latest.items():
+            if access.conflicts_with(other) and (number := numbers[cells].max()) >= first:
+                yield int(number), other
+
+    def record(self, cells: Places, access: Access, pipe: str, number: int) -> None:
+        """Record that the instruction `number`, on `pipe`, has accessed `cells`."""
+        if (access, pipe) not in self._latest:
+            self._latest[access, pipe] = self._per_cell(0)
+        self._latest[access, pipe][cells] = number
+        if self.buffer is Buffer.GM:
+            if access not in self._earliest:
+                self._earliest[access] = self._per_cell(_NO_INSTRUCTION)
+            self._earliest[access][cells] = np.minimum(self._earliest[access][cells], number)
