@@ -1,98 +1,11 @@
-"""Launching, pyasc's meaning of Python, and the instructions' forms."""
-
-import io
-import pdb
-import subprocess
-import sys
-from pathlib import Path
+"""The forms, masks, types and modes of the vector unit's and the Cube's instructions."""
 
 import numpy as np
 import pytest
 
 import npu_emu as ne
 import npu_emu.asc as asc
-from examples.kernels import in_global
-from npu_emu.asc.lacking import LACKING
-from npu_emu.asc.runtime.config import KernelType
 from tests.oracles import same_bits
-
-
-def test_run_time_numbers_follow_c():
-    seen = []
-
-    @asc.jit
-    def kernel(n, x, constant: asc.ConstExpr[int]):
-        total, chosen = 0, 7
-        for _ in range(3):
-            total = total + 3
-        if not n > 0:
-            chosen = 5
-        seen.extend([n / 2, n // 2, n % 2, n * 0.5, 0.5 * n, x // 2, x * n, n.ceildiv(2)])
-        seen.extend([constant // 2, total / 2, chosen / 2, x + 2**24])
-
-    kernel[1](-7, 1.5, -7)
-    assert list(map(float, seen)) == [-3, -3, -1, 0, 0, 0.75, -10.5, -3, -4, 4, 2, 2**24 + 2]
-
-
-@pytest.mark.parametrize(
-    ("kind", "expected"),
-    [(KernelType.AIC_ONLY, "c0 c1"), (KernelType.MIX_AIC_1_2, "c0 c1 v0 v1 v2 v3")],
-)
-def test_kernel_types_choose_the_cores(kind, expected):
-    seen = []
-
-    class Count(asc.Struct):
-        calls = asc.Field(dtype=asc.int32)
-
-    @asc.jit
-    def kernel(count):
-        count.calls += 1
-        assert (count.calls, asc.get_block_num()) == (1, 2)
-        seen.append(f"{'c' if asc.ascend_is_aic() else 'v'}{asc.get_block_idx()}")
-
-    kernel[2, asc.lib.runtime.current_stream()](Count(), kernel_type=kind)
-    assert seen == expected.split()
-    with pytest.raises(RuntimeError, match="Unknown option"):
-        kernel[1](Count(), kernal_type=kind)
-
-
-def test_pdb_shows_the_authors_source():
-    output = io.StringIO()
-    debugger = pdb.Pdb(stdin=io.StringIO("p n / 2\nlist\ncontinue\n"), stdout=output, nosigint=True)
-
-    @asc.jit
-    def kernel(n):
-        debugger.set_trace()
-        return "the line after"
-
-    kernel[1](7)
-    assert "(Pdb) 3\n" in output.getvalue()
-    # From Python 3.13, pdb stops on the line that calls it.
-    line = "debugger.set_trace()" if sys.version_info >= (3, 13) else 'return "the line after"'
-    assert f"->\t        {line}" in output.getvalue()
-
-
-def test_what_real_pyasc_refuses_warns():
-    @asc.jit
-    def kernel():
-        for _ in range(2):
-            break
-
-    with pytest.warns(asc.PortabilityWarning, match="refuses break"):
-        kernel[1]()
-
-
-def test_automatic_tensors_need_no_flags():
-    @asc.jit
-    def kernel(x):
-        for at in range(0, 64 * 4096, 4096):  # Together they would not fit.
-            tile = asc.LocalTensorAuto(asc.float32, [4096])
-            asc.data_copy(tile, in_global(x + at), 4096)
-            asc.adds(tile, tile, 1, 4096)
-            asc.data_copy(in_global(x + at), tile, 4096)
-
-    kernel[1](x := np.zeros(64 * 4096, np.float32))
-    assert (x == 1).all()
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -166,23 +79,46 @@ def test_mmad_reads_the_documented_layouts(chip):
     assert (actual[:m, :n] == a @ b + np.arange(n)).all()
 
 
-def test_a_name_that_we_lack_says_so():
-    for name in LACKING["asc"].split():
-        with pytest.raises(asc.NotEmulated, match=name):
-            getattr(asc, name)
-    with pytest.raises(AttributeError, match="Did you mean 'data_copy'"):
-        _ = asc.datacopy
+def cast(source, target, mode):
+    with asc.interactive():
+        x, y = asc.local([3], source), asc.local([0], target)
+        asc.cast(y, x, asc.RoundMode[f"CAST_{mode}"], 1)
+        return y.numpy().item()
 
 
-def test_npu_emu_run_provides_asc():
-    Path("script.py").write_text(
-        "import asc, asc.lib.host as host, asc.lib.runtime as rt, asc.runtime.config as config\n"
-        "from asc.language.core.struct import Struct\n"
-        "from asc.language.adv import Matmul\n"
-        "@asc.jit(kernel_type=config.KernelType.AIV_ONLY)\n"
-        "def kernel(): print(asc.property(asc.TOTAL_L0C_SIZE), Struct is asc.Struct)\n"
-        "kernel[1, rt.current_stream()]()\n"
-    )
-    command = [sys.executable, "-m", "npu_emu", "run", "--chip", "950", "script.py"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.stdout == "262144 True\n", done.stderr
+@pytest.mark.parametrize(
+    ("source", "target", "mode", "has", "lacks"),
+    [
+        (asc.half, asc.half, "FLOOR", None, "910B"),
+        (asc.float32, asc.float32, "NONE", None, "910B"),
+        (asc.float32, asc.int32, "NONE", None, "910B"),
+        (asc.float32, asc.int8, "RINT", None, "950"),
+        (asc.half, asc.float32, "RINT", None, "910B"),
+        (asc.half, asc.int8, "NONE", "910B", "950"),
+        (asc.int8, asc.int32, "NONE", "950", "910B"),
+        (asc.int32, asc.int16, "NONE", "310P", "910A"),
+    ],
+)
+def test_a_cast_needs_the_chips_instruction(source, target, mode, has, lacks):
+    with ne.settings(chip=lacks), pytest.raises(asc.KernelFault, match=f"{lacks} has no cast"):
+        cast(source, target, mode)
+    if has:
+        with ne.settings(chip=has):
+            assert cast(source, target, mode) == 3
+
+
+def test_forms_that_read_a_register_we_lack_are_refused():
+    with pytest.raises(asc.NotEmulated, match="set_deq_scale"):
+        cast(asc.int32, asc.half, "NONE")
+    with asc.interactive(), pytest.raises(asc.NotEmulated, match="is_set_mask"):
+        asc.adds(x := asc.local([1]), x, 1, 1, is_set_mask=False)
+    with asc.interactive(), pytest.raises(TypeError, match="mask_low"):
+        asc.set_vector_mask(0, mask_lo=5)
+
+
+@pytest.mark.parametrize(("chip", "repeat"), [("910B", [255] * 16), ("950", [255] + [0] * 15)])
+def test_only_950_heeds_a_comparisons_mask(chip, repeat):
+    with ne.settings(chip=chip), asc.interactive():
+        x, bits = asc.local([0] * 256), asc.local([0xAA] * 32, asc.uint8)
+        asc.compare_scalar(bits, x, 1, asc.CMPMODE.LT, 8, 2, asc.UnaryRepeatParams())
+        assert bits.numpy().tolist() == repeat * 2
