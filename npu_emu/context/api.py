@@ -4,15 +4,15 @@ import warnings
 from typing import Any
 
 from npu_emu.context import values as v
-from npu_emu.context.keys import ALL_KEYS, CONFIGS, KEYS, ONLY_FOR
+from npu_emu.context.keys import ALL_KEYS, CONFIGS, KEYS, ONLY_FOR, Change
 from npu_emu.state import observers
 from precision.errors import suggestion
 
-stored: dict[str, Any] = {}
+stored: dict[str, object] = {}  # The last value that each key was given.
 observers.subscribe(observers.Reset, lambda _: stored.clear())
 
 
-def set_context(**kwargs: Any) -> None:
+def set_context(**kwargs: object) -> None:
     """MindSpore's `set_context`. The manual's table of the API says what each key does here.
 
     Keys that new MindSpore releases refuse are accepted, and a value may be changed again. Every
@@ -27,7 +27,7 @@ def set_context(**kwargs: Any) -> None:
         warnings.warn("device_target='Davinci' is deprecated, and means 'Ascend'.", stacklevel=2)
         kwargs["device_target"] = "Ascend"
 
-    changes: list[tuple[str, Any, str | None]] = []
+    changes: list[tuple[str, object, str | None]] = []
     for key, value in sorted(kwargs.items(), key=lambda item: item[0] != "device_target"):
         if key in CONFIGS:
             target, keys = CONFIGS[key]
@@ -43,12 +43,8 @@ def set_context(**kwargs: Any) -> None:
             warnings.warn(f"{key} is for {only_for}, and is ignored on {current}.", stacklevel=2)
             continue
         if apply := ALL_KEYS[key].apply:
-            apply(
-                {name: entry.default for name, entry in ALL_KEYS.items()}
-                | stored
-                | {key: value, "previous": stored.get(key)},
-                value,
-            )
+            defaults = {name: entry.default for name, entry in ALL_KEYS.items()}
+            apply(Change(value, stored.get(key), defaults | stored | {key: value}))
         stored[key] = value
 
 
@@ -83,9 +79,8 @@ def set_device(device_target: str, device_id: int | None = None) -> None:
     >>> ne.set_device("CPU"); ne.current_settings().chip
     'cpu'
     """
-    set_context(
-        device_target=device_target, **({} if device_id is None else {"device_id": device_id})
-    )
+    index = {} if device_id is None else {"device_id": device_id}
+    set_context(device_target=device_target, **index)
 
 
 def set_deterministic(deterministic: bool) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
 
 from npu_emu.context import values as v
 from npu_emu.context.api import set_context, stored
@@ -11,17 +10,17 @@ from npu_emu.npu.devices import device_count, is_available
 from npu_emu.state.store import configure
 
 
-def _setter(key: str) -> Callable[[Any], None]:
+def _setter(key: str) -> Callable[[object], None]:
     config = next((name for name, (_, keys) in CONFIGS.items() if key in keys), None)
 
-    def set_value(value: Any) -> None:
+    def set_value(value: object) -> None:
         set_context(**({config: {key: value}} if config else {key: value}))
 
     set_value.__doc__ = f"Set `{key}`, as `set_context` does. {ALL_KEYS[key].note}."
     return set_value
 
 
-def _setters(*same: str, **renamed: str) -> dict[str, Callable[[Any], None]]:
+def _setters(*same: str, **renamed: str) -> dict[str, Callable[[object], None]]:
     return {name: _setter(key) for name, key in ({key: key for key in same} | renamed).items()}
 
 
@@ -58,7 +57,7 @@ def launch_blocking() -> None:
 
 def _cube_math_type(value: int) -> None:
     """Set `cube_math_type`."""
-    configure(cube_math_type=v.whole(0, 4)("cube_math_type", value))
+    configure(cube_math_type=v.int_in_range(0, 4)("cube_math_type", value))
 
 
 def _aoe_job_type(config: str) -> None:
@@ -66,7 +65,7 @@ def _aoe_job_type(config: str) -> None:
     set_context(aoe_config={"job_type": config})
 
 
-def _aclinit_config(config: dict[str, Any]) -> None:
+def _aclinit_config(config: dict[str, object]) -> None:
     """Store the runtime's start-up options, which govern exception dumps and error messages."""
     stored["aclinit_config"] = v.of_type(dict)("aclinit_config", config)
 

@@ -1,9 +1,8 @@
 """Every key of `set_context`: what it takes, its default, and what it does here."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from npu_emu.context import values as v
 from npu_emu.npu.debugging import compiler_files
@@ -22,51 +21,58 @@ from precision.chips import CPU, GPU
 from precision.errors import choose
 from precision.modes import PrecisionMode
 
-Values = Mapping[
-    str, Any
-]  # Every key's value, and under "previous" the one that is being replaced.
-_SWITCHES = ("matmul_allow_hf32", "conv_allow_hf32")
+_HF32_SWITCHES = ("matmul_allow_hf32", "conv_allow_hf32")
 
 
-@dataclasses.dataclass(frozen=True)
-class Key:
-    """One key. `apply` gets every value, with the new one. Without it, a key is only stored."""
+class Change(NamedTuple):
+    """A key's new value and its previous one, with the values of all keys after the change."""
+
+    value: Any
+    previous: Any
+    values: Mapping[str, Any]
+
+
+class Key(NamedTuple):
+    """One key of `set_context`. A key without `apply` is only stored, and has no effect."""
 
     check: v.Check
-    default: Any
-    note: str
-    apply: Callable[[Values, Any], None] | None = None
-    read: Callable[[], Any] | None = None  # For a key that other spellings can set too.
+    default: object
+    note: str  # What the key does here, for the manual.
+    apply: Callable[[Change], None] | None = None
+    read: Callable[[], object] | None = None  # Gets a value that other functions can change too.
 
 
 def _setting(check: v.Check, name: str) -> Key:
+    """A key that stands for the setting `name` of `ne.configure`."""
     return Key(
         check,
         None,
         f"Sets `{name}`",
-        lambda _, value: configure(**{name: value}),
-        lambda: getattr(current_settings(), name),
+        apply=lambda change: configure(**{name: change.value}),
+        read=lambda: getattr(current_settings(), name),
     )
 
 
-def _option(check: v.Check, default: Any, note: str, field: str, on: Any = True) -> Key:
-    return Key(
-        check, default, note, lambda _, value: set_for_process(**{field: value == on or None})
-    )
+def _switch(field: str, on: object = True) -> Callable[[Change], None]:
+    """An `apply` that turns a field of the store on while its key has the value `on`."""
+    return lambda change: set_for_process(**{field: change.value == on or None})
 
 
-def _set_target(_: Values, target: str) -> None:
-    if target == _target() == "GPU" and current_settings().hardware is not GPU:
-        return  # A GPU that was chosen by name stays.
-    changes: dict[str, Any] = {"reference_profile": None if target == "Ascend" else target.lower()}
-    chip, _soc = process_overrides().get("chip", (None, None))
-    if chip and chip.is_reference:  # There is no Ascend chip underneath to go back to.
-        changes["chip"] = None
-    if (target == "GPU") != (_target() == "GPU"):  # The GPU's TF32 switches are its own.
-        held = tuple((name, process_overrides().get(name)) for name in _SWITCHES)
-        changes |= dict.fromkeys(_SWITCHES) | dict(process_overrides().get("other_switches", ()))
-        changes["other_switches"] = held
-    set_for_process(**changes)
+def _set_target(change: Change) -> None:
+    target, overrides = change.value, process_overrides()
+    was_gpu, is_gpu = _target() == "GPU", target == "GPU"
+    changes: dict[str, object] = {}
+    # The target's profile hides an Ascend chip, and replaces any reference chip except one that
+    # describes the target more exactly: a GPU that was chosen by name, such as "H100".
+    if not (is_gpu and was_gpu and current_settings().hardware is not GPU):
+        chip, soc = overrides.get("chip", (None, None))
+        changes["chip"] = (chip, soc) if chip and not chip.is_reference else None
+        changes["reference_profile"] = None if target == "Ascend" else target.lower()
+    if is_gpu != was_gpu:  # TF32 and HF32 share two settings, so swap in the target's own values.
+        changes |= dict.fromkeys(_HF32_SWITCHES) | dict(overrides.get("other_switches", ()))
+        changes["other_switches"] = tuple((name, overrides.get(name)) for name in _HF32_SWITCHES)
+    if changes:
+        set_for_process(**changes)
 
 
 def _target() -> str:
@@ -74,54 +80,50 @@ def _target() -> str:
     return ("CPU" if chip is CPU else "GPU") if chip.is_reference else "Ascend"
 
 
-def _set_device(_: Values, index: int) -> None:
-    set_for_process(device=index)
+def _set_device(change: Change) -> None:
+    set_for_process(device=change.value)
     set_for_thread(device=None)
 
 
-def _device_id(key: str, value: Any) -> int:
-    return RUNTIME.checked_index(v.whole(0, 4095)(key, value), ValueError, "Invalid device_id")
+def _device_id(key: str, value: object) -> int:
+    index = v.int_in_range(0, 4095)(key, value)
+    return RUNTIME.checked_index(index, ValueError, "Invalid device_id")
 
 
-def _set_memory(_: Values, size: str) -> None:
-    RUNTIME.memory_cap = int(float(size[:-2]) * 2**30)
+def _cap_memory(change: Change) -> None:
+    RUNTIME.memory_cap = int(float(change.value.removesuffix("GB")) * 2**30)
 
 
-def _set_cache(values: Values, _: object) -> None:
-    if values["enable_compile_cache"]:
-        compiler_files.use_cache(values["compile_cache_path"])
-    elif values["previous"] is True:
+def _set_cache(change: Change) -> None:
+    if change.values["enable_compile_cache"]:
+        compiler_files.use_cache(change.values["compile_cache_path"])
+    elif change.previous is True:
         compiler_files.use_cache(None)
 
 
-def _save_graphs(values: Values, _: object) -> None:
-    level = 2 if values["save_graphs"] is True else int(values["save_graphs"])
-    path = compiler_files.folder(values["save_graphs_path"])
+def _save_graphs(change: Change) -> None:
+    level = 2 if change.values["save_graphs"] is True else int(change.values["save_graphs"])
+    path = compiler_files.folder(change.values["save_graphs_path"])
     set_for_process(saved_graphs=GraphFolder(path, level) if level else None)
 
 
-def _tune(values: Values, _: object) -> None:
-    if values["previous"] in ("online", "offline"):
+def _tune(change: Change) -> None:
+    if change.previous in ("online", "offline"):
         set_for_process(tuning_graphs=None)
-    if values["aoe_tune_mode"]:
-        job = values["aoe_config"].get("job_type") or "2"
-        compiler_files.set_aoe(
-            os.path.join(
-                os.environ.get("TUNE_DUMP_PATH", "aoe_dump"),
-                {"1": "subgraphs", "2": "operators"}[job],
-            )
-        )
+    if change.values["aoe_tune_mode"]:
+        job = "subgraphs" if change.values["aoe_config"].get("job_type") == "1" else "operators"
+        compiler_files.set_aoe(os.path.join(os.environ.get("TUNE_DUMP_PATH", "aoe_dump"), job))
 
 
-def _jit_config(key: str, value: Any) -> Any:
-    checked = v.mapping(
-        {"jit_level": v.one_of("O0", "O1", "O2"), "infer_boost": v.one_of("on", "off")}
-    )(key, value)
+def _jit_config(key: str, value: object) -> dict[str, str]:
+    checks = {"jit_level": v.one_of("O0", "O1", "O2"), "infer_boost": v.one_of("on", "off")}
+    checked = v.mapping(checks)(key, value)
     if checked.get("infer_boost") == "on" and checked.get("jit_level", "O0") != "O0":
         raise ValueError("jit_config: infer_boost cannot be on with jit_level O1 or O2.")
     return checked
 
 
+# The options of the vendor's Graph Engine (GE) that have a setting here.
 _GE_SETTINGS = {
     "ge.exec.precision_mode": "precision_mode",
     "ge.exec.precision_mode_v2": "precision_mode",
@@ -133,22 +135,20 @@ _GE_SETTINGS = {
 }
 
 
-def _ge_settings(scopes: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
+def _ge_settings(scopes: Mapping[str, Mapping[str, str]]) -> Mapping[str, object]:
     options = {**(scopes.get("global") or {}), **(scopes.get("session") or {})}
     if {"ge.exec.precision_mode", "ge.exec.precision_mode_v2"} <= options.keys():
         raise ValueError("ge_options may set precision_mode or precision_mode_v2, but not both.")
-    changes: dict[str, Any] = {
-        name: options[key] for key, name in _GE_SETTINGS.items() if key in options
-    }
-    if (text := options.get("ge.exec.allow_hf32")) is not None:
-        changes |= dict.fromkeys(
-            _SWITCHES, choose("ge.exec.allow_hf32", text, {"true": True, "false": False})
-        )
-    return changes
+    given = {name: options[key] for key, name in _GE_SETTINGS.items() if key in options}
+    if (text := options.get("ge.exec.allow_hf32")) is None:
+        return given
+    allowed = choose("ge.exec.allow_hf32", text, {"true": True, "false": False})
+    return {**given, **dict.fromkeys(_HF32_SWITCHES, allowed)}
 
 
-def _set_ge_options(values: Values, scopes: Mapping[str, Mapping[str, str]]) -> None:
-    configure(**dict.fromkeys(_ge_settings(values["previous"] or {})) | _ge_settings(scopes or {}))
+def _set_ge_options(change: Change) -> None:
+    undone = dict.fromkeys(_ge_settings(change.previous or {}))
+    configure(**{**undone, **_ge_settings(change.value or {})})
 
 
 _MINDSPORE_MODES = (
@@ -165,7 +165,7 @@ KEYS = {
         v.one_of(0, 1),
         1,
         "0 sets `execution` to graph",
-        lambda _, mode: configure(execution=None if mode else "graph"),
+        lambda change: configure(execution=None if change.value else "graph"),
         lambda: int(current_settings().execution == "eager"),
     ),
     "device_target": Key(
@@ -182,14 +182,14 @@ KEYS = {
         _set_device,
         lambda: current_context().run.device,
     ),
-    "deterministic": _option(
-        v.one_of("ON", "OFF"), "OFF", "`ON` forces cube order", "deterministic", on="ON"
+    "deterministic": Key(
+        v.one_of("ON", "OFF"), "OFF", "`ON` forces cube order", _switch("deterministic", on="ON")
     ),
     "max_device_memory": Key(
-        v.gigabytes(), "1024GB", "Caps what a device can reserve", _set_memory
+        v.gigabytes(), "1024GB", "Caps what a device can reserve", _cap_memory
     ),
-    "pynative_synchronize": _option(
-        v.flag, False, "Each operator returns only when it is done", "launch_blocking"
+    "pynative_synchronize": Key(
+        v.flag, False, "Each operator returns only when it is done", _switch("launch_blocking")
     ),
     "enable_compile_cache": Key(v.flag, False, "Switches JAX's persistent cache", _set_cache),
     "compile_cache_path": Key(v.path, ".", "That cache is its `kernel_cache`", _set_cache),
@@ -212,20 +212,26 @@ KEYS = {
         _save_graphs,
     ),
     "save_graphs_path": Key(v.path, ".", "The folder for those files", _save_graphs),
-    "precompile_only": _option(
-        v.flag, False, "Eager operators compile, and give only shapes and dtypes", "precompile_only"
+    "precompile_only": Key(
+        v.flag,
+        False,
+        "Eager operators compile, and give only shapes and dtypes",
+        _switch("precompile_only"),
     ),
-    "debug_level": _option(
-        v.one_of(0, 1), 0, "1 adds source lines to written graphs", "graph_source_lines", on=1
+    "debug_level": Key(
+        v.one_of(0, 1),
+        0,
+        "1 adds source lines to written graphs",
+        _switch("graph_source_lines", on=1),
     ),
-    "max_call_depth": Key(v.whole(1), 1000, _FRONT_END),
+    "max_call_depth": Key(v.int_in_range(1), 1000, _FRONT_END),
     "variable_memory_max_size": Key(v.gigabytes(most=31), None, _MEMORY),
     "mempool_block_size": Key(v.gigabytes(least=1), "1GB", _MEMORY),
     "memory_optimize_level": Key(v.one_of("O0", "O1"), "O0", _MEMORY),
     "memory_offload": Key(v.one_of("ON", "OFF"), "OFF", _MEMORY),
-    "inter_op_parallel_num": Key(v.whole(), 0, _HOST),
-    "runtime_num_threads": Key(v.whole(), 30, _HOST),
-    "op_timeout": Key(v.whole(), 900, _HOST),
+    "inter_op_parallel_num": Key(v.int_in_range(), 0, _HOST),
+    "runtime_num_threads": Key(v.int_in_range(), 30, _HOST),
+    "op_timeout": Key(v.int_in_range(), 900, _HOST),
     "print_file_path": Key(v.file_to_write, None, _HOST),
     "env_config_path": Key(v.existing_file, None, _HOST),
     "disable_format_transform": Key(v.flag, False, "It chooses layouts on a GPU"),
@@ -247,9 +253,7 @@ ASCEND_KEYS = {
     "precision_mode": _setting(v.one_of(*_MINDSPORE_MODES), "precision_mode"),
     "matmul_allow_hf32": _setting(v.flag, "matmul_allow_hf32"),
     "conv_allow_hf32": _setting(v.flag, "conv_allow_hf32"),
-    "op_precision_mode": dataclasses.replace(
-        _setting(v.existing_file, "op_precision_mode"), read=None
-    ),
+    "op_precision_mode": _setting(v.existing_file, "op_precision_mode")._replace(read=None),
     "ge_options": Key(
         v.mapping({"global": v.strings, "session": v.strings}),
         None,
@@ -260,13 +264,13 @@ ASCEND_KEYS = {
         v.flag,
         None,
         "As `set_compile_mode`",
-        lambda _, value: set_compiler_switch("jit_compile", value),
+        lambda change: set_compiler_switch("jit_compile", change.value),
     ),
-    "op_debug_option": _option(
-        v.one_of("oom", None), None, "As `ACL_OP_DEBUG_OPTION`", "check_indices", on="oom"
+    "op_debug_option": Key(
+        v.one_of("oom", None), None, "As `ACL_OP_DEBUG_OPTION`", _switch("check_indices", on="oom")
     ),
     "atomic_clean_policy": Key(v.one_of(0, 1), 1, _MEMORY),
-    "host_scheduling_max_threshold": Key(v.whole(), 0, _HOST),
+    "host_scheduling_max_threshold": Key(v.int_in_range(), 0, _HOST),
     "exception_dump": Key(
         v.one_of("0", "1", "2"), "2", "It dumps AI Core exceptions, which never happen here"
     ),
@@ -278,18 +282,18 @@ ASCEND_KEYS = {
     "hccl_watchdog": Key(v.flag, True, "It watches communication, which is not modelled"),
 }
 
-_ALGORITHMS = "normal performance fft fft_tiling winograd_nonfused"
-_FORWARD = f"{_ALGORITHMS} implicit_gemm precomp_gemm gemm direct winograd"
-_BACKWARD = f"{_ALGORITHMS} algo_0 algo_1"
+_ALGORITHMS = ("normal", "performance", "fft", "fft_tiling", "winograd_nonfused")
+_FORWARD = (*_ALGORITHMS, "implicit_gemm", "precomp_gemm", "gemm", "direct", "winograd")
+_BACKWARD = (*_ALGORITHMS, "algo_0", "algo_1")
 GPU_KEYS = {
-    "conv_fprop_algo": Key(v.one_of(*_FORWARD.split()), "normal", _CUDNN),
-    "conv_dgrad_algo": Key(v.one_of(*_BACKWARD.split(), "winograd"), "normal", _CUDNN),
-    "conv_wgrad_algo": Key(v.one_of(*_BACKWARD.split(), "algo_3"), "normal", _CUDNN),
+    "conv_fprop_algo": Key(v.one_of(*_FORWARD), "normal", _CUDNN),
+    "conv_dgrad_algo": Key(v.one_of(*_BACKWARD, "winograd"), "normal", _CUDNN),
+    "conv_wgrad_algo": Key(v.one_of(*_BACKWARD, "algo_3"), "normal", _CUDNN),
     "conv_allow_tf32": _setting(v.flag, "conv_allow_hf32"),
     "matmul_allow_tf32": _setting(v.flag, "matmul_allow_hf32"),
 }
 
-# The two dicts of keys, and the target that each is for.
+# The two keys whose value is a dict of more keys, each with the device target that it is for.
 CONFIGS = {"ascend_config": ("Ascend", ASCEND_KEYS), "gpu_config": ("GPU", GPU_KEYS)}
 ONLY_FOR = {"disable_format_transform": "GPU", "enable_reduce_precision": "Ascend"}
 ALL_KEYS = KEYS | ASCEND_KEYS | GPU_KEYS

@@ -7,11 +7,10 @@ import re
 import uuid
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 from npu_emu.dispatch.observing import callbacks
-from npu_emu.npu.errors import coded
-from npu_emu.npu.runtime import RUNTIME, Device, current_soc, device_index
+from npu_emu.npu.errors import invalid_parameter
+from npu_emu.npu.runtime import RUNTIME, Device, DeviceLike, current_soc, device_index
 from npu_emu.state.store import current_context, current_settings, for_thread, set_for_thread
 from precision.chips.socs import MIB
 from precision.formats import BFLOAT16
@@ -39,7 +38,7 @@ class _NPUDeviceProperties:
     uuid: uuid.UUID
     L2_cache_size: int
 
-    # CUDA's, which torch_npu leaves empty.
+    # Properties of CUDA devices, which torch_npu leaves empty.
     major = minor = is_multi_gpu_board = is_integrated = warp_size = None
     max_threads_per_multi_processor = regs_per_multiprocessor = gcnArchName = None
 
@@ -55,7 +54,7 @@ class _NPUDeviceProperties:
         )
 
 
-def asserted(device: Any) -> Device:
+def device_or_assert(device: DeviceLike) -> Device:
     """A device, for the functions that answer a bad index with an AssertionError."""
     return RUNTIME.device(device, AssertionError)
 
@@ -104,7 +103,7 @@ def current_device() -> int:
     return RUNTIME.device().index
 
 
-def set_device(device: Any) -> None:
+def set_device(device: DeviceLike) -> None:
     """Choose this thread's device. A negative index is ignored.
 
     >>> ne.npu.set_device("npu:1"); ne.npu.current_device()
@@ -115,7 +114,7 @@ def set_device(device: Any) -> None:
 
 
 @contextlib.contextmanager
-def device(device: Any) -> Iterator[None]:
+def device(device: DeviceLike) -> Iterator[None]:
     """Use a device within a `with` block.
 
     >>> with ne.npu.device(3):
@@ -127,7 +126,7 @@ def device(device: Any) -> Iterator[None]:
         yield
 
 
-def device_of(obj: Any) -> contextlib.AbstractContextManager[None]:
+def device_of(obj: object) -> contextlib.AbstractContextManager[None]:
     """Use a tensor's or storage's device within a `with` block. Anything else changes nothing.
 
     >>> with ne.npu.device_of(ne.tensor([1.0], device=2)):
@@ -138,7 +137,7 @@ def device_of(obj: Any) -> contextlib.AbstractContextManager[None]:
     return device(place if isinstance(place, DeviceName) else -1)
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: DeviceLike = None) -> None:
     """Wait for the work that has been launched.
 
     >>> ne.npu.synchronize()
@@ -148,21 +147,21 @@ def synchronize(device: Any = None) -> None:
     callbacks.raise_pending(device_index(device))
 
 
-def get_device_properties(device_name: Any = None) -> _NPUDeviceProperties:
+def get_device_properties(device_name: DeviceLike = None) -> _NPUDeviceProperties:
     """The name, memory, cores and cache of the SoC that is set.
 
     >>> with ne.settings(chip="Ascend910B3"):
     ...     ne.npu.get_device_properties(0)
     _NPUDeviceProperties(name='Ascend910B3', total_memory=62420MB, cube_core_num=20, ...)
     """
-    soc, index = current_soc(), asserted(device_name).index
+    soc, index = current_soc(), device_or_assert(device_name).index
     identity = uuid.uuid5(uuid.NAMESPACE_OID, f"{soc.name}:{index}")
     return _NPUDeviceProperties(
         soc.name, soc.memory, soc.cube_cores, soc.vector_cores, identity, soc.l2_cache
     )
 
 
-def get_device_name(device_name: Any = None) -> str:
+def get_device_name(device_name: DeviceLike = None) -> str:
     """The name of the SoC that is set.
 
     >>> ne.npu.get_device_name()
@@ -190,39 +189,36 @@ def is_bf16_supported() -> bool:
     return BFLOAT16 in current_settings().hardware.types
 
 
-def can_device_access_peer(device_id: Any, peer_device_id: Any) -> bool:
+def can_device_access_peer(device_id: DeviceLike, peer_device_id: DeviceLike) -> bool:
     """True for any two distinct devices.
 
     >>> ne.npu.can_device_access_peer(0, 1)
     True
     """
-    return asserted(device_id) is not asserted(peer_device_id)
+    return device_or_assert(device_id) is not device_or_assert(peer_device_id)
 
 
-def utilization(device: Any = None) -> int:
+def utilization(device: DeviceLike = None) -> int:
     """Always 0: timing is not modelled.
 
     >>> ne.npu.utilization()
     0
     """
-    asserted(device)
+    device_or_assert(device)
     return 0
 
 
-def get_device_capability(device: Any = None) -> tuple[int, int] | None:
+def get_device_capability(device: DeviceLike = None) -> tuple[int, int] | None:
     """`(a, b)` from `TORCH_NPU_DEVICE_CAPABILITY=a.b`. Without it, this warns and gives None.
 
     >>> with pytest.warns(UserWarning):
     ...     ne.npu.get_device_capability()
     """
-    if match := re.fullmatch(
-        r"(\d+)\.(\d+)", os.environ.get("TORCH_NPU_DEVICE_CAPABILITY", "").strip()
-    ):
+    capability = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY", "").strip()
+    if match := re.fullmatch(r"(\d+)\.(\d+)", capability):
         return int(match[1]), int(match[2])
-    warnings.warn(
-        "get_device_capability isn't implemented: set TORCH_NPU_DEVICE_CAPABILITY=a.b.",
-        stacklevel=2,
-    )
+    message = "get_device_capability isn't implemented: set TORCH_NPU_DEVICE_CAPABILITY=a.b."
+    warnings.warn(message, stacklevel=2)
     return None
 
 
@@ -247,7 +243,7 @@ def set_sync_debug_mode(debug_mode: int | str) -> None:
         debug_mode = _SYNC_DEBUG_MODES.index(debug_mode)
     if debug_mode not in (0, 1, 2):
         message = f"invalid debug_mode {debug_mode!r}: expected 0, 1, 2 or {_SYNC_DEBUG_MODES}."
-        raise RuntimeError(coded(message, "invalid parameter"))
+        raise invalid_parameter(message)
     RUNTIME.sync_debug_mode = int(debug_mode)
 
 

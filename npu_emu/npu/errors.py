@@ -38,6 +38,26 @@ def coded(message: str, cause: str, device: int = -1) -> str:
     return f"{message}\n[ERROR] {when} ({who}) ERR00{_CODES[cause]:03} PTA {cause}"
 
 
+def invalid_type(message: str) -> TypeError:
+    """The error for an argument of the wrong type, with torch_npu's error code."""
+    return TypeError(coded(message, "invalid type"))
+
+
+def invalid_value(message: str) -> ValueError:
+    """The error for an argument with a wrong value, with torch_npu's error code."""
+    return ValueError(coded(message, "invalid value"))
+
+
+def invalid_parameter(message: str) -> RuntimeError:
+    """The error for a call that torch_npu refuses with the code "invalid parameter"."""
+    return RuntimeError(coded(message, "invalid parameter"))
+
+
+def acl_failure(message: str) -> RuntimeError:
+    """The error for a call that the vendor's C runtime, ACL, would have refused."""
+    return RuntimeError(coded(message, "call acl api failed"))
+
+
 _warned: set[str] = set()
 observers.subscribe(observers.Reset, lambda _: _warned.clear())
 

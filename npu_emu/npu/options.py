@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_emu.npu.debugging import compiler_files, dump
-from npu_emu.npu.errors import coded
+from npu_emu.npu.errors import invalid_parameter, invalid_type, invalid_value
 from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.switches import set_compiler_switch
 from npu_emu.state import observers
@@ -17,6 +17,7 @@ from precision.errors import suggestion
 from precision.modes import EAGER_PRECISION_MODES
 
 Values = dict[str, str]
+Apply = Callable[[Values, str], None]  # It takes the values of all keys, and the new value.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,17 +25,17 @@ class Option:
     """One key. `apply` gets every value, and the new one. Without it, a key is only stored."""
 
     note: str
-    apply: Callable[[Values, str], None] | None = None
+    apply: Apply | None = None
     choices: tuple[str, ...] = ()
     deprecated: bool = False
 
 
-def _setting(name: str, convert: Callable[[str], object] = str) -> Callable[[Values, str], None]:
-    return lambda values, value: configure(**{name: convert(value)})
+def _setting(name: str, convert: Callable[[str], object] = str) -> Apply:
+    return lambda _, value: configure(**{name: convert(value)})
 
 
-def _compiler_switch(name: str) -> Callable[[Values, str], None]:
-    return lambda values, value: set_compiler_switch(name, _is_on(value))
+def _compiler_switch(name: str) -> Apply:
+    return lambda _, value: set_compiler_switch(name, _is_on(value))
 
 
 def _is_on(value: str) -> bool:
@@ -52,7 +53,7 @@ def _debug_files(values: Values, _: str) -> None:
 
 def _cache(values: Values, value: str) -> None:
     if not values.keys() & {"ACL_OP_COMPILER_CACHE_MODE", "ACL_OP_COMPILER_CACHE_DIR"}:
-        return  # JAX's configuration is the user's until they ask for this.
+        return  # Leave JAX's cache as the user configured it, until one of these keys is set.
     mode = values.get("ACL_OP_COMPILER_CACHE_MODE", "enable")
     active = mode != "disable" and values.get("ACL_OP_DEBUG_LEVEL", "0") in ("0", "3")
     parent = values.get("ACL_OP_COMPILER_CACHE_DIR", "~/atc_data")
@@ -70,7 +71,10 @@ def _tuning(values: Values, _: str) -> None:
 
 
 def _dump_switch(values: Values, value: str) -> None:
-    dump.init_dump() if _is_on(value) else dump.finalize_dump()
+    if _is_on(value):
+        dump.init_dump()
+    else:
+        dump.finalize_dump()
 
 
 _NO_OTHER_KERNEL = "Each operator has one modelled kernel, so there is none to choose"
@@ -105,9 +109,7 @@ OPTIONS = {
     "MM_BMM_ND_ENABLE": Option("As `set_mm_bmm_format_nd`", _matmul_layout),
     "ACL_OP_DEBUG_OPTION": Option(
         "`oom` makes an index out of range an IndexError, in tensors and traced code too",
-        lambda values, value: set_for_process(
-            check_indices="oom" in value.replace(",", " ").split()
-        ),
+        lambda _, value: set_for_process(check_indices="oom" in value.replace(",", " ").split()),
     ),
     "ALLOW_MATMUL_HF32": Option("Sets `matmul_allow_hf32`", _setting("matmul_allow_hf32", _is_on)),
     "ALLOW_CONV_HF32": Option("Sets `conv_allow_hf32`", _setting("conv_allow_hf32", _is_on)),
@@ -118,19 +120,19 @@ OPTIONS = {
         "Sets `cube_math_type`", _setting("cube_math_type", lambda value: value or None)
     ),
     "STRONG_CONSISTENCY": Option(
-        "Forces cube order", lambda values, value: set_for_process(deterministic=_is_on(value))
+        "Forces cube order", lambda _, value: set_for_process(deterministic=_is_on(value))
     ),
     "jitCompile": Option("As `set_compile_mode`", _compiler_switch("jit_compile")),
     "jitCompileInit": Option("As `set_compile_mode`", _compiler_switch("jit_compile")),
     "autotune": Option("With the next key, as `set_aoe`", _tuning),
     "autotunegraphdumppath": Option("The folder for `autotune`", _tuning),
     "mdldumpswitch": Option("As `init_dump` or `finalize_dump`", _dump_switch),
-    "mdldumpconfigpath": Option("As `set_dump`", lambda values, value: dump.set_dump(value)),
+    "mdldumpconfigpath": Option("As `set_dump`", lambda _, value: dump.set_dump(value)),
     "NPU_FUZZY_COMPILE_BLACKLIST": Option(_NO_COMPILER),
     "FORCE_ACLNN_OP_LIST": Option(_NO_OTHER_KERNEL),
     "TORCH_NPU_USE_COMPATIBLE_IMPL": Option(
         "When off, PyTorch's GELU is always the tanh form",
-        lambda values, value: set_for_process(compatible_kernels=_is_on(value)),
+        lambda _, value: set_for_process(compatible_kernels=_is_on(value)),
     ),
     "bmmv2_enable": Option("BatchMatMul and its V2 share one row of the operator table"),
     "OP_HOOK_ENABLE": Option("It calls Python hooks, and changes no number"),
@@ -151,17 +153,12 @@ def set_option(option: dict[str, Any]) -> None:
     1.0
     """
     if not isinstance(option, dict):
-        raise TypeError(coded("npu option must be a dict.", "invalid type"))
+        raise invalid_type("npu option must be a dict.")
     for key, value in option.items():
         option[key] = text = str(value)
         known = OPTIONS.get(key)
         if known and known.choices and text not in known.choices:
-            raise ValueError(
-                coded(
-                    f"value of {key} should be in {list(known.choices)} but got {text}",
-                    "invalid value",
-                )
-            )
+            raise invalid_value(f"value of {key} should be in {list(known.choices)} but got {text}")
         if known and known.deprecated:
             warnings.warn(
                 f"{key} is deprecated in torch_npu. op_precision_mode replaces it.", stacklevel=2
@@ -169,12 +166,7 @@ def set_option(option: dict[str, Any]) -> None:
 
     for key in sorted(option, key=str):
         if key not in OPTIONS:
-            raise RuntimeError(
-                coded(
-                    f"invalid npu option name:{key}{suggestion(str(key), OPTIONS)}",
-                    "invalid parameter",
-                )
-            )
+            raise invalid_parameter(f"invalid npu option name:{key}{suggestion(str(key), OPTIONS)}")
         if apply := OPTIONS[key].apply:
             apply(stored | {key: option[key]}, option[key])
         stored[key] = option[key]

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from typing import Any
 
 import jax
 import numpy as np
@@ -23,10 +22,10 @@ _NO_FLAG = (
 
 def is_compiling() -> bool:
     """Whether the caller is being traced by `jit`, so that its Python runs only this once."""
-    return isinstance(jax.device_put(np.False_), jax.core.Tracer)  # Arithmetic would compile.
+    return isinstance(jax.device_put(np.False_), jax.core.Tracer)  # This compiles nothing.
 
 
-def _settle() -> None:
+def _wait_for_flags() -> None:
     if is_compiling():
         raise RuntimeError(
             "The overflow flag is read and cleared by the host, so do that outside jit."
@@ -36,13 +35,13 @@ def _settle() -> None:
 
 def flag_is_raised(device: int | None = None) -> bool:
     """A device's flag, once this thread's work is done."""
-    _settle()
+    _wait_for_flags()
     return device_index(device) in RUNTIME.flags
 
 
 def lower_flag(device: int | None = None) -> None:
     """Clear a device's flag, once this thread's work is done."""
-    _settle()
+    _wait_for_flags()
     RUNTIME.flags.discard(device_index(device))
 
 
@@ -85,7 +84,7 @@ def clear_npu_overflow_flag() -> None:
         lower_flag()
 
 
-def npu_check_overflow(grad: Any) -> bool:
+def npu_check_overflow(grad: object) -> bool:
     """In INF_NAN mode, whether `grad`'s float32 sum is not finite. Else the flag, which is cleared.
 
     >>> ne.npu.npu_check_overflow(ne.tensor([1.0, np.inf]))

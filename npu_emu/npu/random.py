@@ -3,111 +3,112 @@
 import math
 import secrets
 import struct
+import threading
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from typing import Protocol, SupportsInt
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from npu_emu.core.numpy_executor.pieces import Key, pieces
-from npu_emu.npu.errors import coded
+from npu_emu.npu.errors import coded, invalid_type
 from npu_emu.npu.overflow import is_compiling
-from npu_emu.npu.runtime import RUNTIME, Device, Generator, device_index
+from npu_emu.npu.runtime import RUNTIME, Device, DeviceLike, PhiloxState, device_index
 
 _STATE = struct.Struct("<Qq")  # torch_npu's own layout: the seed, then the offset.
 
-# An array of float64 draws, piece by piece: where each goes, and its values.
-Draws = Iterator[tuple[Key, np.ndarray[Any, Any]]]
+# A large array of float64 random numbers in pieces: the index of each piece, and its values.
+Draws = Iterator[tuple[Key, np.ndarray]]
 
 
 class Source(Protocol):
     """What numbers are drawn from: a device, or a user's own generator."""
 
-    generator: Generator
-    lock: Any
+    generator: PhiloxState
+    lock: threading.Lock
 
 
-def _take_words(device: Source, count: int) -> Generator:
+def _take_words(source: Source, count: int) -> PhiloxState:
     """Move a generator past its next words, and return it as it was."""
     if is_compiling():
         raise RuntimeError(
             "Compiled code would repeat one draw for ever. Pass random_key() into jit."
         )
-    with device.lock:
-        generator = device.generator
-        start = Generator(generator.seed, generator.offset)
+    with source.lock:
+        generator = source.generator
+        start = PhiloxState(generator.seed, generator.offset)
         generator.offset += count + -count % 4
     return start
 
 
-def _stream(start: Generator, skipped: int = 0) -> np.random.Philox:
+def _stream(start: PhiloxState, skipped: int = 0) -> np.random.Philox:
     """NumPy keeps a bit generator's raw stream the same in every release."""
     stream = np.random.Philox(key=start.seed, counter=(start.offset + skipped) // 4)
     stream.random_raw(skipped % 4)
     return stream
 
 
-def words(device: Source, count: int) -> np.ndarray[Any, Any]:
+def words(source: Source, count: int) -> np.ndarray:
     """Philox's next words."""
-    return _stream(_take_words(device, count)).random_raw(count)
+    return _stream(_take_words(source, count)).random_raw(count)
 
 
-def _fractions(stream: np.random.Philox, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+def _fractions(stream: np.random.Philox, shape: tuple[int, ...]) -> np.ndarray:
     leading = stream.random_raw(math.prod(shape)) >> 40
-    return (leading.view(np.int64) * 2.0**-24).reshape(shape)  # Signed words convert sooner.
+    return (leading.view(np.int64) * 2.0**-24).reshape(shape)  # int64 converts faster than uint64.
 
 
-def uniform(device: Source, shape: tuple[int, ...]) -> Draws:
+def uniform(source: Source, shape: tuple[int, ...]) -> Draws:
     """Multiples of 2**-24 in [0, 1), which float32 holds exactly."""
-    stream = _stream(_take_words(device, math.prod(shape)))
+    stream = _stream(_take_words(source, math.prod(shape)))
     return ((key, _fractions(stream, part)) for key, part in pieces(shape))
 
 
-def normal(device: Source, shape: tuple[int, ...]) -> Draws:
+def normal(source: Source, shape: tuple[int, ...]) -> Draws:
     """Standard normal values, by Box and Muller's method. All the radii come before any angle."""
     count = math.prod(shape)
-    start = _take_words(device, 2 * count)
+    start = _take_words(source, 2 * count)
     radii, angles = _stream(start), _stream(start, skipped=count)
 
-    def draw(part: tuple[int, ...]) -> np.ndarray[Any, Any]:
+    def draw(part: tuple[int, ...]) -> np.ndarray:
         radius, angle = _fractions(radii, part), _fractions(angles, part)
         return np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * angle)
 
     return ((key, draw(part)) for key, part in pieces(shape))
 
 
-def random_key(device: Any = None) -> jax.Array:
+def random_key(device: DeviceLike = None) -> jax.Array:
     """A key for `jax.random`, drawn from a device's generator. torch_npu has no such function.
 
     >>> ne.npu.manual_seed(7); first = ne.npu.random_key()
     >>> ne.npu.manual_seed(7); bool(first == ne.npu.random_key())
     True
     """
-    return jax.random.wrap_key_data(
-        jnp.asarray(words(RUNTIME.device(device), 1).view(np.uint32)), impl="threefry2x32"
-    )
+    key_data = words(RUNTIME.device(device), 1).view(np.uint32)
+    return jax.random.wrap_key_data(jnp.asarray(key_data), impl="threefry2x32")
 
 
-def _set(index: int | None, generator: Generator) -> None:
+def _set(index: int | None, generator: PhiloxState) -> None:
     """This waits for the devices to be made, so as not to rule out a pluggable allocator."""
 
     def apply(devices: list[Device]) -> None:
         for device in devices:
             if index in (None, device.index):
-                device.generator = Generator(generator.seed, generator.offset)
+                device.generator = PhiloxState(generator.seed, generator.offset)
 
     RUNTIME.when_initialized(apply)
 
 
-def seeded(seed: Any) -> Generator:
+def seeded(seed: SupportsInt) -> PhiloxState:
     """A generator at the start of a seed's numbers."""
     if not -(2**63) <= int(seed) < 2**64:
         raise RuntimeError(coded(f"The seed {seed} does not fit 64 bits.", "invalid value"))
-    return Generator(int(seed) % 2**64)
+    return PhiloxState(int(seed) % 2**64)
 
 
-def _index(device: Any) -> int:
+def _index(device: DeviceLike) -> int:
     return RUNTIME.checked_index(device, RuntimeError, "Invalid device id")
 
 
@@ -155,7 +156,7 @@ def initial_seed() -> int:
     return RUNTIME.device().generator.seed
 
 
-def get_rng_state(device: Any = "npu") -> np.ndarray[Any, Any]:
+def get_rng_state(device: DeviceLike = "npu") -> np.ndarray:
     """A device's state, as 16 bytes on the host: a uint64 seed and an int64 offset, little-endian.
 
     >>> ne.npu.manual_seed(7); _ = ne.empty(3).uniform_()
@@ -165,12 +166,12 @@ def get_rng_state(device: Any = "npu") -> np.ndarray[Any, Any]:
     return state_of(RUNTIME.device(device).generator)
 
 
-def state_of(generator: Generator) -> np.ndarray[Any, Any]:
+def state_of(generator: PhiloxState) -> np.ndarray:
     """A generator's 16 bytes."""
     return np.frombuffer(_STATE.pack(generator.seed, generator.offset), np.uint8).copy()
 
 
-def get_rng_state_all() -> list[np.ndarray[Any, Any]]:
+def get_rng_state_all() -> list[np.ndarray]:
     """Every device's state.
 
     >>> len(ne.npu.get_rng_state_all())
@@ -179,16 +180,16 @@ def get_rng_state_all() -> list[np.ndarray[Any, Any]]:
     return [get_rng_state(index) for index in range(RUNTIME.device_count())]
 
 
-def parsed(state: Any) -> Generator:
+def parsed(state: ArrayLike) -> PhiloxState:
     """The generator that has these bytes."""
     array = np.asarray(state)
     if array.dtype != np.uint8:
-        raise TypeError(coded(f"RNG state must be uint8, not {array.dtype}.", "invalid type"))
+        raise invalid_type(f"RNG state must be uint8, not {array.dtype}.")
     if array.size not in (8, _STATE.size):
         raise RuntimeError(
             coded(f"RNG state is wrong size: {array.size} bytes, not 16.", "invalid value")
         )
-    generator = Generator(*_STATE.unpack(array.tobytes().ljust(_STATE.size, b"\0")))
+    generator = PhiloxState(*_STATE.unpack(array.tobytes().ljust(_STATE.size, b"\0")))
     if generator.offset < 0 or generator.offset % 4:
         raise RuntimeError(
             coded("The RNG offset must be a multiple of 4, and not negative.", "invalid value")
@@ -196,7 +197,7 @@ def parsed(state: Any) -> Generator:
     return generator
 
 
-def set_rng_state(new_state: Any, device: Any = "npu") -> None:
+def set_rng_state(new_state: ArrayLike, device: DeviceLike = "npu") -> None:
     """Restore what `get_rng_state` gave. Eight bytes alone are a seed.
 
     >>> state = ne.npu.get_rng_state(); first = ne.empty(1).normal_()
@@ -206,7 +207,7 @@ def set_rng_state(new_state: Any, device: Any = "npu") -> None:
     _set(_index(device), parsed(new_state))
 
 
-def set_rng_state_all(new_states: Iterable[Any]) -> None:
+def set_rng_state_all(new_states: Iterable[ArrayLike]) -> None:
     """Restore what `get_rng_state_all` gave. If one state is bad, none is set.
 
     >>> ne.npu.set_rng_state_all(ne.npu.get_rng_state_all())

@@ -7,14 +7,14 @@ import re
 import secrets
 import threading
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Protocol, SupportsIndex
 
 import jax
 
 from npu_emu.dispatch.observing import messages
 from npu_emu.npu import jax_threads
-from npu_emu.npu.errors import coded
+from npu_emu.npu.errors import coded, invalid_type, invalid_value
 from npu_emu.npu.memory.caching import CachingAllocator
 from npu_emu.npu.memory.config import SMALL_REQUEST, read_config
 from npu_emu.npu.memory.pluggable import NPUPluggableAllocator, PluggedAllocator
@@ -32,8 +32,16 @@ _FORKED = (
 _watchers_lock = threading.Lock()
 
 
+class _TorchDevice(Protocol):
+    type: str
+
+
+# A device's index, a name such as "npu:1" or a `torch.device`. None is this thread's device.
+DeviceLike = SupportsIndex | str | _TorchDevice | None
+
+
 @dataclasses.dataclass(frozen=True)
-class Queue:
+class StreamQueue:
     """A stream's identity. Work runs in the order of the program, so that is all it needs."""
 
     device: int
@@ -42,7 +50,7 @@ class Queue:
 
 
 @dataclasses.dataclass
-class Generator:
+class PhiloxState:
     """Philox's seed, and how many 32-bit numbers have been drawn."""
 
     seed: int = dataclasses.field(default_factory=lambda: secrets.randbits(53))
@@ -56,38 +64,35 @@ class Device:
         self, index: int, allocator: CachingAllocator | PluggedAllocator, streams: int
     ) -> None:
         self.index, self.allocator = index, allocator
-        self.generator = Generator()
+        self.generator = PhiloxState()
         self.lock = threading.Lock()
         self.raw_addresses: set[int] = set()  # What `caching_allocator_delete` may free.
-        self.bad_addresses: list[int] = []
+        self.bad_addresses: list[int] = []  # Where uncorrectable memory errors were injected.
         self.multi_bit_error = False
         self.has_allocated = False
-        self.epoch = 0  # Tensors from before a rebuilding restart are unsafe.
+        self.epoch = 0  # Counts restarts that rebuilt resources, which make older tensors unsafe.
 
         handles = itertools.count(0x5500_0000 + (index << 16), 0x40)
-        self.default_queue = Queue(index, next(handles))
-        sizes = {"normal": streams, "high": streams, "blocking": _SYNC_LAUNCH_STREAMS}
-        self._queues = {
-            kind: itertools.cycle(
-                [Queue(index, next(handles), kind == "blocking") for _ in range(size)]
+        self.default_queue = StreamQueue(index, next(handles))
+
+        def pool(size: int, blocking: bool = False) -> Iterator[StreamQueue]:
+            return itertools.cycle(
+                [StreamQueue(index, next(handles), blocking) for _ in range(size)]
             )
-            for kind, size in sizes.items()
-        }
+
+        # New streams are taken from these pools in turn, while holding `lock`.
+        self.normal_queues, self.high_priority_queues = pool(streams), pool(streams)
+        self.blocking_queues = pool(_SYNC_LAUNCH_STREAMS, blocking=True)
         self._thread = threading.local()
 
     @property
-    def queue(self) -> Queue:
+    def queue(self) -> StreamQueue:
         """This thread's current stream."""
         return getattr(self._thread, "queue", self.default_queue)
 
     @queue.setter
-    def queue(self, queue: Queue) -> None:
+    def queue(self, queue: StreamQueue) -> None:
         self._thread.queue = queue
-
-    def next_queue(self, kind: str) -> Queue:
-        """The next stream of a pool. They are used in turn."""
-        with self.lock:
-            return next(self._queues[kind])
 
     def allocate(self, size: int, stream: int | None = None) -> int:
         """The address of `size` new bytes, or 0 for none."""
@@ -113,7 +118,7 @@ class Device:
 
     def check_running(self) -> None:
         """Refuse work after a stop or a fault."""
-        if not RUNTIME.forked:  # A child computes nothing, but may read what it has inherited.
+        if not RUNTIME.forked:  # A forked child cannot compute, but may read inherited tensors.
             current_context().run.check_running(self.index)
 
 
@@ -125,10 +130,10 @@ class Runtime:
         self.pluggable: NPUPluggableAllocator | None = None
         self.memory_cap: int | None = None
         self.sync_debug_mode = 0
-        self.matmul_nd = True
+        self.matmul_nd = True  # See `set_mm_bmm_format_nd`.
         self.flags: set[int] = set()  # The devices whose overflow flag is raised.
         self.forked = False
-        self._thread_owners: list[object] = []  # JAX's, at the last fork.
+        self._thread_owners: list[object] = []  # What owned JAX's threads at the last fork.
         self._waiting: list[Callable[[list[Device]], None]] = []
         self._lock = threading.Lock()
 
@@ -154,19 +159,12 @@ class Runtime:
                 raise RuntimeError(
                     coded("No NPU is visible: see ASCEND_RT_VISIBLE_DEVICES.", "resource not found")
                 )
-            config, streams, library = (
-                read_config(os.environ),
-                _streams_per_device(),
-                self.pluggable,
-            )
-            devices = [
-                Device(
-                    i,
-                    PluggedAllocator(i, library) if library else CachingAllocator(i, config),
-                    streams,
-                )
-                for i in range(count)
-            ]
+            config, streams = read_config(os.environ), _streams_per_device()
+            library = self.pluggable
+            devices = []
+            for i in range(count):
+                allocator = PluggedAllocator(i, library) if library else CachingAllocator(i, config)
+                devices.append(Device(i, allocator, streams))
             while self._waiting:
                 self._waiting.pop(0)(devices)
             self.devices = devices
@@ -174,9 +172,12 @@ class Runtime:
     def when_initialized(self, action: Callable[[list[Device]], None]) -> None:
         """Do something to the devices now if they exist, and otherwise as they are made."""
         with self._lock:
-            action(self.devices) if self.devices else self._waiting.append(action)
+            if self.devices:
+                action(self.devices)
+            else:
+                self._waiting.append(action)
 
-    def checked_index(self, spec: Any, error: type[Exception], problem: str) -> int:
+    def checked_index(self, spec: object, error: type[Exception], problem: str) -> int:
         """The index of a device that exists, without making it."""
         index, count = device_index(spec), self.device_count()
         if not 0 <= index < count:
@@ -185,13 +186,13 @@ class Runtime:
 
     def device(
         self,
-        spec: Any = None,
+        spec: object = None,
         error: type[Exception] = RuntimeError,
         problem: str = "Invalid device id",
     ) -> Device:
         """A device by index, by a name such as "npu:1", or the current one."""
         if type(spec) is int and 0 <= spec < len(self.devices) and not self.forked:
-            return self.devices[spec]  # Every operator asks.
+            return self.devices[spec]  # The fast path, taken by every operator call.
         index = self.checked_index(spec, error, problem)
         self.initialize()
         return self.devices[index]
@@ -220,7 +221,7 @@ class Runtime:
 
     def _after_fork(self) -> None:
         jax_threads.abandon(self._thread_owners)
-        if self.devices or self._thread_owners:  # A kernel would wait for those threads for ever.
+        if self.devices or self._thread_owners:  # A kernel would hang, for want of JAX's threads.
             self.forked = True
             set_for_process(halted=tuple((index, _FORKED) for index in range(_MOST_DEVICES)))
 
@@ -237,21 +238,17 @@ def current_soc() -> Soc:
     return find_soc(current_settings().soc or str(DEFAULT_CHIP.soc))
 
 
-def device_index(spec: Any) -> int:
+def device_index(spec: object) -> int:
     """The index that a device's name or number stands for."""
     if isinstance(spec, str) or hasattr(spec, "type"):  # A torch.device prints as its name.
         match = re.fullmatch(r"npu(?::(\d+))?", str(spec))
         if not match:
-            raise ValueError(
-                coded(f"Expected a npu device, such as 'npu:0', but got: {spec}", "invalid value")
-            )
+            raise invalid_value(f"Expected a npu device, such as 'npu:0', but got: {spec}")
         spec = None if match[1] is None else int(match[1])
     if spec is None:
         return current_context().run.device
     if isinstance(spec, bool) or not hasattr(spec, "__index__"):
-        raise TypeError(
-            coded(f"Expected a device's index or name, but got: {spec!r}", "invalid type")
-        )
+        raise invalid_type(f"Expected a device's index or name, but got: {spec!r}")
     return int(spec)
 
 

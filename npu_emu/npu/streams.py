@@ -7,11 +7,11 @@ result. Streams still matter: each has its own pools of memory.
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import NoReturn
 
 from npu_emu.npu import devices
-from npu_emu.npu.errors import coded
-from npu_emu.npu.runtime import RUNTIME, Queue
+from npu_emu.npu.errors import coded, invalid_parameter, invalid_type
+from npu_emu.npu.runtime import RUNTIME, DeviceLike, StreamQueue
 
 
 class Event:
@@ -55,29 +55,22 @@ class Event:
     def recorded_time(self) -> int:
         """When it was recorded, in microseconds."""
         if self._nanoseconds is None:
-            raise RuntimeError(coded("The event must be recorded first.", "invalid parameter"))
+            raise invalid_parameter("The event must be recorded first.")
         return self._nanoseconds // 1000
 
     def elapsed_time(self, end_event: "Event") -> float:
         """The milliseconds from this event to another."""
         if self._nanoseconds is None or end_event._nanoseconds is None:
-            raise RuntimeError(
-                coded(
-                    "Both events must be recorded before calculating elapsed time.",
-                    "invalid parameter",
-                )
-            )
+            raise invalid_parameter("Both events must be recorded before calculating elapsed time.")
         if not (self._timed and end_event._timed):
-            raise RuntimeError(
-                coded("Both events must be made with enable_timing=True.", "invalid parameter")
-            )
+            raise invalid_parameter("Both events must be made with enable_timing=True.")
         return (end_event._nanoseconds - self._nanoseconds) / 1e6
 
 
 class BaseStream:
     """What `Stream` and `SyncLaunchStream` share. As in torch_npu, neither is the other's base."""
 
-    _queue: Queue
+    _queue: StreamQueue
 
     def __repr__(self) -> str:
         kind = type(self).__name__
@@ -105,7 +98,7 @@ class BaseStream:
         return self.priority_range()
 
     @staticmethod
-    def priority_range() -> Any:
+    def priority_range() -> NoReturn:
         """Not available, as on a device."""
         raise RuntimeError(
             coded("The NPU cannot report stream priorities.", "feature not supported")
@@ -143,8 +136,10 @@ class Stream(BaseStream):
     <torch_npu.npu.Stream device=npu:0 npu_stream=0x...>
     """
 
-    def __init__(self, device: Any = None, priority: int = 0) -> None:
-        self._queue = RUNTIME.device(device).next_queue("high" if priority < 0 else "normal")
+    def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
+        owner = RUNTIME.device(device)
+        with owner.lock:
+            self._queue = next(owner.high_priority_queues if priority < 0 else owner.normal_queues)
 
 
 class SyncLaunchStream(BaseStream):
@@ -155,24 +150,26 @@ class SyncLaunchStream(BaseStream):
     True
     """
 
-    def __init__(self, device: Any = None, priority: int = 0) -> None:
-        self._queue = RUNTIME.device(device).next_queue("blocking")
+    def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
+        owner = RUNTIME.device(device)
+        with owner.lock:
+            self._queue = next(owner.blocking_queues)
 
 
-def queue_of(stream: object) -> Queue:
+def queue_of(stream: object) -> StreamQueue:
     """A stream's identity."""
     if not isinstance(stream, BaseStream):
-        raise TypeError(coded(f"Expected a Stream, but got {stream!r}.", "invalid type"))
+        raise invalid_type(f"Expected a Stream, but got {stream!r}.")
     return stream._queue
 
 
-def _stream_for(queue: Queue) -> Stream:
+def _stream_for(queue: StreamQueue) -> Stream:
     stream = object.__new__(Stream)
     stream._queue = queue
     return stream
 
 
-def current_stream(device: Any = None) -> Stream:
+def current_stream(device: DeviceLike = None) -> Stream:
     """This thread's stream on a device.
 
     >>> ne.npu.current_stream() == ne.npu.default_stream()
@@ -181,7 +178,7 @@ def current_stream(device: Any = None) -> Stream:
     return _stream_for(RUNTIME.device(device).queue)
 
 
-def default_stream(device: Any = None) -> Stream:
+def default_stream(device: DeviceLike = None) -> Stream:
     """The stream that each thread starts on.
 
     >>> ne.npu.default_stream(1).device

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from npu_emu.npu.errors import coded, warn_once
+from npu_emu.npu.errors import invalid_type, warn_once
 from npu_emu.npu.runtime import RUNTIME
 from npu_emu.state.store import configure, current_settings, process_overrides, set_for_process
 from precision.modes import CubeMathType
@@ -14,27 +14,23 @@ from precision.modes import CubeMathType
 class _CubeSwitches:
     """As in torch_npu, other attributes read as None and cannot be set. Here, trying warns."""
 
-    _SETTINGS: ClassVar[dict[str, tuple[str, type]]]
+    _SETTINGS: ClassVar[dict[str, tuple[str, type]]]  # By attribute: its setting and type.
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return (
-            getattr(current_settings(), self._SETTINGS[name][0]) if name in self._SETTINGS else None
-        )
+        setting = self._SETTINGS.get(name)
+        return getattr(current_settings(), setting[0]) if setting else None
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name not in self._SETTINGS:
-            warnings.warn(
-                f"Setting {name!r} does nothing. The switches are: {', '.join(self._SETTINGS)}.",
-                stacklevel=2,
-            )
+            names = ", ".join(self._SETTINGS)
+            message = f"Setting {name!r} does nothing. The switches are: {names}."
+            warnings.warn(message, stacklevel=2)
             return
         setting, kind = self._SETTINGS[name]
         if not isinstance(value, kind):
-            raise TypeError(
-                coded(f"{name} must be a {kind.__name__}, not {value!r}.", "invalid type")
-            )
+            raise invalid_type(f"{name} must be a {kind.__name__}, not {value!r}.")
         configure(**{setting: value})
 
 

@@ -24,11 +24,12 @@ from typing import Any, NoReturn
 import jax
 
 from npu_emu.run.reporter import Reporter
+from npu_emu.state.threads import PerThread
 
 _SIGNALS = {number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")}
 _LEAST_PAUSE = 1.0  # Seconds between two updates of the report.
 _WRITING_SHARE = 0.05  # A large report is updated less often, so as to take this share of the time.
-_PATIENCE = 3.0  # Seconds for which, after a signal, the main thread and ours wait for each other.
+_PATIENCE = 3.0  # Seconds that the main and writing threads wait for each other after a signal.
 _DEADLINE = 60.0  # Seconds after which a signal or `os._exit` ends the process, written or not.
 
 _exit, _set_handler, _get_handler = os._exit, signal.signal, signal.getsignal
@@ -41,7 +42,9 @@ class _Writer:
         self.is_done, self.run_fails = False, True
         self.reporter = reporter
         self.signal: int | None = None
-        self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()  # It is safe in a handler.
+        self._stop: queue.SimpleQueue[None] = (
+            queue.SimpleQueue()
+        )  # Safe to use in a signal handler.
         _thread.start_new_thread(self._write, (reporter,))
 
     def _write(self, reporter: Reporter) -> None:
@@ -79,10 +82,11 @@ class _Writer:
         _die_of(number)
 
 
+# The writer and the signal handlers last as long as the process, through any `state.reset`.
 _writer: _Writer
-_never_handled = set(_SIGNALS)  # Those for which the script has set no handler so far.
+_never_handled = set(_SIGNALS)  # The signals for which the script has set no handler so far.
 _wakeup_pipe = -1
-_forking = threading.local()
+_mask_before_fork = PerThread[set[int]](set())
 
 
 def watch(new_reporter: Callable[[], Reporter]) -> None:
@@ -144,7 +148,7 @@ def _finish_and_exit(status: int) -> NoReturn:
 
 def _reporting_first(execute: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
     @functools.wraps(execute)
-    def report_and_execute(path: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    def report_and_execute(path: str, *args: object, **kwargs: object) -> NoReturn:
         if os.access(path, os.X_OK):  # `execvp` tries every folder of the PATH.
             _writer.reporter.before_exec()
         execute(path, *args, **kwargs)
@@ -154,18 +158,18 @@ def _reporting_first(execute: Callable[..., NoReturn]) -> Callable[..., NoReturn
 
 def _wait_for_kernels() -> None:
     """Let those that this thread has started add their rows."""
-    with contextlib.suppress(Exception):  # One that has failed must not cost the others' rows.
+    with contextlib.suppress(Exception):  # A failed kernel must not lose the others' rows.
         jax.effects_barrier()
 
 
 def _before_fork() -> None:
     # A signal must not reach the child while it still has its parent's writer and pipe.
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    _wait_for_kernels()  # The child would wait for them for ever.
+    _mask_before_fork.value = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    _wait_for_kernels()  # The child would wait for its parent's unfinished kernels for ever.
 
 
 def _after_fork() -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+    signal.pthread_sigmask(signal.SIG_SETMASK, _mask_before_fork.value)
 
 
 def _catch_signals() -> None:
@@ -175,17 +179,17 @@ def _catch_signals() -> None:
             _set_handler(number, _on_signal)
         elif _get_handler(number) is not _on_signal:
             _never_handled.discard(number)
-    # Python's handlers wait for compiled code to return, which it may never do. This pipe does not.
+    # Python's handlers wait for compiled code, which may never return. The pipe is told at once.
     inherited, (reading, _wakeup_pipe) = _wakeup_pipe, os.pipe()
     os.set_blocking(_wakeup_pipe, False)
     earlier = signal.set_wakeup_fd(_wakeup_pipe, warn_on_full_buffer=False)
-    if earlier not in (-1, inherited):  # The script's event loop has the one place.
+    if earlier not in (-1, inherited):  # Python has one wakeup descriptor, and the script uses it.
         signal.set_wakeup_fd(earlier)
     _thread.start_new_thread(_listen, (reading,))
 
 
 def _listen(pipe: int) -> None:
-    with contextlib.suppress(OSError):  # A daemon closes every descriptor.
+    with contextlib.suppress(OSError):  # A script that becomes a daemon closes this pipe.
         while arrived := os.read(pipe, 1):
             if arrived[0] in _never_handled and _get_handler(arrived[0]) is _on_signal:
                 _writer.finish_and_die(arrived[0])
@@ -203,7 +207,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 def _die_of(number: int) -> NoReturn:
     ctypes.pythonapi.PyOS_setsig(int(number), None)  # `signal.signal` is only for the main thread.
     os.kill(os.getpid(), number)
-    _exit(128 + number)  # A container's first process outlives such a signal.
+    _exit(128 + number)  # Process 1 of a container ignores signals that it does not handle.
 
 
 # To the script our handler is SIG_DFL. So libraries that look for a free signal find one, none

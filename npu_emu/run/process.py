@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from npu_emu.accuracy.files.storing import check_writable, is_stream
 from npu_emu.run import endings
@@ -42,10 +42,10 @@ def plan_reports(
 
 
 def start(
-    arguments: Sequence[str], changes: Mapping[str, Any], reporting: Reporting | None
+    arguments: Sequence[str], changes: Mapping[str, object], reporting: Reporting | None
 ) -> NoReturn:
     """Become `python *arguments`, so that the exit status and signals are the script's own."""
-    with settings(**changes):  # Refuse bad ones now.
+    with settings(**changes):  # Refuse bad settings before the script starts.
         pass
     request = {"settings": changes, "reporting": reporting and reporting._asdict()}
     if reporting and (arguments[0] == "-m" or os.path.exists(arguments[0])):

@@ -26,7 +26,7 @@ class Reporting(NamedTuple):
         childrens_path: A child's report, before its process id is put in.
         main: The main process's id.
         outcomes: A folder in which children leave empty files, named `<pid>.passed`,
-            `<pid>.failed` and `<pid>.unwritten`. Those can be made where no data would fit.
+            `<pid>.failed` and `<pid>.unwritten`. Empty files fit even on a full disk.
     """
 
     path: str | None
@@ -63,7 +63,7 @@ class Reporter:
 
     def update(self) -> None:
         """Write what has changed, in case the process is killed. A pipe can take only the last."""
-        with contextlib.suppress(Exception):  # If it lasts, `finish` says so.
+        with contextlib.suppress(Exception):  # `finish` reports an error that persists.
             rows = self._report.ops
             if rows != self._saved and not (self._path and is_stream(self._path)):
                 self._save(rows)

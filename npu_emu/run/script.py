@@ -29,7 +29,9 @@ def _run(target: str, *arguments: str) -> None:
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(path))
     if pkgutil.get_importer(path):  # A folder or a zip file, with a __main__.py.
-        sys.path[: not sys.flags.safe_path] = [path]
+        if not sys.flags.safe_path:
+            del sys.path[0]
+        sys.path.insert(0, path)
         runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
         return
     with io.open_code(path) as file:
@@ -59,7 +61,7 @@ def _main() -> None:
     try:
         status = _status_of_script()
     finally:
-        # Python's own last steps, early: they wait for threads and children, and may run operators.
+        # Take Python's exit steps first: they wait for threads and children, and may run operators.
         try:
             threading._shutdown()  # type: ignore[attr-defined]
             atexit._run_exitfuncs()

@@ -3,26 +3,25 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from npu_emu.npu.errors import coded
+from npu_emu.npu.errors import invalid_type
 from npu_emu.state.store import current_context, current_settings, for_thread, set_for_thread
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, DataType, data_type
 from precision.policy.settings import check_flag
 
 
-def _dtype(spec: Any) -> DataType:
+def _dtype(spec: object) -> DataType:
     try:
         return data_type(spec)
     except (TypeError, ValueError) as error:
-        raise TypeError(coded(f"Autocast takes a dtype. {error}", "invalid type")) from None
+        raise invalid_type(f"Autocast takes a dtype. {error}") from None
 
 
 @contextlib.contextmanager
 def autocast(
-    enabled: bool = True, dtype: Any = np.float16, cache_enabled: bool = True
+    enabled: bool = True, dtype: object = np.float16, cache_enabled: bool = True
 ) -> Iterator[None]:
     """Run matmul, convolution and attention in `dtype`, and Ascend's float32 list in float32.
 
@@ -37,16 +36,14 @@ def autocast(
     """
     target, enabled = _dtype(dtype), check_flag("enabled", enabled)
     if enabled and target.dtype not in get_amp_supported_dtype():
-        warnings.warn(
-            f"{current_settings().chip} cannot autocast to {target}, so autocast is off.",
-            stacklevel=3,
-        )
+        chip = current_settings().chip
+        warnings.warn(f"{chip} cannot autocast to {target}, so autocast is off.", stacklevel=3)
         enabled = False
     with for_thread(autocast_enabled=enabled, autocast_format=target):
         yield
 
 
-def get_amp_supported_dtype() -> list[Any]:
+def get_amp_supported_dtype() -> list[np.dtype]:
     """The dtypes that the chip can autocast to.
 
     >>> [dtype.name for dtype in ne.npu.get_amp_supported_dtype()]
@@ -74,7 +71,7 @@ def set_autocast_enabled(enable: bool) -> None:
     set_for_thread(autocast_enabled=check_flag("enable", enable))
 
 
-def get_autocast_dtype() -> Any:
+def get_autocast_dtype() -> np.dtype:
     """The dtype that autocast lowers to in this thread.
 
     >>> ne.npu.get_autocast_dtype().name
@@ -83,7 +80,7 @@ def get_autocast_dtype() -> Any:
     return (current_context().run.autocast_format or FLOAT16).dtype
 
 
-def set_autocast_dtype(dtype: Any) -> None:
+def set_autocast_dtype(dtype: object) -> None:
     """Choose the dtype that autocast lowers to in this thread.
 
     >>> ne.npu.set_autocast_dtype("bfloat16"); ne.npu.get_autocast_dtype().name

@@ -3,31 +3,31 @@
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from npu_emu.dispatch.arguments import integer, real
 from npu_emu.dispatch.call import is_float
 from npu_emu.dispatch.observing import messages
 from npu_emu.npu import overflow
-from npu_emu.npu.errors import coded
+from npu_emu.npu.errors import coded, invalid_parameter, invalid_type, invalid_value
 from npu_emu.npu.runtime import RUNTIME, device_index
 from npu_emu.npu.tensor import Tensor
 from npu_emu.ops.vector.arithmetic import mul
 from npu_emu.state import observers
 from npu_emu.state.store import INTERNAL, without_lowering
 
+Tree = TypeVar("Tree")
+State = TypeVar("State")
+
+# The keys of torch_npu's state dict, in the order of `GradScaler._load`'s arguments.
 _STATE_KEYS = (
-    "scale",
-    "growth_factor",
-    "backoff_factor",
-    "growth_interval",
-    "_growth_tracker",
-    "dynamic",
-)
+    "scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker", "dynamic",
+)  # fmt: skip
 
 
 def _is_tensor(x: object) -> bool:
@@ -77,28 +77,28 @@ class GradScaler:
         self._begin_iteration()
 
     def _load(
-        self, scale: Any, growth: Any, backoff: Any, interval: Any, tracker: Any, dynamic: Any
+        self,
+        scale: float,
+        growth: float,
+        backoff: float,
+        interval: int,
+        tracker: int,
+        dynamic: bool,
     ) -> None:
-        checked = (
-            np.float32(real(scale, "The scale")),
-            _growth(growth),
-            _backoff(backoff),
-            integer(interval, "growth_interval"),
-            integer(tracker, "_growth_tracker"),
-        )
-        if not (checked[0] >= 0 and checked[3] > 0):
-            raise ValueError(
-                coded(
-                    "The scale must not be negative, nor growth_interval below 1.", "invalid value"
-                )
-            )
-        self._scale, self._growth, self._backoff, self._interval, self._tracker = checked
-        self._dynamic = bool(dynamic)
+        """Check all the values, then store them. `tracker` counts steps without an overflow."""
+        rounded = np.float32(real(scale, "The scale"))
+        growth, backoff = _growth(growth), _backoff(backoff)
+        interval = integer(interval, "growth_interval")
+        tracker = integer(tracker, "_growth_tracker")
+        if not (rounded >= 0 and interval > 0):
+            raise invalid_value("The scale must not be negative, nor growth_interval below 1.")
+        self._scale, self._growth, self._backoff = rounded, growth, backoff
+        self._interval, self._tracker, self._dynamic = interval, tracker, bool(dynamic)
 
     def _begin_iteration(self) -> None:
         self._stages: dict[int, str] = {}  # By the optimiser's id: "unscaled" or "stepped".
-        self._still_scaled: dict[int, list[Any]] = {}  # What `unscale_` was given.
-        self._cleared: frozenset[int] = frozenset()
+        self._still_scaled: dict[int, list[object]] = {}  # The gradients that `unscale_` was given.
+        self._cleared: frozenset[int] = frozenset()  # Devices whose flags `scale` has cleared.
         self._overflowed = False
 
     def scale(self, outputs: Any) -> Any:
@@ -112,9 +112,7 @@ class GradScaler:
         losses = jax.tree.leaves(outputs, _is_tensor)
         for loss in losses or [outputs]:
             if not isinstance(loss, Tensor | jax.Array | np.ndarray | np.floating):
-                raise TypeError(
-                    coded(f"scale takes arrays, not {type(loss).__name__}.", "invalid type")
-                )
+                raise invalid_type(f"scale takes arrays, not {type(loss).__name__}.")
 
         devices = self._flagged_devices(outputs)
         if overflow.is_compiling():
@@ -131,7 +129,7 @@ class GradScaler:
             scale = self._begin_backward(devices)
         return jax.tree.map(lambda loss: mul(loss, scale), outputs, is_leaf=_is_tensor)
 
-    def _flagged_devices(self, tree: Any) -> frozenset[int]:
+    def _flagged_devices(self, tree: object) -> frozenset[int]:
         """The devices whose flags speak of these arrays."""
         if not self._dynamic or overflow.is_support_inf_nan():
             return frozenset()
@@ -147,7 +145,7 @@ class GradScaler:
         self._cleared |= devices
         return self._scale
 
-    def unscale_(self, optimizer: Any, grads: Any) -> Any:
+    def unscale_(self, optimizer: object, grads: Tree) -> Tree:
         """Return the gradients divided by the scale, to clip them before `step`."""
         if not self._enabled:
             return grads
@@ -159,41 +157,30 @@ class GradScaler:
         if self._took_flags(self._flagged_devices(grads)):
             return grads
 
-        self._still_scaled[id(optimizer)] = list(
-            filter(_is_gradient, jax.tree.leaves(grads, _is_tensor))
-        )
+        leaves = jax.tree.leaves(grads, _is_tensor)
+        self._still_scaled[id(optimizer)] = list(filter(_is_gradient, leaves))
         inverse = self._inverse_scale()
         with without_lowering():
             unscaled = jax.tree.map(
                 lambda x: mul(x, inverse) if _is_gradient(x) else x, grads, is_leaf=_is_tensor
             )
-        # Before too, for 910A's multiplication turns Inf into a finite value.
+        # Check the scaled gradients too, since 910A's multiplication turns Inf into a finite value.
         checked = (x for x in (*arrays, *jax.tree.leaves(unscaled)) if _is_gradient(x))
         self._overflowed |= self._dynamic and not all(
             np.isfinite(np.asarray(x)).all() for x in checked
         )
         return unscaled
 
-    def _check_unscalable(self, optimizer: Any, halves: Sequence[bool]) -> None:
+    def _check_unscalable(self, optimizer: object, halves: Sequence[bool]) -> None:
         """Mark an optimiser as unscaled. `halves` says of each gradient whether it is float16."""
         if stage := self._stages.get(id(optimizer)):
-            raise RuntimeError(
-                coded(
-                    f"This optimizer's gradients are {stage} already: call update() first.",
-                    "invalid parameter",
-                )
+            raise invalid_parameter(
+                f"This optimizer's gradients are {stage} already: call update() first."
             )
         if not halves:
-            raise RuntimeError(
-                coded("No inf checks were recorded: there are no gradients.", "invalid parameter")
-            )
+            raise invalid_parameter("No inf checks were recorded: there are no gradients.")
         if any(halves):
-            raise TypeError(
-                coded(
-                    "Attempting to unscale FP16 gradients. Keep parameters in float32.",
-                    "invalid type",
-                )
-            )
+            raise invalid_type("Attempting to unscale FP16 gradients. Keep parameters in float32.")
         self._stages[id(optimizer)] = "unscaled"
 
     def _took_flags(self, devices: frozenset[int]) -> bool:
@@ -207,7 +194,7 @@ class GradScaler:
         with np.errstate(divide="ignore", over="ignore"):
             return float(np.float32(1 / np.float64(self._scale)))
 
-    def _skips(self, optimizer: Any) -> bool:
+    def _skips(self, optimizer: object) -> bool:
         """Mark an optimiser as stepped, and say whether an overflow rules its step out."""
         self._stages[id(optimizer)] = "stepped"
         if self._overflowed:
@@ -215,15 +202,15 @@ class GradScaler:
         return self._overflowed
 
     @staticmethod
-    def _refuse_closure(arguments: Mapping[str, Any]) -> None:
+    def _refuse_closure(arguments: Mapping[str, object]) -> None:
         if "closure" in arguments:
             raise RuntimeError(
                 coded("Closure use is not supported with GradScaler.", "feature not supported")
             )
 
     def step(
-        self, optimizer: Any, grads: Any, params: Any, opt_state: Any, **extra: Any
-    ) -> tuple[Any, Any]:
+        self, optimizer: Any, grads: object, params: Tree, opt_state: State, **extra: object
+    ) -> tuple[Tree, State]:
         """Unscale, and return the new `(params, opt_state)`: the old ones after an overflow.
 
         `optimizer` is an Optax transformation, whose own arithmetic is the host's.
@@ -243,7 +230,7 @@ class GradScaler:
         updates, opt_state = optimizer.update(grads, opt_state, params, **extra)
         return jax.tree.map(_updated, params, updates, is_leaf=lambda x: x is None), opt_state
 
-    def update(self, new_scale: Any = None) -> None:
+    def update(self, new_scale: ArrayLike | None = None) -> None:
         """End an iteration: lower the scale after an overflow, or raise it after good steps."""
         if not self._enabled:
             return
@@ -251,9 +238,7 @@ class GradScaler:
         if new_scale is not None:
             self._scale = _given_scale(new_scale)
         elif not self._stages:
-            raise RuntimeError(
-                coded("No inf checks were recorded prior to update.", "invalid parameter")
-            )
+            raise invalid_parameter("No inf checks were recorded prior to update.")
         elif self._overflowed:
             self._scale, self._tracker = np.float32(float(self._scale) * self._backoff), 0
             print(f"Loss scaler reducing loss scale to {self.get_scale()}")
@@ -261,23 +246,16 @@ class GradScaler:
             self._tracker += 1
             if self._tracker >= self._interval:
                 grown, self._tracker = float(self._scale) * self._growth, 0
-                self._scale = (
-                    np.float32(grown) if grown <= float(np.finfo(np.float32).max) else self._scale
-                )
+                if grown <= float(np.finfo(np.float32).max):
+                    self._scale = np.float32(grown)
                 print(f"Loss scaler increasing loss scale to {self.get_scale()}")
         observers.publish(messages.ScaledStep(id(self), used, self._overflowed))
         self._begin_iteration()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, float]:
         """The state, under torch_npu's keys. A disabled scaler has none."""
-        values = (
-            self.get_scale(),
-            self._growth,
-            self._backoff,
-            self._interval,
-            self._tracker,
-            self._dynamic,
-        )
+        schedule = (self._growth, self._backoff, self._interval, self._tracker, self._dynamic)
+        values = (self.get_scale(), *schedule)
         return dict(zip(_STATE_KEYS, values, strict=True)) if self._enabled else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -285,11 +263,8 @@ class GradScaler:
         if not self._enabled:
             return
         if missing := [key for key in _STATE_KEYS if key not in state_dict]:
-            problem = (
-                f"lacks {', '.join(missing)}"
-                if state_dict
-                else "is empty: was its scaler disabled?"
-            )
+            lacks = f"lacks {', '.join(missing)}"
+            problem = lacks if state_dict else "is empty: was its scaler disabled?"
             raise RuntimeError(coded(f"The source state dict {problem}", "invalid value"))
         self._load(*(state_dict[key] for key in _STATE_KEYS))
 
@@ -336,32 +311,28 @@ class GradScaler:
         overflow.lower_flag()
 
 
-def _updated(param: Any, update: Any) -> Any:
-    return (
-        param
-        if param is None or update is None
-        else jnp.asarray(param + update, jnp.result_type(param))
-    )
+def _updated(param: jax.Array | None, update: jax.Array | None) -> jax.Array | None:
+    if param is None or update is None:
+        return param
+    return jnp.asarray(param + update, jnp.result_type(param))
 
 
-def _growth(factor: Any) -> float:
+def _growth(factor: float) -> float:
     if not real(factor, "growth_factor") > 1:
-        raise ValueError(coded(f"The growth factor must be > 1.0, not {factor}.", "invalid value"))
+        raise invalid_value(f"The growth factor must be > 1.0, not {factor}.")
     return float(factor)
 
 
-def _backoff(factor: Any) -> float:
+def _backoff(factor: float) -> float:
     if not 0 < real(factor, "backoff_factor") < 1:
-        raise ValueError(
-            coded(f"The backoff factor must be < 1.0 and above 0, not {factor}.", "invalid value")
-        )
+        raise invalid_value(f"The backoff factor must be < 1.0 and above 0, not {factor}.")
     return float(factor)
 
 
-def _given_scale(scale: Any) -> np.float32:
+def _given_scale(scale: ArrayLike) -> np.float32:
     reason = "new_scale should be a float, or one float32 value"
     if not (isinstance(scale, float) or getattr(scale, "dtype", None) == np.float32):
-        raise TypeError(coded(reason, "invalid type"))
+        raise invalid_type(reason)
     if np.size(scale) != 1:
-        raise ValueError(coded(reason, "invalid value"))
+        raise invalid_value(reason)
     return np.float32(np.asarray(scale).item())

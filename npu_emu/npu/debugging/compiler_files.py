@@ -2,23 +2,22 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from npu_emu.npu.errors import coded
+from npu_emu.npu.errors import invalid_type
 from npu_emu.state import observers
 from npu_emu.state.context import GraphFolder
 from npu_emu.state.store import set_for_process
 
-_users_cache_config: dict[str, Any] = {}
+_users_cache_config: dict[str, object] = {}  # JAX's options as they were before `use_cache`.
 
 
-def folder(path: Any) -> Path:
+def folder(path: object) -> Path:
     """A folder that exists, whatever the working directory later becomes."""
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(coded(f"Expected a folder's path, but got {path!r}.", "invalid type"))
+        raise invalid_type(f"Expected a folder's path, but got {path!r}.")
     found = Path(path).expanduser().absolute()
     found.mkdir(parents=True, exist_ok=True)
     return found
@@ -31,8 +30,9 @@ def use_cache(parent: str | Path | None, refresh: bool = False) -> None:
         _users_cache_config.clear()
     else:
         cache = folder(Path(parent) / "kernel_cache")
-        for entry in cache.glob("jit_*-cache") if refresh else ():
-            entry.unlink()
+        if refresh:
+            for entry in cache.glob("jit_*-cache"):
+                entry.unlink()
         config = {
             "jax_compilation_cache_dir": str(cache),
             "jax_persistent_cache_min_compile_time_secs": 0.0,  # Operators are small, but many.
@@ -45,7 +45,7 @@ def use_cache(parent: str | Path | None, refresh: bool = False) -> None:
         compilation_cache.reset_cache()
 
 
-def set_aoe(dump_path: Any) -> None:
+def set_aoe(dump_path: str | os.PathLike[str]) -> None:
     """Write each operator's graph to a folder, as AOE's tuning would need. No number changes.
 
     >>> ne.npu.set_aoe("graphs"); _ = ne.exp(1.0)

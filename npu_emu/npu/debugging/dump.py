@@ -10,7 +10,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +19,12 @@ import numpy as np
 
 from npu_emu.dispatch.observing import callbacks
 from npu_emu.dispatch.observing.messages import OperatorRan
-from npu_emu.npu.debugging.dump_config import DumpConfig, read_dump_config
-from npu_emu.npu.errors import coded
+from npu_emu.npu.debugging.dump_config import STATISTICS, DumpConfig, read_dump_config
+from npu_emu.npu.errors import acl_failure, coded
 from npu_emu.npu.runtime import watch_operators
 from npu_emu.state import observers
 
 FORMAT_VERSION = 1
-
-_STATISTICS: dict[str, Callable[[np.ndarray[Any, Any]], object]] = {
-    "Max": lambda x: x.max(initial=-np.inf),
-    "Min": lambda x: x.min(initial=np.inf),
-    "Avg": lambda x: x.sum() / np.float64(x.size),
-    "Nan": lambda x: np.isnan(x).sum(),
-    "Negative Inf": lambda x: np.isneginf(x).sum(),
-    "Positive Inf": lambda x: np.isposinf(x).sum(),
-    "L2norm": lambda x: np.sqrt(np.square(x).sum()),
-}
 
 
 class Dump:
@@ -45,27 +35,26 @@ class Dump:
         self._tasks = itertools.count()
         self._lock = threading.Lock()
         start = time.time()
-        # A dump that begins in the same second as another takes the next free one.
+        # A dump that begins in the same second as another is named for the next free second.
         folders = (
             config.path / time.strftime("%Y%m%d%H%M%S", time.localtime(start + n))
             for n in itertools.count()
         )
         self._folder = next(folder for folder in folders if not folder.exists())
 
-    def write(self, execution: OperatorRan) -> None:
+    def write(self, ran: OperatorRan) -> None:
         """Write one run of an operator, if the configuration wants it."""
-        call, config = execution.call, self.config
+        call, config = ran.call, self.config
         operator, settings = call.operator.name, call.context.settings
         name = settings.node or operator
         with self._lock:
             task = next(self._tasks)
-            if not config.wants(self.step, operator, name) or (
-                config.overflow_only and not execution.overflowed
-            ):
+            is_excluded = config.overflow_only and not ran.overflowed
+            if is_excluded or not config.wants(self.step, operator, name):
                 return
             folder = self._folder / str(call.context.run.device)
             folder.mkdir(parents=True, exist_ok=True)
-            about = {
+            about: dict[str, object] = {
                 "version": FORMAT_VERSION,
                 "op_type": operator,
                 "op_name": name,
@@ -75,25 +64,21 @@ class Dump:
             }
             ending = f"{task}.0.{time.time_ns() // 1000}"
             if config.overflow_only:
-                (folder / f"Opdebug.Node_OpDebug.{ending}.json").write_text(
-                    json.dumps(about), "utf-8"
-                )
+                marker = folder / f"Opdebug.Node_OpDebug.{ending}.json"
+                marker.write_text(json.dumps(about), "utf-8")
             if config.statistics:
-                self._write_statistics(folder / "statistic.csv", about, execution)
+                self._write_statistics(folder / "statistic.csv", about, ran)
             else:
-                self._write_tensors(
-                    folder / f"{safe_name(operator)}.{safe_name(name)}.{ending}.npz",
-                    about,
-                    execution,
-                )
+                archive = folder / f"{safe_name(operator)}.{safe_name(name)}.{ending}.npz"
+                self._write_tensors(archive, about, ran)
 
-    def _tensors(self, execution: OperatorRan) -> Iterator[tuple[str, np.ndarray[Any, Any]]]:
+    def _tensors(self, ran: OperatorRan) -> Iterator[tuple[str, np.ndarray]]:
         for side in self.config.sides:
-            arrays = execution.operands if side == "input" else execution.results
+            arrays = ran.operands if side == "input" else ran.results
             yield from ((f"{side}_{index}", x) for index, x in enumerate(arrays))
 
-    def _write_tensors(self, path: Path, about: dict[str, Any], execution: OperatorRan) -> None:
-        tensors = dict(self._tensors(execution))
+    def _write_tensors(self, path: Path, about: dict[str, object], ran: OperatorRan) -> None:
+        tensors = dict(self._tensors(ran))
         about["dtypes"] = {key: x.dtype.name for key, x in tensors.items()}
         # NumPy's files cannot name bfloat16 or the 8-bit types, which float32 holds exactly.
         arrays: dict[str, Any] = {
@@ -101,23 +86,16 @@ class Dump:
         }
         np.savez(path, about=json.dumps(about), **arrays)
 
-    def _write_statistics(self, path: Path, about: dict[str, Any], execution: OperatorRan) -> None:
+    def _write_statistics(self, path: Path, about: dict[str, object], ran: OperatorRan) -> None:
         names, is_new = self.config.statistics, not path.exists()
         with path.open("a", encoding="utf-8", newline="") as file, np.errstate(all="ignore"):
             writer = csv.writer(file)
             if is_new:
                 writer.writerow([*about, "tensor", "dtype", "shape", *names])
-            for key, x in self._tensors(execution):
+            for key, x in self._tensors(ran):
                 wide = x.astype(np.float64)
-                writer.writerow(
-                    [
-                        *about.values(),
-                        key,
-                        x.dtype,
-                        x.shape,
-                        *(_STATISTICS[name](wide) for name in names),
-                    ]
-                )
+                statistics = [STATISTICS[name](wide) for name in names]
+                writer.writerow([*about.values(), key, x.dtype, x.shape, *statistics])
 
 
 def safe_name(name: str) -> str:
@@ -125,7 +103,7 @@ def safe_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:80]
 
 
-class _Session:
+class _DumpState:
     initialized = False
     dump: Dump | None = None
 
@@ -137,18 +115,16 @@ class _Session:
 
     def require_initialized(self, function: str) -> None:
         if not self.initialized:
-            raise RuntimeError(
-                coded(f"{function} needs init_dump first (error 100045).", "call acl api failed")
-            )
+            raise acl_failure(f"{function} needs init_dump first (error 100045).")
 
-    def on_execution(self, execution: OperatorRan) -> None:
+    def on_operator(self, ran: OperatorRan) -> None:
         if dump := self.dump:
-            dump.write(execution)
+            dump.write(ran)
 
 
-SESSION = _Session()
-observers.subscribe(OperatorRan, SESSION.on_execution)
-observers.subscribe(observers.Reset, lambda _: vars(SESSION).clear())
+_STATE = _DumpState()
+observers.subscribe(OperatorRan, _STATE.on_operator)
+observers.subscribe(observers.Reset, lambda _: vars(_STATE).clear())
 
 
 def init_dump() -> None:
@@ -156,11 +132,9 @@ def init_dump() -> None:
 
     >>> ne.npu.init_dump(); ne.npu.finalize_dump()
     """
-    if SESSION.initialized:
-        raise RuntimeError(
-            coded("init_dump was called twice (error 100002).", "call acl api failed")
-        )
-    SESSION.initialized = True
+    if _STATE.initialized:
+        raise acl_failure("init_dump was called twice (error 100002).")
+    _STATE.initialized = True
 
 
 def set_dump(cfg_file: str | os.PathLike[str]) -> None:
@@ -175,14 +149,12 @@ def set_dump(cfg_file: str | os.PathLike[str]) -> None:
         raise AssertionError(
             coded(f"The dump file {str(cfg_file)!r} does not exist.", "resource not found")
         )
-    SESSION.require_initialized("set_dump")
+    _STATE.require_initialized("set_dump")
     try:
         config = read_dump_config(cfg_file)
     except ValueError as error:
-        raise RuntimeError(
-            coded(f"{cfg_file}: {str(error).rstrip('.')} (error 100009).", "call acl api failed")
-        ) from None
-    SESSION.switch_to(Dump(config) if config else None)
+        raise acl_failure(f"{cfg_file}: {str(error).rstrip('.')} (error 100009).") from None
+    _STATE.switch_to(Dump(config) if config else None)
 
 
 def next_dump_step() -> None:
@@ -191,8 +163,8 @@ def next_dump_step() -> None:
     >>> ne.npu.next_dump_step()
     """
     jax.effects_barrier()
-    if SESSION.dump:
-        SESSION.dump.step += 1
+    if _STATE.dump:
+        _STATE.dump.step += 1
 
 
 def finalize_dump() -> None:
@@ -202,6 +174,6 @@ def finalize_dump() -> None:
     Traceback (most recent call last):
     RuntimeError: finalize_dump needs init_dump first...
     """
-    SESSION.require_initialized("finalize_dump")
-    SESSION.initialized = False
-    SESSION.switch_to(None)
+    _STATE.require_initialized("finalize_dump")
+    _STATE.initialized = False
+    _STATE.switch_to(None)

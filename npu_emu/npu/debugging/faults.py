@@ -5,7 +5,6 @@ The three `inject_*` functions are ours. A device that is left alone is always h
 
 import threading
 import warnings
-from typing import Any
 
 import numpy as np
 
@@ -13,20 +12,19 @@ from npu_emu.dispatch.arguments import integer
 from npu_emu.npu import devices
 from npu_emu.npu.errors import OutOfMemoryError, coded
 from npu_emu.npu.memory.api import mem_get_info
-from npu_emu.npu.runtime import RUNTIME, Device
+from npu_emu.npu.runtime import RUNTIME, Device, DeviceLike
 from npu_emu.npu.tensor import Tensor, tensor
 from npu_emu.state.store import current_context, set_for_process, without_lowering
 
-_STRESS_NEEDS = 10**10
+_STRESS_NEEDS = 10**10  # The free bytes that `stress_detect` needs.
 _lock = threading.Lock()
 
 
 def _set_for_device(field: str, index: int, value: object) -> None:
     with _lock:
         values = dict(getattr(current_context().run, field)) | {index: value}
-        set_for_process(
-            **{field: tuple(sorted(item for item in values.items() if item[1] is not None)) or None}
-        )
+        pairs = tuple(sorted(item for item in values.items() if item[1] is not None))
+        set_for_process(**{field: pairs or None})
 
 
 def _halt(device: Device, message: str) -> None:
@@ -42,10 +40,8 @@ def stop_device(device_id: int) -> int:
     Traceback (most recent call last):
     RuntimeError: FORCE STOP...
     """
-    _halt(
-        RUNTIME.device(device_id),
-        "FORCE STOP: the device was stopped (error 107022). Call restart_device.",
-    )
+    message = "FORCE STOP: the device was stopped (error 107022). Call restart_device."
+    _halt(RUNTIME.device(device_id), message)
     return 0
 
 
@@ -61,7 +57,8 @@ def restart_device(
     """
     device = RUNTIME.device(device_id)
     device.bad_addresses, device.multi_bit_error = [], False
-    device.epoch += bool(rebuild_all_resources and not disable_tensor_unsafe_check)
+    if rebuild_all_resources and not disable_tensor_unsafe_check:
+        device.epoch += 1
     for field in ("halted", "corrupted_bits"):
         _set_for_device(field, device.index, None)
 
@@ -78,12 +75,9 @@ def check_uce_in_memory(device_id: int) -> int:
     device = RUNTIME.device(device_id)
 
     def is_reserved() -> bool:
-        spans = [
-            (s["address"], s["address"] + s["total_size"]) for s in device.allocator.snapshot()
-        ]
-        return any(
-            start <= address < end for address in device.bad_addresses for start, end in spans
-        )
+        segments = device.allocator.snapshot()
+        spans = [range(s["address"], s["address"] + s["total_size"]) for s in segments]
+        return any(address in span for address in device.bad_addresses for span in spans)
 
     if device.multi_bit_error:
         return 3
@@ -105,11 +99,8 @@ def stress_detect(detect_type: str = "aic") -> int:
     0
     """
     if detect_type != "aic":
-        problem = (
-            "needs an initialized process group"
-            if detect_type == "hccs"
-            else "is not 'aic' or 'hccs'"
-        )
+        is_hccs = detect_type == "hccs"
+        problem = "needs an initialized process group" if is_hccs else "is not 'aic' or 'hccs'"
         warnings.warn(f"Stress detection did not run: {detect_type!r} {problem}.", stacklevel=2)
         return 1
     index = devices.current_device()
@@ -128,13 +119,12 @@ def stress_detect(detect_type: str = "aic") -> int:
             ]
     except OutOfMemoryError:
         return 1
-    return (
-        0 if all(got.tobytes() == want.astype(got.dtype).tobytes() for got, want in checks) else 2
-    )
+    is_right = all(got.tobytes() == want.astype(got.dtype).tobytes() for got, want in checks)
+    return 0 if is_right else 2
 
 
 def inject_uce(
-    where: Tensor | int | None = None, *, device: Any = None, multi_bit: bool = False
+    where: Tensor | int | None = None, *, device: DeviceLike = None, multi_bit: bool = False
 ) -> None:
     """Give a device an uncorrectable memory error, which fails its work until it is restarted.
 
@@ -172,7 +162,7 @@ def inject_bit_flip(tensor: Tensor, index: int = 0, bit: int = 0) -> None:
     storage.write_raw(values)
 
 
-def inject_core_fault(device: Any = None, bit: int = 0) -> None:
+def inject_core_fault(device: DeviceLike = None, bit: int = 0) -> None:
     """Make a device silently flip a bit of each result's first element, until it is restarted.
 
     >>> ne.npu.inject_core_fault(bit=31); ne.abs([1.0, 1.0]).tolist(), ne.npu.stress_detect()

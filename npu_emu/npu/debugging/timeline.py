@@ -18,12 +18,13 @@ from npu_emu.npu.runtime import watch_operators
 from npu_emu.npu.streams import Stream
 from npu_emu.state import observers
 from npu_emu.state.store import is_emulating
+from npu_emu.state.threads import PerThread
 
 FORMAT_VERSION = 1
-_HOST, _DEVICES = 0, 1  # The trace's two processes.
+_HOST, _DEVICES = 0, 1  # The ids of the two "processes" that Perfetto shows.
 
 
-class Trace:
+class Timeline:
     """Events in the Trace Event Format, which Perfetto opens. Times are the host's."""
 
     def __init__(self) -> None:
@@ -36,38 +37,27 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace as JSON."""
-        document = {
-            "traceEvents": self.events,
-            "otherData": {"npu_emu_trace_version": FORMAT_VERSION},
-        }
+        about = {"npu_emu_trace_version": FORMAT_VERSION}
+        document = {"traceEvents": self.events, "otherData": about}
         Path(path).write_text(json.dumps(document), "utf-8")
 
     def _microseconds(self, nanoseconds: int) -> float:
         return (nanoseconds - self._start) / 1000
 
-    def _add(self, phase: str, name: str, domain: str, **fields: Any) -> None:
+    def _add(self, phase: str, name: str, domain: str, **fields: object) -> None:
         self._last_mark = time.perf_counter_ns()
         now = self._microseconds(self._last_mark)
-        self.events.append(
-            {
-                "ph": phase,
-                "name": name,
-                "cat": domain,
-                "ts": now,
-                "pid": _HOST,
-                "tid": threading.get_native_id(),
-                **fields,
-            }
-        )
+        event = {"ph": phase, "name": name, "cat": domain, "ts": now}
+        self.events.append({**event, "pid": _HOST, "tid": threading.get_native_id(), **fields})
 
-    def _add_operator(self, execution: OperatorRan) -> None:
-        call, settings = execution.call, execution.call.context.settings
+    def _add_operator(self, ran: OperatorRan) -> None:
+        call, settings = ran.call, ran.call.context.settings
         # In compiled code, an operator's operands may be ready before the mark that precedes it.
-        start = max(execution.start, self._last_mark) if call.context.in_order else execution.start
+        start = max(ran.start, self._last_mark) if call.context.in_order else ran.start
         about = {
             "node": settings.node,
             "pass": "backward" if call.context.backward else "forward",
-            "operands": [f"{x.dtype}{list(x.shape)}" for x in execution.operands],
+            "operands": [f"{x.dtype}{list(x.shape)}" for x in ran.operands],
             "runs in": str(call.lowering.input),
         }
         self.events.append(
@@ -76,7 +66,7 @@ class Trace:
                 "name": call.operator.name,
                 "cat": str(call.lowering.unit),
                 "ts": self._microseconds(start),
-                "dur": (execution.end - start) / 1000,
+                "dur": (ran.end - start) / 1000,
                 "pid": _DEVICES,
                 "tid": call.context.run.device,
                 "args": about,
@@ -84,21 +74,24 @@ class Trace:
         )
 
 
-_recording: list[Trace] = []
-_range_ids = itertools.count(1)
-_thread = threading.local()
+class _Profiler:
+    def __init__(self) -> None:
+        self.timeline: Timeline | None = None  # What `profile` is recording, if anything.
+        self.range_ids = itertools.count(1)
+
+    def on_operator(self, ran: OperatorRan) -> None:
+        if timeline := self.timeline:
+            timeline._add_operator(ran)
 
 
-def _on_execution(execution: OperatorRan) -> None:
-    for trace in _recording:
-        trace._add_operator(execution)
-
-
-observers.subscribe(OperatorRan, _on_execution)
+_PROFILER = _Profiler()
+_pushed_ranges = PerThread[dict[str, list[int]]]({})  # By domain, the ids from `range_push`.
+observers.subscribe(OperatorRan, _PROFILER.on_operator)
+observers.subscribe(observers.Reset, lambda _: _Profiler.__init__(_PROFILER))
 
 
 @contextlib.contextmanager
-def profile(path: str | os.PathLike[str] | None = None) -> Iterator[Trace]:
+def profile(path: str | os.PathLike[str] | None = None) -> Iterator[Timeline]:
     """Record mstx marks, ranges and operators, and save them to `path` for Perfetto.
 
     It stands in for torch_npu's profiler. The times are the emulator's, and not a device's.
@@ -108,53 +101,47 @@ def profile(path: str | os.PathLike[str] | None = None) -> Iterator[Trace]:
     >>> [event["name"] for event in trace.events if event["ph"] != "M"]
     ['start', 'Exp']
     """
-    if _recording:
+    if _PROFILER.timeline:
         raise RuntimeError("A profile is being recorded already.")
     if path is not None and not Path(path).parent.is_dir():
         raise FileNotFoundError(f"The folder of {path} does not exist.")
-    _recording.append(trace := Trace())
+    timeline = _PROFILER.timeline = Timeline()
     watch_operators("timeline", True)
     try:
-        yield trace
+        yield timeline
     finally:
         jax.effects_barrier()
-        for range_id, domain in list(trace.open_ranges):
+        for range_id, domain in list(timeline.open_ranges):
             mstx.range_end(range_id, domain)
         watch_operators("timeline", False)
-        _recording.clear()
+        _PROFILER.timeline = None
         if path is not None:
-            trace.save(path)
+            timeline.save(path)
 
 
-def _mark(phase: str, name: str, domain: str, **fields: Any) -> None:
+def _mark(phase: str, name: str, domain: str, **fields: object) -> None:
     def add() -> None:
-        for trace in _recording:
-            trace._add(phase, name, domain, **fields)
+        if timeline := _PROFILER.timeline:
+            timeline._add(phase, name, domain, **fields)
 
-    if is_emulating():  # The function's Python runs once, but each run of it has the mark.
+    if is_emulating():  # The Python is traced once, but every compiled run must add the mark.
         jax.debug.callback(add, ordered=True)
     else:
-        jax.effects_barrier()  # So that the operators launched so far come before it.
+        jax.effects_barrier()  # So that the operators launched so far come before the mark.
         add()
 
 
 def _is_valid(message: object, stream: object, domain: object) -> bool:
-    valid = (
-        isinstance(message, str)
-        and bool(message)
-        and isinstance(domain, str)
-        and isinstance(stream, Stream | None)
-    )
-    if not valid:
-        warnings.warn(
-            "Invalid input to mstx: give a non-empty message, a Stream or None, and a domain.",
-            stacklevel=3,
-        )
-    return valid
+    has_message = isinstance(message, str) and message != ""
+    if has_message and isinstance(domain, str) and isinstance(stream, Stream | None):
+        return True
+    problem = "Invalid input to mstx: give a non-empty message, a Stream or None, and a domain."
+    warnings.warn(problem, stacklevel=3)
+    return False
 
 
 def _stack(domain: str) -> list[int]:
-    return vars(_thread).setdefault(domain, [])
+    return _pushed_ranges.value.setdefault(domain, [])
 
 
 class mstx:
@@ -169,27 +156,27 @@ class mstx:
     @staticmethod
     def mark(message: str, stream: Stream | None = None, domain: str = "default") -> None:
         """Mark an instant."""
-        if _is_valid(message, stream, domain) and _recording:
+        if _is_valid(message, stream, domain) and _PROFILER.timeline:
             _mark("i", message, domain, s="t")
 
     @staticmethod
     def range_start(message: str, stream: Stream | None = None, domain: str = "default") -> int:
         """Open a range, and return its id: 0 for bad input, or when nothing is recording."""
-        if not (_is_valid(message, stream, domain) and _recording):
+        if not (_is_valid(message, stream, domain) and (timeline := _PROFILER.timeline)):
             return 0
-        range_id = next(_range_ids)
-        _recording[0].open_ranges[range_id, domain] = message
+        range_id = next(_PROFILER.range_ids)
+        timeline.open_ranges[range_id, domain] = message
         _mark("b", message, domain, id=range_id)
         return range_id
 
     @staticmethod
     def range_end(range_id: int, domain: str = "default") -> None:
         """Close a range."""
+        timeline = _PROFILER.timeline
         if not (isinstance(range_id, int) and isinstance(domain, str)):
-            warnings.warn(
-                "Invalid input to mstx: range_end takes an id and a domain's name.", stacklevel=2
-            )
-        elif _recording and (message := _recording[0].open_ranges.pop((range_id, domain), None)):
+            problem = "Invalid input to mstx: range_end takes an id and a domain's name."
+            warnings.warn(problem, stacklevel=2)
+        elif timeline and (message := timeline.open_ranges.pop((range_id, domain), None)):
             _mark("e", message, domain, id=range_id)
 
     @staticmethod

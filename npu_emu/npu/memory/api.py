@@ -7,27 +7,27 @@ from typing import Any
 
 from npu_emu.dispatch.arguments import ints
 from npu_emu.npu import devices
-from npu_emu.npu.errors import coded
-from npu_emu.npu.memory import statistics
-from npu_emu.npu.memory.pluggable import NPUPluggableAllocator
-from npu_emu.npu.runtime import RUNTIME
+from npu_emu.npu.errors import coded, invalid_parameter, invalid_type, invalid_value
+from npu_emu.npu.memory import reports
+from npu_emu.npu.memory.caching import CachingAllocator
+from npu_emu.npu.memory.pluggable import NPUPluggableAllocator, PluggedAllocator
+from npu_emu.npu.runtime import RUNTIME, DeviceLike
 from npu_emu.npu.streams import Stream
 
 
-def _allocator(device: Any) -> Any:
+def _allocator(device: DeviceLike) -> CachingAllocator | PluggedAllocator:
     return RUNTIME.device(device, problem="Invalid device argument").allocator
 
 
 def _flattened(stats: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
     for key, value in stats.items():
-        yield from (
-            _flattened(value, f"{prefix}{key}.")
-            if isinstance(value, dict)
-            else [(prefix + key, value)]
-        )
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
-def _gauge(device: Any, name: str, part: str) -> int:
+def _gauge(device: DeviceLike, name: str, part: str) -> int:
     stats = memory_stats_as_nested_dict(device)
     return stats[name]["all"][part] if stats else 0
 
@@ -37,7 +37,7 @@ def _deprecated(old: str, new: str) -> None:
 
 
 def caching_allocator_alloc(
-    size: int, device: Any = None, stream: Stream | int | None = None
+    size: int, device: DeviceLike = None, stream: Stream | int | None = None
 ) -> int:
     """Allocate raw device memory, and return its address.
 
@@ -48,9 +48,7 @@ def caching_allocator_alloc(
     if isinstance(stream, Stream):
         stream = stream.npu_stream
     if stream is not None and (not isinstance(stream, int) or isinstance(stream, bool)):
-        raise TypeError(
-            coded("Invalid type for stream argument: give a Stream or an int.", "invalid type")
-        )
+        raise invalid_type("Invalid type for stream argument: give a Stream or an int.")
     owner = RUNTIME.device(device)
     owner.raw_addresses.add(address := owner.allocate(ints(size, "size", 1, least=0)[0], stream))
     return address
@@ -65,13 +63,13 @@ def caching_allocator_delete(mem_ptr: int) -> None:
     """
     if address := ints(mem_ptr, "mem_ptr", 1)[0]:
         owner = next((d for d in RUNTIME.devices if address in d.raw_addresses), None)
-        if owner is None:  # A tensor's memory is not the caller's to free, either.
+        if owner is None:  # This also refuses the address of a tensor's memory.
             raise RuntimeError(coded(f"invalid device pointer: {address:#x}", "invalid pointer"))
         owner.raw_addresses.remove(address)
         owner.allocator.free(address)
 
 
-def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None:
+def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
     """Limit what may be reserved to a share of the device.
 
     >>> ne.npu.set_per_process_memory_fraction(0.5)
@@ -80,13 +78,9 @@ def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None
     npu_emu.npu.OutOfMemoryError: ... 30.48 GiB allowed; ...
     """
     if not isinstance(fraction, float):
-        raise TypeError(
-            coded("Invalid type for fraction argument: it must be a float.", "invalid type")
-        )
+        raise invalid_type("Invalid type for fraction argument: it must be a float.")
     if not 0 <= fraction <= 1:
-        raise ValueError(
-            coded(f"Invalid fraction value: {fraction}. It must be from 0 to 1.", "invalid value")
-        )
+        raise invalid_value(f"Invalid fraction value: {fraction}. It must be from 0 to 1.")
     _allocator(device).fraction = fraction
 
 
@@ -101,18 +95,18 @@ def empty_cache() -> None:
         device.allocator.empty_cache()
 
 
-def mem_get_info(device: Any = None) -> tuple[int, int]:
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
     """The free and total bytes of a device. What is reserved is not free.
 
     >>> [size >> 20 for size in ne.npu.mem_get_info()]
     [62420, 62420]
     """
-    allocator, total = devices.asserted(device).allocator, RUNTIME.capacity()
+    allocator, total = devices.device_or_assert(device).allocator, RUNTIME.capacity()
     reserved = memory_reserved(device) if allocator.backend == "native" else 0
     return max(total - reserved, 0), total
 
 
-def memory_stats_as_nested_dict(device: Any = None) -> dict[str, Any]:
+def memory_stats_as_nested_dict(device: DeviceLike = None) -> dict[str, Any]:
     """The allocator's statistics. There are none before the devices are made.
 
     >>> x = ne.tensor([1.0])
@@ -122,7 +116,7 @@ def memory_stats_as_nested_dict(device: Any = None) -> dict[str, Any]:
     return _allocator(device).statistics() if RUNTIME.initialized else {}
 
 
-def memory_stats(device: Any = None) -> collections.OrderedDict[str, int]:
+def memory_stats(device: DeviceLike = None) -> collections.OrderedDict[str, int]:
     """The same statistics, under sorted dotted keys.
 
     >>> ne.npu.init(); len(ne.npu.memory_stats())
@@ -131,7 +125,7 @@ def memory_stats(device: Any = None) -> collections.OrderedDict[str, int]:
     return collections.OrderedDict(sorted(_flattened(memory_stats_as_nested_dict(device))))
 
 
-def reset_accumulated_memory_stats(device: Any = None) -> None:
+def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
     """Zero every `allocated` and `freed` total, and the `num_*` counters.
 
     >>> x = ne.tensor([1.0]); ne.npu.reset_accumulated_memory_stats()
@@ -141,7 +135,7 @@ def reset_accumulated_memory_stats(device: Any = None) -> None:
     _allocator(device).reset_statistics(peaks=False)
 
 
-def reset_peak_memory_stats(device: Any = None) -> None:
+def reset_peak_memory_stats(device: DeviceLike = None) -> None:
     """Make every peak the current value.
 
     >>> x = ne.tensor([1.0]); del x; ne.npu.reset_peak_memory_stats(); ne.npu.max_memory_allocated()
@@ -161,14 +155,14 @@ def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[dict[str,
     return [s for s in segments if mempool_id is None or s["segment_pool_id"] == tuple(mempool_id)]
 
 
-def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
     """The statistics, as torch_npu's table.
 
     >>> x = ne.tensor([1.0]); ne.npu.memory_summary().splitlines()[7]
     '| Allocated memory      |     512 B  |     512 B  |     512 B  |       0 B  |'
     """
     allocator = _allocator(device)
-    return statistics.summary(allocator.statistics(), allocator.device, abbreviated)
+    return reports.summary(allocator.statistics(), allocator.device, abbreviated)
 
 
 def change_current_allocator(allocator: NPUPluggableAllocator) -> None:
@@ -179,13 +173,9 @@ def change_current_allocator(allocator: NPUPluggableAllocator) -> None:
     TypeError: Expected an NPUPluggableAllocator...
     """
     if not isinstance(allocator, NPUPluggableAllocator):
-        raise TypeError(
-            coded(f"Expected an NPUPluggableAllocator, but got {allocator!r}.", "invalid type")
-        )
+        raise invalid_type(f"Expected an NPUPluggableAllocator, but got {allocator!r}.")
     if RUNTIME.devices:
-        raise RuntimeError(
-            coded("Can't swap an already initialized allocator", "invalid parameter")
-        )
+        raise invalid_parameter("Can't swap an already initialized allocator")
     RUNTIME.pluggable = allocator
 
 
@@ -198,7 +188,7 @@ def get_allocator_backend() -> str:
     return "pluggable" if RUNTIME.pluggable else "native"
 
 
-def memory_allocated(device: Any = None) -> int:
+def memory_allocated(device: DeviceLike = None) -> int:
     """The bytes that live blocks take, padding included.
 
     >>> x = ne.tensor([1.0]); ne.npu.memory_allocated()
@@ -207,7 +197,7 @@ def memory_allocated(device: Any = None) -> int:
     return _gauge(device, "allocated_bytes", "current")
 
 
-def max_memory_allocated(device: Any = None) -> int:
+def max_memory_allocated(device: DeviceLike = None) -> int:
     """The peak of `memory_allocated`.
 
     >>> x = ne.tensor([1.0]); ne.npu.max_memory_allocated()
@@ -216,7 +206,7 @@ def max_memory_allocated(device: Any = None) -> int:
     return _gauge(device, "allocated_bytes", "peak")
 
 
-def memory_reserved(device: Any = None) -> int:
+def memory_reserved(device: DeviceLike = None) -> int:
     """The bytes of all segments, free or not.
 
     >>> x = ne.tensor([1.0]); ne.npu.memory_reserved()
@@ -225,7 +215,7 @@ def memory_reserved(device: Any = None) -> int:
     return _gauge(device, "reserved_bytes", "current")
 
 
-def max_memory_reserved(device: Any = None) -> int:
+def max_memory_reserved(device: DeviceLike = None) -> int:
     """The peak of `memory_reserved`.
 
     >>> x = ne.tensor([1.0]); ne.npu.max_memory_reserved()
@@ -234,7 +224,7 @@ def max_memory_reserved(device: Any = None) -> int:
     return _gauge(device, "reserved_bytes", "peak")
 
 
-def memory_cached(device: Any = None) -> int:
+def memory_cached(device: DeviceLike = None) -> int:
     """A deprecated name for `memory_reserved`.
 
     >>> with pytest.warns(DeprecationWarning):
@@ -245,7 +235,7 @@ def memory_cached(device: Any = None) -> int:
     return memory_reserved(device)
 
 
-def max_memory_cached(device: Any = None) -> int:
+def max_memory_cached(device: DeviceLike = None) -> int:
     """A deprecated name for `max_memory_reserved`.
 
     >>> with pytest.warns(DeprecationWarning):
@@ -256,7 +246,7 @@ def max_memory_cached(device: Any = None) -> int:
     return max_memory_reserved(device)
 
 
-def reset_max_memory_allocated(device: Any = None) -> None:
+def reset_max_memory_allocated(device: DeviceLike = None) -> None:
     """A deprecated name for `reset_peak_memory_stats`.
 
     >>> with pytest.warns(DeprecationWarning):
@@ -266,7 +256,7 @@ def reset_max_memory_allocated(device: Any = None) -> None:
     reset_peak_memory_stats(device)
 
 
-def reset_max_memory_cached(device: Any = None) -> None:
+def reset_max_memory_cached(device: DeviceLike = None) -> None:
     """A deprecated name for `reset_peak_memory_stats`.
 
     >>> with pytest.warns(DeprecationWarning):

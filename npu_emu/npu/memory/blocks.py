@@ -37,9 +37,8 @@ class Block:
 
     def cut(self, size: int) -> "Block":
         """Keep the first `size` bytes, and return the rest as a new block."""
-        rest = Block(
-            self.pool, self.address + size, self.size - size, self.state, 0, self, self.after
-        )
+        rest = Block(self.pool, self.address + size, self.size - size, self.state)
+        rest.before, rest.after = self, self.after
         if self.after is not None:
             self.after.before = rest
         self.size, self.after = size, rest
@@ -59,7 +58,7 @@ class Pool:
 
     def __init__(self, stream: int, small: bool) -> None:
         self.stream, self.small = stream, small
-        self.segments: dict[int, Block] = {}  # The first block of each, which never changes.
+        self.segments: dict[int, Block] = {}  # Each segment's first block, by address.
         self.holes: set[Block] = set()  # The unmapped blocks of its expandable segment.
         self._sizes: list[int] = []
         # For each size: its blocks by address, and a heap of addresses that may hold stale ones.

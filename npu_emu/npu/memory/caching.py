@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from npu_emu.npu.errors import OutOfMemoryError
+from npu_emu.npu.memory import reports
 from npu_emu.npu.memory.blocks import Block, Pool
 from npu_emu.npu.memory.config import BLOCK, SMALL_REQUEST, SMALL_SEGMENT, AllocatorConfig
-from npu_emu.npu.memory.statistics import Statistics, readable_size
+from npu_emu.npu.memory.statistics import Statistics
 from precision.chips.memories import round_up
 
 _FIRST_ADDRESS = 0x12C0_0000_0000
@@ -31,12 +32,12 @@ class CachingAllocator:
         self._stats = Statistics()
         self._pools: dict[tuple[int, bool], Pool] = {}
         self._live: dict[int, Block] = {}
-        self._pending: list[Block] = []
-        self._promised: tuple[Block, int] | None = None  # What `check_room` found, for a size.
+        self._pending: list[Block] = []  # Freed blocks that another stream has used.
+        self._promised: tuple[Block, int] | None = None  # `check_room`'s last block and size.
         self._next_address = _FIRST_ADDRESS + (device << 54)
         self._clock = itertools.count()
         self._lock = threading.Lock()
-        self._dropped: collections.deque[int] = collections.deque()
+        self._dropped: collections.deque[int] = collections.deque()  # Addresses queued by `free`.
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -105,46 +106,20 @@ class CachingAllocator:
     def reset_statistics(self, *, peaks: bool) -> None:
         """Reset the peaks, or else the totals."""
         with self._locked():
-            (self._stats.reset_peaks if peaks else self._stats.reset_totals)()
+            if peaks:
+                self._stats.reset_peaks()
+            else:
+                self._stats.reset_totals()
 
     def snapshot(self) -> list[dict[str, Any]]:
         """Every segment with its blocks, by address. A hole divides an expandable segment."""
         with self._locked():
             firsts = (first for pool in self._pools.values() for first in pool.segments.values())
-            return [
-                self._describe(list(blocks))
-                for first in sorted(firsts, key=lambda block: block.address)
-                for unmapped, blocks in itertools.groupby(
-                    first.onwards(), lambda b: b.state == "unmapped"
-                )
-                if not unmapped
-            ]
-
-    def _describe(self, blocks: list[Block]) -> dict[str, Any]:
-        pool = blocks[0].pool
-        return {
-            "device": self.device,
-            "address": blocks[0].address,
-            "total_size": sum(b.size for b in blocks),
-            "allocated_size": sum(b.size for b in blocks if b.state == "active_allocated"),
-            "active_size": sum(b.size for b in blocks if b.state != "inactive"),
-            "requested_size": sum(b.requested for b in blocks),
-            "stream": pool.stream,
-            "segment_pool_id": (0, 0),
-            "segment_type": "small" if pool.small else "large",
-            "is_expandable": self.config.expandable_segments,
-            "frames": [],
-            "blocks": [
-                {
-                    "address": b.address,
-                    "size": b.size,
-                    "requested_size": b.requested,
-                    "state": b.state,
-                    "frames": [],
-                }
-                for b in blocks
-            ],
-        }
+            segments, expandable = [], self.config.expandable_segments
+            for first in sorted(firsts, key=lambda block: block.address):
+                runs = itertools.groupby(first.onwards(), lambda block: block.state == "unmapped")
+                segments += [list(blocks) for is_hole, blocks in runs if not is_hole]
+            return [reports.describe_segment(s, self.device, expandable) for s in segments]
 
     def _misalignment(self, block: Block, size: int) -> int:
         """The bytes to skip, so that a large block of an expandable segment starts aligned."""
@@ -191,24 +166,9 @@ class CachingAllocator:
             if block := reserve(pool, size, limit):
                 return block
         counters["num_ooms"] += 1
-        raise OutOfMemoryError(self._out_of_memory(self.config.segment_size(size), capacity, limit))
-
-    def _out_of_memory(self, wanted: int, capacity: int, limit: int) -> str:
-        reserved = self._stats.current("reserved_bytes")
-        figures = {
-            "total capacity": capacity,
-            "already allocated": self._stats.current("allocated_bytes"),
-            "current active": self._stats.current("active_bytes"),
-            "free": max(capacity - reserved, 0),
-            **({"allowed": limit} if self.fraction < 1 else {}),
-            "reserved in total by PyTorch": reserved,
-        }
-        listed = "; ".join(f"{readable_size(size)} {label}" for label, size in figures.items())
-        return (
-            f"NPU out of memory. Tried to allocate {readable_size(wanted)} "
-            f"(NPU {self.device}; {listed}). "
-            "If far more is reserved than allocated, memory is fragmented: try max_split_size_mb."
-        )
+        wanted = self.config.segment_size(size)
+        message = reports.out_of_memory(self._stats, self.device, wanted, capacity, self.fraction)
+        raise OutOfMemoryError(message)
 
     def _new_segment(self, pool: Pool, size: int) -> Block:
         block = pool.segments[self._next_address] = Block(pool, self._next_address, size)
@@ -236,9 +196,8 @@ class CachingAllocator:
         first = min(fits, key=lambda h: h.address, default=None)
         if first is None:
             return None
-        needed = min(
-            round_up(size - free_size(first.before), self.config.page_size(pool.small)), first.size
-        )
+        page = self.config.page_size(pool.small)
+        needed = min(round_up(size - free_size(first.before), page), first.size)
         if self._stats.current("reserved_bytes") + needed > limit:
             return None
         pool.holes.remove(first)
@@ -290,17 +249,15 @@ class CachingAllocator:
         merged, neighbours = self._merge(block)
         merged.freed_at = next(self._clock)
         pool.add(merged)
-        self._count_split(
-            pool, merged.is_split - neighbours, size if merged.is_split else size - merged.size
-        )
+        split_bytes = size if merged.is_split else size - merged.size
+        self._count_split(pool, merged.is_split - neighbours, split_bytes)
 
     def _merge(self, block: Block) -> tuple[Block, int]:
         """Join a block with neighbours in its state, which leave their pool, and count them."""
-        joined = [
-            b for b in (block.after, block.before) if b is not None and b.state == block.state
-        ]
+        joined = [b for b in (block.after, block.before) if b and b.state == block.state]
+        holder = block.pool if block.state == "inactive" else block.pool.holes
         for neighbour in joined:
-            (block.pool.remove if block.state == "inactive" else block.pool.holes.remove)(neighbour)
+            holder.remove(neighbour)
             block = block if neighbour is block.after else neighbour
             block.absorb_next()
         return block, len(joined)
@@ -315,9 +272,8 @@ class CachingAllocator:
                 self._release_segment(block)
 
     def _collect_garbage(self, target: int) -> None:
-        idle = (
-            b for pool in self._pools.values() if not pool.small for b in pool if not b.is_split
-        )
+        large_pools = (pool for pool in self._pools.values() if not pool.small)
+        idle = (block for pool in large_pools for block in pool if not block.is_split)
         for block in sorted(idle, key=lambda block: block.freed_at):
             if self._stats.current("reserved_bytes") <= target:
                 break
@@ -361,5 +317,5 @@ class CachingAllocator:
             self._stats.oversize["oversize_segments"].change(sign)
 
     def _count_split(self, pool: Pool, blocks: int, size: int) -> None:
-        if not self.config.expandable_segments:  # Their free pages can always be released.
+        if not self.config.expandable_segments:  # An expandable segment can release any free page.
             self._stats.change(pool.small, inactive_split=blocks, inactive_split_bytes=size)

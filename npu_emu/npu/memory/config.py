@@ -4,17 +4,19 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from precision.chips.memories import round_up
 from precision.chips.socs import MIB
 
-BLOCK = 512
-SMALL_REQUEST = MIB
+T = TypeVar("T")
+
+BLOCK = 512  # Every block is a multiple of this size.
+SMALL_REQUEST = MIB  # Blocks up to this size come from the small pool.
 SMALL_SEGMENT = 2 * MIB
 _MEDIUM_REQUEST = 10 * MIB
 
-# These tune host memory and timing, which are not modelled.
+# Keys that tune host memory and timing, which are not modelled.
 IGNORED_KEYS = (
     "multi_stream_lazy_reclaim",
     "release_lock_on_npumalloc",
@@ -34,7 +36,8 @@ class AllocatorConfig:
     max_split_size: float = math.inf
     max_non_split_rounding: int = 20 * MIB
     garbage_collection_threshold: float | None = None
-    divisions: tuple[tuple[float, int], ...] = ()  # For sizes below each bound, in ascending order.
+    # Ascending (bound, n): sizes below the bound round up to one of n steps between powers of two.
+    divisions: tuple[tuple[float, int], ...] = ()
     expandable_segments: bool = False
     large_segment: int = 20 * MIB
     expandable_page: int | None = None
@@ -64,13 +67,19 @@ class AllocatorConfig:
         return SMALL_SEGMENT if small else max(large, self.large_multiple)
 
 
-def _number(kind: type, scale: int, accept: Callable[[Any], bool]) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        if not accept(value := kind(text)):
-            raise ValueError
-        return value * scale
+def _int(least: int, most: float = math.inf, unit: int = MIB) -> Callable[[str], int]:
+    """A parser of a count of units from `least` to `most`, which returns the size in bytes."""
+    return lambda text: _checked(int(text), lambda n: least <= n <= most) * unit
 
-    return parse
+
+def _float(accept: Callable[[float], bool]) -> Callable[[str], float]:
+    return lambda text: _checked(float(text), accept)
+
+
+def _checked(value: T, accept: Callable[[T], bool]) -> T:
+    if not accept(value):
+        raise ValueError
+    return value
 
 
 def _boolean(text: str) -> bool:
@@ -83,92 +92,72 @@ def _page_size(text: str) -> int:
     return 1 << 30
 
 
-_power_of_two = _number(int, 1, lambda n: n >= 0 and n & (n - 1) == 0)
+def _power_of_two(text: str) -> int:
+    return _checked(int(text), lambda n: n >= 0 and n & (n - 1) == 0)
 
 
 def _divisions(text: str) -> tuple[tuple[float, int], ...]:
-    pairs = (
-        [item.split(":") for item in text[1:-1].split(",")] if text[:1] == "[" else [[">", text]]
-    )
+    """Parse "4" or "[256:1,>:8]" into pairs of a bound in bytes and a number of divisions."""
+    items = text[1:-1].split(",") if text.startswith("[") else [f">:{text}"]
     bounds = [
         (math.inf if bound == ">" else _power_of_two(bound) * MIB, _power_of_two(n))
-        for bound, n in pairs
+        for bound, n in (item.split(":") for item in items)
     ]
     return tuple(sorted(bounds))
 
 
-# For each key: the field that it sets, its reader, and what it takes.
-KEYS: dict[str, tuple[str, Callable[[str], Any], str]] = {
-    "max_split_size_mb": ("max_split_size", _number(int, MIB, lambda n: n > 20), "an int above 20"),
-    "max_non_split_rounding_mb": (
-        "max_non_split_rounding",
-        _number(int, MIB, lambda n: n > 0),
-        "a positive int",
+class _Key(NamedTuple):
+    field: str  # The field of `AllocatorConfig` that the key sets.
+    parse: Callable[[str], object]
+    expected: str  # What the key takes, for the error message.
+
+
+_KEYS = {
+    "max_split_size_mb": _Key("max_split_size", _int(21), "an int above 20"),
+    "max_non_split_rounding_mb": _Key("max_non_split_rounding", _int(1), "a positive int"),
+    "garbage_collection_threshold": _Key(
+        "garbage_collection_threshold", _float(lambda x: 0 < x < 1), "a number between 0 and 1"
     ),
-    "garbage_collection_threshold": (
-        "garbage_collection_threshold",
-        _number(float, 1, lambda x: 0 < x < 1),
-        "a number between 0 and 1",
+    "roundup_power2_divisions": _Key(
+        "divisions", _divisions, "a power of two, or a list such as [256:1,>:8]"
     ),
-    "roundup_power2_divisions": (
-        "divisions",
-        _divisions,
-        "a power of two, or a list such as [256:1,>:8]",
+    "expandable_segments": _Key("expandable_segments", _boolean, "True or False"),
+    "large_segment_size_mb": _Key("large_segment", _int(11), "an int above 10"),
+    "segment_size_mb": _Key("expandable_page", _int(20, 512), "an int from 20 to 512"),
+    "base_addr_aligned_kb": _Key("base_alignment", _int(0, 16, unit=1024), "an int from 0 to 16"),
+    "page_size": _Key("large_multiple", _page_size, "1g"),
+    "per_process_memory_fraction": _Key(
+        "fraction", _float(lambda x: 0 <= x <= 1), "a number from 0 to 1"
     ),
-    "expandable_segments": ("expandable_segments", _boolean, "True or False"),
-    "large_segment_size_mb": (
-        "large_segment",
-        _number(int, MIB, lambda n: n > 10),
-        "an int above 10",
-    ),
-    "segment_size_mb": (
-        "expandable_page",
-        _number(int, MIB, lambda n: 20 <= n <= 512),
-        "an int from 20 to 512",
-    ),
-    "base_addr_aligned_kb": (
-        "base_alignment",
-        _number(int, 1024, lambda n: 0 <= n <= 16),
-        "an int from 0 to 16",
-    ),
-    "page_size": ("large_multiple", _page_size, "1g"),
-    "per_process_memory_fraction": (
-        "fraction",
-        _number(float, 1, lambda x: 0 <= x <= 1),
-        "a number from 0 to 1",
-    ),
-    "throw_on_npumalloc_oom": ("throw_on_oom", _boolean, "True or False"),
+    "throw_on_npumalloc_oom": _Key("throw_on_oom", _boolean, "True or False"),
 }
 
 
 def read_config(environment: Mapping[str, str]) -> AllocatorConfig:
     """Read `key:value,...` from `PYTORCH_NPU_ALLOC_CONF` or its alias."""
-    variables = [
-        name for name in ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF") if environment.get(name)
-    ]
+    names = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+    variables = [name for name in names if environment.get(name)]
     if len(variables) > 1:
         raise ValueError("Set only one of PYTORCH_NPU_ALLOC_CONF and PYTORCH_ALLOC_CONF.")
 
-    fields = {}
+    fields: dict[str, Any] = {}
     for variable in variables:
         for item in re.findall(r"(?:\[[^\]]*\]|[^,])+", "".join(environment[variable].split())):
             key, _, text = item.partition(":")
             if key in IGNORED_KEYS:
                 continue
-            if key not in KEYS:
+            if key not in _KEYS:
                 raise ValueError(
-                    f"Unrecognized key {key!r} in {variable}. Choose from: {', '.join(KEYS)}."
+                    f"Unrecognized key {key!r} in {variable}. Choose from: {', '.join(_KEYS)}."
                 )
-            field, parse, expected = KEYS[key]
+            field, parse, expected = _KEYS[key]
             try:
                 fields[field] = parse(text)
             except ValueError:
                 raise ValueError(f"{variable}: {key} takes {expected}, not {text!r}.") from None
 
-    if fields.get("expandable_segments") and fields.keys() & {
-        "max_split_size",
-        "garbage_collection_threshold",
-    }:
+    conflicts = fields.keys() & {"max_split_size", "garbage_collection_threshold"}
+    if fields.get("expandable_segments") and conflicts:
         raise ValueError(
             "expandable_segments cannot be set with max_split_size_mb "
             "or garbage_collection_threshold."

@@ -6,7 +6,8 @@ import warnings
 from typing import Any
 
 from npu_emu.npu.errors import OutOfMemoryError
-from npu_emu.npu.memory.statistics import Statistics, readable_size
+from npu_emu.npu.memory.reports import readable_size
+from npu_emu.npu.memory.statistics import Statistics
 
 
 class NPUPluggableAllocator:
@@ -41,9 +42,8 @@ class PluggedAllocator:
         self._live: dict[int, tuple[int, int]] = {}
 
     def allocate(self, requested: int, stream: int, capacity: int, padding: int) -> int:
-        address = (
-            self._library._alloc(requested, self.device, stream) if requested < 1 << 60 else None
-        )
+        is_possible = requested < 1 << 60
+        address = self._library._alloc(requested, self.device, stream) if is_possible else None
         if not address:
             raise OutOfMemoryError(
                 f"NPU out of memory. The pluggable allocator refused {readable_size(requested)}."

@@ -15,7 +15,7 @@ from typing import Any
 
 Spec = importlib.machinery.ModuleSpec
 
-# Each of the vendor's packages, and ours that provides it.
+# Each of the vendor's packages, and the npu-emu package that stands in for it.
 _PROVIDERS = {"torch_npu": "npu_emu.torch", "asc": "npu_emu.asc"}
 
 
@@ -25,11 +25,11 @@ def _import_ours(name: str) -> None:
     except ImportError as error:
         if error.name != name:
             raise
-        # The package refuses this process. A script might catch an ImportError, and use the CPU.
+        # The package cannot run here. Exit, since a script might catch ImportError and use the CPU.
         raise SystemExit(f"npu-emu: {error}") from None
 
 
-class _Provided:
+class _AliasLoader:
     """Loads a module by handing over one that exists already."""
 
     def create_module(self, spec: Spec) -> None:
@@ -38,23 +38,23 @@ class _Provided:
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         package, dot, rest = name.partition(".")
-        if name.startswith("asc.language"):  # pyasc's inner modules only repeat its names.
-            owner = importlib.import_module("npu_emu.asc" + ".adv" * (".adv" in name))
+        if name.startswith("asc.language"):  # pyasc's submodules repeat its top-level names.
+            owner = importlib.import_module("npu_emu.asc.adv" if ".adv" in name else "npu_emu.asc")
             vars(module).update({key: getattr(owner, key) for key in owner.__all__})
             return
         del sys.modules[name]
         _import_ours(_PROVIDERS[package])
-        if name not in sys.modules:  # `npu_emu.torch` has registered its own.
+        if name not in sys.modules:  # `npu_emu.torch` registers `torch_npu` itself.
             sys.modules[name] = importlib.import_module(_PROVIDERS[package] + dot + rest)
 
 
-class _Followed:
+class _LoaderWithHook:
     """A module's own loader, and something to do once it has run."""
 
     def __init__(self, loader: Any, then: Callable[[], object]) -> None:
         self._loader, self._then = loader, then
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def exec_module(self, module: Any) -> None:
@@ -64,7 +64,7 @@ class _Followed:
 
 
 def _after_torch() -> None:
-    # As PyTorch loads an installed torch_npu by itself. If ours has imported it, it is under way.
+    # PyTorch loads an installed torch_npu by itself, so do likewise, unless that import has begun.
     if "npu_emu.torch" not in sys.modules:
         _import_ours("npu_emu.torch")
 
@@ -75,22 +75,22 @@ def _after_npu_emu() -> None:
 
 
 class _Finder:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Spec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Spec | None:
         then = {"torch": _after_torch, "npu_emu": _after_npu_emu}.get(name)
         if then is None and name.partition(".")[0] != "asc" and name != "torch_npu":
             return None
         if name.startswith("asc."):
             exists = name.startswith("asc.language") or importlib.util.find_spec(f"npu_emu.{name}")
-            return Spec(name, _Provided(), is_package=True) if exists else None  # type: ignore[arg-type]
-        if not self._find_elsewhere("npu_emu"):  # Another Python's child must run as it would have.
+            return Spec(name, _AliasLoader(), is_package=True) if exists else None  # type: ignore[arg-type]
+        if not self._find_elsewhere("npu_emu"):  # Leave a Python without npu-emu undisturbed.
             return None
         spec = self._find_elsewhere(name)
         if then is None:
             if name == "torch_npu" and (spec or not self._find_elsewhere("torch")):
-                return None  # A real one is refused as `torch` is imported.
-            return Spec(name, _Provided(), is_package=True)  # type: ignore[arg-type]
+                return None  # An installed torch_npu is refused when `torch` is imported.
+            return Spec(name, _AliasLoader(), is_package=True)  # type: ignore[arg-type]
         if spec and spec.loader:
-            spec.loader = _Followed(spec.loader, then)  # type: ignore[assignment]
+            spec.loader = _LoaderWithHook(spec.loader, then)  # type: ignore[assignment]
         return spec
 
     def _find_elsewhere(self, name: str) -> Spec | None:
@@ -98,7 +98,7 @@ class _Finder:
         return next(filter(None, specs), None)
 
 
-def _run_the_hidden_one() -> None:
+def _run_other_sitecustomize() -> None:
     """This file takes the place of any other `sitecustomize`."""
     others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
@@ -108,7 +108,7 @@ def _run_the_hidden_one() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _Finder())
-    _run_the_hidden_one()
+    _run_other_sitecustomize()
     reporting = json.loads(os.environ.get("NPU_EMU_RUN", "{}")).get("reporting")
-    if reporting and reporting["main"] == os.getpid():  # It always gives its verdict.
+    if reporting and reporting["main"] == os.getpid():  # The main process always prints a verdict.
         importlib.import_module("npu_emu")
