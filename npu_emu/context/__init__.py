@@ -1,1 +1,1 @@
-"""MindSpore's spelling of the settings."""
+"""MindSpore's `set_context` and related functions, which translate its keys to our settings."""

@@ -1,4 +1,4 @@
-"""`set_context` and `get_context`."""
+"""MindSpore's `set_context`, `get_context`, `set_device` and `set_deterministic`."""
 
 import warnings
 from typing import Any
@@ -13,7 +13,7 @@ observers.subscribe(observers.Reset, lambda _: stored.clear())
 
 
 def set_context(**kwargs: object) -> None:
-    """MindSpore's `set_context`. The manual's table of the API says what each key does here.
+    """Set MindSpore's context keys, given as `kwargs`. The manual's API table describes each key.
 
     Keys that new MindSpore releases refuse are accepted, and a value may be changed again. Every
     value is checked before any is set. `device_target` applies first, and a key for another target
@@ -49,7 +49,7 @@ def set_context(**kwargs: object) -> None:
 
 
 def get_context(attr_key: str) -> Any:
-    """The value of a key, of one of its two dicts, or of a key inside those.
+    """Return the value of the key `attr_key`, which may be inside `ascend_config` or `gpu_config`.
 
     >>> ne.get_context("device_target"), ne.get_context("precision_mode")
     ('Ascend', 'must_keep_origin_dtype')
@@ -74,7 +74,9 @@ def _unknown(key: str) -> ValueError:
 
 
 def set_device(device_target: str, device_id: int | None = None) -> None:
-    """Choose "Ascend" (the chip), "GPU" or "CPU" (the reference profiles), and perhaps a device.
+    """Choose what to emulate. `device_id`, if given, becomes the process's default device.
+
+    `device_target` is "Ascend" for the chip, or "GPU" or "CPU" for a reference profile.
 
     >>> ne.set_device("CPU"); ne.current_settings().chip
     'cpu'
@@ -84,7 +86,7 @@ def set_device(device_target: str, device_id: int | None = None) -> None:
 
 
 def set_deterministic(deterministic: bool) -> None:
-    """Force the Cube's order of summation, whatever `accumulate` says.
+    """If `deterministic`, sum in the Cube (matrix) unit's order, whatever `accumulate` is set to.
 
     >>> ne.configure(accumulate="host"); ne.set_deterministic(True)
     >>> ne.current_settings().accumulate

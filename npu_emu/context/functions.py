@@ -21,6 +21,7 @@ def _setter(key: str) -> Callable[[object], None]:
 
 
 def _setters(*same: str, **renamed: str) -> dict[str, Callable[[object], None]]:
+    """Functions that each set one key: named after the keys `same`, or as `renamed` says."""
     return {name: _setter(key) for name, key in ({key: key for key in same} | renamed).items()}
 
 
@@ -31,7 +32,7 @@ def set_memory(
     optimize_level: str = "O0",
     huge_page_reserve_size: str = "0GB",
 ) -> None:
-    """Cap each device's memory at `max_size`. The other arguments are checked and stored.
+    """Cap each device's memory at `max_size`. The other arguments are only checked and stored.
 
     >>> ne.runtime.set_memory(max_size="2GB"); ne.npu.mem_get_info()[1] >> 30
     2
@@ -56,12 +57,12 @@ def launch_blocking() -> None:
 
 
 def _cube_math_type(value: int) -> None:
-    """Set `cube_math_type`."""
+    """Set `cube_math_type`, which chooses the precision of eager matmul, to `value` (0 to 4)."""
     configure(cube_math_type=v.int_in_range(0, 4)("cube_math_type", value))
 
 
 def _aoe_job_type(config: str) -> None:
-    """Set `aoe_config`'s job type."""
+    """Choose whether the vendor's tuner, AOE, gets subgraphs (`config` "1") or operators ("2")."""
     set_context(aoe_config={"job_type": config})
 
 

@@ -9,7 +9,7 @@ Check = Callable[[str, object], Any]  # It takes a key's name, for messages, and
 
 
 def of_type(*types: type) -> Check:
-    """A value of one of these types. A bool is not an int."""
+    """A check that a value has one of `types`. A bool does not count as an int."""
 
     def check(key: str, value: object) -> object:
         if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
@@ -24,7 +24,7 @@ flag, text = of_type(bool), of_type(str)
 
 
 def one_of(*choices: object) -> Check:
-    """One of these values."""
+    """A check that a value is one of `choices`."""
 
     def check(key: str, value: object) -> object:
         if of_type(*dict.fromkeys(map(type, choices)))(key, value) not in choices:
@@ -36,7 +36,7 @@ def one_of(*choices: object) -> Check:
 
 
 def int_in_range(least: int = 0, most: int = 2**32 - 1) -> Check:
-    """An int in a range."""
+    """A check that a value is an int from `least` to `most`."""
 
     def check(key: str, value: object) -> object:
         if not least <= of_type(int)(key, value) <= most:
@@ -47,7 +47,7 @@ def int_in_range(least: int = 0, most: int = 2**32 - 1) -> Check:
 
 
 def gigabytes(least: float = 0, most: float = float("inf")) -> Check:
-    """A size such as "3.5GB", which is not zero."""
+    """A check that a value is a nonzero size such as "3.5GB", from `least` to `most` GB."""
 
     def check(key: str, value: object) -> object:
         if not (match := re.fullmatch(r"([0-9]+(\.[0-9]*)?)GB", text(key, value))):
@@ -60,26 +60,26 @@ def gigabytes(least: float = 0, most: float = float("inf")) -> Check:
 
 
 def path(key: str, value: object) -> str:
-    """A path, as text."""
+    """Check that `value` is a path, and return it as a string."""
     return os.fspath(of_type(str, os.PathLike)(key, value))
 
 
 def existing_file(key: str, value: object) -> str:
-    """The path of a file that exists."""
+    """Check that `value` is the path of an existing file, and return it as a string."""
     if not os.path.isfile(file := path(key, value)):
         raise ValueError(f"{key} must be an existing file, not {str(value)!r}.")
     return file
 
 
 def file_to_write(key: str, value: object) -> str:
-    """A path that is not a folder."""
+    """Check that `value` is a path but not a folder's, and return it as a string."""
     if os.path.isdir(file := path(key, value)):
         raise OSError(f"{key} must be a file, but {str(value)!r} is a folder.")
     return file
 
 
 def mapping(checks: Mapping[str, Check]) -> Check:
-    """A dict with some of these keys. None stands for a default."""
+    """A check of a dict, whose keys each have an entry in `checks`. Any value may be None."""
 
     def check(key: str, value: object) -> object:
         given = of_type(dict)(key, value)
@@ -95,5 +95,5 @@ def mapping(checks: Mapping[str, Check]) -> Check:
 
 
 def strings(key: str, value: object) -> dict[str, str]:
-    """A dict from text to text."""
+    """Check that `value` is a dict whose keys and values are strings."""
     return {text(key, name): text(key, item) for name, item in of_type(dict)(key, value).items()}

@@ -1,4 +1,8 @@
-"""`torch_npu.npu`, name for name, over the emulated chip. It does not need PyTorch."""
+"""The emulated device, with the API of `torch_npu.npu`. It does not need PyTorch.
+
+A `device` argument is an index, a name such as "npu:1" or a `torch.device`. None or "npu" means
+this thread's current device.
+"""
 
 from npu_emu.core.layouts import Layout as Format
 from npu_emu.npu import amp, utils

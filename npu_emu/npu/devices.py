@@ -55,7 +55,7 @@ class _NPUDeviceProperties:
 
 
 def device_or_assert(device: DeviceLike) -> Device:
-    """A device, for the functions that answer a bad index with an AssertionError."""
+    """Look up a device, and raise AssertionError for a bad index, as parts of torch_npu do."""
     return RUNTIME.device(device, AssertionError)
 
 
@@ -78,7 +78,7 @@ def device_count() -> int:
 
 
 def init() -> None:
-    """Make the devices and their allocators now. Otherwise the first use does.
+    """Create the devices and their allocators now, instead of at their first use.
 
     >>> ne.npu.init()
     """
@@ -86,7 +86,7 @@ def init() -> None:
 
 
 def is_initialized() -> bool:
-    """Whether the devices have been made.
+    """Whether the devices have been created, by `init` or by their first use.
 
     >>> ne.npu.init(); ne.npu.is_initialized()
     True
@@ -104,7 +104,7 @@ def current_device() -> int:
 
 
 def set_device(device: DeviceLike) -> None:
-    """Choose this thread's device. A negative index is ignored.
+    """Make `device` (an index, or a name such as "npu:1") this thread's. A negative is ignored.
 
     >>> ne.npu.set_device("npu:1"); ne.npu.current_device()
     1
@@ -115,7 +115,7 @@ def set_device(device: DeviceLike) -> None:
 
 @contextlib.contextmanager
 def device(device: DeviceLike) -> Iterator[None]:
-    """Use a device within a `with` block.
+    """Make `device` this thread's current device within a `with` block.
 
     >>> with ne.npu.device(3):
     ...     ne.tensor([1.0]).device
@@ -127,7 +127,7 @@ def device(device: DeviceLike) -> Iterator[None]:
 
 
 def device_of(obj: object) -> contextlib.AbstractContextManager[None]:
-    """Use a tensor's or storage's device within a `with` block. Anything else changes nothing.
+    """Use the device of `obj` within a `with` block, if `obj` is a tensor or a storage.
 
     >>> with ne.npu.device_of(ne.tensor([1.0], device=2)):
     ...     ne.npu.current_device()
@@ -138,7 +138,7 @@ def device_of(obj: object) -> contextlib.AbstractContextManager[None]:
 
 
 def synchronize(device: DeviceLike = None) -> None:
-    """Wait for the work that has been launched.
+    """Wait for all launched work, and raise any error that is pending on `device`.
 
     >>> ne.npu.synchronize()
     """
@@ -148,7 +148,7 @@ def synchronize(device: DeviceLike = None) -> None:
 
 
 def get_device_properties(device_name: DeviceLike = None) -> _NPUDeviceProperties:
-    """The name, memory, cores and cache of the SoC that is set.
+    """The name, memory, cores and cache of the device `device_name`, for the chip that is set.
 
     >>> with ne.settings(chip="Ascend910B3"):
     ...     ne.npu.get_device_properties(0)
@@ -162,7 +162,7 @@ def get_device_properties(device_name: DeviceLike = None) -> _NPUDevicePropertie
 
 
 def get_device_name(device_name: DeviceLike = None) -> str:
-    """The name of the SoC that is set.
+    """The SoC (chip model) name of the device `device_name`. All devices have the same one.
 
     >>> ne.npu.get_device_name()
     'Ascend910B1'
@@ -171,7 +171,7 @@ def get_device_name(device_name: DeviceLike = None) -> str:
 
 
 def get_soc_version() -> int:
-    """torch_npu's code for the SoC that is set.
+    """torch_npu's numeric code for the SoC (chip model) that is set.
 
     >>> ne.npu.get_soc_version()
     220
@@ -190,7 +190,7 @@ def is_bf16_supported() -> bool:
 
 
 def can_device_access_peer(device_id: DeviceLike, peer_device_id: DeviceLike) -> bool:
-    """True for any two distinct devices.
+    """Whether `device_id` can access the memory of `peer_device_id`: true if they differ.
 
     >>> ne.npu.can_device_access_peer(0, 1)
     True
@@ -199,7 +199,7 @@ def can_device_access_peer(device_id: DeviceLike, peer_device_id: DeviceLike) ->
 
 
 def utilization(device: DeviceLike = None) -> int:
-    """Always 0: timing is not modelled.
+    """How busy `device` is, in percent. It is always 0, since timing is not modelled.
 
     >>> ne.npu.utilization()
     0
@@ -209,7 +209,9 @@ def utilization(device: DeviceLike = None) -> int:
 
 
 def get_device_capability(device: DeviceLike = None) -> tuple[int, int] | None:
-    """`(a, b)` from `TORCH_NPU_DEVICE_CAPABILITY=a.b`. Without it, this warns and gives None.
+    """Return `(a, b)` from the variable `TORCH_NPU_DEVICE_CAPABILITY=a.b`, for any `device`.
+
+    If the variable is not set, warn and return None.
 
     >>> with pytest.warns(UserWarning):
     ...     ne.npu.get_device_capability()
@@ -223,7 +225,7 @@ def get_device_capability(device: DeviceLike = None) -> tuple[int, int] | None:
 
 
 def current_blas_handle() -> None:
-    """Warns and gives None, as on a device.
+    """Warn that an NPU has no BLAS handle, and return None, as torch_npu does.
 
     >>> with pytest.warns(UserWarning):
     ...     ne.npu.current_blas_handle()
@@ -232,7 +234,9 @@ def current_blas_handle() -> None:
 
 
 def set_sync_debug_mode(debug_mode: int | str) -> None:
-    """Allow (0), warn at (1) or refuse (2) reading a tensor, and synchronising a stream.
+    """Choose what happens when reading a tensor or synchronising a stream waits for the device.
+
+    `debug_mode` is 0 or "default" to allow it, 1 or "warn" to warn, and 2 or "error" to raise.
 
     >>> ne.npu.set_sync_debug_mode("error")
     >>> ne.tensor([1.0]).item()

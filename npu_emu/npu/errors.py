@@ -1,4 +1,4 @@
-"""torch_npu's exceptions, and the line that it puts under their messages."""
+"""torch_npu's exceptions and warnings, and the error-code line that ends its messages."""
 
 import os
 import sys
@@ -30,7 +30,7 @@ class OutOfMemoryError(RuntimeError):
 
 
 def coded(message: str, cause: str, device: int = -1) -> str:
-    """A message with torch_npu's error line, which interactive use leaves out."""
+    """Append torch_npu's line with the error code for `cause`, except in interactive use."""
     if hasattr(sys, "ps1") or os.environ.get("TORCH_NPU_COMPACT_ERROR_OUTPUT") == "1":
         return message
     who = f"PID:{os.getpid()}, Device:{device}, RankID:{os.environ.get('RANK', -1)}"
@@ -63,7 +63,7 @@ observers.subscribe(observers.Reset, lambda _: _warned.clear())
 
 
 def warn_once(message: str) -> None:
-    """Warn the first time in a process, as torch_npu does."""
+    """Warn with `message` only the first time in a process, as torch_npu does."""
     if message not in _warned:
         _warned.add(message)
         warnings.warn(message, stacklevel=3)

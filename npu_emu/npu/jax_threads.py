@@ -1,4 +1,4 @@
-"""JAX's threads, which a forked child lacks. JAX has no public way to ask about them."""
+"""Keeping a fork safe from JAX's threads, which the child lacks. It uses JAX's private names."""
 
 import ctypes
 
@@ -8,7 +8,7 @@ from jax._src.interpreters import mlir
 
 
 def settle() -> list[object]:
-    """Wait for JAX's work, and return the objects that own its threads. It may have none yet."""
+    """Wait for JAX's work, and return the objects that own its threads, if it has started any."""
     if not xla_bridge.backends_are_initialized():
         return []
     jax.effects_barrier()
@@ -16,6 +16,6 @@ def settle() -> list[object]:
 
 
 def abandon(owners: list[object]) -> None:
-    """In a child, never free those objects. At exit they would join their threads, and crash."""
+    """In a forked child, never free `owners`. At exit they would join missing threads and crash."""
     for owner in owners:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))

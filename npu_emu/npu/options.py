@@ -22,7 +22,7 @@ Apply = Callable[[Values, str], None]  # It takes the values of all keys, and th
 
 @dataclasses.dataclass(frozen=True)
 class Option:
-    """One key. `apply` gets every value, and the new one. Without it, a key is only stored."""
+    """One key of `set_option`. `note` is for the manual. Without `apply`, it is only stored."""
 
     note: str
     apply: Apply | None = None
@@ -143,7 +143,7 @@ observers.subscribe(observers.Reset, lambda _: stored.clear())
 
 
 def set_option(option: dict[str, Any]) -> None:
-    """Set torch_npu's options. The manual's table of the API says what each key does here.
+    """Set torch_npu's options from the dict `option`. The manual's API table describes each key.
 
     As in torch_npu, values become strings in the caller's dict, every value is checked first, and
     keys then apply in sorted order, so those before an unknown key stay set.

@@ -1,4 +1,4 @@
-"""The overflow flag."""
+"""Each device's overflow flag, by which saturation mode reports that a result overflowed."""
 
 import math
 import warnings
@@ -34,19 +34,19 @@ def _wait_for_flags() -> None:
 
 
 def flag_is_raised(device: int | None = None) -> bool:
-    """A device's flag, once this thread's work is done."""
+    """Wait for this thread's work, and return whether a device's overflow flag is raised."""
     _wait_for_flags()
     return device_index(device) in RUNTIME.flags
 
 
 def lower_flag(device: int | None = None) -> None:
-    """Clear a device's flag, once this thread's work is done."""
+    """Wait for this thread's work, and clear a device's overflow flag."""
     _wait_for_flags()
     RUNTIME.flags.discard(device_index(device))
 
 
 def is_support_inf_nan() -> bool:
-    """True in INF_NAN mode, and False in saturation mode.
+    """Whether an overflow gives Inf (INF_NAN mode), and not the largest value (saturation mode).
 
     >>> with ne.settings(chip="910A"):
     ...     ne.npu.is_support_inf_nan()
@@ -71,7 +71,7 @@ def get_npu_overflow_flag() -> bool:
 
 
 def clear_npu_overflow_flag() -> None:
-    """Lower the current device's flag. In INF_NAN mode this only warns.
+    """Clear the current device's overflow flag. INF_NAN mode has no flag, so there it only warns.
 
     >>> with ne.settings(chip="910A"):
     ...     _ = ne.exp(np.float16(12)); ne.npu.clear_npu_overflow_flag()
@@ -85,7 +85,10 @@ def clear_npu_overflow_flag() -> None:
 
 
 def npu_check_overflow(grad: object) -> bool:
-    """In INF_NAN mode, whether `grad`'s float32 sum is not finite. Else the flag, which is cleared.
+    """Whether there was an overflow, in either overflow mode.
+
+    In INF_NAN mode, this tests the float32 sum of `grad`, an array or a float, for Inf and NaN. In
+    saturation mode, it reads and clears the overflow flag.
 
     >>> ne.npu.npu_check_overflow(ne.tensor([1.0, np.inf]))
     True

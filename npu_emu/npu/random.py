@@ -24,14 +24,14 @@ Draws = Iterator[tuple[Key, np.ndarray]]
 
 
 class Source(Protocol):
-    """What numbers are drawn from: a device, or a user's own generator."""
+    """What random numbers are drawn from: a device, or a user's own generator."""
 
     generator: PhiloxState
     lock: threading.Lock
 
 
 def _take_words(source: Source, count: int) -> PhiloxState:
-    """Move a generator past its next words, and return it as it was."""
+    """Advance a generator past its next `count` words, and return its state before that."""
     if is_compiling():
         raise RuntimeError(
             "Compiled code would repeat one draw for ever. Pass random_key() into jit."
@@ -44,14 +44,14 @@ def _take_words(source: Source, count: int) -> PhiloxState:
 
 
 def _stream(start: PhiloxState, skipped: int = 0) -> np.random.Philox:
-    """NumPy keeps a bit generator's raw stream the same in every release."""
+    """The Philox words from `skipped` after `start`. NumPy keeps them the same in every release."""
     stream = np.random.Philox(key=start.seed, counter=(start.offset + skipped) // 4)
     stream.random_raw(skipped % 4)
     return stream
 
 
 def words(source: Source, count: int) -> np.ndarray:
-    """Philox's next words."""
+    """Draw the next `count` raw 64-bit words from the Philox generator of `source`."""
     return _stream(_take_words(source, count)).random_raw(count)
 
 
@@ -61,13 +61,13 @@ def _fractions(stream: np.random.Philox, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def uniform(source: Source, shape: tuple[int, ...]) -> Draws:
-    """Multiples of 2**-24 in [0, 1), which float32 holds exactly."""
+    """Draw uniform multiples of 2**-24 in [0, 1), which float32 holds exactly."""
     stream = _stream(_take_words(source, math.prod(shape)))
     return ((key, _fractions(stream, part)) for key, part in pieces(shape))
 
 
 def normal(source: Source, shape: tuple[int, ...]) -> Draws:
-    """Standard normal values, by Box and Muller's method. All the radii come before any angle."""
+    """Draw standard normal values by the Box-Muller method, using words for all radii first."""
     count = math.prod(shape)
     start = _take_words(source, 2 * count)
     radii, angles = _stream(start), _stream(start, skipped=count)
@@ -80,7 +80,7 @@ def normal(source: Source, shape: tuple[int, ...]) -> Draws:
 
 
 def random_key(device: DeviceLike = None) -> jax.Array:
-    """A key for `jax.random`, drawn from a device's generator. torch_npu has no such function.
+    """A key for `jax.random`, drawn from the generator of `device`. torch_npu has no such call.
 
     >>> ne.npu.manual_seed(7); first = ne.npu.random_key()
     >>> ne.npu.manual_seed(7); bool(first == ne.npu.random_key())
@@ -91,7 +91,10 @@ def random_key(device: DeviceLike = None) -> jax.Array:
 
 
 def _set(index: int | None, generator: PhiloxState) -> None:
-    """This waits for the devices to be made, so as not to rule out a pluggable allocator."""
+    """Set the random state of one device, or of all if `index` is None.
+
+    It does not create the devices, since that would rule out `change_current_allocator`.
+    """
 
     def apply(devices: list[Device]) -> None:
         for device in devices:
@@ -102,7 +105,7 @@ def _set(index: int | None, generator: PhiloxState) -> None:
 
 
 def seeded(seed: SupportsInt) -> PhiloxState:
-    """A generator at the start of a seed's numbers."""
+    """The generator state at the start of the numbers for `seed`."""
     if not -(2**63) <= int(seed) < 2**64:
         raise RuntimeError(coded(f"The seed {seed} does not fit 64 bits.", "invalid value"))
     return PhiloxState(int(seed) % 2**64)
@@ -113,7 +116,7 @@ def _index(device: DeviceLike) -> int:
 
 
 def manual_seed(seed: int) -> None:
-    """Seed the current device.
+    """Seed the current device's random generator with `seed`, a 64-bit integer.
 
     >>> ne.npu.manual_seed(7); ne.npu.initial_seed()
     7
@@ -122,7 +125,7 @@ def manual_seed(seed: int) -> None:
 
 
 def manual_seed_all(seed: int) -> None:
-    """Seed every device.
+    """Seed every device's random generator with `seed`, a 64-bit integer.
 
     >>> ne.npu.manual_seed_all(7); ne.npu.get_rng_state(3)[0].item()
     7
@@ -157,7 +160,7 @@ def initial_seed() -> int:
 
 
 def get_rng_state(device: DeviceLike = "npu") -> np.ndarray:
-    """A device's state, as 16 bytes on the host: a uint64 seed and an int64 offset, little-endian.
+    """The random state of `device` as 16 bytes: a uint64 seed and an int64 offset, little-endian.
 
     >>> ne.npu.manual_seed(7); _ = ne.empty(3).uniform_()
     >>> ne.npu.get_rng_state().view("<u8").tolist()
@@ -167,12 +170,12 @@ def get_rng_state(device: DeviceLike = "npu") -> np.ndarray:
 
 
 def state_of(generator: PhiloxState) -> np.ndarray:
-    """A generator's 16 bytes."""
+    """Pack a generator's seed and offset into the 16 bytes that `get_rng_state` returns."""
     return np.frombuffer(_STATE.pack(generator.seed, generator.offset), np.uint8).copy()
 
 
 def get_rng_state_all() -> list[np.ndarray]:
-    """Every device's state.
+    """The random state of each device, as `get_rng_state` returns it.
 
     >>> len(ne.npu.get_rng_state_all())
     8
@@ -181,7 +184,7 @@ def get_rng_state_all() -> list[np.ndarray]:
 
 
 def parsed(state: ArrayLike) -> PhiloxState:
-    """The generator that has these bytes."""
+    """Check and unpack the bytes that `get_rng_state` returned."""
     array = np.asarray(state)
     if array.dtype != np.uint8:
         raise invalid_type(f"RNG state must be uint8, not {array.dtype}.")
@@ -198,7 +201,7 @@ def parsed(state: ArrayLike) -> PhiloxState:
 
 
 def set_rng_state(new_state: ArrayLike, device: DeviceLike = "npu") -> None:
-    """Restore what `get_rng_state` gave. Eight bytes alone are a seed.
+    """Give `device` the random state `new_state` from `get_rng_state`. Eight bytes are a seed.
 
     >>> state = ne.npu.get_rng_state(); first = ne.empty(1).normal_()
     >>> ne.npu.set_rng_state(state); bool(first == ne.empty(1).normal_())
@@ -208,7 +211,7 @@ def set_rng_state(new_state: ArrayLike, device: DeviceLike = "npu") -> None:
 
 
 def set_rng_state_all(new_states: Iterable[ArrayLike]) -> None:
-    """Restore what `get_rng_state_all` gave. If one state is bad, none is set.
+    """Restore `new_states`, from `get_rng_state_all`. If one state is bad, none is set.
 
     >>> ne.npu.set_rng_state_all(ne.npu.get_rng_state_all())
     """

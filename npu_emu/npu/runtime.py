@@ -1,4 +1,4 @@
-"""The process's devices, as plain classes. The API's functions are thin layers over them."""
+"""The state of the process's emulated devices, which the functions of `ne.npu` read and change."""
 
 import dataclasses
 import itertools
@@ -42,7 +42,7 @@ DeviceLike = SupportsIndex | str | _TorchDevice | None
 
 @dataclasses.dataclass(frozen=True)
 class StreamQueue:
-    """A stream's identity. Work runs in the order of the program, so that is all it needs."""
+    """Identifies a stream. It holds no work, since all work runs in the order of the program."""
 
     device: int
     handle: int
@@ -51,14 +51,14 @@ class StreamQueue:
 
 @dataclasses.dataclass
 class PhiloxState:
-    """Philox's seed, and how many 32-bit numbers have been drawn."""
+    """A Philox random generator's seed, and how many words have been drawn from it."""
 
     seed: int = dataclasses.field(default_factory=lambda: secrets.randbits(53))
     offset: int = 0
 
 
 class Device:
-    """One NPU. Its size follows the chip that is set when it is asked."""
+    """One emulated NPU. Its memory size is always that of the chip that is currently set."""
 
     def __init__(
         self, index: int, allocator: CachingAllocator | PluggedAllocator, streams: int
@@ -95,7 +95,7 @@ class Device:
         self._thread.queue = queue
 
     def allocate(self, size: int, stream: int | None = None) -> int:
-        """The address of `size` new bytes, or 0 for none."""
+        """Allocate `size` bytes, and return their address, which is 0 if `size` is 0."""
         self.check_running()
         self.has_allocated = True
         if size == 0:
@@ -105,13 +105,13 @@ class Device:
         return self.allocator.allocate(size, stream, RUNTIME.capacity(), padding)
 
     def surely_fits(self, size: int) -> bool:
-        """Whether `check_room` would pass, and would have nothing to do."""
+        """Whether `size` bytes fit so easily that `check_room` need not be called."""
         return size <= SMALL_REQUEST or self.allocator.surely_fits(
             size, RUNTIME.capacity(), current_settings().hardware.allocation_padding
         )
 
     def check_room(self, size: int) -> None:
-        """Raise now what `allocate` would raise later. Small results are cheaper just to make."""
+        """Raise now if `size` bytes would not fit. Small sizes are not worth the check."""
         if size > SMALL_REQUEST:
             padding = current_settings().hardware.allocation_padding
             self.allocator.check_room(size, self.queue.handle, RUNTIME.capacity(), padding)
@@ -123,7 +123,7 @@ class Device:
 
 
 class Runtime:
-    """Every visible device. They are made when first needed, as torch_npu's are."""
+    """All the visible devices. They are created when first needed, as torch_npu's are."""
 
     def __init__(self) -> None:
         self.devices: list[Device] = []
@@ -139,15 +139,15 @@ class Runtime:
 
     @property
     def initialized(self) -> bool:
-        """Whether the devices have been made."""
+        """Whether the devices have been created, and can be used in this process."""
         return bool(self.devices) and not self.forked
 
     def device_count(self) -> int:
-        """The number of visible devices. It is fixed only once they are made."""
+        """The number of visible devices, which follows the environment until they are created."""
         return len(self.devices) or len(visible_devices(os.environ))
 
     def initialize(self) -> None:
-        """Make the devices, once. A failure leaves none."""
+        """Create the devices, unless they exist. After a failure there are none."""
         if self.forked:
             raise RuntimeError(_FORKED)
         if self.devices:
@@ -170,7 +170,7 @@ class Runtime:
             self.devices = devices
 
     def when_initialized(self, action: Callable[[list[Device]], None]) -> None:
-        """Do something to the devices now if they exist, and otherwise as they are made."""
+        """Call `action` with the devices: now if they exist, or else when they are created."""
         with self._lock:
             if self.devices:
                 action(self.devices)
@@ -178,7 +178,7 @@ class Runtime:
                 self._waiting.append(action)
 
     def checked_index(self, spec: object, error: type[Exception], problem: str) -> int:
-        """The index of a device that exists, without making it."""
+        """The index of the device `spec`, without creating it. A bad index raises `error`."""
         index, count = device_index(spec), self.device_count()
         if not 0 <= index < count:
             raise error(coded(f"{problem} {index}: there are {count} devices.", "invalid value"))
@@ -208,7 +208,7 @@ class Runtime:
         jax.effects_barrier()
 
     def note_synchronizing(self) -> None:
-        """Warn or raise, if the sync debug mode says so."""
+        """Warn or raise about a call that waits for the device, as `set_sync_debug_mode` chose."""
         message = "called a synchronizing NPU operation"
         if self.sync_debug_mode == 2:
             raise RuntimeError(message)
@@ -227,14 +227,14 @@ class Runtime:
 
 
 def watch_operators(watcher: str, wanted: bool) -> None:
-    """Say whether a watcher wants to hear of every operator, in every thread."""
+    """Start or stop publishing every operator's run, in all threads, on behalf of `watcher`."""
     with _watchers_lock:
         others = current_context().run.watchers - {watcher}
         set_for_process(watchers=(others | {watcher} if wanted else others) or None)
 
 
 def current_soc() -> Soc:
-    """The SoC that is set. A reference profile has the default one's size."""
+    """The SoC (chip model) that is set. A CPU or GPU reference profile gets the default SoC."""
     return find_soc(current_settings().soc or str(DEFAULT_CHIP.soc))
 
 

@@ -17,6 +17,8 @@ from npu_emu.npu.runtime import RUNTIME, DeviceLike, StreamQueue
 class Event:
     """A point in a stream's work. Its times are the host's, and say nothing of a device's speed.
 
+    `elapsed_time` needs `enable_timing`. `blocking` and `interprocess` have no effect.
+
     >>> start, end = ne.npu.Event(enable_timing=True), ne.npu.Event(enable_timing=True)
     >>> start.record(); end.record(); start.elapsed_time(end) >= 0
     True
@@ -33,33 +35,33 @@ class Event:
         return f"<torch_npu.npu.Event {handle}>"
 
     def record(self, stream: "BaseStream | None" = None) -> None:
-        """Mark the work launched so far."""
+        """Mark the work launched so far on `stream`, or on the current stream."""
         RUNTIME.device(None if stream is None else queue_of(stream).device).check_running()
         if self._timed:
             RUNTIME.synchronize()
         self._nanoseconds = time.perf_counter_ns()
 
     def wait(self, stream: "BaseStream | None" = None) -> None:
-        """Order a stream's later work after this event, as it is already."""
+        """Order later work on `stream` after this event, which it always is already."""
         queue_of(stream or current_stream())
 
     def query(self) -> bool:
-        """Whether the marked work is done. This waits until it is."""
+        """Wait for the work before the event, and return True to say that it is done."""
         RUNTIME.synchronize()
         return True
 
     def synchronize(self) -> None:
-        """Wait for the marked work."""
+        """Wait for the work before the event."""
         RUNTIME.synchronize()
 
     def recorded_time(self) -> int:
-        """When it was recorded, in microseconds."""
+        """When the event was recorded, in microseconds."""
         if self._nanoseconds is None:
             raise invalid_parameter("The event must be recorded first.")
         return self._nanoseconds // 1000
 
     def elapsed_time(self, end_event: "Event") -> float:
-        """The milliseconds from this event to another."""
+        """The milliseconds from this event to `end_event`."""
         if self._nanoseconds is None or end_event._nanoseconds is None:
             raise invalid_parameter("Both events must be recorded before calculating elapsed time.")
         if not (self._timed and end_event._timed):
@@ -84,53 +86,55 @@ class BaseStream:
 
     @property
     def device(self) -> devices.DeviceName:
-        """Its device."""
+        """The stream's device, such as "npu:0"."""
         return devices.DeviceName(f"npu:{self._queue.device}")
 
     @property
     def npu_stream(self) -> int:
-        """Its handle."""
+        """The integer handle that identifies the stream."""
         return self._queue.handle
 
     @property
     def priority(self) -> int:
-        """Not available, as on a device."""
+        """Raises RuntimeError, since an NPU cannot report a stream's priority."""
         return self.priority_range()
 
     @staticmethod
     def priority_range() -> NoReturn:
-        """Not available, as on a device."""
+        """Raise RuntimeError, since an NPU cannot report its range of stream priorities."""
         raise RuntimeError(
             coded("The NPU cannot report stream priorities.", "feature not supported")
         )
 
     def record_event(self, event: Event | None = None) -> Event:
-        """Record an event, or a new one."""
+        """Record `event`, or a new event, on this stream, and return it."""
         event = event or Event()
         event.record(self)
         return event
 
     def wait_event(self, event: Event) -> None:
-        """Order later work after an event."""
+        """Order this stream's later work after `event`."""
         event.wait(self)
 
     def wait_stream(self, stream: "BaseStream") -> None:
-        """Order later work after another stream's."""
+        """Order this stream's later work after the work launched so far on `stream`."""
         self.wait_event(stream.record_event())
 
     def query(self) -> bool:
-        """Whether its work is done. This waits until it is."""
+        """Wait for the stream's work, and return True to say that it is done."""
         RUNTIME.synchronize()
         return True
 
     def synchronize(self) -> None:
-        """Wait for its work."""
+        """Wait for the stream's work."""
         RUNTIME.note_synchronizing()
         devices.synchronize(self._queue.device)
 
 
 class Stream(BaseStream):
-    """The next of a device's 32 streams of one priority, or 8 with `STREAMS_PER_DEVICE=8`.
+    """A stream of `device`, taken in turn from a pool of 32, or 8 with `STREAMS_PER_DEVICE=8`.
+
+    A negative `priority` takes it from a second pool, of high-priority streams.
 
     >>> ne.npu.Stream()
     <torch_npu.npu.Stream device=npu:0 npu_stream=0x...>
@@ -143,7 +147,9 @@ class Stream(BaseStream):
 
 
 class SyncLaunchStream(BaseStream):
-    """The next of a device's 4 streams on which a tensor's operator returns only when it is done.
+    """A stream on which a tensor's operator returns only when it is done.
+
+    It is taken in turn from a pool of 4 on `device`. `priority` has no effect.
 
     >>> streams = [ne.npu.SyncLaunchStream() for _ in range(5)]
     >>> streams[4] == streams[0]
@@ -157,7 +163,7 @@ class SyncLaunchStream(BaseStream):
 
 
 def queue_of(stream: object) -> StreamQueue:
-    """A stream's identity."""
+    """Check that `stream` is a stream, and return the record that identifies it."""
     if not isinstance(stream, BaseStream):
         raise invalid_type(f"Expected a Stream, but got {stream!r}.")
     return stream._queue
@@ -170,7 +176,7 @@ def _stream_for(queue: StreamQueue) -> Stream:
 
 
 def current_stream(device: DeviceLike = None) -> Stream:
-    """This thread's stream on a device.
+    """This thread's current stream on `device`.
 
     >>> ne.npu.current_stream() == ne.npu.default_stream()
     True
@@ -179,7 +185,7 @@ def current_stream(device: DeviceLike = None) -> Stream:
 
 
 def default_stream(device: DeviceLike = None) -> Stream:
-    """The stream that each thread starts on.
+    """The stream that each thread starts with on `device`.
 
     >>> ne.npu.default_stream(1).device
     'npu:1'
@@ -188,7 +194,7 @@ def default_stream(device: DeviceLike = None) -> Stream:
 
 
 def set_stream(stream: BaseStream | None) -> None:
-    """Make a stream, and its device, this thread's. None changes nothing.
+    """Make `stream`, and its device, current in this thread. None changes nothing.
 
     >>> ne.npu.set_stream(side := ne.npu.Stream()); ne.npu.current_stream() == side
     True
@@ -201,7 +207,7 @@ def set_stream(stream: BaseStream | None) -> None:
 
 @contextlib.contextmanager
 def stream(stream: BaseStream | None) -> Iterator[None]:
-    """Use a stream, and its device, within a `with` block.
+    """Make `stream`, and its device, current within a `with` block. None changes nothing.
 
     >>> with ne.npu.stream(ne.npu.Stream()):
     ...     ne.npu.current_stream() == ne.npu.default_stream()

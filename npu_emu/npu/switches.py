@@ -1,4 +1,4 @@
-"""The attribute switches: `matmul`, `conv`, `aclnn` and `config`, and the compile mode."""
+"""torch_npu's switches: the attributes of `matmul`, `conv`, `aclnn` and `config`, and modes."""
 
 import contextlib
 import warnings
@@ -12,7 +12,7 @@ from precision.modes import CubeMathType
 
 
 class _CubeSwitches:
-    """As in torch_npu, other attributes read as None and cannot be set. Here, trying warns."""
+    """Attributes for settings. Others read as None, as in torch_npu, and warn if they are set."""
 
     _SETTINGS: ClassVar[dict[str, tuple[str, type]]]  # By attribute: its setting and type.
 
@@ -35,7 +35,7 @@ class _CubeSwitches:
 
 
 class _Matmul(_CubeSwitches):
-    """`allow_hf32` and `cube_math_type`, for matmul.
+    """The switches that choose matmul's precision: `allow_hf32` and `cube_math_type`.
 
     >>> ne.npu.matmul.allow_hf32 = True; ne.current_settings().matmul_allow_hf32
     True
@@ -48,7 +48,7 @@ class _Matmul(_CubeSwitches):
 
 
 class _Conv(_CubeSwitches):
-    """`allow_hf32`, for convolution.
+    """The switch that lets float32 convolution round its operands to HF32: `allow_hf32`.
 
     >>> ne.npu.conv.allow_hf32
     True
@@ -58,7 +58,7 @@ class _Conv(_CubeSwitches):
 
 
 class _Aclnn:
-    """Another spelling of `conv.allow_hf32`, with `flags` as a scope for it.
+    """`allow_hf32` is another name for `conv.allow_hf32`. `flags` sets it within a `with` block.
 
     >>> with ne.npu.aclnn.flags(allow_hf32=False):
     ...     ne.npu.conv.allow_hf32
@@ -105,7 +105,7 @@ matmul, conv, aclnn, config = _Matmul(), _Conv(), _Aclnn(), _Config()
 
 
 def set_compiler_switch(name: str, value: bool) -> None:
-    """Set `jit_compile` or `allow_internal_format`."""
+    """Set `jit_compile` or `allow_internal_format`, or warn if the chip cannot switch it on."""
     chip = current_settings().hardware
     if value and chip.operator_compiler == "never":
         warn_once(f"{chip.name} does not support {name}, which stays off.")
@@ -114,7 +114,9 @@ def set_compiler_switch(name: str, value: bool) -> None:
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:
-    """Choose the operator compiler or aclnn. On 910A and 310P that decides how Conv2d is rounded.
+    """Emulate the vendor's operator compiler if `jit_compile`, or else its prebuilt aclnn kernels.
+
+    On 910A and 310P this decides how Conv2d is rounded.
 
     >>> ne.npu.set_compile_mode(jit_compile=True); ne.npu.is_jit_compile_false()
     False
@@ -125,7 +127,7 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 
 
 def is_jit_compile_false() -> bool:
-    """Whether aclnn is in use, as it is by default from 910B on.
+    """Whether the vendor's prebuilt aclnn kernels are emulated, as by default from 910B on.
 
     >>> ne.npu.is_jit_compile_false()
     True
@@ -135,9 +137,10 @@ def is_jit_compile_false() -> bool:
 
 
 def set_mm_bmm_format_nd(is_nd: bool = True) -> None:
-    """Whether a float16 matmul of tensors gives ND when every dimension is a multiple of 16.
+    """Choose the layout of a float16 matmul of tensors whose dimensions are multiples of 16.
 
-    Otherwise it gives NZ, where internal formats are allowed.
+    The result is row-major (ND) if `is_nd`. Otherwise it is tiled (NZ), where internal formats are
+    allowed.
 
     >>> ne.npu.set_mm_bmm_format_nd(False)
     """
@@ -145,7 +148,7 @@ def set_mm_bmm_format_nd(is_nd: bool = True) -> None:
 
 
 def get_mm_bmm_format_nd() -> bool:
-    """What `set_mm_bmm_format_nd` or `MM_BMM_ND_ENABLE` set.
+    """The choice of layout last made by `set_mm_bmm_format_nd` or the option `MM_BMM_ND_ENABLE`.
 
     >>> ne.npu.get_mm_bmm_format_nd()
     True

@@ -1,1 +1,1 @@
-"""`npu-emu run`: a script unchanged, with `torch_npu` and `asc` importable."""
+"""`npu-emu run`, which runs an unchanged script with `torch_npu` and `asc` importable."""

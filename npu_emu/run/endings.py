@@ -36,7 +36,7 @@ _exit, _set_handler, _get_handler = os._exit, signal.signal, signal.getsignal
 
 
 class _Writer:
-    """A process's writing thread."""
+    """The thread that updates a process's report from time to time, and writes the final one."""
 
     def __init__(self, reporter: Reporter) -> None:
         self.is_done, self.run_fails = False, True
@@ -66,7 +66,7 @@ class _Writer:
         return True
 
     def finish(self, seconds: float) -> None:
-        """Have the last report written, and then obey any signal that has come."""
+        """Wait up to `seconds` for the final report. If a signal has come, then die of it."""
         self._stop.put(None)
         end = time.monotonic() + seconds
         while not self.is_done and time.monotonic() < end:
@@ -75,7 +75,7 @@ class _Writer:
             _die_of(self.signal)
 
     def finish_and_die(self, number: int) -> NoReturn:
-        """For a thread of ours, when the main thread has not dealt with a signal in time."""
+        """Give the main thread time to handle the signal `number`, then report and die of it."""
         self.signal = number
         time.sleep(_PATIENCE)
         self.finish(_DEADLINE)
@@ -131,7 +131,7 @@ def flush_output() -> None:
 
 
 def at_exit() -> None:
-    """For a process that `script` does not run. Here its own exit status cannot be known."""
+    """Report at the exit of a process not started by `script.py`. Exit with 1 if the run fails."""
     flush_output()
     if finish():
         _exit(1)
@@ -147,6 +147,8 @@ def _finish_and_exit(status: int) -> NoReturn:
 
 
 def _reporting_first(execute: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+    """Wrap an `os.exec*` function, so that the report is saved before the process is replaced."""
+
     @functools.wraps(execute)
     def report_and_execute(path: str, *args: object, **kwargs: object) -> NoReturn:
         if os.access(path, os.X_OK):  # `execvp` tries every folder of the PATH.
@@ -157,7 +159,7 @@ def _reporting_first(execute: Callable[..., NoReturn]) -> Callable[..., NoReturn
 
 
 def _wait_for_kernels() -> None:
-    """Let those that this thread has started add their rows."""
+    """Wait for the kernels that this thread has started, so that their rows reach the report."""
     with contextlib.suppress(Exception):  # A failed kernel must not lose the others' rows.
         jax.effects_barrier()
 
@@ -210,7 +212,7 @@ def _die_of(number: int) -> NoReturn:
     _exit(128 + number)  # Process 1 of a container ignores signals that it does not handle.
 
 
-# To the script our handler is SIG_DFL. So libraries that look for a free signal find one, none
+# The script sees our handler as SIG_DFL. So libraries that look for a free signal find one, none
 # calls our handler from its own, and a handler that ends by restoring SIG_DFL restores ours.
 
 

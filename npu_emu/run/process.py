@@ -21,7 +21,7 @@ _STARTUP = Path(__file__).with_name("startup")
 def plan_reports(
     path: Path | None, reference: bool, waive: Sequence[str], fail_on_verdict: bool
 ) -> Reporting:
-    """What each process of the run must know. A path that cannot be written is refused."""
+    """Gather what each process of the run must report. An unwritable `path` is refused."""
     pattern = path
     if path:
         try:
@@ -56,7 +56,7 @@ def start(
 
 
 def join() -> None:
-    """Apply the options, once this process has imported `npu_emu`."""
+    """Apply the command's options to this process, which has just imported `npu_emu`."""
     request = json.loads(os.environ[VARIABLE])
     configure(**request["settings"])
     if request["reporting"]:

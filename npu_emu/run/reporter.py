@@ -39,7 +39,7 @@ class Reporting(NamedTuple):
 
 
 class Reporter:
-    """It records the process from now on, and writes what it has when it is told to."""
+    """Records every operator of this process, and writes the report and verdict on request."""
 
     def __init__(self, asked: Reporting) -> None:
         self._asked, self._is_main = asked, os.getpid() == asked.main
@@ -55,14 +55,14 @@ class Reporter:
         return Path(pattern).with_stem(f"{Path(pattern).stem}.{name}") if pattern else None
 
     def before_exec(self) -> None:
-        """Keep the rows so far as a child's, for the next program has this process's id."""
+        """Save the rows so far as a child's report, since exec keeps the process id."""
         earlier = copy.copy(self)
         earlier._is_main, earlier._name = False, f"{self._name}-{time.time_ns()}"
         earlier._path = self._childs_path(earlier._name)
         earlier.finish()
 
     def update(self) -> None:
-        """Write what has changed, in case the process is killed. A pipe can take only the last."""
+        """Save the report so far, in case the process is killed. A pipe gets only the final one."""
         with contextlib.suppress(Exception):  # `finish` reports an error that persists.
             rows = self._report.ops
             if rows != self._saved and not (self._path and is_stream(self._path)):
@@ -108,6 +108,7 @@ class Reporter:
         self._tell_main(verdict)
 
     def _tell_main(self, *outcomes: str) -> None:
+        """In a child process, leave an empty file for each outcome, for the main one to read."""
         if self._is_main:
             return
         folder = Path(self._asked.outcomes)
@@ -127,7 +128,7 @@ class Reporter:
 
 
 def _say(*lines: str) -> None:
-    """Not through `sys.stderr`, which the script may have replaced, or be in the middle of."""
+    """Write to descriptor 2, since the script may have replaced `sys.stderr` or be using it."""
     text = "".join(f"npu-emu: {line}\n" for line in lines)
     with contextlib.suppress(OSError):
         os.write(2, text.encode(errors="backslashreplace"))

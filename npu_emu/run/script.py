@@ -1,6 +1,6 @@
 """Runs a script or a module as `python` would, and then decides the exit status.
 
-A handler of `atexit` cannot see the script's own status, and so could not keep it.
+An `atexit` handler would not do: it cannot see the script's own status, so could not keep it.
 """
 
 import atexit
@@ -42,7 +42,7 @@ def _run(target: str, *arguments: str) -> None:
 
 
 def _status_of_script() -> object:
-    """What Python would exit with. Only a KeyboardInterrupt, or its like, is left to Python."""
+    """Run the script, and return its exit status. KeyboardInterrupt and its like propagate."""
     try:
         _run(*sys.argv[1:])
     except SystemExit as request:

@@ -1,4 +1,4 @@
-"""Automatic mixed precision."""
+"""Automatic mixed precision: autocast and loss scaling."""
 
 from npu_emu.npu.amp.autocast_mode import autocast
 from npu_emu.npu.amp.grad_scaler import GradScaler

@@ -1,4 +1,4 @@
-"""Switching autocast. Its state belongs to a thread."""
+"""Switching autocast on and off. Each thread has its own autocast state."""
 
 import contextlib
 import warnings
@@ -26,8 +26,8 @@ def autocast(
     """Run matmul, convolution and attention in `dtype`, and Ascend's float32 list in float32.
 
     It also works as a decorator, and inside or around `jit`. A backward pass has the dtypes of its
-    forward pass. A dtype that the chip lacks warns and switches autocast off, as in PyTorch.
-    `cache_enabled` changes no number, and has no effect.
+    forward pass. `enabled=False` switches autocast off. So does a dtype that the chip lacks, with a
+    warning, as in PyTorch. `cache_enabled` has no effect.
 
     >>> with ne.npu.amp.autocast():
     ...     y = ne.matmul([[1.0]], [[2.0]])
@@ -63,7 +63,7 @@ def is_autocast_enabled() -> bool:
 
 
 def set_autocast_enabled(enable: bool) -> None:
-    """Switch autocast for this thread.
+    """Switch autocast on for this thread if `enable` is true, and otherwise off.
 
     >>> ne.npu.set_autocast_enabled(True); ne.matmul([1.0], [1.0]).dtype.name
     'float16'
@@ -72,7 +72,7 @@ def set_autocast_enabled(enable: bool) -> None:
 
 
 def get_autocast_dtype() -> np.dtype:
-    """The dtype that autocast lowers to in this thread.
+    """The low-precision type that autocast uses in this thread.
 
     >>> ne.npu.get_autocast_dtype().name
     'float16'
@@ -81,7 +81,7 @@ def get_autocast_dtype() -> np.dtype:
 
 
 def set_autocast_dtype(dtype: object) -> None:
-    """Choose the dtype that autocast lowers to in this thread.
+    """Make `dtype` the low-precision type that autocast uses in this thread.
 
     >>> ne.npu.set_autocast_dtype("bfloat16"); ne.npu.get_autocast_dtype().name
     'bfloat16'

@@ -39,13 +39,15 @@ def _is_gradient(x: object) -> bool:
 
 
 class GradScaler:
-    """torch_npu's loss scaler, for functions that return new parameters.
+    """torch_npu's loss scaler, for JAX code whose optimiser returns new parameters.
 
-    In INF_NAN mode it skips a step whose gradients are not finite. In saturation mode they are
-    finite even after an overflow, so it reads the flag. It looks at the gradients there too,
-    because the sums that JAX adds between operators raise no flag.
+    In INF_NAN mode it skips a step whose gradients are not finite. In saturation mode gradients
+    stay finite after an overflow, so it also reads the device's overflow flag. It still checks the
+    gradients, because the sums that JAX adds between operators raise no flag.
 
-    `scale` may be called inside `jit`. Call `unscale_`, `step` and `update` outside it.
+    The scale starts at `init_scale`. If `dynamic`, it is multiplied by `backoff_factor` after an
+    overflow, and by `growth_factor` after `growth_interval` steps without one. Unless `enabled`,
+    nothing is scaled. Call `unscale_`, `step` and `update` outside `jit`; `scale` may be inside.
 
     >>> import jax, optax
     >>> scaler, optimizer = ne.npu.amp.GradScaler(), optax.sgd(0.25)
@@ -102,10 +104,10 @@ class GradScaler:
         self._overflowed = False
 
     def scale(self, outputs: Any) -> Any:
-        """Multiply a loss, or a pytree of them, by the scale, in float32.
+        """Multiply `outputs`, a loss or a pytree of losses, by the scale, in float32.
 
-        In saturation mode, the first call of an iteration clears the flag. So as on a device, an
-        overflow in the forward pass before it goes unnoticed.
+        In saturation mode, the first call of an iteration clears the overflow flag. So as on a
+        device, an overflow in the forward pass before that call goes unnoticed.
         """
         if not self._enabled:
             return outputs
@@ -117,7 +119,7 @@ class GradScaler:
         devices = self._flagged_devices(outputs)
         if overflow.is_compiling():
             # Compiled code must ask for the scale each time, or it would keep the first for ever.
-            # Waiting for the loss puts that after the forward pass has raised its flags.
+            # The callback takes the loss, so that it runs after the forward pass has raised flags.
             fetch, after = functools.partial(self._begin_backward, devices), jax.tree.leaves(losses)
             result = jax.ShapeDtypeStruct((), np.float32)
             with jax.named_scope(INTERNAL):
@@ -130,7 +132,7 @@ class GradScaler:
         return jax.tree.map(lambda loss: mul(loss, scale), outputs, is_leaf=_is_tensor)
 
     def _flagged_devices(self, tree: object) -> frozenset[int]:
-        """The devices whose flags speak of these arrays."""
+        """The devices of the arrays in `tree`, or none if overflow flags are not being used."""
         if not self._dynamic or overflow.is_support_inf_nan():
             return frozenset()
         leaves = jax.tree.leaves(tree, _is_tensor)
@@ -141,12 +143,13 @@ class GradScaler:
         return device_index(x.device if _is_tensor(x) else None)
 
     def _begin_backward(self, devices: frozenset[int], *_: object) -> np.float32:
+        """Clear the overflow flags of `devices`, once in an iteration, and return the scale."""
         RUNTIME.flags -= devices - self._cleared
         self._cleared |= devices
         return self._scale
 
     def unscale_(self, optimizer: object, grads: Tree) -> Tree:
-        """Return the gradients divided by the scale, to clip them before `step`."""
+        """Return `grads` divided by the scale, for clipping before the `step` of `optimizer`."""
         if not self._enabled:
             return grads
         arrays = [x for x in jax.tree.leaves(grads) if _is_gradient(x)]
@@ -164,7 +167,7 @@ class GradScaler:
             unscaled = jax.tree.map(
                 lambda x: mul(x, inverse) if _is_gradient(x) else x, grads, is_leaf=_is_tensor
             )
-        # Check the scaled gradients too, since 910A's multiplication turns Inf into a finite value.
+        # Check the scaled gradients too: 910A's multiplication turns Inf into a finite value.
         checked = (x for x in (*arrays, *jax.tree.leaves(unscaled)) if _is_gradient(x))
         self._overflowed |= self._dynamic and not all(
             np.isfinite(np.asarray(x)).all() for x in checked
@@ -184,7 +187,7 @@ class GradScaler:
         self._stages[id(optimizer)] = "unscaled"
 
     def _took_flags(self, devices: frozenset[int]) -> bool:
-        """Whether a flag is raised. That is an overflow, and lowers it."""
+        """Whether a device in use has its overflow flag raised. If so, note that and clear it."""
         raised = set(filter(overflow.flag_is_raised, self._cleared | devices))
         RUNTIME.flags -= raised
         self._overflowed |= bool(raised)
@@ -211,9 +214,10 @@ class GradScaler:
     def step(
         self, optimizer: Any, grads: object, params: Tree, opt_state: State, **extra: object
     ) -> tuple[Tree, State]:
-        """Unscale, and return the new `(params, opt_state)`: the old ones after an overflow.
+        """Unscale `grads`, and return the new `(params, opt_state)`, or the old after an overflow.
 
-        `optimizer` is an Optax transformation, whose own arithmetic is the host's.
+        `optimizer` is an Optax transformation, whose `update` also gets `extra`. Its own arithmetic
+        is not emulated.
         """
         self._refuse_closure(extra)
         if self._enabled:
@@ -231,7 +235,7 @@ class GradScaler:
         return jax.tree.map(_updated, params, updates, is_leaf=lambda x: x is None), opt_state
 
     def update(self, new_scale: ArrayLike | None = None) -> None:
-        """End an iteration: lower the scale after an overflow, or raise it after good steps."""
+        """End an iteration: adjust the scale to whether it overflowed, or set it to `new_scale`."""
         if not self._enabled:
             return
         used = float(self._scale)
@@ -253,13 +257,13 @@ class GradScaler:
         self._begin_iteration()
 
     def state_dict(self) -> dict[str, float]:
-        """The state, under torch_npu's keys. A disabled scaler has none."""
+        """The scaler's state, under torch_npu's keys. It is empty if the scaler is disabled."""
         schedule = (self._growth, self._backoff, self._interval, self._tracker, self._dynamic)
         values = (self.get_scale(), *schedule)
         return dict(zip(_STATE_KEYS, values, strict=True)) if self._enabled else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` gave. A state that is refused changes nothing."""
+        """Restore a saved `state_dict`. If it is refused, the scaler stays as it was."""
         if not self._enabled:
             return
         if missing := [key for key in _STATE_KEYS if key not in state_dict]:
@@ -269,19 +273,19 @@ class GradScaler:
         self._load(*(state_dict[key] for key in _STATE_KEYS))
 
     def is_enabled(self) -> bool:
-        """Whether it scales at all."""
+        """Whether the scaler is enabled."""
         return self._enabled
 
     def get_scale(self) -> float:
-        """The scale, or 1 if disabled."""
+        """The current scale, or 1 if the scaler is disabled."""
         return float(self._scale) if self._enabled else 1.0
 
     def get_growth_factor(self) -> float:
-        """What the scale is multiplied by after enough good steps."""
+        """What the scale is multiplied by after enough steps without an overflow."""
         return self._growth
 
     def set_growth_factor(self, new_factor: float) -> None:
-        """It must be above 1."""
+        """Set the factor that raises the scale to `new_factor`, which must be above 1."""
         self._growth = _growth(new_factor)
 
     def get_backoff_factor(self) -> float:
@@ -289,25 +293,25 @@ class GradScaler:
         return self._backoff
 
     def set_backoff_factor(self, new_factor: float) -> None:
-        """It must be below 1."""
+        """Set the factor that lowers the scale to `new_factor`, which must be between 0 and 1."""
         self._backoff = _backoff(new_factor)
 
     def get_growth_interval(self) -> int:
-        """How many good steps in a row raise the scale."""
+        """How many steps in a row without an overflow raise the scale."""
         return self._interval
 
     def set_growth_interval(self, new_interval: int) -> None:
-        """Change that number."""
+        """Raise the scale after `new_interval` steps in a row without an overflow."""
         self._interval = integer(new_interval, "growth_interval")
 
     @staticmethod
     def get_npu_overflow_flag() -> bool:
-        """The flag, without asking for the mode."""
+        """Whether the current device's overflow flag is raised. INF_NAN mode is not refused."""
         return overflow.flag_is_raised()
 
     @staticmethod
     def clear_npu_overflow_flag() -> None:
-        """Clear the flag, without asking for the mode."""
+        """Clear the current device's overflow flag, with no warning in INF_NAN mode."""
         overflow.lower_flag()
 
 

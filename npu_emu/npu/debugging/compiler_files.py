@@ -15,7 +15,7 @@ _users_cache_config: dict[str, object] = {}  # JAX's options as they were before
 
 
 def folder(path: object) -> Path:
-    """A folder that exists, whatever the working directory later becomes."""
+    """Create the folder `path` if it is missing, and return its absolute path."""
     if not isinstance(path, str | os.PathLike):
         raise invalid_type(f"Expected a folder's path, but got {path!r}.")
     found = Path(path).expanduser().absolute()
@@ -24,7 +24,10 @@ def folder(path: object) -> Path:
 
 
 def use_cache(parent: str | Path | None, refresh: bool = False) -> None:
-    """Point JAX's persistent cache at `parent/kernel_cache`, or with None put it back as it was."""
+    """Point JAX's persistent cache at `parent/kernel_cache`, and empty it if `refresh`.
+
+    A `parent` of None restores the user's own configuration of the cache.
+    """
     config = dict(_users_cache_config)
     if parent is None:
         _users_cache_config.clear()
@@ -46,7 +49,9 @@ def use_cache(parent: str | Path | None, refresh: bool = False) -> None:
 
 
 def set_aoe(dump_path: str | os.PathLike[str]) -> None:
-    """Write each operator's graph to a folder, as AOE's tuning would need. No number changes.
+    """Write each operator's graph to the folder `dump_path`, as for the vendor's tuner, AOE.
+
+    No tuning is done, and no result changes.
 
     >>> ne.npu.set_aoe("graphs"); _ = ne.exp(1.0)
     >>> [path.name for path in Path("graphs").glob("*.mlir")]

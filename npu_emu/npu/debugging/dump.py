@@ -28,7 +28,7 @@ FORMAT_VERSION = 1
 
 
 class Dump:
-    """One configuration's dump, in a folder named for the time it began."""
+    """Writes the files that one configuration asks for, in a folder named for the start time."""
 
     def __init__(self, config: DumpConfig) -> None:
         self.config, self.step = config, 0
@@ -99,7 +99,7 @@ class Dump:
 
 
 def safe_name(name: str) -> str:
-    """A user's text as one part of a file's name. The full text is inside the file."""
+    """A user's `name`, made safe and short enough to be part of a file name."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:80]
 
 
@@ -138,7 +138,7 @@ def init_dump() -> None:
 
 
 def set_dump(cfg_file: str | os.PathLike[str]) -> None:
-    """Dump as the vendor's JSON file says, from inside `jit` and the backward pass too.
+    """Dump operators as the vendor's JSON file `cfg_file` says, in `jit` and backward passes too.
 
     >>> _ = Path("dump.json").write_text('{"dump": {"dump_path": ".", "dump_op_switch": "on"}}')
     >>> ne.npu.init_dump(); ne.npu.set_dump("dump.json"); _ = ne.exp(0.0); ne.npu.finalize_dump()
@@ -158,7 +158,9 @@ def set_dump(cfg_file: str | os.PathLike[str]) -> None:
 
 
 def next_dump_step() -> None:
-    """Count one step, for `dump_step`. A device counts its model's runs, which we cannot see.
+    """Advance the step number that the dump file's `dump_step` selects from.
+
+    A real device counts its model's runs by itself, but the emulator cannot see them.
 
     >>> ne.npu.next_dump_step()
     """

@@ -1,4 +1,4 @@
-"""The vendor's dump configuration file."""
+"""Reading and checking the vendor's JSON file that configures a dump."""
 
 import dataclasses
 import os
@@ -48,7 +48,7 @@ class DumpConfig:
     entries: Sequence[Mapping[str, Sequence[str]]]  # "dump_list". If empty, all operators match.
 
     def wants(self, step: int, operator: str, name: str) -> bool:
-        """Whether an operator is dumped at a step."""
+        """Whether to dump, at `step`, the node called `name` whose type is `operator`."""
 
         def admits(entry: Mapping[str, Sequence[str]]) -> bool:
             if operator in entry.get("optype_blacklist", ()):
@@ -62,7 +62,7 @@ class DumpConfig:
 
 
 def read_dump_config(file: str | os.PathLike[str]) -> DumpConfig | None:
-    """Read and check a file. None means that it is valid, and asks for no operator's data."""
+    """Read and check a dump configuration. Return None if it is valid but asks for no data."""
     document = parse_json(read_text(file, "dump"), "it")
     if not isinstance(document, dict):
         raise ValueError("the file must hold a JSON object")

@@ -1,6 +1,6 @@
-"""Stopping and recovering a device, and injecting the faults that call for it.
+"""Stopping and recovering a device, and injecting faults from which to recover.
 
-The three `inject_*` functions are ours. A device that is left alone is always healthy.
+torch_npu has no `inject_*` functions. Unless they are called, a device is always healthy.
 """
 
 import threading
@@ -21,6 +21,7 @@ _lock = threading.Lock()
 
 
 def _set_for_device(field: str, index: int, value: object) -> None:
+    """Set one device's value in a `RunState` field of (device, value) pairs. None removes it."""
     with _lock:
         values = dict(getattr(current_context().run, field)) | {index: value}
         pairs = tuple(sorted(item for item in values.items() if item[1] is not None))
@@ -32,7 +33,7 @@ def _halt(device: Device, message: str) -> None:
 
 
 def stop_device(device_id: int) -> int:
-    """Make a device refuse work until it is restarted. It returns 0.
+    """Make the device `device_id` refuse work until it is restarted. Return 0.
 
     >>> ne.npu.stop_device(0)
     0
@@ -48,7 +49,10 @@ def stop_device(device_id: int) -> int:
 def restart_device(
     device_id: int, rebuild_all_resources: bool = False, disable_tensor_unsafe_check: bool = False
 ) -> None:
-    """Repair and resume a device. A rebuild makes old tensors unsafe until `copy_` fills them.
+    """Clear the faults of the device `device_id`, and let it work again.
+
+    With `rebuild_all_resources`, existing tensors are refused as unsafe until `copy_` fills them,
+    unless `disable_tensor_unsafe_check` is true.
 
     >>> x = ne.tensor([1.0]); ne.npu.restart_device(0, rebuild_all_resources=True)
     >>> x + 1
@@ -64,10 +68,10 @@ def restart_device(
 
 
 def check_uce_in_memory(device_id: int) -> int:
-    """Where an uncorrectable error lies.
+    """Return where an uncorrectable memory error (UCE) lies on the device `device_id`.
 
-    0: there is none. 1: outside the allocator's memory. 2: in memory that emptying the cache frees,
-    which this does. 3: in memory that is in use, or anywhere for a multi-bit error.
+    0: there is none. 1: outside the allocator's memory. 2: in cached memory, which this call frees.
+    3: in memory that is in use, or anywhere for a multi-bit error.
 
     >>> x = ne.tensor([1.0]); ne.npu.inject_uce(x); ne.npu.check_uce_in_memory(0)
     3
@@ -92,8 +96,8 @@ def check_uce_in_memory(device_id: int) -> int:
 def stress_detect(detect_type: str = "aic") -> int:
     """Run matmuls and vector sums on the current device, and check them against exact integers.
 
-    0: they are right. 1: the test could not run; it wants 10 GB free, and "hccs" needs a process
-    group, which is not emulated. 2: a result was wrong.
+    Return 0 if they are right, 2 if one is wrong, and 1 if the test could not run. It needs 10 GB
+    free and the `detect_type` "aic": "hccs" needs a process group, which is not emulated.
 
     >>> ne.npu.stress_detect()
     0
@@ -126,9 +130,10 @@ def stress_detect(detect_type: str = "aic") -> int:
 def inject_uce(
     where: Tensor | int | None = None, *, device: DeviceLike = None, multi_bit: bool = False
 ) -> None:
-    """Give a device an uncorrectable memory error, which fails its work until it is restarted.
+    """Give a device an uncorrectable memory error (UCE), so that it fails until it is restarted.
 
-    `where` is a tensor, an address, or None for memory that is not the allocator's.
+    `where` is a tensor, an address on `device`, or None for memory outside the allocator's.
+    `multi_bit` makes it a multi-bit ECC error.
 
     >>> ne.npu.inject_uce(); ne.exp(1.0)
     Traceback (most recent call last):
@@ -143,7 +148,7 @@ def inject_uce(
 
 
 def inject_bit_flip(tensor: Tensor, index: int = 0, bit: int = 0) -> None:
-    """Silently flip one bit of a tensor's memory. `index` counts elements in the order of memory.
+    """Silently flip bit number `bit` of element `index` of `tensor`, counted in memory order.
 
     >>> x = ne.tensor([1.0, 1.0]); ne.npu.inject_bit_flip(x, index=1, bit=31); x.tolist()
     [1.0, -1.0]
@@ -163,7 +168,7 @@ def inject_bit_flip(tensor: Tensor, index: int = 0, bit: int = 0) -> None:
 
 
 def inject_core_fault(device: DeviceLike = None, bit: int = 0) -> None:
-    """Make a device silently flip a bit of each result's first element, until it is restarted.
+    """Make `device` silently flip bit `bit` of each result's first element, until it is restarted.
 
     >>> ne.npu.inject_core_fault(bit=31); ne.abs([1.0, 1.0]).tolist(), ne.npu.stress_detect()
     ([-1.0, 1.0], 2)

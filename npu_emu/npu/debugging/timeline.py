@@ -1,4 +1,4 @@
-"""mstx marks and ranges, and the trace that holds them beside operators."""
+"""Profiling: torch_npu's `mstx` marks and ranges, on a timeline with the operators that ran."""
 
 import contextlib
 import itertools
@@ -25,7 +25,7 @@ _HOST, _DEVICES = 0, 1  # The ids of the two "processes" that Perfetto shows.
 
 
 class Timeline:
-    """Events in the Trace Event Format, which Perfetto opens. Times are the host's."""
+    """Profile events in the Trace Event Format, which Perfetto opens. Times are the host's."""
 
     def __init__(self) -> None:
         self.events: list[dict[str, Any]] = [
@@ -36,7 +36,7 @@ class Timeline:
         self._start = self._last_mark = time.perf_counter_ns()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the trace as JSON."""
+        """Write the events to `path`, as JSON."""
         about = {"npu_emu_trace_version": FORMAT_VERSION}
         document = {"traceEvents": self.events, "otherData": about}
         Path(path).write_text(json.dumps(document), "utf-8")
@@ -145,7 +145,9 @@ def _stack(domain: str) -> list[int]:
 
 
 class mstx:
-    """Marks and ranges, which `profile` records. Bad input warns, and never raises.
+    """torch_npu's marks and ranges of time, which `profile` records. Bad input only warns.
+
+    `message` labels a mark or range, and `domain` is its category. `stream` is only checked.
 
     >>> with ne.npu.profile() as trace, ne.npu.mstx.annotate("step"):
     ...     pass
@@ -171,7 +173,7 @@ class mstx:
 
     @staticmethod
     def range_end(range_id: int, domain: str = "default") -> None:
-        """Close a range."""
+        """Close the range for which `range_start` returned `range_id`."""
         timeline = _PROFILER.timeline
         if not (isinstance(range_id, int) and isinstance(domain, str)):
             problem = "Invalid input to mstx: range_end takes an id and a domain's name."
@@ -181,7 +183,7 @@ class mstx:
 
     @staticmethod
     def range_push(message: str, stream: Stream | None = None, domain: str = "default") -> int:
-        """Open a range inside this thread's last, and return its depth, or -1 for bad input."""
+        """Open a nested range on this thread, and return its depth, or -1 for bad input."""
         if not _is_valid(message, stream, domain):
             return -1
         _stack(domain).append(mstx.range_start(message, stream, domain))
@@ -189,7 +191,7 @@ class mstx:
 
     @staticmethod
     def range_pop(domain: str = "default") -> int:
-        """Close this thread's last range, and return its depth, or -1 if there is none."""
+        """Close this thread's innermost range, and return its depth, or -1 if there is none."""
         if not (_is_valid("range", None, domain) and _stack(domain)):
             return -1
         mstx.range_end(_stack(domain).pop(), domain)

@@ -28,6 +28,7 @@ def _flattened(stats: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _gauge(device: DeviceLike, name: str, part: str) -> int:
+    """The "current" or "peak" `part` of the statistic `name`, over both pools."""
     stats = memory_stats_as_nested_dict(device)
     return stats[name]["all"][part] if stats else 0
 
@@ -39,7 +40,7 @@ def _deprecated(old: str, new: str) -> None:
 def caching_allocator_alloc(
     size: int, device: DeviceLike = None, stream: Stream | int | None = None
 ) -> int:
-    """Allocate raw device memory, and return its address.
+    """Allocate `size` bytes on `device` for `stream` (or its handle), and return the address.
 
     >>> address = ne.npu.caching_allocator_alloc(512)
     >>> ne.npu.memory_allocated()  # 32 bytes of padding take it to the next multiple of 512.
@@ -55,7 +56,7 @@ def caching_allocator_alloc(
 
 
 def caching_allocator_delete(mem_ptr: int) -> None:
-    """Free what `caching_allocator_alloc` returned.
+    """Free the memory at `mem_ptr`, an address that `caching_allocator_alloc` returned.
 
     >>> ne.npu.caching_allocator_delete(ne.npu.caching_allocator_alloc(4))
     >>> ne.npu.memory_allocated(), ne.npu.memory_reserved()
@@ -70,7 +71,7 @@ def caching_allocator_delete(mem_ptr: int) -> None:
 
 
 def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
-    """Limit what may be reserved to a share of the device.
+    """Let the allocator reserve at most `fraction`, from 0 to 1, of the memory of `device`.
 
     >>> ne.npu.set_per_process_memory_fraction(0.5)
     >>> ne.empty((40 << 30,), "uint8")
@@ -85,7 +86,7 @@ def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) 
 
 
 def empty_cache() -> None:
-    """Give wholly free segments back, on every device.
+    """Release the cached memory segments that hold no live block, on every device.
 
     >>> ne.empty((4,), "uint8").shape; ne.npu.empty_cache(); ne.npu.memory_reserved()
     (4,)
@@ -96,7 +97,7 @@ def empty_cache() -> None:
 
 
 def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
-    """The free and total bytes of a device. What is reserved is not free.
+    """The free and total bytes of `device`. Memory that the allocator has reserved is not free.
 
     >>> [size >> 20 for size in ne.npu.mem_get_info()]
     [62420, 62420]
@@ -107,7 +108,7 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
 
 
 def memory_stats_as_nested_dict(device: DeviceLike = None) -> dict[str, Any]:
-    """The allocator's statistics. There are none before the devices are made.
+    """The allocator's statistics for `device`. They are empty until the devices are initialised.
 
     >>> x = ne.tensor([1.0])
     >>> ne.npu.memory_stats_as_nested_dict()["requested_bytes"]["small_pool"]
@@ -117,7 +118,7 @@ def memory_stats_as_nested_dict(device: DeviceLike = None) -> dict[str, Any]:
 
 
 def memory_stats(device: DeviceLike = None) -> collections.OrderedDict[str, int]:
-    """The same statistics, under sorted dotted keys.
+    """The allocator's statistics for `device`, under sorted keys such as "active.all.peak".
 
     >>> ne.npu.init(); len(ne.npu.memory_stats())
     123
@@ -126,7 +127,7 @@ def memory_stats(device: DeviceLike = None) -> collections.OrderedDict[str, int]
 
 
 def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
-    """Zero every `allocated` and `freed` total, and the `num_*` counters.
+    """Zero the `allocated` and `freed` totals and the `num_*` counters of `device`.
 
     >>> x = ne.tensor([1.0]); ne.npu.reset_accumulated_memory_stats()
     >>> ne.npu.memory_stats()["allocation.all.allocated"]
@@ -136,7 +137,7 @@ def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
 
 
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
-    """Make every peak the current value.
+    """Set the peak of each memory statistic of `device` to its current value.
 
     >>> x = ne.tensor([1.0]); del x; ne.npu.reset_peak_memory_stats(); ne.npu.max_memory_allocated()
     0
@@ -145,7 +146,9 @@ def reset_peak_memory_stats(device: DeviceLike = None) -> None:
 
 
 def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[dict[str, Any]]:
-    """Every segment of every device, with its blocks.
+    """Describe each memory segment of every device, with its blocks.
+
+    `mempool_id`, if given, selects one memory pool. Here all segments are in the pool (0, 0).
 
     >>> x = ne.tensor([1.0])
     >>> [(block["size"], block["state"]) for block in ne.npu.memory_snapshot()[0]["blocks"]]
@@ -156,7 +159,7 @@ def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[dict[str,
 
 
 def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
-    """The statistics, as torch_npu's table.
+    """torch_npu's table of statistics for `device`. `abbreviated` omits the rows for each pool.
 
     >>> x = ne.tensor([1.0]); ne.npu.memory_summary().splitlines()[7]
     '| Allocated memory      |     512 B  |     512 B  |     512 B  |       0 B  |'
@@ -166,7 +169,7 @@ def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
 
 
 def change_current_allocator(allocator: NPUPluggableAllocator) -> None:
-    """Use a pluggable allocator. This must come before the devices are made.
+    """Use `allocator` in place of the caching allocator. Call this before any device is used.
 
     >>> ne.npu.change_current_allocator(None)
     Traceback (most recent call last):
@@ -180,7 +183,7 @@ def change_current_allocator(allocator: NPUPluggableAllocator) -> None:
 
 
 def get_allocator_backend() -> str:
-    """`"native"` or `"pluggable"`.
+    """`"native"` for the caching allocator, or `"pluggable"` after `change_current_allocator`.
 
     >>> ne.npu.get_allocator_backend()
     'native'
@@ -189,7 +192,7 @@ def get_allocator_backend() -> str:
 
 
 def memory_allocated(device: DeviceLike = None) -> int:
-    """The bytes that live blocks take, padding included.
+    """The bytes that live allocations take on `device`, padding included.
 
     >>> x = ne.tensor([1.0]); ne.npu.memory_allocated()
     512
@@ -198,7 +201,7 @@ def memory_allocated(device: DeviceLike = None) -> int:
 
 
 def max_memory_allocated(device: DeviceLike = None) -> int:
-    """The peak of `memory_allocated`.
+    """The peak of `memory_allocated` on `device`.
 
     >>> x = ne.tensor([1.0]); ne.npu.max_memory_allocated()
     512
@@ -207,7 +210,7 @@ def max_memory_allocated(device: DeviceLike = None) -> int:
 
 
 def memory_reserved(device: DeviceLike = None) -> int:
-    """The bytes of all segments, free or not.
+    """The bytes that the allocator holds on `device`, whether in use or cached.
 
     >>> x = ne.tensor([1.0]); ne.npu.memory_reserved()
     2097152
@@ -216,7 +219,7 @@ def memory_reserved(device: DeviceLike = None) -> int:
 
 
 def max_memory_reserved(device: DeviceLike = None) -> int:
-    """The peak of `memory_reserved`.
+    """The peak of `memory_reserved` on `device`.
 
     >>> x = ne.tensor([1.0]); ne.npu.max_memory_reserved()
     2097152
@@ -225,7 +228,7 @@ def max_memory_reserved(device: DeviceLike = None) -> int:
 
 
 def memory_cached(device: DeviceLike = None) -> int:
-    """A deprecated name for `memory_reserved`.
+    """A deprecated name for `memory_reserved(device)`.
 
     >>> with pytest.warns(DeprecationWarning):
     ...     ne.npu.memory_cached()
@@ -236,7 +239,7 @@ def memory_cached(device: DeviceLike = None) -> int:
 
 
 def max_memory_cached(device: DeviceLike = None) -> int:
-    """A deprecated name for `max_memory_reserved`.
+    """A deprecated name for `max_memory_reserved(device)`.
 
     >>> with pytest.warns(DeprecationWarning):
     ...     ne.npu.max_memory_cached()
@@ -247,7 +250,7 @@ def max_memory_cached(device: DeviceLike = None) -> int:
 
 
 def reset_max_memory_allocated(device: DeviceLike = None) -> None:
-    """A deprecated name for `reset_peak_memory_stats`.
+    """A deprecated name for `reset_peak_memory_stats(device)`.
 
     >>> with pytest.warns(DeprecationWarning):
     ...     ne.npu.reset_max_memory_allocated()
@@ -257,7 +260,7 @@ def reset_max_memory_allocated(device: DeviceLike = None) -> None:
 
 
 def reset_max_memory_cached(device: DeviceLike = None) -> None:
-    """A deprecated name for `reset_peak_memory_stats`.
+    """A deprecated name for `reset_peak_memory_stats(device)`.
 
     >>> with pytest.warns(DeprecationWarning):
     ...     ne.npu.reset_max_memory_cached()

@@ -11,7 +11,10 @@ State = Literal["active_allocated", "active_pending_free", "inactive", "unmapped
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Block:
-    """A stretch of one segment. Only an expandable segment has unmapped stretches."""
+    """A range of addresses in a segment, the unit in which memory is reserved from the device.
+
+    Only an expandable segment has "unmapped" blocks (holes), which have no memory behind them.
+    """
 
     pool: "Pool"
     address: int
@@ -25,11 +28,11 @@ class Block:
 
     @property
     def is_split(self) -> bool:
-        """Whether it shares its segment."""
+        """Whether the block's segment has other blocks too."""
         return self.before is not None or self.after is not None
 
     def onwards(self) -> Iterator["Block"]:
-        """This block, and the rest of its segment."""
+        """Yield this block, and then the later blocks of its segment."""
         block: Block | None = self
         while block is not None:
             yield block
@@ -45,7 +48,7 @@ class Block:
         return rest
 
     def absorb_next(self) -> None:
-        """Take over the following block."""
+        """Merge the following block into this one."""
         assert self.after is not None
         self.size += self.after.size
         self.after = self.after.after
@@ -54,7 +57,7 @@ class Block:
 
 
 class Pool:
-    """One stream's free blocks of one class, ordered by size and then address."""
+    """One stream's free small blocks, or its free large ones, ordered by size and then address."""
 
     def __init__(self, stream: int, small: bool) -> None:
         self.stream, self.small = stream, small
@@ -68,7 +71,7 @@ class Pool:
         return iter([block for blocks, _ in self._by_size.values() for block in blocks.values()])
 
     def add(self, block: Block) -> None:
-        """Take in a free block."""
+        """Add a free block to the pool."""
         if block.size not in self._by_size:
             self._by_size[block.size] = ({}, [])
             bisect.insort(self._sizes, block.size)
@@ -79,7 +82,7 @@ class Pool:
             heap[:] = sorted(blocks)
 
     def remove(self, block: Block) -> None:
-        """Give up a free block."""
+        """Remove a free block from the pool."""
         blocks, _ = self._by_size[block.size]
         del blocks[block.address]
         if not blocks:

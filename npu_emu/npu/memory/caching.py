@@ -20,9 +20,10 @@ _EXPANDABLE_SPAN = 1 << 42
 
 
 class CachingAllocator:
-    """Reserves segments from the device, and splits, merges and reuses their blocks.
+    """Reserves large segments from the device, and splits, merges and reuses their blocks.
 
-    Every method is thread-safe.
+    Every public method is thread-safe. `requested` and `padding` are the bytes asked for and those
+    that the chip adds, `stream` is a stream's handle, and `capacity` is the device's size.
     """
 
     backend = "native"
@@ -52,7 +53,7 @@ class CachingAllocator:
     def allocate(self, requested: int, stream: int, capacity: int, padding: int) -> int:
         """Return the address of a new block, on a device of `capacity` bytes."""
         size = self.config.block_size(requested + padding)
-        with self._lock:  # Every operator comes here, and `_locked` is slow to enter.
+        with self._lock:  # Not `_locked`, which is too slow for every operator call.
             self._free_dropped()
             block = self._trim(self._take(size, stream, capacity), size)
             self._promised = None
@@ -65,7 +66,7 @@ class CachingAllocator:
             return block.address
 
     def surely_fits(self, requested: int, capacity: int, padding: int) -> bool:
-        """Whether the device has room for a request, with no help from the cache."""
+        """Whether the device has room for a request, without reusing or releasing cached blocks."""
         config = self.config
         size = config.block_size(requested + padding)
         needed = config.segment_size(size)
@@ -74,7 +75,7 @@ class CachingAllocator:
         return self._stats.current("reserved_bytes") + needed <= self.fraction * capacity
 
     def check_room(self, requested: int, stream: int, capacity: int, padding: int) -> None:
-        """Fail now, just as `allocate` would. Otherwise that will count as if it had come alone."""
+        """Raise now if `allocate` would. Any segment that this reserves is kept for that call."""
         if not self.surely_fits(requested, capacity, padding):
             size = self.config.block_size(requested + padding)
             with self._locked():
@@ -83,7 +84,7 @@ class CachingAllocator:
                 self._promised = (block, size)
 
     def free(self, address: int) -> None:
-        """Free a block before anything else is done. A finaliser may interrupt a lock's holder."""
+        """Queue a block for the next call to free. A finaliser may call this with the lock held."""
         self._dropped.append(address)
 
     def record_stream(self, address: int, stream: int) -> None:
@@ -98,13 +99,13 @@ class CachingAllocator:
             self._release_cached()
 
     def statistics(self) -> dict[str, Any]:
-        """Every statistic, nested."""
+        """Every statistic, in the form of `memory_stats_as_nested_dict`."""
         limit = self.config.max_split_size
         with self._locked():
             return self._stats.nested(-1 if math.isinf(limit) else int(limit))
 
     def reset_statistics(self, *, peaks: bool) -> None:
-        """Reset the peaks, or else the totals."""
+        """Reset the statistics' peaks if `peaks` is true, and otherwise their totals."""
         with self._locked():
             if peaks:
                 self._stats.reset_peaks()
@@ -112,7 +113,7 @@ class CachingAllocator:
                 self._stats.reset_totals()
 
     def snapshot(self) -> list[dict[str, Any]]:
-        """Every segment with its blocks, by address. A hole divides an expandable segment."""
+        """Describe each segment, by address. Unmapped pages split an expandable one in parts."""
         with self._locked():
             firsts = (first for pool in self._pools.values() for first in pool.segments.values())
             segments, expandable = [], self.config.expandable_segments
@@ -127,7 +128,7 @@ class CachingAllocator:
         return -block.address % (self.config.base_alignment or 1) if aligned else 0
 
     def _take(self, size: int, stream: int, capacity: int) -> Block:
-        """A free block of at least `size` bytes, which has left its pool."""
+        """Remove and return a free block of at least `size` bytes, reserving memory if need be."""
         if size >= 1 << 60:
             raise OutOfMemoryError("NPU out of memory. Tried to allocate more than 1EB memory.")
         self._finish_pending()
@@ -144,7 +145,7 @@ class CachingAllocator:
     def _take_cached(self, pool: Pool, size: int) -> Block | None:
         block, limit = pool.best_fit(size), self.config.max_split_size
         ceiling = limit if size < limit else size + self.config.max_non_split_rounding
-        # A segment may be too large to be reused for the very size that it was reserved for.
+        # A block that `check_room` reserved for this size is used even if it exceeds the ceiling.
         if block is None or (block.size >= ceiling and (block, size) != self._promised):
             return None
         pool.remove(block)
@@ -184,7 +185,7 @@ class CachingAllocator:
         return block
 
     def _map_pages(self, pool: Pool, size: int, limit: int) -> Block | None:
-        """Grow an expandable segment, at the first hole that holds `size` with its neighbours."""
+        """Grow an expandable segment at the first hole that fits `size`, with free neighbours."""
         if not pool.segments:
             pool.holes.add(hole := self._new_segment(pool, _EXPANDABLE_SPAN))
             hole.state = "unmapped"
@@ -236,7 +237,7 @@ class CachingAllocator:
             self._return_to_pool(block)
 
     def _finish_pending(self) -> None:
-        """Streams finish their work at once, so the next allocation finds every event complete."""
+        """Make blocks that other streams used reusable. Emulated streams have always finished."""
         while self._pending:
             self._return_to_pool(self._pending.pop())
 
@@ -253,7 +254,7 @@ class CachingAllocator:
         self._count_split(pool, merged.is_split - neighbours, split_bytes)
 
     def _merge(self, block: Block) -> tuple[Block, int]:
-        """Join a block with neighbours in its state, which leave their pool, and count them."""
+        """Join a block with neighbours in the same state. Return it, and how many joined."""
         joined = [b for b in (block.after, block.before) if b and b.state == block.state]
         holder = block.pool if block.state == "inactive" else block.pool.holes
         for neighbour in joined:

@@ -1,4 +1,4 @@
-"""`PYTORCH_NPU_ALLOC_CONF`, and the sizes that follow from it."""
+"""The allocator's options from `PYTORCH_NPU_ALLOC_CONF`, and the sizes that follow from them."""
 
 import dataclasses
 import math
@@ -54,7 +54,7 @@ class AllocatorConfig:
         return round_up(padded, BLOCK)
 
     def segment_size(self, size: int) -> int:
-        """How much to reserve for a block that no cached one can serve."""
+        """The bytes to reserve from the device for a block of `size`, when no cached block fits."""
         if size <= SMALL_REQUEST:
             return SMALL_SEGMENT
         if size < _MEDIUM_REQUEST and self.large_multiple <= self.large_segment:

@@ -13,8 +13,9 @@ from npu_emu.npu.memory.statistics import Statistics
 class NPUPluggableAllocator:
     """Two C functions to use in place of the caching allocator: see `change_current_allocator`.
 
-    They are `void* alloc(size_t size, int device, void* stream)` and
-    `void free(void* ptr, size_t size, int device, void* stream)`.
+    The library `path_to_so_file` has them under the names `alloc_fn_name` and `free_fn_name`:
+    `void* alloc(size_t size, int device, void* stream)` and `void free(void* ptr, size_t size, int
+    device, void* stream)`.
 
     >>> ne.npu.NPUPluggableAllocator("./missing.so", "my_alloc", "my_free")
     Traceback (most recent call last):
@@ -52,21 +53,21 @@ class PluggedAllocator:
         return address
 
     def surely_fits(self, requested: int, capacity: int, padding: int) -> bool:
-        """Only an allocation would tell, so there is nothing to check beforehand."""
+        """Always true: only an allocation would show whether the user's library has room."""
         return True
 
     def check_room(self, requested: int, stream: int, capacity: int, padding: int) -> None:
-        """The library would see a trial as one more allocation, so none is made."""
+        """Do nothing, since the user's library would see a trial as one more allocation."""
 
     def free(self, address: int) -> None:
         size, stream = self._live.pop(address)
         self._library._free(address, size, self.device, stream)
 
     def record_stream(self, address: int, stream: int) -> None:
-        """Nothing is cached, so there is no reuse to delay."""
+        """Do nothing: no block is cached, so there is no reuse to delay."""
 
     def empty_cache(self) -> None:
-        """Nothing is cached."""
+        """Do nothing, since no block is cached."""
 
     def statistics(self) -> dict[str, Any]:
         self._warn("statistics")

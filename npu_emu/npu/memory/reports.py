@@ -56,7 +56,7 @@ def out_of_memory(
 
 
 def readable_size(size: int) -> str:
-    """A size as the out-of-memory message gives it."""
+    """Format a number of bytes as the out-of-memory message does, such as "1.50 GiB"."""
     if size <= 1024:
         return f"{size} bytes"
     power = 1 if size <= 1 << 20 else 2 if size <= 1 << 30 else 3

@@ -1,4 +1,4 @@
-"""The allocator's 123 statistics, and torch_npu's ways of printing sizes."""
+"""The 123 statistics that the caching allocator keeps, as torch_npu's does."""
 
 import dataclasses
 from typing import Any
@@ -25,7 +25,7 @@ class Gauge:
     freed: int = 0
 
     def change(self, amount: int) -> None:
-        """Add to it, or take from it."""
+        """Add `amount`, which may be negative, and update the peak and the totals."""
         self.current += amount
         if amount > 0:
             self.allocated += amount
@@ -44,7 +44,7 @@ class Statistics:
         self.counters = dict.fromkeys(_COUNTERS, 0)
 
     def change(self, small: bool, **amounts: int) -> None:
-        """Change gauges of one pool, and their totals."""
+        """Add `amounts` to the named gauges of the small or large pool, and to their sums."""
         for name, amount in amounts.items():
             gauges = self._pooled[name]
             gauges[0].change(amount)
@@ -66,7 +66,7 @@ class Statistics:
         self.counters = dict.fromkeys(_COUNTERS, 0)
 
     def nested(self, max_split_size: int) -> dict[str, Any]:
-        """As `memory_stats_as_nested_dict` gives them."""
+        """All the statistics, in the form of `memory_stats_as_nested_dict`."""
         pooled = {
             name: dict(zip(POOLS, map(dataclasses.asdict, gauges), strict=True))
             for name, gauges in self._pooled.items()

@@ -30,7 +30,7 @@ def _import_ours(name: str) -> None:
 
 
 class _AliasLoader:
-    """Loads a module by handing over one that exists already."""
+    """Loads `torch_npu` and `asc` modules by substituting npu-emu's own."""
 
     def create_module(self, spec: Spec) -> None:
         return None
@@ -49,7 +49,7 @@ class _AliasLoader:
 
 
 class _LoaderWithHook:
-    """A module's own loader, and something to do once it has run."""
+    """Wraps a module's loader, to call `then` once the module has been imported."""
 
     def __init__(self, loader: Any, then: Callable[[], object]) -> None:
         self._loader, self._then = loader, then
@@ -99,7 +99,7 @@ class _Finder:
 
 
 def _run_other_sitecustomize() -> None:
-    """This file takes the place of any other `sitecustomize`."""
+    """Run any other `sitecustomize` on the path, which this file hides from Python."""
     others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec and spec.loader:
