@@ -8,15 +8,8 @@ from npu_emu.context import values as v
 from npu_emu.npu.debugging import compiler_files
 from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.switches import set_compiler_switch
+from npu_emu.state import store
 from npu_emu.state.context import GraphFolder
-from npu_emu.state.store import (
-    configure,
-    current_context,
-    current_settings,
-    process_overrides,
-    set_for_process,
-    set_for_thread,
-)
 from precision.chips import CPU, GPU
 from precision.errors import choose
 from precision.modes import PrecisionMode
@@ -48,23 +41,23 @@ def _setting(check: v.Check, name: str) -> Key:
         check,
         None,
         f"Sets `{name}`",
-        apply=lambda change: configure(**{name: change.value}),
-        read=lambda: getattr(current_settings(), name),
+        apply=lambda change: store.configure(**{name: change.value}),
+        read=lambda: getattr(store.current_settings(), name),
     )
 
 
 def _switch(field: str, on: object = True) -> Callable[[Change], None]:
     """An `apply` that turns a field of the store on while its key has the value `on`."""
-    return lambda change: set_for_process(**{field: change.value == on or None})
+    return lambda change: store.set_for_process(**{field: change.value == on or None})
 
 
 def _set_target(change: Change) -> None:
-    target, overrides = change.value, process_overrides()
+    target, overrides = change.value, store.process_overrides()
     was_gpu, is_gpu = _target() == "GPU", target == "GPU"
     changes: dict[str, object] = {}
     # The target's profile hides an Ascend chip, and replaces any reference chip except one that
     # describes the target more exactly: a GPU that was chosen by name, such as "H100".
-    if not (is_gpu and was_gpu and current_settings().hardware is not GPU):
+    if not (is_gpu and was_gpu and store.current_settings().hardware is not GPU):
         chip, soc = overrides.get("chip", (None, None))
         changes["chip"] = (chip, soc) if chip and not chip.is_reference else None
         changes["reference_profile"] = None if target == "Ascend" else target.lower()
@@ -72,17 +65,17 @@ def _set_target(change: Change) -> None:
         changes |= dict.fromkeys(_HF32_SWITCHES) | dict(overrides.get("other_switches", ()))
         changes["other_switches"] = tuple((name, overrides.get(name)) for name in _HF32_SWITCHES)
     if changes:
-        set_for_process(**changes)
+        store.set_for_process(**changes)
 
 
 def _target() -> str:
-    chip = current_settings().hardware
+    chip = store.current_settings().hardware
     return ("CPU" if chip is CPU else "GPU") if chip.is_reference else "Ascend"
 
 
 def _set_device(change: Change) -> None:
-    set_for_process(device=change.value)
-    set_for_thread(device=None)
+    store.set_for_process(device=change.value)
+    store.set_for_thread(device=None)
 
 
 def _device_id(key: str, value: object) -> int:
@@ -104,12 +97,12 @@ def _set_cache(change: Change) -> None:
 def _save_graphs(change: Change) -> None:
     level = 2 if change.values["save_graphs"] is True else int(change.values["save_graphs"])
     path = compiler_files.folder(change.values["save_graphs_path"])
-    set_for_process(saved_graphs=GraphFolder(path, level) if level else None)
+    store.set_for_process(saved_graphs=GraphFolder(path, level) if level else None)
 
 
 def _tune(change: Change) -> None:
     if change.previous in ("online", "offline"):
-        set_for_process(tuning_graphs=None)
+        store.set_for_process(tuning_graphs=None)
     if change.values["aoe_tune_mode"]:
         job = "subgraphs" if change.values["aoe_config"].get("job_type") == "1" else "operators"
         compiler_files.set_aoe(os.path.join(os.environ.get("TUNE_DUMP_PATH", "aoe_dump"), job))
@@ -148,7 +141,7 @@ def _ge_settings(scopes: Mapping[str, Mapping[str, str]]) -> Mapping[str, object
 
 def _set_ge_options(change: Change) -> None:
     undone = dict.fromkeys(_ge_settings(change.previous or {}))
-    configure(**{**undone, **_ge_settings(change.value or {})})
+    store.configure(**{**undone, **_ge_settings(change.value or {})})
 
 
 _MINDSPORE_MODES = (
@@ -165,8 +158,8 @@ KEYS = {
         v.one_of(0, 1),
         1,
         "0 sets `execution` to graph",
-        lambda change: configure(execution=None if change.value else "graph"),
-        lambda: int(current_settings().execution == "eager"),
+        lambda change: store.configure(execution=None if change.value else "graph"),
+        lambda: int(store.current_settings().execution == "eager"),
     ),
     "device_target": Key(
         v.one_of("Ascend", "GPU", "CPU"),
@@ -180,7 +173,7 @@ KEYS = {
         0,
         "The process's default device",
         _set_device,
-        lambda: current_context().run.device,
+        lambda: store.current_context().run.device,
     ),
     "deterministic": Key(
         v.one_of("ON", "OFF"), "OFF", "`ON` forces cube order", _switch("deterministic", on="ON")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from npu_emu.dispatch.observing import callbacks
 from npu_emu.npu.errors import invalid_parameter
-from npu_emu.npu.runtime import RUNTIME, Device, DeviceLike, current_soc, device_index
+from npu_emu.npu.runtime import RUNTIME, DeviceLike, current_soc, device_index
 from npu_emu.state.store import current_context, current_settings, for_thread, set_for_thread
 from precision.chips.socs import MIB
 from precision.formats import BFLOAT16
@@ -52,11 +52,6 @@ class _NPUDeviceProperties:
             f"cube_core_num={self.cube_core_num}, vector_core_num={self.vector_core_num}, "
             f"uuid={self.uuid}, L2_cache_size={self.L2_cache_size // MIB}MB)"
         )
-
-
-def device_or_assert(device: DeviceLike) -> Device:
-    """Look up a device, and raise AssertionError for a bad index, as parts of torch_npu do."""
-    return RUNTIME.device(device, AssertionError)
 
 
 def is_available() -> bool:
@@ -154,7 +149,7 @@ def get_device_properties(device_name: DeviceLike = None) -> _NPUDevicePropertie
     ...     ne.npu.get_device_properties(0)
     _NPUDeviceProperties(name='Ascend910B3', total_memory=62420MB, cube_core_num=20, ...)
     """
-    soc, index = current_soc(), device_or_assert(device_name).index
+    soc, index = current_soc(), RUNTIME.device(device_name, AssertionError).index
     identity = uuid.uuid5(uuid.NAMESPACE_OID, f"{soc.name}:{index}")
     return _NPUDeviceProperties(
         soc.name, soc.memory, soc.cube_cores, soc.vector_cores, identity, soc.l2_cache
@@ -195,7 +190,8 @@ def can_device_access_peer(device_id: DeviceLike, peer_device_id: DeviceLike) ->
     >>> ne.npu.can_device_access_peer(0, 1)
     True
     """
-    return device_or_assert(device_id) is not device_or_assert(peer_device_id)
+    own, peer = (RUNTIME.device(spec, AssertionError) for spec in (device_id, peer_device_id))
+    return own is not peer
 
 
 def utilization(device: DeviceLike = None) -> int:
@@ -204,7 +200,7 @@ def utilization(device: DeviceLike = None) -> int:
     >>> ne.npu.utilization()
     0
     """
-    device_or_assert(device)
+    RUNTIME.device(device, AssertionError)
     return 0
 
 

@@ -1,10 +1,9 @@
 """`set_option`, and what each of its keys does."""
 
-import dataclasses
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from npu_emu.npu.debugging import compiler_files, dump
 from npu_emu.npu.errors import invalid_parameter, invalid_type, invalid_value
@@ -20,8 +19,7 @@ Values = dict[str, str]
 Apply = Callable[[Values, str], None]  # It takes the values of all keys, and the new value.
 
 
-@dataclasses.dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     """One key of `set_option`. `note` is for the manual. Without `apply`, it is only stored."""
 
     note: str

@@ -100,9 +100,6 @@ def npu_check_overflow(grad: object) -> bool:
     if isinstance(grad, float):
         return not math.isfinite(grad)
     if not isinstance(grad, DeviceOperand | jax.Array | np.ndarray | np.floating):
-        raise RuntimeError(
-            coded(
-                f"Unsupported type {type(grad).__name__}: give a float or an array.", "invalid type"
-            )
-        )
+        message = f"Unsupported type {type(grad).__name__}: give a float or an array."
+        raise RuntimeError(coded(message, "invalid type"))
     return not math.isfinite(float(emulated_sum(cast(grad, np.float32))))

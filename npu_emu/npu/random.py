@@ -111,10 +111,6 @@ def seeded(seed: SupportsInt) -> PhiloxState:
     return PhiloxState(int(seed) % 2**64)
 
 
-def _index(device: DeviceLike) -> int:
-    return RUNTIME.checked_index(device, RuntimeError, "Invalid device id")
-
-
 def manual_seed(seed: int) -> None:
     """Seed the current device's random generator with `seed`, a 64-bit integer.
 
@@ -189,14 +185,12 @@ def parsed(state: ArrayLike) -> PhiloxState:
     if array.dtype != np.uint8:
         raise invalid_type(f"RNG state must be uint8, not {array.dtype}.")
     if array.size not in (8, _STATE.size):
-        raise RuntimeError(
-            coded(f"RNG state is wrong size: {array.size} bytes, not 16.", "invalid value")
-        )
+        message = f"RNG state is wrong size: {array.size} bytes, not 16."
+        raise RuntimeError(coded(message, "invalid value"))
     generator = PhiloxState(*_STATE.unpack(array.tobytes().ljust(_STATE.size, b"\0")))
     if generator.offset < 0 or generator.offset % 4:
-        raise RuntimeError(
-            coded("The RNG offset must be a multiple of 4, and not negative.", "invalid value")
-        )
+        message = "The RNG offset must be a multiple of 4, and not negative."
+        raise RuntimeError(coded(message, "invalid value"))
     return generator
 
 
@@ -207,7 +201,7 @@ def set_rng_state(new_state: ArrayLike, device: DeviceLike = "npu") -> None:
     >>> ne.npu.set_rng_state(state); bool(first == ne.empty(1).normal_())
     True
     """
-    _set(_index(device), parsed(new_state))
+    _set(RUNTIME.checked_index(device), parsed(new_state))
 
 
 def set_rng_state_all(new_states: Iterable[ArrayLike]) -> None:
@@ -215,5 +209,6 @@ def set_rng_state_all(new_states: Iterable[ArrayLike]) -> None:
 
     >>> ne.npu.set_rng_state_all(ne.npu.get_rng_state_all())
     """
-    for index, generator in [(_index(i), parsed(state)) for i, state in enumerate(new_states)]:
+    checked = [(RUNTIME.checked_index(i), parsed(state)) for i, state in enumerate(new_states)]
+    for index, generator in checked:
         _set(index, generator)

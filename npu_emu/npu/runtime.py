@@ -25,6 +25,7 @@ from precision.chips.socs import Soc, find_soc
 
 _DEFAULT_DEVICES, _MOST_DEVICES = 8, 64
 _SYNC_LAUNCH_STREAMS = 4
+_BAD_ID = "Invalid device id"
 _FORKED = (
     "Cannot re-initialize NPU in forked subprocess: its parent had used a device or JAX. "
     "Use the 'spawn' start method, and give a DataLoader's workers CPU tensors."
@@ -76,9 +77,8 @@ class Device:
         self.default_queue = StreamQueue(index, next(handles))
 
         def pool(size: int, blocking: bool = False) -> Iterator[StreamQueue]:
-            return itertools.cycle(
-                [StreamQueue(index, next(handles), blocking) for _ in range(size)]
-            )
+            queues = [StreamQueue(index, next(handles), blocking) for _ in range(size)]
+            return itertools.cycle(queues)
 
         # New streams are taken from these pools in turn, while holding `lock`.
         self.normal_queues, self.high_priority_queues = pool(streams), pool(streams)
@@ -156,9 +156,8 @@ class Runtime:
             if self.devices:
                 return
             if not (count := self.device_count()):
-                raise RuntimeError(
-                    coded("No NPU is visible: see ASCEND_RT_VISIBLE_DEVICES.", "resource not found")
-                )
+                message = "No NPU is visible: see ASCEND_RT_VISIBLE_DEVICES."
+                raise RuntimeError(coded(message, "resource not found"))
             config, streams = read_config(os.environ), _streams_per_device()
             library = self.pluggable
             devices = []
@@ -177,7 +176,9 @@ class Runtime:
             else:
                 self._waiting.append(action)
 
-    def checked_index(self, spec: object, error: type[Exception], problem: str) -> int:
+    def checked_index(
+        self, spec: object, error: type[Exception] = RuntimeError, problem: str = _BAD_ID
+    ) -> int:
         """The index of the device `spec`, without creating it. A bad index raises `error`."""
         index, count = device_index(spec), self.device_count()
         if not 0 <= index < count:
@@ -185,12 +186,9 @@ class Runtime:
         return index
 
     def device(
-        self,
-        spec: object = None,
-        error: type[Exception] = RuntimeError,
-        problem: str = "Invalid device id",
+        self, spec: object = None, error: type[Exception] = RuntimeError, problem: str = _BAD_ID
     ) -> Device:
-        """A device by index, by a name such as "npu:1", or the current one."""
+        """The device that `spec` names. A bad index raises `error`, which varies in torch_npu."""
         if type(spec) is int and 0 <= spec < len(self.devices) and not self.forked:
             return self.devices[spec]  # The fast path, taken by every operator call.
         index = self.checked_index(spec, error, problem)

@@ -102,9 +102,8 @@ class BaseStream:
     @staticmethod
     def priority_range() -> NoReturn:
         """Raise RuntimeError, since an NPU cannot report its range of stream priorities."""
-        raise RuntimeError(
-            coded("The NPU cannot report stream priorities.", "feature not supported")
-        )
+        message = "The NPU cannot report stream priorities."
+        raise RuntimeError(coded(message, "feature not supported"))
 
     def record_event(self, event: Event | None = None) -> Event:
         """Record `event`, or a new event, on this stream, and return it."""

@@ -42,9 +42,7 @@ class _Writer:
         self.is_done, self.run_fails = False, True
         self.reporter = reporter
         self.signal: int | None = None
-        self._stop: queue.SimpleQueue[None] = (
-            queue.SimpleQueue()
-        )  # Safe to use in a signal handler.
+        self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe in signal handlers.
         _thread.start_new_thread(self._write, (reporter,))
 
     def _write(self, reporter: Reporter) -> None:

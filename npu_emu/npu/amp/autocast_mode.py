@@ -50,7 +50,7 @@ def get_amp_supported_dtype() -> list[np.dtype]:
     ['float16', 'bfloat16', 'float32']
     """
     types = current_settings().hardware.types
-    return [format.dtype for format in (FLOAT16, BFLOAT16, FLOAT32) if format in types]
+    return [np.dtype(format.dtype) for format in (FLOAT16, BFLOAT16, FLOAT32) if format in types]
 
 
 def is_autocast_enabled() -> bool:
@@ -77,7 +77,7 @@ def get_autocast_dtype() -> np.dtype:
     >>> ne.npu.get_autocast_dtype().name
     'float16'
     """
-    return (current_context().run.autocast_format or FLOAT16).dtype
+    return np.dtype((current_context().run.autocast_format or FLOAT16).dtype)
 
 
 def set_autocast_dtype(dtype: object) -> None:

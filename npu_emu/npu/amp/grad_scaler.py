@@ -135,8 +135,7 @@ class GradScaler:
         """The devices of the arrays in `tree`, or none if overflow flags are not being used."""
         if not self._dynamic or overflow.is_support_inf_nan():
             return frozenset()
-        leaves = jax.tree.leaves(tree, _is_tensor)
-        return frozenset(map(self._device_of, leaves))
+        return frozenset(map(self._device_of, jax.tree.leaves(tree, _is_tensor)))
 
     @staticmethod
     def _device_of(x: Any) -> int:
@@ -169,9 +168,8 @@ class GradScaler:
             )
         # Check the scaled gradients too: 910A's multiplication turns Inf into a finite value.
         checked = (x for x in (*arrays, *jax.tree.leaves(unscaled)) if _is_gradient(x))
-        self._overflowed |= self._dynamic and not all(
-            np.isfinite(np.asarray(x)).all() for x in checked
-        )
+        if self._dynamic and not all(np.isfinite(np.asarray(x)).all() for x in checked):
+            self._overflowed = True
         return unscaled
 
     def _check_unscalable(self, optimizer: object, halves: Sequence[bool]) -> None:
@@ -207,9 +205,8 @@ class GradScaler:
     @staticmethod
     def _refuse_closure(arguments: Mapping[str, object]) -> None:
         if "closure" in arguments:
-            raise RuntimeError(
-                coded("Closure use is not supported with GradScaler.", "feature not supported")
-            )
+            message = "Closure use is not supported with GradScaler."
+            raise RuntimeError(coded(message, "feature not supported"))
 
     def step(
         self, optimizer: Any, grads: object, params: Tree, opt_state: State, **extra: object

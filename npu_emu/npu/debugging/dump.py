@@ -146,9 +146,8 @@ def set_dump(cfg_file: str | os.PathLike[str]) -> None:
     [1.0]
     """
     if not os.path.isfile(cfg_file):
-        raise AssertionError(
-            coded(f"The dump file {str(cfg_file)!r} does not exist.", "resource not found")
-        )
+        message = f"The dump file {str(cfg_file)!r} does not exist."
+        raise AssertionError(coded(message, "resource not found"))
     _STATE.require_initialized("set_dump")
     try:
         config = read_dump_config(cfg_file)

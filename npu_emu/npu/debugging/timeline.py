@@ -7,6 +7,7 @@ import os
 import threading
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -60,18 +61,17 @@ class Timeline:
             "operands": [f"{x.dtype}{list(x.shape)}" for x in ran.operands],
             "runs in": str(call.lowering.input),
         }
-        self.events.append(
-            {
-                "ph": "X",
-                "name": call.operator.name,
-                "cat": str(call.lowering.unit),
-                "ts": self._microseconds(start),
-                "dur": (ran.end - start) / 1000,
-                "pid": _DEVICES,
-                "tid": call.context.run.device,
-                "args": about,
-            }
-        )
+        event = {
+            "ph": "X",
+            "name": call.operator.name,
+            "cat": str(call.lowering.unit),
+            "ts": self._microseconds(start),
+            "dur": (ran.end - start) / 1000,
+            "pid": _DEVICES,
+            "tid": call.context.run.device,
+            "args": about,
+        }
+        self.events.append(event)
 
 
 class _Profiler:
@@ -85,7 +85,7 @@ class _Profiler:
 
 
 _PROFILER = _Profiler()
-_pushed_ranges = PerThread[dict[str, list[int]]]({})  # By domain, the ids from `range_push`.
+_pushed_ranges = PerThread[dict[str, list[int]]](defaultdict(list))  # Range ids, by domain.
 observers.subscribe(OperatorRan, _PROFILER.on_operator)
 observers.subscribe(observers.Reset, lambda _: _Profiler.__init__(_PROFILER))
 
@@ -140,10 +140,6 @@ def _is_valid(message: object, stream: object, domain: object) -> bool:
     return False
 
 
-def _stack(domain: str) -> list[int]:
-    return _pushed_ranges.value.setdefault(domain, [])
-
-
 class mstx:
     """torch_npu's marks and ranges of time, which `profile` records. Bad input only warns.
 
@@ -186,16 +182,16 @@ class mstx:
         """Open a nested range on this thread, and return its depth, or -1 for bad input."""
         if not _is_valid(message, stream, domain):
             return -1
-        _stack(domain).append(mstx.range_start(message, stream, domain))
-        return len(_stack(domain)) - 1
+        _pushed_ranges.value[domain].append(mstx.range_start(message, stream, domain))
+        return len(_pushed_ranges.value[domain]) - 1
 
     @staticmethod
     def range_pop(domain: str = "default") -> int:
         """Close this thread's innermost range, and return its depth, or -1 if there is none."""
-        if not (_is_valid("range", None, domain) and _stack(domain)):
+        if not (_is_valid("range", None, domain) and _pushed_ranges.value[domain]):
             return -1
-        mstx.range_end(_stack(domain).pop(), domain)
-        return len(_stack(domain))
+        mstx.range_end(_pushed_ranges.value[domain].pop(), domain)
+        return len(_pushed_ranges.value[domain])
 
     @staticmethod
     @contextlib.contextmanager

@@ -2,17 +2,18 @@
 
 import collections
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from npu_emu.dispatch.arguments import ints
-from npu_emu.npu import devices
 from npu_emu.npu.errors import coded, invalid_parameter, invalid_type, invalid_value
 from npu_emu.npu.memory import reports
 from npu_emu.npu.memory.caching import CachingAllocator
 from npu_emu.npu.memory.pluggable import NPUPluggableAllocator, PluggedAllocator
 from npu_emu.npu.runtime import RUNTIME, DeviceLike
 from npu_emu.npu.streams import Stream
+
+T = TypeVar("T")
 
 
 def _allocator(device: DeviceLike) -> CachingAllocator | PluggedAllocator:
@@ -31,10 +32,6 @@ def _gauge(device: DeviceLike, name: str, part: str) -> int:
     """The "current" or "peak" `part` of the statistic `name`, over both pools."""
     stats = memory_stats_as_nested_dict(device)
     return stats[name]["all"][part] if stats else 0
-
-
-def _deprecated(old: str, new: str) -> None:
-    warnings.warn(f"{old} is deprecated, and now calls {new}.", DeprecationWarning, stacklevel=3)
 
 
 def caching_allocator_alloc(
@@ -102,8 +99,8 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
     >>> [size >> 20 for size in ne.npu.mem_get_info()]
     [62420, 62420]
     """
-    allocator, total = devices.device_or_assert(device).allocator, RUNTIME.capacity()
-    reserved = memory_reserved(device) if allocator.backend == "native" else 0
+    RUNTIME.device(device, AssertionError)
+    total, reserved = RUNTIME.capacity(), 0 if RUNTIME.pluggable else memory_reserved(device)
     return max(total - reserved, 0), total
 
 
@@ -227,43 +224,24 @@ def max_memory_reserved(device: DeviceLike = None) -> int:
     return _gauge(device, "reserved_bytes", "peak")
 
 
-def memory_cached(device: DeviceLike = None) -> int:
-    """A deprecated name for `memory_reserved(device)`.
+def _deprecated(name: str, successor: Callable[[DeviceLike], T]) -> Callable[..., T]:
+    def function(device: DeviceLike = None) -> T:
+        message = f"{name} is deprecated, and now calls {successor.__name__}."
+        warnings.warn(message, DeprecationWarning, stacklevel=2)
+        return successor(device)
+
+    function.__name__ = function.__qualname__ = name
+    function.__annotations__ = successor.__annotations__
+    function.__doc__ = f"""A deprecated name for `{successor.__name__}(device)`.
 
     >>> with pytest.warns(DeprecationWarning):
-    ...     ne.npu.memory_cached()
-    0
+    ...     ne.npu.{name}() == ne.npu.{successor.__name__}()
+    True
     """
-    _deprecated("memory_cached", "memory_reserved")
-    return memory_reserved(device)
+    return function
 
 
-def max_memory_cached(device: DeviceLike = None) -> int:
-    """A deprecated name for `max_memory_reserved(device)`.
-
-    >>> with pytest.warns(DeprecationWarning):
-    ...     ne.npu.max_memory_cached()
-    0
-    """
-    _deprecated("max_memory_cached", "max_memory_reserved")
-    return max_memory_reserved(device)
-
-
-def reset_max_memory_allocated(device: DeviceLike = None) -> None:
-    """A deprecated name for `reset_peak_memory_stats(device)`.
-
-    >>> with pytest.warns(DeprecationWarning):
-    ...     ne.npu.reset_max_memory_allocated()
-    """
-    _deprecated("reset_max_memory_allocated", "reset_peak_memory_stats")
-    reset_peak_memory_stats(device)
-
-
-def reset_max_memory_cached(device: DeviceLike = None) -> None:
-    """A deprecated name for `reset_peak_memory_stats(device)`.
-
-    >>> with pytest.warns(DeprecationWarning):
-    ...     ne.npu.reset_max_memory_cached()
-    """
-    _deprecated("reset_max_memory_cached", "reset_peak_memory_stats")
-    reset_peak_memory_stats(device)
+memory_cached = _deprecated("memory_cached", memory_reserved)
+max_memory_cached = _deprecated("max_memory_cached", max_memory_reserved)
+reset_max_memory_allocated = _deprecated("reset_max_memory_allocated", reset_peak_memory_stats)
+reset_max_memory_cached = _deprecated("reset_max_memory_cached", reset_peak_memory_stats)

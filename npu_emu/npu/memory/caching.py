@@ -26,8 +26,6 @@ class CachingAllocator:
     that the chip adds, `stream` is a stream's handle, and `capacity` is the device's size.
     """
 
-    backend = "native"
-
     def __init__(self, device: int, config: AllocatorConfig) -> None:
         self.device, self.config, self.fraction = device, config, config.fraction
         self._stats = Statistics()
@@ -107,10 +105,7 @@ class CachingAllocator:
     def reset_statistics(self, *, peaks: bool) -> None:
         """Reset the statistics' peaks if `peaks` is true, and otherwise their totals."""
         with self._locked():
-            if peaks:
-                self._stats.reset_peaks()
-            else:
-                self._stats.reset_totals()
+            self._stats.reset(peaks=peaks)
 
     def snapshot(self) -> list[dict[str, Any]]:
         """Describe each segment, by address. Unmapped pages split an expandable one in parts."""
@@ -133,8 +128,7 @@ class CachingAllocator:
             raise OutOfMemoryError("NPU out of memory. Tried to allocate more than 1EB memory.")
         self._finish_pending()
         key = (stream, size <= SMALL_REQUEST)
-        pool = self._pools.get(key)
-        pool = self._pools.setdefault(key, Pool(*key)) if pool is None else pool
+        pool = self._pools.get(key) or self._pools.setdefault(key, Pool(*key))
         block = self._take_cached(pool, size) or self._take_new(pool, size, capacity)
         if block.size < size + self._misalignment(block, size):
             pool.add(block)

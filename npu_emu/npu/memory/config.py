@@ -72,24 +72,14 @@ def _int(least: int, most: float = math.inf, unit: int = MIB) -> Callable[[str],
     return lambda text: _checked(int(text), lambda n: least <= n <= most) * unit
 
 
-def _float(accept: Callable[[float], bool]) -> Callable[[str], float]:
-    return lambda text: _checked(float(text), accept)
-
-
 def _checked(value: T, accept: Callable[[T], bool]) -> T:
     if not accept(value):
         raise ValueError
     return value
 
 
-def _boolean(text: str) -> bool:
-    return bool(("False", "True").index(text))
-
-
-def _page_size(text: str) -> int:
-    if text != "1g":
-        raise ValueError
-    return 1 << 30
+def _float(accept: Callable[[float], bool]) -> Callable[[str], float]:
+    return lambda text: _checked(float(text), accept)
 
 
 def _power_of_two(text: str) -> int:
@@ -104,6 +94,10 @@ def _divisions(text: str) -> tuple[tuple[float, int], ...]:
         for bound, n in (item.split(":") for item in items)
     ]
     return tuple(sorted(bounds))
+
+
+_boolean = {"True": True, "False": False}.__getitem__
+_page_size = {"1g": 1 << 30}.__getitem__
 
 
 class _Key(NamedTuple):
@@ -153,7 +147,7 @@ def read_config(environment: Mapping[str, str]) -> AllocatorConfig:
             field, parse, expected = _KEYS[key]
             try:
                 fields[field] = parse(text)
-            except ValueError:
+            except (KeyError, ValueError):
                 raise ValueError(f"{variable}: {key} takes {expected}, not {text!r}.") from None
 
     conflicts = fields.keys() & {"max_split_size", "garbage_collection_threshold"}

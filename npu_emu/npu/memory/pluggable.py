@@ -35,7 +35,6 @@ class NPUPluggableAllocator:
 class PluggedAllocator:
     """One device's use of a pluggable allocator, with the caching allocator's methods."""
 
-    backend = "pluggable"
     fraction = 1.0
 
     def __init__(self, device: int, library: NPUPluggableAllocator) -> None:

@@ -1,6 +1,7 @@
 """The 123 statistics that the caching allocator keeps, as torch_npu's does."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 POOLS = ("all", "small_pool", "large_pool")
@@ -8,7 +9,6 @@ _POOLED = (
     "allocation", "segment", "active", "inactive_split", "allocated_bytes", "reserved_bytes",
     "active_bytes", "inactive_split_bytes", "requested_bytes",
 )  # fmt: skip
-_OVERSIZE = ("oversize_allocations", "oversize_segments")
 _COUNTERS = (
     "num_alloc_retries", "num_ooms", "num_sync_all_streams", "num_device_alloc", "num_device_free",
     "num_oom_rejections",
@@ -40,7 +40,7 @@ class Statistics:
 
     def __init__(self) -> None:
         self._pooled = {name: (Gauge(), Gauge(), Gauge()) for name in _POOLED}
-        self.oversize = {name: Gauge() for name in _OVERSIZE}
+        self.oversize = {"oversize_allocations": Gauge(), "oversize_segments": Gauge()}
         self.counters = dict.fromkeys(_COUNTERS, 0)
 
     def change(self, small: bool, **amounts: int) -> None:
@@ -54,16 +54,15 @@ class Statistics:
         """A gauge's value over both pools."""
         return self._pooled[name][0].current
 
-    def reset_peaks(self) -> None:
-        """Make every peak the current value."""
-        for gauge in self._gauges():
-            gauge.peak = gauge.current
-
-    def reset_totals(self) -> None:
-        """Zero the totals and the counters."""
-        for gauge in self._gauges():
-            gauge.allocated = gauge.freed = 0
-        self.counters = dict.fromkeys(_COUNTERS, 0)
+    def reset(self, *, peaks: bool) -> None:
+        """Set each peak to the current value if `peaks`, or else zero the totals and counters."""
+        for gauge in itertools.chain(*self._pooled.values(), self.oversize.values()):
+            if peaks:
+                gauge.peak = gauge.current
+            else:
+                gauge.allocated = gauge.freed = 0
+        if not peaks:
+            self.counters = dict.fromkeys(_COUNTERS, 0)
 
     def nested(self, max_split_size: int) -> dict[str, Any]:
         """All the statistics, in the form of `memory_stats_as_nested_dict`."""
@@ -73,7 +72,3 @@ class Statistics:
         }
         oversize = {name: dataclasses.asdict(gauge) for name, gauge in self.oversize.items()}
         return {**self.counters, "max_split_size": max_split_size, **pooled, **oversize}
-
-    def _gauges(self) -> list[Gauge]:
-        pooled = [gauge for gauges in self._pooled.values() for gauge in gauges]
-        return [*pooled, *self.oversize.values()]
