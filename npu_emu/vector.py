@@ -1,12 +1,11 @@
-"""Single vector instructions, with no precision policy and every quirk.
+"""Single vector instructions, as the hardware runs them, with no precision policy.
 
-Operands are float16 or float32, of one dtype, and broadcast. The 950 also has bfloat16 for `add`,
-`sub`, `mul`, `mul_add`, `max`, `min` and the comparisons. Instructions work under `jit` and `vmap`,
-but have no derivatives.
+Operands are float16 or float32, of one dtype, and broadcast. Results are rounded to that dtype. The
+950 also has bfloat16 for `add`, `sub`, `mul`, `mul_add`, `max`, `min` and the comparisons.
+Instructions work under `jit` and `vmap`, but have no derivatives.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,14 +17,14 @@ from npu_emu.core.vector import arithmetic, reductions
 from npu_emu.dispatch.arguments import ArrayLike, axes_of, integer, rounding_or
 from npu_emu.dispatch.call import is_float, type_of
 from npu_emu.dispatch.dispatcher import dispatch, dispatch_exactly
-from npu_emu.dispatch.operator_kinds.kernel_operator import KernelOperator, alike
+from npu_emu.dispatch.operator_kinds.kernel_operator import KernelOperator, cast_untyped
 from npu_emu.dispatch.operator_kinds.vector_operator import check_broadcast
 from npu_emu.ops.vector.conversions import check_cast
 from npu_emu.state.context import Context
 from precision.errors import UnsupportedOnChip
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, DataType, Format, codes, data_type
 from precision.modes import Rounding
-from precision.rounding import round_to_integral as _to_whole
+from precision.rounding import round_to_integral as _to_integral
 
 __all__ = [
     "abs", "add", "cast", "div", "eq", "exp", "ge", "gt", "le", "log", "log2", "log10", "lt", "max",
@@ -41,42 +40,43 @@ def _arithmetic(
 ) -> Array:
     saturate = False if format == BFLOAT16 else None  # Only casts to bfloat16 saturate.
     match name:
-        case "reciprocal" | "rsqrt":
-            return getattr(arithmetic, name)(machine, format, *operands)
+        case "reciprocal":
+            return arithmetic.reciprocal(machine, format, *operands)
+        case "rsqrt":
+            return arithmetic.rsqrt(machine, format, *operands)
         case "mul_add":
             a, b, c = operands
             return arithmetic.multiply_add(machine, format, a, b, c, saturate)
         case "round_to_integral":
-            whole = _to_whole(operands[0], options["rounding"])
+            value = _to_integral(operands[0], options["rounding"])
             unsigned = machine.chip.integral_rounding_drops_zero_sign
-            return jnp.where(whole == 0, 0.0, whole) if unsigned else whole
+            return jnp.where(value == 0, 0.0, value) if unsigned else value
         case "reduce_sum" if options["counted"]:
             return machine.convert(reductions.counted_sum(machine, format, operands[0]), format)
         case "reduce_sum":
-            return machine.convert(
-                reductions.tree(machine, "add", format, operands[0], [-1]), format
-            )
+            total = reductions.tree(machine, "add", format, operands[0], [-1])
+            return machine.convert(total, format)
         case "reduce_max" | "reduce_min":
-            return machine.convert(reductions.extreme(name[-3:], operands[0], [-1]), format)
+            extreme = reductions.extreme(name.removeprefix("reduce_"), operands[0], [-1])
+            return machine.convert(extreme, format)
     return arithmetic.execute(machine, name, format, *operands, saturate=saturate)
 
 
 @functools.cache
 def _operator(name: str) -> KernelOperator:
-    def kernel(machine: Machine, *operands: Array, **options: Any) -> Array:
+    def kernel(machine: Machine, *operands: Array, **options: object) -> Array:
         format, values = codes.format_of(operands[0]), map(casts.wide, operands)
         if name in _COMPARISONS:
             return arithmetic.compare(machine, name, *values)
         return carriers.store(_arithmetic(machine, format, name, *values, **options), format)
 
-    return KernelOperator(
-        f"vector.{name}", kernel, "vector.arithmetic", moves_data=name in _COMPARISONS
-    )
+    compares = name in _COMPARISONS
+    return KernelOperator(f"vector.{name}", kernel, "vector.arithmetic", moves_data=compares)
 
 
-def _instruction(context: Context, *operands: Array, name: str, **options: Any) -> Any:
+def _instruction(context: Context, *operands: Array, name: str, **options: Any) -> Array:
     chip, label = context.settings.hardware, f"vector.{name}"
-    operands = tuple(alike(context, *operands))
+    operands = tuple(cast_untyped(context, *operands))
     if len({x.dtype for x in operands}) > 1 or not is_float(operands[0]):
         dtypes = " and ".join(str(x.dtype) for x in operands)
         raise TypeError(f"{label} takes operands of one floating-point dtype, not {dtypes}.")
@@ -88,9 +88,10 @@ def _instruction(context: Context, *operands: Array, name: str, **options: Any) 
     elif name == "round_to_integral":
         formats = (FLOAT32,)
         _check_cast_mode(context, FLOAT32, FLOAT32, options["rounding"], label)
+    elif chip.is_reference or name in chip.bfloat16_instructions:
+        formats = (FLOAT16, FLOAT32, BFLOAT16)
     else:
-        has_bfloat16 = chip.is_reference or name in chip.bfloat16_instructions
-        formats = (FLOAT16, FLOAT32, *[BFLOAT16] * has_bfloat16)
+        formats = (FLOAT16, FLOAT32)
     if format not in formats:
         raise UnsupportedOnChip(
             f"{label} cannot take {format} on {chip.name}, only {' and '.join(map(str, formats))}. "
@@ -99,17 +100,11 @@ def _instruction(context: Context, *operands: Array, name: str, **options: Any) 
     return _operator(name)(context, format, *operands, **options)
 
 
-def _reduction(context: Context, x: Array, *, name: str, axis: int, **options: Any) -> Any:
+def _reduction(context: Context, x: Array, *, name: str, axis: int, **options: object) -> Array:
     x = jnp.moveaxis(x, axes_of(x, axis, f"vector.{name}")[0], -1)
     if x.shape[-1] == 0:
         raise ValueError(f"vector.{name} needs at least one element along axis {axis}.")
     return _instruction(context, x, name=name, **options)
-
-
-def _run(
-    name: str, *operands: ArrayLike, body: Callable[..., Any] = _instruction, **options: Any
-) -> Array:
-    return dispatch(body, *operands, name=name, **options)
 
 
 def _check_cast_mode(
@@ -128,7 +123,7 @@ def _check_cast_mode(
 _CAST = KernelOperator("vector.cast", casts.cast, "vector.cast")
 
 
-def _cast(context: Context, x: Array, *, target: DataType, rounding: Rounding, wrap: bool) -> Any:
+def _cast(context: Context, x: Array, *, target: DataType, rounding: Rounding, wrap: bool) -> Array:
     check_cast(context, x, target, rounding)
     if x.dtype == target.dtype:
         return x
@@ -136,10 +131,11 @@ def _cast(context: Context, x: Array, *, target: DataType, rounding: Rounding, w
     return _CAST(context, target, x, target=target, rounding=rounding, wrap=wrap)
 
 
-def cast(x: ArrayLike, dtype: Any, *, rounding: str | None = None, wrap: bool = False) -> Array:
-    """Convert, to nearest even by default. The chip's table of pairs and modes applies.
+def cast(x: ArrayLike, dtype: object, *, rounding: str | None = None, wrap: bool = False) -> Array:
+    """Convert `x` to `dtype`, if the chip has an instruction for that pair and `rounding` mode.
 
-    Integer results clamp, or with `wrap` keep their low bits. NaN gives 0 and Inf the limit.
+    The default mode is nearest even. Integer results clamp, or with `wrap` keep their low bits. As
+    an integer, NaN gives 0 and Inf the limit.
 
     >>> x = np.float16([2.5, 257])
     >>> ne.vector.cast(x, "uint8").tolist(), ne.vector.cast(x, "uint8", wrap=True).tolist()
@@ -151,52 +147,56 @@ def cast(x: ArrayLike, dtype: Any, *, rounding: str | None = None, wrap: bool = 
 
 
 def round_to_integral(x: ArrayLike, *, rounding: str | None = None) -> Array:
-    """Round float32 to a whole number. On 910B and A3, a zero result loses its sign.
+    """Round the float32 `x` to an integer value, in a `rounding` mode: by default nearest even.
+
+    The result is float32. On 910B and A3, a zero result loses its sign.
 
     >>> ne.vector.round_to_integral([2.5, -0.25], rounding="RINT").tolist()
     [2.0, 0.0]
     """
-    return _run("round_to_integral", x, rounding=rounding_or(rounding))
+    return dispatch(_instruction, x, name="round_to_integral", rounding=rounding_or(rounding))
 
 
 def reduce_sum(x: ArrayLike, axis: int = -1, *, counted: bool = False) -> Array:
-    """Sum as a tree over adjacent pairs. Each node is rounded to the dtype, and saturates.
+    """Sum `x` along `axis`, as a tree over adjacent pairs. Each sum is rounded, and can saturate.
 
-    With `counted`, 256-byte repeats combine as in the count form of ReduceSum: one after another on
-    910B and A3, and on 950, up to four of them element by element first.
+    `counted` gives the order of the ReduceSum that takes an element count. It works in runs of 256
+    bytes ("repeats"). 910B and A3 add the runs' sums one after another, and the 950 first adds up
+    to four runs element by element.
 
     >>> with ne.settings(overflow="saturation"):
     ...     ne.vector.reduce_sum(np.float16([60000, 60000, -30000, 100])).item()
     35584.0
     """
-    return _run("reduce_sum", x, body=_reduction, axis=integer(axis, "axis"), counted=bool(counted))
+    axis = integer(axis, "axis")
+    return dispatch(_reduction, x, name="reduce_sum", axis=axis, counted=bool(counted))
 
 
 def mul_add(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
-    """`a * b + c`, as Axpy and MulAddDst compute it: fused on 950 alone.
+    """`a * b + c`, as Axpy and MulAddDst compute it: fused into one rounding on 950 alone.
 
     >>> ne.vector.mul_add(np.float16(300), 300, -65504).item()
     inf
     """
-    return _run("mul_add", a, b, c)
+    return dispatch(_instruction, a, b, c, name="mul_add")
 
 
 def reduce_max(x: ArrayLike, axis: int = -1) -> Array:
-    """The greatest element. It saturates only at the end, so one NaN then gives 0.
+    """The maximum of `x` along `axis`. Only the result saturates, so one NaN then makes it 0.
 
     >>> ne.vector.reduce_max([1.0, 3.0, 2.0]).item()
     3.0
     """
-    return _run("reduce_max", x, body=_reduction, axis=integer(axis, "axis"))
+    return dispatch(_reduction, x, name="reduce_max", axis=integer(axis, "axis"))
 
 
 def reduce_min(x: ArrayLike, axis: int = -1) -> Array:
-    """The least element. It saturates only at the end, so one NaN then gives 0.
+    """The minimum of `x` along `axis`. Only the result saturates, so one NaN then makes it 0.
 
     >>> ne.vector.reduce_min([1.0, 3.0, 2.0]).item()
     1.0
     """
-    return _run("reduce_min", x, body=_reduction, axis=integer(axis, "axis"))
+    return dispatch(_reduction, x, name="reduce_min", axis=integer(axis, "axis"))
 
 
 def add(a: ArrayLike, b: ArrayLike) -> Array:
@@ -205,7 +205,7 @@ def add(a: ArrayLike, b: ArrayLike) -> Array:
     >>> ne.vector.add(np.float16([2048, 65504]), np.float16([1, 16])).tolist()
     [2048.0, inf]
     """
-    return _run("add", a, b)
+    return dispatch(_instruction, a, b, name="add")
 
 
 def sub(a: ArrayLike, b: ArrayLike) -> Array:
@@ -214,7 +214,7 @@ def sub(a: ArrayLike, b: ArrayLike) -> Array:
     >>> ne.vector.sub(np.float16([1]), 2**-12).tolist()
     [1.0]
     """
-    return _run("sub", a, b)
+    return dispatch(_instruction, a, b, name="sub")
 
 
 def mul(a: ArrayLike, b: ArrayLike) -> Array:
@@ -223,7 +223,7 @@ def mul(a: ArrayLike, b: ArrayLike) -> Array:
     >>> ne.vector.mul(np.float16([3, 300]), 300).tolist()
     [900.0, inf]
     """
-    return _run("mul", a, b)
+    return dispatch(_instruction, a, b, name="mul")
 
 
 def div(a: ArrayLike, b: ArrayLike) -> Array:
@@ -232,34 +232,34 @@ def div(a: ArrayLike, b: ArrayLike) -> Array:
     >>> ne.vector.div(np.float16([1]), 3).tolist()
     [0.333251953125]
     """
-    return _run("div", a, b)
+    return dispatch(_instruction, a, b, name="div")
 
 
 def max(a: ArrayLike, b: ArrayLike) -> Array:
-    """The greater operand. +0 beats -0, and NaN beats everything.
+    """The greater of `a` and `b`. +0 counts as above -0, and a NaN operand gives NaN.
 
     >>> ne.vector.max([-0.0, 1.0], [0.0, np.nan]).tolist()
     [0.0, nan]
     """
-    return _run("max", a, b)
+    return dispatch(_instruction, a, b, name="max")
 
 
 def min(a: ArrayLike, b: ArrayLike) -> Array:
-    """The lesser operand. -0 beats +0, and NaN beats everything.
+    """The lesser of `a` and `b`. -0 counts as below +0, and a NaN operand gives NaN.
 
     >>> ne.vector.min([-0.0, 1.0], [0.0, np.nan]).tolist()
     [-0.0, nan]
     """
-    return _run("min", a, b)
+    return dispatch(_instruction, a, b, name="min")
 
 
 def abs(x: ArrayLike) -> Array:
-    """The magnitude. Like all arithmetic, it saturates an infinite operand.
+    """The magnitude of `x`. In saturation mode, Inf gives the largest finite value.
 
     >>> ne.vector.abs([-2.0]).tolist()
     [2.0]
     """
-    return _run("abs", x)
+    return dispatch(_instruction, x, name="abs")
 
 
 def neg(x: ArrayLike) -> Array:
@@ -268,7 +268,7 @@ def neg(x: ArrayLike) -> Array:
     >>> ne.vector.neg([0.0, 2.0]).tolist()
     [-0.0, -2.0]
     """
-    return _run("neg", x)
+    return dispatch(_instruction, x, name="neg")
 
 
 def relu(x: ArrayLike) -> Array:
@@ -277,7 +277,7 @@ def relu(x: ArrayLike) -> Array:
     >>> ne.vector.relu([-0.0, -1.0, 2.0]).tolist()
     [0.0, 0.0, 2.0]
     """
-    return _run("relu", x)
+    return dispatch(_instruction, x, name="relu")
 
 
 def exp(x: ArrayLike) -> Array:
@@ -286,61 +286,61 @@ def exp(x: ArrayLike) -> Array:
     >>> ne.vector.exp(np.float16([1, 12])).tolist()
     [2.71875, inf]
     """
-    return _run("exp", x)
+    return dispatch(_instruction, x, name="exp")
 
 
 def log(x: ArrayLike) -> Array:
-    """The natural logarithm, correctly rounded. The 950 flushes subnormals.
+    """The natural logarithm of `x`, correctly rounded. The 950 flushes subnormals.
 
     >>> ne.vector.log([1.0, 0.0]).tolist()
     [0.0, -inf]
     """
-    return _run("log", x)
+    return dispatch(_instruction, x, name="log")
 
 
 def log2(x: ArrayLike) -> Array:
-    """The base-2 logarithm, correctly rounded. The 950 flushes subnormals.
+    """The base-2 logarithm of `x`, correctly rounded. The 950 flushes subnormals.
 
     >>> ne.vector.log2([8.0]).tolist()
     [3.0]
     """
-    return _run("log2", x)
+    return dispatch(_instruction, x, name="log2")
 
 
 def log10(x: ArrayLike) -> Array:
-    """The base-10 logarithm, correctly rounded. The 950 flushes subnormals.
+    """The base-10 logarithm of `x`, correctly rounded. The 950 flushes subnormals.
 
     >>> ne.vector.log10([1000.0]).tolist()
     [3.0]
     """
-    return _run("log10", x)
+    return dispatch(_instruction, x, name="log10")
 
 
 def sqrt(x: ArrayLike) -> Array:
-    """The square root, correctly rounded. The 950 flushes subnormals.
+    """The square root of `x`, correctly rounded. The 950 flushes subnormals.
 
     >>> ne.vector.sqrt([9.0, -1.0]).tolist()
     [3.0, nan]
     """
-    return _run("sqrt", x)
+    return dispatch(_instruction, x, name="sqrt")
 
 
 def reciprocal(x: ArrayLike) -> Array:
-    """`1 / x`: an 8-bit estimate before the 950, and a division there.
+    """`1 / x`: a division on the 950, and an 8-bit estimate on earlier chips.
 
     >>> ne.vector.reciprocal([1.0]).tolist()
     [0.998046875]
     """
-    return _run("reciprocal", x)
+    return dispatch(_instruction, x, name="reciprocal")
 
 
 def rsqrt(x: ArrayLike) -> Array:
-    """`1 / sqrt(x)`: an 8-bit estimate before the 950, and correctly rounded there.
+    """`1 / sqrt(x)`: correctly rounded on the 950, and an 8-bit estimate on earlier chips.
 
     >>> ne.vector.rsqrt([4.0]).tolist()
     [0.4990234375]
     """
-    return _run("rsqrt", x)
+    return dispatch(_instruction, x, name="rsqrt")
 
 
 def eq(a: ArrayLike, b: ArrayLike) -> Array:
@@ -349,7 +349,7 @@ def eq(a: ArrayLike, b: ArrayLike) -> Array:
     >>> ne.vector.eq([1.0, 2.0], 2.0).tolist()
     [False, True]
     """
-    return _run("eq", a, b)
+    return dispatch(_instruction, a, b, name="eq")
 
 
 def lt(a: ArrayLike, b: ArrayLike) -> Array:
@@ -358,7 +358,7 @@ def lt(a: ArrayLike, b: ArrayLike) -> Array:
     >>> ne.vector.lt([1.0, 2.0], 2.0).tolist()
     [True, False]
     """
-    return _run("lt", a, b)
+    return dispatch(_instruction, a, b, name="lt")
 
 
 def le(a: ArrayLike, b: ArrayLike) -> Array:
@@ -367,7 +367,7 @@ def le(a: ArrayLike, b: ArrayLike) -> Array:
     >>> ne.vector.le([1.0, 2.0], 2.0).tolist()
     [True, True]
     """
-    return _run("le", a, b)
+    return dispatch(_instruction, a, b, name="le")
 
 
 def gt(a: ArrayLike, b: ArrayLike) -> Array:
@@ -376,7 +376,7 @@ def gt(a: ArrayLike, b: ArrayLike) -> Array:
     >>> ne.vector.gt([1.0, 2.0], 2.0).tolist()
     [False, False]
     """
-    return _run("gt", a, b)
+    return dispatch(_instruction, a, b, name="gt")
 
 
 def ge(a: ArrayLike, b: ArrayLike) -> Array:
@@ -385,7 +385,7 @@ def ge(a: ArrayLike, b: ArrayLike) -> Array:
     >>> ne.vector.ge([1.0, 2.0], 2.0).tolist()
     [False, True]
     """
-    return _run("ge", a, b)
+    return dispatch(_instruction, a, b, name="ge")
 
 
 def ne(a: ArrayLike, b: ArrayLike) -> Array:
@@ -394,4 +394,4 @@ def ne(a: ArrayLike, b: ArrayLike) -> Array:
     >>> ne.vector.ne([1.0, np.nan], 2.0).tolist()
     [True, False]
     """
-    return _run("ne", a, b)
+    return dispatch(_instruction, a, b, name="ne")

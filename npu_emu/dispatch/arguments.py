@@ -14,20 +14,23 @@ from npu_emu.core.formulas.numbers import Number
 from npu_emu.dispatch.operands import DeviceOperand, readable
 from precision.modes import Rounding
 
-ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any] | DeviceOperand
+ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[object] | DeviceOperand
 Ints: TypeAlias = int | Sequence[int]
-Function = TypeVar("Function", bound=Callable[..., Any])
+Axes: TypeAlias = tuple[int, ...]  # Axis numbers.
+Sizes: TypeAlias = tuple[int, ...]  # One length for each axis, such as a shape or a stride.
+Flags: TypeAlias = Sequence[bool]  # One for each operand, such as whether its gradient is wanted.
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
-def named(function: Function, name: str, doc: str) -> Function:
-    """Present one of a family of 1-D, 2-D and 3-D functions under its own name."""
+def named(function: Function, name: str, doc: str | None = None) -> Function:
+    """Give a function that a factory has made its public `name`, and optionally a docstring."""
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
+    function.__doc__ = doc or function.__doc__
     return function
 
 
 def integer(value: Any, name: str) -> int:
-    """A whole number that is known when tracing."""
+    """`value` as a Python int. For a float or a JAX tracer, raise a TypeError that cites `name`."""
     try:
         return operator.index(value)
     except TypeError:
@@ -35,7 +38,7 @@ def integer(value: Any, name: str) -> int:
 
 
 def real(value: Any, name: str) -> float:
-    """A number that is known when tracing, or the `Number` that stands for one."""
+    """`value` as a Python float, or a TypeError that cites `name`. A `Number` is kept as it is."""
     if isinstance(value, Number):
         return cast(float, value)
     value = readable(value)
@@ -46,10 +49,8 @@ def real(value: Any, name: str) -> float:
     return float(value)
 
 
-def ints(
-    value: Any, name: str, count: int | None = None, least: int | None = None
-) -> tuple[int, ...]:
-    """One int, repeated `count` times, or a sequence of that many."""
+def ints(value: object, name: str, count: int | None = None, least: int | None = None) -> Sizes:
+    """Parse the argument `name`: `count` ints of `least` or more. One int is repeated."""
     items = list(value) if isinstance(value, Sequence | np.ndarray) else [value]
     found = tuple(integer(item, name) for item in items)
     if count is not None and len(found) not in (1, count):
@@ -59,8 +60,11 @@ def ints(
     return found * count if count and len(found) == 1 else found
 
 
-def axes_of(x: Array, axes: int | Sequence[int] | None, name: str) -> tuple[int, ...]:
-    """Distinct axes of `x`, counted from the end so that leading axes can be added."""
+def axes_of(x: Array, axes: Ints | None, name: str) -> Axes:
+    """Check `axes` of `x` (None means all) for the operator `name`, and return them sorted.
+
+    They are returned negative, so that they stay right when `vmap` adds leading axes.
+    """
     listed = range(x.ndim) if axes is None else ints(axes, "axis")
     found = {axis % x.ndim - x.ndim for axis in listed if -x.ndim <= axis < x.ndim}
     if len(found) != len(listed):
@@ -68,14 +72,17 @@ def axes_of(x: Array, axes: int | Sequence[int] | None, name: str) -> tuple[int,
     return tuple(sorted(found))
 
 
-def indices(value: Any, name: str, length: int | None = None, also: int | None = None) -> Any:
-    """Integer indices. Those that are not traced must be below `length`, or equal `also`."""
+def indices(value: object, name: str, length: int | None = None, also: int | None = None) -> Any:
+    """Check that the argument `name` holds integers, and return it as an array.
+
+    Values on the host must be from 0 to `length - 1`, or equal `also`, such as an ignored label.
+    """
     array = value if isinstance(value, Array | DeviceOperand) else np.asarray(readable(value))
     if not jnp.issubdtype(array.dtype, jnp.integer) and array.size:
         raise TypeError(f"{name} must be integers, not {array.dtype}.")
     if isinstance(array, jax.core.Tracer):
         return jnp.asarray(array, array.dtype)
-    if isinstance(array, DeviceOperand):  # As on a device, the host does not look inside.
+    if isinstance(array, DeviceOperand):  # As on a real device, its values are not checked here.
         return array
     array = np.asarray(array)
     outside = (array < 0) | (array >= (length if length is not None else 2**31))
@@ -84,14 +91,14 @@ def indices(value: Any, name: str, length: int | None = None, also: int | None =
     return array.astype(np.int32)
 
 
-def typed(x: Any) -> Any:
-    """An operand whose Python values must keep their kind: ints stay ints."""
+def typed(x: object) -> Any:
+    """Make a Python number or list a NumPy array, so that `dispatch` keeps ints as integers."""
     x = readable(x)
     return np.asarray(x) if isinstance(x, int | float | list | tuple) else x
 
 
 def length_along(x: Any, axis: int, name: str) -> int:
-    """The size of one axis of anything array-like."""
+    """The length of the array-like `x` along `axis`. An error cites the function `name`."""
     shape = np.shape(x)
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"{name}: the shape {shape} has no axis {axis}.")
@@ -99,17 +106,17 @@ def length_along(x: Any, axis: int, name: str) -> int:
 
 
 def rounding_or(rounding: object, default: Rounding = Rounding.NEAREST_EVEN) -> Rounding:
-    """A rounding mode by any of its names, where None means the default."""
+    """Parse a rounding mode by any of its names. None gives `default`."""
     return default if rounding is None else Rounding.parse(rounding)
 
 
-def check_shape(x: Array | None, shape: tuple[int, ...], name: str) -> None:
+def check_shape(x: Array | None, shape: Sizes, name: str) -> None:
     """Refuse an optional operand of the wrong shape."""
     if x is not None and x.shape != shape:
         raise ValueError(f"{name} must have the shape {shape}, not {x.shape}.")
 
 
 def check_rank(x: Array, ranks: Sequence[int], name: str, layout: str) -> None:
-    """Refuse an operand that does not have the layout."""
+    """Raise unless `x.ndim` is in `ranks`. The message says that `name` takes `layout`."""
     if x.ndim not in ranks:
         raise ValueError(f"{name} takes {layout}, not the shape {x.shape}.")

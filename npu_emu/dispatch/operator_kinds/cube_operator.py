@@ -1,4 +1,4 @@
-"""What matmul and convolution share: their study arguments, bias and result type."""
+"""What matmul and convolution share: their precision options, bias and result type."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,11 +15,14 @@ from precision.policy import TENSOR_FORMATS
 from precision.policy.lowering import Lowering
 from precision.policy.settings import check_flag
 
-BILINEAR_WITH_BIAS = ({0}, {1}, {2}, {0, 2}, {1, 2})
+
+def parse_operand_format(spec: object) -> Format | BlockFormat | None:
+    """The format that an `operand_format` argument names. `"hf32"` is the current chip's."""
+    return None if spec is None else current_settings().hardware.number_format(spec)
 
 
 class CubeOptions(NamedTuple):
-    """A call's keyword arguments, checked."""
+    """The keyword arguments that `ne.matmul` documents, parsed. None means the default."""
 
     allow_hf32: bool | None = None
     out_type: DataType | None = None
@@ -28,22 +31,20 @@ class CubeOptions(NamedTuple):
 
     @classmethod
     def parse(
-        cls, allow_hf32: Any, out_dtype: Any, operand_format: Any, rounding: Any
+        cls, allow_hf32: object, out_dtype: object, operand_format: object, rounding: object
     ) -> "CubeOptions":
-        """Check each argument by itself."""
+        """Parse the user's values. `lower` checks that they suit the operands and the chip."""
         return cls(
             None if allow_hf32 is None else check_flag("allow_hf32", allow_hf32),
             None if out_dtype is None else data_type(out_dtype),
-            None
-            if operand_format is None
-            else current_settings().hardware.number_format(operand_format),
+            parse_operand_format(operand_format),
             None if rounding is None else Rounding.parse(rounding),
         )
 
     def lower(
         self, context: Context, operator: str, a: Array, b: Array, bias: Array | None, **traits: Any
     ) -> tuple[Lowering, DataType]:
-        """The lowering, and the result's type."""
+        """Ask the precision policy how `operator` runs. Return that, and the result's type."""
         if a is None or b is None or bool in (a.dtype, b.dtype):
             raise TypeError(f"{operator} takes two arrays of numbers.")
         lowering = context.lower(
@@ -59,14 +60,12 @@ class CubeOptions(NamedTuple):
         )
         if bias is not None:
             check_bias(context, lowering, bias)
-        same_as_operands = lowering.origin in TENSOR_FORMATS
-        return lowering, self.out_type or (
-            lowering.origin if same_as_operands else lowering.compute
-        )
+        default_type = lowering.origin if lowering.origin in TENSOR_FORMATS else lowering.compute
+        return lowering, self.out_type or default_type
 
 
 def with_exact_bias(call: Call, product: Callable[..., Array]) -> Callable[..., Arrays] | None:
-    """The definition of `product(a, b) + bias`. With MX operands there is none to compare with."""
+    """The float64 reference function `product(a, b) + bias`, or None for MX operands."""
 
     def definition(*operands: Array) -> Arrays:
         a, b, *bias = (x.astype("float64") for x in operands)
@@ -76,7 +75,7 @@ def with_exact_bias(call: Call, product: Callable[..., Array]) -> Callable[..., 
 
 
 def cotangent_operand(call: Call, cotangent: Array) -> Array:
-    """A result's cotangent in the operands' dtype, which the backward products take."""
+    """Cast a result's cotangent to the operands' dtype, which the backward products take."""
     if call.lowering.origin not in TENSOR_FORMATS:
         raise TypeError(
             f"{call.operator.name} of {call.lowering.origin} has no gradient, as that would need a "
@@ -90,10 +89,8 @@ def check_bias(context: Context, lowering: Lowering, bias: Array) -> None:
     if isinstance(lowering.compute, Integer):
         allowed, fits = str(lowering.compute), bias.dtype == lowering.compute.dtype
     else:
-        allowed, fits = (
-            "float32, float16 or bfloat16",
-            is_float(bias) and type_of(bias) in TENSOR_FORMATS,
-        )
+        allowed = "float32, float16 or bfloat16"
+        fits = is_float(bias) and type_of(bias) in TENSOR_FORMATS
     if not fits:
         raise TypeError(
             f"{lowering.operator} of {lowering.origin} takes a bias of {allowed}, not {bias.dtype}."

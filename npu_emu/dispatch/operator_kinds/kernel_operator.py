@@ -1,13 +1,14 @@
 """Operators that no precision mode changes: casts, roundings and single instructions."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from jax import Array
 
 from npu_emu.core.machine import casts
 from npu_emu.core.machine.machine import Machine
+from npu_emu.dispatch.arguments import Flags
 from npu_emu.dispatch.call import Arrays, Call, Operator, Partials, is_float, type_of
 from npu_emu.state.context import Context
 from precision.formats import UINT8, DataType, Format
@@ -17,13 +18,14 @@ from precision.policy import lower_instruction
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KernelOperator(Operator):
-    """A core function `kernel(machine, *operands, **attributes)` as an operator.
+    """An operator that is one function, `kernel(machine, *operands, **attributes)`.
 
-    With `straight_through`, its derivative is a plain cast, as a framework's Cast has.
+    `fact` is the key of its evidence in `facts.toml`. With `straight_through`, derivatives pass
+    through with only a cast, as in a framework's Cast. Otherwise it has no derivative.
     """
 
     name: str
-    kernel: Callable[..., Any]
+    kernel: Callable[..., Array | tuple[Array, ...]]
     fact: str
     straight_through: bool = False
     unit: Unit = Unit.VECTOR
@@ -67,12 +69,7 @@ class KernelOperator(Operator):
         return [convert(call.context, tangents[0], call.result_types[0])]
 
     def pullback(
-        self,
-        call: Call,
-        operands: Arrays,
-        results: Arrays,
-        cotangents: Arrays,
-        wanted: Sequence[bool],
+        self, call: Call, operands: Arrays, results: Arrays, cotangents: Arrays, wanted: Flags
     ) -> Partials:
         if not self.straight_through:
             raise self._not_differentiable()
@@ -84,8 +81,8 @@ CAST = KernelOperator(
 )
 
 
-def alike(context: Context, *operands: Array) -> list[Array]:
-    """For units that take one dtype: cast Python numbers and lists to the other operands'."""
+def cast_untyped(context: Context, *operands: Array) -> list[Array]:
+    """Cast operands that were Python numbers or lists to the dtype of the first other operand."""
     typed = [x for x in operands if not x.weak_type]
     if not typed or len(typed) == len(operands):
         return list(operands)

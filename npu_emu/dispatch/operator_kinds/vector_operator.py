@@ -13,6 +13,7 @@ from npu_emu.core.formulas import numbers
 from npu_emu.core.formulas.evaluation import FormulaRunner
 from npu_emu.core.machine import carriers
 from npu_emu.core.machine.machine import Machine
+from npu_emu.dispatch.arguments import Axes, Flags, Sizes
 from npu_emu.dispatch.autocast import autocast
 from npu_emu.dispatch.call import (
     Arrays,
@@ -39,25 +40,49 @@ Formula = Callable[..., Any]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class VectorOperator(Operator):
-    """An operator of the table that is not a matmul or a convolution.
+    """An operator that is defined by a formula: any but a matmul, a convolution or a cast.
+
+    The formula is plain `jnp` code on float64 arrays. Called directly, it is the reference. As a
+    kernel, each of its steps is rounded to the compute format (usually float32), and its result to
+    the operands' dtype. Its derivatives and its error bound follow from it too.
+
+    To add an operator, give `name` a row in `precision/operators/`, write this in `ops/vector/`,
+
+        SHRINK = VectorOperator("Shrink", lambda x, *, by: x / (1 + by), broadcasts=True)
+
+        def shrink(input: ArrayLike, by: float) -> Array:
+            return dispatch(SHRINK, input, by=real(by, "by"))
+
+    export the function from `npu_emu`, and add a case to `tests/ops/cases.py`. If the function is
+    not named after the row, tell `ne.explain` in `explanation/`. Arrays are positional operands,
+    and all else is a keyword attribute. To check shapes first, dispatch a function
+    `(context, *operands, **attributes)` that then calls the operator. `transform/rules/` maps JAX's
+    primitives to operators, and `torch/kernels/` maps PyTorch's.
+
+    Below, `y` is the result and `dy` its cotangent. Every function is also given the attributes.
 
     Attributes:
-        name: Its type in the operator table.
-        formula: Its definition, `formula(*operands, **attributes)`, on float64 arrays.
-        data: How many leading operands decide its dtype. The rest, such as weights, keep theirs.
-        kernels: Replacements for the formula, `kernel(Kernel, *operands, **attributes)`, by
-            variant. They are never differentiated.
-        gradient: The formula of its one backward kernel, `gradient(dy, y, *operands)`, with an
-            entry for each operand. By default JAX derives it from `formula`.
-        gradient_kernel: A replacement for that, `kernel(Kernel, wanted, dy, y, *operands)`, which
-            gives the wanted gradients in their operands' shapes, or None where the formula serves.
-        backward: Its backward pass as other operators, `backward(context, dy, y, *operands)`, with
-            a function for each operand's gradient.
-        gradient_type: The backward kernel's row in the table, if it has one.
-        valid: Whether traced indices are in range, `valid(*operands, **attributes)`. If not, the
-            results and gradients are NaN, which no overflow mode may turn into a number.
+        name: Its row in the operator table, which lists the dtypes that each chip has kernels for.
+        formula: `formula(*operands)`, which returns an array or a tuple of them.
+        data: How many leading operands decide its dtype: by default all. The rest, such as weights,
+            keep theirs.
+        kernels: Functions `kernel(FormulaRunner, *operands)` that run in place of the formula, for
+            the `Variant` that the policy picks, or None when it picks none. They are never
+            differentiated.
+        gradient: The formula of its one backward kernel, `gradient(dy, y, *operands)`, which
+            returns an entry for each operand. By default JAX derives it from `formula`.
+        gradient_kernel: `kernel(FormulaRunner, wanted, dy, y, *operands)`, to run in place of
+            `gradient`. It returns the wanted gradients in their operands' shapes, or None to leave
+            the call to `gradient`.
+        backward: `backward(context, dy, y, *operands)`, for a backward pass that is made of other
+            operators. For each operand it returns a function that computes the gradient.
+        gradient_type: The backward kernel's row in the operator table, if it has its own.
+        valid: `valid(*operands)`: whether traced indices are in range. If not, the results and
+            gradients are NaN, which no overflow mode may turn into a number.
         moves_data: Whether it only moves values, so that nothing saturates.
-        widens_late: Whether its kernels widen their operands themselves, a piece at a time.
+        widens_late: Whether `kernels` get their operands as stored, and widen them to float64
+            themselves, a piece at a time.
+        broadcasts, pointwise, linear_in: See `Operator`. Element-wise ones set the first two.
     """
 
     name: str
@@ -76,7 +101,7 @@ class VectorOperator(Operator):
     pointwise: bool = False
     linear_in: tuple[set[int], ...] = ()
 
-    def __call__(self, context: Context, *operands: Array, **attributes: Any) -> Any:
+    def __call__(self, context: Context, *operands: Array, **attributes: object) -> Any:
         """Apply the operator. Every floating-point result has the dtype of the data."""
         return self.apply(context, operands, attributes)
 
@@ -84,11 +109,11 @@ class VectorOperator(Operator):
         self,
         context: Context,
         operands: Sequence[Array],
-        attributes: Mapping[str, Any],
+        attributes: Mapping[str, object],
         result_types: Sequence[DataType] | None = None,
         **traits: Any,
     ) -> Any:
-        """As a call, with the types of the floating-point results, and more for the policy."""
+        """Apply the operator, with chosen types for its float results, and `CallTraits` fields."""
         if any(x is None for x in operands):
             raise TypeError(f"{self.name} got None where it needs an array.")
         context, operands = autocast(context, self.name, *operands)
@@ -103,12 +128,13 @@ class VectorOperator(Operator):
             x if is_float(x) else retyped(convert(context, x, FLOAT32), jnp.float32, weak=True)
             for x in data
         ]
-        static, words = numbers.split(dict(attributes), floats=False)
+        static, scalars = numbers.split(dict(attributes), floats=False)
         call = Call(self, context, lowering, tuple(result_types or [origin]), tuple(static.items()))
-        results = call(*data, *map(_widened_index, rest), *words)
+        results = call(*data, *map(_widened_index, rest), *scalars)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _origin(self, data: Sequence[Array]) -> DataType:
+        """The operator's dtype: that of its typed operands, or float32 if they differ."""
         typed = [x for x in data if not x.weak_type]
         types = {type_of(x) for x in typed or data if is_float(x)}
         if not types:
@@ -117,27 +143,29 @@ class VectorOperator(Operator):
                 "Convert the operand with ne.cast or astype."
             )
         unsupported = [found for found in types if found not in TENSOR_FORMATS]
-        return unsupported[0] if unsupported else types.pop() if len(types) == 1 else FLOAT32
+        if unsupported:  # Such as float8. The policy says why it cannot run.
+            return unsupported[0]
+        return types.pop() if len(types) == 1 else FLOAT32
 
     def compute(self, call: Call, machine: Machine, *arrays: Array) -> Arrays:
-        kernel = FormulaRunner(machine, call.lowering)
+        runner = FormulaRunner(machine, call.lowering)
         options, operands = numbers.joined(call.options, arrays)
-        values = [_take(machine, call.lowering, x) if is_float(x) else x for x in operands]
+        values = [_cast_in(machine, call.lowering, x) if is_float(x) else x for x in operands]
         special = self.kernels.get(call.lowering.variant)
         values = values if special and self.widens_late else list(map(as_float64, values))
         if special:
-            results = special(kernel, *values, **options)
+            results = special(runner, *values, **options)
         else:
-            results = kernel.run(functools.partial(self.formula, **options), *values)
+            results = runner.run(functools.partial(self.formula, **options), *values)
 
         results = jax.tree.leaves(results)
         floats = list(map(is_float, results))
-        types = (
-            call.result_types * sum(floats) if len(call.result_types) == 1 else call.result_types
-        )
+        types = call.result_types
+        if len(types) == 1:
+            types *= sum(floats)
         saturate = False if self.moves_data else None
         stored = (
-            _give(machine, call.lowering, jnp.asarray(result), type, saturate)
+            _cast_out(machine, call.lowering, jnp.asarray(result), type, saturate)
             for result, type in zip(selected(results, floats), types, strict=True)
         )
         if self.valid:
@@ -154,23 +182,17 @@ class VectorOperator(Operator):
         return exact
 
     def pushforward(self, call: Call, operands: Arrays, tangents: Partials) -> Arrays:
-        moving = tuple(tangent is not None for tangent in call.tensors(tangents))
-        derived = _derive(
-            call, _tangent_operator(self, moving), call.lowering.operator, call.result_types
-        )
-        tensors, words = operands[: len(moving)], operands[len(moving) :]
-        return derived(*tensors, *selected(tangents[: len(moving)], moving), *words)
+        varying = tuple(tangent is not None for tangent in call.tensors(tangents))
+        operator = _tangent_operator(self, varying)
+        derived = _derive(call, operator, call.lowering.operator, call.result_types)
+        tensors, scalars = operands[: len(varying)], operands[len(varying) :]
+        return derived(*tensors, *selected(tangents[: len(varying)], varying), *scalars)
 
     def pullback(
-        self,
-        call: Call,
-        operands: Arrays,
-        results: Arrays,
-        cotangents: Arrays,
-        wanted: Sequence[bool],
+        self, call: Call, operands: Arrays, results: Arrays, cotangents: Arrays, wanted: Flags
     ) -> Partials:
         options, tensors = numbers.joined(call.options, operands)
-        words, own = operands[len(tensors) :], tuple(wanted[: len(tensors)])
+        scalars, own = operands[len(tensors) :], tuple(wanted[: len(tensors)])
         if self.backward:
             parts = self.backward(call.context, cotangents[0], results[0], *tensors, **options)
             pairs = zip(selected(parts, own), selected(tensors, own), strict=True)
@@ -178,25 +200,23 @@ class VectorOperator(Operator):
         operator = _gradient_operator(self, own)
         types = tuple(type_of(x) for x in selected(tensors, own))
         derived = _derive(call, operator, self.gradient_type or call.lowering.operator, types)
-        gradients = derived(*tensors, *results[: bool(self.gradient)], *cotangents, *words)
-        return scattered(gradients, wanted)
+        y = results[:1] if self.gradient else []
+        return scattered(derived(*tensors, *y, *cotangents, *scalars), wanted)
 
     def gradient_from_result(self, context: Context, dy: Array, y: Array, **attributes: Any) -> Any:
-        """The backward kernel by itself, for an operator whose gradient does not read its input."""
+        """The input's gradient, for an operator such as Tanh that needs only `dy` and `y`."""
         lowering = context.lower(self.name, type_of(y))
         call = Call(self, context, lowering, (type_of(y),), tuple(attributes.items()))
         return self.pullback(call, [y], [y], [dy], [True])[0]
 
 
-def variant(formula: Formula) -> Formula:
-    """A kernel that is just another formula."""
-    return lambda kernel, *operands, **attributes: kernel.run(
-        functools.partial(formula, **attributes), *operands
-    )
+def as_kernel(formula: Formula) -> Formula:
+    """Make an entry for `VectorOperator.kernels` that runs `formula` step by step."""
+    return lambda runner, *xs, **options: runner.run(functools.partial(formula, **options), *xs)
 
 
 def _widened_index(x: Array) -> Array:
-    """Indices as int32. Narrow ones would wrap when compared, and wide ones must not wrap here."""
+    """Indices as int32, as narrow ones would wrap when compared. Wider ones are clamped."""
     if not jnp.issubdtype(x.dtype, jnp.integer):
         return x
     if x.dtype.itemsize >= 4 and x.dtype != jnp.int32:
@@ -204,7 +224,7 @@ def _widened_index(x: Array) -> Array:
     return x.astype(jnp.int32)
 
 
-def _take(machine: Machine, lowering: Lowering, x: Array) -> Array:
+def _cast_in(machine: Machine, lowering: Lowering, x: Array) -> Array:
     """An operand, after the Cast that a precision mode puts before the kernel."""
     format = lowering.input
     assert isinstance(format, Format)
@@ -213,7 +233,7 @@ def _take(machine: Machine, lowering: Lowering, x: Array) -> Array:
     return machine.convert(as_float64(x), format)
 
 
-def _give(
+def _cast_out(
     machine: Machine, lowering: Lowering, x: Array, type: DataType, saturate: bool | None
 ) -> Array:
     """Narrow a result, and apply the Cast that a precision mode puts after the kernel."""
@@ -228,12 +248,13 @@ def _give(
 
 
 def _derive(call: Call, operator: VectorOperator, row: str, types: tuple[DataType, ...]) -> Call:
+    """A call of `call`'s derivative `operator`, lowered by `row` of the operator table."""
     lowering = call.context.lower(row, call.lowering.origin, derivative=True)
     return Call(operator, call.context, lowering, types, call.attributes)
 
 
-def _along(formula: Formula, operands: Arrays, flags: Sequence[bool], attributes: Any) -> Formula:
-    """The formula's floating-point results, as a function of the flagged operands."""
+def _along(formula: Formula, operands: Arrays, flags: Flags, **attributes: object) -> Formula:
+    """The formula's float results as a function of the flagged operands, with the rest fixed."""
 
     def partial(*changing: Array) -> list[Array]:
         results = formula(*scattered(changing, flags, operands), **attributes)
@@ -243,30 +264,31 @@ def _along(formula: Formula, operands: Arrays, flags: Sequence[bool], attributes
 
 
 @functools.cache
-def _tangent_operator(operator: VectorOperator, moving: tuple[bool, ...]) -> VectorOperator:
-    def tangent(*arrays: Array, **attributes: Any) -> Any:
-        operands, tangents = arrays[: len(moving)], list(arrays[len(moving) :])
-        partial = _along(operator.formula, operands, moving, attributes)
-        return jax.jvp(partial, selected(operands, moving), tangents)[1]
+def _tangent_operator(operator: VectorOperator, varying: tuple[bool, ...]) -> VectorOperator:
+    def tangent(*arrays: Array, **attributes: object) -> Arrays:
+        operands, tangents = arrays[: len(varying)], list(arrays[len(varying) :])
+        partial = _along(operator.formula, operands, varying, **attributes)
+        return jax.jvp(partial, selected(operands, varying), tangents)[1]
 
-    return _derived_operator(operator, f"{operator.name}Tangent", tangent, len(moving))
+    return _derived_operator(operator, f"{operator.name}Tangent", tangent, len(varying))
 
 
 @functools.cache
 def _gradient_operator(operator: VectorOperator, wanted: tuple[bool, ...]) -> VectorOperator:
-    def gradient(*arrays: Array, **attributes: Any) -> Any:
+    def gradient(*arrays: Array, **attributes: object) -> Arrays:
         operands, rest = arrays[: len(wanted)], list(arrays[len(wanted) :])
         inputs = selected(operands, wanted)
         if operator.gradient is None:
-            return jax.vjp(_along(operator.formula, operands, wanted, attributes), *inputs)[1](rest)
+            partial = _along(operator.formula, operands, wanted, **attributes)
+            return jax.vjp(partial, *inputs)[1](rest)
         parts = selected(operator.gradient(rest[1], rest[0], *operands, **attributes), wanted)
         return [unbroadcast(part, x.shape) for part, x in zip(parts, inputs, strict=True)]
 
-    def special(kernel: FormulaRunner, *arrays: Array, **attributes: Any) -> Any:
+    def special(runner: FormulaRunner, *arrays: Array, **attributes: object) -> Arrays:
         assert operator.gradient_kernel
         operands, (y, dy, *_) = arrays[: len(wanted)], arrays[len(wanted) :]
-        found = operator.gradient_kernel(kernel, wanted, dy, y, *operands, **attributes)
-        return found or variant(gradient)(kernel, *map(as_float64, arrays), **attributes)
+        found = operator.gradient_kernel(runner, wanted, dy, y, *operands, **attributes)
+        return found or as_kernel(gradient)(runner, *map(as_float64, arrays), **attributes)
 
     name = operator.gradient_type or f"{operator.name}Grad"
     return dataclasses.replace(
@@ -279,16 +301,16 @@ def _gradient_operator(operator: VectorOperator, wanted: tuple[bool, ...]) -> Ve
 def _derived_operator(
     operator: VectorOperator, name: str, formula: Formula, count: int
 ) -> VectorOperator:
-    """An operator whose first `count` operands are its parent's."""
+    """A derivative of `operator`, whose first `count` operands are those of `operator`."""
     check = operator.valid
     valid = check and (lambda *arrays, **attributes: check(*arrays[:count], **attributes))
-    pointwise = operator.pointwise and count == 1  # With more, gradients are summed to shape.
+    pointwise = operator.pointwise and count == 1  # Broadcast operands' gradients are sums.
     return VectorOperator(
         name, formula, valid=valid, moves_data=operator.moves_data, pointwise=pointwise
     )
 
 
-def _sum(x: Array, *, axes: tuple[int, ...]) -> Array:
+def _sum(x: Array, *, axes: Axes) -> Array:
     return jnp.sum(x, axes)
 
 
@@ -296,26 +318,24 @@ REDUCE_SUM = VectorOperator("ReduceSum", _sum, linear_in=({0},))
 BIAS_ADD_GRAD = VectorOperator("BiasAddGrad", _sum, linear_in=({0},))
 
 
-def _broadcast_axes(shape: tuple[int, ...], original: tuple[int, ...]) -> tuple[int, ...]:
+def _broadcast_axes(shape: Sizes, original: Sizes) -> Axes:
     padded = (None,) * (len(shape) - len(original)) + original
     return tuple(axis for axis, size in enumerate(shape) if padded[axis] != size)
 
 
-def unbroadcast(gradient: Array, shape: tuple[int, ...]) -> Array:
-    """Undo broadcasting inside a formula."""
+def unbroadcast(gradient: Array, shape: Sizes) -> Array:
+    """Inside a formula, sum `gradient` over the axes along which `shape` was broadcast."""
     return jnp.sum(gradient, _broadcast_axes(gradient.shape, shape)).reshape(shape)
 
 
 def sum_to_shape(
-    context: Context, gradient: Array, shape: tuple[int, ...], reducer: VectorOperator = REDUCE_SUM
+    context: Context, gradient: Array, shape: Sizes, reducer: VectorOperator = REDUCE_SUM
 ) -> Array:
-    """Undo broadcasting with an emulated sum. JAX's own would be the host's."""
+    """Sum `gradient` down to `shape` with an emulated operator, not in the host's arithmetic."""
     if axes := _broadcast_axes(gradient.shape, shape):
         tensor = type_of(gradient) in TENSOR_FORMATS
-        total = reducer(
-            context, gradient if tensor else convert(context, gradient, FLOAT32), axes=axes
-        )
-        gradient = convert(context, total, type_of(gradient))
+        terms = gradient if tensor else convert(context, gradient, FLOAT32)
+        gradient = convert(context, reducer(context, terms, axes=axes), type_of(gradient))
     return gradient.reshape(shape)
 
 
@@ -325,12 +345,11 @@ def fit(
     """Give a gradient its operand's shape and dtype."""
     wider = type_of(operand) == FLOAT32
     gradient = convert(context, gradient, FLOAT32) if wider else gradient
-    return convert(
-        context, sum_to_shape(context, gradient, jnp.shape(operand), reducer), type_of(operand)
-    )
+    total = sum_to_shape(context, gradient, jnp.shape(operand), reducer)
+    return convert(context, total, type_of(operand))
 
 
-def check_broadcast(operator: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+def check_broadcast(operator: str, *shapes: Sizes) -> Sizes:
     """The shape that operands broadcast to, or an error that names the operator."""
     try:
         return tuple(jnp.broadcast_shapes(*shapes))

@@ -1,1 +1,1 @@
-"""Operators whose products run on the Cube."""
+"""Operators that multiply matrices, which an Ascend chip does on its Cube unit."""

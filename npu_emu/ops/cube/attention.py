@@ -53,10 +53,15 @@ def attend(
     operator: VectorOperator = TRAINING,
     mode: ImplMode | None = None,
 ) -> Any:
-    """Check the shapes, and run. `visible` is a boolean mask beside an additive one."""
+    """The body of every attention function: check the shapes, and run `operator`.
+
+    `mask` is boolean or additive, `visible` is a boolean mask beside an additive one, and
+    `survivors` marks what dropout keeps. With `grouped`, several heads of `q` share one of `k` and
+    `v`.
+    """
     name, shapes = operator.name, f"query {q.shape}, key {k.shape} and value {v.shape}"
     for x in (q, k, v):
-        check_rank(x, range(2 + grouped, 33), name, "[..., heads, length, features]")
+        check_rank(x, range(3 if grouped else 2, 33), name, "[..., heads, length, features]")
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2] or 0 in k.shape[-2:]:
         raise ValueError(f"{name}: the shapes of {shapes} do not agree, or there are no keys.")
     context, (q, k, v, mask) = autocast(context, name, q, k, v, mask)
@@ -101,7 +106,7 @@ def attend(
 
 
 def _earlier_keys(queries: int, keys: int) -> Array:
-    """As `jnp.tri`, which would first make two integer arrays of this size."""
+    """The causal mask. `jnp.tri` would first make two integer arrays of this size."""
     return jnp.arange(queries)[:, None] >= jnp.arange(keys)[None]
 
 
@@ -110,7 +115,7 @@ def _both(a: Array, b: Array) -> Array:
 
 
 def default_scale(query: Any) -> float:
-    """One over the root of the number of features."""
+    """The usual factor on attention's scores: `1 / sqrt(features)`, from the query's last axis."""
     return 1 / math.sqrt(max((1, *np.shape(query)[-1:])))
 
 
@@ -122,27 +127,23 @@ def _split_heads(x: Array, heads: int, shared: int) -> Array:
 
 def _call(
     operator: VectorOperator,
-    operands: Any,
+    operands: tuple[object, ...],
     causal: bool,
-    scale: Any,
+    scale: float | None,
     grouped: bool,
     block: int,
     inner_precise: int | None,
 ) -> Array:
     if inner_precise not in (None, 0, 1, 2, 3):
         raise ValueError(f"inner_precise must be from 0 to 3, not {inner_precise!r}.")
+    arrays = list(map(typed, operands))
+    scale = default_scale(operands[0]) if scale is None else real(scale, "scale")
+    how = Attention(scale, ints(block, "key_block", 1, least=1)[0])
     modes = (ImplMode.HIGH_PRECISION, ImplMode.HIGH_PERFORMANCE)
+    mode = None if inner_precise is None else modes[inner_precise & 1]
+    causal, grouped = bool(causal), bool(grouped)
     return dispatch(
-        attend,
-        *map(typed, operands),
-        operator=operator,
-        causal=bool(causal),
-        how=Attention(
-            default_scale(operands[0]) if scale is None else real(scale, "scale"),
-            ints(block, "key_block", 1, least=1)[0],
-        ),
-        grouped=bool(grouped),
-        mode=None if inner_precise is None else modes[inner_precise & 1],
+        attend, *arrays, operator=operator, causal=causal, how=how, grouped=grouped, mode=mode
     )
 
 
@@ -158,11 +159,19 @@ def scaled_dot_product_attention(
     *,
     key_block: int = KEY_BLOCK,
 ) -> Array:
-    """FlashAttentionScore, with PyTorch's arguments. 910A and 310P lack it.
+    """FlashAttentionScore: `softmax(query @ key.mT * scale) @ value`. 910A and 310P lack it.
 
-    Scores and the online softmax are float32. The unnormalised P is cast to the operands' dtype,
-    with ties away, before P V. `key_block` is how many keys are taken at a time; a device chooses
-    it by shape. In a boolean mask, True keeps a key. Dropout is not modelled.
+    Scores and the online softmax are float32. The unnormalised probabilities are rounded to the
+    operands' dtype, with ties away from zero, before they multiply `value`.
+
+    Args:
+        query, key, value: `[..., heads, length, features]`, of one dtype.
+        attn_mask: Floats to add to the scores, or booleans in which True keeps a key.
+        dropout_p: Must be 0, as dropout is not modelled.
+        is_causal: Let query i see only keys 0 to i.
+        scale: By default `1 / sqrt(features)`.
+        enable_gqa: Let groups of query heads share one head of `key` and `value`.
+        key_block: How many keys are taken at a time. A device chooses it by shape.
 
     >>> q, v = np.zeros((2, 4), np.float16), np.float16([[2.0], [4.0]])
     >>> ne.scaled_dot_product_attention(q, q, v, is_causal=True).tolist()
@@ -170,9 +179,8 @@ def scaled_dot_product_attention(
     """
     if dropout_p != 0:
         raise ValueError("Dropout inside attention is not modelled: dropout_p must be 0.")
-    return _call(
-        TRAINING, (query, key, value, attn_mask), is_causal, scale, enable_gqa, key_block, None
-    )
+    operands = (query, key, value, attn_mask)
+    return _call(TRAINING, operands, is_causal, scale, enable_gqa, key_block, None)
 
 
 def prompt_flash_attention(
@@ -187,24 +195,20 @@ def prompt_flash_attention(
     key_block: int = KEY_BLOCK,
     inner_precise: int | None = None,
 ) -> Array:
-    """PromptFlashAttention: as `scaled_dot_product_attention`, for float16 and bfloat16 inference.
+    """PromptFlashAttention: attention for float16 and bfloat16 inference.
 
-    Its high-performance mode keeps float16 scores and their softmax in float16. Bit 0 of
-    `inner_precise` selects that mode; by default `impl_mode` does.
+    Args:
+        query, key, value, attn_mask, is_causal, scale, enable_gqa, key_block: As in
+            `scaled_dot_product_attention`.
+        inner_precise: From 0 to 3. Bit 0 selects the high-performance mode, which keeps float16
+            scores and their softmax in float16. By default `impl_mode` selects it.
 
     >>> q, v = np.full((1, 1), 300, np.float16), np.float16([[1.0]])
     >>> [ne.prompt_flash_attention(q, q, v, inner_precise=bit).item() for bit in (0, 1)]
     [1.0, nan]
     """
-    return _call(
-        PROMPT,
-        (query, key, value, attn_mask),
-        is_causal,
-        scale,
-        enable_gqa,
-        key_block,
-        inner_precise,
-    )
+    operands = (query, key, value, attn_mask)
+    return _call(PROMPT, operands, is_causal, scale, enable_gqa, key_block, inner_precise)
 
 
 def incre_flash_attention(
@@ -218,18 +222,14 @@ def incre_flash_attention(
     key_block: int = KEY_BLOCK,
     inner_precise: int | None = None,
 ) -> Array:
-    """IncreFlashAttention: as `prompt_flash_attention`, for one new query.
+    """IncreFlashAttention: attention for decoding, where `query` has a length of 1.
+
+    `key`, `value`, `attn_mask`, `scale`, `enable_gqa`, `key_block` and `inner_precise` are as in
+    `prompt_flash_attention`.
 
     >>> k, v = np.zeros((2, 4), np.float16), np.float16([[2.0], [4.0]])
     >>> ne.incre_flash_attention(k[:1], k, v).tolist()
     [[3.0]]
     """
-    return _call(
-        INCREMENTAL,
-        (query, key, value, attn_mask),
-        False,
-        scale,
-        enable_gqa,
-        key_block,
-        inner_precise,
-    )
+    operands = (query, key, value, attn_mask)
+    return _call(INCREMENTAL, operands, False, scale, enable_gqa, key_block, inner_precise)

@@ -16,19 +16,21 @@ from jax import Array, lax
 from npu_emu.core.formulas.evaluation import FormulaRunner
 from npu_emu.core.machine.machine import Machine
 from npu_emu.core.vector.reductions import pad_axis
-from npu_emu.dispatch.operator_kinds.vector_operator import unbroadcast
+from npu_emu.dispatch.call import Arrays
+from npu_emu.dispatch.operator_kinds.vector_operator import Formula, unbroadcast
 from npu_emu.ops.cube.pieces import Layout, fits, full_axes, in_pieces
 from precision.formats import FLOAT16
 from precision.policy.lowering import Variant
 
 KEY_BLOCK = 512
 
-_Q, _V, _MASK = 0, 2, 4  # Places among the operands.
+_Q, _V, _MASK = 0, 2, 4  # Positions among the operands.
+# Which of an array's axes run over the queries and over the keys.
 _BY_QUERY, _BY_KEY, _BY_SCORE = (-2, None), (None, -2), (-2, -1)
 
 
 class Attention(NamedTuple):
-    """What is fixed when a kernel is compiled."""
+    """The options of one attention call. `block` is how many keys are taken at a time."""
 
     scale: float
     block: int = KEY_BLOCK
@@ -38,7 +40,8 @@ class Attention(NamedTuple):
 
 
 def _scores(how: Attention, q: Array, k: Array, keep: Array, *extra: Array) -> Array:
-    mask, scores = extra[: len(extra) - bool(how.dropout)], q @ k.mT
+    mask = extra[:-1] if how.dropout else extra
+    scores = q @ k.mT
     if mask and how.scales_mask:
         return jnp.where(keep, (scores + mask[0]) * how.scale, -jnp.inf)
     scores = scores * how.scale
@@ -73,7 +76,7 @@ def _softmax(how: Attention, q: Array, k: Array, keep: Array, *extra: Array) -> 
 
 
 def formula(q: Array, k: Array, v: Array, keep: Array, *extra: Array, how: Attention) -> Any:
-    """Attention's definition."""
+    """Attention's definition: `dropout(softmax(scores)) @ v`, with the row statistics if asked."""
     p, *statistics = _softmax(how, q, k, keep, *extra)
     y = _dropped(how, p, *extra) @ v
     rows = (jnp.broadcast_to(x, (*y.shape[:-1], 1)) for x in statistics)
@@ -83,13 +86,14 @@ def formula(q: Array, k: Array, v: Array, keep: Array, *extra: Array, how: Atten
 def gradient(
     dy: Array, y: Array, q: Array, k: Array, v: Array, keep: Array, *extra: Array, how: Attention
 ) -> Any:
-    """The definition of its gradients."""
+    """The formula of attention's gradients: one entry for each operand, and None for `keep`."""
     p = _softmax(how, q, k, keep, *extra)[0]
     d_scores = _score_gradient(how, p, _shift(dy, y), dy, v, *extra)
     return _operand_gradients(how, p, d_scores, dy, q, k, *extra)
 
 
 def _shift(dy: Array, y: Array) -> Array:
+    """The term of softmax's gradient that is subtracted along each row of scores."""
     return jnp.sum(dy * y, -1, keepdims=True)
 
 
@@ -117,13 +121,14 @@ def _shape_of_scores(q: Array, k: Array, *others: Array) -> tuple[int, ...]:
 
 
 def _laid_out(*operands: Array) -> list[tuple[Array, Layout]]:
+    """Pair each of attention's operands with its `Layout`: masks are laid out as scores."""
     layouts = itertools.chain([_BY_QUERY, _BY_KEY, _BY_KEY], itertools.repeat(_BY_SCORE))
     return list(zip(operands, layouts, strict=False))
 
 
 def _flash(
-    kernel: FormulaRunner, q: Array, k: Array, v: Array, keep: Array, *mask: Array, how: Attention
-) -> Any:
+    runner: FormulaRunner, q: Array, k: Array, v: Array, keep: Array, *mask: Array, how: Attention
+) -> Arrays:
     """The online softmax, one block of keys at a time."""
     keys = k.shape[-2]
     block = min(how.block, keys)
@@ -136,7 +141,7 @@ def _flash(
 
     def softmax_step(
         top: Array, total: Array, q: Array, k: Array, keep: Array, *mask: Array
-    ) -> Any:
+    ) -> Arrays:
         scores = _scores(how, q, k, keep, *mask)
         new_top = jnp.maximum(top, jnp.max(scores, -1, keepdims=True))
         powers = _powers(scores, keep, _finite(new_top))
@@ -144,13 +149,13 @@ def _flash(
         total = total * rescale + jnp.sum(powers, -1, keepdims=True)
         return new_top, total, _dropped(how, powers, *mask), rescale
 
-    def one_block(machine: Machine, state: Any, operands: Any) -> Any:
+    def one_block(machine: Machine, state: Arrays, operands: Arrays) -> tuple[Arrays, None]:
         (top, total, weighted), (k, v, *masks) = state, operands
-        inner = FormulaRunner(machine, kernel.lowering)
+        inner = FormulaRunner(machine, runner.lowering)
         narrow = inner.lowering.variant is Variant.FLOAT16_SCORES
         softmax = inner.computing_in(FLOAT16) if narrow else inner
         top, total, powers, rescale = softmax.run(softmax_step, top, total, q, k, *masks)
-        # The Cube narrows P, after the running sum has used it unrounded.
+        # The Cube rounds `powers` to the operands' dtype. `total` has added them unrounded.
         weighted = inner.run(
             lambda old, rescale, p, v: old * rescale + p @ v, weighted, rescale, powers, v
         )
@@ -158,34 +163,35 @@ def _flash(
 
     start = (jnp.full(rows, -jnp.inf), jnp.zeros(rows), jnp.zeros((*rows[:-1], v.shape[-1])))
     blocks = (in_blocks(k, -2), in_blocks(v, -2), *(in_blocks(x, -1) for x in (keep, *mask)))
-    (top, total, weighted), _ = kernel.machine.scan(one_block, start, blocks)
-    y = kernel.run(lambda weighted, total: weighted / _nonzero(total), weighted, total)
+    (top, total, weighted), _ = runner.machine.scan(one_block, start, blocks)
+    y = runner.run(lambda weighted, total: weighted / _nonzero(total), weighted, total)
     return [y, _finite(top), total] if how.statistics else [y]
 
 
-def forward(kernel: FormulaRunner, *operands: Array, how: Attention) -> Any:
-    """The forward kernel. Each query's result is its own, so a piece is some of the queries."""
+def forward(runner: FormulaRunner, *operands: Array, how: Attention) -> Arrays:
+    """The forward kernel. Queries are independent, so a large call takes some of them at a time."""
     shape = _shape_of_scores(*operands)
 
-    def piece(machine: Machine, *parts: Array) -> Any:
-        return _flash(FormulaRunner(machine, kernel.lowering), *parts, how=how)
+    def piece(machine: Machine, *parts: Array) -> Arrays:
+        return _flash(FormulaRunner(machine, runner.lowering), *parts, how=how)
 
     results, axes = [_BY_QUERY] * (3 if how.statistics else 1), full_axes(operands[0], shape, -1)
-    return in_pieces(kernel.machine, piece, _laid_out(*operands), results, shape, axes)
+    return in_pieces(runner.machine, piece, _laid_out(*operands), results, shape, axes)
 
 
 def backward(
-    kernel: FormulaRunner,
+    runner: FormulaRunner,
     wanted: Sequence[bool],
     dy: Array,
     y: Array,
     *operands: Array,
     how: Attention,
-) -> Any:
-    """The backward kernel, for more than one piece. No sum is ever cut, so each keeps its order.
+) -> Arrays | None:
+    """The backward kernel for scores too large for one piece. For smaller ones it returns None.
 
-    A first pass takes some queries at a time. A gradient that sums over what that pass cuts has a
-    later pass, which finds its scores again from the rows' statistics, and counts no event twice.
+    No sum is ever cut, so each keeps its order. A first pass takes some queries at a time.
+    Gradients that sum over the queries then need a later pass, which recomputes the scores from
+    each row's maximum and sum, without counting their range events again.
     """
     shape, laid_out = _shape_of_scores(*operands), _laid_out(*operands)
     if fits(shape):
@@ -194,37 +200,37 @@ def backward(
     head = [size for axis, size in enumerate(shape, -len(shape)) if axis not in heads]
     first = [i for i in places if i == _Q or (i != _MASK and fits(head))]
 
-    def gradients(machine: Machine, chosen: Sequence[int], *arrays: Array) -> Any:
+    def gradients(machine: Machine, chosen: Sequence[int], *arrays: Array) -> Arrays:
         def formula(*arrays: Array) -> list[Array]:
             parts = _operand_gradients(how, *arrays)
-            # The mask's terms are as many as the scores, so they are summed piece by piece.
+            # The mask's gradient is as large as the scores, so reduce it within each piece.
             return [
                 unbroadcast(parts[i], arrays[5].shape) if i == _MASK else parts[i] for i in chosen
             ]
 
-        return FormulaRunner(machine, kernel.lowering).run(formula, *arrays)
+        return FormulaRunner(machine, runner.lowering).run(formula, *arrays)
 
-    def first_pass(machine: Machine, dy: Array, y: Array, *parts: Array) -> Any:
+    def first_pass(machine: Machine, dy: Array, y: Array, *parts: Array) -> Arrays:
         q, k, v, keep, *extra = parts
-        inner = FormulaRunner(machine, kernel.lowering)
+        inner = FormulaRunner(machine, runner.lowering)
         p, top, total = inner.run(functools.partial(_softmax, how), q, k, keep, *extra)
-        # The values' gradient needs neither of these two, so their events are not its own.
+        # If only v's gradient is wanted, `shift` and `d_scores` are unused: count no events.
         inner = inner.silent if places == [_V] else inner
         shift = inner.run(_shift, dy, y)
         d_scores = inner.run(functools.partial(_score_gradient, how), p, shift, dy, v, *extra)
         return [top, total, shift, *gradients(machine, first, p, d_scores, dy, q, k, *extra)]
 
-    def scores_again(top: Array, total: Array, shift: Array, dy: Array, *parts: Array) -> Any:
+    def scores_again(top: Array, total: Array, shift: Array, dy: Array, *parts: Array) -> Arrays:
         q, k, v, keep, *extra = parts
         p = _powers(_scores(how, q, k, keep, *extra), keep, top) / _nonzero(total)
         return p, _score_gradient(how, p, shift, dy, v, *extra), dy, q, k, *extra
 
-    def later_pass(chosen: Sequence[int], machine: Machine, *parts: Array) -> Any:
-        return gradients(machine, chosen, *kernel.silent.run(scores_again, *parts))
+    def later_pass(chosen: Sequence[int], machine: Machine, *parts: Array) -> Arrays:
+        return gradients(machine, chosen, *runner.silent.run(scores_again, *parts))
 
-    def run(body: Any, rows: Any, results: Sequence[Layout], axes: Sequence[int]) -> Any:
+    def run(body: Formula, rows: Arrays, results: Sequence[Layout], axes: list[int]) -> Arrays:
         given = [*((x, _BY_QUERY) for x in rows), *laid_out]
-        return in_pieces(kernel.machine, body, given, results, shape, axes)
+        return in_pieces(runner.machine, body, given, results, shape, axes)
 
     results = [_BY_QUERY] * 3 + [laid_out[i][1] for i in first]
     top, total, shift, *early = run(first_pass, (dy, y), results, [*heads, -2])
@@ -235,9 +241,5 @@ def backward(
     if _MASK in places:
         body, axes = functools.partial(later_pass, [_MASK]), full_axes(operands[_MASK], shape)
         (found[_MASK],) = run(body, rows, [_BY_SCORE], axes)
-    return kernel.run(
-        lambda *parts: [
-            unbroadcast(x, operands[i].shape) for i, x in zip(places, parts, strict=True)
-        ],
-        *(found[i] for i in places),
-    )
+    shapes = [operands[i].shape for i in places]
+    return runner.run(lambda *xs: list(map(unbroadcast, xs, shapes)), *(found[i] for i in places))

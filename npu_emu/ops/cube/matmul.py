@@ -3,26 +3,26 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from npu_emu.core.cube import product as cube
+from npu_emu.core.cube import product
 from npu_emu.core.machine import casts
 from npu_emu.core.machine.machine import Machine
-from npu_emu.dispatch.arguments import ArrayLike, check_rank, check_shape, real
+from npu_emu.dispatch.arguments import ArrayLike, Flags, check_rank, check_shape, real
 from npu_emu.dispatch.autocast import autocast
 from npu_emu.dispatch.call import Arrays, Call, Operator, Partials, is_float, scalar, type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.cube_operator import (
-    BILINEAR_WITH_BIAS,
     CubeOptions,
     cotangent_operand,
+    parse_operand_format,
     with_exact_bias,
 )
-from npu_emu.dispatch.operator_kinds.kernel_operator import alike, convert
+from npu_emu.dispatch.operator_kinds.kernel_operator import cast_untyped, convert
 from npu_emu.dispatch.operator_kinds.vector_operator import BIAS_ADD_GRAD, check_broadcast, fit
 from npu_emu.ops.vector.arithmetic import ADD, MUL
 from npu_emu.state.context import Context
@@ -34,11 +34,39 @@ from precision.modes import Rounding
 from precision.policy import TENSOR_FORMATS, adds_in_float32, lower_mmad
 
 
-class _MatMul(Operator):
+class Bilinear(Operator):
+    """The base of matmul and convolution: a product of two operands, plus an optional bias."""
+
+    linear_in = ({0}, {1}, {2}, {0, 2}, {1, 2})
+
+    def pushforward(self, call: Call, operands: Arrays, tangents: Partials) -> Arrays:
+        """Run the same kernel on each operand's tangent, and add the results on the chip."""
+        (a, b, *bias), (da, db, *dbias) = operands, tangents
+        rest = [jnp.zeros_like(x) if dx is None else dx for x, dx in zip(bias, dbias, strict=True)]
+        if db is None:
+            pair = (jnp.zeros_like(a), jnp.zeros_like(b)) if da is None else (da, b)
+            return call(*pair, *rest)
+        (total,) = call(a, db, *rest)
+        return [total if da is None else ADD(call.context, call(da, b)[0], total)]
+
+
+def accumulate(
+    call: Call, machine: Machine, multiply: Callable[..., Array], bias: Arrays
+) -> Arrays:
+    """Run `multiply(initial)`, add the `bias` if the list holds one, and round the result."""
+    addend = bias[0] if bias else None
+    return [product.with_bias(machine, call.lowering, multiply, addend, *call.result_types)]
+
+
+def _rounded_operands(call: Call, machine: Machine, a: Array, b: Array) -> tuple[Array, Array]:
+    take = functools.partial(product.take_operand, machine, call.lowering)
+    return take(a, -1), take(b, -2)
+
+
+class _MatMul(Bilinear):
     """`a @ b + bias`, for operands of two or more axes."""
 
     broadcasts = True
-    linear_in = BILINEAR_WITH_BIAS
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -50,7 +78,7 @@ class _MatMul(Operator):
         a: Array,
         b: Array,
         bias: Array | None = None,
-        **traits: Any,
+        **traits: object,
     ) -> Array:
         call = self.resolved(context, options, a, b, bias, **traits)
         return call(a, b, *([] if bias is None else [bias]))[0]
@@ -63,29 +91,15 @@ class _MatMul(Operator):
         return Call(self, context, lowering, (result,), (("options", options),))
 
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
-        lowering, (a, b, *bias) = call.lowering, operands
-        a, b = (
-            cube.take_operand(machine, lowering, a, -1),
-            cube.take_operand(machine, lowering, b, -2),
-        )
-        product = functools.partial(cube.matmul, machine, lowering, a, b)
-        return [
-            cube.with_bias(machine, lowering, product, next(iter(bias), None), *call.result_types)
-        ]
+        a, b = _rounded_operands(call, machine, *operands[:2])
+        multiply = functools.partial(product.matmul, machine, call.lowering, a, b)
+        return accumulate(call, machine, multiply, operands[2:])
 
     def definition(self, call: Call) -> Callable[..., Arrays] | None:
         return with_exact_bias(call, jnp.matmul)
 
-    def pushforward(self, call: Call, operands: Arrays, tangents: Partials) -> Arrays:
-        return [bilinear_tangent(call, operands, tangents)]
-
     def pullback(
-        self,
-        call: Call,
-        operands: Arrays,
-        results: Arrays,
-        cotangents: Arrays,
-        wanted: Sequence[bool],
+        self, call: Call, operands: Arrays, results: Arrays, cotangents: Arrays, wanted: Flags
     ) -> Partials:
         context, (a, b, *bias) = call.context, operands
         options = call.options["options"]._replace(out_type=None)
@@ -94,7 +108,7 @@ class _MatMul(Operator):
         if wanted[0]:
             gradients[0] = fit(context, self(context, options, dy, b.mT), a)
         if wanted[1]:
-            if b.ndim == 2:  # Every row shares b, so the rows of all batches make one K.
+            if b.ndim == 2:  # All batches share b, so one product sums over all their rows.
                 rows = math.prod(dy.shape[:-1])
                 a = jnp.broadcast_to(a, (*dy.shape[:-1], len(b))).reshape(rows, len(b))
                 dy = dy.reshape(rows, b.shape[1])
@@ -119,27 +133,24 @@ class _MatMulOfTranspose(Operator):
     @staticmethod
     def suits(call: Call, a: Any, b: Any) -> bool:
         """Whether copying the `b` of `a @ b` would cost more than transposing the result."""
-        if call.lowering.variant or call.context.run.watchers:  # A dump shows `b`.
+        if call.lowering.variant or call.context.run.watchers:  # A dump must show `b` itself.
             return False
         is_matrix = len(a.shape) == len(b.shape) == 2 and a.dtype == b.dtype
         return is_matrix and 2 * a.shape[0] < min(b.shape)
 
 
 class _Mmad(Operator):
-    """The Cube's one instruction, whose accumulator starts from any values on every chip."""
+    """The Cube's multiply-accumulate instruction, `start + a @ b`, for any array `start`."""
 
     name = "Mmad"
     broadcasts = True
 
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
-        lowering, (a, b, start) = call.lowering, operands
-        a, b = (cube.take_operand(machine, lowering, x, axis) for x, axis in ((a, -1), (b, -2)))
-
-        def product(_: object) -> Array:
-            initial = casts.carrier(start) if is_float(start) else start.astype(jnp.float64)
-            return cube.matmul(machine, lowering, a, b, initial)
-
-        return [cube.with_bias(machine, lowering, product, None, *call.result_types)]
+        (a, b), start = _rounded_operands(call, machine, *operands[:2]), operands[2]
+        initial = casts.carrier(start) if is_float(start) else start.astype(jnp.float64)
+        return accumulate(
+            call, machine, lambda _: product.matmul(machine, call.lowering, a, b, initial), []
+        )
 
     def definition(self, call: Call) -> Callable[..., Arrays] | None:
         return with_exact_bias(call, jnp.matmul)
@@ -148,25 +159,15 @@ class _Mmad(Operator):
 def multiply_accumulate(
     context: Context, a: Array, b: Array, start: Array, *, hf32_rounding: Rounding | None
 ) -> Array:
-    """`start + a @ b` in the accumulator's type, with no lowering but HF32, if a mode is given."""
+    """`start + a @ b` in the type of `start`. Given `hf32_rounding`, float32 is rounded to HF32."""
     chip = context.settings.hardware
     if type_of(a) == FLOAT32 and not chip.cube_float32:
         raise UnsupportedOnChip(f"Mmad cannot take float32 on {chip.name}. Cast to float16.")
     options = CubeOptions(hf32_rounding is not None, type_of(start), None, hf32_rounding)
     call = MATMUL.resolved(context, options, a, b, None)
-    # Only a kernel's author splits K.
+    # One instruction never splits the sum over K. Only the kernel that issues it can.
     lowering = dataclasses.replace(call.lowering, variant=None, k_order=None)
     return dataclasses.replace(call, operator=_MMAD, lowering=lowering)(a, b, start)[0]
-
-
-def bilinear_tangent(call: Call, operands: Arrays, tangents: Partials) -> Array:
-    """The tangent of `product(a, b) + bias`: the same kernel on each tangent, added on the chip."""
-    (a, b, *bias), (da, db, *dbias) = operands, tangents
-    rest = [jnp.zeros_like(x) if dx is None else dx for x, dx in zip(bias, dbias, strict=True)]
-    if db is None:
-        return call(*((jnp.zeros_like(a), jnp.zeros_like(b)) if da is None else (da, b)), *rest)[0]
-    total: Array = call(a, db, *rest)[0]
-    return total if da is None else ADD(call.context, call(da, b)[0], total)
 
 
 MATMUL, BATCH_MATMUL = _MatMul("MatMul"), _MatMul("BatchMatMul")
@@ -183,14 +184,15 @@ def _matmul(
         )
     operator = BATCH_MATMUL if b.ndim > 2 else MATMUL
     context, (a, b, bias) = autocast(context, operator.name, a, b, bias)
-    a, b = alike(context, a, b)
+    a, b = cast_untyped(context, a, b)
     left, right = jnp.atleast_2d(a), b[:, None] if b.ndim == 1 else b
     if left.shape[-1] != right.shape[-2]:
         raise ValueError(
             f"MatMul cannot multiply {shapes}: K is {left.shape[-1]} and {right.shape[-2]}."
         )
     batch = check_broadcast(f"MatMul of {shapes}", left.shape[:-2], right.shape[:-2])
-    shape = (*batch, *a.shape[-2:-1], *right.shape[-1:][: b.ndim - 1])
+    columns = b.shape[-1:] if b.ndim > 1 else ()
+    shape = (*batch, *a.shape[-2:-1], *columns)
     if bias is not None:
         if check_broadcast("MatMul's bias", bias.shape, shape) != shape:
             raise ValueError(
@@ -207,14 +209,15 @@ def matmul(
     *,
     bias: ArrayLike | None = None,
     allow_hf32: bool | None = None,
-    out_dtype: Any = None,
-    operand_format: Any = None,
+    out_dtype: object = None,
+    operand_format: object = None,
     rounding: str | None = None,
 ) -> Array:
     """The matrix product on the Cube, with NumPy's rules for vectors and batches.
 
     Operands are both float32, float16 or bfloat16, or 8-bit floats, or int8 or int4, as the chip
-    allows. The backward pass uses the same arguments.
+    allows. Their products are exact, the chip's accumulator adds them, and the sum is rounded once
+    to the result's dtype. The backward pass uses the same arguments.
 
     Args:
         a: `[..., M, K]` or `[K]`.
@@ -252,11 +255,13 @@ def linear(
     bias: ArrayLike | None = None,
     *,
     allow_hf32: bool | None = None,
-    out_dtype: Any = None,
-    operand_format: Any = None,
+    out_dtype: object = None,
+    operand_format: object = None,
     rounding: str | None = None,
 ) -> Array:
-    """`input @ weight.T + bias`, as one `matmul`, whose keyword arguments it takes.
+    """`input @ weight.T + bias`, as one `matmul`.
+
+    `allow_hf32`, `out_dtype`, `operand_format` and `rounding` are as in `matmul`.
 
     >>> ne.linear([1.0, 2.0], [[3.0, 4.0]], [0.5]).tolist()
     [11.5]
@@ -274,16 +279,14 @@ def _addmm(
         return _matmul(context, a, b, addend, options=CubeOptions())
 
     context, (addend, a, b) = autocast(context, MATMUL.name, addend, a, b)
-    a, b = alike(context, a, b)
+    a, b = cast_untyped(context, a, b)
 
     def scaled(x: Array, factor: float) -> Array:
         return x if factor == 1 else MUL(context, x, scalar(factor))
 
     widen = adds_in_float32(context.settings) and type_of(a) in TENSOR_FORMATS
-    total = scaled(
-        _matmul(context, a, b, None, options=CubeOptions(out_type=FLOAT32 if widen else None)),
-        alpha,
-    )
+    options = CubeOptions(out_type=FLOAT32 if widen else None)
+    total = scaled(_matmul(context, a, b, None, options=options), alpha)
     if beta != 0:
         total = ADD(context, total, scaled(convert(context, addend, type_of(total)), beta))
     return convert(context, total, type_of(a)) if widen else total
@@ -294,8 +297,8 @@ def addmm(
 ) -> Array:
     """`beta * input + alpha * (mat1 @ mat2)`.
 
-    An unscaled row, `[N]` or `[1, N]`, is the Cube's bias. Anything else is added after the product
-    is narrowed, unless `cube_math_type` is `USE_FP32_ADD`.
+    An unscaled `input` of one row, `[N]` or `[1, N]`, is the Cube's bias. Any other is added after
+    the product is rounded to its dtype, unless `cube_math_type` is `USE_FP32_ADD`.
 
     >>> ne.addmm([[1.0]], [[2.0]], [[3.0]], alpha=2).tolist()
     [[13.0]]
@@ -323,10 +326,9 @@ def _mmad(
     shape = (*batch, a.shape[-2], b.shape[-1])
     if check_broadcast("mmad's c", c.shape, shape) != shape:
         raise ValueError(f"mmad's c of the shape {c.shape} does not fit a result of {shape}.")
-    a, b = (a, b) if operand_format else alike(context, a, b)
-    lowering = lower_mmad(
-        (format_of(a), format_of(b)), operand_format, accumulator, context.settings
-    )
+    a, b = (a, b) if operand_format else cast_untyped(context, a, b)
+    formats = (format_of(a), format_of(b))
+    lowering = lower_mmad(formats, operand_format, accumulator, context.settings)
     return Call(_MMAD, context, lowering, (FLOAT32,))(a, b, c)[0]
 
 
@@ -335,10 +337,10 @@ def mmad(
     b: ArrayLike,
     c: ArrayLike | None = None,
     *,
-    operand_format: Any = None,
+    operand_format: object = None,
     accumulator: Accumulator | None = None,
 ) -> Array:
-    """The matrix unit's bare instruction: `c + a @ b` in float32, as one chain over K.
+    """The matrix unit's bare instruction: `c + a @ b` in float32, summed over K in order.
 
     No precision mode, HF32 switch, autocast or `accumulate` setting reaches it, and it has no
     derivative. Leading axes broadcast.
@@ -360,5 +362,5 @@ def mmad(
     """
     if not isinstance(accumulator, Accumulator | None):
         raise TypeError(f"accumulator takes an ne.Accumulator, not {accumulator!r}.")
-    format = CubeOptions.parse(None, None, operand_format, None).operand_format
+    format = parse_operand_format(operand_format)
     return dispatch(_mmad, a, b, c, operand_format=format, accumulator=accumulator)

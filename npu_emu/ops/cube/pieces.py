@@ -15,19 +15,21 @@ from jax import Array, lax
 from npu_emu.core.machine.machine import Machine
 from npu_emu.dispatch.observing.measures import as_float64
 
-MOST_ELEMENTS = 1 << 20  # In one piece of the work. In the Cube's order it affects no bit.
+# The largest piece. It changes no result while sums are added in the Cube's order.
+MOST_ELEMENTS = 1 << 20
 
-Layout = tuple[int | None, int | None]  # An array's own axes for the work's last two.
+# For each of the work's last two axes, the array's axis that runs along it, or None.
+Layout = tuple[int | None, int | None]
 _Spans = Mapping[int, tuple[Array | int, int]]  # A piece's start and length along each cut axis.
 
 
 def fits(shape: Sequence[int]) -> bool:
-    """Whether work of this shape is one piece."""
+    """Whether work of this shape is small enough to run as one piece."""
     return math.prod(shape) <= MOST_ELEMENTS
 
 
 def full_axes(x: Array, shape: Sequence[int], before: int = 0) -> list[int]:
-    """The axes along which an array is not broadcast to the work."""
+    """The negative axes below `before` along which `x` is as long as `shape`, not broadcast."""
     return [axis for axis in range(-x.ndim, before) if x.shape[axis] == shape[axis]]
 
 
@@ -39,7 +41,7 @@ def in_pieces(
     shape: Sequence[int],
     axes: Sequence[int],
 ) -> Sequence[Array]:
-    """`body(machine, *widened operands)`, with `axes` cut in turn until a piece fits.
+    """Run `body(machine, *operands)` on float64 pieces, cutting `axes` in turn until one fits.
 
     Every result must have those axes. So must every step that can have a range event, or it would
     count once for each piece. For the same reason a last piece is short, and never padded.
@@ -67,7 +69,7 @@ def in_pieces(
 
 
 def _step(length: int, most: int) -> int:
-    """A piece's length. One that leaves no rest spares a second copy of the code."""
+    """A piece's length, up to `most`. A divisor of `length` spares compiling a short last one."""
     return next((n for n in range(most, most // 2, -1) if length % n == 0), most)
 
 

@@ -1,4 +1,4 @@
-"""MX block scaling, and Fixpipe's quantisation."""
+"""Quantisation: MX block-scaled formats, and Fixpipe, which scales results leaving the Cube."""
 
 import dataclasses
 import functools
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from npu_emu.core.cube import fixpipe as unit
-from npu_emu.core.cube import product as cube
+from npu_emu.core.cube import fixpipe as fixpipe_unit
+from npu_emu.core.cube import product
 from npu_emu.core.machine import casts
 from npu_emu.core.machine.machine import Machine
 from npu_emu.dispatch.arguments import ArrayLike, axes_of, check_rank, integer, rounding_or
@@ -20,6 +20,7 @@ from npu_emu.dispatch.dispatcher import as_host_array, dispatch, dispatch_exactl
 from npu_emu.dispatch.operator_kinds.cube_operator import check_bias
 from npu_emu.dispatch.operator_kinds.kernel_operator import KernelOperator
 from npu_emu.dispatch.operator_kinds.vector_operator import check_broadcast
+from npu_emu.ops.cube.matmul import accumulate
 from npu_emu.state.context import Context
 from precision.errors import UnsupportedOnChip, choose
 from precision.formats import (
@@ -73,13 +74,12 @@ class MXArray:
 
     def dequantize(self) -> Array:
         """Each element times its scale, as float32."""
-        return dispatch(
-            _dequantize, self.codes, self.scales, format=_mx_format(self), axis=self.axis
-        )
+        format = _mx_format(self)
+        return dispatch(_dequantize, self.codes, self.scales, format=format, axis=self.axis)
 
 
 def _mx_format(x: MXArray) -> BlockFormat:
-    """An MXArray's format, once its parts are seen to agree."""
+    """Check that an MXArray's codes and scales agree, and return its format."""
     if not isinstance(x, MXArray):
         raise TypeError(f"Expected an MXArray from ne.mx_quantize, not {type(x).__name__}.")
     format = choose("MX format", x.format, _MX_BY_NAME)
@@ -125,12 +125,12 @@ _DEQUANTIZE = KernelOperator("MxDequant", _dequantized, "formats.mx")
 _QUANTIZE = KernelOperator("DynamicMxQuant", _quantized, "formats.mx")
 
 
-def _dequantize(context: Context, *operands: Array, **attributes: Any) -> Any:
+def _dequantize(context: Context, *operands: Array, **attributes: object) -> Array:
     return _DEQUANTIZE(context, FLOAT32, *operands, **attributes)
 
 
 def _mx_quantize(
-    context: Context, x: Array, *, format: BlockFormat, axis: int, **attributes: Any
+    context: Context, x: Array, *, format: BlockFormat, axis: int, **attributes: object
 ) -> MXArray:
     (axis,) = axes_of(x, axis, "mx_quantize")
     elements, scales = _QUANTIZE(context, UINT8, x, format=format, axis=axis, **attributes)
@@ -149,7 +149,7 @@ def mx_quantize(
         format: `"mxfp8_e4m3"`, `"mxfp8_e5m2"`, `"mxfp4_e2m1"` or `"mxfp4_e1m2"`.
         axis: The axis to cut into blocks of 32: K, for `mx_matmul`.
         algorithm: 0 for the OCP scale, under which a block's largest element may clamp. 1, for FP8
-            only, rounds amax / MAX up to a power of two.
+            only, takes the block's largest magnitude over the format's, up to a power of two.
         rounding: How elements are rounded. The default is nearest even.
 
     >>> ne.mx_quantize([100.0, 7.0, -20.0], "mxfp4_e2m1").dequantize().tolist()
@@ -160,14 +160,8 @@ def mx_quantize(
         raise ValueError(
             f"algorithm must be 0, or for an FP8 format 1, not {algorithm!r} with {target}."
         )
-    return dispatch_exactly(
-        _mx_quantize,
-        x,
-        format=target,
-        axis=integer(axis, "axis"),
-        rule=("floor", "ceil")[algorithm],
-        rounding=rounding_or(rounding),
-    )
+    axis, rule, mode = integer(axis, "axis"), ("floor", "ceil")[algorithm], rounding_or(rounding)
+    return dispatch_exactly(_mx_quantize, x, format=target, axis=axis, rule=rule, rounding=mode)
 
 
 class _MxMatMul(Operator):
@@ -177,9 +171,8 @@ class _MxMatMul(Operator):
         left, right = call.options["formats"]
         a = _scaled_values(operands[0], operands[1], left, -1)
         b = _scaled_values(operands[2], operands[3], right, -2)
-        product = functools.partial(cube.matmul, machine, call.lowering, a, b)
-        bias = next(iter(operands[4:]), None)
-        return [cube.with_bias(machine, call.lowering, product, bias, *call.result_types)]
+        multiply = functools.partial(product.matmul, machine, call.lowering, a, b)
+        return accumulate(call, machine, multiply, operands[4:])
 
 
 _MX_MATMUL = _MxMatMul()
@@ -194,13 +187,8 @@ def _mx_matmul(
         raise ValueError(
             f"MatMulMx needs one K that is a multiple of 64, but has {a.shape} by {b.shape}."
         )
-    check_broadcast(
-        _MX_MATMUL.name,
-        (*a.shape[:-1], 1),
-        (*b.shape[:-2], 1, b.shape[-1]),
-        () if bias is None else bias.shape,
-    )
-
+    rows, columns = (*a.shape[:-1], 1), (*b.shape[:-2], 1, b.shape[-1])
+    check_broadcast(_MX_MATMUL.name, rows, columns, () if bias is None else bias.shape)
     if bias is not None:
         check_bias(context, lowering, bias)
     call = Call(_MX_MATMUL, context, lowering, (out_type,), (("formats", formats),))
@@ -208,11 +196,12 @@ def _mx_matmul(
 
 
 def mx_matmul(
-    a: MXArray, b: MXArray, *, bias: ArrayLike | None = None, out_dtype: Any = "float32"
+    a: MXArray, b: MXArray, *, bias: ArrayLike | None = None, out_dtype: object = "float32"
 ) -> Array:
-    """The 950's product of MX operands, each blocked along K, which is a multiple of 64.
+    """The 950's product `a @ b + bias` of MX operands, rounded once to `out_dtype`.
 
-    For gradients, or to study MX on another chip, use `matmul(a, b, operand_format="mxfp8_e4m3")`.
+    Each operand is blocked along K, which is a multiple of 64. For gradients, or to study MX on
+    another chip, use `matmul(a, b, operand_format="mxfp8_e4m3")`.
 
     >>> a = ne.mx_quantize(np.full((1, 64), 3.0), "mxfp4_e2m1", axis=-1)
     >>> b = ne.mx_quantize(np.full((64, 1), 0.5), "mxfp4_e1m2", axis=-2)
@@ -235,7 +224,7 @@ def _through_fixpipe(
     machine: Machine, accumulator: Array, *scale_and_offset: Array, **options: Any
 ) -> Array:
     scale, offset = (*scale_and_offset, None, None)[:2]
-    return unit.fixpipe(machine, accumulator, scale=scale, offset=offset, **options)
+    return fixpipe_unit.fixpipe(machine, accumulator, scale=scale, offset=offset, **options)
 
 
 _FIXPIPE = KernelOperator("Fixpipe", _through_fixpipe, "cube.fixpipe", unit=Unit.CUBE)
@@ -243,8 +232,8 @@ _FIXPIPE = KernelOperator("Fixpipe", _through_fixpipe, "cube.fixpipe", unit=Unit
 
 def scaled_accumulator(
     context: Context, x: Array, *scale_and_offset: Array, target: DataType, relu: bool
-) -> Any:
-    """Fixpipe's arithmetic, for a caller that has checked its types and its chip's path."""
+) -> Array:
+    """Run Fixpipe on `x` with no checks: the caller has made sure that the chip can."""
     options = {"target": target, "relu": relu, "rounding": Rounding.NEAREST_EVEN}
     return _FIXPIPE(context, target, x, *scale_and_offset, **options)
 
@@ -257,7 +246,7 @@ def _fixpipe(
     *,
     target: DataType,
     **options: Any,
-) -> Any:
+) -> Array:
     chip, source = context.settings.hardware, type_of(x)
     if not chip.fixpipe_outputs:
         raise UnsupportedOnChip(
@@ -268,11 +257,8 @@ def _fixpipe(
             f"Fixpipe takes a float32 or int32 accumulator, not {source}. Give matmul an out_dtype."
         )
     quantised = (INT8, UINT8)
-    targets = (
-        (INT32, FLOAT16, *quantised)
-        if source == INT32
-        else [t for t in chip.fixpipe_outputs if t != INT32]
-    )
+    from_float = [t for t in chip.fixpipe_outputs if t != INT32]
+    targets = (INT32, FLOAT16, *quantised) if source == INT32 else from_float
     if target not in targets:
         raise UnsupportedOnChip(
             f"Fixpipe on {chip.name} cannot take {source} to {target}, "
@@ -298,16 +284,16 @@ def _fixpipe(
     return _FIXPIPE(context, target, x, *given, target=target, **options)
 
 
-def check_offset(offset: np.ndarray[Any, Any]) -> None:
-    """Refuse what Fixpipe's field for the offset cannot hold."""
-    least, most = unit.OFFSET.min, unit.OFFSET.max
+def check_offset(offset: np.ndarray) -> None:
+    """Refuse a quantisation offset that does not fit Fixpipe's signed 9-bit field."""
+    least, most = fixpipe_unit.OFFSET.min, fixpipe_unit.OFFSET.max
     if offset.dtype.kind not in "iu" or np.any((offset < least) | (offset > most)):
         raise ValueError("Fixpipe's offset is a 9-bit integer, from -256 to 255.")
 
 
 def fixpipe(
     accumulator: ArrayLike,
-    dtype: Any,
+    dtype: object,
     *,
     scale: ArrayLike | None = None,
     offset: ArrayLike | None = None,

@@ -1,1 +1,1 @@
-"""Operators that run on the vector unit."""
+"""Operators that run on the vector unit: everything but matrix products."""

@@ -9,7 +9,7 @@ from npu_emu.core.formulas.evaluation import FormulaRunner
 from npu_emu.core.vector import arithmetic
 from npu_emu.dispatch.arguments import ArrayLike, axes_of, integer, real
 from npu_emu.dispatch.dispatcher import dispatch
-from npu_emu.dispatch.operator_kinds.vector_operator import Formula, VectorOperator, variant
+from npu_emu.dispatch.operator_kinds.vector_operator import Formula, VectorOperator, as_kernel
 from npu_emu.ops.vector.arithmetic import elementwise, erfc, unary
 from npu_emu.state.context import Context
 from precision.errors import choose
@@ -41,6 +41,7 @@ def _gelu_argument(x: Array) -> Array:
 
 
 def _gelu_parabola(x: Array) -> Array:
+    """Gelu's high-performance kernel, which replaces erf with a clipped parabola."""
     distance = jnp.minimum(0.7071 * jnp.abs(x), 1.769) - 1.769
     return x * (0.5 + jnp.sign(x) * (0.5 - 0.1444 * (distance * distance)))
 
@@ -50,7 +51,7 @@ def _normal_cdf(x: Array) -> Array:
 
 
 def _sigmoid_polynomial(x: Array) -> Array:
-    x = jnp.clip(x, -8.0, 8.0)  # The result is clipped long before, and x**5 must not overflow.
+    x = jnp.clip(x, -8.0, 8.0)  # Beyond 8 the result is 0 or 1, and x**5 might overflow.
     cube = x * x * x
     return jnp.clip(
         0.5 + 0.229270815 * x - 0.0102459298 * cube + 0.00020769753 * (cube * x * x), 0.0, 1.0
@@ -97,7 +98,7 @@ TANH = unary(
     jnp.tanh,
     lambda dy, y, x: dy * (1 - y * y),
     gradient_type="TanhGrad",
-    kernels={Variant.EXPONENTIAL_RATIO: variant(_tanh_ratio)},
+    kernels={Variant.EXPONENTIAL_RATIO: as_kernel(_tanh_ratio)},
 )
 SIGMOID = unary(
     "Sigmoid",
@@ -105,8 +106,8 @@ SIGMOID = unary(
     lambda dy, y, x: dy * (y * (1 - y)),
     gradient_type="SigmoidGrad",
     kernels={
-        Variant.STEPWISE: variant(lambda x: 1 / (1 + jnp.exp(-x))),
-        Variant.POLYNOMIAL: variant(_sigmoid_polynomial),
+        Variant.STEPWISE: as_kernel(lambda x: 1 / (1 + jnp.exp(-x))),
+        Variant.POLYNOMIAL: as_kernel(_sigmoid_polynomial),
     },
 )
 SWISH = unary("Swish", lambda x: x * lax.logistic(x), lambda dy, y, x: dy * _gate_slope(x, x, 1.0))
@@ -122,7 +123,7 @@ GELU = unary(
         dy * _gate_slope(x, _gelu_argument(x), _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x * x))
     ),
     gradient_type="GeluGrad",
-    kernels={Variant.POLYNOMIAL: variant(_gelu_parabola)},
+    kernels={Variant.POLYNOMIAL: as_kernel(_gelu_parabola)},
 )
 GELU_ERF = unary(
     "GeluV2",
@@ -148,20 +149,22 @@ def _log_normalised(shifted: Array, axis: int) -> Array:
 def _softmax_operator(
     name: str, finish: Formula, gradient: Formula, gradient_type: str
 ) -> VectorOperator:
-    def shift_in_float16(kernel: FormulaRunner, x: Array, *, axis: int) -> Array:
-        shifted = kernel.computing_in(FLOAT16).run(lambda x: x - _row_maximum(x, axis), x)
-        return kernel.run(lambda shifted: finish(shifted, axis), shifted)
+    """Softmax or its logarithm, whose formula is `finish(x - max(x), axis)`."""
 
-    def times_estimate(kernel: FormulaRunner, x: Array, *, axis: int) -> Array:
-        shifted = kernel.computing_in(FLOAT16).run(lambda x: x - _row_maximum(x, axis), x)
-        powers = kernel.run(jnp.exp, shifted)
-        total = kernel.run(lambda powers: jnp.sum(powers, axis, keepdims=True), powers)
-        estimate = arithmetic.reciprocal(kernel.machine, kernel.format, total)
-        return kernel.run(jnp.multiply, powers, estimate)
+    def shift_in_float16(runner: FormulaRunner, x: Array, *, axis: int) -> Array:
+        shifted = runner.computing_in(FLOAT16).run(lambda x: x - _row_maximum(x, axis), x)
+        return runner.run(lambda shifted: finish(shifted, axis), shifted)
 
-    def maximum_in_float16(kernel: FormulaRunner, x: Array, *, axis: int) -> Array:
-        top = kernel.machine.convert(kernel.run(lambda x: _row_maximum(x, axis), x), FLOAT16)
-        return kernel.run(lambda x, top: finish(x - top, axis), x, top)
+    def times_estimate(runner: FormulaRunner, x: Array, *, axis: int) -> Array:
+        shifted = runner.computing_in(FLOAT16).run(lambda x: x - _row_maximum(x, axis), x)
+        powers = runner.run(jnp.exp, shifted)
+        total = runner.run(lambda powers: jnp.sum(powers, axis, keepdims=True), powers)
+        estimate = arithmetic.reciprocal(runner.machine, runner.format, total)
+        return runner.run(jnp.multiply, powers, estimate)
+
+    def maximum_in_float16(runner: FormulaRunner, x: Array, *, axis: int) -> Array:
+        top = runner.machine.convert(runner.run(lambda x: _row_maximum(x, axis), x), FLOAT16)
+        return runner.run(lambda x, top: finish(x - top, axis), x, top)
 
     return unary(
         name,
@@ -199,7 +202,7 @@ def _along_axis(context: Context, x: Array, *, operator: VectorOperator, axis: i
 
 
 def gelu(input: ArrayLike, approximate: str = "tanh") -> Array:
-    """GELU. The default is the Gelu operator, which is the tanh form and never erf.
+    """GELU of `input`. The default is the Gelu operator, which is the tanh form and never erf.
 
     `approximate="none"` is GeluV2's erf form, which 910A and 310P lack. Gelu's high-performance
     kernel is a parabola, up to 0.018 off.
@@ -213,7 +216,7 @@ def gelu(input: ArrayLike, approximate: str = "tanh") -> Array:
 
 
 def fast_gelu(input: ArrayLike) -> Array:
-    """FastGelu: `x * sigmoid(1.702 * x)`.
+    """FastGelu: `input * sigmoid(1.702 * input)` in float32, rounded once to its dtype.
 
     >>> ne.fast_gelu(np.float16([1])).tolist()
     [0.845703125]
@@ -222,7 +225,7 @@ def fast_gelu(input: ArrayLike) -> Array:
 
 
 def relu(input: ArrayLike) -> Array:
-    """Relu.
+    """Relu: `max(input, 0)`, which needs no rounding.
 
     >>> ne.relu([-1.0, 2.0]).tolist()
     [0.0, 2.0]
@@ -231,7 +234,7 @@ def relu(input: ArrayLike) -> Array:
 
 
 def relu6(input: ArrayLike) -> Array:
-    """Relu6.
+    """Relu6: `input` clamped to the range from 0 to 6, which needs no rounding.
 
     >>> ne.relu6([-1.0, 2.0, 7.0]).tolist()
     [0.0, 2.0, 6.0]
@@ -240,7 +243,7 @@ def relu6(input: ArrayLike) -> Array:
 
 
 def leaky_relu(input: ArrayLike, negative_slope: float = 0.01) -> Array:
-    """LeakyRelu.
+    """LeakyRelu: `input` where it is positive, and else `negative_slope * input` in float32.
 
     >>> ne.leaky_relu([-2.0, 2.0], 0.25).tolist()
     [-0.5, 2.0]
@@ -249,7 +252,7 @@ def leaky_relu(input: ArrayLike, negative_slope: float = 0.01) -> Array:
 
 
 def elu(input: ArrayLike, alpha: float = 1.0) -> Array:
-    """Elu.
+    """Elu: `input` where it is positive, and else `alpha * expm1(input)` in float32.
 
     >>> ne.elu([-99.0, 2.0]).tolist()
     [-1.0, 2.0]
@@ -258,7 +261,7 @@ def elu(input: ArrayLike, alpha: float = 1.0) -> Array:
 
 
 def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Array:
-    """Softplus, which is linear where `beta * x` passes `threshold`.
+    """Softplus: `log1p(exp(beta * input)) / beta`, or `input` where `beta * input > threshold`.
 
     >>> ne.softplus(np.float16([0, 50])).tolist()
     [0.693359375, 50.0]
@@ -269,7 +272,7 @@ def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Ar
 
 
 def mish(input: ArrayLike) -> Array:
-    """Mish: `x * tanh(softplus(x))`.
+    """Mish: `input * tanh(softplus(input))` in float32, rounded once to its dtype.
 
     >>> ne.mish([0.0, 50.0]).tolist()
     [0.0, 50.0]
@@ -278,7 +281,7 @@ def mish(input: ArrayLike) -> Array:
 
 
 def tanh(input: ArrayLike) -> Array:
-    """Tanh. The high-performance kernel of 910B and A3 cancels near 0.
+    """Tanh of `input`. The high-performance kernel of 910B and A3 loses accuracy near 0.
 
     >>> ne.tanh([0.0, 10.0]).tolist()
     [0.0, 1.0]
@@ -287,7 +290,9 @@ def tanh(input: ArrayLike) -> Array:
 
 
 def sigmoid(input: ArrayLike) -> Array:
-    """Sigmoid. In float16, 910A rounds every step, as do some high-performance kernels.
+    """Sigmoid: `1 / (1 + exp(-input))`, computed in float32 and rounded once to its dtype.
+
+    For float16, 910A rounds every step to float16, as do some high-performance kernels.
 
     >>> ne.sigmoid([0.0]).tolist()
     [0.5]
@@ -296,7 +301,7 @@ def sigmoid(input: ArrayLike) -> Array:
 
 
 def silu(input: ArrayLike) -> Array:
-    """Swish: `x * sigmoid(x)`.
+    """Swish: `input * sigmoid(input)` in float32, rounded once to its dtype.
 
     >>> ne.silu([0.0, 50.0]).tolist()
     [0.0, 50.0]
@@ -305,7 +310,7 @@ def silu(input: ArrayLike) -> Array:
 
 
 def swiglu(input: ArrayLike, axis: int = -1) -> Array:
-    """SwiGlu: `silu(a) * b` for the two halves of an axis, narrowed once.
+    """SwiGlu: `silu(a) * b` in float32, where `a` and `b` are the halves of `input` along `axis`.
 
     >>> ne.swiglu([50.0, 2.0]).tolist()
     [100.0]
@@ -314,7 +319,9 @@ def swiglu(input: ArrayLike, axis: int = -1) -> Array:
 
 
 def softmax(input: ArrayLike, axis: int = -1) -> Array:
-    """SoftmaxV2. Before the 950, float16 input has `x - max` rounded to float16.
+    """SoftmaxV2 of `input` along `axis`, computed in float32 and rounded once to its dtype.
+
+    For float16, chips before the 950 also round `input - max(input)` to float16.
 
     >>> ne.softmax([0.0, 0.0, -np.inf]).tolist()
     [0.5, 0.5, 0.0]
@@ -323,7 +330,7 @@ def softmax(input: ArrayLike, axis: int = -1) -> Array:
 
 
 def log_softmax(input: ArrayLike, axis: int = -1) -> Array:
-    """LogSoftmaxV2. It shifts its input as `softmax` does.
+    """LogSoftmaxV2 of `input` along `axis`. It rounds `input - max(input)` as `softmax` does.
 
     >>> ne.log_softmax([0.0, -200.0]).tolist()
     [0.0, -200.0]

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,14 +16,15 @@ from npu_emu.dispatch.operator_kinds.vector_operator import (
     BIAS_ADD_GRAD,
     Formula,
     VectorOperator,
+    as_kernel,
     fit,
-    variant,
 )
 from npu_emu.state.context import Context
 from precision.policy.lowering import Variant
 
 elementwise = functools.partial(VectorOperator, broadcasts=True, pointwise=True)
-_EITHER_OR_BOTH = ({0}, {1}, {0, 1})
+Lazy = Sequence[Callable[[], Array] | None]  # For each operand, what computes its gradient.
+_EITHER_OR_BOTH = ({0}, {1}, {0, 1})  # A sum is linear in each operand, and in both together.
 
 
 def unary(name: str, formula: Formula, gradient: Formula, **fields: Any) -> VectorOperator:
@@ -34,30 +35,30 @@ def unary(name: str, formula: Formula, gradient: Formula, **fields: Any) -> Vect
 
 
 # As in PyTorch, these backward passes are separate operators, each rounding its own result.
-def _add_backward(context: Context, dy: Array, y: Array, *terms: Array) -> Any:
+def _add_backward(context: Context, dy: Array, y: Array, *terms: Array) -> Lazy:
     return [lambda: dy] * len(terms)
 
 
-def _sub_backward(context: Context, dy: Array, y: Array, a: Array, b: Array) -> Any:
+def _sub_backward(context: Context, dy: Array, y: Array, a: Array, b: Array) -> Lazy:
     return lambda: dy, lambda: NEG(context, dy)
 
 
-def _mul_backward(context: Context, dy: Array, y: Array, a: Array, b: Array) -> Any:
+def _mul_backward(context: Context, dy: Array, y: Array, a: Array, b: Array) -> Lazy:
     return lambda: MUL(context, dy, b), lambda: MUL(context, dy, a)
 
 
-def _div_backward(context: Context, dy: Array, y: Array, a: Array, b: Array) -> Any:
-    return lambda: DIV(context, dy, b), lambda: MUL(
-        context, NEG(context, dy), DIV(context, DIV(context, a, b), b)
-    )
+def _div_backward(context: Context, dy: Array, y: Array, a: Array, b: Array) -> Lazy:
+    div = functools.partial(DIV, context)
+    return lambda: div(dy, b), lambda: MUL(context, NEG(context, dy), div(div(a, b), b))
 
 
-def _bias_add_backward(context: Context, dy: Array, y: Array, x: Array, bias: Array) -> Any:
+def _bias_add_backward(context: Context, dy: Array, y: Array, x: Array, bias: Array) -> Lazy:
     return lambda: dy, lambda: fit(context, dy, bias, BIAS_ADD_GRAD)
 
 
-def _to_winner(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    # Selecting, where JAX would multiply by a mask, keeps an infinite dy out of the loser's zero.
+def _to_greater(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    """The gradients of `maximum(a, b)`: `dy` goes to the greater operand, or half to each."""
+    # JAX would multiply by a mask, and an infinite dy would make the other's zero NaN.
     share = dy * jnp.where(a == b, 0.5, 1.0)
     return jnp.where(a < b, 0.0, share), jnp.where(a > b, 0.0, share)
 
@@ -73,7 +74,7 @@ def _erf_slope(x: Array) -> Array:
     return 2 / math.sqrt(math.pi) * jnp.exp(-x * x)
 
 
-# Newer JAX differentiates these by splitting float64's bits, which is no step of a kernel.
+# Newer JAX's derivatives of erf and erfc split a float64's bits, which a kernel cannot do.
 _erf, erfc = jax.custom_jvp(lax.erf), jax.custom_jvp(lax.erfc)
 _erf.defjvps(lambda dx, y, x: dx * _erf_slope(x))
 erfc.defjvps(lambda dx, y, x: -dx * _erf_slope(x))
@@ -91,8 +92,8 @@ ADD_N = elementwise(
     "AddN", lambda *terms: functools.reduce(operator.add, terms), backward=_add_backward
 )
 BIAS_ADD = elementwise("BiasAdd", jnp.add, backward=_bias_add_backward, linear_in=_EITHER_OR_BOTH)
-MAXIMUM = elementwise("Maximum", jnp.maximum, gradient=lambda dy, y, a, b: _to_winner(dy, a, b))
-MINIMUM = elementwise("Minimum", jnp.minimum, gradient=lambda dy, y, a, b: _to_winner(dy, -a, -b))
+MAXIMUM = elementwise("Maximum", jnp.maximum, gradient=lambda dy, y, a, b: _to_greater(dy, a, b))
+MINIMUM = elementwise("Minimum", jnp.minimum, gradient=lambda dy, y, a, b: _to_greater(dy, -a, -b))
 POW = elementwise("Pow", jnp.power, gradient=_pow_gradient)
 
 ABS = unary("Abs", jnp.abs, lambda dy, y, x: dy * jnp.sign(x))
@@ -103,7 +104,7 @@ RSQRT = unary(
     "Rsqrt",
     lax.rsqrt,
     lambda dy, y, x: -0.5 * dy * y * y * y,
-    kernels={Variant.ROOT_THEN_DIVIDE: variant(lambda x: 1 / jnp.sqrt(x))},
+    kernels={Variant.ROOT_THEN_DIVIDE: as_kernel(lambda x: 1 / jnp.sqrt(x))},
 )
 EXPM1 = unary("Expm1", jnp.expm1, lambda dy, y, x: dy * (y + 1))
 LOG1P = unary("Log1p", jnp.log1p, lambda dy, y, x: dy / (x + 1))
@@ -113,7 +114,7 @@ ERF = unary("Erf", _erf, lambda dy, y, x: dy * _erf_slope(x))
 
 
 def add_n(inputs: Sequence[ArrayLike]) -> Array:
-    """AddN: the sum of several arrays, from left to right in float32, narrowed once.
+    """AddN: the sum of the arrays `inputs`, from left to right in float32, rounded once.
 
     >>> ne.add_n(np.float16([[2048], [1], [1]])).tolist()
     [2050.0]
@@ -130,7 +131,7 @@ def _bias_add(context: Context, x: Array, bias: Array, *, axis: int) -> Array:
 
 
 def bias_add(input: ArrayLike, bias: ArrayLike, axis: int = -1) -> Array:
-    """BiasAdd: add a vector along one axis. Its gradient is summed in float32.
+    """BiasAdd: add the vector `bias` along `axis` of `input`. Its gradient is summed in float32.
 
     >>> ne.bias_add([[1.0, 2.0]], [0.5, 0.25]).tolist()
     [[1.5, 2.25]]
@@ -139,7 +140,9 @@ def bias_add(input: ArrayLike, bias: ArrayLike, axis: int = -1) -> Array:
 
 
 def add(input: ArrayLike, other: ArrayLike) -> Array:
-    """Add. As in PyTorch, a Python number is kept in float32, and does not decide the dtype.
+    """Add: `input + other`, computed in float32 and rounded once to their dtype.
+
+    As in PyTorch, a Python number is kept in float32, and does not decide the dtype.
 
     >>> ne.add(np.float16([2048, 65504]), 1).tolist()
     [2048.0, 65504.0]
@@ -148,7 +151,7 @@ def add(input: ArrayLike, other: ArrayLike) -> Array:
 
 
 def sub(input: ArrayLike, other: ArrayLike) -> Array:
-    """Sub.
+    """Sub: `input - other`, computed in float32 and rounded once to their dtype.
 
     >>> ne.sub([3.0], 1).tolist()
     [2.0]
@@ -157,7 +160,7 @@ def sub(input: ArrayLike, other: ArrayLike) -> Array:
 
 
 def mul(input: ArrayLike, other: ArrayLike) -> Array:
-    """Mul.
+    """Mul: `input * other`, computed in float32 and rounded once to their dtype.
 
     >>> ne.mul(np.float16([2, 300]), 300).tolist()
     [600.0, inf]
@@ -166,7 +169,7 @@ def mul(input: ArrayLike, other: ArrayLike) -> Array:
 
 
 def div(input: ArrayLike, other: ArrayLike) -> Array:
-    """RealDiv.
+    """RealDiv: `input / other`, computed in float32 and rounded once to their dtype.
 
     >>> ne.div([1.0, 1.0], [4.0, 0.0]).tolist()
     [0.25, inf]
@@ -175,7 +178,7 @@ def div(input: ArrayLike, other: ArrayLike) -> Array:
 
 
 def pow(input: ArrayLike, exponent: ArrayLike) -> Array:
-    """Pow.
+    """Pow: `input ** exponent`, computed in float32 and rounded once to their dtype.
 
     >>> ne.pow([2.0, 9.0], [3.0, 0.5]).tolist()
     [8.0, 3.0]
@@ -184,7 +187,7 @@ def pow(input: ArrayLike, exponent: ArrayLike) -> Array:
 
 
 def maximum(input: ArrayLike, other: ArrayLike) -> Array:
-    """Maximum. NaN passes on.
+    """Maximum: the greater of `input` and `other`, or NaN if either is NaN.
 
     >>> ne.maximum([1.0, 3.0], 2).tolist()
     [2.0, 3.0]
@@ -193,7 +196,7 @@ def maximum(input: ArrayLike, other: ArrayLike) -> Array:
 
 
 def minimum(input: ArrayLike, other: ArrayLike) -> Array:
-    """Minimum. NaN passes on.
+    """Minimum: the lesser of `input` and `other`, or NaN if either is NaN.
 
     >>> ne.minimum([1.0, 3.0], 2).tolist()
     [1.0, 2.0]
@@ -202,7 +205,7 @@ def minimum(input: ArrayLike, other: ArrayLike) -> Array:
 
 
 def neg(input: ArrayLike) -> Array:
-    """Neg.
+    """Neg: `-input`, which needs no rounding.
 
     >>> ne.neg([0.0, 2.0]).tolist()
     [-0.0, -2.0]
@@ -211,7 +214,7 @@ def neg(input: ArrayLike) -> Array:
 
 
 def abs(input: ArrayLike) -> Array:
-    """Abs.
+    """Abs: the magnitude of `input`, which needs no rounding.
 
     >>> ne.abs([-2.0]).tolist()
     [2.0]
@@ -220,7 +223,7 @@ def abs(input: ArrayLike) -> Array:
 
 
 def square(input: ArrayLike) -> Array:
-    """Square.
+    """Square: `input * input`, computed in float32 and rounded once to its dtype.
 
     >>> ne.square(np.float16([3, 256])).tolist()
     [9.0, inf]
@@ -229,7 +232,7 @@ def square(input: ArrayLike) -> Array:
 
 
 def reciprocal(input: ArrayLike) -> Array:
-    """Reciprocal: a division. `ne.vector.reciprocal` is the 8-bit estimate.
+    """Reciprocal: `1 / input` as a float32 division. `ne.vector.reciprocal` is the 8-bit estimate.
 
     >>> ne.reciprocal([4.0]).tolist()
     [0.25]
@@ -238,7 +241,7 @@ def reciprocal(input: ArrayLike) -> Array:
 
 
 def sqrt(input: ArrayLike) -> Array:
-    """Sqrt.
+    """Sqrt: the square root of `input`, computed in float32 and rounded once to its dtype.
 
     >>> ne.sqrt([9.0]).tolist()
     [3.0]
@@ -247,7 +250,7 @@ def sqrt(input: ArrayLike) -> Array:
 
 
 def rsqrt(input: ArrayLike) -> Array:
-    """Rsqrt, in full precision. `ne.vector.rsqrt` is the 8-bit estimate.
+    """Rsqrt: `1 / sqrt(input)` in float32. `ne.vector.rsqrt` is the 8-bit estimate.
 
     >>> ne.rsqrt([4.0]).tolist()
     [0.5]
@@ -256,7 +259,7 @@ def rsqrt(input: ArrayLike) -> Array:
 
 
 def exp(input: ArrayLike) -> Array:
-    """Exp. In float16 it overflows from 11.09.
+    """Exp: `e ** input` in float32, rounded once to its dtype. float16 overflows from 11.09.
 
     >>> ne.exp(np.float16([11, 12])).tolist()
     [59872.0, inf]
@@ -265,7 +268,7 @@ def exp(input: ArrayLike) -> Array:
 
 
 def expm1(input: ArrayLike) -> Array:
-    """Expm1: `exp(x) - 1`, accurate near 0.
+    """Expm1: `exp(input) - 1`, accurate near 0, in float32 and rounded once to its dtype.
 
     >>> ne.expm1([2.0**-30]).tolist()
     [9.313225746154785e-10]
@@ -274,7 +277,7 @@ def expm1(input: ArrayLike) -> Array:
 
 
 def log(input: ArrayLike) -> Array:
-    """Log.
+    """Log: the natural logarithm of `input`, rounded to its dtype.
 
     >>> ne.log([1.0, 0.0]).tolist()
     [0.0, -inf]
@@ -283,7 +286,7 @@ def log(input: ArrayLike) -> Array:
 
 
 def log1p(input: ArrayLike) -> Array:
-    """Log1p: `log(1 + x)`, accurate near 0.
+    """Log1p: `log(1 + input)`, accurate near 0, in float32 and rounded once to its dtype.
 
     >>> ne.log1p([2.0**-30]).tolist()
     [9.313225746154785e-10]
@@ -292,7 +295,7 @@ def log1p(input: ArrayLike) -> Array:
 
 
 def sin(input: ArrayLike) -> Array:
-    """Sin.
+    """Sin: the sine of `input` in radians, computed in float32 and rounded once to its dtype.
 
     >>> ne.sin(np.float16([1])).tolist()
     [0.84130859375]
@@ -301,7 +304,7 @@ def sin(input: ArrayLike) -> Array:
 
 
 def cos(input: ArrayLike) -> Array:
-    """Cos.
+    """Cos: the cosine of `input` in radians, computed in float32 and rounded once to its dtype.
 
     >>> ne.cos([0.0]).tolist()
     [1.0]
@@ -310,7 +313,7 @@ def cos(input: ArrayLike) -> Array:
 
 
 def erf(input: ArrayLike) -> Array:
-    """Erf.
+    """Erf: the error function of `input`, computed in float32 and rounded once to its dtype.
 
     >>> ne.erf([0.0, 9.0]).tolist()
     [0.0, 1.0]

@@ -1,7 +1,5 @@
 """Casts, roundings and bit patterns."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +9,7 @@ from npu_emu.core.machine import carriers, casts
 from npu_emu.core.machine.machine import Machine
 from npu_emu.dispatch.arguments import ArrayLike, rounding_or
 from npu_emu.dispatch.call import is_float, type_of
-from npu_emu.dispatch.dispatcher import as_host_array, dispatch_exactly, pointwise
+from npu_emu.dispatch.dispatcher import Body, as_host_array, dispatch_exactly, pointwise
 from npu_emu.dispatch.operator_kinds.kernel_operator import KernelOperator, convert
 from npu_emu.state.context import Context
 from npu_emu.state.store import current_settings
@@ -30,7 +28,12 @@ from precision.rounding import check_rounding
 
 
 def _rounded(
-    machine: Machine, x: Array, *, format: Any, rounding: Rounding, saturate: bool | None
+    machine: Machine,
+    x: Array,
+    *,
+    format: Format | BlockFormat,
+    rounding: Rounding,
+    saturate: bool | None,
 ) -> Array:
     if isinstance(format, BlockFormat):
         value = casts.round_blocks(machine, casts.wide(x), format, -1, rounding)
@@ -57,7 +60,7 @@ _DECODE = KernelOperator("Decode", _decoded, "vector.cast", on_device=False)
 
 
 def round_to(
-    x: ArrayLike, format: Any, *, rounding: str | None = None, overflow: str | None = None
+    x: ArrayLike, format: object, *, rounding: str | None = None, overflow: str | None = None
 ) -> Array:
     """Round to any format, on any chip, and return the values as float32.
 
@@ -80,20 +83,19 @@ def round_to(
     return _convert_with(_round_to, x, target, rounding, overflow)
 
 
-def _round_to(context: Context, x: Array, **attributes: Any) -> Any:
-    if isinstance(attributes["format"], BlockFormat) and x.ndim == 0:
-        raise ValueError(
-            f"{attributes['format']} scales blocks along the last axis, and a scalar has none."
-        )
-    return _ROUND_TO(context, FLOAT32, x, **attributes)
+def _round_to(context: Context, x: Array, *, format: Format | BlockFormat, **mode: object) -> Array:
+    if isinstance(format, BlockFormat) and x.ndim == 0:
+        raise ValueError(f"{format} scales blocks along the last axis, and a scalar has none.")
+    return _ROUND_TO(context, FLOAT32, x, format=format, **mode)
 
 
 def encode(
-    x: ArrayLike, format: Any, *, rounding: str | None = None, overflow: str | None = None
+    x: ArrayLike, format: object, *, rounding: str | None = None, overflow: str | None = None
 ) -> Array:
-    """Round as `round_to` does, and return the bit patterns as uint8, uint16 or uint32.
+    """Round `x` to `format`, and return the bit patterns as uint8, uint16 or uint32.
 
-    A code takes the low bits. Every NaN becomes the format's positive quiet NaN.
+    `rounding` and `overflow` are `round_to`'s. A code takes the low bits. Every NaN becomes the
+    format's positive quiet NaN.
 
     >>> [hex(code) for code in ne.encode([1.0, 32768.0, np.nan], "hifloat8").tolist()]
     ['0x8', '0x6e', '0x80']
@@ -101,12 +103,12 @@ def encode(
     return _convert_with(_encode, x, _coded_format(format), rounding, overflow)
 
 
-def _encode(context: Context, x: Array, **attributes: Any) -> Any:
-    return _ENCODE(context, data_type(codes.code_dtype(attributes["format"])), x, **attributes)
+def _encode(context: Context, x: Array, *, format: Format, **mode: object) -> Array:
+    return _ENCODE(context, data_type(codes.code_dtype(format)), x, format=format, **mode)
 
 
-def decode(codes: ArrayLike, format: Any) -> Array:
-    """Return the values of bit patterns, as float32.
+def decode(codes: ArrayLike, format: object) -> Array:
+    """Return the values, as float32, that the integer bit patterns `codes` have in `format`.
 
     A code that is too wide for the format is an error, or NaN when traced.
 
@@ -124,15 +126,15 @@ def decode(codes: ArrayLike, format: Any) -> Array:
     return dispatch_exactly(_decode, array, format=source)
 
 
-def _decode(context: Context, x: Array, *, format: Format) -> Any:
+def _decode(context: Context, x: Array, *, format: Format) -> Array:
     return _DECODE(context, FLOAT32, x, format=format)
 
 
-def cast(x: ArrayLike, dtype: Any, *, rounding: str | None = None) -> Array:
-    """The Cast operator: round once to a dtype that the chip has, in its overflow mode.
+def cast(x: ArrayLike, dtype: object, *, rounding: str | None = None) -> Array:
+    """The Cast operator: round `x` once to a `dtype` that the chip has, in its overflow mode.
 
-    Floats round to nearest even by default. Integer results truncate by default and clamp, with
-    NaN as 0. `ne.vector.cast` is the single instruction, with each chip's pairs and modes.
+    `rounding` defaults to nearest even for floats, and to truncation for integers, which clamp and
+    take NaN as 0. `ne.vector.cast` is the single instruction, with each chip's pairs and modes.
 
     >>> with ne.settings(overflow="saturation"):
     ...     ne.cast([1e5, np.nan], "float16").tolist()
@@ -147,20 +149,19 @@ def cast(x: ArrayLike, dtype: Any, *, rounding: str | None = None) -> Array:
 
 def cast_rounding(rounding: object, target: DataType) -> Rounding:
     """The Cast operator's mode: by default it truncates to integers, as frameworks do."""
-    return rounding_or(
-        rounding, Rounding.TRUNC if isinstance(target, Integer) else Rounding.NEAREST_EVEN
-    )
+    default = Rounding.TRUNC if isinstance(target, Integer) else Rounding.NEAREST_EVEN
+    return rounding_or(rounding, default)
 
 
 @pointwise
 def cast_to(context: Context, x: Array, *, target: DataType, rounding: Rounding) -> Array:
-    """What `cast` runs."""
+    """The body of `cast`: check that the chip has both types, and convert `x` to `target`."""
     check_cast(context, x, target, rounding)
     return convert(context, x, target, rounding)
 
 
 def check_cast(context: Context, x: Array, target: DataType, rounding: Rounding) -> None:
-    """Refuse a cast between types that the chip lacks. float64 input is the host's, and passes."""
+    """Refuse a cast between types that the chip lacks. float64 input is allowed, as host data."""
     chip = context.settings.hardware
     chip.require(target, "Cast")
     if x.dtype != bool and not (is_float(x) and type_of(x) == FLOAT64):
@@ -176,7 +177,7 @@ def _coded_format(spec: object) -> Format:
 
 
 def _convert_with(
-    body: Any, x: ArrayLike, format: object, rounding: object, overflow: object
+    body: Body, x: ArrayLike, format: object, rounding: object, overflow: object
 ) -> Array:
     saturate = None if overflow is None else Overflow.parse(overflow) is Overflow.SATURATION
     return dispatch_exactly(

@@ -1,6 +1,4 @@
-"""Operators that only whole programs use, so that `ne` has no function for them."""
-
-from typing import Any
+"""Operators with no function in `ne`. Only `ne.emulate` and the PyTorch device call them."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,44 +8,49 @@ from npu_emu.core.vector import arithmetic
 from npu_emu.dispatch.operator_kinds.vector_operator import Formula, VectorOperator
 from npu_emu.ops.vector.arithmetic import elementwise, erfc
 
-# The keys of these three are the names of JAX's primitives.
+
+def _scan(name: str, scan: Formula, *, moves_data: bool) -> VectorOperator:
+    return VectorOperator(name, lambda x, *, axis: scan(x, x.ndim + axis), moves_data=moves_data)
+
+
+# The keys of COMPARISONS, FUNCTIONS and SCANS are the names of JAX's primitives.
 COMPARISONS = {
-    name: elementwise(kind, formula, moves_data=True)
-    for name, kind, formula in (
-        ("lt", "Less", jnp.less),
-        ("le", "LessEqual", jnp.less_equal),
-        ("gt", "Greater", jnp.greater),
-        ("ge", "GreaterEqual", jnp.greater_equal),
-        ("eq", "Equal", jnp.equal),
-        ("ne", "NotEqual", jnp.not_equal),
-    )
+    "lt": elementwise("Less", jnp.less, moves_data=True),
+    "le": elementwise("LessEqual", jnp.less_equal, moves_data=True),
+    "gt": elementwise("Greater", jnp.greater, moves_data=True),
+    "ge": elementwise("GreaterEqual", jnp.greater_equal, moves_data=True),
+    "eq": elementwise("Equal", jnp.equal, moves_data=True),
+    "ne": elementwise("NotEqual", jnp.not_equal, moves_data=True),
 }
 FUNCTIONS = {
-    **{
-        name: elementwise(name.capitalize(), getattr(lax, name))
-        for name in "tan asin acos atan sinh cosh asinh acosh atanh floor ceil sign".split()  # noqa: SIM905
-    },
+    "tan": elementwise("Tan", lax.tan),
+    "asin": elementwise("Asin", lax.asin),
+    "acos": elementwise("Acos", lax.acos),
+    "atan": elementwise("Atan", lax.atan),
+    "sinh": elementwise("Sinh", lax.sinh),
+    "cosh": elementwise("Cosh", lax.cosh),
+    "asinh": elementwise("Asinh", lax.asinh),
+    "acosh": elementwise("Acosh", lax.acosh),
+    "atanh": elementwise("Atanh", lax.atanh),
+    "floor": elementwise("Floor", lax.floor),
+    "ceil": elementwise("Ceil", lax.ceil),
+    "sign": elementwise("Sign", lax.sign),
     "erfc": elementwise("Erfc", erfc),
     "erf_inv": elementwise("Erfinv", lax.erf_inv),
     "atan2": elementwise("Atan2", jnp.arctan2),
     "rem": elementwise("Mod", jnp.fmod),
 }
 SCANS = {
-    name: VectorOperator(
-        name.capitalize(), lambda x, *, axis, scan=scan: scan(x, x.ndim + axis), moves_data=exact
-    )
-    for name, scan, exact in (
-        ("cumprod", lax.cumprod, False),
-        ("cummax", lax.cummax, True),
-        ("cummin", lax.cummin, True),
-    )
+    "cumprod": _scan("Cumprod", lax.cumprod, moves_data=False),
+    "cummax": _scan("Cummax", lax.cummax, moves_data=True),
+    "cummin": _scan("Cummin", lax.cummin, moves_data=True),
 }
 ROUND = elementwise("Round", lambda x, *, method: lax.round(x, method))
 
 
 def _logarithm(name: str, formula: Formula) -> VectorOperator:
-    def instruction(kernel: FormulaRunner, x: Array) -> Array:
-        return arithmetic.execute(kernel.machine, name.lower(), kernel.format, x)
+    def instruction(runner: FormulaRunner, x: Array) -> Array:
+        return arithmetic.execute(runner.machine, name.lower(), runner.format, x)
 
     return elementwise(name, formula, kernels={None: instruction})
 
@@ -62,7 +65,7 @@ def _lerp(start: Array, end: Array, weight: Array) -> Array:
     return jnp.where(near, start, end) + jnp.where(near, weight, weight - 1) * (end - start)
 
 
-def _rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Any:
+def _rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
     pairs = x.reshape(*x.shape[:-1], *((-1, 2) if interleaved else (2, -1)))
     axis = -1 if interleaved else -2
     first, second = jnp.split(pairs, 2, axis)

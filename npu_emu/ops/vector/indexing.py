@@ -1,7 +1,10 @@
-"""Operators that move data. They are exact, unless a precision mode puts Casts around them."""
+"""Operators that gather, scatter, join and select values.
 
+All but the scatter's sums are exact, unless a precision mode puts Casts around them.
+"""
+
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,14 +25,15 @@ from npu_emu.dispatch.arguments import (
 from npu_emu.dispatch.call import Arrays, Call, scalar
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, check_broadcast
+from npu_emu.ops.vector.arithmetic import Lazy
 from npu_emu.state.context import Context
 
 
 def _rows(table: Array, index: Array, *, frozen: int | None = None) -> Array:
+    """`table[index]`. The row `frozen` gets no gradient."""
     if frozen is not None:
-        table = jnp.where(
-            jnp.arange(len(table))[:, None] == frozen, lax.stop_gradient(table), table
-        )
+        is_frozen = jnp.arange(len(table))[:, None] == frozen
+        table = jnp.where(is_frozen, lax.stop_gradient(table), table)
     return table.at[index].get(mode="clip")
 
 
@@ -37,9 +41,9 @@ def _in_range(table: Array, *rest: Array, frozen: int | None = None) -> Array:
     return ((rest[-1] >= 0) & (rest[-1] < len(table))).all()
 
 
-def _add_in_order(kernel: FormulaRunner, table: Array, rows: Array, index: Array) -> Array:
+def _add_in_order(runner: FormulaRunner, table: Array, rows: Array, index: Array) -> Array:
     flat = rows.reshape(index.size, *table.shape[1:])
-    return reductions.scatter_add(kernel.machine, kernel.format, table, index.ravel(), flat)
+    return reductions.scatter_add(runner.machine, runner.format, table, index.ravel(), flat)
 
 
 def _scatter_operator(name: str) -> VectorOperator:
@@ -59,15 +63,12 @@ class _Gather(VectorOperator):
 
 
 def _gather_operator(gradient: VectorOperator) -> VectorOperator:
+    """A GatherV2 whose backward pass is the scatter operator `gradient`."""
+
     def backward(
-        context: Context,
-        dy: Array,
-        y: Array,
-        table: Array,
-        index: Array,
-        *,
-        frozen: int | None = None,
-    ) -> Any:
+        context: Context, dy: Array, y: Array, *operands: Array, frozen: int | None = None
+    ) -> Lazy:
+        table, index = operands
         dy = dy if frozen is None else jnp.where((index == frozen)[..., None], 0, dy)
         return lambda: gradient(context, jnp.zeros_like(table), dy, index), None
 
@@ -84,13 +85,9 @@ def _gather_operator(gradient: VectorOperator) -> VectorOperator:
 
 def _select_backward(
     context: Context, dy: Array, y: Array, a: Array, b: Array, condition: Array
-) -> Any:
-    zero = scalar(0)
-    return (
-        lambda: SELECT(context, dy, zero, condition),
-        lambda: SELECT(context, zero, dy, condition),
-        None,
-    )
+) -> Lazy:
+    zero, pick = scalar(0), functools.partial(SELECT, context)
+    return lambda: pick(dy, zero, condition), lambda: pick(zero, dy, condition), None
 
 
 SCATTER_ADD = _scatter_operator("ScatterAdd")
@@ -120,9 +117,10 @@ def _embedding(context: Context, weight: Array, index: Array, *, frozen: int | N
 
 
 def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = None) -> Array:
-    """GatherV2 of rows. The gradient is EmbeddingDenseGrad, which adds in order in float32.
+    """GatherV2: the rows of `weight` at the indices `input`. Row `padding_idx` gets no gradient.
 
-    An index out of range is an error, or gives NaN when traced. Row `padding_idx` gets no gradient.
+    The gradient is EmbeddingDenseGrad, which adds in order in float32. An index out of range is an
+    error, or gives NaN when traced.
 
     >>> ne.embedding([1, 1], [[1.0], [2.0]]).tolist()
     [[2.0], [2.0]]
@@ -138,18 +136,16 @@ def _index_select(context: Context, x: Array, index: Array, *, axis: int) -> Arr
 
 
 def index_select(input: ArrayLike, axis: int, index: ArrayLike) -> Array:
-    """GatherV2 along one axis. An index out of range is an error, or gives NaN when traced.
+    """GatherV2: the slices of `input` along `axis` that the vector `index` lists.
+
+    An index out of range is an error, or gives NaN when traced.
 
     >>> ne.index_select([[1.0, 2.0, 3.0]], 1, [2, 0]).tolist()
     [[3.0, 1.0]]
     """
     axis = integer(axis, "axis")
-    return dispatch(
-        _index_select,
-        input,
-        indices(index, "index", length_along(input, axis, "index_select")),
-        axis=axis,
-    )
+    index = indices(index, "index", length_along(input, axis, "index_select"))
+    return dispatch(_index_select, input, index, axis=axis)
 
 
 def _index_add(context: Context, x: Array, source: Array, index: Array, *, axis: int) -> Array:
@@ -161,7 +157,7 @@ def _index_add(context: Context, x: Array, source: Array, index: Array, *, axis:
 
 
 def index_add(input: ArrayLike, axis: int, index: ArrayLike, source: ArrayLike) -> Array:
-    """ScatterAdd: add slices of `source` at `index`, in order, in float32.
+    """ScatterAdd: add slices of `source` to `input` at `index` along `axis`, in order, in float32.
 
     An index out of range is an error, or makes the result NaN when traced.
 
@@ -180,7 +176,7 @@ def _permute(context: Context, x: Array, *, axes: tuple[int, ...]) -> Array:
 
 
 def permute(input: ArrayLike, axes: Sequence[int]) -> Array:
-    """Transpose, to any order of the axes.
+    """Transpose: put the axes of `input` in the order `axes`. A precision mode may round it.
 
     >>> with ne.settings(precision_mode="force_fp16"):
     ...     ne.permute([[1.0001, 2.0]], (1, 0)).tolist()
@@ -191,18 +187,15 @@ def permute(input: ArrayLike, axes: Sequence[int]) -> Array:
 
 def _cat(context: Context, *parts: Array, axis: int) -> Array:
     (axis,) = axes_of(parts[0], axis, "cat")
-    if (
-        any(x.ndim != parts[0].ndim for x in parts)
-        or len({tuple(np.delete(x.shape, axis)) for x in parts}) > 1
-    ):
-        raise ValueError(
-            f"cat cannot join {', '.join(str(x.shape) for x in parts)} along axis {axis}."
-        )
+    same_rank = all(x.ndim == parts[0].ndim for x in parts)
+    if not same_rank or len({tuple(np.delete(x.shape, axis)) for x in parts}) > 1:
+        shapes = ", ".join(str(x.shape) for x in parts)
+        raise ValueError(f"cat cannot join {shapes} along axis {axis}.")
     return CONCAT(context, *parts, axis=axis)
 
 
 def cat(tensors: Sequence[ArrayLike], axis: int = 0) -> Array:
-    """ConcatD.
+    """ConcatD: join the arrays `tensors` along their existing `axis`.
 
     >>> ne.cat([[1.0], [2.0, np.inf]]).tolist()
     [1.0, 2.0, inf]
@@ -213,7 +206,7 @@ def cat(tensors: Sequence[ArrayLike], axis: int = 0) -> Array:
 
 
 def select(context: Context, a: Array, b: Array, condition: Array) -> Array:
-    """What `where` runs."""
+    """The body of `where`: check the operands, and take `a` where `condition` holds, else `b`."""
     if condition.dtype != bool:
         raise TypeError("where takes a boolean condition.")
     check_broadcast("Select", a.shape, b.shape, condition.shape)
@@ -221,7 +214,7 @@ def select(context: Context, a: Array, b: Array, condition: Array) -> Array:
 
 
 def where(condition: ArrayLike, input: ArrayLike, other: ArrayLike) -> Array:
-    """Select. Inf and NaN pass through it in saturation mode too.
+    """Select: `input` where `condition` holds, else `other`. Inf and NaN never saturate in it.
 
     >>> ne.where([True, False], [1.0, 2.0], -np.inf).tolist()
     [1.0, -inf]

@@ -1,4 +1,4 @@
-"""Losses. Each reduces inside its kernel, in float32."""
+"""Loss functions. Each takes its sum or mean inside its kernel, in float32."""
 
 import dataclasses
 from typing import Any
@@ -16,7 +16,7 @@ from npu_emu.dispatch.arguments import (
     real,
     typed,
 )
-from npu_emu.dispatch.call import is_float
+from npu_emu.dispatch.call import Arrays, is_float
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import Formula, VectorOperator, check_broadcast
 from npu_emu.ops.vector.activations import LOG_SOFTMAX
@@ -36,7 +36,7 @@ def _reduced(losses: Array, reduction: str, count: Array | None = None) -> Array
 
 
 def _loss(name: str, losses: Formula, **fields: Any) -> VectorOperator:
-    def formula(*operands: Array, reduction: str, **attributes: Any) -> Array:
+    def formula(*operands: Array, reduction: str, **attributes: object) -> Array:
         return _reduced(losses(*operands, **attributes), reduction)
 
     return VectorOperator(name, formula, **fields)
@@ -62,15 +62,12 @@ def _binary_cross_entropy(p: Array, target: Array, weight: Array | float) -> Arr
 
 def _binary_gradient(
     dy: Array, y: Array, p: Array, target: Array, weight: Array, *, reduction: str
-) -> Any:
+) -> Arrays:
     dy = dy / p.size if reduction == "mean" else dy
     log_p, log_q = _floored_logs(p)
     by_p = (p - target) / jnp.maximum((1 - p) * p, 1e-12)
-    return (
-        dy * weight * by_p,
-        dy * weight * (log_q - log_p),
-        dy * _binary_cross_entropy(p, target, 1.0),
-    )
+    dp, d_target = dy * weight * by_p, dy * weight * (log_q - log_p)
+    return dp, d_target, dy * _binary_cross_entropy(p, target, 1.0)
 
 
 def _with_logits(x: Array, target: Array, weight: Array, positive_weight: Array) -> Array:
@@ -81,7 +78,7 @@ def _with_logits(x: Array, target: Array, weight: Array, positive_weight: Array)
     return (positive_weight * target * if_one + (1 - target) * if_zero) * weight
 
 
-# In these three, classes lie along the last axis.
+# In `_nll`, `_with_labels` and `_with_probabilities`, classes lie along the last axis.
 def _nll(
     log_p: Array,
     weight: Array,
@@ -102,7 +99,7 @@ def _nll(
     return _reduced(losses, reduction, jnp.sum(share))
 
 
-def _labels_in_range(x: Array, weight: Array, target: Array, *, ignored: int, **_: Any) -> Array:
+def _labels_in_range(x: Array, weight: Array, target: Array, *, ignored: int, **_: object) -> Array:
     return (((target >= 0) & (target < len(weight))) | (target == ignored)).all()
 
 
@@ -131,7 +128,7 @@ def _paired(
     target: Array,
     *weights: Array | None,
     operator: VectorOperator,
-    **attributes: Any,
+    **attributes: object,
 ) -> Array:
     check_shape(target, x.shape, f"{operator.name}'s target")
     factors = [jnp.float32(1) if weight is None else weight for weight in weights]
@@ -143,14 +140,14 @@ def _paired(
 
 
 def _paired_loss(
-    operator: VectorOperator, reduction: str, *operands: ArrayLike | None, **attributes: Any
+    operator: VectorOperator, reduction: str, *operands: ArrayLike | None, **attributes: object
 ) -> Array:
     reduction = choose("reduction", reduction, _REDUCTIONS)
     return dispatch(_paired, *operands, operator=operator, reduction=reduction, **attributes)
 
 
 def mse_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Array:
-    """MseLoss.
+    """MseLoss: `(input - target) ** 2` in float32. `reduction` is "mean", "sum" or "none".
 
     >>> ne.mse_loss([1.0, 2.0], [1.0, 4.0]).item()
     2.0
@@ -161,7 +158,9 @@ def mse_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") ->
 def smooth_l1_loss(
     input: ArrayLike, target: ArrayLike, *, reduction: str = "mean", beta: float = 1.0
 ) -> Array:
-    """SmoothL1Loss.
+    """SmoothL1Loss of `d = abs(input - target)`: `d * d / (2 * beta)` below `beta`, then linear.
+
+    It computes in float32. `reduction` is `"mean"`, `"sum"` or `"none"`.
 
     >>> ne.smooth_l1_loss([0.5, 3.0], [0.0, 0.0], reduction="none").tolist()
     [0.125, 2.5]
@@ -175,7 +174,10 @@ def smooth_l1_loss(
 def binary_cross_entropy(
     input: ArrayLike, target: ArrayLike, weight: ArrayLike | None = None, *, reduction: str = "mean"
 ) -> Array:
-    """BinaryCrossEntropy of probabilities. Its logarithms stop at -100, as PyTorch's do.
+    """BinaryCrossEntropy of the probabilities `input` against `target`, times `weight`.
+
+    Its float32 logarithms stop at -100, as PyTorch's do. `reduction` is `"mean"`, `"sum"` or
+    `"none"`.
 
     >>> ne.binary_cross_entropy([1.0, 0.0], [1.0, 1.0], reduction="sum").item()
     100.0
@@ -191,7 +193,10 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: ArrayLike | None = None,
 ) -> Array:
-    """SigmoidCrossEntropyWithLogitsV2.
+    """SigmoidCrossEntropyWithLogitsV2: the cross-entropy of `sigmoid(input)` against `target`.
+
+    It computes in float32. `weight` multiplies each loss, and `pos_weight` the term of the positive
+    class. `reduction` is `"mean"`, `"sum"` or `"none"`.
 
     >>> ne.binary_cross_entropy_with_logits([-200.0], [1.0]).item()
     200.0
@@ -200,7 +205,7 @@ def binary_cross_entropy_with_logits(
 
 
 def l2_loss(input: ArrayLike) -> Array:
-    """L2Loss: half the sum of squares.
+    """L2Loss: half the sum of the squares of `input`, in float32 and rounded once.
 
     >>> ne.l2_loss([3.0, 4.0]).item()
     12.5
@@ -216,9 +221,9 @@ def classify(
     *,
     logits: bool,
     ignored: int,
-    **attributes: Any,
+    **attributes: object,
 ) -> Array:
-    """What `cross_entropy` runs, or without `logits`, `nll_loss`."""
+    """The body of `cross_entropy` if `x` holds `logits`, and otherwise of `nll_loss`."""
     class_axis = min(x.ndim - 1, 1)
     given, x = x.shape, jnp.moveaxis(x, class_axis, -1)
     check_shape(weight, x.shape[-1:], "The class weight")
@@ -230,13 +235,12 @@ def classify(
     check_shape(target, x.shape[:-1], "A target of class indices")
     fused = logits and has_kernel(CROSS_ENTROPY.name, context.settings.hardware)
     x = LOG_SOFTMAX(context, x, axis=-1) if logits and not fused else x
-    return (CROSS_ENTROPY if fused else NLL)(
-        context, x, weight, target, ignored=ignored, **attributes
-    )
+    operator = CROSS_ENTROPY if fused else NLL
+    return operator(context, x, weight, target, ignored=ignored, **attributes)
 
 
 def _class_loss(
-    x: ArrayLike, target: Any, weight: Any, ignore_index: int, reduction: str, **attributes: Any
+    x: object, target: object, weight: object, ignore_index: int, reduction: str, **attributes: Any
 ) -> Array:
     ignored = integer(ignore_index, "ignore_index")
     classes = length_along(x, 0 if np.ndim(typed(x)) < 2 else 1, "The input of a class loss")
@@ -254,7 +258,10 @@ def nll_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Array:
-    """NLLLoss of log-probabilities `[N, C, ...]`. A traced label out of range gives NaN.
+    """NLLLoss: minus the log-probabilities `input`, `[N, C, ...]`, at the class indices `target`.
+
+    `weight` has a factor for each class, and labels equal to `ignore_index` do not count.
+    `reduction` is `"mean"`, `"sum"` or `"none"`. A traced label out of range gives NaN.
 
     >>> ne.nll_loss([[-1.0, -2.0], [-3.0, -4.0]], [1, 0]).item()
     2.5
@@ -271,10 +278,12 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Array:
-    """Cross-entropy of logits `[N, C, ...]`.
+    """Cross-entropy of the logits `input`, `[N, C, ...]`, against `target`.
 
     With class indices it is CrossEntropyLoss, or on chips without one, `log_softmax` and then
-    `nll_loss`. With probabilities it is SoftmaxCrossEntropyWithLogits.
+    `nll_loss`. With probabilities it is SoftmaxCrossEntropyWithLogits. `weight`, `ignore_index` and
+    `reduction` are `nll_loss`'s. `label_smoothing` is the share of the target that is spread evenly
+    over all classes.
 
     >>> ne.cross_entropy([[0.0, -200.0]], [1]).item()
     200.0

@@ -1,4 +1,4 @@
-"""Normalisation."""
+"""Layer, RMS, group, instance, batch and local response normalisation."""
 
 import dataclasses
 import functools
@@ -9,29 +9,39 @@ import jax.numpy as jnp
 from jax import Array
 
 from npu_emu.core.cube.windows import Window
-from npu_emu.dispatch.arguments import ArrayLike, Ints, check_rank, check_shape, integer, ints, real
-from npu_emu.dispatch.call import type_of
+from npu_emu.dispatch.arguments import (
+    ArrayLike,
+    Axes,
+    Ints,
+    Sizes,
+    check_rank,
+    check_shape,
+    integer,
+    ints,
+    real,
+)
+from npu_emu.dispatch.call import Arrays, type_of
 from npu_emu.dispatch.dispatcher import dispatch
-from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, variant
+from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, as_kernel
 from npu_emu.state.context import Context
 from precision.chips import Chip
 from precision.policy import has_kernel
 from precision.policy.lowering import Variant
 
-Axes = tuple[int, ...]
-_WITH_CHANNELS = range(2, 33)
+_WITH_CHANNELS, _WITH_SPACE = range(2, 33), range(3, 33)  # Ranks of [N, C, ...] and [N, C, L, ...].
 
 
-def _share(x: Array, axes: Axes) -> float:
+def _one_over_n(x: Array, axes: Axes) -> float:
     return 1 / max(math.prod(x.shape[axis] for axis in axes), 1)
 
 
 def _mean(x: Array, axes: Axes) -> Array:
     # Scaling each term first keeps a sum of large values from overflowing.
-    return jnp.sum(x * _share(x, axes), axes, keepdims=True)
+    return jnp.sum(x * _one_over_n(x, axes), axes, keepdims=True)
 
 
 def _moments(x: Array, axes: Axes, refine: bool = True) -> tuple[Array, Array, Array]:
+    """The mean of `x` over `axes`, `x` minus that mean, and the variance."""
     mean = _mean(x, axes)
     if refine:  # Take out the first mean's rounding error, as Welford's method would.
         mean = mean + _mean(x - mean, axes)
@@ -53,25 +63,24 @@ def _norm(
 
 def _norm_gradient(
     dy: Array, y: Array, x: Array, weight: Array, bias: Array, *, axes: Axes, eps: float
-) -> Any:
+) -> Arrays:
     unit, scale = _standardised(x, axes, eps)
     weighted = dy * weight
-    return (
-        scale * (weighted - _mean(weighted, axes) - unit * _mean(weighted * unit, axes)),
-        dy * unit,
-        dy,
-    )
+    dx = scale * (weighted - _mean(weighted, axes) - unit * _mean(weighted * unit, axes))
+    return dx, dy * unit, dy
 
 
 def _rms_scale(x: Array, axes: Axes, eps: float) -> Array:
-    return 1 / jnp.sqrt(jnp.sum(x * x, axes, keepdims=True) * _share(x, axes) + eps)
+    return 1 / jnp.sqrt(jnp.sum(x * x, axes, keepdims=True) * _one_over_n(x, axes) + eps)
 
 
 def _rms(x: Array, weight: Array, *, axes: Axes, eps: float) -> Array:
     return x * _rms_scale(x, axes, eps) * weight
 
 
-def _rms_gradient(dy: Array, y: Array, x: Array, weight: Array, *, axes: Axes, eps: float) -> Any:
+def _rms_gradient(
+    dy: Array, y: Array, x: Array, weight: Array, *, axes: Axes, eps: float
+) -> Arrays:
     scale = _rms_scale(x, axes, eps)
     unit, weighted = x * scale, dy * weight
     return scale * (weighted - unit * _mean(weighted * unit, axes)), dy * unit
@@ -89,10 +98,11 @@ def _infer(
     return (x - mean) * (1 / jnp.sqrt(variance + eps)) * weight + bias
 
 
-def _running(x: Array, old_mean: Array, old_variance: Array, *, axes: Axes, momentum: float) -> Any:
+def _running(x: Array, old_mean: Array, old_var: Array, *, axes: Axes, momentum: float) -> Arrays:
+    """Batch norm's new running mean and variance. The batch's variance is the unbiased one."""
     mean, _, variance = _moments(x, axes)
-    unbiased = variance * (1 / (1 - _share(x, axes)))
-    pairs = ((old_mean, mean), (old_variance, unbiased))
+    unbiased = variance * (1 / (1 - _one_over_n(x, axes)))
+    pairs = ((old_mean, mean), (old_var, unbiased))
     return [old * (1 - momentum) + new.reshape(old.shape) * momentum for old, new in pairs]
 
 
@@ -103,7 +113,7 @@ def _lrn(x: Array, *, size: int, alpha: float, beta: float, k: float) -> Array:
 
 
 def _norm_operator(name: str) -> VectorOperator:
-    two_passes = variant(functools.partial(_norm, refine=False))
+    two_passes = as_kernel(functools.partial(_norm, refine=False))
     return VectorOperator(
         name,
         _norm,
@@ -128,13 +138,12 @@ LRN = VectorOperator("LRN", _lrn)
 
 
 def _affine(
-    name: str,
-    weight: Array | None,
-    bias: Array | None,
-    given: tuple[int, ...],
-    shape: tuple[int, ...],
+    name: str, weight: Array | None, bias: Array | None, given: Sizes, shape: Sizes
 ) -> tuple[Array, Array]:
-    """The weight and bias in `shape`. Missing ones are 1 and -0, which change no bit."""
+    """Check that weight and bias have the shape `given`, and reshape them to `shape`.
+
+    Missing ones are 1 and -0, which change no bit.
+    """
     check_shape(weight, given, f"{name}'s weight")
     check_shape(bias, given, f"{name}'s bias")
     return (
@@ -143,7 +152,7 @@ def _affine(
     )
 
 
-def _trailing_axes(name: str, x: Array, shape: tuple[int, ...]) -> Axes:
+def _trailing_axes(name: str, x: Array, shape: Sizes) -> Axes:
     if not shape or x.shape[-len(shape) :] != shape:
         raise ValueError(
             f"{name}: normalized_shape {shape} is not the end of the input's shape {x.shape}."
@@ -152,18 +161,11 @@ def _trailing_axes(name: str, x: Array, shape: tuple[int, ...]) -> Axes:
 
 
 def _layer_norm(
-    context: Context,
-    x: Array,
-    weight: Array | None,
-    bias: Array | None,
-    *,
-    shape: tuple[int, ...],
-    eps: float,
+    context: Context, x: Array, weight: Array | None, bias: Array | None, shape: Sizes, eps: float
 ) -> Array:
     axes = _trailing_axes("layer_norm", x, shape)
-    return LAYER_NORM(
-        context, x, *_affine("layer_norm", weight, bias, shape, shape), axes=axes, eps=eps
-    )
+    affine = _affine("layer_norm", weight, bias, shape, shape)
+    return LAYER_NORM(context, x, *affine, axes=axes, eps=eps)
 
 
 def layer_norm(
@@ -173,7 +175,11 @@ def layer_norm(
     bias: ArrayLike | None = None,
     eps: float = 1e-5,
 ) -> Array:
-    """LayerNorm, in float32 with one narrowing. On 910B and A3, bfloat16 ties go away from zero.
+    """LayerNorm: `(input - mean) / sqrt(variance + eps) * weight + bias`, in float32.
+
+    Statistics are taken over the last axes, whose shape is `normalized_shape`, as is that of
+    `weight` and `bias`. The result is rounded once. On 910B and A3, bfloat16 ties go away from
+    zero.
 
     >>> ne.layer_norm([1.0, 3.0], 2, eps=0).tolist()
     [-1.0, 1.0]
@@ -182,20 +188,21 @@ def layer_norm(
     return dispatch(_layer_norm, input, weight, bias, shape=shape, eps=real(eps, "eps"))
 
 
-def _rms_norm(context: Context, *operands: Array, shape: tuple[int, ...], eps: float) -> Any:
+def _rms_norm(context: Context, *operands: Array, shape: Sizes, eps: float) -> Array | Arrays:
     *terms, weight = operands
     operator = RMS_NORM if len(terms) == 1 else ADD_RMS_NORM
     check_shape(terms[-1], terms[0].shape, f"{operator.name}'s residual")
     axes = _trailing_axes(operator.name, terms[0], shape)
-    return operator(
-        context, *terms, _affine(operator.name, weight, None, shape, shape)[0], axes=axes, eps=eps
-    )
+    weight, _ = _affine(operator.name, weight, None, shape, shape)
+    return operator(context, *terms, weight, axes=axes, eps=eps)
 
 
 def rms_norm(
     input: ArrayLike, normalized_shape: Ints, weight: ArrayLike | None = None, eps: float = 1e-6
 ) -> Array:
-    """RmsNorm, with the weight applied in float32. The default `eps` is the vendor's.
+    """RmsNorm: `input / sqrt(mean(input ** 2) + eps) * weight` in float32, rounded once.
+
+    The mean is over the last axes, of shape `normalized_shape`. The default `eps` is the vendor's.
 
     >>> ne.rms_norm([2.0, -2.0], 2, eps=0).tolist()
     [1.0, -1.0]
@@ -211,7 +218,7 @@ def add_rms_norm(
     weight: ArrayLike | None = None,
     eps: float = 1e-6,
 ) -> tuple[Array, Array]:
-    """AddRmsNorm: `rms_norm` of `input + residual`, and that sum.
+    """AddRmsNorm: `rms_norm(input + residual, normalized_shape, weight, eps)`, and that sum.
 
     >>> [part.tolist() for part in ne.add_rms_norm([1.0, 1.0], [1.0, -3.0], 2, eps=0)]
     [[1.0, -1.0], [2.0, -2.0]]
@@ -221,16 +228,11 @@ def add_rms_norm(
 
 
 def _group_norm(
-    context: Context,
-    x: Array,
-    weight: Array | None,
-    bias: Array | None,
-    *,
-    groups: int | None,
-    eps: float,
+    context: Context, x: Array, *parameters: Array | None, groups: int | None, eps: float
 ) -> Array:
+    weight, bias = parameters
     operator = INSTANCE_NORM if groups is None else GROUP_NORM
-    check_rank(x, _WITH_CHANNELS[groups is None :], operator.name, "[N, C, ...]")
+    check_rank(x, _WITH_SPACE if groups is None else _WITH_CHANNELS, operator.name, "[N, C, ...]")
     channels = x.shape[1]
     groups = channels if groups is None else groups
     if groups < 1 or channels % groups:
@@ -248,19 +250,15 @@ def group_norm(
     bias: ArrayLike | None = None,
     eps: float = 1e-5,
 ) -> Array:
-    """GroupNorm of `[N, C, ...]`.
+    """GroupNorm: standardise each of `num_groups` groups of channels of `input`, `[N, C, ...]`.
+
+    `weight` and `bias` are `[C]`, and `eps` is added to the variance. It computes in float32.
 
     >>> ne.group_norm([[1.0, 3.0, 0.0, 8.0]], 2, eps=0).tolist()
     [[-1.0, 1.0, -1.0, 1.0]]
     """
-    return dispatch(
-        _group_norm,
-        input,
-        weight,
-        bias,
-        groups=integer(num_groups, "num_groups"),
-        eps=real(eps, "eps"),
-    )
+    groups = integer(num_groups, "num_groups")
+    return dispatch(_group_norm, input, weight, bias, groups=groups, eps=real(eps, "eps"))
 
 
 def instance_norm(
@@ -270,7 +268,9 @@ def instance_norm(
     bias: ArrayLike | None = None,
     eps: float = 1e-5,
 ) -> Array:
-    """InstanceNorm of `[N, C, L, ...]`, with the input's own statistics.
+    """InstanceNorm: standardise each channel of each sample of `input`, `[N, C, L, ...]`.
+
+    `weight` and `bias` are `[C]`, and `eps` is added to the variance. It computes in float32.
 
     >>> ne.instance_norm([[[1.0, 3.0]]], eps=0).tolist()
     [[[-1.0, 1.0]]]
@@ -279,7 +279,7 @@ def instance_norm(
 
 
 def training_batch_norm(chip: Chip) -> VectorOperator:
-    """The newest operator that the chip has for it."""
+    """The operator for batch norm in training: BatchNormV3 if `chip` has it, or else BatchNorm."""
     return BATCH_NORM_V3 if has_kernel(BATCH_NORM_V3.name, chip) else BATCH_NORM
 
 
@@ -291,7 +291,7 @@ def _batch_norm(
     momentum: float,
     eps: float,
     return_stats: bool,
-) -> Any:
+) -> Array | Arrays:
     mean, variance, weight, bias = parameters
     check_rank(x, _WITH_CHANNELS, "batch_norm", "[N, C, ...]")
     channels, shape = x.shape[1:2], (x.shape[1],) + (1,) * (x.ndim - 2)
@@ -306,7 +306,7 @@ def _batch_norm(
         return (y, mean, variance) if return_stats else y
 
     axes = (-x.ndim, *range(2 - x.ndim, 0))
-    if _share(x, axes) == 1:
+    if _one_over_n(x, axes) == 1:
         raise ValueError(
             f"batch_norm needs more than one value per channel to train, but has {x.shape}."
         )
@@ -315,9 +315,8 @@ def _batch_norm(
     if not return_stats:
         return y
     types = [type_of(mean), type_of(variance)]
-    return y, *BN_UPDATE.apply(
-        context, [x, mean, variance], {"axes": axes, "momentum": momentum}, types
-    )
+    attributes = {"axes": axes, "momentum": momentum}
+    return y, *BN_UPDATE.apply(context, [x, mean, variance], attributes, types)
 
 
 def batch_norm(
@@ -332,11 +331,19 @@ def batch_norm(
     *,
     return_stats: bool = False,
 ) -> Any:
-    """Batch normalisation of `[N, C, ...]`.
+    """Standardise each channel of `input`, `[N, C, ...]`, in float32, and round once.
 
     Inference is BNInfer. Training is BatchNormV3 where the chip has it: on 910B and A3, its
-    bfloat16 ties go away from zero. Arrays are never changed in place, so ask for `return_stats`
-    to get `(output, running_mean, running_var)`.
+    bfloat16 ties go away from zero.
+
+    Args:
+        input: The batch.
+        running_mean, running_var: `[C]` each. Training without `return_stats` takes None.
+        weight, bias: The scale and shift of each channel.
+        training: Use the batch's own statistics, not the running ones.
+        momentum: The weight of the batch's statistics in the new running ones.
+        eps: Added to the variance.
+        return_stats: Return `(output, running_mean, running_var)`, since nothing changes in place.
 
     >>> ne.batch_norm([[1.0], [3.0]], None, None, training=True, eps=0).tolist()
     [[-1.0], [1.0]]
@@ -351,25 +358,21 @@ def batch_norm(
     )
 
 
-def _local_response_norm(context: Context, x: Array, **attributes: Any) -> Array:
-    check_rank(x, _WITH_CHANNELS[1:], "LRN", "[N, C, L, ...]")
+def _local_response_norm(context: Context, x: Array, **attributes: object) -> Array:
+    check_rank(x, _WITH_SPACE, "LRN", "[N, C, L, ...]")
     return LRN(context, x, **attributes)
 
 
 def local_response_norm(
     input: ArrayLike, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Array:
-    """LRN across the channels of `[N, C, L, ...]`, as PyTorch defines it.
+    """LRN: `input / (k + alpha * mean(input ** 2)) ** beta` in float32, as PyTorch defines it.
+
+    `input` is `[N, C, L, ...]`, and the mean is over `size` neighbouring channels.
 
     >>> ne.local_response_norm([[[1.0]]], 1, alpha=3, beta=0.5).tolist()
     [[[0.5]]]
     """
     (size,) = ints(size, "size", 1, least=1)
-    return dispatch(
-        _local_response_norm,
-        input,
-        size=size,
-        alpha=real(alpha, "alpha"),
-        beta=real(beta, "beta"),
-        k=real(k, "k"),
-    )
+    alpha, beta, k = real(alpha, "alpha"), real(beta, "beta"), real(k, "k")
+    return dispatch(_local_response_norm, input, size=size, alpha=alpha, beta=beta, k=k)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from npu_emu.dispatch.arguments import ArrayLike, check_shape
-from npu_emu.dispatch.call import is_float, type_of
+from npu_emu.dispatch.call import Arrays, is_float, type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operands import readable
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
@@ -21,14 +21,14 @@ def _moments(grad: Array, m: Array, v: Array, beta1: Array, beta2: Array) -> tup
     return m + (1 - beta1) * (grad - m), v + (1 - beta2) * (grad * grad - v)
 
 
-def _adam(param: Array, grad: Array, m: Array, v: Array, *hyperparameters: Array) -> Any:
+def _adam(param: Array, grad: Array, m: Array, v: Array, *hyperparameters: Array) -> Arrays:
     step, lr, beta1, beta2, eps = hyperparameters
     m, v = _moments(grad, m, v, beta1, beta2)
     rate = lr * jnp.sqrt(1 - beta2**step) / (1 - beta1**step)
     return param - rate * m / (jnp.sqrt(v) + eps), m, v
 
 
-def _adamw(param: Array, grad: Array, m: Array, v: Array, *hyperparameters: Array) -> Any:
+def _adamw(param: Array, grad: Array, m: Array, v: Array, *hyperparameters: Array) -> Arrays:
     step, lr, beta1, beta2, eps, decay = hyperparameters
     m, v = _moments(grad, m, v, beta1, beta2)
     denominator = jnp.sqrt(v) / jnp.sqrt(1 - beta2**step) + eps
@@ -37,7 +37,7 @@ def _adamw(param: Array, grad: Array, m: Array, v: Array, *hyperparameters: Arra
 
 def _sgd(
     param: Array, grad: Array, velocity: Array, *hyperparameters: Array, nesterov: bool
-) -> Any:
+) -> Arrays:
     lr, momentum, dampening, decay = hyperparameters
     grad = grad + decay * jnp.where(decay == 0, 0.0, param)
     velocity = momentum * velocity + (1 - dampening) * grad
@@ -51,8 +51,8 @@ MOMENTUM = VectorOperator("ApplyMomentumD", _sgd, data=1)
 
 
 def _step(
-    context: Context, *operands: Array, operator: VectorOperator, arrays: int, **attributes: Any
-) -> Any:
+    context: Context, *operands: Array, operator: VectorOperator, arrays: int, **attributes: bool
+) -> Arrays:
     param, _, *state = tensors = operands[:arrays]
     for x in tensors:
         check_shape(x, param.shape, f"{operator.name}'s gradient and state")
@@ -66,8 +66,8 @@ def _step(
 def _apply(
     operator: VectorOperator,
     arrays: tuple[ArrayLike, ...],
-    *hyperparameters: Any,
-    **attributes: Any,
+    *hyperparameters: object,
+    **attributes: bool,
 ) -> Any:
     scalars = (
         jnp.asarray(x, jnp.float32) if isinstance(x, Array) else np.float32(x)
@@ -92,9 +92,15 @@ def adam_step(
     betas: tuple[ArrayLike, ArrayLike] = (0.9, 0.999),
     eps: ArrayLike = 1e-8,
 ) -> tuple[Array, Array, Array]:
-    """ApplyAdamD: the new `(param, exp_avg, exp_avg_sq)`, for a `step` that counts from 1.
+    """ApplyAdamD: one Adam step in float32. It returns the new `(param, exp_avg, exp_avg_sq)`.
 
-    As in TensorFlow, `eps` is added before the bias correction. `adamw_step` has PyTorch's form.
+    Args:
+        param, grad: The parameter and its gradient.
+        exp_avg, exp_avg_sq: The running means of the gradient and of its square.
+        step: The number of this step, counted from 1.
+        lr, betas: The learning rate, and the decay rates of the two running means.
+        eps: Added to the denominator before the bias correction, as in TensorFlow. `adamw_step` has
+            PyTorch's form.
 
     >>> ne.adam_step(np.float16([1]), [2.0], [0.0], [0.0], 1, lr=0.25)[0].tolist()
     [0.75]
@@ -117,6 +123,10 @@ def adamw_step(
 ) -> tuple[Array, Array, Array]:
     """ApplyAdamWV2, which is PyTorch's AdamW. On 910B and A3, bfloat16 ties go away from zero.
 
+    `param`, `grad`, `exp_avg`, `exp_avg_sq`, `step`, `lr`, `betas` and the results are
+    `adam_step`'s. `eps` is added after the bias correction, and `param` shrinks by a factor of
+    `1 - lr * weight_decay`.
+
     >>> ne.adamw_step(np.float16([1]), [2.0], [0.0], [0.0], 1, lr=0.25, weight_decay=1)[0].tolist()
     [0.5]
     """
@@ -135,7 +145,11 @@ def sgd_step(
     weight_decay: ArrayLike = 0.0,
     nesterov: bool = False,
 ) -> tuple[Array, Array]:
-    """SGD: the new `(param, velocity)`. PyTorch's first step is a zero velocity with no dampening.
+    """SGD: one step in float32. It returns the new `(param, velocity)`.
+
+    With `g = grad + weight_decay * param`, the new velocity `v` is
+    `momentum * velocity + (1 - dampening) * g`. `param` falls by `lr * v`, or with `nesterov` by
+    `lr * (g + momentum * v)`. For PyTorch's first step, give a zero velocity and no dampening.
 
     >>> ne.sgd_step(np.float16([1]), [1.0], [0.0], lr=1e-4)[0].tolist()
     [1.0]
@@ -154,7 +168,9 @@ def momentum_step(
     momentum: ArrayLike,
     nesterov: bool = False,
 ) -> tuple[Array, Array]:
-    """ApplyMomentumD: `sgd_step` with no dampening or decay, under its own row of the table.
+    """ApplyMomentumD: `sgd_step(param, grad, velocity)` with only `lr`, `momentum` and `nesterov`.
+
+    It has its own row in the operator table, so a precision mode may treat it differently.
 
     >>> [x.tolist() for x in ne.momentum_step([1.0], [1.0], [2.0], lr=0.25, momentum=0.5)]
     [[0.5], [2.0]]

@@ -7,29 +7,34 @@ from jax import Array, lax
 
 from npu_emu.core.formulas.evaluation import FormulaRunner
 from npu_emu.core.vector import reductions
-from npu_emu.dispatch.arguments import ArrayLike, Ints, axes_of, integer, ints
+from npu_emu.dispatch.arguments import ArrayLike, Axes, Ints, axes_of, integer, ints
 from npu_emu.dispatch.dispatcher import dispatch
-from npu_emu.dispatch.operator_kinds.vector_operator import REDUCE_SUM, VectorOperator, variant
+from npu_emu.dispatch.operator_kinds.vector_operator import REDUCE_SUM, VectorOperator, as_kernel
 from npu_emu.state.context import Context
 from precision.policy.lowering import Variant
 
 
-def _count(x: Array, axes: tuple[int, ...]) -> int:
+def _count(x: Array, axes: Axes) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def _mean_by_reciprocal(x: Array, *, axes: tuple[int, ...]) -> Array:
+def _mean_by_reciprocal(x: Array, *, axes: Axes) -> Array:
     return jnp.sum(x, axes) * (1 / _count(x, axes) if x.size else math.nan)
 
 
-def _to_extremes(dy: Array, y: Array, x: Array, *, axes: tuple[int, ...]) -> tuple[Array]:
+def _to_extremes(dy: Array, y: Array, x: Array, *, axes: Axes) -> tuple[Array]:
+    """The gradient of a maximum or minimum: the elements that reach it share `dy` equally."""
     wins = (x == jnp.expand_dims(y, axes)) | jnp.isnan(x)
     count = jnp.maximum(jnp.sum(wins, axes, keepdims=True), 1).astype(x.dtype)
     return (jnp.where(wins, jnp.expand_dims(dy, axes) / count, 0.0),)
 
 
-def _cumsum_on_cube(kernel: FormulaRunner, x: Array, *, axis: int) -> Array:
-    return kernel.run(lambda x: x @ jnp.triu(jnp.ones((x.shape[-1],) * 2, bool)).astype(x.dtype), x)
+def _cumsum_as_tree(runner: FormulaRunner, x: Array, *, axis: int) -> Array:
+    return reductions.tree_scan(runner.machine, runner.format, x, axis)
+
+
+def _cumsum_on_cube(runner: FormulaRunner, x: Array, *, axis: int) -> Array:
+    return runner.run(lambda x: x @ jnp.triu(jnp.ones((x.shape[-1],) * 2, bool)).astype(x.dtype), x)
 
 
 def _sorted(x: Array, *, axis: int, descending: bool, count: int) -> tuple[Array, Array]:
@@ -41,7 +46,7 @@ def _sorted(x: Array, *, axis: int, descending: bool, count: int) -> tuple[Array
 REDUCE_MEAN = VectorOperator(
     "ReduceMean",
     lambda x, *, axes: jnp.sum(x, axes) / _count(x, axes),
-    kernels={Variant.TIMES_RECIPROCAL: variant(_mean_by_reciprocal)},
+    kernels={Variant.TIMES_RECIPROCAL: as_kernel(_mean_by_reciprocal)},
     linear_in=({0},),
 )
 REDUCE_PROD = VectorOperator("ReduceProd", lambda x, *, axes: jnp.prod(x, axes))
@@ -50,12 +55,7 @@ REDUCE_MIN = VectorOperator("ReduceMin", lambda x, *, axes: jnp.min(x, axes), gr
 CUMSUM = VectorOperator(
     "Cumsum",
     lambda x, *, axis: jnp.cumsum(x, axis),
-    kernels={
-        Variant.TREE_SCAN: lambda kernel, x, *, axis: reductions.tree_scan(
-            kernel.machine, kernel.format, x, axis
-        ),
-        Variant.CUBE_SCAN: _cumsum_on_cube,
-    },
+    kernels={Variant.TREE_SCAN: _cumsum_as_tree, Variant.CUBE_SCAN: _cumsum_on_cube},
     linear_in=({0},),
 )
 SORT = VectorOperator("Sort", _sorted, moves_data=True)
@@ -63,12 +63,7 @@ TOP_K = VectorOperator("TopK", _sorted, moves_data=True)
 
 
 def _reduce(
-    context: Context,
-    x: Array,
-    *,
-    operator: VectorOperator,
-    axis: tuple[int, ...] | None,
-    keepdims: bool,
+    context: Context, x: Array, *, operator: VectorOperator, axis: Axes | None, keepdims: bool
 ) -> Array:
     axes = axes_of(x, axis, operator.name)
     if operator in (REDUCE_MAX, REDUCE_MIN) and _count(x, axes) == 0:
@@ -83,16 +78,16 @@ def _reduction(operator: VectorOperator, x: ArrayLike, axis: Ints | None, keepdi
 
 
 def prefix_sums(context: Context, x: Array, *, axis: int) -> Array:
-    """Cumsum, whose kernel depends on the sizes."""
+    """The body of `cumsum`. It tells the policy the sizes, by which a chip picks its kernel."""
     (axis,) = axes_of(x, axis, "Cumsum")
     sizes = (math.prod(x.shape[:-1]), x.shape[-1]) if axis == -1 else None
     return CUMSUM.apply(context, [x], {"axis": axis}, sizes=sizes)
 
 
 def cumsum(input: ArrayLike, axis: int = -1) -> Array:
-    """Prefix sums in float32, each narrowed once.
+    """Cumsum: the prefix sums of `input` along `axis` in float32, each rounded once to its dtype.
 
-    They are taken in sequence; as a tree on 950; and on the Cube of 910B and A3 for large inputs.
+    They are added in sequence; as a tree on 950; and on the Cube of 910B and A3 for large inputs.
 
     >>> ne.cumsum(np.float16([2048, 1, 1])).tolist()
     [2048.0, 2048.0, 2050.0]
@@ -107,15 +102,15 @@ def _order(
     (axis,) = axes_of(x, axis, operator.name)
     if k is not None and not 0 <= k <= x.shape[axis]:
         raise ValueError(f"TopK cannot take {k} of {x.shape[axis]} values.")
-    return operator(
-        context, x, axis=axis, descending=descending, count=x.shape[axis] if k is None else k
-    )
+    count = x.shape[axis] if k is None else k
+    return operator(context, x, axis=axis, descending=descending, count=count)
 
 
 def sort(input: ArrayLike, axis: int = -1, descending: bool = False) -> tuple[Array, Array]:
-    """Sorted values and their indices. The sort is stable, and NaN is the greatest value.
+    """Sort `input` along `axis`, upwards unless `descending`. Return the values and their indices.
 
-    910A and 310P sort in float16, which can change the order.
+    The sort is stable, and NaN is greatest. 910A and 310P sort in float16, which can change the
+    order.
 
     >>> with ne.settings(chip="910A"):
     ...     ne.sort([1.0002, 1.0001])[1].tolist()
@@ -125,7 +120,9 @@ def sort(input: ArrayLike, axis: int = -1, descending: bool = False) -> tuple[Ar
 
 
 def topk(input: ArrayLike, k: int, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
-    """The first `k` values and indices that `sort` would give, largest first by default.
+    """The `k` `largest` (or else smallest) values of `input` along `axis`, and their indices.
+
+    They are the first `k` that `sort` would give.
 
     >>> [part.tolist() for part in ne.topk([1.0, 3.0, 2.0], 2)]
     [[3.0, 2.0], [1, 2]]
@@ -138,7 +135,10 @@ def topk(input: ArrayLike, k: int, axis: int = -1, largest: bool = True) -> tupl
 def sum(
     input: ArrayLike, axis: Ints | None = None, keepdims: bool = False, *, keepdim: bool = False
 ) -> Array:
-    """ReduceSum: a float32 tree, narrowed once. `ne.vector.reduce_sum` narrows each node.
+    """ReduceSum of `input` over `axis` (by default all), as a float32 tree that is rounded once.
+
+    `keepdims`, or its alias `keepdim`, keeps the reduced axes with length 1. `ne.vector.reduce_sum`
+    rounds each partial sum to the dtype.
 
     >>> ne.sum(np.float16([60000, 60000, -60000])).item()
     60000.0
@@ -149,7 +149,10 @@ def sum(
 def mean(
     input: ArrayLike, axis: Ints | None = None, keepdims: bool = False, *, keepdim: bool = False
 ) -> Array:
-    """ReduceMean: a float32 tree divided by n, or on 950 multiplied by 1/n.
+    """ReduceMean of `input` over `axis` (by default all): a float32 tree sum, divided by n.
+
+    `keepdims`, or its alias `keepdim`, keeps the reduced axes with length 1. The 950 multiplies by
+    1/n.
 
     >>> ne.mean(np.float16([60000, 60000])).item()
     60000.0
@@ -160,7 +163,9 @@ def mean(
 def prod(
     input: ArrayLike, axis: Ints | None = None, keepdims: bool = False, *, keepdim: bool = False
 ) -> Array:
-    """ReduceProd: a float32 tree, narrowed once.
+    """ReduceProd of `input` over `axis` (by default all), as a float32 tree that is rounded once.
+
+    `keepdims`, or its alias `keepdim`, keeps the reduced axes with length 1.
 
     >>> ne.prod([2.0, 3.0, 4.0]).item()
     24.0
@@ -171,7 +176,9 @@ def prod(
 def amax(
     input: ArrayLike, axis: Ints | None = None, keepdims: bool = False, *, keepdim: bool = False
 ) -> Array:
-    """ReduceMax. NaN passes on.
+    """ReduceMax: the maximum of `input` over `axis` (by default all), or NaN if there is one.
+
+    `keepdims`, or its alias `keepdim`, keeps the reduced axes with length 1.
 
     >>> ne.amax([1.0, 3.0]).item()
     3.0
@@ -182,7 +189,9 @@ def amax(
 def amin(
     input: ArrayLike, axis: Ints | None = None, keepdims: bool = False, *, keepdim: bool = False
 ) -> Array:
-    """ReduceMin. NaN passes on.
+    """ReduceMin: the minimum of `input` over `axis` (by default all), or NaN if there is one.
+
+    `keepdims`, or its alias `keepdim`, keeps the reduced axes with length 1.
 
     >>> ne.amin([1.0, 3.0]).item()
     1.0

@@ -1,4 +1,4 @@
-"""Bilinear sampling: resizing and ROIAlign."""
+"""Sampling images at new positions: resizing and ROIAlign."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from jax import Array, lax
 from npu_emu.dispatch.arguments import (
     ArrayLike,
     Ints,
+    Sizes,
     check_rank,
     integer,
     ints,
@@ -32,9 +33,7 @@ def _neighbours(position: Array, length: int) -> list[tuple[Array, Array]]:
     return [(index, 1 - beyond), (jnp.minimum(index + 1, length - 1), beyond)]
 
 
-def _resize(
-    x: Array, *, size: tuple[int, ...], steps: tuple[float, ...], align_corners: bool
-) -> Array:
+def _resize(x: Array, *, size: Sizes, steps: tuple[float, ...], align_corners: bool) -> Array:
     for axis in (-1, -2):
         index = jnp.arange(size[axis], dtype=x.dtype)
         position = index * steps[axis] if align_corners else (index + 0.5) * steps[axis] - 0.5
@@ -47,15 +46,9 @@ def _resize(
 
 
 def _roi_align(
-    x: Array,
-    boxes: Array,
-    *,
-    size: tuple[int, ...],
-    scale: float,
-    ratio: int,
-    most: tuple[int, ...],
-    aligned: bool,
+    x: Array, boxes: Array, *, size: Sizes, scale: float, ratio: int, most: Sizes, aligned: bool
 ) -> Array:
+    """Average the bilinear samples in each cell of each box: up to `most` along each axis."""
     boxes = lax.stop_gradient(boxes)
     image = boxes[:, 0].astype(jnp.int32)
     taps, counts = [], []
@@ -85,28 +78,22 @@ def _roi_align(
             values = pixels[image[:, None, None, None, None], down(row), across(column)]
             values = jnp.where((down(row_inside) & across(column_inside))[..., None], values, 0.0)
             terms.append((down(row_weight) * across(column_weight))[..., None] * values)
-    # One axis at a time, so that unused samples trail and cannot change the tree's bits.
+    # Sum one axis at a time: unused samples are then trailing zeros, which change no rounding.
     total = jnp.sum(jnp.sum(terms[0] + terms[1] + terms[2] + terms[3], 4), 3)
     mean = total / jnp.maximum(counts[0] * counts[1], 1.0)[..., None]
     return jnp.moveaxis(mean, -1, 1)
 
 
 def _boxes_in_range(
-    x: Array,
-    boxes: Array,
-    *,
-    size: tuple[int, ...],
-    scale: float,
-    ratio: int,
-    most: tuple[int, ...],
-    aligned: bool,
+    x: Array, boxes: Array, *, size: Sizes, scale: float, ratio: int, most: Sizes, **_: object
 ) -> Array:
+    """Whether each box names an image of `x`, and needs no more than `most` samples a cell."""
     cells = (boxes[:, 4:2:-1] - boxes[:, 2:0:-1]) * scale / np.array(size)
     enough_samples = (ratio > 0) | (cells < np.array(most) - 0.5).all()
     return enough_samples & ((boxes[:, 0] >= 0) & (boxes[:, 0] < len(x))).all()
 
 
-def _nearest(x: Array, *, size: tuple[int, ...], steps: tuple[float, ...]) -> Array:
+def _nearest(x: Array, *, size: Sizes, steps: tuple[float, ...]) -> Array:
     for axis in (-1, -2):
         index = (np.arange(size[axis], dtype=np.float32) * np.float32(steps[axis])).astype(np.int32)
         x = jnp.take(x, np.minimum(index, x.shape[axis] - 1), axis)
@@ -122,7 +109,7 @@ def _interpolate(
     context: Context,
     x: Array,
     *,
-    size: tuple[int, ...] | None,
+    size: Sizes | None,
     factors: tuple[float, ...],
     align_corners: bool,
     nearest: bool,
@@ -134,10 +121,10 @@ def _interpolate(
         raise ValueError(f"interpolate cannot resize {space} to {size}.")
     if align_corners:
         steps = tuple((n - 1) / max(m - 1, 1) for n, m in zip(space, size, strict=True))
+    elif factors:
+        steps = tuple(1 / factor for factor in factors)
     else:
-        steps = tuple(1 / f for f in factors) or tuple(
-            n / m for n, m in zip(space, size, strict=True)
-        )
+        steps = tuple(n / m for n, m in zip(space, size, strict=True))
     if nearest:
         return NEAREST(context, x, size=size, steps=steps)
     return RESIZE(context, x, size=size, steps=steps, align_corners=align_corners)
@@ -150,7 +137,10 @@ def interpolate(
     mode: str = "nearest",
     align_corners: bool = False,
 ) -> Array:
-    """Resize `[N, C, H, W]`. `"bilinear"` is ResizeBilinearV2, and `"nearest"` only moves data.
+    """Resize `input`, `[N, C, H, W]`, to the height and width `size`, or by `scale_factor`.
+
+    `mode` is `"nearest"`, which only moves data, or `"bilinear"`, which is ResizeBilinearV2 and
+    computes in float32. With `align_corners`, the centres of the corner pixels stay in place.
 
     >>> ne.interpolate([[[[0.0, 4.0]]]], size=(1, 4), mode="bilinear").tolist()
     [[[[0.0, 1.0, 3.0, 4.0]]]]
@@ -172,7 +162,7 @@ def interpolate(
 
 
 def _roi(
-    context: Context, x: Array, boxes: Array, *, extents: tuple[int, ...] | None, **attributes: Any
+    context: Context, x: Array, boxes: Array, *, extents: Sizes | None, **attributes: Any
 ) -> Array:
     check_rank(x, (4,), "roi_align", "[N, C, H, W]")
     cells = zip(extents or x.shape[2:], attributes["size"], strict=True)
@@ -188,10 +178,16 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Array:
-    """ROIAlign, with torchvision's arguments. `boxes` holds rows of `(image, x1, y1, x2, y2)`.
+    """ROIAlign: resample boxes of images to one size in float32, with torchvision's arguments.
 
-    Without a `sampling_ratio`, a box's size sets its number of samples. Traced boxes must then be
-    no larger than the image, or the result is NaN.
+    Args:
+        input: `[N, C, H, W]`.
+        boxes: Rows of `(image, x1, y1, x2, y2)`.
+        output_size: The height and width of each box's result, in cells.
+        spatial_scale: Multiplies the boxes' coordinates.
+        sampling_ratio: Samples along each side of a cell. By default a box's size sets them. Traced
+            boxes must then be no larger than the image, or the result is NaN.
+        aligned: Shift the boxes back by half a pixel.
 
     >>> ne.roi_align(np.arange(4.0).reshape(1, 1, 2, 2), [[0, 0, 0, 1, 1]], 1).item()
     1.5
@@ -206,9 +202,8 @@ def roi_align(
         if not np.isfinite(boxes).all() or ((boxes[:, 0] < 0) | (boxes[:, 0] >= images)).any():
             raise ValueError(f"roi_align needs finite boxes whose image index is below {images}.")
         sides = (boxes[:, [4, 3]] - boxes[:, [2, 1]]).max(axis=0, initial=1) * scale
-        extents = tuple(
-            1 << int(side).bit_length() for side in sides
-        )  # Few sizes, so few compilations.
+        # The largest height and width go up to powers of two, so that few sizes are compiled.
+        extents = tuple(1 << int(side).bit_length() for side in sides)
     return dispatch(
         _roi,
         input,
