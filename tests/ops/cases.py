@@ -1,4 +1,4 @@
-"""One or more calls of every operator, each beside its float64 twin."""
+"""One or more calls of every operator, each beside its `twin`: a float64 NumPy reference."""
 
 from collections.abc import Callable
 from typing import NamedTuple

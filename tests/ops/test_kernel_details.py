@@ -1,4 +1,4 @@
-"""Each habit of a kernel, in a case where "compute in float32, round once" gives other bits."""
+"""Each quirk of a kernel, in a case where "compute in float32, round once" gives other bits."""
 
 import jax
 import ml_dtypes

@@ -1,4 +1,4 @@
-"""Every operator against its float64 twin, and under each JAX transform."""
+"""Every operator against its float64 reference, and under each JAX transform."""
 
 import jax
 import numpy as np

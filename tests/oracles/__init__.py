@@ -1,4 +1,4 @@
-"""Slow, obvious twins of the kernels. They share no code with the product."""
+"""Slow, obvious reference versions of the kernels. They share no code with the product."""
 
 import numpy as np
 

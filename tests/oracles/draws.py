@@ -1,4 +1,4 @@
-"""A device's random numbers, from the whole of Philox's stream at once."""
+"""A device's random numbers, from Philox's stream, generated from its start each time."""
 
 import numpy as np
 
