@@ -18,7 +18,7 @@ namespace ffi = xla::ffi;
 
 const auto kKernels = UsableKernels();
 
-// Compiled code may have come from another machine.
+// Whether this processor lacks a kernel, as it may if the caller was compiled on another machine.
 bool Lacks(int32_t kernel) { return kernel >= int32_t(kKernels.size()); }
 const char kLacking[] = "This processor lacks the native kernel's instruction set.";
 
@@ -108,7 +108,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(NpuEmuTree, npu_emu::ReduceBuffer,
                                   .Attr<int32_t>("saturates")
                                   .Attr<int32_t>("kernel"));
 
-// The rest is for `ctypes`.
+// The functions below are called from Python through `ctypes`.
 using namespace npu_emu;
 
 // The name of the processor's instruction set with this number, or null after the last.
@@ -116,7 +116,7 @@ EXPORT const char* NpuEmuInstructionSet(int32_t kernel) {
   return Lacks(kernel) ? nullptr : kKernels[kernel]->instruction_set;
 }
 
-// Its threads last only as long as the call, so that a forked child lacks none.
+// Multiplies with threads that last only as long as the call, so that a forked child lacks none.
 EXPORT bool NpuEmuMultiply(int32_t kernel, const Product* product, int64_t threads) {
   Schedule schedule(*kKernels[kernel], *product, threads);
   std::vector<std::thread> helpers;

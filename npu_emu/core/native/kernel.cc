@@ -13,7 +13,7 @@ using Words = Vector<uint32_t>;
 
 INLINE int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
 
-// Asks for what a later panel or row will read. That may lie beyond the buffer, which is harmless.
+// Prefetches what a later panel or row will read. An address beyond the buffer is harmless.
 INLINE void Prefetch(const char* from, int64_t ahead) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(from) + ahead;
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
@@ -45,7 +45,7 @@ class Operand {
     const char* corner = data_ + line * across_ + first * along_;
     const int64_t per_vector = kBytes / size_;
     int64_t k = 0;
-    // Where K runs along memory, as in a Linear's weight, read squares and turn them.
+    // Where K is contiguous, as in a Linear's weight, read square blocks and transpose them.
     for (; along_ == size_ && count >= kFloats && k + per_vector <= depth; k += per_vector) {
       Words square[kFloats];
       UNROLL for (int i = 0; i < kFloats; ++i)
@@ -89,7 +89,7 @@ class Operand {
   double least_unit_;
 };
 
-// Stores values as a method's elements. Any units go `plane` elements further on.
+// Packs values as a method's elements. Their units (2^exponent), if any, go `plane` elements on.
 template <class Method>
 INLINE void Pack(Floats values, double least_unit, typename Method::Element* to, int64_t plane) {
   if constexpr (sizeof *to == sizeof(float)) {
@@ -124,7 +124,7 @@ class Pass {
  public:
   using Element = typename Method::Element;
   static constexpr int kColumns = Method::kColumns, kPlanes = Method::kPlanes;
-  // Only `TensorCore` is particular about its values.
+  // Only the `TensorCore` method can refuse operands or sums for their values.
   static constexpr bool kChecks = kPlanes == 2 && sizeof(Element) == sizeof(float);
   static_assert(kColumns % kFloats == 0 && kColumnMultiple % kColumns == 0);
   static_assert(kRowMultiple % Method::kRows == 0);

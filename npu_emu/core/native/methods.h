@@ -22,10 +22,10 @@ struct Panels {
   int64_t depth;
 };
 
-// The first three take passes of the usual length, and so reach every row from one pointer.
+// `Blocks`, `Chain` and `TensorCore` take passes of the usual length, so their row pitch is fixed.
 constexpr int64_t kPitch = RowPitch(kLongestPass);
 
-// No alignment, and nearest even: the products of a block are summed in float64.
+// For accumulators that round to nearest even and do not align. Each block is summed in float64.
 struct Blocks {
   using Element = double;
   static constexpr int kVectors = kRegisters / 8, kPlanes = 1;
@@ -59,7 +59,7 @@ struct Blocks {
   }
 };
 
-// The same with blocks of one: a chain of fused multiply-adds.
+// For unaligned, nearest-even accumulators with blocks of one: a chain of fused multiply-adds.
 struct Chain {
   using Element = float;
   static constexpr int kVectors = kRegisters / 8, kPlanes = 1;
@@ -89,7 +89,8 @@ struct Chain {
   }
 };
 
-// Alignment and truncation, as in a tensor core, in float32 and int32. It needs modest values.
+// Alignment and truncation, as in a tensor core, in float32 and int32. It needs "modest" values,
+// which are those that `IsImmodestOperand` and `IsImmodestSum` do not mark.
 struct TensorCore {
   using Element = float;
   static constexpr int kVectors = kRegisters / 16, kPlanes = 2;
@@ -101,12 +102,12 @@ struct TensorCore {
            int64_t{how.block} << (how.alignment_bits + 2) <= int64_t{1} << 31;
   }
 
-  // Where an operand is not modest. The product of two that are is exact and normal in float32.
+  // Marks operands of an extreme size or with over 12 bits. Others multiply exactly in float32.
   static INLINE Ints IsImmodestOperand(Floats x) {
     return IsOutside(x, 0x1p-40f, 0x1p40f) | (BitCast<Ints>(x) & 0xfff);
   }
 
-  // From an accumulator in this range, a pass reaches neither a subnormal nor Inf.
+  // Marks sums so small or large that one pass over K could reach a subnormal or Inf.
   static INLINE Ints IsImmodestSum(Floats x) { return IsOutside(x, 0x1p-80f, 0x1p100f); }
 
   template <int kCount>
@@ -169,7 +170,7 @@ struct TensorCore {
   static INLINE Ints Cut(Floats x) { return __builtin_convertvector(x, Ints); }
 };
 
-// Any accumulator, and any values, in float64.
+// The slow method, in float64, which suits any accumulator and any values.
 struct General {
   using Element = double;
   static constexpr int kPlanes = 2, kRows = 2, kColumns = 2 * kDoubles;
@@ -242,7 +243,7 @@ struct General {
     return BitCast<Doubles>((BitCast<Longs>(x) & INT64_MIN) | BitCast<Longs>(size));
   }
 
-  // The power of two of an exponent in float32's range.
+  // 2^(the exponent of x), with that exponent clamped to [-126, 128].
   static INLINE Doubles UnitOf(Doubles x) {
     const Doubles unit = BitCast<Doubles>(BitCast<Longs>(x) & 0x7ff0000000000000);
     return unit < 0x1p128 ? Max(unit, Broadcast<Doubles>(0x1p-126)) : Broadcast<Doubles>(0x1p128);
@@ -270,7 +271,7 @@ struct General {
     const Doubles sum = a + b, share = sum - a, error = (a - (sum - share)) + (b - share);
     const auto bits = BitCast<Vector<uint64_t>>(sum);
     const auto truncated = bits - ((bits ^ BitCast<Vector<uint64_t>>(error)) >> 63);
-    return Size(error) > 0 ? BitCast<Doubles>(truncated | 1) : sum;  // After Inf, it is NaN.
+    return Size(error) > 0 ? BitCast<Doubles>(truncated | 1) : sum;  // An Inf sum's error is NaN.
   }
 
   static INLINE Doubles Round(const Accumulator& how, Doubles x) {

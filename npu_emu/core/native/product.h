@@ -6,7 +6,7 @@
 
 namespace npu_emu {
 
-// These two are numbered as in `native/library.py` and `native/cube.py`.
+// `Type` and `Rounding` are numbered as in `native/library.py` and `native/cube.py`.
 enum class Type : int32_t { kFloat32, kFloat16, kBfloat16, kFloat64 };
 enum class Rounding : int32_t { kNearestEven, kNearestAway, kFloor, kCeil, kTrunc, kOdd };
 
@@ -24,7 +24,7 @@ struct Matrices {
   void* data;
   Type type;
   int64_t item_stride, row_stride, column_stride;
-  int32_t least_exponent;  // That of the operand format's least normal value.
+  int32_t least_exponent;  // The exponent of the operand format's least normal value.
 };
 
 // result = start + left @ right, where `start` and `result` are float32.
@@ -39,7 +39,7 @@ struct Tile {
   int64_t item, row, column, rows, columns;
 };
 
-// Every kernel's panels divide these, so that only the last tile has a ragged edge.
+// Every method's panel size divides these, so that only the last tile has a partial panel.
 constexpr int64_t kRowMultiple = 12, kColumnMultiple = 64;
 constexpr int64_t kLongestPass = 128;  // How much of K is packed at once, unless a block is longer.
 

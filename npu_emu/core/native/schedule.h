@@ -1,4 +1,4 @@
-// Dividing a product into tiles, and those among threads. Neither affects a bit.
+// Dividing a product into tiles, and the tiles among threads. Neither changes a bit of the result.
 #pragma once
 
 #include <algorithm>
@@ -115,7 +115,7 @@ class Schedule {
     const int64_t row = index % down_ * rows_, column = index / down_ % across_ * columns_;
     const Tile tile = {index / down_ / across_, row, column, std::min(rows_, product_.rows - row),
                        std::min(columns_, product_.columns - column)};
-    // It is kept, for fresh pages would cost more than a small tile does.
+    // Each thread keeps its scratch memory, for fresh pages would cost more than a small tile does.
     thread_local std::vector<CacheLine> scratch;
 #if defined(__SANITIZE_ADDRESS__)
     scratch = std::vector<CacheLine>();  // Room left by a larger tile would hide an overrun.

@@ -7,14 +7,14 @@
 
 namespace npu_emu {
 
-// What `round` has met. They are numbered as in `native/vector_unit.py`.
+// The bits in which `round` reports what it found, as in `native/vector_unit.py`.
 enum Finding : int32_t { kNotFinite = 1, kLostToZero = 2, kNearTie = 4 };
 
 // A rounding to nearest. A float32 target may keep fewer than its 23 fraction bits, as HF32 does.
 struct Narrowing {
   Type source, target;
   int32_t fraction_bits, ties_away;
-  double margin;  // A float64 source's relative error, within which a tie is a finding. Or 0.
+  double margin;  // A float64 source's relative error. A tie that close gives `kNearTie`.
 };
 
 // Sums or products of adjacent pairs along the middle axis of [items, length, width].
@@ -24,12 +24,12 @@ struct Tree {
   int64_t items, length, width;
 };
 
-// The codes of magnitudes, which are ordered as their values are.
+// An array's extreme absolute values, as bit patterns, which are ordered as the values are.
 struct Magnitudes {
   uint32_t least_above_zero, largest_finite, largest;
 };
 
-// `core/machine/step.py`, `core/vector/reductions.py` and `core/machine/ranges.py` define what these must compute.
+// These loops are defined by `core/machine/{step,ranges}.py` and `core/vector/reductions.py`.
 struct VectorUnit {
   int32_t (*round)(const Narrowing&, const void* from, void* to, int64_t count);
   void (*widen)(Type, const uint16_t* from, float* to, int64_t count);

@@ -37,7 +37,7 @@ using Doubles = Vector<double>;
 using Longs = Vector<int64_t>;
 using Floats = Vector<float>;
 using Ints = Vector<int32_t>;
-using FewFloats = Vector<float, kDoubles>;  // As many as there are `Doubles`.
+using FewFloats = Vector<float, kDoubles>;  // As many floats as `Doubles` has lanes.
 
 template <class To, class From>
 INLINE To BitCast(From x) {
@@ -54,7 +54,7 @@ INLINE V Load(const void* from) {
   return x;
 }
 
-// The same, into a register that is then used many times. GCC would rather load it at each use.
+// Loads a vector into a register, to be used many times. GCC would rather load it at each use.
 template <class V>
 INLINE V LoadOnce(const void* from) {
   V x = Load<V>(from);
@@ -162,7 +162,7 @@ INLINE Vector<uint32_t> LoadCodes(const void* from) {
 #endif
 }
 
-// Turns a square of words over its diagonal.
+// Transposes a square matrix of words, which has one row in each vector.
 INLINE void Transpose(Vector<uint32_t> (&rows)[kFloats]) {
   Ints low = {}, high = {};
   UNROLL for (int i = 0; i < kFloats; ++i) {
