@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 Shape = tuple[int, ...]
-FRACTAL = 16  # The rows of a fractal, and the columns of an accumulator's.
+FRACTAL = 16  # A fractal is the Cube's tile. It has this many rows, and in L0C as many columns.
 
 
 class Layout(enum.IntEnum):
@@ -43,16 +43,16 @@ class Layout(enum.IntEnum):
 
     @property
     def is_nz(self) -> bool:
-        """Whether it tiles the last two axes into fractals."""
+        """Whether the layout cuts the last two axes into the Cube's tiles, called fractals."""
         return self.name.startswith("FRACTAL_NZ")
 
     @property
     def is_internal(self) -> bool:
-        """Whether it reorders and pads the data. The others are labels on row-major storage."""
+        """Whether the layout reorders and pads data. The others only label row-major storage."""
         return self.is_nz or self in _CHANNEL_BLOCKED
 
 
-# For each: the rank that it takes, the block on each tiled axis, the order of the split axes (a
+# For each layout: its rank, the block on each tiled axis, the order of the split axes (a
 # tiled axis splits into two), and how many leading axes are then merged.
 _CHANNEL_BLOCKED = {
     Layout.NC1HWC0: (4, {1: 16}, (0, 1, 3, 4, 2), 1),
@@ -64,12 +64,12 @@ _CHANNEL_BLOCKED = {
 
 
 def base_layout(rank: int) -> Layout:
-    """The format of a plain tensor."""
+    """The layout that torch_npu reports for an ordinary row-major tensor with `rank` axes."""
     return {4: Layout.NCHW, 5: Layout.NCDHW}.get(rank, Layout.ND)
 
 
 class Tiling:
-    """How one shape is stored in an internal layout."""
+    """How an array of one shape is padded and reordered in a layout that `is_internal`."""
 
     def __init__(self, layout: Layout, shape: Shape, itemsize: int) -> None:
         self._shape = shape
@@ -109,7 +109,7 @@ class Tiling:
 
 
 def nz_offsets(rows: int, columns: int, width: int, strip_stride: int, row_stride: int) -> Any:
-    """Where each element of an NZ matrix lies, given its strips' `width` and strides."""
+    """Each element's offset in an NZ matrix, which is stored as strips of `width` columns."""
     tiling = Tiling(Layout[f"FRACTAL_NZ_C0_{width}"], (rows, columns), 0)
     strip, fractal, row, column = np.indices(tiling.shape, sparse=True)
     return tiling.unpack(strip * strip_stride + (fractal * FRACTAL + row) * row_stride + column)

@@ -1,4 +1,4 @@
-"""The host executor's own arithmetic and rules, against XLA's, which is the definition."""
+"""The NumPy executor's own arithmetic and rules, against XLA's, which is the definition."""
 
 import functools
 

@@ -1,6 +1,6 @@
-"""Matrix products in JAX: the definition of an `Accumulator`'s arithmetic, and the host's order.
+"""Matrix products in JAX: the definition of an `Accumulator`'s arithmetic, and XLA's own product.
 
-Arrays here are `[batch, rows, columns]` carriers, and `initial` broadcasts. A product of two
+Arrays here are `[batch, rows, columns]` floats, and `initial` broadcasts. A product of two
 float32 values is exact in float64, so the compiler may fuse it with the next addition.
 """
 
@@ -8,7 +8,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +28,8 @@ _TILE_ELEMENTS = 1 << 18
 _PRODUCTS_PER_PASS = 16
 _BELOW_ANY = -400  # An exponent that no operand has.
 
-Settle = Callable[[Array, Array], Array]
+Bool = Array | bool  # A plain bool if it is known while tracing.
+AddGroup = Callable[[Array, Array], Array]
 Finish = Callable[[Array], Array]
 Shape = tuple[int, int, int]
 OperandFormats = tuple[DataType | BlockFormat, DataType | BlockFormat]
@@ -46,25 +46,23 @@ def by_accumulator(
         return _block_by_block(a, b, start, accumulator, least_exponents(formats))
     return either(
         sums_are_normal(formats[0], a, b, start),
-        lambda: in_order(a, b, start, accumulator.block, _settle_normal),
-        lambda: in_order(a, b, casts.wide(start), accumulator.block, _settle_any, to_float32),
+        lambda: in_order(a, b, start, accumulator.block, _add_to_normal),
+        lambda: in_order(a, b, casts.wide(start), accumulator.block, _add_to_any, to_float32),
     )
 
 
 def least_exponents(formats: OperandFormats) -> tuple[int, int]:
-    """The exponent that a subnormal of each operand counts as. A scaled element has its own."""
+    """The exponent at which each operand's subnormals are aligned. MX formats have no floor."""
     left, right = (x.min_exponent if isinstance(x, Format) else _BELOW_ANY for x in formats)
     return left, right
 
 
 def to_float32(x: Array) -> Array:
-    """Round float64 values, keeping subnormals."""
+    """Round float64 values to a float32 array, keeping the subnormals that XLA would flush."""
     return carriers.store(round_float(x, FLOAT32).value, FLOAT32)
 
 
-def either(
-    condition: Array | bool, if_true: Callable[[], Array], if_false: Callable[[], Array]
-) -> Array:
+def either(condition: Bool, if_true: Callable[[], Array], if_false: Callable[[], Array]) -> Array:
     """`lax.cond`, which traces only one side if the condition is known."""
     if isinstance(condition, bool):
         return if_true() if condition else if_false()
@@ -74,7 +72,7 @@ def either(
 def _block_by_block(
     a: Array, b: Array, start: Array, accumulator: Accumulator, least: tuple[int, int]
 ) -> Array:
-    """Any accumulator. Terms are `[batch, rows, block, columns]`, and sums lack the third axis."""
+    """`start + a @ b` for any accumulator. Products are `[batch, rows, block, columns]` arrays."""
     (batch, m, k), n = a.shape, b.shape[2]
     accumulator = accumulator.for_length(k)
     block, elements = accumulator.block, max(_TILE_ELEMENTS // accumulator.block, 64)
@@ -123,7 +121,7 @@ def _add_unaligned(accumulator: Accumulator, sums: Array, products: Array) -> Ar
     def add(total: Array, term: Array) -> Array:
         return _rounded(accumulator, sum_to_odd(total, term))
 
-    def fold(combine: Settle, first: Array, rest: Array) -> Array:
+    def fold(combine: AddGroup, first: Array, rest: Array) -> Array:
         return lax.scan(lambda total, term: (combine(total, term), None), first, rest)[0]
 
     products = jnp.moveaxis(products, 2, 0)
@@ -136,31 +134,30 @@ def _add_unaligned(accumulator: Accumulator, sums: Array, products: Array) -> Ar
     return add(sums, total) if accumulator.adds_exactly else _rounded(accumulator, sums + total)
 
 
-def _settle_normal(accumulator: Array, group_sum: Array) -> Array:
+def _add_to_normal(accumulator: Array, group_sum: Array) -> Array:
     """Add a group to a float32 accumulator that is known never to be subnormal."""
     # The no-op `reduce_precision` keeps XLA from cancelling this narrowing with the next widening.
-    return lax.reduce_precision(
-        (accumulator.astype(jnp.float64) + group_sum).astype(jnp.float32), 8, 23
-    )
+    total = (accumulator.astype(jnp.float64) + group_sum).astype(jnp.float32)
+    return lax.reduce_precision(total, 8, 23)
 
 
-def _settle_any(accumulator: Array, group_sum: Array) -> Array:
+def _add_to_any(accumulator: Array, group_sum: Array) -> Array:
     """Add a group to a float32 accumulator that is held in float64."""
     return round_float(accumulator + group_sum, FLOAT32).value
 
 
-def settle_integer(type: Integer) -> Settle:
+def integer_adder(type: Integer) -> AddGroup:
     """Add a group to a saturating integer accumulator that is held in float64."""
     return lambda accumulator, group_sum: jnp.clip(accumulator + group_sum, type.min, type.max)
 
 
 def in_order(
-    a: Array, b: Array, initial: Array, group: int, settle: Settle, finish: Finish = lambda x: x
+    a: Array, b: Array, initial: Array, group: int, add: AddGroup, finish: Finish = lambda x: x
 ) -> Array:
-    """`initial + a @ b`, with `group` products summed before each `settle`, in ascending K."""
+    """`finish(initial + a @ b)` in ascending K. `add` accumulates each sum of `group` products."""
     (batch, m, k), n = a.shape, b.shape[2]
     if n < 16 < m:  # The innermost loop runs along a row, so make the rows long.
-        return in_order(b.mT, a.mT, initial.mT, group, settle, finish).mT
+        return in_order(b.mT, a.mT, initial.mT, group, add, finish).mT
 
     group = min(group, k)
     depth = group * min(max(_PRODUCTS_PER_PASS // group, 1), math.ceil(k / group))
@@ -186,7 +183,7 @@ def in_order(
             left, right = carriers.load(left, FLOAT64), in_strips(carriers.load(right, FLOAT64))
             products = [left[:, None, :, i, None] * right[:, :, None, i] for i in range(depth)]
             for first in range(0, depth, group):
-                sums = settle(sums, functools.reduce(operator.add, products[first : first + group]))
+                sums = add(sums, functools.reduce(operator.add, products[first : first + group]))
             return sums
 
         sums = lax.fori_loop(0, a.shape[2] // depth, one_pass, in_strips(start))
@@ -196,13 +193,13 @@ def in_order(
 
 
 def by_host(a: Array, b: Array, initial: Array | None) -> Array:
-    """`initial + a @ b` from the host's GEMM, in the operands' dtype."""
+    """`initial + a @ b` by XLA's own matrix product, in its own order and the operands' dtype."""
     product = jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
     return product if initial is None else product + initial
 
 
 def by_host_in_float64(a: Array, b: Array, initial: Array, finish: Finish) -> Array:
-    """`finish(initial + a @ b)` from the host's float64 GEMM, widening a little at a time."""
+    """`finish(initial + a @ b)` by XLA's float64 product, widening one tile at a time."""
     (batch, m, k), n = a.shape, b.shape[2]
     rows, columns = _even_share(m, 512), _even_share(n, 512)
 
@@ -215,12 +212,12 @@ def by_host_in_float64(a: Array, b: Array, initial: Array, finish: Finish) -> Ar
 
 
 def _even_share(length: int, most: int) -> int:
-    """The size of the fewest equal parts, of at most `most`, that cover `length`."""
+    """The size of each of the fewest equal parts, none above `most`, that cover `length`."""
     return math.ceil(length / math.ceil(length / most))
 
 
 def _by_tiles(tile: Callable[..., Array], initial: Array, shape: Shape, size: Shape) -> Array:
-    """Assemble `tile(item, row, column, its part of initial)`.
+    """An array of `shape`, made in tiles of `size` by `tile(item, row, column, part_of_initial)`.
 
     A last tile overlaps its neighbour, and so needs no padded copy of an operand. Working memory
     stays small, which matters: a large scratch buffer is paged in again on every call.
@@ -228,7 +225,7 @@ def _by_tiles(tile: Callable[..., Array], initial: Array, shape: Shape, size: Sh
     counts = [math.ceil(n / part) for n, part in zip(shape, size, strict=True)]
     corners = np.minimum(np.indices(counts).reshape(3, -1).T * size, np.subtract(shape, size))
 
-    def compute(corner: Any) -> Array:
+    def compute(corner: Array) -> Array:
         sizes = np.minimum(size, initial.shape).tolist()
         return tile(*corner, jnp.broadcast_to(lax.dynamic_slice(initial, corner, sizes), size))
 
@@ -244,20 +241,17 @@ def _by_tiles(tile: Callable[..., Array], initial: Array, shape: Shape, size: Sh
 
 def sums_are_normal(
     format: DataType | BlockFormat, a: Array, b: Array, start: Array | None = None
-) -> Array | bool:
-    """Whether the host's float32 arithmetic, which flushes subnormals, is safe for these operands.
+) -> Bool:
+    """Whether XLA's float32 arithmetic, which flushes subnormals, is safe for these operands.
 
     It is if every term is a multiple of 2**-126, for then every partial sum is too.
     """
     least = FLOAT32.min_exponent
     if isinstance(format, BlockFormat):  # Scaled elements can also exceed float32's range.
         return False
-    is_safe: Array | bool = start is None or start_is_normal(start)
-    if (
-        isinstance(format, Integer)
-        or format.smallest >= 2.0 ** (least / 2)
-        or 0 in (a.size, b.size)
-    ):
+    is_safe: Bool = start is None or start_is_normal(start)
+    is_empty = 0 in (a.size, b.size)
+    if is_empty or isinstance(format, Integer) or format.smallest >= 2.0 ** (least / 2):
         return is_safe
     left, right = map(ranges.least_exponent, (a, b))
     is_safe &= jnp.minimum(left, right) > least
@@ -265,5 +259,5 @@ def sums_are_normal(
 
 
 def start_is_normal(start: Array) -> Array:
-    """The same for an accumulator's first values."""
+    """Whether an accumulator's first values are multiples of 2**-126, so give no subnormal sum."""
     return ranges.least_exponent(start) - FLOAT32.fraction_bits >= FLOAT32.min_exponent

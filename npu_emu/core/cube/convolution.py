@@ -1,6 +1,6 @@
 """Convolution and its two gradients, as matrix products on the Cube.
 
-Images are `[N, C, *space]` and weights `[O, C / groups, *kernel]`, all carriers.
+Images are `[N, C, *space]` and weights `[O, C / groups, *kernel]`, all float arrays.
 """
 
 import dataclasses
@@ -47,9 +47,8 @@ def transposed(
 ) -> Array:
     """The image's gradient: a convolution of the spread-out `y` with the mirrored `w`."""
     window, groups = geometry.window, geometry.groups
-    axes = zip(
-        window.reach, window.padding, window.stride, geometry.image, y.shape[2:], strict=True
-    )
+    lengths = y.shape[2:]
+    axes = zip(window.reach, window.padding, window.stride, geometry.image, lengths, strict=True)
     padding = tuple((reach - low, n + low - (m - 1) * s - 1) for reach, (low, _), s, n, m in axes)
     mirrored = Window(window.size, (1,) * len(padding), window.dilation, padding)
     w = mirrored_weights(w, groups)
@@ -66,9 +65,7 @@ def filter_gradient(
     lowering = _for_length(lowering, positions)
     group, normal = lowering.group or 1, product.products_are_normal(machine, lowering, x, y)
 
-    def add_images(
-        machine: Machine, sums: Array, images: tuple[Array, Array]
-    ) -> tuple[Array, None]:
+    def add_images(machine: Machine, sums: Array, images: product.Arrays) -> tuple[Array, None]:
         x, y = images
         windows = pad_axis(window.gather(x, 0.0).reshape(len(x), groups, taps, positions), 3, group)
         y = pad_axis(y.reshape(len(y), groups, outputs, positions), 3, group, -0.0)
@@ -77,16 +74,13 @@ def filter_gradient(
         return product.matmul(machine, lowering, left, right, sums, normal), None
 
     size = groups * taps * positions
-    sums, _ = machine.scan(
-        add_images,
-        jnp.zeros((groups, outputs, taps), jnp.float32),
-        (_chunks(x, size), _chunks(y, size)),
-    )
+    zeros = jnp.zeros((groups, outputs, taps), jnp.float32)
+    sums, _ = machine.scan(add_images, zeros, (_chunks(x, size), _chunks(y, size)))
     return sums.reshape(y.shape[1], -1, *window.size)
 
 
 def exact(geometry: Geometry, role: str, a: Array, b: Array) -> Array:
-    """What the kernel for "y", "x" or "w" computes, by JAX's own convolution in `a`'s dtype."""
+    """The convolution (`role` "y"), or its gradient for "x" or "w", by JAX in `a`'s dtype."""
     window, groups = geometry.window, geometry.groups
 
     def convolve(x: Array, w: Array) -> Array:
@@ -117,15 +111,12 @@ def _correlate(
     normal = product.products_are_normal(machine, lowering, x, w)
     depth = window.size[0] if len(window.size) == 3 else 1
     plane = math.prod(window.size) // depth
-    # A short block's padding adds nothing, so it is kept only as far as it ends a group.
+    # Channels are padded with zeros to a block, but only as far as the end of a group of products.
     lowering = _for_length(lowering, channels)
-    group = lowering.group or 1
-    width = max(4, 1 << (lowering.input.bits - 1).bit_length())
-    block = (
-        min(_BLOCK_BITS // width, math.ceil(channels / group) * group)
-        if lowering.group
-        else channels
-    )
+    block = channels
+    if group := lowering.group:
+        width = max(4, 1 << (lowering.input.bits - 1).bit_length())
+        block = min(_BLOCK_BITS // width, math.ceil(channels / group) * group)
 
     w = pad_axis(w.reshape(groups, outputs, channels, depth, plane), 2, block, -0.0)
     w = w.reshape(groups, outputs, -1, block, depth, plane).transpose(0, 1, 4, 2, 5, 3)
@@ -137,12 +128,9 @@ def _correlate(
         x = pad_axis(x.reshape(count, groups, channels, *x.shape[2:]), 2, block)
         windows = window.gather(x, 0.0, spacing)
         positions = windows.shape[-len(window.size) :]
-        windows = windows.reshape(
-            count, groups, x.shape[2] // block, block, depth, plane, math.prod(positions)
-        )
-        windows = windows.transpose(1, 4, 2, 5, 3, 0, 6).reshape(
-            groups, w.shape[2], count * math.prod(positions)
-        )
+        blocks, places = x.shape[2] // block, math.prod(positions)
+        windows = windows.reshape(count, groups, blocks, block, depth, plane, places)
+        windows = windows.transpose(1, 4, 2, 5, 3, 0, 6).reshape(groups, w.shape[2], count * places)
         sums = product.matmul(machine, lowering, w, windows, initial, normal)
         return sums.reshape(groups * outputs, count, *positions).swapaxes(0, 1)
 
@@ -157,7 +145,7 @@ def _for_length(lowering: Lowering, length: int) -> Lowering:
 
 
 def _chunks(images: Array, unfolded_size: int) -> Array:
-    """Split a batch into equal parts whose windows fit the budget."""
+    """Split a batch into equal parts, each of which unfolds into `_WINDOW_ELEMENTS` or so."""
     most = max(_WINDOW_ELEMENTS // unfolded_size, 1)
     count = next((n for n in range(min(most, len(images)), 0, -1) if len(images) % n == 0), 1)
     return images.reshape(len(images) // count, count, *images.shape[1:])

@@ -10,7 +10,7 @@ from precision.formats import FLOAT32, FLOAT64, TF32, DataType, Integer
 from precision.modes import Rounding
 from precision.rounding import integers, round_float
 
-OFFSET = Integer(9)  # The width of the offset field, and of the value that it is added to.
+OFFSET = Integer(9)  # The type of Fixpipe's offset, and of the value that the offset is added to.
 
 
 def fixpipe(
@@ -22,7 +22,7 @@ def fixpipe(
     offset: Array | None,
     relu: bool,
 ) -> Array:
-    """ReLU, scale, round, and for 8-bit integers add the offset and clamp."""
+    """Narrow an accumulator: apply ReLU, scale, round, and for integers add `offset` and clamp."""
     if target.dtype == accumulator.dtype == jnp.int32:
         return jnp.maximum(accumulator, 0) if relu else accumulator
 
@@ -39,8 +39,7 @@ def fixpipe(
         return carriers.store(value, target if target.dtype else FLOAT32)
     whole, clipped = integers.from_float64(x, Integer(32), rounding, wrap=False)
     narrowed = jnp.clip(whole, OFFSET.min, OFFSET.max)
-    value, clamped = integers.resize(
-        narrowed if offset is None else narrowed + offset, target, wrap=False
-    )
+    shifted = narrowed if offset is None else narrowed + offset
+    value, clamped = integers.resize(shifted, target, wrap=False)
     machine.note(overflow=clipped | clamped | (narrowed != whole), invalid=jnp.isnan(x))
     return value

@@ -1,7 +1,6 @@
-"""The Cube's instruction: the native kernel on a CPU, and otherwise the loop."""
+"""The Cube's matrix instruction: the C++ kernel on a CPU, and elsewhere its definition in JAX."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,7 +9,7 @@ from jax.interpreters import batching
 from npu_emu.core import native
 from npu_emu.core.cube import accumulation
 from npu_emu.core.cube.accumulation import OperandFormats
-from npu_emu.core.machine.instruction import Instruction
+from npu_emu.core.machine.instruction import Batched, Instruction
 from npu_emu.core.native import cube
 from precision.chips.accumulators import Accumulator
 
@@ -33,8 +32,8 @@ def _natively(
     return cube.multiply(a, b, start, accumulator, least, instruction_set)
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
-    """A mapped axis joins the batch."""
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: object) -> Batched:
+    """MMAD's rule for `vmap`: the mapped axis is merged into the batch axis."""
     mapped = [
         x[None] if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(operands, axes, strict=True)

@@ -10,24 +10,27 @@ import numpy as np
 from jax import Array, lax
 
 from npu_emu.core.cube import accumulation
+from npu_emu.core.cube.accumulation import Bool
 from npu_emu.core.cube.mmad import mmad
 from npu_emu.core.machine import carriers, casts, ranges
-from npu_emu.core.machine.machine import Machine
+from npu_emu.core.machine.machine import Machine, Variation
 from npu_emu.core.vector import arithmetic, reductions
 from precision.chips.accumulators import Accumulator
 from precision.formats import FLOAT32, FLOAT64, BlockFormat, DataType, Format, Integer, codes
 from precision.modes import Bias
 from precision.policy.lowering import KOrder, Lowering, Variant
 
-# A GPU's library may add partial sums in float32. This is a typical length, not a measured one.
+Arrays = tuple[Array, ...]
+
+# A GPU's library may split K and add the parts in float32. This length is typical, not measured.
 _GPU_SPLIT = KOrder(piece=128, cores=1, may_split=True, may_shuffle=False)
-_SHUFFLED_TILE = 128  # The length of the tiles of K among which a core picks its first.
+_SHUFFLED_TILE = 128  # A core may start its sum at any multiple of this along K, and wrap round.
 
 
 def take_operand(machine: Machine, lowering: Lowering, x: Array, k_axis: int) -> Array:
     """Round an operand to the format that the Cube multiplies.
 
-    The result is a carrier, except that 16-bit values stay so: the native kernel reads them.
+    The result is float32 or float64, but 16-bit values keep their dtype, which the C++ loop reads.
     """
     format = lowering.input
     if isinstance(format, Integer):
@@ -76,11 +79,11 @@ def matmul(
     a: Array,
     b: Array,
     initial: Array | None = None,
-    normal: Array | bool | None = None,
+    normal: Bool | None = None,
 ) -> Array:
-    """The accumulator of `initial + a @ b`, for taken operands whose leading axes broadcast.
+    """`initial + a @ b` as the accumulator holds it, for operands from `take_operand`.
 
-    `normal` is `products_are_normal` of the operands, where the caller has a cheaper way to it.
+    Leading axes broadcast. `normal` is `products_are_normal`, if the caller has computed that.
     """
     (m, k), n = a.shape[-2:], b.shape[-1]
     initial = None if initial is None else jnp.atleast_2d(initial)
@@ -98,9 +101,8 @@ def matmul(
     a, b = a.reshape(batch, m, k), b.reshape(batch, k, n)
     if initial is not None:
         one_row = math.prod(initial.shape[:-1]) == 1
-        initial = (
-            initial if one_row else jnp.broadcast_to(initial, (*shape[:-1], initial.shape[-1]))
-        )
+        if not one_row:
+            initial = jnp.broadcast_to(initial, (*shape[:-1], initial.shape[-1]))
         initial = initial.reshape(*((1, 1) if one_row else (batch, m)), -1)
 
     if lowering.variant is Variant.VECTOR_PRODUCTS:
@@ -115,7 +117,7 @@ def matmul(
 def dot_general(
     machine: Machine, lowering: Lowering, a: Array, b: Array, dimensions: lax.DotDimensionNumbers
 ) -> Array:
-    """`lax.dot_general` on the Cube, for carriers."""
+    """`lax.dot_general` on the Cube, for float arrays already rounded to its operand format."""
     a, b, shape = as_matrices(a, b, dimensions)
     return matmul(machine, lowering, a, b).reshape(shape)
 
@@ -134,20 +136,15 @@ def as_matrices(a: Any, b: Any, dimensions: lax.DotDimensionNumbers) -> tuple[An
     return joined(a, a_batch, a_free, a_summed), joined(b, b_batch, b_summed, b_free), shape
 
 
-def products_are_normal(machine: Machine, lowering: Lowering, a: Array, b: Array) -> Array | bool:
-    """Whether no partial sum can be subnormal. Only the host's order and counts of events ask."""
+def products_are_normal(machine: Machine, lowering: Lowering, a: Array, b: Array) -> Bool:
+    """Whether no partial sum of `a @ b` can be subnormal. It is just False if nothing will ask."""
     if lowering.accumulator and not machine.counting:
         return False
     return accumulation.sums_are_normal(lowering.input, a, b)
 
 
 def _multiply(
-    machine: Machine,
-    lowering: Lowering,
-    a: Array,
-    b: Array,
-    initial: Array | None,
-    normal: Array | bool,
+    machine: Machine, lowering: Lowering, a: Array, b: Array, initial: Array | None, normal: Bool
 ) -> Array:
     accumulator = lowering.accumulator
     # The barrier hides the zero, or XLA would drop its addition and leave a -0.
@@ -157,8 +154,8 @@ def _multiply(
 
     if isinstance(lowering.compute, Integer):
         assert accumulator is not None
-        settle = accumulation.settle_integer(lowering.compute)
-        sums = accumulation.in_order(a, b, start.astype(jnp.float64), accumulator.block, settle)
+        add = accumulation.integer_adder(lowering.compute)
+        sums = accumulation.in_order(a, b, start.astype(jnp.float64), accumulator.block, add)
         if machine.counting:
             machine.note(overflow=sums != accumulation.by_host_in_float64(a, b, start, lambda x: x))
         return sums
@@ -176,51 +173,55 @@ def _multiply(
         )
     if machine.counting or machine.flagging:
         machine.raise_flag(broken := ranges.not_finite(sums))
-        # Mostly the sums show that the operands need not be read again.
+        # Finite sums that cannot be subnormal have had no event, so the operands are not read.
         is_suspect = broken.any() | jnp.logical_not(normal)
         machine.count_if(is_suspect, _note_events, a, b, start, sums, normal)
     return sums
 
 
-def _varied(
-    machine: Machine,
-    lowering: Lowering,
-    a: Array,
-    b: Array,
-    initial: Array | None,
-    normal: Array | bool,
-) -> Array:
-    """The product in one of the orders of a rounding band."""
-    variation, k, accumulator = machine.variation, a.shape[2], lowering.accumulator
-    assert variation is not None
+def _for_variation(lowering: Lowering, variation: Variation, k: int) -> Lowering:
+    """The lowering with the accumulator and the split of K that a rounding band's sample uses."""
+    accumulator, k_order = lowering.accumulator, lowering.k_order
+    # Only GPUs' tensor cores align their terms, and no policy says how a GPU's library splits K.
+    is_gpu = accumulator is not None and accumulator.alignment_bits is not None
     if variation.sequential:
-        chain = dataclasses.replace(accumulator or Accumulator(1), block=1, lanes=1)
-        lowering = dataclasses.replace(lowering, accumulator=chain, k_order=None)
-    if accumulator and accumulator.alignment_bits is not None and k > _GPU_SPLIT.piece:
-        lowering = dataclasses.replace(lowering, k_order=lowering.k_order or _GPU_SPLIT)
+        accumulator = dataclasses.replace(accumulator or Accumulator(1), block=1, lanes=1)
+        k_order = None
+    if is_gpu and k > _GPU_SPLIT.piece:
+        k_order = k_order or _GPU_SPLIT
+    return dataclasses.replace(lowering, accumulator=accumulator, k_order=k_order)
+
+
+def _varied(
+    machine: Machine, lowering: Lowering, a: Array, b: Array, initial: Array | None, normal: Bool
+) -> Array:
+    """The product with K summed in an order that a rounding band's random seed chooses."""
+    variation, k = machine.variation, a.shape[2]
+    assert variation is not None
+    lowering = _for_variation(lowering, variation, k)
 
     # A sample takes K in a random order, or in one of those that the device may choose itself.
     k_order, ways = lowering.k_order, ["random"]
-    ways += ["shuffled"] * bool(k_order and k_order.may_shuffle)
-    ways += ["split"] * bool(k_order and (k_order.may_split or lowering.variant is Variant.SPLIT_K))
+    if k_order and k_order.may_shuffle:
+        ways.append("shuffled")
+    if k_order and (k_order.may_split or lowering.variant is Variant.SPLIT_K):
+        ways.append("split")
     way, ascending = variation.choice(len(ways), 0), jnp.arange(k)
     first = variation.choice(math.ceil(k / _SHUFFLED_TILE), 1) * _SHUFFLED_TILE
     orders = {"random": variation.order(k), "shuffled": (ascending + first) % k, "split": ascending}
     order = lax.select_n(way.astype(jnp.int32), *(orders[name] for name in ways))
     a, b = casts.carrier(a)[:, :, order], casts.carrier(b)[:, order]
-    if "split" not in ways:
+
+    def unsplit(machine: Machine) -> Array:
         return _multiply(machine, lowering, a, b, initial, normal)
 
     def split(machine: Machine) -> Array:
         sums = _split_k(machine, lowering, a, b, normal)
-        if initial is None:
-            return sums
-        return carriers.store(_add(machine, sums, initial), FLOAT32)
+        return sums if initial is None else carriers.store(_add(machine, sums, initial), FLOAT32)
 
-    def whole(machine: Machine) -> Array:
-        return _multiply(machine, lowering, a, b, initial, normal)
-
-    return machine.cond(way == ways.index("split"), split, whole)
+    if "split" not in ways:
+        return unsplit(machine)
+    return machine.cond(way == ways.index("split"), split, unsplit)
 
 
 def _add(machine: Machine, *terms: Array) -> Array:
@@ -228,7 +229,7 @@ def _add(machine: Machine, *terms: Array) -> Array:
 
 
 def _note_events(
-    machine: Machine, a: Array, b: Array, start: Array, sums: Array, normal: Array | bool
+    machine: Machine, a: Array, b: Array, start: Array, sums: Array, normal: Bool
 ) -> None:
     a, b = casts.carrier(a), casts.carrier(b)
 
@@ -249,9 +250,7 @@ def _note_events(
     )
 
 
-def _split_k(
-    machine: Machine, lowering: Lowering, a: Array, b: Array, normal: Array | bool
-) -> Array:
+def _split_k(machine: Machine, lowering: Lowering, a: Array, b: Array, normal: Bool) -> Array:
     """Each core adds up a run of pieces of K, and then the cores' sums are added in order."""
     assert lowering.k_order is not None
     (batch, m, k), n, length = a.shape, b.shape[2], lowering.k_order.piece
@@ -261,7 +260,7 @@ def _split_k(
     b = reductions.pad_axis(b, 1, length).reshape(batch, pieces, length, n)
     nothing = jnp.full((batch, m, n), -0.0)
 
-    def add_piece(machine: Machine, sums: tuple[Array, Array], piece: Any) -> tuple[Any, None]:
+    def add_piece(machine: Machine, sums: Arrays, piece: Arrays) -> tuple[Arrays, None]:
         (total, own), (left, right, ends_run) = sums, piece
         own = _add(machine, own, _multiply(machine, lowering, left, right, None, normal))
         total = _add(machine, total, jnp.where(ends_run, own, nothing))

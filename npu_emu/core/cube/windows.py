@@ -33,30 +33,23 @@ class Window:
         """
         rank = len(self.size)
         leading = x.ndim - rank
-        gaps = zip(self.padding, spacing or (1,) * rank, strict=True)
+        spacing = spacing or (1,) * rank
+        gaps = zip(self.padding, spacing, strict=True)
         widths = [(0, 0, 0)] * leading + [(low, high, step - 1) for (low, high), step in gaps]
-        counts = self.positions(
-            tuple(
-                (n - 1) * s + 1
-                for n, s in zip(x.shape[leading:], spacing or (1,) * rank, strict=True)
-            )
-        )
+        spread = tuple((n - 1) * s + 1 for n, s in zip(x.shape[leading:], spacing, strict=True))
+        counts = self.positions(spread)
         x = lax.pad(x, jnp.array(fill, x.dtype), widths)
 
         # One gather of shifted copies, so that the program does not grow with the kernel.
         offsets = np.indices(self.size).reshape(rank, -1).T * self.dilation
         extents = tuple((count - 1) * s + 1 for count, s in zip(counts, self.stride, strict=True))
-        shifted = lax.gather(
-            x,
-            offsets.astype(np.int32),
-            lax.GatherDimensionNumbers(
-                offset_dims=(*range(leading), *range(leading + 1, x.ndim + 1)),
-                collapsed_slice_dims=(),
-                start_index_map=tuple(range(leading, x.ndim)),
-            ),
-            slice_sizes=x.shape[:leading] + extents,
-            mode="promise_in_bounds",
+        axes = lax.GatherDimensionNumbers(
+            offset_dims=(*range(leading), *range(leading + 1, x.ndim + 1)),
+            collapsed_slice_dims=(),
+            start_index_map=tuple(range(leading, x.ndim)),
         )
+        sizes = x.shape[:leading] + extents
+        shifted = lax.gather(x, offsets.astype(np.int32), axes, sizes, mode="promise_in_bounds")
         strides = (1,) * (leading + 1) + self.stride
         strided = lax.slice(shifted, (0,) * shifted.ndim, shifted.shape, strides)
         return strided.reshape(x.shape[:leading] + self.size + counts)

@@ -8,16 +8,18 @@ K and the sum of the terms' magnitudes.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal, Var
+from jax.typing import ArrayLike
 
 from npu_emu.core.formulas import numbers
-from npu_emu.core.formulas.evaluation import CALLS, EXACT, needed, traced_plainly
+from npu_emu.core.formulas.evaluation import EXACT, inlined_body, traced_plainly
+from npu_emu.core.tracing.walker import types_of, walk
 from precision.chips.accumulators import Accumulator
 from precision.formats import FLOAT16
 from precision.rounding import round_float
@@ -26,36 +28,37 @@ _CHOICES = ("max", "min", "reduce_max", "reduce_min")
 
 
 class Steps(NamedTuple):
-    """How a kernel rounds.
-
-    Attributes:
-        unit: The relative error of one step.
-        floor: Its absolute error near zero.
-        accumulator: How products are added.
-        least_operand: For an accumulator that aligns, the size that a subnormal operand counts as.
-        operand_unit: The relative error of a computed operand on its way to the Cube.
-        starts_from_bias: Whether what is added to a product is its accumulator's first value.
-    """
+    """How a kernel rounds, as far as a bound on its error needs to know."""
 
     unit: float
     floor: float
     accumulator: Accumulator
     least_operand: float
     operand_unit: float
-    starts_from_bias: bool = False
+    bias_in_accumulator: bool = False
 
 
 class _Known(NamedTuple):
-    value: Any
-    error: Any = None  # None for an exact value.
-    start_error: float = 0.0  # For a product, the relative error of its accumulator's first value.
+    value: Array
+    error: Array | None = None  # A bound on the absolute error, or None for an exact value.
+    # For a matrix product, the relative error that its accumulator gives each term. Otherwise 0.
+    accumulator_error: float = 0.0
 
 
 def bounded(
     formula: Callable[..., Sequence[Array]], steps: Steps, *operands: Array
 ) -> tuple[list[Array], list[Array]]:
     """A formula's results from exact float64 operands, and a bound on each one's error."""
-    results = _evaluate(traced_plainly(formula, *operands)[0], steps, list(map(_Known, operands)))
+
+    def constant(value: ArrayLike, _: Var | Literal) -> _Known:
+        value = np.asarray(value)
+        with np.errstate(all="ignore"):
+            is_exact = value.dtype != np.float64 or (value == value.astype(np.float16)).all()
+        return _Known(jnp.asarray(value), None if is_exact else jnp.abs(value) * steps.unit)
+
+    traced, step = traced_plainly(formula, *operands)[0], functools.partial(_step, steps)
+    inputs = list(map(_Known, operands))
+    results = walk(traced, inputs, constant, step, inlined_body, skip_unused=True)
     return [x.value for x in results], list(map(_error, results))
 
 
@@ -63,35 +66,7 @@ def _error(x: _Known) -> Array:
     return jnp.zeros(jnp.shape(x.value)) if x.error is None else x.error
 
 
-def _evaluate(closed: Any, steps: Steps, operands: Sequence[_Known]) -> list[_Known]:
-    def constant(value: Any) -> _Known:
-        value = np.asarray(value)
-        with np.errstate(all="ignore"):
-            is_exact = value.dtype != np.float64 or (value == value.astype(np.float16)).all()
-        return _Known(jnp.asarray(value), None if is_exact else jnp.abs(value) * steps.unit)
-
-    jaxpr = closed.jaxpr
-    known = dict(zip(jaxpr.constvars, map(constant, closed.consts), strict=True))
-    known |= dict(zip(jaxpr.invars, operands, strict=True))
-
-    def read(atom: Any) -> _Known:
-        return constant(atom.val) if isinstance(atom, Literal) else known[atom]
-
-    for equation in needed(jaxpr):
-        name, inputs = equation.primitive.name, list(map(read, equation.invars))
-        if numbers.is_number(equation):  # It errs as a constant does.
-            (x,) = equation.primitive.bind(inputs[0].value, **equation.params)
-            is_exact = x == round_float(x, FLOAT16).value
-            results = [_Known(x, jnp.where(is_exact, 0.0, jnp.abs(x) * steps.unit))]
-        elif name in CALLS:
-            results = _evaluate(equation.params[CALLS[name]], steps, inputs)
-        else:
-            results = _step(equation, steps, inputs)
-        known |= dict(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
-
-
-def _step(equation: Any, steps: Steps, operands: list[_Known]) -> list[_Known]:
+def _step(steps: Steps, equation: JaxprEqn, operands: list[_Known]) -> list[_Known]:
     name, values = equation.primitive.name, [x.value for x in operands]
 
     def apply(*arrays: Array) -> list[Array]:
@@ -105,6 +80,10 @@ def _step(equation: Any, steps: Steps, operands: list[_Known]) -> list[_Known]:
         return jax.jvp(along, [values[i] for i in errors], list(errors.values()))[1]
 
     results = apply(*values)
+    if numbers.is_number(equation):  # A run-time number has the error that a constant would.
+        (number,) = results
+        is_exact = number == round_float(number, FLOAT16).value
+        return [_Known(number, jnp.where(is_exact, 0.0, jnp.abs(number) * steps.unit))]
     errors = {i: x.error for i, x in enumerate(operands) if x.error is not None}
     if results[0].dtype != jnp.float64:
         return list(map(_Known, results))
@@ -116,14 +95,13 @@ def _step(equation: Any, steps: Steps, operands: list[_Known]) -> list[_Known]:
         ]
 
     (result,), roundings = results, _roundings(equation)
-    floor, start_error = steps.floor, 0.0
+    floor, accumulator_error = steps.floor, 0.0
     if name in ("dot_general", "conv_general_dilated"):
-        sizes = [
-            jnp.where(x == 0, 0.0, jnp.maximum(jnp.abs(x), steps.least_operand)) for x in values
-        ]
-        terms, start_error = apply(*sizes)[0], steps.accumulator.error_bound(roundings)
+        least, accumulator_error = steps.least_operand, steps.accumulator.error_bound(roundings)
+        sizes = [jnp.where(x == 0, 0.0, jnp.maximum(jnp.abs(x), least)) for x in values]
+        (terms,) = apply(*sizes)
         floor = max(floor, steps.accumulator.format.smallest)
-        error = terms * (start_error + steps.unit if steps.unit else 0.0)  # Integer sums are exact.
+        error = terms * (accumulator_error + steps.unit if steps.unit else 0.0)
         if errors:
             grown = [
                 size if x.error is None else size * (1 + steps.operand_unit) + x.error
@@ -141,19 +119,18 @@ def _step(equation: Any, steps: Steps, operands: list[_Known]) -> list[_Known]:
     else:
         parts = (jnp.abs(passed_on({i: error})[0]) for i, error in errors.items())
         error = functools.reduce(jnp.add, parts, jnp.abs(result) * (roundings * steps.unit))
-        if (
-            name == "add"
-            and steps.starts_from_bias
-            and (of_start := max(x.start_error for x in operands))
-        ):
-            error += sum(jnp.abs(x.value) for x in operands if not x.start_error) * of_start
+        in_accumulator = max(x.accumulator_error for x in operands) if name == "add" else 0.0
+        if in_accumulator and steps.bias_in_accumulator:
+            bias = sum(jnp.abs(x.value) for x in operands if not x.accumulator_error)
+            error += bias * in_accumulator
     # An infinite value, such as a mask's, is exact.
-    return [_Known(result, jnp.where(error < jnp.inf, error, 0.0) + roundings * floor, start_error)]
+    error = jnp.where(error < jnp.inf, error, 0.0) + roundings * floor
+    return [_Known(result, error, accumulator_error)]
 
 
-def _roundings(equation: Any) -> int:
+def _roundings(equation: JaxprEqn) -> int:
     """The most roundings that lie between an operand and the result. For a product, that is K."""
-    params, shapes = equation.params, [atom.aval.shape for atom in equation.invars]
+    params, shapes = equation.params, [x.shape for x in types_of(equation.invars)]
     match equation.primitive.name:
         case "dot_general":
             return math.prod(shapes[0][axis] for axis in params["dimension_numbers"][0][0])

@@ -18,17 +18,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
 Tree = TypeVar("Tree")
-_Step = tuple[Callable[[Any, Any], Any], float, bool]  # With its other operand, and if that leads.
+_Operation = tuple[Callable[..., Array], float, bool]  # An operator, a plain float, `reflected`.
 
-_PLACE = type("RunTimeNumber", (), {})  # What `split` leaves behind.
+_PLACE = type("RunTimeNumber", (), {})  # What `split` leaves where a float was.
 
 
-def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
-    def method(self: "Number", other: Any) -> Any:
+def _arithmetic(function: Callable[..., Array], reflected: bool = False) -> Any:
+    def method(self: "Number", other: float | Array) -> "Number | Array":
         if isinstance(other, int | float):
-            return Number(self.words, (*self.steps, (function, float(other), reflected)))
+            return Number(self.words, (*self.operations, (function, float(other), reflected)))
         pair = (self.__jax_array__(), other)
         return function(*(pair[::-1] if reflected else pair))
 
@@ -36,19 +37,19 @@ def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool = False) ->
 
 
 class Number:
-    """A traced float, which is neither 0 nor 1 as it was given.
+    """A float attribute whose value is traced. The float that the user gave was neither 0 nor 1.
 
     Attributes:
         words: Its float64 bits, and then its float32 bits. JAX may have no 64-bit types.
-        steps: The arithmetic that has been done on it since.
+        operations: The arithmetic with Python numbers that the formula has done on that float.
     """
 
-    def __init__(self, words: Array, steps: tuple[_Step, ...] = ()) -> None:
-        self.words, self.steps = words, steps
+    def __init__(self, words: Array, operations: tuple[_Operation, ...] = ()) -> None:
+        self.words, self.operations = words, operations
 
     def __jax_array__(self) -> Array:
         with jax.disable_jit(False):  # `is_number` looks for this call.
-            return _exact_number(self.words, self.steps)
+            return _exact_number(self.words, self.operations)
 
     def __eq__(self, other: object) -> bool:
         if other in (0, 1):
@@ -63,37 +64,42 @@ class Number:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _exact_number(words: Array, steps: tuple[_Step, ...]) -> Array:
+def _exact_number(words: Array, operations: tuple[_Operation, ...]) -> Array:
     x = lax.bitcast_convert_type(words[:2], jnp.float64)
-    for function, plain, reflected in steps:
+    for function, plain, reflected in operations:
         other = jnp.where(jnp.isnan(x), x, plain)  # XLA would trade a divisor for its reciprocal.
         x = function(other, x) if reflected else function(x, other)
     return x
 
 
-def is_number(equation: Any) -> bool:
-    """Whether an equation of a formula gives a `Number`, and so is no step of the chip's."""
+def is_number(equation: JaxprEqn) -> bool:
+    """Whether a formula's equation computes a `Number`, which is no arithmetic of the chip's."""
     return equation.primitive.name == "jit" and equation.params["name"] == "_exact_number"
 
 
 def in_float32(value: float | Number) -> Array:
-    """An attribute as it was given, rounded to float32."""
+    """A float attribute, or the `Number` that stands for one, rounded to float32."""
     if not isinstance(value, Number):
         return jnp.float32(value)
-    assert not value.steps
+    assert not value.operations
     return lax.bitcast_convert_type(value.words[2], jnp.float32)
 
 
-def _flattened(tree: Any) -> tuple[list[Any], Any]:
+def _flattened(tree: object) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree, is_leaf=lambda x: type(x) is tuple)
 
 
 def split(tree: Tree, floats: bool = True) -> tuple[Tree, list[Any]]:
-    """Attributes without their numbers, and the words of each. Plain `floats` may be left in."""
+    """Take the floats out of attributes, and return what is left and each float's `Number.words`.
+
+    With `floats` false, only `Number`s are taken out, and Python's floats stay.
+    """
+    if type(tree) is dict and not tree:  # Most calls have no attributes.
+        return tree, []
     (leaves, structure), words = _flattened(tree), list[Any]()
     for place, leaf in enumerate(leaves):
         if isinstance(leaf, Number):
-            assert not leaf.steps
+            assert not leaf.operations
             leaves[place] = _PLACE
             words.append(leaf.words)
         elif floats and isinstance(leaf, float) and leaf not in (0, 1):
@@ -102,18 +108,18 @@ def split(tree: Tree, floats: bool = True) -> tuple[Tree, list[Any]]:
     return structure.unflatten(leaves) if words else tree, words
 
 
-def _words(value: float) -> np.ndarray[Any, Any]:
+def _words(value: float) -> np.ndarray:
     with np.errstate(over="ignore", under="ignore"):
         return np.frombuffer(np.float64(value).tobytes() + np.float32(value).tobytes(), np.uint32)
 
 
-def count(tree: Any) -> int:
-    """How many numbers `split` has taken from some attributes."""
+def count(tree: object) -> int:
+    """How many floats `split` has taken out of these attributes."""
     return sum(leaf is _PLACE for leaf in _flattened(tree)[0])
 
 
 def joined(tree: Tree, operands: Sequence[Any]) -> tuple[Tree, Sequence[Any]]:
-    """The reverse of `split`, for operands that end with its words. It returns the others too."""
+    """Undo `split`, whose words end `operands`. Return the attributes and the other operands."""
     leaves, structure = _flattened(tree)
     end = len(operands) - count(tree)
     numbers = map(Number, operands[end:])

@@ -1,4 +1,4 @@
-"""Loading arrays into carriers, and storing them again. Neither changes a value."""
+"""Moving values between their own dtype and a carrier, a float32 or float64 array, exactly."""
 
 from jax import Array
 
@@ -19,14 +19,14 @@ LOAD, STORE = (
 
 
 def load(x: Array, carrier: Format) -> Array:
-    """Widen an array of any floating-point dtype into a carrier."""
+    """Widen an array of any floating-point dtype to `carrier`, which is float32 or float64."""
     format = codes.format_of(x)
     is_usual = format != carrier and format in _USUAL
     return LOAD(x, format=carrier)[0] if is_usual else codes.load(x, carrier)
 
 
 def store(x: Array, format: Format) -> Array:
-    """Give values that `format` holds exactly its array dtype."""
+    """Convert an array to the dtype of `format`, which must hold all its values exactly."""
     if format in (FLOAT64, codes.format_of(x)):
         return load(x, format)
     return STORE(x, format=format)[0] if format in _USUAL else codes.store(x, format)

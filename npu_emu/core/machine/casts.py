@@ -21,7 +21,7 @@ from precision.rounding import blocks, integers
 
 
 def carrier(x: Array) -> Array:
-    """Any array's values in the narrowest carrier that rounds them correctly."""
+    """`x` in the float dtype to round it from: float32 for floats up to 32 bits, else float64."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return integers.to_float64(x)
     return x if x.dtype == jnp.float64 else carriers.load(x, FLOAT32)
@@ -79,8 +79,6 @@ def cast(
     source = codes.format_of(x)
     if target.bits >= 32 and target.holds(source):
         return carriers.load(x, target)  # Widening keeps Inf and NaN in either mode.
-    direct_to_bfloat16 = (source, target) == (FLOAT16, BFLOAT16) and machine.chip.casts.get(
-        (source, target)
-    )
-    saturate = False if direct_to_bfloat16 else None
+    pair = (source, target)  # A direct cast from float16 to bfloat16 never saturates.
+    saturate = False if pair == (FLOAT16, BFLOAT16) and machine.chip.casts.get(pair) else None
     return carriers.store(round_values(machine, x, target, rounding, saturate), target)

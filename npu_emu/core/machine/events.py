@@ -1,4 +1,4 @@
-"""Range events: their kinds, each element's tally of them, and the counts in those tallies."""
+"""Range events (overflow, NaN, underflow), and tallies: int32s that count them for each element."""
 
 import functools
 import operator
@@ -11,9 +11,9 @@ from jax import Array, lax
 
 from npu_emu.core.machine.instruction import Instruction
 
-_TALLY_BITS = 7  # Each element counts its kinds of event in one integer.
+_TALLY_BITS = 7  # The width of each kind's field in a tally.
 MOST_TALLIED = (1 << _TALLY_BITS) - 1
-_MOST_SHAPES_TESTED = 4  # A tree has a shape for each level, and each test is slow to compile.
+_MOST_SHAPES_TESTED = 4  # With more tallies, testing each for zeros is too slow to compile.
 
 
 class Masks(NamedTuple):
@@ -28,7 +28,7 @@ class Masks(NamedTuple):
     fresh_nan: Any = False
 
     def wanted(self, counting: bool, flagging: bool) -> list[Any]:
-        """If counting, each element's tally. Then if flagging, those that raise the flag."""
+        """A list: each element's tally if `counting`, then the flag's mask if `flagging`."""
         tally = [self._tally()] if counting else []
         return [*tally, self.overflow | self.invalid] if flagging else tally
 
@@ -50,7 +50,7 @@ class Events(NamedTuple):
 
     @classmethod
     def none_yet(cls, counting: bool, flagging: bool) -> "Events":
-        """The events of a kernel that has not started."""
+        """A kernel's starting state: zero counts if `counting`, a lowered flag if `flagging`."""
         return cls(np.zeros(*COUNTS) if counting else None, np.False_ if flagging else None)
 
 
@@ -60,7 +60,7 @@ def count_in(tally: Any, kind: str) -> Any:
 
 
 def _counted(*tallies: Array) -> Sequence[Array]:
-    """Most tallies are all zero, which one quick reduction shows."""
+    """The total of each kind of event in the tallies. A quick test skips the usual all-zeros."""
 
     def count() -> Array:
         joined = jnp.concatenate([tally.ravel() for tally in tallies])
@@ -74,4 +74,4 @@ def _counted(*tallies: Array) -> Sequence[Array]:
     return [lax.cond(some, count, lambda: jnp.zeros(*COUNTS))]
 
 
-COUNT = Instruction("count", _counted, lambda *_: [COUNTS])  # The counts in some tallies.
+COUNT = Instruction("count", _counted, lambda *_: [COUNTS])  # Totals each kind of event in tallies.

@@ -1,7 +1,7 @@
 """The chip's instructions as JAX primitives, so that a kernel traces as its few instructions.
 
-Each has a definition in JAX, which is what XLA compiles. `host/` runs the same traced kernels
-without compiling, and has shortcuts for the usual cases of each instruction.
+Each has a definition in JAX, which is what XLA compiles. The NumPy executor runs the same traced
+kernels without compiling, and has shortcuts for the usual cases of each instruction.
 """
 
 import functools
@@ -13,21 +13,23 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.typing import DTypeLike
 
 from npu_emu.core import native
 from npu_emu.core.tracing.configuration import kernel_config
 
-Type = tuple[Sequence[int], Any]  # A shape and a dtype.
+Type = tuple[Sequence[int], DTypeLike]  # A shape and a dtype.
 Definition = Callable[..., Sequence[Array]]
+Batched = tuple[list[Array], list[int]]  # A batching rule's results, and each one's mapped axis.
 
 
 class Instruction(Primitive):
-    """A function that is traced as one equation, and opened only by whatever runs it.
+    """A function that is traced as one equation, and expanded only by the executor that runs it.
 
     Args:
         name: Its name in a jaxpr.
         definition: `definition(*operands, **parameters)`, which gives a sequence of arrays.
-        types: The shape and dtype of each of those, from the same arguments.
+        types: The shape and dtype of each result, as a function of the same arguments.
         elementwise: Whether its operands broadcast, and each element is computed by itself.
     """
 
@@ -50,13 +52,13 @@ class Instruction(Primitive):
         mlir.register_lowering(self, functools.partial(_lower, definition))
         batching.primitive_batchers[self] = self._batch
 
-    def __call__(self, *operands: Any, **params: Any) -> list[Array]:
+    def __call__(self, *operands: object, **params: object) -> list[Array]:
         return self.bind(*operands, **params)  # type: ignore[no-untyped-call]
 
     def use_on_cpu(self, kernel: Callable[..., Array], suits: Callable[..., bool]) -> None:
-        """Have XLA call a native kernel instead, for the operands and parameters that it suits."""
+        """On a CPU, have XLA call `kernel` instead, wherever `suits(*operands, **params)` holds."""
 
-        def lower(context: Any, *operands: Any, **params: Any) -> Any:
+        def lower(context: mlir.LoweringRuleContext, *operands: object, **params: object) -> Any:
             if _may_call_native_code(context.module_context) and suits(*context.avals_in, **params):
                 return _lower(lambda *xs, **how: [kernel(*xs, **how)], context, *operands, **params)
             return _lower(self.definition, context, *operands, **params)
@@ -64,8 +66,8 @@ class Instruction(Primitive):
         mlir.register_lowering(self, lower, platform="cpu")
 
     def _batch(
-        self, operands: Sequence[Array], axes: Sequence[int | None], /, **params: Any
-    ) -> Any:
+        self, operands: Sequence[Array], axes: Sequence[int | None], /, **params: object
+    ) -> Batched:
         if self.elementwise:
             pairs = list(zip(operands, axes, strict=True))
             rank = max(jnp.ndim(x) - (axis is not None) for x, axis in pairs)
@@ -76,27 +78,29 @@ class Instruction(Primitive):
         return results, [0] * len(results)
 
 
-def _abstract(shape: Sequence[int], dtype: Any) -> Any:
-    """Inside `shard_map`, a value must name the mesh."""
-    whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P(*[None] * len(shape)))
-    return jax.core.ShapedArray(shape, dtype, sharding=whole)
+def _abstract(shape: Sequence[int], dtype: DTypeLike) -> jax.core.ShapedArray:
+    """A result's abstract value. It names the current mesh, as `shard_map` requires."""
+    replicated = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P(*[None] * len(shape)))
+    return jax.core.ShapedArray(shape, dtype, sharding=replicated)
 
 
 def _axis_first(x: Array, axis: int | None, rank: int) -> Array:
-    """A mapped operand with that axis in front of `rank` others."""
+    """For `vmap`: `x` with its mapped `axis`, if any, first, and then `rank` other axes."""
     if axis is None:
         return x
     return jnp.expand_dims(jnp.moveaxis(x, axis, 0), range(1, rank + 2 - x.ndim))
 
 
-def _lower(definition: Definition, context: Any, *operands: Any, **params: Any) -> Any:
+def _lower(
+    definition: Definition, context: mlir.LoweringRuleContext, *operands: object, **params: object
+) -> Any:
     with kernel_config():
         function = functools.partial(definition, **params)
         return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 
 
 def _may_call_native_code(module: Any) -> bool:
-    """An exported program must run without npu-emu, and XLA cannot share a call among devices."""
+    """Whether the C++ library is usable: not in an exported program, nor in a partitioned one."""
     axes = module.axis_context
     if hasattr(axes, "manual_axes"):  # Inside `shard_map`.
         is_partitioned = bool(set(axes.mesh.axis_names) - set(axes.manual_axes))
@@ -114,6 +118,6 @@ def _zeros_unless(
     )
 
 
-# `function(*operands)` for a rare case, and otherwise zeros of `types`. The host traces the
-# function only once the case has come, so it must close over no traced array.
+# `function(*operands)` if `condition`, else zeros of `types`. The NumPy executor traces `function`
+# only when the condition first holds, so it must close over no traced array.
 ZEROS_UNLESS = Instruction("zeros_unless", _zeros_unless, lambda *_, function, types: types)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from npu_emu.core.machine.events import COUNT, COUNTS, MOST_TALLIED, Events, Masks
-from npu_emu.core.machine.instruction import ZEROS_UNLESS, Instruction
+from npu_emu.core.machine.instruction import ZEROS_UNLESS, Instruction, Type
 from npu_emu.core.machine.step import STEP, Step
 from precision.chips import Chip
 from precision.formats import FLOAT32, Format
@@ -19,17 +19,17 @@ from precision.modes import Rounding
 
 
 class Variation(NamedTuple):
-    """One legal way to round differently: a seed, and whether sums round after every term."""
+    """One sample of a rounding band: its random seed, and whether sums round after every term."""
 
     seed: Array
     sequential: bool
 
     def order(self, length: int) -> Array:
-        """A permutation of a sum's terms."""
+        """A random permutation of `range(length)`, for the terms of a sum."""
         return jnp.argsort(self._hashed(jnp.arange(length, dtype=jnp.uint64)))
 
     def choice(self, count: int, question: int) -> Array:
-        """One of `range(count)`. Each question has an answer of its own."""
+        """A random index below `count`. Each number `question` gives an independent draw."""
         return (self._hashed(jnp.uint64(2**63 + question)) % count).astype(jnp.int64)
 
     def nudged(self, x: Array, format: Format) -> Array:
@@ -55,12 +55,12 @@ class Mode(NamedTuple):
 
     @property
     def no_events(self) -> Events:
-        """The events of a machine that has not started."""
+        """Zero counts and a lowered flag, each None if this mode does not keep it."""
         return Events.none_yet(self.counting, self.flagging)
 
 
 class Machine:
-    """A chip in one overflow mode, for as long as one kernel is being traced."""
+    """A chip in one overflow mode. It collects a kernel's range events while that is traced."""
 
     def __init__(
         self, chip: Chip, saturation: bool, events: Events, variation: Variation | None = None
@@ -69,14 +69,14 @@ class Machine:
         self.saturation = saturation
         self._counts, self._flag = events
         self.counting, self.flagging = self._counts is not None, self._flag is not None
-        self._latest: tuple[Any, Any] = None, None  # The last step's value, and its format.
+        self._latest: tuple[object, object] = None, None  # The last step's value, and its format.
         # Masks of one shape are joined before they are reduced, for a reduction costs far more.
-        self._masks: dict[tuple[int, ...], Any] = {}
+        self._masks: dict[tuple[int, ...], Array] = {}
         self._tallies: dict[tuple[int, ...], list[Array]] = {}
 
     @property
     def events(self) -> Events:
-        """The events so far."""
+        """The counts of range events and the overflow flag, over all the steps traced so far."""
         while self._masks and self._flag is not None:
             self._flag = jnp.any(self._masks.popitem()[1]) | self._flag
         if self._tallies and self._counts is not None:
@@ -97,11 +97,11 @@ class Machine:
         ]
 
     def note(self, **kinds: Array) -> None:
-        """Record the elements that these masks mark. They have one shape, and `Masks`' names."""
+        """Record range events from masks of one shape. The keywords are the fields of `Masks`."""
         self._record(Masks(**kinds).wanted(self.counting, self.flagging))
 
     def _record(self, events: Sequence[Array]) -> None:
-        """Keep a tally if counting, and then a mask if flagging."""
+        """Keep a step's `events`, which are its tally if counting, then its mask if flagging."""
         if self.counting:
             self._tallies.setdefault(events[0].shape, []).append(events[0])
         if self.flagging:
@@ -119,7 +119,7 @@ class Machine:
     def count_if(
         self, suspect: Array | bool, steps: Callable[..., object], *operands: Array | bool
     ) -> None:
-        """Count the events of steps that ran without any, by running them again.
+        """If `suspect`, count the range events of `steps` that ran uncounted, by rerunning them.
 
         `steps(machine, *operands)` may close over no traced array.
         """
@@ -131,6 +131,10 @@ class Machine:
 
         if self._counts is not None:
             self._count(ZEROS_UNLESS(suspect, *operands, function=again, types=(COUNTS,))[0])
+
+    def with_events(self, events: Events) -> "Machine":
+        """A machine like this one, which starts from `events` and keeps its own account of them."""
+        return Machine(self.chip, self.saturation, events, self.variation)
 
     def saturates(self, format: Format) -> bool:
         """Whether results in `format` saturate."""
@@ -145,15 +149,15 @@ class Machine:
         saturate: bool | None = None,
         source: Format = FLOAT32,
     ) -> Array:
-        """Round a carrier to `format`. `saturate` overrides the overflow mode."""
+        """Round a float32 or float64 array to `format`. `saturate` overrides the overflow mode."""
         return self.step(None, format, x, saturate=saturate, rounding=rounding, source=source)
 
     def finish(
         self, exact: Array, operands: Sequence[Array], format: Format, saturate: bool | None = None
     ) -> Array:
         """Round the float64 result of one arithmetic step on `operands`."""
-        told = operands if self.counting or self.flagging else ()
-        return self.step(None, format, exact, *told, saturate=saturate)
+        sources = operands if self.counting or self.flagging else ()
+        return self.step(None, format, exact, *sources, saturate=saturate)
 
     def step(
         self,
@@ -163,20 +167,20 @@ class Machine:
         saturate: bool | None = None,
         **rounding: Any,
     ) -> Array:
-        """Take a `Step`, and keep its events."""
+        """Apply `function`, if any, round to `format`, and record the range events. See `Step`."""
         saturate = self.saturates(format) if saturate is None else saturate
         step = Step(function, format, saturate, self.counting, self.flagging, **rounding)
         latest, how = self._latest
         only_rounds_latest = function is None and len(operands) == 1 and operands[0] is latest
         if only_rounds_latest and how == (format, saturate):
-            return latest  # As for a float32 kernel's result, it would change nothing.
+            return operands[0]  # The value has just been rounded in this very way.
         value, *events = STEP(*operands, step=step)
         self._latest = value, (format, saturate)
         self._record(events)
         return value
 
-    def run(self, loop: "Loop", *operands: Array, **params: Any) -> Array:
-        """Run a loop of steps, and keep its events."""
+    def run(self, loop: "Loop", *operands: Array, **params: object) -> Array:
+        """Run a `Loop` instruction, and record the range events of the steps in it."""
         if self.variation:
             return loop.function(self, *operands, **params)
         mode = Mode(self.chip, self.saturation, self.counting, self.flagging)
@@ -188,12 +192,12 @@ class Machine:
         return value
 
     def scan(
-        self, body: Callable[..., tuple[Any, Any]], carry: Any, xs: Any, **options: Any
+        self, body: Callable[..., tuple[object, object]], carry: object, xs: object, **options: Any
     ) -> Any:
         """`lax.scan` over `body(machine, carry, x)`, keeping its events."""
 
-        def counted(state: tuple[Any, Any], x: Any) -> tuple[Any, Any]:
-            inner = Machine(self.chip, self.saturation, state[1], self.variation)
+        def counted(state: tuple[object, Events], x: object) -> tuple[Any, object]:
+            inner = self.with_events(state[1])
             new_carry, y = body(inner, state[0], x)
             return (new_carry, inner.events), y
 
@@ -206,27 +210,22 @@ class Machine:
         before = self.events
 
         def counted(branch: Callable[[Machine], Array]) -> tuple[Array, Events]:
-            inner = Machine(self.chip, self.saturation, before, self.variation)
+            inner = self.with_events(before)
             return branch(inner), inner.events
 
         result, events = lax.cond(condition, *(functools.partial(counted, x) for x in branches))
         self._counts, self._flag = events
         return result
 
-    def map(self, body: Callable[..., Any], xs: Any) -> Any:
+    def map(self, body: Callable[..., object], xs: object) -> Any:
         """`lax.map` over `body(machine, x)`, keeping its events."""
         return self.scan(lambda machine, _, x: (None, body(machine, x)), None, xs)[1]
 
-    def vmap(self, body: Callable[..., Any], in_axes: Sequence[int | None], *args: Array) -> Any:
+    def vmap(self, body: Callable[..., object], in_axes: Sequence[int | None], *args: Array) -> Any:
         """`jax.vmap` over `body(machine, *args)`, keeping its events."""
 
-        def counted(*args: Array) -> tuple[Any, Events]:
-            inner = Machine(
-                self.chip,
-                self.saturation,
-                Events.none_yet(self.counting, self.flagging),
-                self.variation,
-            )
+        def counted(*args: Array) -> tuple[object, Events]:
+            inner = self.with_events(Events.none_yet(self.counting, self.flagging))
             return body(inner, *args), inner.events
 
         results, (counts, flags) = jax.vmap(counted, tuple(in_axes))(*args)
@@ -243,11 +242,11 @@ class Loop(Instruction):
     """
 
     def __init__(self, name: str, function: Callable[..., Array]) -> None:
-        def definition(*operands: Array, mode: Mode, **params: Any) -> list[Array]:
+        def definition(*operands: Array, mode: Mode, **params: object) -> list[Array]:
             machine = Machine(mode.chip, mode.saturation, mode.no_events)
             return jax.tree.leaves([function(machine, *operands, **params), machine.events])
 
-        def types(first: Array, *_: Array, mode: Mode, **__: Any) -> list[Any]:
+        def types(first: Array, *_: Array, mode: Mode, **__: object) -> list[Type]:
             return [(x.shape, x.dtype) for x in jax.tree.leaves([first, mode.no_events])]
 
         super().__init__(name, definition, types)

@@ -1,4 +1,4 @@
-"""Questions about the range of an array's values, which need no arithmetic."""
+"""Instructions that inspect an array's range: its finiteness, and least and largest magnitudes."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ def _least_exponent(x: Array) -> list[Array]:
 
 def _largest(x: Array, *, above: float) -> list[Array]:
     x = casts.carrier(x)
-    is_normal = jnp.abs(x) >= 2.0**FLOAT32.min_exponent  # XLA reads any others as zero anyway.
+    is_normal = jnp.abs(x) >= 2.0**FLOAT32.min_exponent  # XLA reads subnormals as zero anyway.
     sizes = jnp.where((x > above) & (x < jnp.inf) & is_normal, jnp.abs(x), 0.0)
     return [sizes.max(initial=0.0).astype(jnp.float64)]
 

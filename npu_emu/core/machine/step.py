@@ -8,7 +8,8 @@ about 2**-28 ULP of a tie.
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,15 +23,16 @@ from precision.formats.codes import needs_float64
 from precision.modes import Rounding
 from precision.rounding import check_rounding, round_float
 
+AnyArray = TypeVar("AnyArray", Array, np.ndarray)
 _FAR_BELOW_FLOAT32 = 2.0**-1000
 
 
 def _divide(a: Array, b: Array) -> Array:
-    # A divisor that depends on each numerator cannot be traded for its reciprocal.
+    # XLA would multiply by a constant's reciprocal, so make the divisor depend on `a`.
     return a / jnp.where(jnp.isnan(a), a, b)
 
 
-def kept_above_zero(numpy: Any, result: Any, x: Any, *rest: Any) -> Any:
+def kept_above_zero(numpy: ModuleType, result: AnyArray, x: AnyArray, *rest: AnyArray) -> AnyArray:
     """Keep a result that underflows even float64 above zero, so that its rounding reports it.
 
     `numpy` is NumPy or `jax.numpy`.
@@ -59,7 +61,7 @@ def minimum(a: Array, b: Array) -> Array:
     return -maximum(-a, -b)
 
 
-# Every correct implementation of these gives the same bits.
+# Functions for which every correct implementation gives the same bits.
 BASIC: dict[str, Callable[..., Array]] = {
     "add": jnp.add,
     "sub": jnp.subtract,
@@ -78,7 +80,7 @@ NEVER_ZERO: dict[str, Callable[..., Array]] = {
     "logistic": lax.logistic,
     "erfc": lax.erfc,
 }
-# A device's last bit may differ for these.
+# Functions whose last bit on a device may differ from the correctly rounded one.
 TRANSCENDENTAL: dict[str, Callable[..., Array]] = {
     "rsqrt": lambda x: 1 / jnp.sqrt(x),
     "expm1": jnp.expm1,
@@ -92,7 +94,7 @@ TRANSCENDENTAL: dict[str, Callable[..., Array]] = {
     "erf": lax.erf,
     **{name: _guarded(function) for name, function in NEVER_ZERO.items()},
 }
-# The unit has no instruction for these, so their kernels are taken to be correctly rounded.
+# Functions with no vector instruction. Their kernels are taken to be correctly rounded.
 COMPOSED: dict[str, Callable[..., Array]] = {
     name: getattr(lax, name)
     for name in "tan asin acos atan atan2 sinh cosh asinh acosh atanh erf_inv".split()  # noqa: SIM905
@@ -101,14 +103,14 @@ FUNCTIONS = BASIC | TRANSCENDENTAL | COMPOSED
 
 
 class Step(NamedTuple):
-    """What one step does.
+    """One rounded operation of the vector unit.
 
     Attributes:
-        function: Its name in `FUNCTIONS`. With None, the first operand is the exact result, and
-            any others are what that came from.
+        function: A name in `FUNCTIONS`. With None, the first operand is the exact result, and
+            any others are the operands that it was computed from.
         format: With `rounding`, `saturate` and `source`, the arguments of `round_float`.
-        counting: Whether it also gives each element's tally of events.
-        flagging: Whether it also gives the elements that raise the overflow flag.
+        counting: Whether the step also returns each element's range events, packed in a tally.
+        flagging: Whether the step also returns a mask of the elements that raise the overflow flag.
     """
 
     function: str | None
@@ -119,9 +121,15 @@ class Step(NamedTuple):
     rounding: Rounding = Rounding.NEAREST_EVEN
     source: Format = FLOAT32
 
+    @property
+    def event_dtypes(self) -> list[np.dtype]:
+        """The dtypes of the results after the value: the tally, then the overflow flag's mask."""
+        tally: list[np.dtype] = [np.dtype(np.int32)] if self.counting else []
+        return [*tally, np.dtype(bool)] if self.flagging else tally
+
 
 def events_of(step: Step, exact: Any, operands: Sequence[Any], rounding: Masks) -> list[Any]:
-    """The events that a step is asked for, given those of its rounding, in JAX or in NumPy."""
+    """A step's tally and flag mask, from its `exact` result, operands and `rounding`'s events."""
     masks = rounding
     if operands:
         finite = functools.reduce(operator.and_, (abs(x) < np.inf for x in operands))
@@ -137,21 +145,20 @@ def _definition(*operands: Array, step: Step) -> list[Array]:
     if step.function:
         exact = FUNCTIONS[step.function](*operands)
     else:
-        exact, *_ = operands
+        exact, operands = operands[0], operands[1:]
     rounded = round_float(exact, step.format, step.rounding, step.saturate, step.source)
     if not (step.counting or step.flagging):
         return [rounded.value]
-    sources = [x for x in operands[not step.function :] if jnp.issubdtype(x.dtype, jnp.floating)]
+    sources = [x for x in operands if jnp.issubdtype(x.dtype, jnp.floating)]
     masks = Masks(overflow=rounded.overflow, underflow=rounded.underflow)
     return [rounded.value, *events_of(step, exact, sources, masks)]
 
 
-def _types(*operands: Any, step: Step) -> list[Type]:
+def _types(*operands: Array, step: Step) -> list[Type]:
     check_rounding(step.rounding, step.format)
     shape = lax.broadcast_shapes(*(x.shape for x in operands))
     value = np.float64 if step.function or needs_float64(step.format) else operands[0].dtype
-    dtypes = [value, *[np.int32] * step.counting, *[np.bool_] * step.flagging]
-    return [(shape, np.dtype(dtype)) for dtype in dtypes]
+    return [(shape, dtype) for dtype in (np.dtype(value), *step.event_dtypes)]
 
 
 STEP = Instruction("step", _definition, _types, elementwise=True)

@@ -1,27 +1,27 @@
 """Many reductions in few loops. XLA compiles each separate one, with a copy of its producers."""
 
 import collections
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+
+Arrays = tuple[Array, ...]
 
 
 class Totals:
     """Collects named sums and maxima of arrays, and takes those of one shape together."""
 
     def __init__(self) -> None:
-        self._terms: dict[tuple[int, ...], list[tuple[str, bool, Array]]] = collections.defaultdict(
-            list
-        )
+        # For each shape, the name of each array, whether it is summed, and the array.
+        self._terms = collections.defaultdict[tuple[int, ...], list[tuple[str, bool, Array]]](list)
 
     def sum(self, **arrays: Array) -> None:
-        """Add each array's elements to the total of its name."""
+        """Add each array's elements to the total that is named by its keyword."""
         for name, x in arrays.items():
             self._terms[x.shape].append((name, True, x.astype(jnp.float64)))
 
     def max(self, **arrays: Array) -> None:
-        """Raise the maximum of each name. NaN passes on."""
+        """Take each array's elements into the maximum that is named by its keyword. NaN wins."""
         for name, x in arrays.items():
             self._terms[x.shape].append((name, False, x.astype(jnp.float64)))
 
@@ -31,7 +31,7 @@ class Totals:
         for shape, terms in self._terms.items():
             names, adds, arrays = zip(*terms, strict=True)
 
-            def combine(left: Any, right: Any, adds: tuple[bool, ...] = adds) -> Any:
+            def combine(left: Arrays, right: Arrays, adds: tuple[bool, ...] = adds) -> Arrays:
                 return tuple(map(_combined, adds, left, right))
 
             starts = tuple(jnp.float64(0 if add else -jnp.inf) for add in adds)

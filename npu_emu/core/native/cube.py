@@ -6,7 +6,6 @@ have one of `OPERAND_DTYPES`, and `start` is float32 and broadcasts.
 
 import ctypes
 import os
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,18 +15,9 @@ from npu_emu.core.native.library import TYPES, functions, instruction_sets, kern
 from precision.chips.accumulators import Accumulator
 from precision.modes import Rounding
 
-Host = np.ndarray[Any, Any]
-
 OPERAND_DTYPES = frozenset(dtype for dtype in TYPES if dtype.itemsize <= 4)
-# These are numbered as in `product.h`.
-_ROUNDINGS = (
-    Rounding.NEAREST_EVEN,
-    Rounding.NEAREST_AWAY,
-    Rounding.FLOOR,
-    Rounding.CEIL,
-    Rounding.TRUNC,
-    Rounding.ODD,
-)
+# The rounding modes, in the order of the enum in `product.h`.
+_ROUNDINGS = tuple(map(Rounding, ("nearest_even", "nearest_away", "floor", "ceil", "trunc", "odd")))
 _WORK_PER_THREAD = 1 << 21  # Products that take a few times as long as starting a thread.
 _READING_IN_ROWS = 8  # Reading the right operand costs about as much as this many rows.
 
@@ -68,7 +58,7 @@ def multiply(
     instruction_set: str,
     threads: int = 0,
 ) -> Array:
-    """The call from compiled code. With no number of `threads`, it uses as many as XLA has."""
+    """`start + a @ b` in compiled code. With `threads` 0, the kernel uses as many as XLA has."""
     result = jax.ShapeDtypeStruct((*a.shape[:2], b.shape[2]), np.float32)
     return jax.ffi.ffi_call("npu_emu_cube", result)(
         a,
@@ -83,13 +73,17 @@ def multiply(
 
 
 def multiply_arrays(
-    a: Host, b: Host, start: Host, accumulator: Accumulator, least_exponents: tuple[int, int]
-) -> Host:
-    """The call on NumPy arrays, which are read where they lie, with any strides."""
+    a: np.ndarray,
+    b: np.ndarray,
+    start: np.ndarray,
+    accumulator: Accumulator,
+    least_exponents: tuple[int, int],
+) -> np.ndarray:
+    """`start + a @ b` for NumPy arrays, which are read in place, with any strides."""
     (batch, m, k), n = a.shape, b.shape[2]
     result = np.empty((batch, m, n), np.float32)
 
-    def described(x: Host, least_exponent: int) -> _Matrices:
+    def described(x: np.ndarray, least_exponent: int) -> _Matrices:
         steps = (s // x.itemsize * (size > 1) for s, size in zip(x.strides, x.shape, strict=True))
         return _Matrices(x.ctypes.data, TYPES[x.dtype], tuple(steps), least_exponent)
 

@@ -1,4 +1,4 @@
-"""Loading the library, and choosing among its instruction sets."""
+"""Loading the C++ library, and choosing among the instruction sets that it was compiled for."""
 
 import ctypes
 import functools
@@ -14,7 +14,7 @@ import numpy as np
 from npu_emu.core.native.build import LIBRARY
 
 VARIABLE = "NPU_EMU_CUBE_KERNEL"
-# These are numbered as in `product.h`.
+# The number of each dtype, as in the enum in `product.h`.
 TYPES = {
     np.dtype(type): number
     for number, type in enumerate((np.float32, np.float16, ml_dtypes.bfloat16, np.float64))
@@ -33,20 +33,19 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 
 class Choice(NamedTuple):
-    """The instruction set in use, or None and the reason why the JAX loop is."""
+    """The C++ kernel's instruction set, or None and the reason why JAX's loops run instead."""
 
     instruction_set: str | None
     reason: str = ""
 
     def __str__(self) -> str:
-        return (
-            f"native ({self.instruction_set})" if self.instruction_set else f"JAX ({self.reason})"
-        )
+        name = self.instruction_set
+        return f"native ({name})" if name else f"JAX ({self.reason})"
 
 
 @functools.cache
 def functions() -> ctypes.CDLL:
-    """The library, with its handlers made known to XLA."""
+    """Load the C++ library, and register its handlers with XLA."""
     library = ctypes.CDLL(str(Path(__file__).with_name(LIBRARY)))
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
@@ -58,20 +57,20 @@ def functions() -> ctypes.CDLL:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor has, with the quickest first."""
+    """The names of the library's instruction sets that this processor has, quickest first."""
     names = map(functions().NpuEmuInstructionSet, itertools.count())
     return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
 @functools.cache
 def choice() -> Choice:
-    """Which kernel this process uses. The variable is read once."""
+    """Which kernel this process uses. `NPU_EMU_CUBE_KERNEL` is read at the first call only."""
     wanted = os.environ.get(VARIABLE, "").strip().lower()
     if wanted == "jax":
         return Choice(None, f"{VARIABLE}=jax")
     try:
         usable = instruction_sets()
-    except (OSError, RuntimeError, AttributeError) as error:  # The last is of an older build.
+    except (OSError, RuntimeError, AttributeError) as error:  # An outdated build lacks a symbol.
         is_built = Path(__file__).with_name(LIBRARY).exists()
         reason = str(error) if is_built else _NOT_BUILT
         if wanted:

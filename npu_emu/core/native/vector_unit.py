@@ -2,28 +2,27 @@
 
 import ctypes
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
+from numpy import ndarray
 
 from npu_emu.core.native.library import TYPES, functions, kernel_in_use
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from precision.formats.codes import is_prefix
 from precision.modes import Rounding
 
-Host = np.ndarray[Any, Any]
-
 FORMATS = (FLOAT32, FLOAT16, BFLOAT16)
-# What a rounding may have met. They are numbered as in `vector_unit.h`.
+# The bits in which `rounded` reports what it found, as in `vector_unit.h`.
 NOT_FINITE, LOST_TO_ZERO, NEAR_TIE = 1, 2, 4
 
 
 class Narrowing(ctypes.Structure):
-    """A rounding to nearest, as the loop takes it. `dtype` holds its results."""
+    """The parameters of the C++ loop that rounds to nearest. `dtype` is that of its results."""
 
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     _fields_ = (
         ("source", ctypes.c_int32),
         ("target", ctypes.c_int32),
@@ -44,7 +43,7 @@ class _Tree(ctypes.Structure):
 
 
 class Magnitudes(NamedTuple):
-    """The ends of an array's magnitudes. Where there is no such value, they are 0."""
+    """The least and largest absolute values in an array. Each is 0 if there is no such value."""
 
     least_above_zero: float
     largest_finite: float
@@ -53,7 +52,7 @@ class Magnitudes(NamedTuple):
 
 @functools.cache
 def narrowing(
-    source: np.dtype[Any], format: Format, rounding: Rounding, margin: float = 0.0
+    source: np.dtype, format: Format, rounding: Rounding, margin: float = 0.0
 ) -> Narrowing | None:
     """The loop that rounds float32 or float64 values to `format`, if there is one.
 
@@ -73,20 +72,20 @@ def narrowing(
     return how if ties_away or rounding is Rounding.NEAREST_EVEN else None
 
 
-def _dense(x: Host) -> Host:
-    """`x` in one run of memory, in row-major or column-major order. `empty_like` keeps that."""
+def _dense(x: ndarray) -> ndarray:
+    """`x` as a contiguous array, in row-major or column-major order, which `empty_like` keeps."""
     return np.asarray(x) if x.flags.forc else np.ascontiguousarray(x)
 
 
-def rounded(x: Host, how: Narrowing) -> tuple[Host, int]:
-    """The values without saturation, and what was met. NaN comes out positive and quiet."""
+def rounded(x: ndarray, how: Narrowing) -> tuple[ndarray, int]:
+    """`x` rounded without saturation, and bits such as `NOT_FINITE`. NaN is positive and quiet."""
     x = _dense(x)
     result = np.empty_like(x, how.dtype)
     pointers = (ctypes.byref(how), x.ctypes.data, result.ctypes.data)
     return result, functions().NpuEmuRound(kernel_in_use(), *pointers, x.size)
 
 
-def widened(x: Host) -> Host:
+def widened(x: ndarray) -> ndarray:
     """float16 or bfloat16 values as float32."""
     x = _dense(x)
     result = np.empty_like(x, np.float32)
@@ -95,8 +94,8 @@ def widened(x: Host) -> Host:
     return result
 
 
-def magnitudes(x: Host) -> Magnitudes:
-    """One pass over an array of one of `FORMATS`."""
+def magnitudes(x: ndarray) -> Magnitudes:
+    """The extreme magnitudes of a float32, float16 or bfloat16 array, found in one pass."""
     x, codes = np.ravel(x, "K"), np.empty(3, np.uint32)
     functions().NpuEmuScan(
         kernel_in_use(), TYPES[x.dtype], x.ctypes.data, x.size, codes.ctypes.data
@@ -104,8 +103,8 @@ def magnitudes(x: Host) -> Magnitudes:
     return Magnitudes(*codes.astype(f"u{x.itemsize}").view(x.dtype).tolist())
 
 
-def reduce_array(x: Host, *, name: str, format: Format, saturate: bool) -> Host:
-    """The tree along the middle of three axes, which has two or more float32 or float64 values."""
+def reduce_array(x: ndarray, name: str, format: Format, saturate: bool) -> ndarray:
+    """Add or multiply pairwise along the middle of three axes, of length 2 or more, in C++."""
     x = np.ascontiguousarray(x)
     result = np.empty((x.shape[0], x.shape[2]), x.dtype)
     tree = _Tree(TYPES[x.dtype], TYPES[np.dtype(format.dtype)], name == "mul", saturate, x.shape)
@@ -116,7 +115,7 @@ def reduce_array(x: Host, *, name: str, format: Format, saturate: bool) -> Host:
 
 
 def reduce(x: Array, *, name: str, format: Format, saturate: bool) -> Array:
-    """The same from compiled code, for float64."""
+    """Add or multiply a float64 array pairwise along its middle axis, from XLA's compiled code."""
     result = jax.ShapeDtypeStruct((x.shape[0], x.shape[2]), x.dtype)
     return jax.ffi.ffi_call("npu_emu_tree", result)(
         x,

@@ -1,7 +1,7 @@
 """JAX's element-wise primitives and reductions, in NumPy.
 
-A kernel's own arithmetic is not here, but in its instructions. These compare, select, work on bits,
-and compute a report's references.
+A kernel's rounded arithmetic is in its instructions. The rules here compare, select, work on bits,
+and compute the float64 references of accuracy reports.
 """
 
 import functools
@@ -12,11 +12,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
+from numpy import ndarray
 
 from npu_emu.core.cube.product import as_matrices
 from npu_emu.core.numpy_executor import movement
-from npu_emu.core.numpy_executor.values import Host, alike, compact
-from npu_emu.core.tracing.configuration import opened
+from npu_emu.core.numpy_executor.values import alike, compact
+from npu_emu.core.tracing.walker import Body, opened
 from precision.formats import Integer, data_type
 
 Rule = Callable[..., Any]
@@ -27,50 +29,51 @@ def _special(name: str) -> Rule:
     return lambda x: getattr(importlib.import_module("scipy.special"), name)(x)
 
 
-def _integer_pow(x: Host, y: int) -> Host:
-    """By squaring, in JAX's order."""
+def _integer_pow(x: ndarray, y: int) -> ndarray:
+    """`x ** y` by repeated squaring, with the multiplications in the order that JAX uses."""
     power, left = np.ones_like(x), abs(y)
     while left:
-        power, x, left = power * x if left & 1 else power, x * x if left > 1 else x, left >> 1
+        power = power * x if left & 1 else power
+        x, left = x * x if left > 1 else x, left >> 1
     return 1 / power if y < 0 else power
 
 
-def _pow(x: Host, y: Host) -> Host:
+def _pow(x: ndarray, y: ndarray) -> ndarray:
     is_small = y.size == 1 and y.flat[0] in (2, 3)  # The library's `pow` is ten times slower.
     if is_small and y.ndim <= x.ndim:
         return _integer_pow(x, int(y.flat[0]))
     return np.power(x, y.astype(x.dtype))
 
 
-def _div(a: Host, b: Host) -> Host:
+def _div(a: ndarray, b: ndarray) -> ndarray:
     if a.dtype.kind not in "iu":
         return a / b
     return np.where(b == 0, ~a.dtype.type(0), (a - np.fmod(a, b)) // b)
 
 
-def _rem(a: Host, b: Host) -> Host:
+def _rem(a: ndarray, b: ndarray) -> ndarray:
     return np.where(b == 0, a, np.fmod(a, b)) if a.dtype.kind in "iu" else np.fmod(a, b)
 
 
-def _shift_right(kind: str, x: Host, places: Host) -> Host:
+def _shift_right(kind: str, x: ndarray, places: ndarray) -> ndarray:
     word = f"{kind}{x.itemsize}"
     return (x.view(word) >> places.view(word)).view(x.dtype)
 
 
-def _leading_zeros(x: Host) -> Host:
+def _leading_zeros(x: ndarray) -> ndarray:
     filled, width = x.view(f"u{x.itemsize}"), 8 * x.itemsize
     for power in range(width.bit_length() - 1):
         filled = filled | filled >> (1 << power)
     return (width - np.bitwise_count(filled)).astype(x.dtype)
 
 
-def _round(x: Host, rounding_method: Any) -> Host:
+def _round(x: ndarray, rounding_method: lax.RoundingMethod) -> ndarray:
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
         return np.rint(x)
     return np.where(abs(x - np.trunc(x)) == 0.5, x + np.copysign(0.5, x), np.rint(x))
 
 
-def _convert(x: Host, new_dtype: Any, **_: Any) -> Host:
+def _convert(x: ndarray, new_dtype: np.dtype, **_: object) -> ndarray:
     if not (jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(new_dtype, jnp.integer)):
         return x.astype(new_dtype)
     limits, x = data_type(new_dtype), np.nan_to_num(x.astype(np.float64))  # XLA clamps.
@@ -79,7 +82,7 @@ def _convert(x: Host, new_dtype: Any, **_: Any) -> Host:
     return np.where(x >= limits.max, np.array(limits.max, new_dtype), inside)
 
 
-def _select(which: Host, *cases: Host) -> Host:
+def _select(which: ndarray, *cases: ndarray) -> ndarray:
     cases = tuple(alike(*cases))
     if which.size == 1:
         return cases[min(max(int(which.flat[0]), 0), len(cases) - 1)]
@@ -88,7 +91,7 @@ def _select(which: Host, *cases: Host) -> Host:
     return np.choose(which, cases, mode="clip")
 
 
-# These round nothing, so float32 gives what float64 would.
+# Primitives that round nothing, so float32 gives what float64 would.
 EXACT: dict[str, Rule] = {
     "eq": np.equal,
     "ne": np.not_equal,
@@ -107,7 +110,7 @@ EXACT: dict[str, Rule] = {
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "select_n": _select,
 }
-# These have the names of `step.FUNCTIONS`, and take no parameters that matter.
+# The functions of `step.FUNCTIONS`, by the same names. Their parameters can be ignored.
 FUNCTIONS: dict[str, Rule] = {
     "add": np.add,
     "sub": np.subtract,
@@ -125,7 +128,7 @@ FUNCTIONS: dict[str, Rule] = {
         atan2 asinh acosh atanh""".split()  # noqa: SIM905
     },
 }
-# These take their operands in the traced dtypes, and their parameters too.
+# Element-wise rules that need their operands in the traced dtypes, and the equation's parameters.
 ELEMENTWISE: dict[str, Rule] = {
     "add_any": np.add,
     "rem": _rem,
@@ -145,39 +148,39 @@ ELEMENTWISE: dict[str, Rule] = {
 }
 
 
-def _sum(ufunc: np.ufunc, x: Host, axes: Sequence[int], **_: Any) -> Host:
-    if all(x.shape[axis] == 1 for axis in axes):  # The gradient of a new axis must keep -0.
+def _sum(ufunc: np.ufunc, x: ndarray, axes: Sequence[int], **_: object) -> ndarray:
+    if all(x.shape[axis] == 1 for axis in axes):  # NumPy's sum would turn a lone -0 into +0.
         return x.squeeze(tuple(axes))
     return ufunc.reduce(x, tuple(axes), x.dtype)
 
 
-def _choice(ufunc: np.ufunc, x: Host, axes: Sequence[int], **_: Any) -> Host:
-    """A reduction to which repeated elements make no difference."""
+def _choice(ufunc: np.ufunc, x: ndarray, axes: Sequence[int], **_: object) -> ndarray:
+    """Reduce with a `ufunc` that ignores repeats, such as max, so broadcast axes can be cut."""
     if ufunc.identity is not None:
         return ufunc.reduce(compact(x), tuple(axes))
     low, high = _limits(x.dtype)
     return ufunc.reduce(compact(x), tuple(axes), initial=low if ufunc is np.maximum else high)
 
 
-def _limits(dtype: Any) -> tuple[float, float]:
+def _limits(dtype: np.dtype) -> tuple[float, float]:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
-def _running(ufunc: np.ufunc, x: Host, axis: int, reverse: bool) -> Host:
+def _running(ufunc: np.ufunc, x: ndarray, axis: int, reverse: bool) -> ndarray:
     turned = (axis,) if reverse else ()
     return np.flip(ufunc.accumulate(np.flip(x, turned), axis, x.dtype), turned)
 
 
-def _dot(a: Host, b: Host, dimension_numbers: Any, preferred_element_type: Any, **_: Any) -> Host:
-    a, b, shape = as_matrices(a, b, dimension_numbers)
-    return np.matmul(a, b, dtype=preferred_element_type).reshape(shape)
+def _dot(a: ndarray, b: ndarray, **params: Any) -> ndarray:
+    a, b, shape = as_matrices(a, b, params["dimension_numbers"])
+    return np.matmul(a, b, dtype=params["preferred_element_type"]).reshape(shape)
 
 
 def _convolve(
-    x: Host,
-    w: Host,
+    x: ndarray,
+    w: ndarray,
     *,
     window_strides: Sequence[int],
     padding: Sequence[tuple[int, int]],
@@ -186,9 +189,9 @@ def _convolve(
     dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: int,
     batch_group_count: int,
-    **_: Any,
-) -> Host:
-    """A product for each tap of the kernel."""
+    **_: object,
+) -> ndarray:
+    """`lax.conv_general_dilated`, as a sum of one matrix product for each place in the window."""
     if not (x.size and w.size):
         return NotImplemented
     x, w = x.transpose(dimension_numbers.lhs_spec), w.transpose(dimension_numbers.rhs_spec)
@@ -201,36 +204,37 @@ def _convolve(
     if spans.min(initial=1) < 1:
         return NotImplemented
 
-    y: Host = 0
+    y: ndarray | int = 0
     for tap in np.ndindex(w.shape[3:]):
         first = np.multiply(tap, rhs_dilation)
-        seen = x[..., *map(slice, first, first + spans, window_strides)]
+        seen = x[:, :, :, *tuple(map(slice, first, first + spans, window_strides))]
         y = y + w[..., *tap] @ seen.reshape(*seen.shape[:3], -1)
     y = np.reshape(y, (len(x), -1, *seen.shape[3:]))
     return y.transpose(np.argsort(dimension_numbers.out_spec))
 
 
-def _sort(*arrays: Host, dimension: int, num_keys: int, **_: Any) -> list[Host]:
+def _sort(*arrays: ndarray, dimension: int, num_keys: int, **_: object) -> list[ndarray]:
     order = np.lexsort(arrays[num_keys - 1 :: -1], dimension)
     return [np.take_along_axis(x, order, dimension) for x in arrays]
 
 
-def _reduce(*arrays: Host, jaxpr: Any, dimensions: Sequence[int], **_: Any) -> Any:
-    """Several sums and maxima at once, each of its own array."""
+def _reduce(*arrays: ndarray, jaxpr: Body, dimensions: Sequence[int], **_: object) -> list[ndarray]:
+    """`lax.reduce`, if its body only sums or takes the maximum of each array separately."""
     body, count = opened(jaxpr)[0], len(arrays) // 2
-    ufuncs = {"add": np.add, "max": np.maximum}
-    steps = {step.outvars[0]: (step.primitive.name, step.invars) for step in body.eqns}
+    ufuncs: dict[str, np.ufunc] = {"add": np.add, "max": np.maximum}
+    makers: dict[object, JaxprEqn] = {step.outvars[0]: step for step in body.eqns}
     results = []
     for position, variable in enumerate(body.outvars):
-        name, operands = steps.get(variable, (None, None))
-        if name not in ufuncs or list(operands) != list(body.invars[position::count]):
+        step = makers.get(variable)
+        ufunc = ufuncs.get(step.primitive.name) if step else None
+        if not (step and ufunc and list(step.invars) == list(body.invars[position::count])):
             return NotImplemented
         x, start = arrays[position], arrays[count + position]
-        results.append(ufuncs[name].reduce(x, tuple(dimensions), x.dtype, initial=start))
+        results.append(ufunc.reduce(x, tuple(dimensions), x.dtype, initial=start))
     return results
 
 
-# These take their operands in the traced dtypes and shapes.
+# Rules that need their operands in both the traced dtypes and the traced shapes.
 REDUCTIONS: dict[str, Rule] = {
     "reduce_sum": functools.partial(_sum, np.add),
     "reduce_prod": functools.partial(_sum, np.multiply),

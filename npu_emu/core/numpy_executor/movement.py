@@ -1,35 +1,37 @@
 """JAX's primitives that only move values, in NumPy. They take any dtype, and mostly give views."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
+from numpy import ndarray
 from numpy.lib.stride_tricks import sliding_window_view
 
-from npu_emu.core.numpy_executor.values import Host, alike, spread
+from npu_emu.core.numpy_executor.values import alike, spread
+
+Ints = Sequence[int]
 
 
-def _broadcast(
-    x: Host, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any
-) -> Host:
+def _broadcast(x: ndarray, shape: Ints, broadcast_dimensions: Ints, **_: object) -> ndarray:
     sizes = [1] * len(shape)
     for axis, size in zip(broadcast_dimensions, x.shape, strict=True):
         sizes[axis] = size
     return x.reshape(sizes)
 
 
-def _reshape(x: Host, new_sizes: Sequence[int], dimensions: Any, **_: Any) -> Host:
+def _reshape(x: ndarray, new_sizes: Ints, dimensions: Ints | None, **_: object) -> ndarray:
     return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
 
 
-def _slice(x: Host, start_indices: Any, limit_indices: Any, strides: Any) -> Host:
+def _slice(x: ndarray, start_indices: Ints, limit_indices: Ints, strides: Ints | None) -> ndarray:
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-def pad(x: Host, fill: Host, padding_config: Sequence[tuple[int, int, int]]) -> Host:
-    """Each axis has a length to add before, after, and between its elements."""
+def pad(x: ndarray, fill: ndarray, padding_config: Sequence[tuple[int, int, int]]) -> ndarray:
+    """`lax.pad`: `padding_config` has each axis's fill before, after and between its elements."""
     x, fill = alike(x, fill)
     sizes, inside, kept = [], [], []
     for n, (low, high, gap) in zip(x.shape, padding_config, strict=True):
@@ -42,17 +44,17 @@ def pad(x: Host, fill: Host, padding_config: Sequence[tuple[int, int, int]]) -> 
     return padded[tuple(kept)]
 
 
-def _iota(dtype: Any, shape: Sequence[int], dimension: int, **_: Any) -> Host:
+def _iota(dtype: np.dtype, shape: Ints, dimension: int, **_: object) -> ndarray:
     return _broadcast(np.arange(shape[dimension]).astype(dtype), shape, [dimension])
 
 
-def _block(shape: Sequence[int], starts: Sequence[Host], sizes: Sequence[int]) -> tuple[slice, ...]:
-    """A block that would stick out is moved inside."""
+def _block(shape: Ints, starts: Sequence[ndarray], sizes: Ints) -> tuple[slice, ...]:
+    """The index of a block of `sizes` at `starts`, moved inside `shape` if it would stick out."""
     axes = zip(shape, starts, sizes, strict=True)
     return tuple(slice(at := min(max(int(i), 0), n - size), at + size) for n, i, size in axes)
 
 
-def _update_slice(x: Host, update: Host, *starts: Host) -> Host:
+def _update_slice(x: ndarray, update: ndarray, *starts: ndarray) -> ndarray:
     x, update = alike(x, update)
     result = np.array(x)
     result[_block(x.shape, starts, update.shape)] = update
@@ -60,33 +62,33 @@ def _update_slice(x: Host, update: Host, *starts: Host) -> Host:
 
 
 def _corners(
-    indices: Host, indexed: Sequence[int], batched: Any, limits: Sequence[int]
-) -> tuple[list[Host], Host]:
+    indices: ndarray, indexed: Ints, batched: Iterable[tuple[int, int]], limits: Ints
+) -> tuple[list[ndarray], ndarray]:
     """Where each block starts along each axis, moved within `limits`, and which needed no moving.
 
     `batched` pairs each batch axis of the operand with that of the indices.
     """
     shape = indices.shape[:-1]
     starts = [np.zeros((), np.intp)] * len(limits)
-    is_inside = np.True_
+    is_inside = np.array(True)
     for position, axis in enumerate(indexed):
         wanted = indices[..., position].astype(np.intp)
         starts[axis] = np.clip(wanted, 0, limits[axis])
         is_inside = is_inside & (starts[axis] == wanted)
     for axis, own in batched:
-        starts[axis] = _iota(np.intp, shape, own)
+        starts[axis] = _iota(np.dtype(np.intp), shape, own)
     return [spread(start, shape) for start in starts], is_inside
 
 
 def _gather(
-    x: Host,
-    indices: Host,
+    x: ndarray,
+    indices: ndarray,
     dimension_numbers: lax.GatherDimensionNumbers,
-    slice_sizes: Sequence[int],
-    mode: Any,
-    fill_value: Any,
-    **_: Any,
-) -> Host:
+    slice_sizes: Ints,
+    mode: lax.GatherScatterMode,
+    fill_value: float,
+    **_: object,
+) -> ndarray:
     if not (x.size and all(slice_sizes)):
         return NotImplemented
     axes, rank = dimension_numbers, indices.ndim - 1
@@ -102,16 +104,13 @@ def _gather(
 
 
 def _places(
-    x: Host, indices: Host, updates: Host, axes: lax.ScatterDimensionNumbers, mode: Any
-) -> tuple[Host, Host]:
-    """Each update's place in the row-major order of `x`, and the updates in that of the indices."""
+    x: ndarray, indices: ndarray, updates: ndarray, axes: lax.ScatterDimensionNumbers, clips: bool
+) -> tuple[ndarray, ndarray]:
+    """The flat index in `x` of each update of a scatter, and the updates, in the indices' order."""
     rank = indices.ndim - 1
     updates = np.moveaxis(updates, axes.update_window_dims, range(rank, updates.ndim))
-    dropped, lengths = (
-        (*axes.inserted_window_dims, *axes.operand_batching_dims),
-        updates.shape[rank:],
-    )
-    remaining = iter(lengths)
+    dropped = (*axes.inserted_window_dims, *axes.operand_batching_dims)
+    remaining = iter(updates.shape[rank:])
     sizes = [1 if axis in dropped else next(remaining) for axis in range(x.ndim)]
     batched = zip(axes.operand_batching_dims, axes.scatter_indices_batching_dims, strict=True)
     limits = [n - size for n, size in zip(x.shape, sizes, strict=True)]
@@ -121,31 +120,38 @@ def _places(
     corners = sum(start * step for start, step in zip(starts, steps, strict=True))
     offsets = sum(i * step for i, step in zip(np.indices(sizes, sparse=True), steps, strict=True))
     places = np.add.outer(corners, offsets).reshape(updates.shape)
-    if mode != lax.GatherScatterMode.CLIP and not is_inside.all():
+    if not clips and not is_inside.all():
         kept = spread(is_inside, indices.shape[:-1])
         places, updates = places[kept], updates[kept]
     return places.ravel(), updates.ravel()
 
 
 def scatter(
-    combine: Any, x: Host, indices: Host, updates: Host, dimension_numbers: Any, mode: Any, **_: Any
-) -> Host:
-    """`combine(values, places, updates)` works in place, in the indices' order as XLA does."""
+    combine: Callable[..., None], x: ndarray, indices: ndarray, updates: ndarray, **params: Any
+) -> ndarray:
+    """Scatter into a copy of `x` by `combine(flat_x, places, updates)`, in XLA's index order."""
     if not (x.size and updates.size):
         return x
-    result = np.array(x, order="C")
-    combine(result.reshape(-1), *_places(x, indices, updates, dimension_numbers, mode))
+    result, clips = np.array(x, order="C"), params["mode"] == lax.GatherScatterMode.CLIP
+    combine(result.reshape(-1), *_places(x, indices, updates, params["dimension_numbers"], clips))
     return result
 
 
-def reinterpret(x: Host, new_dtype: Any) -> Host:
+def reinterpret(x: ndarray, new_dtype: np.dtype) -> ndarray:
     """A bit cast that splits each element along a new last axis, or joins those of the last."""
     if np.dtype(new_dtype).itemsize < x.itemsize:
         return np.ascontiguousarray(x).reshape(*x.shape, 1).view(new_dtype)
     return np.ascontiguousarray(x).view(new_dtype)[..., 0]
 
 
-# These take their operands in the traced shapes.
+def stack_rows(rows: Sequence[ndarray], stacked: ShapedArray) -> ndarray:
+    """Stack what each step of a scan gave, into a value of the traced type `stacked`."""
+    if len(rows) < 2:
+        return rows[0] if rows else np.zeros((), stacked.dtype)
+    return np.stack([spread(x, stacked.shape[1:]) for x in alike(*rows)])
+
+
+# Rules that need their operands in the traced shapes, but in no particular dtype.
 MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,

@@ -1,21 +1,22 @@
-"""Cutting an array into pieces, so that work on the host needs little memory beside it."""
+"""Cutting an array into pieces, so that work in NumPy needs little memory beside it."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
+from numpy import ndarray
 
-from npu_emu.core.numpy_executor.values import Host, alike
+from npu_emu.core.numpy_executor.values import alike
 
-Key = tuple[Any, ...]
+Key = tuple[int | slice | EllipsisType, ...]
 
 # A few arrays of this size stay in a core's cache, and Python's own time for each is small.
 _MOST_ELEMENTS = 1 << 16
 
 
 def pieces(shape: tuple[int, ...], most: int = 1 << 14) -> Iterator[tuple[Key, tuple[int, ...]]]:
-    """The key and shape of views that cover an array in row-major order, whatever its strides."""
+    """The index and shape of views, of up to `most` elements, that cover `shape` row by row."""
     if math.prod(shape) <= most:
         yield (...,), shape
         return
@@ -28,11 +29,13 @@ def pieces(shape: tuple[int, ...], most: int = 1 << 14) -> Iterator[tuple[Key, t
 
 
 def is_large(shape: tuple[int, ...]) -> bool:
-    """Whether pieces would save more than putting them together costs."""
+    """Whether an array of this shape is quicker to process in pieces than all at once."""
     return math.prod(shape) > 2 * _MOST_ELEMENTS
 
 
-def piecewise(function: Callable[..., Sequence[Host]], operands: Sequence[Host]) -> Sequence[Host]:
+def piecewise(
+    function: Callable[..., Sequence[ndarray]], operands: Sequence[ndarray]
+) -> Sequence[ndarray]:
     """Call an element-wise function on one piece of its operands after another."""
     shape = np.broadcast_shapes(*{x.shape for x in operands})
     if not is_large(shape):
@@ -42,7 +45,7 @@ def piecewise(function: Callable[..., Sequence[Host]], operands: Sequence[Host])
     order = np.argsort([-abs(step) for step in max(operands, key=np.size).strides], kind="stable")
     operands, shape = [x.transpose(order) for x in operands], tuple(shape[i] for i in order)
 
-    results: dict[int, Host] = {}
+    results: dict[int, ndarray] = {}
     for place, _ in pieces(shape, _MOST_ELEMENTS):
         parts = function(*(x[_within(place, x.shape)] for x in operands))
         for position, part in enumerate(parts):
@@ -57,6 +60,6 @@ def piecewise(function: Callable[..., Sequence[Host]], operands: Sequence[Host])
 
 
 def _within(place: Key, shape: tuple[int, ...]) -> Key:
-    """A piece's key, for an operand that broadcasts."""
+    """Adapt a piece's index to an operand of `shape`, whose axes of length 1 are broadcast."""
     spans = zip(place, shape, strict=False)
     return tuple(i if n > 1 else slice(None) if isinstance(i, slice) else 0 for i, n in spans)

@@ -8,7 +8,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from numpy import ndarray
 
 from npu_emu.core.cube.mmad import MMAD
 from npu_emu.core.machine.instruction import Instruction
@@ -18,29 +20,25 @@ from npu_emu.core.numpy_executor.flattening import FlatProgram, flatten
 from npu_emu.core.numpy_executor.pieces import piecewise
 from npu_emu.core.numpy_executor.shortcuts import SHORTCUTS
 from npu_emu.core.numpy_executor.tasks import Routine, Task, join_chains
-from npu_emu.core.numpy_executor.values import (
-    CARRIERS,
-    Host,
-    alike,
-    compact,
-    computable,
-    spread,
-    typed,
-    whole,
-)
+from npu_emu.core.numpy_executor.values import CARRIERS, compact, computable, in_full, spread, typed
 from npu_emu.core.tracing.compiling import compiled, on_cpu
-from npu_emu.core.tracing.configuration import kernel_config, scan_layout
+from npu_emu.core.tracing.configuration import kernel_config
+from npu_emu.core.tracing.walker import Body, scan_layout, types_of
 from npu_emu.core.vector import reductions
 
-Run = Callable[..., Sequence[Host]]
+Values = Sequence[ndarray]
+Run = Callable[..., Values]
+Params = dict[str, Any]
+Dtypes = tuple[np.dtype, ...]
+Shapes = tuple[tuple[int, ...], ...]
 
 _LOOPS = (MMAD, reductions.RUNNING_SUM, reductions.SCATTER_ADD)
-# Beyond either of these, Python takes longer over such a loop than XLA's compiler does.
+# With more iterations or elements, one of `_LOOPS` takes Python longer than XLA takes to compile.
 _MOST_TURNS, _MOST_ELEMENTS = 256, 1 << 16
 
 
 def keeps_subnormals() -> bool:
-    """Whether this thread's arithmetic is IEEE's. `torch.set_flush_denormal` ends that."""
+    """Whether this thread's arithmetic keeps subnormals. `torch.set_flush_denormal` stops that."""
     return sys.float_info.min / 2 != 0
 
 
@@ -49,40 +47,40 @@ class Plan:
     """A program that is ready to run. Its results may be views, even of its arguments.
 
     Attributes:
-        run: The program, on values as the host holds them.
-        dtypes: Those of its arguments.
+        run: The program, on arrays that may be narrower and smaller than traced (see `values.py`).
+        dtypes: The dtype of each argument.
         results: The abstract value of each result.
-        takes_any_shape: Whether no rule in it reads an array's traced shape.
+        takes_any_shape: Whether the program is element-wise, so that it suits arrays of any shape.
     """
 
     run: Run
-    dtypes: Sequence[Any]
-    results: Sequence[Any]
+    dtypes: Sequence[np.dtype]
+    results: Sequence[ShapedArray]
     takes_any_shape: bool
 
     @classmethod
-    def of(cls, program: Any) -> "Plan":
+    def of(cls, program: ClosedJaxpr) -> "Plan":
         """The plan of a closed jaxpr."""
         flat = flatten(program)
         tasks = _tasks(flat)
         pairs = zip(tasks, flat.equations, strict=True)
         is_general = all(task.shape is not None or _ignores_shapes(x.traced) for task, x in pairs)
-        dtypes = [x.dtype for x in program.in_avals]
-        return cls(_joined(tasks, flat), dtypes, program.out_avals, is_general)
+        dtypes = [x.dtype for x in types_of(program.jaxpr.invars)]
+        return cls(_joined(tasks, flat), dtypes, types_of(program.jaxpr.outvars), is_general)
 
     def for_shape(self, shape: tuple[int, ...]) -> "Plan":
-        """An element-wise plan that `takes_any_shape`, for operands that broadcast to `shape`."""
+        """This plan, which must have `takes_any_shape`, for operands that broadcast to `shape`."""
         results = [x.update(shape=shape) for x in self.results]
         return Plan(lambda *operands: piecewise(self.run, operands), self.dtypes, results, True)
 
-    def __call__(self, *arguments: Any) -> list[np.ndarray[Any, Any]]:
+    def __call__(self, *arguments: object) -> list[ndarray]:
         with np.errstate(all="ignore"):
             values = self.run(*map(_aligned, arguments, self.dtypes))
-            return list(map(whole, values, self.results))
+            return list(map(in_full, values, self.results))
 
 
-def _aligned(x: Any, dtype: Any) -> Host:
-    """The native loops count strides in elements, which a field of a packed record would defeat."""
+def _aligned(x: object, dtype: np.dtype) -> ndarray:
+    """`x` as an aligned array. The C++ loops count strides in elements, so need that alignment."""
     x = np.asarray(x, dtype)
     return x if x.flags.aligned else x.copy()
 
@@ -91,7 +89,7 @@ def _tasks(flat: FlatProgram) -> list[Task]:
     tasks = []
     for traced, inputs, outputs in flat.equations:
         run, is_elementwise = _rule(traced)
-        shape = traced.outvars[0].aval.shape if is_elementwise else None
+        shape = types_of(traced.outvars)[0].shape if is_elementwise else None
         tasks.append(Task(run, inputs, outputs, shape))
     return tasks
 
@@ -101,37 +99,37 @@ def _joined(tasks: Sequence[Task], flat: FlatProgram) -> Routine:
     return Routine(join_chains(tasks, outputs), inputs, outputs, constants)
 
 
-def _routine(program: Any) -> Routine:
+def _routine(program: Body) -> Routine:
     flat = flatten(program)
     return _joined(_tasks(flat), flat)
 
 
-def _asks_for_any(equation: Any) -> bool:
-    """Whether it tests a whole mask, as the overflow flag does."""
+def _asks_for_any(equation: JaxprEqn) -> bool:
+    """Whether an equation is `mask.any()` over all axes, as the overflow flag's test is."""
     if equation.primitive.name != "reduce_or":
         return False
-    mask, answer = equation.invars[0].aval, equation.outvars[0].aval
+    mask, answer = types_of([*equation.invars, *equation.outvars])
     return mask.dtype == bool and mask.size > 0 and not answer.ndim
 
 
-def _ignores_shapes(equation: Any) -> bool:
-    has_arrays = any(x.aval.ndim for x in (*equation.invars, *equation.outvars))
+def _ignores_shapes(equation: JaxprEqn) -> bool:
+    has_arrays = any(x.ndim for x in types_of([*equation.invars, *equation.outvars]))
     return _asks_for_any(equation) or not has_arrays
 
 
-def _rule(equation: Any) -> tuple[Run, bool]:
-    """How to run an equation, and whether that takes each element by itself."""
+def _rule(equation: JaxprEqn) -> tuple[Run, bool]:
+    """The function that runs an equation in NumPy, and whether it is element-wise."""
     primitive, params = equation.primitive, equation.params
-    name, avals = primitive.name, [atom.aval for atom in equation.invars]
+    name, avals = primitive.name, types_of(equation.invars)
     shapes, dtypes = [x.shape for x in avals], [x.dtype for x in avals]
     if isinstance(primitive, Instruction):
         return _instruction(primitive, params, avals), primitive.elementwise
     if name in _CONTROL:
         return _CONTROL[name](equation), False
     if _asks_for_any(equation):
-        return lambda mask: [compact(mask).any()], False
-    if name == "bitcast_convert_type" and equation.outvars[0].aval.shape != shapes[0]:
-        return _checked(movement.reinterpret, lambda xs: map(whole, xs, avals), equation), False
+        return lambda mask: [np.asarray(compact(mask).any())], False
+    if name == "bitcast_convert_type" and types_of(equation.outvars)[0].shape != shapes[0]:
+        return _checked(movement.reinterpret, lambda xs: map(in_full, xs, avals), equation), False
     if exact := arithmetic.EXACT.get(name):
         if dtypes[-1] in CARRIERS:
             return lambda *xs: [exact(*map(computable, xs))], True
@@ -143,16 +141,16 @@ def _rule(equation: Any) -> tuple[Run, bool]:
     if move := movement.MOVES.get(name):
         return _checked(move, lambda xs: map(spread, xs, shapes), equation), False
     if reduction := arithmetic.REDUCTIONS.get(name):
-        return _checked(reduction, lambda xs: map(whole, xs, avals), equation), False
+        return _checked(reduction, lambda xs: map(in_full, xs, avals), equation), False
     return _by_xla(primitive, params, avals), False
 
 
-def _checked(function: Callable[..., Any], prepare: Callable[..., Any], equation: Any) -> Run:
-    """A rule that may leave a case to XLA."""
+def _checked(function: Callable[..., Any], prepare: Callable[..., Any], equation: JaxprEqn) -> Run:
+    """A rule that calls `function` on prepared operands, and XLA if that returns NotImplemented."""
     primitive, params = equation.primitive, equation.params
-    by_xla = _by_xla(primitive, params, [atom.aval for atom in equation.invars])
+    by_xla = _by_xla(primitive, params, types_of(equation.invars))
 
-    def run(*operands: Host) -> Sequence[Host]:
+    def run(*operands: ndarray) -> Values:
         results = function(*prepare(operands), **params)
         if results is NotImplemented:
             return by_xla(*operands)
@@ -161,27 +159,27 @@ def _checked(function: Callable[..., Any], prepare: Callable[..., Any], equation
     return run
 
 
-def _by_xla(primitive: Primitive, params: Any, avals: Sequence[Any]) -> Run:
-    """For what the host has no rule for: compile that one equation."""
+def _by_xla(primitive: Primitive, params: Params, avals: Sequence[ShapedArray]) -> Run:
+    """A rule that compiles one primitive with XLA, for what has no rule in NumPy."""
 
-    def apply(*operands: Any) -> Any:
+    def apply(*operands: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(primitive.bind(*operands, **primitive.get_bind_params(params)))
 
-    return lambda *operands: on_cpu(compiled(apply), list(map(whole, operands, avals)))
+    return lambda *operands: on_cpu(compiled(apply), list(map(in_full, operands, avals)))
 
 
-def _instruction(instruction: Instruction, params: Any, avals: Sequence[Any]) -> Run:
+def _instruction(instruction: Instruction, params: Params, avals: Sequence[ShapedArray]) -> Run:
     shapes, dtypes = tuple(x.shape for x in avals), tuple(x.dtype for x in avals)
     if instruction is STEP:
         return _step(params["step"], dtypes)
     shortcut = SHORTCUTS.get(instruction, lambda *_, **__: NotImplemented)
+
+    def by_element(*operands: ndarray) -> Values:
+        results = shortcut(*operands, **params)
+        is_left = results is NotImplemented
+        return _by_element(instruction, params, dtypes, operands) if is_left else results
+
     if instruction.elementwise:
-
-        def by_element(*operands: Host) -> Sequence[Host]:
-            results = shortcut(*operands, **params)
-            is_left = results is NotImplemented
-            return _by_element(instruction, params, dtypes, operands) if is_left else results
-
         return by_element
 
     @functools.cache
@@ -190,38 +188,38 @@ def _instruction(instruction: Instruction, params: Any, avals: Sequence[Any]) ->
             return _by_xla(instruction, params, avals)
         return _routine(_traced(instruction, params, shapes, dtypes))
 
-    def run(*operands: Host) -> Sequence[Host]:
+    def run(*operands: ndarray) -> Values:
         results = shortcut(*map(spread, operands, shapes), **params)
         return definition()(*operands) if results is NotImplemented else results
 
     return run
 
 
-def _is_long(x: Any) -> bool:
+def _is_long(x: ShapedArray) -> bool:
     return x.size > _MOST_ELEMENTS or max(x.shape, default=0) > _MOST_TURNS
 
 
 @functools.lru_cache(1024)
-def _step(step: Step, dtypes: tuple[Any, ...]) -> Run:
-    def defined(wanted: Step, operands: Sequence[Host]) -> Sequence[Host]:
-        # What the host has computed already is rounded from float64.
-        given = dtypes if wanted == step else [np.dtype(np.float64)] * len(operands)
+def _step(step: Step, dtypes: Dtypes) -> Run:
+    def defined(wanted: Step, operands: Values) -> Values:
+        # A step other than `step` only rounds a result from NumPy, and is traced for float64.
+        given = dtypes if wanted == step else (np.dtype(np.float64),) * len(operands)
         return _by_element(STEP, {"step": wanted}, given[: len(operands)], operands)
 
-    return steps.take(step, defined)
+    return steps.function_for(step, defined)
 
 
-def _traced(instruction: Instruction, params: Any, shapes: Any, dtypes: Any) -> Any:
+def _traced(instruction: Instruction, params: Params, shapes: Shapes, dtypes: Dtypes) -> Body:
     with kernel_config():
         types = map(jax.ShapeDtypeStruct, shapes, dtypes)
         return jax.make_jaxpr(lambda *xs: instruction.definition(*xs, **params))(*types)
 
 
 def _by_element(
-    instruction: Instruction, params: Any, dtypes: Any, operands: Any
-) -> Sequence[Host]:
-    """An element-wise definition is traced for scalars, and then takes arrays of any shape."""
-    key = (instruction, tuple(params.items()), tuple(dtypes))
+    instruction: Instruction, params: Params, dtypes: Dtypes, operands: Values
+) -> Values:
+    """Run an element-wise instruction's definition, traced for scalars so that any shape fits."""
+    key = (instruction, tuple(params.items()), dtypes)
     routine, is_elementwise = _definition(*key, ((),) * len(operands))
     if not is_elementwise:
         routine, _ = _definition(*key, tuple(x.shape for x in operands))
@@ -230,49 +228,43 @@ def _by_element(
 
 @functools.lru_cache(1024)
 def _definition(
-    instruction: Instruction, params: Any, dtypes: Any, shapes: Any
+    instruction: Instruction, params: tuple[tuple[str, object], ...], dtypes: Dtypes, shapes: Shapes
 ) -> tuple[Run, bool]:
     flat = flatten(_traced(instruction, dict(params), shapes, dtypes))
     tasks = _tasks(flat)
     return _joined(tasks, flat), all(task.shape is not None for task in tasks)
 
 
-def _cond(equation: Any) -> Run:
+def _cond(equation: JaxprEqn) -> Run:
     branches = equation.params["branches"]
     routine = functools.cache(lambda index: _routine(branches[index]))
     return lambda index, *operands: routine(int(index))(*operands)
 
 
-def _scan(equation: Any) -> Run:
+def _scan(equation: JaxprEqn) -> Run:
     params, (shared, carried) = equation.params, scan_layout(equation)
     body, order = _routine(params["jaxpr"]), range(params["length"])
-    shapes = [atom.aval.shape for atom in equation.invars[shared + carried :]]
-    stacked = [variable.aval for variable in equation.outvars[carried:]]
+    shapes = [x.shape for x in types_of(equation.invars[shared + carried :])]
+    stacked = types_of(equation.outvars[carried:])
 
-    def run(*operands: Host) -> Sequence[Host]:
+    def run(*operands: ndarray) -> Values:
         carry = operands[shared : shared + carried]
         xs, rows = list(map(spread, operands[shared + carried :], shapes)), {}
         for index in reversed(order) if params["reverse"] else order:
             results = body(*operands[:shared], *carry, *(x[index] for x in xs))
             carry, rows[index] = tuple(results[:carried]), results[carried:]
-        ys = (_stack([rows[i][j] for i in order], aval) for j, aval in enumerate(stacked))
+        ys = (movement.stack_rows([rows[i][j] for i in order], x) for j, x in enumerate(stacked))
         return [*carry, *ys]
 
     return run
 
 
-def _stack(rows: Sequence[Host], aval: Any) -> Host:
-    if len(rows) < 2:
-        return rows[0] if rows else np.zeros((), aval.dtype)
-    return np.stack([spread(x, aval.shape[1:]) for x in alike(*rows)])
+def _callback(equation: JaxprEqn) -> Run:
+    callback, avals = equation.params["callback"], types_of(equation.invars)
 
-
-def _callback(equation: Any) -> Run:
-    callback, avals = equation.params["callback"], [atom.aval for atom in equation.invars]
-
-    def run(*operands: Host) -> Sequence[Host]:
+    def run(*operands: ndarray) -> Values:
         # A listener may keep what it is given, and an operand may be a tensor's own memory.
-        results = callback(*(np.array(x) for x in map(whole, operands, avals)))
+        results = callback(*(np.array(x) for x in map(in_full, operands, avals)))
         return list(map(np.asarray, results or ()))
 
     return run

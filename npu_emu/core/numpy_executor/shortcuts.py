@@ -1,4 +1,4 @@
-"""The usual cases of the chip's instructions, in the host's own arithmetic.
+"""The usual cases of the chip's instructions, in NumPy and the C++ loops.
 
 Each takes an instruction's arguments. For any other case it returns `NotImplemented`, and the
 instruction's definition runs instead.
@@ -9,27 +9,30 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
-from npu_emu.core.cube import accumulation
+from npu_emu.core.cube.accumulation import OperandFormats, least_exponents
 from npu_emu.core.cube.mmad import MMAD
 from npu_emu.core.machine import carriers, events, ranges
-from npu_emu.core.machine.instruction import ZEROS_UNLESS, Instruction
+from npu_emu.core.machine.instruction import ZEROS_UNLESS, Instruction, Type
 from npu_emu.core.machine.machine import Mode
 from npu_emu.core.native import cube, vector_unit
 from npu_emu.core.native.library import kernel_in_use
-from npu_emu.core.numpy_executor.values import Host, compact, computable, spread, typed
+from npu_emu.core.numpy_executor.values import compact, computable, spread, typed
 from npu_emu.core.vector import reductions
 from precision.chips.accumulators import Accumulator
 from precision.formats import FLOAT32, Format
 from precision.modes import Rounding
 
+Results = list[ndarray | np.generic]
 Shortcut = Callable[..., Any]
 SHORTCUTS: dict[Instruction, Shortcut] = {}
+_LEAST_NORMAL = 2.0**FLOAT32.min_exponent
 
 
 def _for(instruction: Instruction, native: bool = False) -> Callable[[Shortcut], Shortcut]:
     def register(shortcut: Shortcut) -> Shortcut:
-        def if_built(*operands: Host, **params: Any) -> Any:
+        def if_built(*operands: ndarray, **params: object) -> Results:
             return NotImplemented if kernel_in_use() is None else shortcut(*operands, **params)
 
         SHORTCUTS[instruction] = if_built if native else shortcut
@@ -39,7 +42,7 @@ def _for(instruction: Instruction, native: bool = False) -> Callable[[Shortcut],
 
 
 @_for(carriers.STORE)
-def _store(x: Host, *, format: Format) -> Any:
+def _store(x: ndarray, *, format: Format) -> Results:
     if x.dtype == format.dtype or (format == FLOAT32 and x.itemsize == 2):
         return [x]
     if kernel_in_use() is None:
@@ -50,12 +53,12 @@ def _store(x: Host, *, format: Format) -> Any:
 
 
 @_for(ZEROS_UNLESS)
-def _zeros_unless(condition: Host, *_: Host, function: Any, types: Sequence[Any]) -> Any:
+def _zeros_unless(condition: ndarray, *_: ndarray, types: Sequence[Type], **__: object) -> Results:
     return NotImplemented if condition else [np.zeros((), dtype) for _, dtype in types]
 
 
 @_for(events.COUNT)
-def _count(*tallies: Host) -> Any:
+def _count(*tallies: ndarray) -> Results:
     counts = np.zeros(*events.COUNTS)
     for tally in (x for x in tallies if compact(x).any()):
         marked = tally[tally != 0]
@@ -63,48 +66,48 @@ def _count(*tallies: Host) -> Any:
     return [counts]
 
 
-def _magnitudes(x: Host) -> vector_unit.Magnitudes | None:
+def _magnitudes(x: ndarray) -> vector_unit.Magnitudes | None:
     is_known = kernel_in_use() is not None and x.dtype in cube.OPERAND_DTYPES
     return vector_unit.magnitudes(compact(x)) if is_known else None
 
 
 @_for(ranges.NOT_FINITE)
-def _not_finite(x: Host) -> Any:
+def _not_finite(x: ndarray) -> Results:
     if (found := _magnitudes(x)) and found.largest < math.inf:
         return [np.False_]
     return [~np.isfinite(computable(x))] if x.itemsize > 1 else NotImplemented
 
 
 @_for(ranges.LEAST_EXPONENT)
-def _least_exponent(x: Host) -> Any:
+def _least_exponent(x: ndarray) -> Results:
     found = _magnitudes(x)
-    if not (found and 2.0**FLOAT32.min_exponent < found.least_above_zero < math.inf):
+    if not (found and _LEAST_NORMAL < found.least_above_zero < math.inf):
         return NotImplemented
     fraction, exponent = math.frexp(found.least_above_zero)
     return [np.int32(exponent - 1 - (fraction == 0.5))]
 
 
 @_for(ranges.LARGEST)
-def _largest(x: Host, *, above: float) -> Any:
+def _largest(x: ndarray, *, above: float) -> Results:
     found = _magnitudes(x)
     if not found or -found.largest_finite <= above:
         return NotImplemented
-    return [np.float64(found.largest_finite * (found.largest_finite >= 2.0**FLOAT32.min_exponent))]
+    return [np.float64(found.largest_finite if found.largest_finite >= _LEAST_NORMAL else 0)]
 
 
 @_for(reductions.TREE, native=True)
-def _tree(x: Host, *, format: Format, **params: Any) -> Any:
+def _tree(x: ndarray, *, name: str, format: Format, saturate: bool) -> Results:
     if format not in vector_unit.FORMATS:
         return NotImplemented
-    return [vector_unit.reduce_array(spread(computable(x), x.shape), format=format, **params)]
+    return [vector_unit.reduce_array(spread(computable(x), x.shape), name, format, saturate)]
 
 
 @_for(reductions.EXTREME)
-def _extreme(x: Host, *, name: str, axes: tuple[int, ...]) -> Any:
+def _extreme(x: ndarray, *, name: str, axes: tuple[int, ...]) -> Results:
     if not x.size:
         return NotImplemented
     x = spread(computable(x), x.shape)
-    best = getattr(np, name)(x, axes)
+    best = x.max(axes) if name == "max" else x.min(axes)
     if not best.all():  # NumPy leaves the sign of a zero to chance.
         wins = (x == 0) & (np.signbit(x) == (name == "min"))
         is_negative = wins.any(axes) == (name == "min")
@@ -112,8 +115,11 @@ def _extreme(x: Host, *, name: str, axes: tuple[int, ...]) -> Any:
     return [np.where(np.isnan(best), np.nan, best)]
 
 
-def _if_uneventful(sums: Host, mode: Mode) -> Any:
-    """Inf and NaN last to the end of a sum, so a finite one has had no event but underflow."""
+def _if_uneventful(sums: ndarray, mode: Mode) -> Results:
+    """A loop's results if all `sums` are finite or `mode` ignores overflow, else NotImplemented.
+
+    Inf and NaN last to the end of a sum, so a finite one has had no range event but underflow.
+    """
     none = [x for x in mode.no_events if x is not None]
     if np.isfinite(sums).all():
         return [sums, *none]
@@ -123,8 +129,8 @@ def _if_uneventful(sums: Host, mode: Mode) -> Any:
 
 @_for(reductions.RUNNING_SUM)
 def _running_sum(
-    x: Host, *, format: Format, axis: int, reverse: bool, name: str, mode: Mode
-) -> Any:
+    x: ndarray, *, format: Format, axis: int, reverse: bool, name: str, mode: Mode
+) -> Results:
     if format != FLOAT32 or x.itemsize > 4 or (name == "mul" and mode.counting):
         return NotImplemented
     turned, ufunc = (axis,) if reverse else (), np.add if name == "add" else np.multiply
@@ -133,7 +139,9 @@ def _running_sum(
 
 
 @_for(reductions.SCATTER_ADD)
-def _scatter_add(table: Host, indices: Host, rows: Host, *, format: Format, mode: Mode) -> Any:
+def _scatter_add(
+    table: ndarray, indices: ndarray, rows: ndarray, *, format: Format, mode: Mode
+) -> Results:
     in_range = ((indices >= 0) & (indices < len(table))).all()
     if format != FLOAT32 or max(table.itemsize, rows.itemsize) > 4 or not in_range:
         return NotImplemented
@@ -145,14 +153,16 @@ def _scatter_add(table: Host, indices: Host, rows: Host, *, format: Format, mode
 
 
 @_for(MMAD, native=True)
-def _mmad(a: Host, b: Host, start: Host, *, accumulator: Accumulator, formats: Any) -> Any:
+def _mmad(
+    a: ndarray, b: ndarray, start: ndarray, *, accumulator: Accumulator, formats: OperandFormats
+) -> Results:
     if not all(x.dtype in cube.OPERAND_DTYPES for x in (a, b, start)):
         return NotImplemented
-    least = accumulation.least_exponents(formats)
+    least = least_exponents(formats)
     a, b = map(_in_runs, (a, b))
     return [cube.multiply_arrays(a, b, typed(start, np.float32), accumulator, least)]
 
 
-def _in_runs(x: Host) -> Host:
-    """The kernel is quick where rows or columns lie along memory."""
+def _in_runs(x: ndarray) -> ndarray:
+    """`x`, copied unless its rows or columns are contiguous, which the C++ kernel reads fastest."""
     return x if x.itemsize in x.strides[1:] else np.ascontiguousarray(x)

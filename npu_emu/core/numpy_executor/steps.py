@@ -1,12 +1,11 @@
-"""A rounded step in the host's own arithmetic. `core/machine/step.py` defines what it must give."""
+"""A rounded step in NumPy and C++. `core/machine/step.py` defines what it must give."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import jax
 import numpy as np
+from numpy import ndarray
 
 from npu_emu.core.machine import step as definition
 from npu_emu.core.machine.events import Masks
@@ -15,23 +14,24 @@ from npu_emu.core.native import vector_unit
 from npu_emu.core.native.library import kernel_in_use
 from npu_emu.core.native.vector_unit import LOST_TO_ZERO, NEAR_TIE, NOT_FINITE
 from npu_emu.core.numpy_executor.arithmetic import FUNCTIONS
-from npu_emu.core.numpy_executor.values import CARRIERS, Host, computable, typed
-from npu_emu.core.tracing.compiling import on_cpu
+from npu_emu.core.numpy_executor.values import CARRIERS, computable, typed
+from npu_emu.core.tracing.compiling import compiled, on_cpu
 from precision.formats import FLOAT32
 
 _LESS_ACCURATE = ("log1p", "atanh", "sinh", "cosh", "erfc", "erf_inv")
 _ASKED_AT_ONCE = 1024
 
-Defined = Callable[[Step, Sequence[Host]], Sequence[Host]]
+Defined = Callable[[Step, Sequence[ndarray]], Sequence[ndarray]]
+ByXla = Callable[..., ndarray]
 
 
 def margin_of(function: str | None) -> float:
-    """NumPy's float64 function and XLA's are closer than this, relatively. A test checks it."""
+    """A bound on the relative difference between NumPy's and XLA's float64 `function`."""
     return 2.0**-43 if function in _LESS_ACCURATE else 2.0**-48
 
 
-def take(step: Step, defined: Defined) -> Callable[..., Sequence[Host]]:
-    """The function of a step's operands. `defined` runs any step by its definition."""
+def function_for(step: Step, defined: Defined) -> Callable[..., Sequence[ndarray]]:
+    """A quick function that runs `step`. It falls back on `defined`, which runs the definition."""
     name = step.function
     finish = _Rounding(step._replace(function=None), defined, margin_of(name))
     if name is None:
@@ -42,7 +42,7 @@ def take(step: Step, defined: Defined) -> Callable[..., Sequence[Host]]:
     # Where float32 underflows, only a wider result tells whether a value was lost.
     is_watched = step.counting and name in ("mul", "div")
 
-    def basic(*operands: Host) -> Sequence[Host]:
+    def basic(*operands: ndarray) -> Sequence[ndarray]:
         operands = tuple(map(computable, operands))
         if is_float32 and operands[0].itemsize == operands[-1].itemsize == 4:
             if not is_watched:
@@ -53,7 +53,7 @@ def take(step: Step, defined: Defined) -> Callable[..., Sequence[Host]]:
                 return finish(rounded, operands)
         return finish(function(*(typed(x, np.float64) for x in operands)), operands)
 
-    def transcendental(*operands: Host) -> Sequence[Host]:
+    def transcendental(*operands: ndarray) -> Sequence[ndarray]:
         operands = tuple(typed(x, np.float64) for x in operands)
         exact = function(*operands)
         if step.counting and name in definition.NEVER_ZERO and not exact.all():
@@ -64,24 +64,25 @@ def take(step: Step, defined: Defined) -> Callable[..., Sequence[Host]]:
 
 
 class _Rounding:
-    """From a step's result before rounding, and its operands, to all that the step gives."""
+    """Rounds a step's exact result, and returns the value and the range events that are wanted."""
 
     def __init__(self, step: Step, defined: Defined, margin: float) -> None:
         self._step, self._defined, self._margin = step, defined, margin
-        self._no_events = [np.int32(0)] * step.counting + [np.False_] * step.flagging
-        has_events = step.counting or step.flagging
-        self._eventful = NOT_FINITE * (has_events or step.saturate) | LOST_TO_ZERO * step.counting
+        self._no_events = [dtype.type(0) for dtype in step.event_dtypes]
+        self._eventful = 0  # The native loop's findings that call for a look at each element.
+        if step.counting or step.flagging or step.saturate:
+            self._eventful = NOT_FINITE | (LOST_TO_ZERO if step.counting else 0)
         self._loops = {
-            (dtype, is_near): vector_unit.narrowing(
-                dtype, step.format, step.rounding, margin * is_near
-            )
+            (dtype, is_near): vector_unit.narrowing(dtype, step.format, step.rounding, slack)
             for dtype in CARRIERS
-            for is_near in (False, True)
+            for is_near, slack in ((False, 0.0), (True, margin))
             if kernel_in_use() is not None
         }
 
-    def __call__(self, exact: Host, operands: Sequence[Host], by_xla: Any = None) -> Sequence[Host]:
-        """`by_xla(*operands)` gives the definition's own result, if `exact` is only near that."""
+    def __call__(
+        self, exact: ndarray, operands: Sequence[ndarray], by_xla: ByXla | None = None
+    ) -> Sequence[ndarray]:
+        """If `exact` is within the margin of XLA's result only, `by_xla(*operands)` gives XLA's."""
         loop = self._loops.get((exact.dtype, by_xla is not None))
         value, found = vector_unit.rounded(exact, loop) if loop else (None, NEAR_TIE)
         if by_xla and found & NEAR_TIE:
@@ -99,8 +100,8 @@ class _Rounding:
             value = np.nan_to_num(wide, posinf=step.format.max, neginf=-step.format.max)
         return [value, *(x if x.any() else x.dtype.type(0) for x in events)]
 
-    def _settled(self, exact: Host, operands: Sequence[Host], by_xla: Any) -> Host:
-        """Where a last bit of float64 decides the rounding, take the definition's."""
+    def _settled(self, exact: ndarray, operands: Sequence[ndarray], by_xla: ByXla) -> ndarray:
+        """`exact`, with XLA's values wherever a last bit of float64 could change the rounding."""
         ends = (exact * (1 - self._margin), exact * (1 + self._margin))
         low, high = (computable(self(end, ())[0]) for end in ends)
         exact, is_near_tie = np.array(exact), abs(low) < abs(high)
@@ -110,14 +111,12 @@ class _Rounding:
         return exact
 
 
-def _ask_xla(name: str, *operands: Host) -> Host:
-    """It is asked of about one value in millions, and compiles once for each function."""
-    count = len(operands[0])
+def _ask_xla(name: str, *operands: ndarray) -> ndarray:
+    """XLA's float64 function `name`, in blocks of a fixed size so that it is compiled only once.
+
+    About one value in millions needs this.
+    """
+    count, function = len(operands[0]), compiled(definition.FUNCTIONS[name])
     blocks = (np.resize(x, (-(-count // _ASKED_AT_ONCE), _ASKED_AT_ONCE)) for x in operands)
-    results = [on_cpu(_compiled(name), block) for block in zip(*blocks, strict=True)]
+    results = [on_cpu(function, block) for block in zip(*blocks, strict=True)]
     return np.concatenate(results)[:count]
-
-
-@functools.cache
-def _compiled(name: str) -> Any:
-    return jax.jit(definition.FUNCTIONS[name])

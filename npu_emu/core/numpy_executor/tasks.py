@@ -1,32 +1,33 @@
-"""A straight list of tasks over numbered values."""
+"""Running a list of NumPy calls, whose operands and results are known by number."""
 
 import collections
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from npu_emu.core.numpy_executor.pieces import is_large, piecewise
-from npu_emu.core.numpy_executor.values import Host
 
 
 class Task(NamedTuple):
-    """One call. If it takes each element by itself, `shape` is that of its results."""
+    """One call, on numbered values. `shape` is that of its results if element-wise, else None."""
 
-    run: Callable[..., Sequence[Host]]
+    run: Callable[..., Sequence[np.ndarray]]
     inputs: Sequence[int]
     outputs: Sequence[int]
     shape: tuple[int, ...] | None = None
 
 
 class Routine:
-    """Tasks in order, as a function. It lets go of each value after the last task that reads it."""
+    """A function that runs tasks in order, and frees each value after its last reader."""
 
     def __init__(
         self,
         tasks: Sequence[Task],
         inputs: Sequence[int],
         outputs: Sequence[int],
-        constants: Mapping[int, Host],
+        constants: Mapping[int, np.ndarray],
     ) -> None:
         self._inputs, self._outputs, self._steps = inputs, outputs, []
         needed = set(outputs)
@@ -37,7 +38,7 @@ class Routine:
         self._steps.reverse()
         self._constants = {slot: x for slot, x in constants.items() if slot in needed}
 
-    def __call__(self, *arguments: Host) -> list[Host]:
+    def __call__(self, *arguments: np.ndarray) -> list[np.ndarray]:
         values = self._constants.copy()
         values.update(zip(self._inputs, arguments, strict=True))
         for run, inputs, outputs, finished in self._steps:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.stages import Wrapped
 
 from npu_emu.core.tracing.configuration import kernel_config
 
@@ -14,13 +15,13 @@ _MOST_TRACES = 256
 
 
 @functools.lru_cache(MOST_COMPILED)
-def compiled(function: Callable[..., Any], signature: Hashable = None) -> Any:
+def compiled(function: Callable[..., object], signature: Hashable = None) -> Any:
     """`jax.jit(function)` for one signature. JAX drops its code when this cache drops it."""
     return jax.jit(functools.wraps(function)(lambda *operands: function(*operands)))
 
 
-def on_cpu(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """Call a compiled part of a kernel, from NumPy's arrays to NumPy's arrays."""
+def on_cpu(function: Callable[..., object], operands: Sequence[object]) -> Any:
+    """Call a jitted function on the CPU under `kernel_config`, and return NumPy arrays."""
     with kernel_config(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         return jax.tree.map(np.asarray, function(*operands))
 
@@ -31,10 +32,10 @@ class Jitted:
     JAX keeps every trace of a function for as long as the function lives.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         @functools.lru_cache(_MOST_TRACES)
-        def for_one_signature(static: Hashable, shapes: Hashable) -> Any:
-            def bound(*operands: Any) -> Any:
+        def for_one_signature(static: Hashable, shapes: Hashable) -> Wrapped:
+            def bound(*operands: object) -> object:
                 return function(static, *operands)
 
             bound.__name__ = function.__name__
@@ -42,12 +43,12 @@ class Jitted:
 
         self._for_one_signature = for_one_signature
 
-    def __call__(self, static: Hashable, *operands: Any) -> Any:
+    def __call__(self, static: Hashable, *operands: object) -> Any:
         return self._for(static, operands)(*operands)
 
-    def trace(self, static: Hashable, *operands: Any) -> Any:
-        """The closed jaxpr for operands of these types."""
+    def trace(self, static: Hashable, *operands: object) -> Any:
+        """The closed jaxpr of the function, for this static argument and these operands' types."""
         return self._for(static, operands).trace(*operands).jaxpr
 
-    def _for(self, static: Hashable, operands: Sequence[Any]) -> Any:
+    def _for(self, static: Hashable, operands: Sequence[Any]) -> Wrapped:
         return self._for_one_signature(static, tuple(map(np.shape, operands)))

@@ -1,4 +1,4 @@
-"""The vector unit's element-wise arithmetic, on float64 carriers."""
+"""The vector unit's element-wise arithmetic, on float64 arrays that carry narrower formats."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,7 +12,7 @@ from precision.formats.codes import exponent_of, power_of_two, split_sign
 def execute(
     machine: Machine, name: str, format: Format, *operands: Array, saturate: bool | None = None
 ) -> Array:
-    """One correctly rounded instruction in `format`."""
+    """Apply the function `name` of `step.FUNCTIONS`, and round the result correctly to `format`."""
 
     def rounded(*operands: Array) -> Array:
         if not (machine.variation and name in TRANSCENDENTAL):
@@ -80,7 +80,7 @@ def _frexp(x: Array) -> tuple[Array, Array]:
 
 
 def compare(machine: Machine, name: str, a: Array, b: Array) -> Array:
-    """A comparison instruction. It ignores the overflow mode."""
+    """The comparison that `lax` calls `name`, as the chip does it in either overflow mode."""
     if name == "ne" and machine.chip.nan_is_never_unequal:
         return (a < b) | (a > b)
     return getattr(lax, name)(*jnp.broadcast_arrays(a, b))

@@ -1,16 +1,15 @@
-"""The vector unit's reductions and scans, each in a fixed order, on float64 carriers."""
+"""The vector unit's reductions and scans, each in a fixed order, on float64 carrier arrays."""
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import batching
 
 from npu_emu.core.machine import ranges
-from npu_emu.core.machine.instruction import Instruction
+from npu_emu.core.machine.instruction import Batched, Instruction
 from npu_emu.core.machine.machine import Loop, Machine
 from npu_emu.core.machine.step import STEP, Step, order_key
 from npu_emu.core.native import vector_unit
@@ -23,7 +22,7 @@ _IDENTITY = {"add": -0.0, "mul": 1.0}
 
 
 def pad_axis(x: Array, axis: int, multiple: int, value: float = 0.0) -> Array:
-    """Lengthen an axis to a multiple."""
+    """Pad the end of an axis with `value`, until its length is a multiple of `multiple`."""
     widths = [(0, 0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % multiple, 0)
     return lax.pad(x, jnp.array(value, x.dtype), widths) if widths[axis][1] else x
@@ -60,13 +59,13 @@ def tree(machine: Machine, name: str, format: Format, x: Array, axes: Sequence[i
         # Only a product can also underflow.
         machine.count_if(
             name == "mul" or broken.any(),
-            lambda inner, x: _climb(functools.partial(inner.step, name, format), name, x),
+            lambda inner, x: _pairwise(functools.partial(inner.step, name, format), name, x),
             x,
         )
     return total.reshape(before + rest)
 
 
-def _climb(combine: Any, name: str, x: Array) -> Array:
+def _pairwise(combine: Callable[[Array, Array], Array], name: str, x: Array) -> Array:
     """Combine adjacent pairs along the middle of three axes, until one value is left."""
     while x.shape[1] > 1:
         x = pad_axis(x, 1, 2, _IDENTITY[name])
@@ -76,11 +75,11 @@ def _climb(combine: Any, name: str, x: Array) -> Array:
 
 def _tree(x: Array, *, name: str, format: Format, saturate: bool) -> list[Array]:
     step = Step(name, format, saturate, counting=False, flagging=False)
-    return [_climb(lambda a, b: STEP(a, b, step=step)[0], name, x)]
+    return [_pairwise(lambda a, b: STEP(a, b, step=step)[0], name, x)]
 
 
-def _batched_tree(operands: Sequence[Array], axes: Sequence[int], **params: Any) -> Any:
-    """A mapped axis joins the first one."""
+def _batched_tree(operands: Sequence[Array], axes: Sequence[int], **params: object) -> Batched:
+    """The tree's rule for `vmap`: the mapped axis is merged into the first of its three axes."""
     x = jnp.moveaxis(operands[0], axes[0], 0)
     size, items, length, width = x.shape
     (totals,) = TREE(x.reshape(size * items, length, width), **params)
@@ -93,7 +92,7 @@ batching.primitive_batchers[TREE] = _batched_tree
 
 
 def counted_sum(machine: Machine, format: Format, x: Array) -> Array:
-    """Sum the last axis as the count form of ReduceSum does, in the chip's order."""
+    """Sum the last axis in the order of the chip's ReduceSum when given a count of elements."""
     repeat = REPEAT_BYTES * 8 // format.bits
     repeats = math.ceil(x.shape[-1] / repeat)
     order = machine.chip.counted_sum
@@ -111,7 +110,7 @@ def extreme(name: str, x: Array, axes: Sequence[int]) -> Array:
 
 
 def _extreme(x: Array, *, name: str, axes: tuple[int, ...]) -> list[Array]:
-    best = getattr(jnp, name)(order_key(x), axis=axes)
+    best = order_key(x).max(axes) if name == "max" else order_key(x).min(axes)
     value = lax.bitcast_convert_type(order_key(best), jnp.float64)
     return [jnp.where(jnp.isnan(x).any(axis=axes), jnp.nan, value)]
 
@@ -152,9 +151,8 @@ def tree_scan(machine: Machine, format: Format, x: Array, axis: int) -> Array:
     x = jnp.moveaxis(x, axis, 0)
     distance = 1
     while distance < len(x):
-        x = jnp.concatenate(
-            [x[:distance], execute(machine, "add", format, x[:-distance], x[distance:])]
-        )
+        done, sums = x[:distance], execute(machine, "add", format, x[:-distance], x[distance:])
+        x = jnp.concatenate([done, sums])
         distance *= 2
     return jnp.moveaxis(x, 0, axis)
 
@@ -162,7 +160,7 @@ def tree_scan(machine: Machine, format: Format, x: Array, axis: int) -> Array:
 def scatter_add(
     machine: Machine, format: Format, table: Array, indices: Array, rows: Array
 ) -> Array:
-    """Add rows into a table one after another."""
+    """Add each of `rows` to the row of `table` that `indices` names, in turn, rounding each sum."""
     return machine.run(SCATTER_ADD, table, indices, rows, format=format)
 
 

@@ -1,4 +1,4 @@
-"""Everything that depends on how JAX represents a program, which changes between its versions."""
+"""Reading and rebuilding jaxprs for `emulate`. It all rests on details that JAX may change."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -8,21 +8,20 @@ import jax
 import numpy as np
 from jax import Array
 from jax.extend import source_info_util
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import batching
 
-from npu_emu.core.tracing.configuration import opened as opened
-from npu_emu.core.tracing.configuration import scan_layout as scan_layout
+from npu_emu.core.tracing.walker import CALLS, opened, types_of
+from npu_emu.core.tracing.walker import Body as Body
+from npu_emu.core.tracing.walker import scan_layout as scan_layout
 from npu_emu.dispatch.sources import OWN_FOLDERS, users_line
 
-Body = Any  # A jaxpr, open or closed.
-Equation = Any
-NameStack = Any
+Equation = JaxprEqn
+NameStack = source_info_util.NameStack
 Evaluate = Callable[[Body, Sequence[Array]], Sequence[Array]]
 
 # For each kind of equation that has programs inside it, the parameters that hold them.
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
-_CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_CALLS = CALLS | {"eval_jaxpr": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
 _CONTROL = {
     "scan": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),
@@ -31,34 +30,32 @@ _CONTROL = {
     "shard_map": ("jaxpr",),
 }
 CONTROL_FLOW = frozenset(_CONTROL)
-CUSTOM_CALLS = frozenset(_CUSTOM_CALLS)
-EMPTY_STACK: NameStack = source_info_util.NameStack()
+CUSTOM_CALLS = frozenset(("custom_jvp_call", "custom_vjp_call"))
+EMPTY_STACK = NameStack()
 _config: Any = jax.config
 RECOMPUTED = "rematted_computation"  # The scope of what `checkpoint` runs again.
 
 
 @jax.tree_util.register_static
 class _Configuration:
-    """It stands for one of JAX's configurations, by its identity."""
+    """A token whose identity stands for one state of JAX's configuration."""
 
 
-_once_for_each_configuration = jax.jit(lambda: _Configuration())
+_traced_configuration = jax.jit(lambda: _Configuration())
 
 
 def configuration() -> Hashable:
     """A value that changes whenever `jit` would trace a function again for the same arguments."""
-    return (
-        _Configuration() if _config.jax_disable_jit else _once_for_each_configuration.eval_shape()
-    )
+    return _Configuration() if _config.jax_disable_jit else _traced_configuration.eval_shape()
 
 
-def trace(function: Callable[..., Any], avals: Sequence[Any]) -> Body:
-    """The program of a function of flat arguments."""
+def trace(function: Callable[..., Any], avals: Sequence[object]) -> ClosedJaxpr:
+    """The jaxpr of a function whose arguments are arrays of the abstract types `avals`."""
     return jax.make_jaxpr(function)(*avals)
 
 
-def replaying(function: Callable[..., Any], avals: Sequence[Any]) -> Callable[..., Any]:
-    """A function that does what this one does now, and holds nothing but its program."""
+def replaying(function: Callable[..., Any], avals: Sequence[object]) -> Callable[..., Any]:
+    """Trace `function` once, and return a function that runs the jaxpr and keeps nothing else."""
     body, results = jax.make_jaxpr(function, return_shape=True)(*avals)
     structure = jax.tree.structure(results)
 
@@ -69,11 +66,11 @@ def replaying(function: Callable[..., Any], avals: Sequence[Any]) -> Callable[..
 
 
 def with_constants_first(
-    function: Callable[..., Any], avals: Sequence[Any]
-) -> tuple[Body, Sequence[Any]]:
+    function: Callable[..., Any], avals: Sequence[object]
+) -> tuple[ClosedJaxpr, Sequence[Any]]:
     """A function's program, with what it closed over as leading arguments, and those values."""
     jaxpr, constants = opened(closed := trace(function, avals))
-    count, types = len(constants), [*(variable.aval for variable in jaxpr.constvars), *avals]
+    count, types = len(constants), [*types_of(jaxpr.constvars), *avals]
     if not count:
         return closed, ()
     return trace(lambda *xs: jax.core.eval_jaxpr(jaxpr, xs[:count], *xs[count:]), types), constants
@@ -81,15 +78,15 @@ def with_constants_first(
 
 def input_types(body: Body) -> list[Any]:
     """The abstract values of a body's arguments."""
-    return [variable.aval for variable in opened(body)[0].invars]
+    return types_of(opened(body)[0].invars)
 
 
 def evaluate(body: Body, arguments: Sequence[Any]) -> list[Array]:
-    """Run a body as it is."""
+    """Run a jaxpr on `arguments` with JAX's own rules, without emulation."""
     return jax.core.eval_jaxpr(*opened(body), *arguments)
 
 
-def rebind(equation: Equation, operands: Sequence[Any], **changes: Any) -> list[Array]:
+def rebind(equation: Equation, operands: Sequence[Any], **changes: object) -> list[Array]:
     """Apply an equation's primitive to other operands."""
     primitive = equation.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
@@ -97,15 +94,15 @@ def rebind(equation: Equation, operands: Sequence[Any], **changes: Any) -> list[
 
 
 def identity(equation: Equation) -> Hashable:
-    """All that an equation does with its operands. Bodies are the same only as objects."""
-    # By their text too, for -0.0 equals 0.0.
+    """A key that is equal for equations that compute the same. Bodies compare by identity."""
+    # Floats are compared by their text too, for -0.0 equals 0.0.
     numbers = [repr(x) for x in equation.params.values() if isinstance(x, float | np.generic)]
     return equation.primitive, tuple(equation.params.items()), *numbers, equation.ctx
 
 
-def called_body(equation: Equation) -> Body | None:
-    """The body of a call, a checkpoint, or a function with a derivative rule of its own."""
-    key = (_CALLS | _CUSTOM_CALLS | {"remat2": "jaxpr"}).get(equation.primitive.name)
+def called_body(equation: Equation) -> Any:
+    """The body of a call, checkpoint or custom-derivative function. Otherwise None."""
+    key = _CALLS.get(equation.primitive.name)
     return equation.params.get(key, equation.params.get("jaxpr")) if key else None
 
 
@@ -123,7 +120,7 @@ def bodies(equation: Equation) -> list[Body]:
 
 
 def rebind_bodies(equation: Equation, operands: Sequence[Any], run: Evaluate) -> list[Array]:
-    """As `rebind`, with `run(body, arguments)` for control flow's bodies. It keeps their types."""
+    """Apply an equation to `operands`, with `run(body, arguments)` replacing each control body."""
     name, params = equation.primitive.name, equation.params
     if name not in CONTROL_FLOW:
         return rebind(equation, operands)
@@ -153,26 +150,26 @@ def rebind_bodies(equation: Equation, operands: Sequence[Any], run: Evaluate) ->
 
 
 def recomputes(equation: Equation) -> bool | None:
-    """For a checkpoint, whether it is the one in a backward pass. Otherwise None."""
+    """Whether a checkpoint equation is the rerun in a backward pass. None for other equations."""
     return equation.params["differentiated"] if equation.primitive.name == "remat2" else None
 
 
-def is_batched(x: Any) -> bool:
+def is_batched(x: object) -> bool:
     """Whether a value inside `vmap` has the mapped axis."""
     return getattr(x, "batch_dim", None) is not None
 
 
 def origin_of(equation: Equation) -> tuple[NameStack, Any]:
-    """The names that surround an equation, and its traceback."""
+    """The name stack around an equation, and the traceback of where it was traced."""
     return equation.source_info.name_stack, equation.source_info.traceback
 
 
 def cotangent_type(aval: Any) -> Any:
-    """The abstract value of a gradient."""
+    """The abstract value of the gradient of an array whose abstract value is `aval`."""
     return aval.to_ct_aval()
 
 
-def register_batching(primitive: Any, rule: Callable[..., Any]) -> None:
+def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """Give a primitive a batching rule that is told the axis's name and size."""
     batching.fancy_primitive_batchers[primitive] = rule
 
@@ -184,20 +181,20 @@ def scopes_and_transforms(stack: NameStack) -> Iterator[tuple[str, bool]]:
 
 @contextlib.contextmanager
 def standing_for(equation: Equation, stack: NameStack, traceback: Any) -> Iterator[None]:
-    """Give new equations an old one's mesh, and its names and place in the source."""
+    """Give equations traced in this block the mesh of `equation`, and this stack and traceback."""
     names = source_info_util.current_name_stack() + stack
     with source_info_util.user_context(traceback, name_stack=names), equation.ctx.manager:
         yield
 
 
 def is_library(body: Body) -> bool:
-    """Whether a body is JAX's or ours. Such a one is cached, with its first caller's lines."""
+    """Whether a body is JAX's or npu-emu's, and so is cached with its first caller's traceback."""
     path = (opened(body)[0].debug_info.func_src_info or "").partition(" at ")[2]
     return path.startswith(OWN_FOLDERS)
 
 
 def source_line(traceback: Any) -> str:
-    """The user's line in a traceback."""
+    """The innermost place in a traceback that is in the user's own code, as text."""
     frames = traceback.frames if traceback else []
     return users_line((frame.file_name, frame.line_num) for frame in frames)
 
@@ -222,7 +219,7 @@ def hides_floats(equation: Equation) -> bool:
 def sharded_as(
     function: Callable[..., Sequence[Array]], results: Sequence[Any], operands: Sequence[Any]
 ) -> Callable[..., Sequence[Array]]:
-    """Leave a function's sharding to the compiler, where the program has it in its types."""
+    """Let the compiler shard inside `function`, if `results` or `operands` have explicit axes."""
     meshes = (value.aval.sharding.mesh for value in (*results, *operands))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
@@ -231,9 +228,7 @@ def sharded_as(
 
     def automatic(*arrays: Array) -> Sequence[Array]:
         with jax.sharding.use_abstract_mesh(mesh):
-            wrapped = jax.sharding.auto_axes(
-                function, axes=mesh.explicit_axes, out_sharding=shardings
-            )
-            return wrapped(*arrays)
+            axes = mesh.explicit_axes
+            return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*arrays)
 
     return automatic

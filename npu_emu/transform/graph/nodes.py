@@ -1,4 +1,4 @@
-"""A program as a flat graph: calls are inlined, and each node knows where it stands."""
+"""A program as a flat graph: calls are inlined, and each node records its scopes and settings."""
 
 import dataclasses
 import operator
@@ -9,19 +9,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 
+from npu_emu.core.tracing.walker import needed, walk
 from npu_emu.dispatch.call import operator_p
 from npu_emu.dispatch.primitive import tangent_p
 from npu_emu.state.context import Context
 from npu_emu.state.store import StackNote
 from npu_emu.transform.graph import jaxprs
 
-SAMPLER = "jax.random"  # The name of a node that is a whole sampling function.
-EMULATED = "npu_emulated"  # That of an emulated function, which has settings of its own.
+SAMPLER = "jax.random"  # The name of a node that calls one of JAX's random samplers.
+EMULATED = "npu_emulated"  # The name of a node that calls an emulated function.
 OPERATORS = (operator_p.name, tangent_p.name)
 
-# Steps through which a constant is still known, so that patterns can see it.
+# Primitives that leave a scalar constant's value known, so that patterns can match it.
 _SAME_CONSTANT = ("convert_element_type", "broadcast_in_dim", "reshape", "copy", "pvary", "stage")
 _FOLDED: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "gt")},
@@ -32,14 +33,14 @@ _FOLDED: dict[str, Callable[..., Any]] = {
 
 
 class Place(NamedTuple):
-    """What surrounds a node.
+    """Where in the user's program a node is, and under which settings.
 
     Attributes:
-        context: That of the operators that it becomes.
-        scopes: The user's names, from the outside in.
-        differentiated: Whether JAX has differentiated the code that it came from.
-        internal: Whether it is our own work, such as a transpose inside `ne.linear`.
-        node: The name of the operator that it is part of, once it has one.
+        context: The settings and run state for the operators that the node is translated into.
+        scopes: The user's named scopes around the node, from the outside in.
+        differentiated: Whether JAX has differentiated the code that the node came from.
+        internal: Whether the node is npu-emu's own work, such as a transpose inside `ne.linear`.
+        node: The name of the operator that the node is part of, once that has been named.
     """
 
     context: Context
@@ -71,16 +72,16 @@ class Value:
     """An array of the program.
 
     Attributes:
-        node: What computes it. Inputs and constants have none.
+        node: The node that computes the array. Inputs and constants have none.
         given: A constant's value.
-        scalar: The number in every element, if the host can work it out. It is for matching.
-        is_literal: Whether the program gives that number, and does not compute it.
-        users: The nodes that read it, and None if the body returns it.
+        scalar: The number in every element, if that is known while tracing. Patterns match on it.
+        is_literal: Whether `scalar` is written in the program, rather than computed by it.
+        users: The nodes that read the array, with a None among them if the graph returns it.
     """
 
     aval: Any
     node: "Node | None" = None
-    given: Any = None
+    given: object = None
     scalar: Any = None
     is_literal: bool = False
     users: list["Node | None"] = dataclasses.field(default_factory=list, repr=False)
@@ -95,22 +96,22 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        """Whether it holds real or complex floating-point numbers."""
+        """Whether the array holds real or complex floating-point numbers."""
         return self.dtype is not None and bool(jnp.issubdtype(self.dtype, jnp.inexact))
 
     @property
-    def varies(self) -> frozenset[Any]:
-        """Inside `shard_map`, the axes along which it differs between shards."""
+    def varies(self) -> frozenset[str]:
+        """Inside `shard_map`, the mesh axes along which the array differs between shards."""
         return frozenset(self.aval.manual_axis_type.varying)
 
     def made_by(self, *names: str) -> "Node | None":
-        """Its node, if that has one of the names."""
+        """The node that computes this value, if its name is one of `names`, and otherwise None."""
         return self.node if self.node and self.node.name in names else None
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """One equation. `stack` is relative to the graph's body, and `index` is its turn."""
+    """One equation: the `index`th of its graph, under the name `stack` within the graph's body."""
 
     name: str
     equation: jaxprs.Equation
@@ -118,11 +119,11 @@ class Node:
     outputs: list[Value]
     place: Place
     stack: jaxprs.NameStack
-    traceback: Any
+    traceback: object
     index: int
 
     def replaced(self) -> AbstractContextManager[None]:
-        """A block whose equations take this one's place."""
+        """A block whose new equations get this node's scopes, source line and mesh."""
         return jaxprs.standing_for(self.equation, self.stack, self.traceback)
 
     @property
@@ -135,20 +136,21 @@ class Node:
 
     @property
     def is_backward(self) -> bool:
-        """Whether it belongs to a backward pass. An operator knows that of itself."""
+        """Whether the node is part of a backward pass. For an operator, its own call says so."""
         call = self.equation.params["call"] if self.name == operator_p.name else None
         return (call or self.place).context.backward
 
     @property
     def must_run(self) -> bool:
-        """Whether it matters even if its results do not. An unused operator has no say."""
+        """Whether the node has effects that matter even if it is unused. An operator's do not."""
         return bool(self.equation.effects) and self.name not in OPERATORS
 
 
 class Graph:
-    """The nodes of one body, in order. Loops and branches keep their own bodies.
+    """The equations of one jaxpr as nodes, in order. A loop or branch stays a single node.
 
-    So do checkpoints, unless `opens` has their `jaxprs.recomputes`.
+    So does a checkpoint, unless `opens` has True (inline those of backward passes) or False
+    (others).
     """
 
     def __init__(self, body: jaxprs.Body, place: Place, opens: Collection[bool] = ()) -> None:
@@ -165,27 +167,18 @@ class Graph:
         inputs: Sequence[Value],
         outer: Place,
         stack: jaxprs.NameStack,
-        caller: Any,
+        caller: object,
     ) -> list[Value]:
-        jaxpr, constants = jaxprs.opened(body)
-        values = dict(zip(jaxpr.invars, inputs, strict=True))
-        for variable, constant in zip(jaxpr.constvars, constants, strict=True):
-            values[variable] = Value(variable.aval, given=constant)
-
-        def read(atom: Any) -> Value:
-            return _literal(atom) if isinstance(atom, Literal) else values[atom]
-
         caller = caller if jaxprs.is_library(body) else None
-        for equation in jaxpr.eqns:
+
+        def apply(equation: jaxprs.Equation, operands: list[Value]) -> list[Value]:
             own, traceback = jaxprs.origin_of(equation)
-            where = (outer.within(own), stack + own, caller or traceback)
-            operands, name = list(map(read, equation.invars)), _name(equation)
-            if name is None or jaxprs.recomputes(equation) in self._opens:
-                results = self._inline(jaxprs.called_body(equation), operands, *where)
-            else:
-                results = self._add(Node(name, equation, operands, [], *where, len(self.nodes)))
-            values.update(zip(equation.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars))
+            name, where = _name(equation), (outer.within(own), stack + own, caller or traceback)
+            if name and jaxprs.recomputes(equation) not in self._opens:
+                return self._add(Node(name, equation, operands, [], *where, len(self.nodes)))
+            return self._inline(jaxprs.called_body(equation), operands, *where)
+
+        return walk(body, inputs, _constant, apply)
 
     def _add(self, node: Node) -> list[Value]:
         node.outputs = [Value(variable.aval, node) for variable in node.equation.outvars]
@@ -196,9 +189,8 @@ class Graph:
         # NumPy's integer arithmetic and conversions are not JAX's.
         if is_known and (node.output.is_float or node.name in ("gt", "pvary", "stage")):
             with np.errstate(all="ignore"):
-                node.output.scalar = np.asarray(_FOLDED[node.name](*scalars)).astype(
-                    node.output.dtype
-                )
+                folded = np.asarray(_FOLDED[node.name](*scalars))
+                node.output.scalar = folded.astype(node.output.dtype)
             node.output.is_literal = node.name in _SAME_CONSTANT and node.inputs[0].is_literal
         self.nodes.append(node)
         return node.outputs
@@ -208,13 +200,8 @@ class Graph:
         inputs_of: Callable[[Node], Iterable[Value]] = lambda node: node.inputs,
         must_run: Callable[[Node], bool] = lambda node: node.must_run,
     ) -> list[Node]:
-        """The nodes that the outputs depend on, in order. Each is asked before its inputs."""
-        live, nodes = set(self.outputs), []
-        for node in reversed(self.nodes):
-            if must_run(node) or live.intersection(node.outputs):
-                nodes.append(node)
-                live.update(inputs_of(node))
-        return nodes[::-1]
+        """The nodes that `must_run` or that outputs need, in order. It tests them backwards."""
+        return needed(self.nodes, self.outputs, inputs_of, lambda node: node.outputs, must_run)
 
 
 class Environment(dict[Value, Any]):
@@ -226,39 +213,41 @@ class Environment(dict[Value, Any]):
         return value.given if is_ready else jnp.asarray(value.given, value.dtype)
 
     def of(self, values: Iterable[Value]) -> list[Any]:
-        """Several values' arrays."""
+        """The array of each of these values."""
         return [self[value] for value in values]
 
     def run(self, nodes: Iterable[Node], apply: Callable[[Node], Sequence[Any]]) -> None:
-        """Give each node's outputs the arrays that `apply` makes in its place."""
+        """Evaluate nodes in order, keeping what `apply(node)` returns as each node's outputs."""
         for node in nodes:
             with node.replaced():
                 self.update(zip(node.outputs, apply(node), strict=True))
 
 
 def nodes_between(inputs: Sequence[Value], root: Node) -> list[Node] | None:
-    """The nodes that lead from `inputs` to `root`, in order, or None if it needs more."""
+    """The nodes that compute `root` from `inputs`, in order, or None if it needs other inputs."""
     nodes, pending = {root}, list(root.inputs)
     while pending:
         if (value := pending.pop()) not in inputs and value.given is None:
             if value.node is None:
                 return None
-            pending += value.node.inputs if value.node not in nodes else ()
-            nodes.add(value.node)
+            if value.node not in nodes:
+                pending += value.node.inputs
+                nodes.add(value.node)
     return sorted(nodes, key=lambda node: node.index)
 
 
-def _literal(atom: Any) -> Value:
-    is_number = not atom.aval.shape and any(
-        jnp.issubdtype(atom.aval.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)
-    )
-    with np.errstate(over="ignore"):
-        scalar = np.asarray(atom.val).astype(atom.aval.dtype) if is_number else None
-    return Value(atom.aval, given=atom.val, scalar=scalar, is_literal=is_number)
+def _constant(value: object, variable: Var | Literal) -> Value:
+    constant = Value(variable.aval, given=value)
+    kinds = (jnp.floating, jnp.integer, jnp.bool_)
+    is_scalar = isinstance(variable, Literal) and not constant.shape
+    if is_scalar and any(jnp.issubdtype(constant.dtype, kind) for kind in kinds):
+        with np.errstate(over="ignore"):
+            constant.scalar, constant.is_literal = np.asarray(value).astype(constant.dtype), True
+    return constant
 
 
 def _name(equation: jaxprs.Equation) -> str | None:
-    """A node's name: its primitive's. A call that should be inlined has none."""
+    """The name of an equation's node, mostly its primitive's, or None for a call to be inlined."""
     name, body = equation.primitive.name, jaxprs.called_body(equation)
     if body is None or name in jaxprs.CUSTOM_CALLS | jaxprs.CONTROL_FLOW:
         return str(name)

@@ -16,12 +16,12 @@ from npu_emu.transform.graph.nodes import Node, Value
 from precision.formats.codes import format_of
 
 Spans = tuple[int | None, ...]  # For each axis of a value, the result's axis. None if of length 1.
-Found = dict[str, Any]  # What has been captured, and the result's "shape".
+Found = dict[str, Any]  # What the patterns have captured, by name, and the result's "shape".
 Pattern = Callable[[Value, Spans, Found], Iterator[Found]]
 
 
 def matches(pattern: Pattern, root: Value) -> Iterator[Found]:
-    """Each way in which `root` is the pattern's formula."""
+    """The captures of each way in which `root` is computed by the pattern's formula."""
     return pattern(root, _own_axes(root.shape), {"shape": root.shape})
 
 
@@ -34,7 +34,7 @@ def _where_long(spans: Sequence[int | None], shape: tuple[int, ...]) -> Spans:
 
 
 def same(value: Value) -> Value:
-    """The value, before any steps that change nothing about it."""
+    """The value from which `value` comes by copies and by casts to the same dtype."""
     while (node := value.made_by("copy", "convert_element_type")) and (
         node.inputs[0].dtype == value.dtype
     ):
@@ -43,7 +43,7 @@ def same(value: Value) -> Value:
 
 
 def cast_from(value: Value, *, widening: bool) -> Value | None:
-    """The operand, if `value` is a cast between floats in that direction."""
+    """The source of `value`, if it is a cast to a wider float (or narrower, if not `widening`)."""
     node = same(value).made_by("convert_element_type")
     if not (node and value.is_float and (source := node.inputs[0]).is_float):
         return None
@@ -52,12 +52,12 @@ def cast_from(value: Value, *, widening: bool) -> Value | None:
 
 
 def laid_out(value: Value, spans: Spans) -> tuple[Value, Spans]:
-    """Look through broadcasts, added axes, and choices that were settled while tracing."""
+    """The source of a value and its spans, behind broadcasts, axes of 1 and constant selections."""
     while node := (value := same(value)).node:
         source = node.inputs[0] if node.inputs else value
         if node.name == "broadcast_in_dim":
             spans = tuple(spans[axis] for axis in node.params["broadcast_dimensions"])
-        elif _only_moves_ones(node.name, node.params, source, value):
+        elif _only_adds_or_drops_axes(node, source, value):
             long = (axis for axis, n in zip(spans, value.shape, strict=True) if n != 1)
             spans = tuple(None if n == 1 else next(long) for n in source.shape)
         elif node.name == "max" and source.scalar == -math.inf:
@@ -77,30 +77,30 @@ def _always_chooses_last(node: Node) -> bool:
 
 
 def in_order(spans: Spans) -> bool:
-    """Whether a value reaches the result without being transposed."""
+    """Whether a value with these spans reaches the formula's result without being transposed."""
     long = [axis for axis in spans if axis is not None]
     return long == sorted(long)
 
 
-def _only_moves_ones(name: str, params: dict[str, Any], source: Value, value: Value) -> bool:
-    if name not in ("reshape", "squeeze") or (name == "reshape" and params["dimensions"]):
+def _only_adds_or_drops_axes(node: Node, source: Value, value: Value) -> bool:
+    if node.name != "squeeze" and (node.name != "reshape" or node.params["dimensions"]):
         return False
     return [n for n in source.shape if n != 1] == [n for n in value.shape if n != 1]
 
 
-def _captured(found: Found, name: str, item: Any) -> Iterator[Found]:
+def _captured(found: Found, name: str, item: object) -> Iterator[Found]:
     if found.get(name, item) == item:
         yield found | {name: item}
 
 
 def operand(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
-    """The formula's one full-sized operand, as "x"."""
+    """Match the formula's one input that has the result's shape, and capture it as "x"."""
     if value.shape == found["shape"] and spans == _own_axes(value.shape) and value.is_float:
         yield from _captured(found, "x", same(value))
 
 
 def parameter(name: str) -> Pattern:
-    """An array that is not known to be constant, with its spans."""
+    """Match an array that is not a known scalar, and capture it and its spans as `name`."""
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
         if value.scalar is None and in_order(spans):
@@ -110,7 +110,7 @@ def parameter(name: str) -> Pattern:
 
 
 def number(name: str) -> Pattern:
-    """Any constant, as a float."""
+    """Match any scalar constant, and capture it as a float under `name`."""
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
         if value.scalar is not None:
@@ -120,7 +120,7 @@ def number(name: str) -> Pattern:
 
 
 def constant(wanted: float) -> Pattern:
-    """A constant, to within the last place of its dtype."""
+    """Match a scalar constant that equals `wanted`, to within the last place of its dtype."""
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
         if value.scalar is not None:
@@ -133,7 +133,7 @@ def constant(wanted: float) -> Pattern:
 
 
 def either(*options: Pattern) -> Pattern:
-    """Any of several patterns."""
+    """Match whatever any of the patterns matches."""
     return lambda *state: (found for option in options for found in option(*state))
 
 
@@ -147,8 +147,8 @@ def _all_fit(
         yield from _all_fit(patterns[1:], values[1:], spans, first)
 
 
-def step(name: str, *operands: Pattern, **params: Any) -> Pattern:
-    """An element-wise primitive. The operands of a symmetric one may come in either order."""
+def step(name: str, *operands: Pattern, **params: object) -> Pattern:
+    """Match the element-wise primitive `name`. If it commutes, operands match in either order."""
     orders = [operands, operands[::-1]] if name in ("add", "mul", "max") else [operands]
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
@@ -162,7 +162,7 @@ def step(name: str, *operands: Pattern, **params: Any) -> Pattern:
 
 
 def jax_function(name: str, *operands: Pattern) -> Pattern:
-    """An element-wise function of JAX's that has its own derivative rule."""
+    """Match a call of JAX's element-wise function `name`, which has its own derivative rule."""
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
         if (node := value.made_by("custom_jvp_call")) and len(node.inputs) == len(operands):
@@ -174,12 +174,12 @@ def jax_function(name: str, *operands: Pattern) -> Pattern:
 
 
 def widened(pattern: Pattern) -> Pattern:
-    """The pattern, perhaps cast to a wider float."""
+    """Match `pattern`, or a cast of it to a wider float."""
     return lambda value, *rest: pattern(cast_from(value, widening=True) or value, *rest)
 
 
 def reduced(name: str, pattern: Pattern) -> Pattern:
-    """A reduction of a full-sized value over "axes", spread back along them."""
+    """Match the reduction `name` of `pattern`, broadcast back. Its axes are captured as "axes"."""
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
         value, spans = laid_out(value, spans)
@@ -196,7 +196,7 @@ def reduced(name: str, pattern: Pattern) -> Pattern:
 
 
 def narrowed(pattern: Pattern) -> Pattern:
-    """The pattern, perhaps cast back down, as JAX does after it sums 16-bit floats in float32."""
+    """Match `pattern`, or a narrowing cast of it, as follows JAX's float32 sum of 16-bit floats."""
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
         value, spans = laid_out(value, spans)
@@ -206,7 +206,7 @@ def narrowed(pattern: Pattern) -> Pattern:
 
 
 def mean(pattern: Pattern) -> Pattern:
-    """A mean over "axes"."""
+    """Match the mean of `pattern`, and capture the axes that it is taken over as "axes"."""
 
     def count(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
         if is_count(value, math.prod(found["shape"][axis] for axis in found["axes"])):
@@ -216,5 +216,5 @@ def mean(pattern: Pattern) -> Pattern:
 
 
 def is_count(value: Value, count: int) -> bool:
-    """Whether a value is a constant number of elements."""
+    """Whether a value is a constant equal to `count` as float32 holds it, and not zero."""
     return value.scalar is not None and float(value.scalar) == float(np.float32(count)) != 0
