@@ -24,13 +24,13 @@ Node = Any  # A node of autograd's graph.
 
 _C: Any = torch._C
 
-# The slot for an added device
+# PyTorch's slot for one added device, "PrivateUse1"
 
 register_backend = torch.utils.backend_registration._setup_privateuseone_for_python_backend
 backend_name = _C._get_privateuse1_backend_name
 IS_IN_BAD_FORK, IS_INITIALIZED = "_is_in_bad_fork", "_initialized"  # Asked of a backend's module.
 
-# The dispatcher. What returns a guard is for a `with` block.
+# The dispatcher. `include_key`, `set_key_excluded` and `without_*` make context managers.
 
 DispatchKey = _C.DispatchKey
 include_key = _C._IncludeDispatchKeyGuard
@@ -61,12 +61,12 @@ def is_dispatched(op: Operator) -> bool:
     return _C._dispatch_has_kernel(op.name())
 
 
-def has_kernel(op: Operator, key: Any) -> bool:
+def has_kernel(op: Operator, key: object) -> bool:
     """Whether the dispatcher has a kernel for an operator under a key."""
     return is_dispatched(op) and _C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
-def call_kernel(op: Operator, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_kernel(op: Operator, key: object, /, *args: object, **kwargs: object) -> Any:
     """Run the kernel that an operator has under a key."""
     return op._op_dk(key, *args, **kwargs)
 
@@ -93,9 +93,9 @@ IS_PARAMETER = "_is_param"  # The attribute that makes a tensor of any class a `
 HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # A tensor's attributes.
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 is_view: Callable[[torch.Tensor], bool] = operator.methodcaller("_is_view")
-typed_storage: Callable[[torch.Tensor], Any] = operator.methodcaller("_typed_storage")
-untyped_storage: Callable[[Any], Any] = operator.attrgetter("_untyped_storage")
-address: Callable[[Any], int] = operator.attrgetter("_cdata")  # That of the C++ object.
+typed_storage: Callable[[torch.Tensor], object] = operator.methodcaller("_typed_storage")
+untyped_storage: Callable[[torch.TypedStorage], object] = operator.attrgetter("_untyped_storage")
+address: Callable[[object], int] = operator.attrgetter("_cdata")  # The address of the C++ object.
 swap_bytes = _C.StorageBase._swap_data_ptr_
 REWRAP_STORAGE = "_new_wrapped_storage"  # A method of `TypedStorage`.
 
@@ -117,19 +117,18 @@ after_backward = torch.autograd.Variable._execution_engine.queue_callback
 without_transforms = _C._DisableFuncTorch
 is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 is_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
-unwrapped: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.get_unwrapped  # By one level.
+unwrapped: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.get_unwrapped  # One level down.
 is_batched_by_autograd = _C._functorch.is_legacy_batchedtensor  # For `is_grads_batched=True`.
 # How a transform runs an autograd function.
 apply_transformed = torch._functorch.autograd_function.custom_function_call
-# For each transform: a module, and its names for the functions that enter and leave a level.
+# Each module of transforms, and the names of its functions that enter a level and that leave one.
 TRANSFORM_LEVELS = [
-    (module, f"_{kind}_increment_nesting", f"_{kind}_decrement_nesting")
-    for module, kind in (
-        (torch._functorch.eager_transforms, "grad"),
-        (torch._functorch.eager_transforms, "jvp"),
-        (torch._functorch.eager_transforms, "func"),
-        (torch._functorch.vmap, "vmap"),
-    )
+    (
+        torch._functorch.eager_transforms,
+        "_grad_increment_nesting _jvp_increment_nesting _func_increment_nesting",
+        "_grad_decrement_nesting _jvp_decrement_nesting _func_decrement_nesting",
+    ),
+    (torch._functorch.vmap, "_vmap_increment_nesting", "_vmap_decrement_nesting"),
 ]
 
 
@@ -148,10 +147,10 @@ factories = torch.utils._device._device_constructors  # Cached at its first call
 
 # TorchScript and Dynamo
 
-find_script_builtin: Callable[[Any], str | None] = torch.jit._builtins._find_builtin
-register_script_builtin: Callable[[Any, str], None] = torch.jit._builtins._register_builtin
+find_script_builtin: Callable[[object], str | None] = torch.jit._builtins._find_builtin
+register_script_builtin: Callable[[object, str], None] = torch.jit._builtins._register_builtin
 COMPILED_CHILD = "_orig_mod"  # The name of a module within its compiled form.
-FakeTensorDescriber = torch._subclasses.meta_utils.MetaTensorDescriber  # Every fake starts there.
+FakeTensorDescriber = torch._subclasses.meta_utils.MetaTensorDescriber  # Starts any fake tensor.
 
 
 def is_making_graph() -> bool:
@@ -165,7 +164,7 @@ def scripted_from(function: object) -> Callable[..., Any] | None:
 
 
 def default_backend() -> Any:
-    """That of `torch.compile`. Dynamo is slow to import, and nobody can have set one without it."""
+    """`torch.compile`'s default backend, found without the slow import of Dynamo."""
     return torch.compiler.get_default_backend() if "torch._dynamo" in sys.modules else "inductor"
 
 

@@ -11,7 +11,8 @@ from npu_emu import npu
 from npu_emu.accuracy.programs import FrontEnd, front_ends
 from npu_emu.state.store import settings
 from npu_emu.torch import private
-from npu_emu.torch.features.compilation import fusing, state_of
+from npu_emu.torch.execution.fusion import fusing
+from npu_emu.torch.features.compilation import state_of
 from npu_emu.torch.tensors.tensor import NAME, Tensor
 from precision.policy.settings import check_flag
 
@@ -32,11 +33,11 @@ def _runnable(fn: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Calla
 
     with settings(**changes):
         fn, args = placed(fn), private.tree_map_only((torch.Tensor, torch.nn.Module), placed, args)
-    # Every run starts alike, though it may write in place, and drops out the same elements.
+    # Save the values and the random state, so that every run starts alike even if it writes.
     start = [(x.data, x.detach().cpu()) for x in state_of(fn, args) if 0 not in x.stride()]
     random_state = npu.get_rng_state_all()
 
-    def run() -> Any:
+    def run() -> object:
         npu.set_rng_state_all(random_state)
         for x, values in start:
             x.copy_(values)
@@ -47,8 +48,8 @@ def _runnable(fn: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Calla
     return run
 
 
-def _plain(result: Any) -> Any:
-    """Such as `transformers` returns: a mapping of tensors, among caches that are no results."""
+def _plain(result: object) -> object:
+    """A result with its tensors detached, and a mapping's other objects (caches) dropped."""
     if isinstance(result, torch.Tensor):
         return result.detach()
     if isinstance(result, tuple) and type(result).__module__ == "torch.return_types":
@@ -60,5 +61,5 @@ def _plain(result: Any) -> Any:
 
 
 def register() -> None:
-    """Make the accuracy tools know PyTorch."""
+    """Let the accuracy tools run PyTorch programs and read their results."""
     front_ends.append(FrontEnd(_runnable, _plain))

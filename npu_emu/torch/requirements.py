@@ -3,11 +3,11 @@
 import importlib.util
 import sys
 
-TESTED_VERSIONS = ("2.13", "2.14")  # The `torch` extra admits these and no others.
+TESTED_VERSIONS = ("2.13", "2.14")  # The only releases that the `torch` extra admits.
 
 
 def _refusal(message: str) -> ImportError:
-    """By its name, `npu-emu run` knows to show the message alone."""
+    """An `ImportError` whose `name` tells `npu-emu run` to show the message alone."""
     return ImportError(message, name="npu_emu.torch")
 
 
@@ -17,7 +17,7 @@ if "torch" not in sys.modules and not importlib.util.find_spec("torch"):
 _spec = getattr(sys.modules.get("torch_npu"), "__spec__", None) or (
     None if "torch_npu" in sys.modules else importlib.util.find_spec("torch_npu")
 )
-# The one that `npu-emu run` offers has no file.
+# The `torch_npu` that `npu-emu run` offers has no file.
 if (_spec and _spec.has_location) or ("torch_npu" in sys.modules and not _spec):
     raise _refusal(
         f"A real torch_npu is installed ({getattr(_spec, 'origin', 'already imported')}), and "

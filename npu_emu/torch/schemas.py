@@ -11,6 +11,7 @@ from npu_emu.torch.private import Operator
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
+Function = Callable[..., Any]
 
 
 @functools.cache
@@ -24,25 +25,25 @@ def aten_name(op: Operator) -> str:
 
 @functools.cache
 def argument_names(op: Operator) -> tuple[str, ...]:
-    """The names of all its arguments, in order."""
+    """The names of all of an operator's arguments, in order."""
     return tuple(x.name for x in private.schema(op).arguments)
 
 
 @functools.cache
 def out_names(op: Operator) -> tuple[str, ...]:
-    """The names of its `out=` arguments."""
+    """The names of an operator's `out=` arguments."""
     return tuple(x.name for x in private.schema(op).arguments if x.is_out)
 
 
 @functools.cache
 def written_names(op: Operator) -> tuple[str, ...]:
-    """The names of the arguments that it writes to, in place or as `out=`."""
+    """The names of the arguments that an operator writes to, in place or as `out=`."""
     arguments = private.schema(op).arguments
     return tuple(x.name for x in arguments if x.alias_info and x.alias_info.is_write)
 
 
 def by_name(op: Operator, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-    """The arguments that a call gives."""
+    """A call's positional and keyword arguments, in one dictionary by name."""
     return dict(zip(argument_names(op), args, strict=False), **kwargs)
 
 

@@ -13,7 +13,8 @@ from npu_emu.dispatch.arguments import typed
 from npu_emu.dispatch.call import is_float
 from npu_emu.dispatch.executors import check_results
 from npu_emu.dispatch.operands import DeviceOperand, on_their_device
-from npu_emu.npu.tensor.storage import movable
+from npu_emu.npu.tensor.indexing import is_traced
+from npu_emu.npu.tensor.storage import numpy_unless_traced
 from npu_emu.ops.cube.matmul import matmul
 from npu_emu.ops.vector import arithmetic, reductions
 from npu_emu.ops.vector.conversions import cast
@@ -24,14 +25,13 @@ _PYTORCH_NAMES = {"dim": "axis", "keepdim": "keepdims"}
 _ELEMENTWISE = frozenset(x for x in vars(operator).values() if callable(x))
 
 
-def _exactly(function: Method, *operands: Any) -> Any:
+def _exactly(function: Method, *operands: object) -> Any:
     """Run an integer operation or a comparison, whose result is the same on any machine."""
 
-    def run(_: object, *arrays: Any) -> Any:
-        traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
-        if traced:
+    def run(_: object, *arrays: Any) -> object:
+        if is_traced(*arrays):
             return function(*arrays)
-        on_host = [movable(x) if isinstance(x, jax.Array) else x for x in arrays]
+        on_host = [numpy_unless_traced(x) if isinstance(x, jax.Array) else x for x in arrays]
         if function in _ELEMENTWISE and any(map(np.ndim, on_host)):
             check_results([_broadcast_result(function, on_host)])
         return np.asarray(function(*on_host))
@@ -39,7 +39,7 @@ def _exactly(function: Method, *operands: Any) -> Any:
     return on_their_device(run, function.__name__, current_context(), operands)
 
 
-def _broadcast_result(function: Method, operands: list[Any]) -> Any:
+def _broadcast_result(function: Method, operands: list[Any]) -> np.ndarray:
     """A stand-in with the shape and dtype of an element-wise result."""
     nothing = [np.empty(0, np.asarray(x).dtype) if np.ndim(x) else x for x in operands]
     dtype = np.asarray(function(*nothing)).dtype
@@ -51,34 +51,31 @@ def _floated(x: Any) -> Any:
 
 
 def _binary(emulated: Method, exact: Method | None) -> tuple[Method, Method, Method]:
-    """An operator, its reflection, and its in-place form."""
+    """Make three methods, such as `__add__`, `__radd__` and `__iadd__`. Integers use `exact`."""
 
     def apply(a: Any, b: Any) -> Any:
         if exact and not any(is_float(typed(x)) for x in (a, b)):
             return _exactly(exact, a, b)
         has_floats = any(is_float(x) for x in (a, b) if hasattr(x, "dtype"))
-        return (
-            emulated(a, b)
-            if has_floats or emulated is matmul
-            else emulated(_floated(a), _floated(b))
-        )
+        if has_floats or emulated is matmul:
+            return emulated(a, b)
+        return emulated(_floated(a), _floated(b))
 
-    def in_place(self: "TensorArithmetic", other: Any) -> Any:
+    def in_place(self: "TensorArithmetic", other: object) -> Any:
         result = apply(self, other)
         if result.shape != self.shape or (is_float(result) and not is_float(self)):
             raise ValueError(
                 f"{result.dtype} of {result.shape} does not fit in {self.dtype} of {self.shape}."
             )
-        traced = isinstance(result._unwrap(), jax.core.Tracer) and not isinstance(
-            self._unwrap(), jax.core.Tracer
-        )
-        return result.to(self.dtype) if traced else self.copy_(result)
+        if is_traced(result._unwrap()) and not is_traced(self._unwrap()):
+            return result.to(self.dtype)
+        return self.copy_(result)
 
     return apply, lambda self, other: apply(other, self), in_place
 
 
 def _unary(emulated: Method, exact: Method) -> Method:
-    def apply(self: "TensorArithmetic", *args: Any, **given: Any) -> Any:
+    def apply(self: "TensorArithmetic", *args: object, **given: object) -> Any:
         # PyTorch's names work too, and NumPy passes None for the options that it does not need.
         options = {_PYTORCH_NAMES.get(name, name): x for name, x in given.items() if x is not None}
         if is_float(self):
@@ -96,13 +93,13 @@ def _exact_reduction(name: str) -> Method:
     return lambda x, axis=None, keepdims=False: getattr(x, name)(axis=axis, keepdims=keepdims)
 
 
-def _argument(name: str) -> Method:
+def _arg_reduction(name: str) -> Method:
     return lambda x, *args, **options: _exactly(
         lambda v: _exact_reduction(name)(v, *args, **options), x
     )
 
 
-def _no_integer_mean(x: Any, *args: Any, **options: Any) -> None:
+def _no_integer_mean(x: np.ndarray, *args: object, **options: object) -> None:
     raise TypeError(f"mean takes a floating-point tensor, not {x.dtype}. Use .float() first.")
 
 
@@ -121,7 +118,7 @@ class TensorArithmetic(DeviceOperand):
     shape: tuple[int, ...]
 
     @abc.abstractmethod
-    def copy_(self, source: Any) -> Any:
+    def copy_(self, source: object) -> Any:
         """Overwrite every element."""
 
     __add__, __radd__, __iadd__ = _binary(arithmetic.add, operator.add)
@@ -137,19 +134,14 @@ class TensorArithmetic(DeviceOperand):
     __eq__, __ne__ = _exact(operator.eq), _exact(operator.ne)
     __lt__, __le__ = _exact(operator.lt), _exact(operator.le)
     __gt__, __ge__ = _exact(operator.gt), _exact(operator.ge)
-    __and__, __or__, __invert__ = (
-        _exact(operator.and_),
-        _exact(operator.or_),
-        _exact(operator.invert),
-    )
+    __and__, __or__ = _exact(operator.and_), _exact(operator.or_)
+    __invert__ = _exact(operator.invert)
     __hash__ = object.__hash__
 
     sum = _unary(reductions.sum, _exact_reduction("sum"))
     max = _unary(reductions.amax, _exact_reduction("max"))
     min = _unary(reductions.amin, _exact_reduction("min"))
     mean = _unary(reductions.mean, _no_integer_mean)
-    argmax, argmin = (
-        _unary(_argument("argmax"), _exact_reduction("argmax")),
-        _unary(_argument("argmin"), _exact_reduction("argmin")),
-    )
+    argmax = _unary(_arg_reduction("argmax"), _exact_reduction("argmax"))
+    argmin = _unary(_arg_reduction("argmin"), _exact_reduction("argmin"))
     any, all = _exact(np.any), _exact(np.all)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from npu_emu.dispatch.call import is_float
 from npu_emu.dispatch.observing import callbacks
@@ -17,7 +18,7 @@ from npu_emu.dispatch.operands import DeviceOperand
 from npu_emu.state.store import current_context
 
 
-def is_basic(key: Any) -> bool:
+def is_basic(key: object) -> bool:
     """Whether a key has only ints, slices, None and `...`, and so gives a view."""
     parts = key if isinstance(key, tuple) else (key,)
     return all(
@@ -26,8 +27,8 @@ def is_basic(key: Any) -> bool:
     )
 
 
-def count_read(shape: tuple[int, ...], key: Any) -> int:
-    """How many elements a key's arrays of integers pick. It is 0 where only reading would tell."""
+def count_read(shape: tuple[int, ...], key: object) -> int:
+    """How many elements an index of integer arrays selects, or 0 if shapes alone do not tell."""
     parts = key if isinstance(key, tuple) else (key,)
     try:
         arrays = {
@@ -35,19 +36,19 @@ def count_read(shape: tuple[int, ...], key: Any) -> int:
             for i, part in enumerate(parts)
             if not is_basic(part)
         }
-        if any(x.dtype.kind not in "iu" or _traced(x) for x in arrays.values()):
+        if any(x.dtype.kind not in "iu" or is_traced(x) for x in arrays.values()):
             return 0
         first = tuple(0 if i in arrays else part for i, part in enumerate(parts))
         picks = np.broadcast_shapes(*(x.shape for x in arrays.values()))
         return math.prod(picks) * np.broadcast_to(False, shape)[first].size
-    except (IndexError, TypeError, ValueError):  # Reading will say what is wrong.
+    except (IndexError, TypeError, ValueError):  # `read` will raise a better error.
         return 0
 
 
-def read(values: Any, key: Any) -> Any:
-    """`values[key]`."""
+def read(values: Any, key: object) -> Any:
+    """`values[key]`, where a stray index in device memory reads NaN, or 0 for integers."""
     parts, checked = _parts(key)
-    if not _traced(values, *parts):
+    if not is_traced(values, *parts):
         try:
             return np.asarray(np.asarray(values)[parts])
         except IndexError as error:
@@ -55,17 +56,14 @@ def read(values: Any, key: Any) -> Any:
                 raise
     _check_traced(values, parts)
     with jax.enable_x64(values.dtype.itemsize == 8):
-        return (
-            jnp.asarray(values)
-            .at[parts]
-            .get(mode="fill", fill_value=np.nan if is_float(values) else 0)
-        )
+        stray = np.nan if is_float(values) else 0
+        return jnp.asarray(values).at[parts].get(mode="fill", fill_value=stray)
 
 
-def write(values: Any, key: Any, new: Any) -> Any:
+def write(values: Any, key: object, new: ArrayLike) -> Any:
     """A copy of `values` with `new` at `key`."""
     parts, checked = _parts(key)
-    if not _traced(values, new, *parts):
+    if not is_traced(values, new, *parts):
         try:
             copy = np.array(values)
             copy[parts] = new
@@ -85,15 +83,15 @@ def _check_traced(values: Any, parts: tuple[Any, ...]) -> None:
         callbacks.check_indices("Indexing", runtime, inside.all())
 
 
-def _parts(key: Any) -> tuple[tuple[Any, ...], bool]:
+def _parts(key: object) -> tuple[tuple[Any, ...], bool]:
     parts = key if isinstance(key, tuple) else (key,)
     on_device = any(isinstance(part, DeviceOperand) for part in parts)
 
     def plain(part: Any) -> Any:
         part = part._unwrap() if isinstance(part, DeviceOperand) else part
-        if isinstance(part, np.ndarray) and part.dtype == np.int64:  # JAX would wrap these.
+        if isinstance(part, np.ndarray) and part.dtype == np.int64:  # JAX would wrap at 32 bits.
             return np.clip(part, -(2**31), 2**31 - 1)
-        return np.asarray(part) if isinstance(part, jax.Array) and not _traced(part) else part
+        return np.asarray(part) if isinstance(part, jax.Array) and not is_traced(part) else part
 
     parts = tuple(
         np.asarray(part) if isinstance(part, list) and part else plain(part) for part in parts
@@ -101,5 +99,6 @@ def _parts(key: Any) -> tuple[tuple[Any, ...], bool]:
     return parts, not on_device or current_context().run.check_indices
 
 
-def _traced(*arrays: Any) -> bool:
+def is_traced(*arrays: object) -> bool:
+    """Whether JAX is tracing any of the arrays."""
     return any(isinstance(x, jax.core.Tracer) for x in arrays)

@@ -29,7 +29,7 @@ class Storage:
         self,
         device: Device,
         shape: tuple[int, ...],
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
         layout: Layout,
         traced: bool = False,
     ) -> None:
@@ -48,17 +48,17 @@ class Storage:
     def __len__(self) -> int:
         return self.size()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.raw(), dtype, copy=copy)
 
     @property
     def device(self) -> DeviceName:
-        """Its device."""
+        """The storage's device, such as "npu:0"."""
         return DeviceName(f"npu:{self.owner.index}")
 
     @property
     def is_written(self) -> bool:
-        """Whether it holds any values."""
+        """Whether any values have been written to the storage."""
         return self._stored is not None
 
     def size(self) -> int:
@@ -74,7 +74,7 @@ class Storage:
         return self._address
 
     def record_stream(self, stream: BaseStream) -> None:
-        """Say that another stream uses it, which delays the reuse of its memory."""
+        """Note that `stream` uses the storage too, which delays the reuse of its memory."""
         handle = queue_of(stream).handle
         if self._address:
             self.owner.allocator.record_stream(self._address, handle)
@@ -84,36 +84,30 @@ class Storage:
         return np.asarray(self).ravel().tolist()
 
     def check_readable(self) -> None:
-        """Refuse to be read after a stop, or after a restart that has lost its values."""
+        """Raise if the device has stopped, or if a restart has lost the values."""
         self.owner.check_running()
         if self.epoch != self.owner.epoch:
-            raise RuntimeError(
-                coded(
-                    "There is unsafe data in the input tensor: it predates a restart.",
-                    "invalid value",
-                    self.owner.index,
-                )
-            )
+            message = "There is unsafe data in the input tensor: it predates a restart."
+            raise RuntimeError(coded(message, "invalid value", self.owner.index))
 
     def raw(self) -> Any:
         """The array as it is laid out. Floats that were never written read as NaN."""
         self.check_readable()
         if self._stored is None:
-            return np.broadcast_to(
-                np.array(np.nan if is_float(self) else 0).astype(self.dtype), self.shape
-            )
+            blank = np.array(np.nan if is_float(self) else 0).astype(self.dtype)
+            return np.broadcast_to(blank, self.shape)
         return self._stored
 
     def read(self) -> Any:
-        """The logical array."""
-        return self._tiling.unpack(movable(self.raw())) if self._tiling else self.raw()
+        """The values in the tensor's own shape, without an internal format's tiles and padding."""
+        return self._tiling.unpack(numpy_unless_traced(self.raw())) if self._tiling else self.raw()
 
     def write(self, values: Any) -> None:
-        """Replace the logical array with one of its shape and dtype, which nobody will change."""
-        self.write_raw(self._tiling.pack(movable(values)) if self._tiling else values)
+        """Store `values` of the tensor's shape and dtype. The caller must not change them later."""
+        self.write_raw(self._tiling.pack(numpy_unless_traced(values)) if self._tiling else values)
 
     def write_raw(self, stored: Any) -> None:
-        """Replace the array as it is laid out."""
+        """Store an array that is already laid out in the storage's format."""
         self.owner.check_running()
         if self._address and isinstance(stored, jax.core.Tracer):
             raise TypeError(
@@ -125,12 +119,12 @@ class Storage:
         self._stored, self.epoch = stored, self.owner.epoch
 
 
-def bytes_for(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+def bytes_for(shape: tuple[int, ...], dtype: np.dtype) -> int:
     """The device memory that an array needs. Elements of four bits share their bytes."""
     bits = 8 if dtype.kind == "b" else data_type(dtype).bits
     return (math.prod(shape) * bits + 7) // 8
 
 
-def movable(x: Any) -> Any:
-    """An array to slice or reshape. NumPy does that without compiling, where nothing is traced."""
+def numpy_unless_traced(x: Any) -> Any:
+    """`x` as a NumPy array, which slices without compiling, unless JAX is tracing it."""
     return x if isinstance(x, jax.core.Tracer) else np.asarray(x)

@@ -1,73 +1,104 @@
-"""The legacy typed classes, such as `FloatTensor` and `HalfStorage`."""
+"""The legacy typed classes of `ne.npu` and `torch.npu`, such as `FloatTensor`."""
 
-from typing import Any
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from npu_emu.npu.errors import coded, warn_once
-from npu_emu.npu.tensor import TYPE_NAMES, Tensor, empty, tensor
+from npu_emu.npu.tensor.device_array import Tensor
+from npu_emu.npu.tensor.factories import empty, tensor
+from npu_emu.npu.tensor.rules import TYPE_NAMES
 from npu_emu.npu.tensor.storage import Storage
 
 
-class _TypedClass(type):
+class FrontEnd(NamedTuple):
+    """What the typed classes need to know of one kind of tensor, `ne`'s or PyTorch's."""
+
+    module: str  # Where pickles find the classes.
+    advice: str  # What to call instead of a typed constructor.
+    layout: object
+    dtype: Callable[[str], object]  # From a dtype's name.
+    make: Callable[..., object]  # A tensor, from a typed class, its sizes or data, and a device.
+    storage_of: Callable[[Any], object]
+    is_tensor: Callable[[object], bool]
+    is_storage: Callable[[object], bool]
+
+
+class TypedClass(type):
     """A constructor and an `isinstance` target for one dtype."""
 
-    dtype: np.dtype[Any]
-    is_npu, is_sparse, layout = True, False, "strided"
-
-    def _make(cls, args: tuple[Any, ...], device: Any) -> Tensor:
-        if all(isinstance(arg, int) for arg in args):
-            return empty(args or (0,), cls.dtype, device)
-        if len(args) > 1:
-            raise TypeError(
-                coded(f"{cls.__name__} takes sizes, or one array of data.", "invalid type")
-            )
-        return tensor(args[0], cls.dtype, device)
+    dtype: Any
+    front_end: FrontEnd
+    is_npu, is_cuda, is_sparse = True, False, False
 
 
-class _TensorClass(_TypedClass):
-    def __call__(cls, *args: Any, device: Any = None) -> Tensor:
-        warn_once("The typed tensor constructors are discouraged. Use ne.tensor or ne.empty.")
-        return cls._make(args, device)
+class _TensorClass(TypedClass):
+    def __call__(cls, *args: object, device: object = None) -> object:
+        warn_once(f"The typed tensor constructors are discouraged. Use {cls.front_end.advice}.")
+        return cls.front_end.make(cls, args, device)
 
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, Tensor) and instance.dtype == cls.dtype
-
-
-class _StorageClass(_TypedClass):
-    def __call__(cls, *args: Any, device: Any = None) -> Storage:
-        return cls._make(args, device).storage()
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, Storage) and instance.dtype == cls.dtype
-
-    def from_buffer(cls, *args: Any, **kwargs: Any) -> Storage:
-        raise RuntimeError(
-            coded("from_buffer: Not available for NPU storage", "feature not supported")
-        )
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return cls.front_end.is_tensor(instance) and instance.dtype == cls.dtype
 
 
-def _classes(dtype: str) -> tuple[Any, Any]:
-    def make(kind: type[_TypedClass], name: str) -> _TypedClass:
+class _StorageClass(TypedClass):
+    def __call__(cls, *args: object, device: object = None) -> object:
+        return cls.front_end.storage_of(cls.front_end.make(cls, args, device))
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return cls.front_end.is_storage(instance) and instance.dtype == cls.dtype
+
+    def from_buffer(cls, *args: object, **kwargs: object) -> NoReturn:
+        message = "from_buffer: Not available for NPU storage"
+        raise RuntimeError(coded(message, "feature not supported"))
+
+
+def classes(dtype: str, front_end: FrontEnd) -> tuple[TypedClass, TypedClass]:
+    """The tensor class and the storage class for the dtype of this name."""
+
+    def make(kind: type[TypedClass], ending: str) -> TypedClass:
+        name = TYPE_NAMES[dtype] + ending
         doc = f"""Makes {dtype} from sizes or data, and tests for it with `isinstance`.
 
         >>> ne.npu.{name}.dtype.name
         '{dtype}'
         """
-        return kind(name, (), {"dtype": np.dtype(dtype), "__doc__": doc, "__module__": __name__})
+        members = {"dtype": front_end.dtype(dtype), "layout": front_end.layout, "__doc__": doc}
+        return kind(name, (), members | {"front_end": front_end, "__module__": front_end.module})
 
-    return make(_TensorClass, f"{TYPE_NAMES[dtype]}Tensor"), make(
-        _StorageClass, f"{TYPE_NAMES[dtype]}Storage"
-    )
+    return make(_TensorClass, "Tensor"), make(_StorageClass, "Storage")
 
 
-BoolTensor, BoolStorage = _classes("bool")
-ByteTensor, ByteStorage = _classes("uint8")
-CharTensor, CharStorage = _classes("int8")
-ShortTensor, ShortStorage = _classes("int16")
-IntTensor, IntStorage = _classes("int32")
-LongTensor, LongStorage = _classes("int64")
-HalfTensor, HalfStorage = _classes("float16")
-BFloat16Tensor, BFloat16Storage = _classes("bfloat16")
-FloatTensor, FloatStorage = _classes("float32")
-DoubleTensor, DoubleStorage = _classes("float64")
+def _make(kind: TypedClass, args: tuple[Any, ...], device: object) -> Tensor:
+    if all(isinstance(arg, int) for arg in args):
+        return empty(args or (0,), kind.dtype, device)
+    if len(args) > 1:
+        message = f"{kind.__name__} takes sizes, or one array of data."
+        raise TypeError(coded(message, "invalid type"))
+    return tensor(args[0], kind.dtype, device)
+
+
+_NE = FrontEnd(
+    module=__name__,
+    advice="ne.tensor or ne.empty",
+    layout="strided",
+    dtype=np.dtype,
+    make=_make,
+    storage_of=Tensor.storage,
+    is_tensor=lambda x: isinstance(x, Tensor),
+    is_storage=lambda x: isinstance(x, Storage),
+)
+BoolTensor, BoolStorage = classes("bool", _NE)
+ByteTensor, ByteStorage = classes("uint8", _NE)
+CharTensor, CharStorage = classes("int8", _NE)
+ShortTensor, ShortStorage = classes("int16", _NE)
+IntTensor, IntStorage = classes("int32", _NE)
+LongTensor, LongStorage = classes("int64", _NE)
+HalfTensor, HalfStorage = classes("float16", _NE)
+BFloat16Tensor, BFloat16Storage = classes("bfloat16", _NE)
+FloatTensor, FloatStorage = classes("float32", _NE)
+DoubleTensor, DoubleStorage = classes("float64", _NE)
+
+sys.modules["npu_emu.npu.typed"] = sys.modules[__name__]  # Its name in existing pickles.

@@ -3,13 +3,14 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from npu_emu.torch import private
+from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.tensor import NAME, Tensor, as_type
 
 
@@ -21,7 +22,7 @@ def is_asked_for() -> bool:
     return value == "1"
 
 
-def _renamed(x: Any) -> Any:
+def _renamed(x: object) -> object:
     is_cuda = isinstance(x, str | torch.device) and str(x).partition(":")[0] == "cuda"
     if not is_cuda:
         return x
@@ -29,18 +30,18 @@ def _renamed(x: Any) -> Any:
     return name if isinstance(x, str) else torch.device(name)
 
 
-def redirected(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that is told "npu" wherever its caller says "cuda"."""
+def redirected(function: Function) -> Function:
+    """Wrap a function, so that it is given "npu" wherever its caller says "cuda"."""
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         return function(*map(_renamed, args), **{name: _renamed(x) for name, x in kwargs.items()})
 
     return call
 
 
-def set_default_tensor_type(legacy: Any) -> None:
-    """`torch.set_default_tensor_type`."""
+def set_default_tensor_type(legacy: str | type) -> None:
+    """Set the default dtype and device from a type such as `torch.cuda.HalfTensor`."""
     pattern = as_type(torch.empty(0, device="cpu"), legacy)
     torch.set_default_dtype(pattern.dtype)
     torch.set_default_device(NAME if isinstance(pattern, Tensor) else None)

@@ -1,4 +1,4 @@
-"""torch_npu's own functions: its fused operators, and storage formats."""
+"""torch_npu's fused operators, such as `npu_rms_norm` and `npu_fusion_attention`."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,21 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from jax import Array
 
 import npu_emu as ne
-from npu_emu.core.layouts import Layout, base_layout
 from npu_emu.dispatch.call import type_of
 from npu_emu.npu.errors import coded
-from npu_emu.npu.tensor.formats import reachable
 from npu_emu.ops.cube.attention import Attention
 from npu_emu.ops.vector.elementary import ROTARY
 from npu_emu.ops.vector.normalization import RMS_NORM_WITH_SCALE
 from npu_emu.state.context import Context
 from npu_emu.torch.execution.gradients import differentiable
-from npu_emu.torch.execution.launch import Function, bound, dispatched
+from npu_emu.torch.execution.launch import bound, dispatched
 from npu_emu.torch.kernels.attention import attention
-from npu_emu.torch.tensors.storages import claim, reserve
-from npu_emu.torch.tensors.tensor import Tensor, dtype_name, index_of, storage_of
+from npu_emu.torch.schemas import Function
+from npu_emu.torch.tensors.tensor import index_of
 from precision.errors import NoRule, UnsupportedOnChip, choose
 from precision.formats import FLOAT32
 
@@ -36,7 +35,7 @@ _LAYOUTS = {
 }
 
 
-def _check(name: str, *tensors: Any) -> None:
+def _check(name: str, *tensors: torch.Tensor | None) -> None:
     for x in tensors:
         if x is not None and index_of(x) is None:
             where = getattr(x, "device", type(x).__name__)
@@ -45,12 +44,12 @@ def _check(name: str, *tensors: Any) -> None:
             raise UnsupportedOnChip(f"{name} cannot take float64. Convert it with .float().")
 
 
-def _one_kernel(name: str, function: Function, *operands: Any) -> tuple[torch.Tensor, ...]:
+def _one_kernel(name: str, function: Function, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
     _check(name, *operands)
     return differentiable(function, *operands)
 
 
-def _rms_norm(context: Context, x: Any, weight: Any, *, eps: float) -> Any:
+def _rms_norm(context: Context, x: Array, weight: Array, *, eps: float) -> object:
     if x.shape[x.ndim - weight.ndim :] != weight.shape or not weight.ndim:
         raise ValueError(f"npu_rms_norm: gamma's shape {weight.shape} is not the end of {x.shape}.")
     attributes = {"axes": tuple(range(-weight.ndim, 0)), "eps": eps}
@@ -92,9 +91,9 @@ def npu_rotary_mul(
 
 
 def _visible(
-    mask: Any, mode: int, queries: int, keys: int, before: int, after: int
+    mask: torch.Tensor | None, mode: int, queries: int, keys: int, before: int, after: int
 ) -> torch.Tensor | None:
-    """The keys that each query sees. Modes 2 to 4 take only a token mask, and stand for a band."""
+    """Which keys each query sees. In sparse modes 2 to 4 the mode, not the mask, decides."""
     if mask is None:
         return None
     if mode < 2:
@@ -127,7 +126,8 @@ def npu_fusion_attention(
     """FlashAttentionScore: `softmax(scale * (q @ k.T + pse)) @ v`. True in the mask hides a key.
 
     It returns the result, each row's maximum and sum, an empty tensor, and the seed, offset and
-    size of the dropout mask. The layouts are BSH, SBH, BSND, BNSD and TND.
+    size of the dropout mask. The arguments are torch_npu's; `input_layout` is BSH, SBH, BSND, BNSD
+    or TND. `inner_precise`, `gen_mask_parallel` and `sync` have no effect.
 
     >>> q, v = torch.zeros(1, 2, 1).npu(), torch.tensor([[[2.0], [4.0]]]).npu()
     >>> torch_npu.npu_fusion_attention(q, q, v, 1, "BSH")[0].flatten()
@@ -147,7 +147,7 @@ def npu_fusion_attention(
     how = Attention(float(scale), dropout=1 - keep_prob, scales_mask=True, statistics=True)
     state = ne.npu.get_rng_state(query.device).view("<i8")
 
-    def attend(q: Any, k: Any, v: Any) -> tuple[torch.Tensor, ...]:
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if q.shape[-3] != head_num:
             raise ValueError(f"head_num is {head_num}, but the query has {q.shape[-3]} heads.")
         visible = _visible(
@@ -180,54 +180,3 @@ def npu_fusion_attention(
     statistics = (x.repeat_interleave(_STATISTIC_COPIES, -1) for x in rows)
     drawn = int(ne.npu.get_rng_state(query.device).view("<i8")[1] - state[1])
     return y, *statistics, query.new_empty(0), *map(int, state), drawn
-
-
-def get_npu_format(tensor: torch.Tensor) -> Layout:
-    """A tensor's storage format.
-
-    >>> str(torch_npu.get_npu_format(torch.empty(1, 3, 8, 8, device="npu")))
-    'NCHW'
-    """
-    if not isinstance(tensor, Tensor):
-        raise TypeError(coded("Only an npu tensor has a format.", "invalid type"))
-    layout = storage_of(tensor).block.layout
-    return base_layout(tensor.dim()) if layout is Layout.UNDEFINED else layout
-
-
-def _reachable(tensor: torch.Tensor, wanted: Any) -> Layout:
-    if isinstance(wanted, torch.Tensor):
-        return get_npu_format(wanted)
-    return reachable(wanted, tensor.dim(), np.dtype(dtype_name(tensor.dtype)))
-
-
-def _relabelled(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
-    # Only the block is laid out: it has the padding, and picks kernels. The host's bytes stay ND.
-    index, dtype = tensor.get_device(), np.dtype(dtype_name(tensor.dtype))
-    claim(storage_of(tensor), index, reserve(index, tuple(tensor.shape), dtype, layout))
-    return tensor
-
-
-def npu_format_cast(tensor: torch.Tensor, acl_format: Any) -> torch.Tensor:
-    """The same values in another storage format, whose padding counts in memory.
-
-    >>> torch.npu.config.allow_internal_format = True
-    >>> nz = torch_npu.npu_format_cast(torch.ones(17, 40).half().npu(), torch_npu.Format.FRACTAL_NZ)
-    >>> str(torch_npu.get_npu_format(nz))
-    'FRACTAL_NZ'
-    """
-    old, new = get_npu_format(tensor), _reachable(tensor, acl_format)
-    if old == new or not (old.is_internal or new.is_internal):
-        storage_of(tensor).block.layout = new
-        return tensor
-    return _relabelled(tensor.clone(memory_format=torch.contiguous_format), new)
-
-
-def npu_format_cast_(tensor: torch.Tensor, acl_format: Any) -> torch.Tensor:
-    """`npu_format_cast`, in place.
-
-    >>> x = torch_npu.npu_format_cast_(torch.empty(1, 3, 8, 8).npu(), torch_npu.Format.NHWC)
-    >>> str(torch_npu.get_npu_format(x))
-    'NHWC'
-    """
-    tensor.data = npu_format_cast(tensor.detach(), acl_format)
-    return tensor

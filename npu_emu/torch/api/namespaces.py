@@ -1,29 +1,35 @@
-"""`torch.npu` and `torch_npu`: `ne.npu`'s own functions, but for those with torch's types."""
+"""`torch.npu` and `torch_npu`: `ne.npu`'s functions, adapted where they take torch's types."""
 
 import contextlib
 import functools
-import importlib.abc
 import importlib.machinery
 import importlib.util
 import sys
 import types
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 import torch
 
 from npu_emu import npu
+from npu_emu.npu import random, streams
+from npu_emu.npu.memory import api as memory
 from npu_emu.npu.runtime import RUNTIME
+from npu_emu.npu.tensor import typed
+from npu_emu.npu.tensor.rules import TYPE_NAMES
 from npu_emu.torch import private
-from npu_emu.torch.api import fused, typed
+from npu_emu.torch.api import formats, fused
 from npu_emu.torch.api.scaler import GradScaler
-from npu_emu.torch.execution import fusion, generators
+from npu_emu.torch.execution import generators
 from npu_emu.torch.routing import autocast
+from npu_emu.torch.schemas import Function
+from npu_emu.torch.tensors.host import synchronize
 from npu_emu.torch.tensors.storages import OutOfMemoryError, UntypedStorage
 from npu_emu.torch.tensors.tensor import NAME, Tensor
 
-_FUNCTIONS = """npu_fusion_attention npu_rms_norm npu_swiglu npu_rotary_mul npu_format_cast
-npu_format_cast_ get_npu_format"""
+_FUSED = (fused.npu_fusion_attention, fused.npu_rms_norm, fused.npu_swiglu, fused.npu_rotary_mul)
+_FORMATS = (formats.npu_format_cast, formats.npu_format_cast_, formats.get_npu_format)
+_FUNCTIONS = {function.__name__: function for function in (*_FUSED, *_FORMATS)}
 _AS_IN_THE_ACCELERATOR = """synchronize current_stream set_stream empty_cache memory_stats
 memory_allocated max_memory_allocated memory_reserved max_memory_reserved reset_peak_memory_stats
 reset_accumulated_memory_stats"""
@@ -40,7 +46,7 @@ class _Autocast(torch.autocast):
     """`torch.autocast("npu")`."""
 
     def __init__(
-        self, enabled: bool = True, dtype: Any = torch.float16, cache_enabled: bool = True
+        self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True
     ) -> None:
         super().__init__(NAME, dtype, enabled, cache_enabled)
 
@@ -63,24 +69,43 @@ def _check_overflow(grad: Any) -> bool:
     return npu.npu_check_overflow(grad)
 
 
-def _settled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that first runs what `torch.compile` has left waiting."""
+def _synchronizing(function: Function) -> Function:
+    """Wrap a function of the overflow flag, so that queued operators run before it."""
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        fusion.flush()
+    def call(*args: object, **kwargs: object) -> object:
+        synchronize()
         return function(*args, **kwargs)
 
     return call
 
 
-def _device_of(x: Any) -> contextlib.AbstractContextManager[None]:
+def _device_of(x: object) -> contextlib.AbstractContextManager[None]:
     return npu.device(x.device) if isinstance(x, Tensor | UntypedStorage) else npu.device_of(x)
 
 
+def _typed_tensor(kind: typed.TypedClass, args: tuple[Any, ...], device: Any) -> torch.Tensor:
+    options = {"dtype": kind.dtype, "device": NAME if device is None else device}
+    if all(isinstance(arg, int) for arg in args) or isinstance(args[0], torch.Size):
+        return torch.empty(*args or (0,), **options)
+    return torch.as_tensor(*args, **options)
+
+
+_TYPED = typed.FrontEnd(
+    module="torch.npu",
+    advice="torch.tensor(device='npu')",
+    layout=torch.strided,
+    dtype=lambda name: getattr(torch, name),
+    make=_typed_tensor,
+    storage_of=private.typed_storage,
+    is_tensor=lambda x: isinstance(x, Tensor),
+    is_storage=lambda x: (
+        isinstance(x, torch.TypedStorage) and isinstance(private.untyped_storage(x), UntypedStorage)
+    ),
+)
 _WITH_TORCH_TYPES = {
-    **typed.CLASSES,
-    **{name: getattr(fused, name) for name in _FUNCTIONS.split() if "format" in name},
+    **{kind.__name__: kind for name in TYPE_NAMES for kind in typed.classes(name, _TYPED)},
+    **{function.__name__: function for function in _FORMATS},
     "OutOfMemoryError": OutOfMemoryError,
     "get_rng_state": _get_rng_state,
     "get_rng_state_all": lambda: list(map(_get_rng_state, range(npu.device_count()))),
@@ -90,9 +115,9 @@ _WITH_TORCH_TYPES = {
     "get_autocast_dtype": autocast.get_autocast_dtype,
     "set_autocast_dtype": lambda dtype: torch.set_autocast_dtype(NAME, dtype),
     "set_autocast_enabled": lambda enable: torch.set_autocast_enabled(NAME, enable),
-    "npu_check_overflow": _settled(_check_overflow),
-    "get_npu_overflow_flag": _settled(npu.get_npu_overflow_flag),
-    "clear_npu_overflow_flag": _settled(npu.clear_npu_overflow_flag),
+    "npu_check_overflow": _synchronizing(_check_overflow),
+    "get_npu_overflow_flag": _synchronizing(npu.get_npu_overflow_flag),
+    "clear_npu_overflow_flag": _synchronizing(npu.clear_npu_overflow_flag),
     "device_of": _device_of,
     "default_generators": _DefaultGenerators(),
     "is_bf16_supported": lambda including_emulation=True: npu.is_bf16_supported(),
@@ -103,22 +128,8 @@ _WITH_TORCH_TYPES = {
 }
 
 
-class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Makes `torch_npu.contrib.transfer_to_npu`, whose import is what redirects CUDA code."""
-
-    def __init__(self, redirect_cuda: Callable[[], None]) -> None:
-        self._redirect_cuda = redirect_cuda
-
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        is_ours = name == "torch_npu.contrib.transfer_to_npu"
-        return importlib.machinery.ModuleSpec(name, self) if is_ours else None
-
-    def exec_module(self, module: types.ModuleType) -> None:
-        self._redirect_cuda()
-
-
-def _module(name: str, members: Mapping[str, Any]) -> Any:
-    """A module that can be imported, with the modules among its members."""
+def _module(name: str, members: Mapping[str, object]) -> types.ModuleType:
+    """Make a module with these members, and enter it in `sys.modules` to be importable."""
     module = importlib.util.module_from_spec(
         importlib.machinery.ModuleSpec(name, None, is_package=True)
     )
@@ -127,16 +138,16 @@ def _module(name: str, members: Mapping[str, Any]) -> Any:
     return module
 
 
-def _lacking(name: str) -> Any:
+def _lacking(name: str) -> NoReturn:
     if name == "transfer_to_npu" or name.startswith("_"):
         raise AttributeError(name)
     raise AttributeError(
-        f"npu-emu does not emulate torch_npu.{name}. It has {', '.join(_FUNCTIONS.split())}."
+        f"npu-emu does not emulate torch_npu.{name}. It has {', '.join(_FUNCTIONS)}."
     )
 
 
-def device_module(redirect_cuda: Callable[[], None]) -> Any:
-    """Make `torch_npu`, and return its `npu`."""
+def device_module() -> types.ModuleType:
+    """Make the module `torch_npu`, and return `torch_npu.npu`, which becomes `torch.npu`."""
     names = {name: getattr(npu, name) for name in npu.__all__} | _WITH_TORCH_TYPES
     amp = {
         "autocast": _Autocast,
@@ -145,25 +156,24 @@ def device_module(redirect_cuda: Callable[[], None]) -> Any:
         "custom_bwd": functools.partial(torch.amp.custom_bwd, device_type=NAME),
     }
 
-    def defined_in(module: Any) -> dict[str, Any]:
+    def defined_in(module: types.ModuleType) -> dict[str, object]:
         return {name: names[name] for name in vars(module) if name in names}
 
     inner = {
         "amp": amp,
         "utils": defined_in(npu.utils),
-        "memory": defined_in(sys.modules["npu_emu.npu.memory.api"]),
-        "random": defined_in(sys.modules["npu_emu.npu.random"]),
-        "streams": defined_in(sys.modules["npu_emu.npu.streams"]),
+        "memory": defined_in(memory),
+        "random": defined_in(random),
+        "streams": defined_in(streams),
     }
     for name, members in inner.items():
         names[name] = sys.modules[f"torch.npu.{name}"] = _module(f"torch_npu.npu.{name}", members)
     top = {
-        **{name: getattr(fused, name) for name in _FUNCTIONS.split()},
+        **_FUNCTIONS,
         "npu": _module("torch_npu.npu", names),
         "contrib": _module("torch_npu.contrib", {}),
         "Format": npu.Format,
         "__version__": f"{torch.__version__.partition('+')[0]}+emulated",
         "__getattr__": _lacking,
     }
-    sys.meta_path.append(_Finder(redirect_cuda))
     return _module("torch_npu", top).npu

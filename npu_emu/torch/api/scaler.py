@@ -8,13 +8,14 @@ import torch
 
 from npu_emu import npu
 from npu_emu.npu.errors import coded
-from npu_emu.torch.execution import fusion, sites
+from npu_emu.torch.execution import origins
 from npu_emu.torch.kernels.training import unscale
-from npu_emu.torch.tensors.tensor import Tensor, on_host
+from npu_emu.torch.tensors.host import on_host
+from npu_emu.torch.tensors.tensor import Tensor
 
 
 class GradScaler(npu.amp.GradScaler, torch.amp.GradScaler):  # type: ignore[misc]
-    """`ne.npu.amp.GradScaler`'s rules and state, with PyTorch's calls.
+    """A loss scaler with torch_npu's rules, for PyTorch's tensors and optimisers.
 
     >>> w = torch.ones(1, device="npu", requires_grad=True)
     >>> scaler, optimizer = torch.npu.amp.GradScaler(), torch.optim.SGD([w], 0.25)
@@ -52,7 +53,7 @@ class GradScaler(npu.amp.GradScaler, torch.amp.GradScaler):  # type: ignore[misc
     def _device_of(x: Any) -> int:
         return x.get_device()
 
-    def unscale_(self, optimizer: Any) -> None:  # type: ignore[override]
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:  # type: ignore[override]
         """Divide an optimiser's gradients by the scale, to clip them before `step`."""
         if not self._enabled:
             return
@@ -64,15 +65,15 @@ class GradScaler(npu.amp.GradScaler, torch.amp.GradScaler):  # type: ignore[misc
             raise ValueError(coded("unscale_ takes the gradients of npu tensors.", "invalid value"))
         found = [x for group in by_device.values() for x in group]
         self._check_unscalable(optimizer, [x.dtype == torch.float16 for x in found])
-        fusion.flush()
-        if self._took_flags(self._flagged_devices(found)):
-            return
+        with on_host():
+            if self._took_flags(self._flagged_devices(found)):
+                return
         for group in by_device.values():
-            with sites.at(sites.site_of(group)), on_host():
+            with origins.running(origins.of_operands(group)), on_host():
                 finite = unscale([x.detach() for x in group], self._inverse_scale())
             self._overflowed |= self._dynamic and not finite
 
-    def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale, and take the optimiser's step unless there was an overflow."""
         if self._enabled:
             self._refuse_closure(kwargs)
@@ -87,8 +88,8 @@ class GradScaler(npu.amp.GradScaler, torch.amp.GradScaler):  # type: ignore[misc
         is_tensor = isinstance(new_scale, torch.Tensor)
         super().update(new_scale.numpy(force=True) if is_tensor else new_scale)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)

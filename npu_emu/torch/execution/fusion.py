@@ -1,13 +1,14 @@
 """Under `torch.compile`: vector operators wait here, and then run as one program of `emulate`'s.
 
 So kernels are fused, and checked, by the rules that JAX programs have. Their results are allocated
-at once, and filled in as soon as anything else reads a tensor.
+at once, and filled in when `tensors/host.py` runs the queue.
 """
 
+import contextlib
+import dataclasses
 import functools
-import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,105 +18,117 @@ import torch
 from npu_emu.dispatch import executors
 from npu_emu.state.store import scoped
 from npu_emu.torch import private
-from npu_emu.torch.execution import origins, sites
+from npu_emu.torch.execution import origins
+from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.arrays import as_array, empty_for
-from npu_emu.torch.tensors.tensor import on_host
+from npu_emu.torch.tensors.host import on_host, queued, synchronize
 from npu_emu.transform.api import emulate
+
+_StorageRef = weakref.ref[torch.UntypedStorage]
 
 
 class _Earlier(NamedTuple):
-    """A result of an earlier step, in a shape."""
+    """An operand that is a result of the group: its place among them, and its view's shape."""
 
     position: int
     shape: tuple[int, ...]
 
 
 class _Step(NamedTuple):
-    function: Callable[..., Any]
+    function: Function
     operands: tuple[_Earlier | None, ...]  # None stands for the program's next argument.
     node: str | None
     source: str | None
 
 
-class _Waiting(threading.local):
-    def __init__(self) -> None:
-        self.overrides: dict[str, Any] = {}
-        self.steps: list[_Step] = []
-        self.arguments: list[Any] = []
-        # Weak, because a result that nobody holds is only a value inside the kernel.
-        self.results: list[tuple[weakref.ref[Any], torch.dtype]] = []
+@dataclasses.dataclass
+class _Group:
+    """The queue of operators that will run as one fused program, all under the same settings."""
 
+    overrides: dict[str, object]
+    steps: list[_Step] = dataclasses.field(default_factory=list)
+    arguments: list[object] = dataclasses.field(default_factory=list)
+    # Weak, because a result that nobody holds is only a value inside the kernel.
+    results: list[tuple[_StorageRef, torch.dtype]] = dataclasses.field(default_factory=list)
 
-_waiting = _Waiting()
+    def find(self, x: object) -> _Earlier | None:
+        """Which of the group's results a tensor is or views, if any."""
+        if isinstance(x, torch.Tensor):
+            storage = x.untyped_storage()
+            for position, (held, _) in enumerate(self.results):
+                if held() is storage:
+                    return _Earlier(position, tuple(x.shape))
+        return None
 
-
-def defer(function: Callable[..., Any], *operands: Any) -> Any:
-    """The results of a vector operator, whose values follow by the next `flush`."""
-    site = sites.current()
-    if site.overrides() != _waiting.overrides or not all(map(_is_traceable, operands)):
-        flush()
-    if not _waiting.steps and origins.in_backward():
-        private.after_backward(flush)
-    _waiting.overrides = site.overrides()
-
-    arrays, earlier = list(map(as_array, operands)), tuple(map(_earlier, operands))
-    with scoped(_waiting.overrides):
-        results = jax.tree.map(
-            lambda x: empty_for(x.shape, x.dtype), jax.eval_shape(function, *arrays)
+    def accepts(self, overrides: dict[str, object], operands: Sequence[torch.Tensor]) -> bool:
+        """Whether an operator can join: it has the same settings, and views no part of a result."""
+        return overrides == self.overrides and all(
+            x.is_contiguous()
+            and x.nbytes == x.untyped_storage().nbytes()
+            and x.dtype == self.results[source.position][1]
+            for x in operands
+            if (source := self.find(x))
         )
-    _waiting.steps.append(_Step(function, earlier, site.origin.node, site.origin.source))
-    _waiting.arguments += [
+
+    def run(self) -> None:
+        """Run the fused program, and write the results that somebody still holds."""
+        live = {
+            position: (storage, dtype)
+            for position, (held, dtype) in enumerate(self.results)
+            if (storage := held()) is not None
+        }
+        with scoped(self.overrides), on_host(), private.without_transforms(), executors.for_numpy():
+            results = _program(tuple(self.steps), tuple(live))(*self.arguments)
+            for (storage, dtype), values in zip(live.values(), results, strict=True):
+                as_array(torch.empty(0, dtype=dtype).set_(storage))[:] = np.ravel(values)
+            jax.effects_barrier()
+
+
+@contextlib.contextmanager
+def fusing(enabled: bool) -> Iterator[None]:
+    """A block whose vector operators are fused, if `enabled`. All have run when it ends."""
+    try:
+        with origins.is_compiled.set(enabled or origins.is_compiled.value):
+            yield
+    finally:
+        synchronize()
+
+
+def defer(function: Function, *operands: Any) -> Any:
+    """Queue a vector operator, and return its results: CPU tensors that hold no values yet."""
+    origin, group = origins.current(), queued.value
+    overrides = origin.overrides()
+    if not (isinstance(group, _Group) and group.accepts(overrides, operands)):
+        synchronize()
+        group = _Group(overrides)
+        if origins.in_backward():
+            private.after_backward(synchronize)
+
+    arrays, earlier = list(map(as_array, operands)), tuple(map(group.find, operands))
+    with scoped(overrides):
+        shapes = jax.eval_shape(function, *arrays)
+        results = jax.tree.map(lambda x: empty_for(x.shape, x.dtype), shapes)
+    group.steps.append(_Step(function, earlier, origin.node, origin.source))
+    group.arguments += [
         x.copy() if isinstance(x, np.ndarray) else x
         for x, source in zip(arrays, earlier, strict=True)
         if source is None
     ]
-    leaves = jax.tree.leaves(results)
-    _waiting.results += [(weakref.ref(x.untyped_storage()), x.dtype) for x in leaves]
+    group.results += [(weakref.ref(x.untyped_storage()), x.dtype) for x in jax.tree.leaves(results)]
+    queued.value = group
     return results
 
 
-def _earlier(x: Any) -> _Earlier | None:
-    storage = x.untyped_storage() if isinstance(x, torch.Tensor) else object()
-    found = (i for i, (held, _) in enumerate(_waiting.results) if held() is storage)
-    return next((_Earlier(position, tuple(x.shape)) for position in found), None)
-
-
 def is_waiting(x: torch.Tensor) -> bool:
-    """Whether a tensor's values come only with the next `flush`. Call it `on_host`."""
-    return _earlier(x) is not None
-
-
-def _is_traceable(x: Any) -> bool:
-    """Whether an operand is either no waiting result, or the whole of one."""
-    if (source := _earlier(x)) is None:
-        return True
-    is_whole = x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
-    return is_whole and x.dtype == _waiting.results[source.position][1]
-
-
-def flush() -> None:
-    """Run whatever is waiting."""
-    if not _waiting.steps:
-        return
-    overrides, steps, arguments = _waiting.overrides, tuple(_waiting.steps), _waiting.arguments
-    live = {
-        i: storage
-        for i, (held, _) in enumerate(_waiting.results)
-        if (storage := held()) is not None
-    }
-    dtypes = [dtype for _, dtype in _waiting.results]
-    _waiting.__init__()  # type: ignore[misc]
-    with scoped(overrides), on_host(), private.without_transforms(), executors.for_numpy():
-        results = _program(steps, tuple(live))(*arguments)
-        for (position, storage), values in zip(live.items(), results, strict=True):
-            as_array(torch.empty(0, dtype=dtypes[position]).set_(storage))[:] = np.ravel(values)
-        jax.effects_barrier()
+    """Whether a tensor's operator is still in the queue. Call it `on_host_deferred`."""
+    return isinstance(queued.value, _Group) and queued.value.find(x) is not None
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(steps: tuple[_Step, ...], kept: tuple[int, ...]) -> Callable[..., Any]:
-    def compiled(*arguments: Any) -> list[Any]:
-        remaining, values = iter(arguments), []  # type: ignore[var-annotated]
+def _program(steps: tuple[_Step, ...], kept: tuple[int, ...]) -> Function:
+    def compiled(*arguments: object) -> list[jax.Array]:
+        remaining = iter(arguments)
+        values: list[jax.Array] = []
         for function, operands, node, source in steps:
             given = [
                 values[x.position].reshape(x.shape) if x else next(remaining) for x in operands

@@ -1,10 +1,8 @@
 """Random state for torch tensors. It is `ne.npu`'s, so one seed serves both front ends."""
 
-import functools
 import secrets
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +10,9 @@ import torch
 from npu_emu.npu import random
 from npu_emu.npu.runtime import RUNTIME
 from npu_emu.torch import private
-from npu_emu.torch.execution import sites
+from npu_emu.torch.execution import origins
+from npu_emu.torch.private import Operator
+from npu_emu.torch.schemas import Args, Kwargs, argument_names
 from npu_emu.torch.tensors.tensor import NAME, npu_index
 
 _HostGenerator = torch.Generator
@@ -63,7 +63,7 @@ class DeviceGenerator(_HostGenerator):
 
 
 class DefaultGenerator(DeviceGenerator):
-    """A device's own state, as a generator."""
+    """A device's default random state, as a `torch.Generator`."""
 
     def __init__(self, index: int) -> None:
         self._index, self.lock = index, RUNTIME.device(index).lock
@@ -94,31 +94,25 @@ class Generator(_HostGenerator, metaclass=_AnyGenerator):
         return _HostGenerator(device) if cls is Generator else super().__new__(cls, device)  # type: ignore[call-arg]
 
 
-def source(generator: Any) -> random.Source:
-    """What the running operator draws from."""
-    if private.is_transforming():  # An operator would have left the transforms by now.
+def source(generator: torch.Generator | None) -> random.Source:
+    """The random state behind `generator`, or for None that of the running operator's device."""
+    if private.is_transforming():  # Only fused attention draws while a transform is active.
         raise NotImplementedError("npu-emu has no dropout in fused attention under torch.func.")
     if generator is None:
-        return RUNTIME.device(sites.current().device)
+        return RUNTIME.device(origins.current().device)
     if private.address(generator) not in _by_address:
         raise RuntimeError("Expected a 'npu' device type for generator but found 'cpu'")
     return _by_address[private.address(generator)]
 
 
-@functools.cache
-def _position(op: Any) -> int | None:
-    arguments = enumerate(private.schema(op).arguments)
-    return next((i for i, x in arguments if x.name == "generator"), None)
-
-
-def takes_generator(op: Any) -> bool:
+def takes_generator(op: Operator) -> bool:
     """Whether an operator draws random numbers."""
-    return _position(op) is not None
+    return "generator" in argument_names(op)
 
 
-def seeded_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-    """Its arguments, with a CPU generator that the device's has seeded."""
-    position = _position(op) or 0
+def seeded_arguments(op: Operator, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """A call's arguments, with a CPU generator that is seeded from the device's."""
+    position = argument_names(op).index("generator")
     given = args[position] if position < len(args) else kwargs.get("generator")
     host = _HostGenerator().manual_seed(int(random.words(source(given), 1)[0]))
     if position < len(args):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -17,9 +17,11 @@ from npu_emu.dispatch.dispatcher import narrowed
 from npu_emu.state.context import Context
 from npu_emu.state.store import is_emulating, scoped
 from npu_emu.torch import private
-from npu_emu.torch.execution import overflow_tracking, sites
-from npu_emu.torch.execution.launch import Function, launch_or_defer
-from npu_emu.torch.tensors.tensor import adopt, on_host, tensors_in
+from npu_emu.torch.execution import origins, overflow_tracking
+from npu_emu.torch.execution.launch import launch_or_defer
+from npu_emu.torch.schemas import Args, Function
+from npu_emu.torch.tensors.host import on_host_deferred
+from npu_emu.torch.tensors.tensor import adopt, tensors_in
 
 
 @functools.partial(
@@ -27,12 +29,12 @@ from npu_emu.torch.tensors.tensor import adopt, on_host, tensors_in
 )
 @dataclasses.dataclass(frozen=True)
 class Pullback:
-    """From a function's operands, and the gradients of its first results, to the `wanted` ones."""
+    """A backward kernel: `(*operands, *result_gradients)` gives the `wanted` gradients."""
 
     function: Function
     wanted: tuple[bool, ...] = (True,)
 
-    def __call__(self, *arrays: Any) -> list[jax.Array]:
+    def __call__(self, *arrays: object) -> list[jax.Array]:
         static, words = numbers.split(self, floats=not is_emulating())
         operands = [narrowed(x) if isinstance(x, np.ndarray) else x for x in (*arrays, *words)]
         with scoped({"replaying": True}) as context:
@@ -41,14 +43,14 @@ class Pullback:
 
 @functools.lru_cache(maxsize=1024)
 def _pull(static: Pullback, context: Context) -> Function:
-    """A function for each context, since it reads that from the store when it is traced."""
+    """Build a pullback's function. Each `context` gets its own, as tracing reads the store."""
     wanted = static.wanted
 
     def pull(*given: Any) -> list[jax.Array]:
         pullback, arrays = numbers.joined(static, given)
         operands, gradients = arrays[: len(wanted)], list(arrays[len(wanted) :])
 
-        def forward(*changing: Any) -> list[Any]:
+        def forward(*changing: jax.Array) -> list[jax.Array]:
             results = pullback.function(*scattered(changing, wanted, operands))
             return jax.tree.leaves(results)[: len(gradients)]
 
@@ -57,34 +59,39 @@ def _pull(static: Pullback, context: Context) -> Function:
     return pull
 
 
+def save_for_backward(ctx: Any, function: Function, operands: Args, results: Args) -> None:
+    """Record on autograd's `ctx` what `KernelFunction.backward` needs."""
+    ctx.function = function
+    ctx.save_for_backward(*operands)
+    # A forward kernel's results after the first are statistics, which have no gradient.
+    ctx.count = len(results) if isinstance(function, Pullback) else 1
+    ctx.mark_non_differentiable(*results[ctx.count :])
+
+
 class KernelFunction(torch.autograd.Function):
-    """An operator that stays one, with its own backward kernel."""
+    """The autograd function of an operator that has one forward and one backward kernel."""
 
     @staticmethod
     def forward(ctx: Any, function: Function, fuses: bool, rule: Any, *operands: Any) -> Any:
-        ctx.function = function
-        ctx.save_for_backward(*operands)
-
         def run() -> tuple[torch.Tensor, ...]:
-            with on_host(), sites.at(site := sites.site_of(list(tensors_in(operands)))):
+            origin = origins.of_operands(list(tensors_in(operands)))
+            with on_host_deferred(), origins.running(origin):
                 results = launch_or_defer(function, *operands, fuses=fuses)
-                return tuple(adopt(x, site.device) for x in tensors_in([results]))
+                return tuple(adopt(x, origin.device) for x in tensors_in([results]))
 
         results = overflow_tracking.kernel(operands, rule, run)
-        # Further results are statistics, except among gradients.
-        ctx.count = len(results) if isinstance(function, Pullback) else 1
-        ctx.mark_non_differentiable(*results[ctx.count :])
+        save_for_backward(ctx, function, operands, results)
         return results
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         wanted = ctx.needs_input_grad[3:]
         pullback = Pullback(ctx.function, wanted)
         found = differentiable(pullback, *ctx.saved_tensors, *gradients[: ctx.count])
         return None, None, None, *scattered(found, wanted)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
+    def jvp(ctx: Any, *tangents: torch.Tensor) -> NoReturn:
         raise NotImplementedError(
             "npu-emu has no forward-mode derivative of an operator that the chip runs whole, such "
             "as a norm, a loss or attention. Use reverse mode: grad, vjp or jacrev."
@@ -97,10 +104,10 @@ def differentiable(
     fuses: bool = False,
     rule: Callable[[], Rule] | None = None,
 ) -> tuple[torch.Tensor, ...]:
-    """Launch a function of device tensors.
+    """Launch a function of arrays on device tensors, and give it a node in autograd.
 
     With `fuses`, it may wait under `torch.compile`. For an operator that takes masks, `rule()` says
-    what it does with the marks that an overflow has left on its operands.
+    how the elements that an overflow has damaged pass from its operands to its result.
     """
     return KernelFunction.apply(function, fuses, rule, *operands)  # type: ignore[no-untyped-call]
 

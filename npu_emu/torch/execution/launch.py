@@ -1,8 +1,7 @@
-"""Calling `ne`'s operators on tensors. They run on the host executor, so no shape compiles."""
+"""Calling `ne`'s operators on tensors. They run on the NumPy executor, so no shape compiles."""
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,19 +10,19 @@ import torch
 
 from npu_emu.dispatch import executors
 from npu_emu.dispatch.dispatcher import dispatch
-from npu_emu.torch.execution import cpu_fallback, fusion, memory_check, sites
+from npu_emu.torch.execution import cpu_fallback, fusion, memory_check, origins
+from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.arrays import as_array, as_tensor
-
-Function = Callable[..., Any]
+from npu_emu.torch.tensors.host import on_host
 
 
 @dataclasses.dataclass(frozen=True)
 class _Bound:
     function: Function
-    leading: tuple[Any, ...]
-    attributes: tuple[tuple[str, Any], ...]
+    leading: tuple[object, ...]
+    attributes: tuple[tuple[str, object], ...]
 
-    def __call__(self, *operands: Any) -> Any:
+    def __call__(self, *operands: object) -> Any:
         return self.function(*self.leading, *operands, **dict(self.attributes))
 
 
@@ -35,38 +34,39 @@ jax.tree_util.register_pytree_node(
 )
 
 
-def bound(function: Function, /, *leading: Any, **attributes: Any) -> Function:
-    """`functools.partial`, but equal to its like, so that it can be a key to compiled code."""
+def bound(function: Function, /, *leading: object, **attributes: object) -> Function:
+    """Like `functools.partial`, but compared by value, so that it can be a key to compiled code."""
     frozen = ((name, tuple(x) if isinstance(x, list) else x) for name, x in attributes.items())
     return _Bound(function, leading, tuple(frozen))
 
 
-def dispatched(body: Function, /, **attributes: Any) -> Function:
-    """An operator, or a body of them, as a function of arrays."""
+def dispatched(body: Function, /, **attributes: object) -> Function:
+    """A function of arrays, from an `ne` operator's object or any `body(context, *arrays)`."""
     return bound(dispatch, body, **attributes)
 
 
 def dense(x: torch.Tensor) -> torch.Tensor:
-    """`x.contiguous()`, for a kernel that may be given the result of a fused one."""
-    if not x.is_contiguous():
-        fusion.flush()
-    return x.contiguous()
+    """`x.contiguous()`, for a fusing kernel: the queue runs only if `x` must be copied."""
+    if x.is_contiguous():
+        return x
+    with on_host():
+        return x.contiguous()
 
 
-def launch(function: Function, *operands: Any) -> Any:
-    """Run a function of arrays on tensors, numbers and Nones, at the current site."""
-    fusion.flush()
-    cpu_fallback.note_work()
-    with sites.under_settings(), executors.for_numpy(), executors.checking_results(_check):
+def launch(function: Function, *operands: object) -> Any:
+    """Run a function of arrays on tensors, numbers and Nones, and return CPU tensors."""
+    cpu_fallback.write_count.value += 1
+    checking_room = executors.checking_results(_check)
+    with on_host(), origins.under_settings(), executors.for_numpy(), checking_room:
         results = jax.tree.map(np.asarray, function(*map(as_array, operands)))
     return jax.tree.map(as_tensor, results)
 
 
-def _check(shape: tuple[int, ...], dtype: Any) -> None:
+def _check(shape: tuple[int, ...], dtype: np.dtype) -> None:
     memory_check.check_room(math.prod(shape) * dtype.itemsize)
 
 
-def launch_or_defer(function: Function, *operands: Any, fuses: bool = True) -> Any:
-    """The same for a vector operator, which under `torch.compile` waits to be fused."""
-    waits = fuses and sites.current().origin.compiled
+def launch_or_defer(function: Function, *operands: object, fuses: bool = True) -> Any:
+    """`launch` a vector operator, or under `torch.compile` queue it, if it `fuses`."""
+    waits = fuses and origins.current().compiled
     return (fusion.defer if waits else launch)(function, *operands)

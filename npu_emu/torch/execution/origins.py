@@ -1,46 +1,74 @@
-"""Where an operator comes from: its settings, module and line, which its gradient inherits."""
+"""Where a call comes from: its settings, device, module and line, which its gradient inherits."""
 
 import contextlib
 import functools
 import sys
-import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
+from npu_emu.dispatch.observing import callbacks
 from npu_emu.dispatch.sources import calling_line
-from npu_emu.state.context import RunState
-from npu_emu.state.store import Overrides, current_context, snapshot
+from npu_emu.npu.runtime import RUNTIME
+from npu_emu.state.context import Context, RunState
+from npu_emu.state.store import Overrides, current_context, scoped, snapshot
+from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
-from npu_emu.torch.tensors.tensor import layers
+from npu_emu.torch.tensors.tensor import Tensor, check_device_is_usable, layers, storage_of
+from precision.policy.settings import Settings
 
 _KEY = "npu_emu.origin"
-_paths: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
+_ModuleNames = weakref.WeakKeyDictionary[torch.nn.Module, str]
+_paths: weakref.WeakKeyDictionary[torch.nn.Module, _ModuleNames] = weakref.WeakKeyDictionary()
 
 
 class Origin(NamedTuple):
-    """What a `with` block or a caller adds to the settings of the process.
+    """What one call adds to the process's settings to make its `Context`.
 
-    Attributes:
-        scope: The numerical settings of the enclosing `ne.settings` blocks.
-        node: The module's path, if anything reads it.
-        source: The user's line, if anything reads it.
-        compiled: Whether it is inside `torch.compile`.
+    Autograd keeps this record, and not the `Context`, because a backward pass inherits its forward
+    operator's `with` blocks, but runs under the process's settings and switches of its own time.
     """
 
-    scope: Overrides = frozenset()
-    node: str | None = None
-    source: str | None = None
-    compiled: bool = False
+    scope: Overrides = frozenset()  # The numerical settings of the enclosing `ne.settings` blocks.
+    node: str | None = None  # The module's path, if a rule or an observer reads it.
+    source: str | None = None  # The user's "file:line", on the same condition.
+    compiled: bool = False  # Whether the call is inside `torch.compile`.
+    device: int = 0
+    fractal_operand: bool = False  # Whether the first operand is NZ, and a kernel may depend on it.
+
+    def overrides(self) -> dict[str, object]:
+        """The changes to the store of settings for this call, apart from its node and line."""
+        return {
+            **dict(self.scope),
+            "device": self.device,
+            "fractal_operand": self.fractal_operand,
+            "autocast_enabled": None,  # PyTorch's dispatcher has done the autocasting.
+            "autocast_format": None,
+            "backward": in_backward(),
+        }
+
+    def context(self) -> Context:
+        """The call's context: its settings, device, node, line and pass."""
+        with scoped(self.overrides()) as context:
+            return context.at(self.node, self.source)
+
+    @property
+    def settings(self) -> Settings:
+        """The call's settings without its node, which are quicker to get than its `context`."""
+        return _within(self.scope).settings
 
 
-class _Thread(threading.local):
-    compiled = False
+_NOWHERE = Origin()
+_current = PerThread(_NOWHERE)
+running = _current.set  # A `with` block in which `current()` returns the given origin.
+is_compiled = PerThread(False)  # Whether this thread is inside a function of `torch.compile`.
 
 
-_NOWHERE, _thread = Origin(), _Thread()
+def current() -> Origin:
+    """The origin of the operator that this thread is running."""
+    return _current.value
 
 
 def in_backward() -> bool:
@@ -48,39 +76,83 @@ def in_backward() -> bool:
     return private.current_node() is not None
 
 
-def here() -> Origin:
-    """The caller's origin. In a backward pass, it is that of the forward operator."""
-    node = private.current_node()
-    if node:
+def here(device: int = 0) -> Origin:
+    """The origin of a call made now. In a backward pass, it is that of the forward operator."""
+    if node := private.current_node():
         origin: Origin = node.metadata.get(_KEY, _NOWHERE)
         # A checkpoint runs modules again, from within whichever node first needs their results.
-        path = origin.source is not None and _module_path(again=True)
-        return origin._replace(node=path, source=calling_line()) if path else origin
+        if origin.source is not None and (path := _module_path(recomputing=True)):
+            return origin._replace(node=path, source=calling_line(), device=device)
+        return origin if origin.device == device else origin._replace(device=device)
     context, scope = current_context(), _numerical(snapshot()[2])
     if not (context.run.is_watched or context.settings.has_rules_by_name):
-        return Origin(scope, compiled=_thread.compiled)
+        return Origin(scope, None, None, is_compiled.value, device)
     name = "/".join(filter(None, (context.settings.node, _module_path()))) or None
-    return Origin(scope, name, calling_line(), _thread.compiled)
+    return Origin(scope, name, calling_line(), is_compiled.value, device)
+
+
+def of_operands(
+    tensors: Sequence[torch.Tensor], overwritten: object = None, touches_memory: bool = True
+) -> Origin:
+    """The origin of a call on `tensors`. All but `overwritten` must be readable on one device."""
+    check_device_is_usable()
+    ours = [x for x in tensors if isinstance(x, Tensor)]
+    storages = list(map(storage_of, ours))
+    first = storages[0].block
+    for x, storage in zip(ours, storages, strict=True):
+        if touches_memory:
+            storage.check_holds(x)
+        if x is not overwritten:
+            storage.block.check_readable()
+            if storage.block.owner is not first.owner and overwritten is None:
+                raise mixed_devices(ours[0], x)
+    origin = here(first.owner.index)
+    if first.layout.is_nz:
+        # Only high-performance kernels tell layouts apart, so no other call's fusion ends here.
+        settings = origin.settings
+        if settings.op_precision_mode is not None or "performance" in settings.impl_mode:
+            return origin._replace(fractal_operand=True)
+    return origin
+
+
+def mixed_devices(first: torch.Tensor, second: torch.Tensor) -> RuntimeError:
+    """PyTorch's error for operands on two devices."""
+    return RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices, "
+        f"{first.device} and {second.device}!"
+    )
+
+
+def _within(scope: Overrides) -> Context:
+    if not scope:
+        return current_context()
+    with scoped(dict(scope)) as context:
+        return context
 
 
 @contextlib.contextmanager
-def compiled() -> Iterator[None]:
-    """Mark a `with` block as compiled code."""
-    before, _thread.compiled = _thread.compiled, True
-    try:
-        yield
-    finally:
-        _thread.compiled = before
-
-
-def next_node() -> int:
-    """The number that autograd will give this thread's next node."""
-    return private.next_node_number()
+def under_settings() -> Iterator[None]:
+    """A block in which `ne`'s operators run in the context of the `current` origin."""
+    origin = current()
+    context, overrides = _within(origin.scope), origin.overrides()
+    overrides["node"] = origin.node if context.settings.has_rules_by_name else None
+    naming: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if context.run.is_watched:
+        overrides["source"] = callbacks.NAMED_LATER
+        naming = callbacks.naming(origin.node, origin.source or "")
+    with scoped(overrides), naming:
+        try:
+            yield
+        except KeyboardInterrupt:
+            RUNTIME.synchronize()  # A kernel may still be reading the operands' memory.
+            raise
 
 
 def remember(results: Iterable[torch.Tensor], first: int) -> None:
-    """Leave the origin on the nodes that a call has made, which are numbered from `first`."""
-    nodes: list[Any] = [x.grad_fn for y in results for x in layers(y) if x.grad_fn is not None]
+    """Store the caller's origin on the autograd nodes behind `results`, from number `first` on."""
+    nodes: list[private.Node] = [
+        x.grad_fn for y in results for x in layers(y) if x.grad_fn is not None
+    ]
     if not nodes or (origin := here()) == _NOWHERE:
         return
     seen = set()
@@ -93,11 +165,13 @@ def remember(results: Iterable[torch.Tensor], first: int) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _numerical(scope: Overrides) -> Overrides:
-    return frozenset(item for item in scope if item[0] not in (*RunState._fields, "backward"))
+    return frozenset(
+        item for item in scope if item[0] not in (*RunState.__annotations__, "backward")
+    )
 
 
-def _module_path(again: bool = False) -> str:
-    """The innermost running module's name within the outermost. The stack tells, with no hooks."""
+def _module_path(recomputing: bool = False) -> str:
+    """The innermost running module's name within the outermost, read from Python's stack."""
     modules, frame = [], sys._getframe()
     while frame.f_back:
         frame = frame.f_back
@@ -106,7 +180,7 @@ def _module_path(again: bool = False) -> str:
     if not modules:
         return ""
     root = modules[-1]
-    if again:
+    if recomputing:
         holders = (known for known, names in _paths.items() if root in names)
         root = max(holders, key=lambda known: len(_paths[known]), default=root)
     if modules[0] not in _paths.get(root, ()):

@@ -1,10 +1,10 @@
-"""Following the elements that an overflow has spoilt through PyTorch's operators, for a report.
+"""Following the elements that an overflow has damaged through PyTorch's operators, for a report.
 
-Marks lie beside a storage, so views and in-place writes see them as they see the values.
+A mark is a flag on one damaged element. Marks are kept in arrays beside a storage, so views and
+in-place writes see them as they see the values.
 """
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,85 +17,81 @@ from npu_emu.accuracy.overflows.marks import Marks, Rule
 from npu_emu.accuracy.overflows.pending import UNCLAIMED, Overflow
 from npu_emu.dispatch.call import selected
 from npu_emu.dispatch.observing.damage import Damage
+from npu_emu.state import observers
 from npu_emu.state.store import current_context
+from npu_emu.state.threads import PerThread
 from npu_emu.torch import private, schemas
 from npu_emu.torch.execution import fusion, origins
 from npu_emu.torch.private import Operator
 from npu_emu.torch.schemas import Args, Kwargs
-from npu_emu.torch.tensors import transfers
-from npu_emu.torch.tensors.arrays import Host, as_array
-from npu_emu.torch.tensors.tensor import Tensor, on_host, storage_of, tensors_in
+from npu_emu.torch.tensors.arrays import as_array
+from npu_emu.torch.tensors.host import on_host_deferred
+from npu_emu.torch.tensors.tensor import Copying, Tensor, storage_of, tensors_in
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isposinf", "isneginf"}
-# PyTorch's own kernel moves the marks of these, as it moves the values.
+# Operators whose own CPU kernel is run on the marks, to move them as it moves the values.
 _COPY_OR_DISCARD = {
     *("where", "masked_fill", "tril", "triu", "index_put", "index_fill", "copy", "fill", "zero"),
     *("clone", "cat", "stack", "flip", "roll", "repeat", "select_scatter", "slice_scatter"),
 }
 _COPY_SOME = {"index", "index_select", "gather", "masked_select"}
-_CHOOSERS = {"condition", "mask", "index", "indices"}  # Their arguments that say what goes where.
+_CHOOSERS = {"condition", "mask", "index", "indices"}  # Arguments that select what is copied.
 _READ_NO_VALUE = {"empty_like", "zeros_like", "ones_like", "full_like"}
 
 _ABS = torch.ops.aten.abs.default
 _TOLERATES_MASKS = functools.partial(marks.tolerating, Damage.MASK)
 
 # For each storage that has marks, the size of the elements that they are for, and the marks.
-_marked: weakref.WeakKeyDictionary[Any, tuple[int, list[Marks]]] = weakref.WeakKeyDictionary()
-
-
-class _Thread(threading.local):
-    operators = 0  # How many have begun. An operator during which this grows is decomposed.
-
-
-_thread = _Thread()
+_marked: weakref.WeakKeyDictionary[object, tuple[int, list[Marks]]] = weakref.WeakKeyDictionary()
+_begun = PerThread(0)  # Counts operators. One during which the count grows has been decomposed.
 
 
 def operator(op: Operator, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
-    """`run()`, which computes one of PyTorch's operators, with its operands' marks passed on."""
+    """Return `run()`, which computes `op`, and pass the operands' marks on to its result."""
     if not current_context().run.recording:
         return run()
     read = {name: x for name, x in kwargs.items() if name not in schemas.out_names(op)}
     name = schemas.aten_name(op)
     operands = list(tensors_in([*args, *read.values()]))
-    # `isfinite` compares absolute values, and that accounts for no element.
+    # Marks on the result of `abs` need not be read later: `isfinite` takes one and drops it.
     return _follow(operands, lambda: _rule(op, name, args, kwargs), run, op is not _ABS)
 
 
 def kernel(
     operands: Sequence[torch.Tensor | None], rule: Callable[[], Rule] | None, run: Callable[[], Any]
 ) -> Any:
-    """The same for an operator that stays whole. `rule()` is asked only if anything is marked."""
+    """`operator`, for a `KernelFunction`. `rule()` is called only if an operand has marks."""
     if not current_context().run.recording:
         return run()
     return _follow(operands, rule or _usual_rule, run, True)
 
 
 def attention(mask: torch.Tensor | None, visible: torch.Tensor) -> Callable[[], Rule] | None:
-    """For `kernel`: the rule of attention with this additive mask, over the visible keys."""
+    """How marks pass through attention with an additive `mask` over the `visible` keys."""
     if mask is None:
         return None
     return lambda: functools.partial(marks.attention, _values(mask), _values(visible) != 0)
 
 
 def cross_entropy(scores: torch.Tensor, target: torch.Tensor) -> Callable[[], Rule] | None:
-    """For `kernel`: the rule of a loss that picks a class, if the target names classes."""
+    """How marks pass through a loss that picks a class, or None for soft targets."""
     if target.is_floating_point():
         return None
     return lambda: functools.partial(marks.cross_entropy, _values(scores), _values(target))
 
 
-def _on_copy(x: torch.Tensor) -> None:
-    """A tensor is copied past the dispatcher, as to the host, where its marks do not follow."""
+def _on_copy(message: Copying) -> None:
+    """Marks do not follow a copy that skips the dispatcher, so count the source as read."""
     if _marked and current_context().run.recording:
-        marks.apply(_TOLERATES_MASKS, [_views(x)])
+        marks.apply(_TOLERATES_MASKS, [_views(message.source)])
 
 
-transfers.on_copy.append(_on_copy)
+observers.subscribe(Copying, _on_copy)
 
 
-def _values(x: Any) -> Host:
-    """A copy in float32. While a fused kernel has yet to compute them, they count as 0."""
-    with on_host():
+def _values(x: torch.Tensor) -> np.ndarray:
+    """A tensor's values in float32, or zeros while its operator is queued for fusion."""
+    with on_host_deferred():
         return (
             np.zeros(x.shape, np.float32) if fusion.is_waiting(x) else np.array(as_array(x), "f4")
         )
@@ -109,16 +105,16 @@ def _follow(
 ) -> Any:
     given = [_views(x) for x in operands] if _marked else []
     rule = choose_rule() if any(given) else marks.any_use  # The operator may overwrite its values.
-    _thread.operators += 1
-    operators, overflows = _thread.operators, UNCLAIMED.count
+    _begun.value += 1
+    operators, overflows = _begun.value, UNCLAIMED.count
     result = run()
-    if _thread.operators != operators:  # Its parts have been followed.
+    if _begun.value != operators:  # The operators that it called have passed the marks on.
         return result
 
     found = marks.apply(rule, given)
     first = result[0] if isinstance(result, tuple) and result else result
     if isinstance(first, Tensor):
-        with on_host():
+        with on_host_deferred():
             is_new = UNCLAIMED.count != overflows and not fusion.is_waiting(first)
             claim = UNCLAIMED.claim(as_array(first), overflows) if is_new else None
         if claim:
@@ -130,16 +126,16 @@ def _follow(
     return result
 
 
-def _view(x: torch.Tensor, bits: Host) -> Host:
-    with on_host():
+def _view(x: torch.Tensor, bits: np.ndarray) -> np.ndarray:
+    with on_host_deferred():
         return np.lib.stride_tricks.as_strided(bits[x.storage_offset() :], x.shape, x.stride())
 
 
 def _marks_beside(x: torch.Tensor) -> list[Marks]:
-    """The marks of a tensor's storage that still matter."""
+    """The marks on a tensor's storage, of the overflows that have not yet done harm."""
     storage = storage_of(x)
     itemsize, found = _marked.get(storage, (x.itemsize, []))
-    for own in found:  # Seen as another dtype, or resized, its elements are no longer those marked.
+    for own in found:  # Marks cannot follow a storage that is resized or seen as another dtype.
         own.overflow.did_harm |= (itemsize, own.bits.size * itemsize) != (x.itemsize, len(storage))
     found[:] = [own for own in found if not own.overflow.did_harm]
     if not found:
@@ -147,12 +143,12 @@ def _marks_beside(x: torch.Tensor) -> list[Marks]:
     return found
 
 
-def _views(x: torch.Tensor | None) -> dict[Overflow, Host]:
+def _views(x: torch.Tensor | None) -> dict[Overflow, np.ndarray]:
     found = _marks_beside(x) if isinstance(x, Tensor) else []
     return {own.overflow: _view(x, own.bits) for own in found}  # type: ignore[arg-type]
 
 
-def _write(x: Tensor, found: Mapping[Overflow, Host], must_be_read: bool) -> None:
+def _write(x: Tensor, found: Mapping[Overflow, np.ndarray], must_be_read: bool) -> None:
     for overflow, bits in found.items():
         beside = _marks_beside(x)
         own = next((own for own in beside if own.overflow is overflow), None)
@@ -172,7 +168,7 @@ def _rule(op: Operator, name: str, args: Args, kwargs: Kwargs) -> Rule:
     if name in _READ_NO_VALUE or name.startswith("new_"):
         return functools.partial(marks.tolerating, Damage.RANGE)
     if name in _COPY_OR_DISCARD | _COPY_SOME:
-        return functools.partial(_moved, op, args, kwargs, name in _COPY_OR_DISCARD)
+        return functools.partial(_run_on_marks, op, args, kwargs, name in _COPY_OR_DISCARD)
     if name in _COMPARISONS:
         return functools.partial(marks.comparison, list(map(_values, tensors_in(args))))
     x: Any = args[0] if args else None
@@ -195,7 +191,9 @@ def _rule(op: Operator, name: str, args: Args, kwargs: Kwargs) -> Rule:
     )
 
 
-def _moved(op: Operator, args: Args, kwargs: Kwargs, reads_all: bool, *given: Host) -> Host | None:
+def _run_on_marks(
+    op: Operator, args: Args, kwargs: Kwargs, reads_all: bool, *given: np.ndarray
+) -> np.ndarray | None:
     """Run an operator on its operands' marks, in place of their values."""
     named = schemas.by_name(op, args, kwargs)
     if named.get("accumulate") or schemas.out_names(op):
@@ -210,13 +208,13 @@ def _moved(op: Operator, args: Args, kwargs: Kwargs, reads_all: bool, *given: Ho
         inherited = marks.read(bits) if reads_all else marks.copied(bits)
         return torch.from_numpy(np.broadcast_to(inherited, x.shape).copy())
 
-    def replaced(name: str, x: Any) -> Any:
+    def replaced(name: str, x: object) -> object:
         if name in _CHOOSERS:
             return x
         is_number = name == "value" and not isinstance(x, torch.Tensor)
         return 0 if is_number else private.tree_map_only(torch.Tensor, marks_of, x)
 
-    with on_host():
+    with on_host_deferred():
         named = {name: replaced(name, x) for name, x in named.items()}
         positional = [named.pop(name) for name in schemas.argument_names(op)[: len(args)]]
         return op(*positional, **named).numpy()

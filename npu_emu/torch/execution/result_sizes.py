@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 
@@ -16,12 +15,13 @@ from npu_emu.torch import schemas
 from npu_emu.torch.private import Operator
 from npu_emu.torch.schemas import Args, Kwargs
 
-Bound = Callable[..., float]  # Of all the tensors in a call, and then its arguments by name.
+Bound = Callable[..., float]  # It takes all of a call's tensors, then its arguments by name.
 Tensors = Sequence[torch.Tensor]
+Ints = Sequence[int]
 
 
 def most_elements(op: Operator, args: Args, kwargs: Kwargs, tensors: Tensors) -> int:
-    """No new result of this call should have more elements."""
+    """An upper bound on the elements in any new result of a call, or 0 if none is known."""
     bound = _bound(op)
     if bound is None:
         return 0
@@ -29,7 +29,7 @@ def most_elements(op: Operator, args: Args, kwargs: Kwargs, tensors: Tensors) ->
         return int(bound(tensors))
     try:
         return int(bound(tensors, **schemas.by_name(op, args, kwargs)))
-    except (ArithmeticError, LookupError, TypeError, ValueError):  # The kernel will refuse it.
+    except (ArithmeticError, LookupError, TypeError, ValueError):  # The kernel will raise.
         return 0
 
 
@@ -44,23 +44,25 @@ def _joined(tensors: Tensors) -> int:
     return sum(x.numel() for x in tensors)
 
 
-def _indexed(_: Tensors, /, self: Any, indices: Any, **rest: Any) -> int:
+def _indexed(_: Tensors, /, self: torch.Tensor, indices: Tensors, **rest: object) -> int:
     kept = (n for n, index in itertools.zip_longest(self.shape, indices) if index is None)
     return math.prod(kept) * _broadcast(index for index in indices if index is not None)
 
 
-def _product(_: Tensors, /, **given: Any) -> int:
+def _product(_: Tensors, /, **given: torch.Tensor) -> int:
     a, b = [x for name, x in given.items() if name != "out" and torch.is_tensor(x)][-2:]
     return math.prod(a.shape[:-1]) * b.shape[-1]
 
 
-def _padded(_: Tensors, /, self: Any, pad: Any = (), padding: Any = (), **rest: Any) -> int:
+def _padded(
+    _: Tensors, /, self: torch.Tensor, pad: Ints = (), padding: Ints = (), **rest: object
+) -> int:
     sides = [max(n, 0) for n in pad or padding]
     grown = itertools.zip_longest(reversed(self.shape), sides[::2], sides[1::2], fillvalue=0)
     return math.prod(map(sum, grown))
 
 
-def _range(_: Tensors, /, end: Any, start: Any = 0, step: Any = 1, **rest: Any) -> float:
+def _range(_: Tensors, /, end: float, start: float = 0, step: float = 1, **rest: object) -> float:
     return (end - start) / step + 1
 
 
@@ -87,7 +89,7 @@ _BOUNDS: dict[str, Bound] = {
     "block_diag addr _cdist_forward _euclidean_dist": lambda xs, /, **rest: _joined(xs) ** 2,
 }
 _BY_NAME = {name: bound for names, bound in _BOUNDS.items() for name in names.split()}
-# Operators that are told their result's shape, or that of each of its images. The first counts.
+# Bounds by an argument that gives the shape of the result, or of each image. The first match wins.
 _BY_ARGUMENT: dict[str, Bound] = {
     "input_sizes": lambda _, /, input_sizes, **rest: math.prod(input_sizes),
     "input_size": lambda _, /, input_size, **rest: math.prod(input_size),
@@ -102,7 +104,7 @@ _BY_ARGUMENT: dict[str, Bound] = {
 def _bound(op: Operator) -> Bound | None:
     name = schemas.aten_name(op)
     is_in_place = schemas.written_names(op) and not schemas.out_names(op)
-    # A device may cast to another dtype than it is asked for, so that kernel checks for itself.
+    # `_to_copy` may give float32 when asked for float64, so its kernel checks the room itself.
     if not name or is_in_place or name == "_to_copy":
         return None
     if torch.Tag.pointwise in op.tags:

@@ -1,23 +1,22 @@
-"""Autograd functions, whose nodes no call on a tensor would show us."""
+"""Users' autograd functions, whose nodes are made without any call that routing sees."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 from npu_emu.torch import private
 from npu_emu.torch.execution import origins
 from npu_emu.torch.features.transforms import transformable
-from npu_emu.torch.tensors.tensor import index_of, tensors_in
-from npu_emu.torch.tensors.transfers import moved
+from npu_emu.torch.schemas import Function
+from npu_emu.torch.tensors.tensor import index_of, moved, tensors_in
 
 _DEVICES = "npu_emu.devices"
 
 
 def forward_pass(original: Any) -> Any:
-    """`Function.apply`, which leaves on its node the origin and the results' devices."""
+    """Wrap `Function.apply`, so that its node remembers the origin and the results' devices."""
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        first = origins.next_node()
+        first = private.next_node_number()
         # A class method in PyTorch 2.13, and a descriptor in C in 2.14. Both bind this way.
         result = original.__get__(None, transformable(cls))(*args, **kwargs)
         origins.remember((x for x in tensors_in([result]) if index_of(x) is not None), first)
@@ -30,8 +29,8 @@ def forward_pass(original: Any) -> Any:
     return classmethod(apply)
 
 
-def backward_pass(original: Callable[..., Any]) -> Callable[..., Any]:
-    """A node's `apply`, which first moves each gradient to the device of its result."""
+def backward_pass(original: Function) -> Function:
+    """Wrap a node's `apply`, so that each gradient first moves to its result's device."""
 
     def apply(node: private.Node, *gradients: Any) -> Any:
         pairs = itertools.zip_longest(gradients, node.metadata.get(_DEVICES, ()))

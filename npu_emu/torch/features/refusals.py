@@ -1,18 +1,16 @@
 """The parts of PyTorch that cannot use the device, for they take its tensors for the CPU's."""
 
-import contextvars
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
+from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
 from npu_emu.torch.features.compilation import state_of
+from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.tensor import Tensor, no_such_tensors
-
-Function = Callable[..., Any]
 
 NO_GRAPHS = (
     "npu-emu cannot make a graph of work on npu tensors, as Dynamo, make_fx and "
@@ -23,17 +21,17 @@ _INEXACT = (
     "whole are missed, and the numbers may not be a device's. Run the Python module instead."
 )
 _NO_DATA_PARALLEL = "npu-emu has no DataParallel. Run the module itself, on one device."
-_is_exporting = contextvars.ContextVar("is_exporting", default=False)
+_is_exporting = PerThread(False)
 _library = torch.library.Library("aten", "IMPL")
 
 
-def _uses_the_device(args: Any, kwargs: Any) -> bool:
+def _uses_the_device(args: object, kwargs: object) -> bool:
     return any(isinstance(x, Tensor) for x in state_of(None, (args, kwargs)))
 
 
 def _refusing(message: str, original: Function) -> Function:
     @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if _uses_the_device(args, kwargs):
             raise NotImplementedError(message)
         return original(*args, **kwargs)
@@ -46,32 +44,31 @@ nested = functools.partial(_refusing, no_such_tensors("nested"))
 
 
 def graphs(original: Function) -> Function:
-    """A step of making a graph, which only `torch.export` may take."""
+    """Wrap a step of making a graph, so that it refuses device tensors outside `torch.export`."""
     refusing = _refusing(NO_GRAPHS, original)
     return functools.wraps(original)(
-        lambda *args, **kwargs: (original if _is_exporting.get() else refusing)(*args, **kwargs)
+        lambda *args, **kwargs: (original if _is_exporting.value else refusing)(*args, **kwargs)
     )
 
 
 def export(original: Function) -> Function:
-    """`torch.export.export`. Its graph can be run, though not as a device would."""
+    """Wrap `torch.export.export`, to warn that its graph will not run as a device would."""
 
     @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if _uses_the_device(args, kwargs):
             warnings.warn(_INEXACT.format("an exported program"), stacklevel=2)
-        context = contextvars.copy_context()
-        context.run(_is_exporting.set, True)
-        return context.run(original, *args, **kwargs)
+        with _is_exporting.set(True):
+            return original(*args, **kwargs)
 
     return call
 
 
 def torchscript(original: Function) -> Function:
-    """The call of a scripted function or method. Given device tensors, its Python source runs."""
+    """Wrap a scripted function's call: on device tensors, run its Python source, or warn."""
 
     @functools.wraps(original)
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self: object, /, *args: object, **kwargs: object) -> object:
         if _uses_the_device(args, kwargs):
             if source := private.scripted_from(self):
                 return source(*args, **kwargs)
@@ -81,7 +78,7 @@ def torchscript(original: Function) -> Function:
     return call
 
 
-def _refuse(message: str, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(message: str, *args: object, **kwargs: object) -> NoReturn:
     raise NotImplementedError(message)
 
 

@@ -1,29 +1,30 @@
 """Attention as one operator, for `scaled_dot_product_attention` and `npu_fusion_attention`."""
 
 import torch
+from torch import Tensor
 
 from npu_emu.ops.cube.attention import Attention, attend
-from npu_emu.torch.execution import fusion, overflow_tracking, sites
+from npu_emu.torch.execution import origins, overflow_tracking
 from npu_emu.torch.execution.gradients import differentiable
 from npu_emu.torch.execution.launch import dispatched
 from npu_emu.torch.kernels.draws import survivors
-from npu_emu.torch.tensors.tensor import on_host
+from npu_emu.torch.tensors.host import on_host
 
 
 def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    additive: torch.Tensor | None,
-    visible: torch.Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    additive: Tensor | None,
+    visible: Tensor | None,
     how: Attention,
     grouped: bool,
-) -> tuple[torch.Tensor, ...]:
-    """Attend to the `visible` keys, which may be a CPU tensor."""
+) -> tuple[Tensor, ...]:
+    """Run attention as one kernel. `additive` is added to the scores; `visible` masks keys."""
     lengths = (q.shape[-2], k.shape[-2])
     kept = None
-    with sites.at(sites.site_of([q, k, v])), on_host():
-        fusion.flush()
+    with origins.running(origins.of_operands([q, k, v])), on_host():
+        # The mask of visible keys may be a CPU tensor.
         visible = torch.ones(1, 1, dtype=torch.bool) if visible is None else visible
         visible = visible.expand(*visible.shape[:-2], *lengths)
         if how.dropout:

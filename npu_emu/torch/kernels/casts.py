@@ -1,78 +1,63 @@
 """Copies, and the Cast that goes with those that change a dtype."""
 
-import contextlib
 import math
-import threading
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 import npu_emu as ne
 from npu_emu.npu.errors import warn_once
 from npu_emu.npu.runtime import RUNTIME
-from npu_emu.npu.tensor import NO_DOUBLE
-from npu_emu.torch.execution import fusion, memory_check
+from npu_emu.npu.tensor.rules import NO_DOUBLE
+from npu_emu.state.threads import PerThread
+from npu_emu.torch.execution import memory_check
 from npu_emu.torch.execution.launch import bound, launch_or_defer
 from npu_emu.torch.kernels.registry import kernel
-from npu_emu.torch.tensors.tensor import Tensor, dtype_name, on_host, tensors_in
+from npu_emu.torch.tensors.host import on_host
+from npu_emu.torch.tensors.tensor import Tensor as DeviceTensor
+from npu_emu.torch.tensors.tensor import dtype_name, tensors_in
+
+# Whether a copy to or from a CPU tensor is the user's own, so that the host converts its dtype.
+# Any other CPU tensor in a copy was made by PyTorch's C++, in the place of a device tensor.
+in_transfer = PerThread(False)
+T = TypeVar("T")
 
 
-class _Thread(threading.local):
-    in_transfer = False
-
-
-_thread = _Thread()
-
-
-@contextlib.contextmanager
-def transferring() -> Iterator[None]:
-    """Within it, a copy to or from a CPU tensor is the user's, and so the host converts.
-
-    Any other CPU tensor in a copy was made by PyTorch's C++, in the place of a device tensor.
-    """
-    before, _thread.in_transfer = _thread.in_transfer, True
-    try:
-        yield
-    finally:
-        _thread.in_transfer = before
-
-
-def converted(x: torch.Tensor, dtype: torch.dtype, fuses: bool = False) -> torch.Tensor:
-    """`x` in a dtype. With `fuses`, its values may come only with the next flush."""
+def converted(x: Tensor, dtype: torch.dtype, fuses: bool = False) -> Tensor:
+    """`x` in `dtype`, through the chip's Cast. With `fuses`, `torch.compile` may queue it."""
     if x.dtype == dtype:
         return x
     kinds = (x.dtype, dtype)
     # Between integers, and to or from booleans, there is nothing to round.
     is_exact = torch.bool in kinds or dtype in (torch.float64, torch.complex128) or not x.numel()
     if is_exact or not any(d.is_floating_point or d.is_complex for d in kinds):
-        fusion.flush()
-        return x.detach().to(dtype)
+        with on_host():
+            return x.detach().to(dtype)
     if x.is_complex() and dtype.is_complex:
         parts = converted(torch.view_as_real(x.resolve_conj()), dtype.to_real())
         return torch.view_as_complex(parts)
     if x.is_complex():
         return converted(x.real, dtype).clone()
     if dtype.is_complex:
-        real = converted(x, dtype.to_real())
-        fusion.flush()
-        return real.to(dtype)
+        with on_host():
+            return converted(x, dtype.to_real()).to(dtype)
     cast = bound(ne.cast, dtype=dtype_name(dtype))
     # A fused program has no 64-bit values.
     is_wide = 8 in (x.itemsize, dtype.itemsize)
-    with memory_check.workspace():
+    with memory_check.in_workspace.set(True):
         return launch_or_defer(cast, x, fuses=fuses and not is_wide)
 
 
-def may_have_overflowed(x: torch.Tensor) -> bool:
-    """Whether it holds floats that are not finite. Unlike `isinf`, this makes no large tensor."""
+def may_have_overflowed(x: Tensor) -> bool:
+    """Whether `x` holds floats that are not finite. It makes no large tensor to tell."""
     if not (x.is_floating_point() and x.itemsize > 1 and x.numel()):
         return False
     return not (math.isfinite(x.amin().item()) and math.isfinite(x.amax().item()))
 
 
-def cast_overflows(results: Any) -> Any:
-    """Give the Cast the values that the host drew beyond their dtype's range, in place."""
+def cast_overflows(results: T) -> T:
+    """Replace, in place, infinities in the CPU's random draws by what the chip's Cast gives."""
     with on_host():
         for x in tensors_in([results]):
             if may_have_overflowed(x) and (beyond := x.isinf()).any():
@@ -82,7 +67,9 @@ def cast_overflows(results: Any) -> Any:
 
 
 @kernel("_to_copy", takes_any_dtype=True, fuses=True)
-def _to_copy(x: torch.Tensor, *, dtype: Any = None, memory_format: Any = None, **_: Any) -> Any:
+def _to_copy(
+    x: Tensor, *, dtype: torch.dtype | None = None, memory_format: Any = None, **_: object
+) -> Tensor:
     if dtype == torch.float64 != x.dtype:
         warn_once(NO_DOUBLE)
         dtype = torch.float32
@@ -92,30 +79,30 @@ def _to_copy(x: torch.Tensor, *, dtype: Any = None, memory_format: Any = None, *
     is_plain = x.is_contiguous() and memory_format in (None, torch.preserve_format)
     if values is not x and is_plain:
         return values
-    fusion.flush()
-    return torch.empty_like(x, dtype=values.dtype, memory_format=memory_format).copy_(values)
+    with on_host():
+        return torch.empty_like(x, dtype=values.dtype, memory_format=memory_format).copy_(values)
 
 
 @kernel("copy_", takes_any_dtype=True)
-def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
-    is_within_devices = isinstance(target, Tensor) and isinstance(source, Tensor)
-    if isinstance(source, torch.Tensor) and (is_within_devices or not _thread.in_transfer):
+def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    is_within_devices = isinstance(target, DeviceTensor) and isinstance(source, DeviceTensor)
+    if isinstance(source, Tensor) and (is_within_devices or not in_transfer.value):
         source = converted(source, target.dtype)
     return target.copy_(source)
 
 
 @kernel("copy", takes_any_dtype=True)
-def _copied(pattern: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+def _copied(pattern: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return torch.empty_like(pattern).copy_(converted(source, pattern.dtype))
 
 
 @kernel("histc", takes_any_dtype=True)
-def _histogram(x: torch.Tensor, *args: Any) -> torch.Tensor:
+def _histogram(x: Tensor, *args: int) -> Tensor:
     counts = torch.histc(x.double(), *args)  # PyTorch's CPU kernel lacks integers.
     return converted(counts.long(), x.dtype)
 
 
 @kernel("_local_scalar_dense", takes_any_dtype=True)
-def _item(x: torch.Tensor) -> Any:
+def _item(x: Tensor) -> complex:
     RUNTIME.note_synchronizing()
     return x.item()

@@ -5,44 +5,47 @@ Each takes the arguments of the function that it stands for. For a case that it 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from jax import Array
+from torch import Tensor
 
 import npu_emu as ne
 from npu_emu.ops.cube.attention import TRAINING, Attention, default_scale
 from npu_emu.ops.vector.normalization import RMS_NORM
 from npu_emu.state.store import current_settings
 from npu_emu.torch import private
-from npu_emu.torch.execution import origins, overflow_tracking, sites
+from npu_emu.torch.execution import origins, overflow_tracking
 from npu_emu.torch.execution.gradients import differentiable
 from npu_emu.torch.execution.launch import bound
 from npu_emu.torch.kernels.attention import attention
-from npu_emu.torch.kernels.registry import Function
+from npu_emu.torch.kernels.registry import F
+from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.tensor import tensors_in
 from precision.policy import has_kernel
 
-WHOLE: dict[Any, Callable[..., Any]] = {}
+KERNELS: dict[object, Function] = {}  # By the function of PyTorch's that each replaces.
+Shape = int | Sequence[int]
 _REDUCTIONS = ("none", "mean", "sum")
 
 
-def _instead_of(original: Any) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        WHOLE[original] = function
+def _instead_of(original: object) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        KERNELS[original] = function
         return function
 
     return register
 
 
-def _chip_has(operator: Any) -> bool:
-    in_backward = origins.in_backward()
-    settings = sites.context_for(origins.here()).settings if in_backward else current_settings()
-    return has_kernel(operator.name, settings.hardware)
+def _chip_has(operator: str) -> bool:
+    settings = origins.here().settings if origins.in_backward() else current_settings()
+    return has_kernel(operator, settings.hardware)
 
 
 @_instead_of(private.nn.linear)
-def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is None or weight.dim() != 2 or bias.dim() != 1:
         return NotImplemented
     # PyTorch keeps the bias in the product only for some layouts of the input.
@@ -51,15 +54,17 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
 
 
 @_instead_of(torch.dropout)
-def _dropout(input: Any, p: float, train: bool) -> Any:
+def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
     return torch.native_dropout(input, p, train)[0] if train and 0 < p < 1 else NotImplemented
 
 
-def _by_rows(norm: Callable[..., Any], x: Any, *affine: Any, eps: float) -> Any:
+def _by_rows(norm: Function, x: Array, *affine: object, eps: float) -> Array:
     return norm(x, x.shape[-1], *affine, eps=eps)
 
 
-def _trailing_norm(norm: Callable[..., Any], x: Any, shape: Any, eps: float, *affine: Any) -> Any:
+def _trailing_norm(
+    norm: Function, x: Tensor, shape: Shape, eps: float, *affine: Tensor | None
+) -> Tensor:
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
     if {x.shape[-len(shape) :], *(t.shape for t in tensors_in(affine))} != {shape}:
         return NotImplemented
@@ -72,25 +77,27 @@ def _trailing_norm(norm: Callable[..., Any], x: Any, shape: Any, eps: float, *af
 
 @_instead_of(torch.layer_norm)
 def _layer_norm(
-    input: Any,
-    normalized_shape: Any,
-    weight: Any = None,
-    bias: Any = None,
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
     eps: float = 1e-5,
     cudnn_enable: bool = True,
-) -> Any:
+) -> Tensor:
     return _trailing_norm(ne.layer_norm, input, normalized_shape, eps, weight, bias)
 
 
 @_instead_of(torch.rms_norm)
-def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
-    if not _chip_has(RMS_NORM):
+def _rms_norm(
+    input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    if not _chip_has(RMS_NORM.name):
         return NotImplemented
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     return _trailing_norm(ne.rms_norm, input, normalized_shape, eps, weight)
 
 
-def _in_groups(groups: int | None, x: Any, weight: Any, bias: Any, *, eps: float) -> Any:
+def _in_groups(groups: int | None, x: Array, weight: Array, bias: Array, *, eps: float) -> Array:
     if groups is None:
         return ne.instance_norm(x, weight=weight, bias=bias, eps=eps)
     return ne.group_norm(x, groups, weight, bias, eps)
@@ -98,21 +105,34 @@ def _in_groups(groups: int | None, x: Any, weight: Any, bias: Any, *, eps: float
 
 @_instead_of(torch.group_norm)
 def _group_norm(
-    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
-) -> Any:
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *_: object,
+) -> Tensor:
     return differentiable(bound(_in_groups, num_groups, eps=eps), input, weight, bias)[0]
 
 
-def _are_vectors(*parameters: Any) -> bool:
-    """PyTorch takes parameters of any shape that has one value for each channel."""
+def _are_vectors(*parameters: object) -> bool:
+    """Whether all the parameters are 1-D. PyTorch also takes other shapes of the same size."""
     return all(x.dim() == 1 for x in tensors_in(parameters))
 
 
 @_instead_of(torch.instance_norm)
 def _instance_norm(
-    x: Any, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, _: Any, eps: float, __: Any
-) -> Any:
-    if not own or mean is not None or variance is not None:
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    use_input_stats: bool,
+    _: object,
+    eps: float,
+    __: object,
+) -> Tensor:
+    if not use_input_stats or mean is not None or variance is not None:
         return NotImplemented
     if x.dim() < 3 or not _are_vectors(weight, bias):
         return NotImplemented
@@ -121,16 +141,16 @@ def _instance_norm(
 
 @_instead_of(torch.batch_norm)
 def _batch_norm(
-    x: Any,
-    weight: Any,
-    bias: Any,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
     mean: Any,
     variance: Any,
     training: bool,
     momentum: float,
     eps: float,
-    _: Any,
-) -> Any:
+    _: object,
+) -> Tensor:
     is_single = training and x.dim() > 1 and x.numel() == x.shape[1]
     is_paired = (mean is None) == (variance is None)
     if is_single or not (is_paired and _are_vectors(weight, bias, mean, variance)):
@@ -148,11 +168,11 @@ def _batch_norm(
 
 
 @_instead_of(torch.nn.functional.local_response_norm)
-def _local_response_norm(input: Any, size: int, **constants: float) -> Any:
+def _local_response_norm(input: Tensor, size: int, **constants: float) -> Tensor:
     return differentiable(bound(ne.local_response_norm, size=size, **constants), input)[0]
 
 
-def _loss(function: Callable[..., Any], reduction: int, *operands: Any, **options: Any) -> Any:
+def _loss(function: Function, reduction: int, *operands: Any, **options: float) -> Tensor:
     loss = bound(function, reduction=_REDUCTIONS[reduction], **options)
     by_class = function in (ne.cross_entropy, ne.nll_loss) and not options.get("label_smoothing")
     rule = overflow_tracking.cross_entropy(*operands[:2]) if by_class else None
@@ -160,78 +180,86 @@ def _loss(function: Callable[..., Any], reduction: int, *operands: Any, **option
 
 
 def _paired_loss(
-    function: Callable[..., Any], reduction: int, x: Any, target: Any, *weights: Any, **options: Any
-) -> Any:
+    loss: Function, reduction: int, x: Tensor, y: Tensor, *weights: Tensor | None, **options: float
+) -> Tensor:
     shapes = (weight.shape for weight in tensors_in(weights))
-    if target.shape != x.shape or torch.broadcast_shapes(x.shape, *shapes) != x.shape:
+    if y.shape != x.shape or torch.broadcast_shapes(x.shape, *shapes) != x.shape:
         return NotImplemented
-    if not (x.is_floating_point() or target.is_floating_point()):
+    if not (x.is_floating_point() or y.is_floating_point()):
         return NotImplemented
-    return _loss(function, reduction, x, target, *weights, **options)
+    return _loss(loss, reduction, x, y, *weights, **options)
 
 
 def _class_loss(
-    function: Callable[..., Any], reduction: int, x: Any, target: Any, weight: Any, **options: Any
-) -> Any:
-    if x.dim() == 1 and target.shape == (1,) and not target.is_floating_point():
-        target = target[0]  # For a sample without a batch axis, the label may have one.
+    loss: Function, reduction: int, x: Tensor, y: Tensor, weight: Tensor | None, **options: float
+) -> Tensor:
+    if x.dim() == 1 and y.shape == (1,) and not y.is_floating_point():
+        y = y[0]  # For a sample without a batch axis, the label may have one.
     if not _are_vectors(weight) or options.get("label_smoothing", 0) < 0:
         return NotImplemented
-    return _loss(function, reduction, x, target, weight, **options)
+    return _loss(loss, reduction, x, y, weight, **options)
 
 
 @_instead_of(private.nn.cross_entropy_loss)
-def _cross_entropy(x: Any, y: Any, weight: Any, reduction: int, ignored: int, smooth: float) -> Any:
+def _cross_entropy(
+    x: Tensor, y: Tensor, weight: Tensor | None, reduction: int, ignored: int, smooth: float
+) -> Tensor:
     options = {"ignore_index": ignored, "label_smoothing": smooth}
     return _class_loss(ne.cross_entropy, reduction, x, y, weight, **options)
 
 
 @_instead_of(private.nn.nll_loss_nd)
-def _nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> Any:
+def _nll_loss(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
+) -> Tensor:
     return _class_loss(ne.nll_loss, reduction, x, target, weight, ignore_index=ignored)
 
 
 @_instead_of(private.nn.mse_loss)
-def _mse_loss(x: Any, target: Any, reduction: int) -> Any:
+def _mse_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
     return _paired_loss(ne.mse_loss, reduction, x, target)
 
 
 @_instead_of(private.nn.smooth_l1_loss)
-def _smooth_l1_loss(x: Any, target: Any, reduction: int, beta: float) -> Any:
+def _smooth_l1_loss(x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
     return _paired_loss(ne.smooth_l1_loss, reduction, x, target, beta=beta)
 
 
 @_instead_of(private.nn.binary_cross_entropy)
-def _binary_cross_entropy(x: Any, target: Any, weight: Any, reduction: int) -> Any:
+def _binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor:
     return _paired_loss(ne.binary_cross_entropy, reduction, x, target, weight)
 
 
-def _of_logits(x: Any, target: Any, weight: Any, positive: Any, *, reduction: str) -> Any:
+def _of_logits(x: Array, target: Array, weight: Array, positive: Array, *, reduction: str) -> Array:
     return ne.binary_cross_entropy_with_logits(
         x, target, weight, reduction=reduction, pos_weight=positive
     )
 
 
 @_instead_of(torch.binary_cross_entropy_with_logits)
-def _with_logits(x: Any, target: Any, weight: Any, positive: Any, reduction: int) -> Any:
+def _with_logits(
+    x: Tensor, target: Tensor, weight: Tensor | None, positive: Tensor | None, reduction: int
+) -> Tensor:
     return _paired_loss(_of_logits, reduction, x, target, weight, positive)
 
 
 @_instead_of(private.nn.scaled_dot_product_attention)
 def _attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Any:
+) -> Tensor:
     is_boolean = attn_mask is not None and attn_mask.dtype == torch.bool
-    if not _chip_has(TRAINING):
-        if is_boolean:
+    if not _chip_has(TRAINING.name):
+        if attn_mask is not None and is_boolean:
             attn_mask = torch.where(attn_mask, query.new_zeros(()), -math.inf)
         return private.attention_math(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa

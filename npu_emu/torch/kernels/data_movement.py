@@ -4,17 +4,18 @@ Those kernels would convert operands of mixed dtypes, so the Cast operator does 
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from npu_emu.torch import private, schemas
 from npu_emu.torch.execution import cpu_fallback
 from npu_emu.torch.kernels.casts import converted, may_have_overflowed
 from npu_emu.torch.private import Operator
-from npu_emu.torch.schemas import Args, Kwargs
-from npu_emu.torch.tensors.tensor import Tensor, on_host, tensors_in
+from npu_emu.torch.schemas import Args, Function, Kwargs
+from npu_emu.torch.tensors.host import on_host
+from npu_emu.torch.tensors.tensor import Tensor as DeviceTensor
+from npu_emu.torch.tensors.tensor import tensors_in
 
 _VIEWS = """_unsafe_view lift_fresh _has_compatible_shallow_copy_type is_same_size is_set_to
 _has_same_storage_numel is_pinned"""
@@ -51,9 +52,10 @@ _KINDS = {
     )
     for name in names.split()
 }
+# Values of `accumulate` or `reduce` with which a scatter does arithmetic.
 _SUMS = (True, "add", "multiply", "sum", "mean", "prod")
-# The arguments that say where values are. All others hold values.
-_PLACES = frozenset(("index", "indices", "mask", "condition", "sorter", "lengths", "repeats"))
+# The arguments that hold indices or masks, which are never cast. All others hold values.
+_POSITIONS = frozenset(("index", "indices", "mask", "condition", "sorter", "lengths", "repeats"))
 
 
 @functools.cache
@@ -64,7 +66,7 @@ def _kind(op: Operator) -> str | None:
 
 @functools.cache
 def is_view(op: Operator) -> bool:
-    """Whether an operator reads no element."""
+    """Whether an operator only makes a view, or asks about shapes, and so reads no element."""
     name = schemas.aten_name(op)
     is_composite = private.has_kernel(op, private.DispatchKey.CompositeImplicitAutograd)
     in_place = torch.Tag.inplace_view in op.tags and not name.startswith("resize")
@@ -72,16 +74,16 @@ def is_view(op: Operator) -> bool:
 
 
 def is_blank(op: Operator) -> bool:
-    """Whether it gives memory without values."""
+    """Whether an operator gives memory without values, as `empty_like` does."""
     return _kind(op) == "blank"
 
 
 def overwrites(op: Operator) -> bool:
-    """Whether it replaces every element of its first operand."""
+    """Whether an operator replaces every element of its first operand."""
     return op is torch.ops.aten.copy_.default
 
 
-def is_mover(op: Operator, args: Args, kwargs: Kwargs) -> bool:
+def only_moves_values(op: Operator, args: Args, kwargs: Kwargs) -> bool:
     """Whether a call only moves, chooses or makes values."""
     if not _kind(op):
         return False
@@ -89,22 +91,17 @@ def is_mover(op: Operator, args: Args, kwargs: Kwargs) -> bool:
     return given.get("accumulate", given.get("reduce")) not in _SUMS
 
 
-def move(
-    op: Operator,
-    args: Args,
-    kwargs: Kwargs,
-    by_functional_form: Callable[[Operator, Args, Kwargs], Any],
-) -> Any:
-    """Run a mover. PyTorch's kernel is given values of one dtype, so it converts none."""
+def move(op: Operator, args: Args, kwargs: Kwargs, by_functional_form: Function) -> object:
+    """Run a call that `only_moves_values` on the CPU, after casting its operands to one dtype."""
     kind, given = _kind(op), schemas.by_name(op, args, kwargs)
     if kind == "range":
         return _range(op, args, kwargs)
-    values = list(tensors_in(x for name, x in given.items() if name not in _PLACES))
+    values = list(tensors_in(x for name, x in given.items() if name not in _POSITIONS))
     if kind not in ("copy", "choice") or not _would_convert(op, values):
         return cpu_fallback.run(op, args, kwargs)
 
     made = _trial(op, args, kwargs)
-    # A copy goes straight into the dtype of the tensor that it changes, as joined parts do.
+    # An in-place copy, or the parts of `cat(out=)`, are cast straight to the target's dtype.
     is_direct = kind == "copy" and ("tensors" in given or not schemas.out_names(op))
     if schemas.written_names(op) and not is_direct:
         return by_functional_form(op, args, kwargs)
@@ -112,32 +109,32 @@ def move(
         dtype = made
     elif schemas.aten_name(op).startswith("logical_"):
         dtype = torch.bool
-    else:  # It gives booleans or indices, from comparing two operands.
+    else:  # The operator compares two operands, and gives booleans or indices.
         dtype = torch.result_type(*values)
 
-    def cast(name: str, x: torch.Tensor) -> torch.Tensor:
+    def cast(name: str, x: Tensor) -> Tensor:
         # A CPU tensor without axes is a number. One with axes was made by PyTorch's C++.
-        is_on_device = isinstance(x, Tensor) or x.dim()
-        return converted(x, dtype) if is_on_device and name not in _PLACES else x
+        is_on_device = isinstance(x, DeviceTensor) or x.dim()
+        return converted(x, dtype) if is_on_device and name not in _POSITIONS else x
 
     with on_host():
         return cpu_fallback.run(op, *schemas.with_tensors(cast, op, args, kwargs))
 
 
-def _would_convert(op: Operator, values: list[torch.Tensor]) -> bool:
+def _would_convert(op: Operator, values: list[Tensor]) -> bool:
     if not any(map(cpu_fallback.is_inexact, values)):
-        return schemas.aten_name(op) == "copysign"  # The one that makes floats of integers.
+        return schemas.aten_name(op) == "copysign"  # Only `copysign` makes floats of integers.
     return len({x.dtype for x in values}) > 1
 
 
 def _trial(op: Operator, args: Args, kwargs: Kwargs) -> torch.dtype | None:
-    """The dtype of PyTorch's first result, or PyTorch's error."""
+    """Run the call on stand-ins, to learn its first result's dtype or raise PyTorch's error."""
 
-    def stand_in(name: str, x: torch.Tensor) -> torch.Tensor:
+    def stand_in(name: str, x: Tensor) -> Tensor:
         if name in schemas.written_names(op):
             return x.clone()
         # A CPU kernel reads a single value as a number, and refuses one that overflows.
-        is_single = isinstance(x, Tensor) and x.numel() == 1 and name not in _PLACES
+        is_single = isinstance(x, DeviceTensor) and x.numel() == 1 and name not in _POSITIONS
         return torch.zeros_like(x) if is_single else x
 
     with on_host():
@@ -145,7 +142,7 @@ def _trial(op: Operator, args: Args, kwargs: Kwargs) -> torch.dtype | None:
     return next((x.dtype for x in tensors_in([result])), None)
 
 
-def _range(op: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
+def _range(op: Operator, args: Args, kwargs: Kwargs) -> Tensor:
     """A range that overflows its dtype is made in float64, and goes through the Cast."""
     with on_host():
         result = op(*args, **kwargs)

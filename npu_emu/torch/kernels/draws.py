@@ -1,33 +1,34 @@
 """The random draws that `ne.Tensor` has too, and dropout. PyTorch makes the others."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 import npu_emu as ne
 from npu_emu.core.numpy_executor.pieces import pieces
 from npu_emu.npu import random
 from npu_emu.torch.execution import generators
 from npu_emu.torch.kernels.casts import cast_overflows
-from npu_emu.torch.kernels.pointwise import pointwise
+from npu_emu.torch.kernels.pointwise import Operand, pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.tensors.tensor import tensors_in
 
 
-def _takes_draws(x: torch.Tensor) -> bool:
-    """Whether it holds floats, each in a place of its own. PyTorch deals with any other."""
+def _takes_draws(x: Tensor) -> bool:
+    """Whether `x` holds floats that share no memory. PyTorch fills any other tensor."""
     is_expanded = any(n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True))
     return x.is_floating_point() and not is_expanded
 
 
-def _fill(x: torch.Tensor, draws: random.Draws, shift: float, scale: float) -> torch.Tensor:
+def _fill(x: Tensor, draws: random.Draws, shift: float, scale: float) -> Tensor:
     for key, part in draws:
         x[key].copy_(torch.as_tensor(shift + scale * part))
     return cast_overflows(x)
 
 
-def survivors(shape: Any, dropout: float) -> torch.Tensor:
-    """Which elements dropout leaves."""
+def survivors(shape: Sequence[int], dropout: float) -> Tensor:
+    """Draw the boolean mask of the elements that dropout keeps."""
     mask = torch.empty(tuple(shape), dtype=torch.bool)
     for key, part in random.uniform(generators.source(None), tuple(shape)):
         mask[key].copy_(torch.as_tensor(part >= dropout))
@@ -35,30 +36,34 @@ def survivors(shape: Any, dropout: float) -> torch.Tensor:
 
 
 @kernel("uniform_", takes_any_dtype=True)
-def _uniform(x: Any, low: float = 0, high: float = 1, *, generator: Any = None) -> Any:
+def _uniform(
+    x: Tensor, low: float = 0, high: float = 1, *, generator: torch.Generator | None = None
+) -> Tensor:
     if not (_takes_draws(x) and low <= high):
         return x.uniform_(low, high)
     _fill(x, random.uniform(generators.source(generator), tuple(x.shape)), low, high - low)
     for key, _ in pieces(tuple(x.shape)):
         part = x[key]
-        part.masked_fill_(part == high, low)  # Rounding must not reach the open end.
+        part.masked_fill_(part == high, low)  # Rounding must not produce `high`.
     return x
 
 
 @kernel("normal_", takes_any_dtype=True)
-def _normal(x: Any, mean: float = 0, std: float = 1, *, generator: Any = None) -> Any:
+def _normal(
+    x: Tensor, mean: float = 0, std: float = 1, *, generator: torch.Generator | None = None
+) -> Tensor:
     if not (_takes_draws(x) and std >= 0):
         return x.normal_(mean, std)
     return _fill(x, random.normal(generators.source(generator), tuple(x.shape)), mean, std)
 
 
 @kernel("native_dropout_backward")
-def _scaled_survivors(x: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
+def _scaled_survivors(x: Tensor, mask: Tensor, scale: float) -> Tensor:
     return pointwise(ne.mul, x.where(mask, 0), scale)
 
 
 @kernel("native_dropout")
-def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     mask = survivors(x.shape, p)
@@ -66,20 +71,22 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
 
 
 @composite("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")
-def _normal_around(mean: Any = 0.0, std: Any = 1.0, *, generator: Any = None) -> torch.Tensor:
+def _normal_around(
+    mean: Operand = 0.0, std: Operand = 1.0, *, generator: torch.Generator | None = None
+) -> Tensor:
     pattern = torch.broadcast_tensors(*tensors_in([mean, std]))[0]
     return pattern.new_empty(pattern.shape).normal_(generator=generator) * std + mean
 
 
 @composite("rrelu_with_noise")
 def _random_relu(
-    x: Any,
-    noise: Any,
+    x: Tensor,
+    noise: Tensor,
     low: float = 1 / 8,
     high: float = 1 / 3,
     training: bool = False,
-    generator: Any = None,
-) -> Any:
+    generator: torch.Generator | None = None,
+) -> Tensor:
     if not training:
         return torch.nn.functional.leaky_relu(x, (low + high) / 2)
     return x * noise.uniform_(low, high, generator=generator).masked_fill_(x > 0, 1)

@@ -6,42 +6,46 @@ from typing import Any
 
 import torch
 from jax import lax
+from torch import Tensor
 
 import npu_emu as ne
 from npu_emu.ops.vector import activations, elementary
-from npu_emu.torch.execution import fusion, sites
+from npu_emu.torch.execution import origins
 from npu_emu.torch.execution.gradients import Pullback
-from npu_emu.torch.execution.launch import Function, bound, dispatched, launch_or_defer
+from npu_emu.torch.execution.launch import bound, dispatched, launch_or_defer
 from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.registry import composite, kernel
-from npu_emu.torch.tensors.tensor import Tensor
+from npu_emu.torch.schemas import Function
+from npu_emu.torch.tensors.host import on_host
+from npu_emu.torch.tensors.tensor import Tensor as DeviceTensor
 from precision.policy import has_kernel
 
+Operand = Tensor | float
 fusing = functools.partial(kernel, fuses=True)
 
 
-def common_dtype(*operands: Any) -> torch.dtype:
-    """PyTorch's promotion, for a floating-point result."""
-    floats = [x for x in operands if isinstance(x, torch.Tensor) and x.is_floating_point()]
+def common_dtype(*operands: object) -> torch.dtype:
+    """The floating-point dtype that PyTorch promotes these operands to."""
+    floats = [x for x in operands if isinstance(x, Tensor) and x.is_floating_point()]
     dtypes = [x.dtype for x in floats if x.dim()] or [x.dtype for x in floats]
     return functools.reduce(torch.promote_types, dtypes or [torch.get_default_dtype()])
 
 
-def as_number(x: Any) -> float:
-    """A number, or a tensor of one value, which `ne` will take as float32."""
-    if isinstance(x, Tensor) and x.dtype == torch.float64:
+def as_number(x: Operand) -> float:
+    """A number or a tensor of one value as a Python float, which `ne` takes as float32."""
+    if isinstance(x, DeviceTensor) and x.dtype == torch.float64:
         x = converted(x, torch.float32)
-    fusion.flush()
-    return float(x.item() if isinstance(x, torch.Tensor) else x)  # `float` warns of a gradient.
+    with on_host():  # `float` of a tensor would warn of its gradient.
+        return float(x.item() if isinstance(x, Tensor) else x)
 
 
-def pointwise(function: Function, *operands: Any) -> Any:
-    """Launch a function on promoted operands. Numbers keep float32, as in `ne`."""
+def pointwise(function: Function, *operands: Operand) -> Tensor:
+    """Launch an element-wise function on promoted operands. Numbers keep float32, as in `ne`."""
     dtype = common_dtype(*operands)
     has_dtype = any(getattr(x, "dtype", None) == dtype for x in operands)
 
-    def promoted(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor):
+    def promoted(x: Operand) -> Operand:
+        if not isinstance(x, Tensor):
             return float(x)
         if x.dtype != dtype and has_dtype and not x.dim():
             return as_number(x)
@@ -50,11 +54,16 @@ def pointwise(function: Function, *operands: Any) -> Any:
     return launch_or_defer(function, *map(promoted, operands))
 
 
-_NE = "abs neg sqrt rsqrt reciprocal exp expm1 log log1p sin cos erf tanh sigmoid relu silu mish"
-_RARER = "tan asin acos atan sinh cosh asinh acosh atanh floor ceil erfc atan2"
-_DIRECT: dict[str, Function] = {
-    **{name: getattr(ne, name) for name in f"{_NE} mul pow maximum minimum".split()},
-    **{name: dispatched(elementary.FUNCTIONS[name]) for name in _RARER.split()},
+# PyTorch's operators that are one function of arrays. Most have `ne`'s name for it.
+_SAME_NAME: tuple[Function, ...] = (
+    ne.abs, ne.neg, ne.sqrt, ne.rsqrt, ne.reciprocal, ne.exp, ne.expm1, ne.log, ne.log1p, ne.sin,
+    ne.cos, ne.erf, ne.tanh, ne.sigmoid, ne.relu, ne.silu, ne.mish, ne.mul, ne.pow, ne.maximum,
+    ne.minimum,
+)  # fmt: skip
+_ELEMENTARY = "tan asin acos atan sinh cosh asinh acosh atanh floor ceil erfc atan2"
+DIRECT: dict[str, Function] = {
+    **{function.__name__: function for function in _SAME_NAME},
+    **{name: dispatched(elementary.FUNCTIONS[name]) for name in _ELEMENTARY.split()},
     "div.Tensor div.Scalar": ne.div,
     "erfinv": dispatched(elementary.FUNCTIONS["erf_inv"]),
     "fmod": dispatched(elementary.FUNCTIONS["rem"]),
@@ -67,20 +76,22 @@ _DIRECT: dict[str, Function] = {
     "clamp_min": ne.maximum,
     "clamp_max": ne.minimum,
 }
-for _names, _function in _DIRECT.items():
+for _names, _function in DIRECT.items():
     fusing(_names)(functools.partial(pointwise, _function))
 
 
-def _compare(function: Function, *operands: Any) -> Any:
-    dtype = torch.result_type(*operands)  # Here a number takes the tensor's dtype.
-    tensors = (x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=dtype) for x in operands)
-    if not all(x.dim() for x in operands if isinstance(x, torch.Tensor)):
-        fusion.flush()
+def _compare(function: Function, *operands: Any) -> Tensor:
+    dtype = torch.result_type(*operands)  # In a comparison, a number takes the tensor's dtype.
 
-    def alike(x: torch.Tensor) -> torch.Tensor:
-        return converted(x, dtype) if isinstance(x, Tensor) else x.to(dtype)
+    def alike(x: Operand) -> Tensor:
+        if not isinstance(x, Tensor):
+            return torch.tensor(x, dtype=dtype)
+        if x.dim():
+            return x
+        with on_host():
+            return converted(x, dtype) if isinstance(x, DeviceTensor) else x.to(dtype)
 
-    return pointwise(function, *(x if x.dim() else alike(x) for x in tensors))
+    return pointwise(function, *map(alike, operands))
 
 
 for _name, _operator in elementary.COMPARISONS.items():
@@ -88,14 +99,14 @@ for _name, _operator in elementary.COMPARISONS.items():
 
 
 @fusing("add")
-def _add(a: Any, b: Any, alpha: Any = 1) -> Any:
+def _add(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
     if alpha == 1:
         return pointwise(ne.add, a, b)
     return pointwise(dispatched(elementary.AXPY), a, b, alpha)
 
 
 @fusing("sub")
-def _sub(a: Any, b: Any, alpha: Any = 1) -> Any:
+def _sub(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
     return pointwise(ne.sub, a, b) if alpha == 1 else _add(a, b, -alpha)
 
 
@@ -106,7 +117,7 @@ fusing("addcdiv")(lambda *xs, value=1: pointwise(dispatched(elementary.ADDCDIV),
 
 
 @fusing("clamp")
-def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
+def _clamp(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
     if low is high is None:
         raise ValueError("clamp needs a limit.")
     if not x.is_floating_point():
@@ -116,24 +127,24 @@ def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
 
 
 @fusing("hardtanh")
-def _hardtanh(x: Any, low: Any = -1, high: Any = 1) -> Any:
+def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
     return pointwise(ne.relu6, x) if (low, high) == (0, 6) else _clamp(x, low, high)
 
 
 def _gelu(approximate: str = "none") -> Function:
-    context = sites.context_for(sites.current().origin)
+    context = origins.current().context()
     settings, is_compatible = context.settings, context.run.compatible_kernels
     if is_compatible is None:
         is_compatible = os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") != "0"
-    is_heeded = is_compatible and has_kernel(activations.GELU_ERF.name, settings.hardware)
-    return bound(ne.gelu, approximate=approximate if is_heeded else "tanh")
+    has_erf_form = is_compatible and has_kernel(activations.GELU_ERF.name, settings.hardware)
+    return bound(ne.gelu, approximate=approximate if has_erf_form else "tanh")
 
 
-def _leaky_relu(slope: float = 0.01, is_result: bool = False) -> Any:
+def _leaky_relu(slope: float = 0.01, is_result: bool = False) -> Function:
     return NotImplemented if is_result and slope < 0 else bound(ne.leaky_relu, negative_slope=slope)
 
 
-def _elu(alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+def _elu(alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Function:
     return bound(ne.elu, alpha=alpha) if scale == input_scale == 1 else NotImplemented
 
 
@@ -141,20 +152,21 @@ def _softplus(beta: float = 1, threshold: float = 20) -> Function:
     return bound(ne.softplus, beta=beta, threshold=threshold)
 
 
-def _forward(choose: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(choose: Function, x: Tensor, *args: object, **kwargs: object) -> Tensor:
     function = choose(*args, **kwargs)
     return function if function is NotImplemented else pointwise(function, x)
 
 
-def _backward(choose: Function, dy: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _backward(choose: Function, dy: Tensor, x: Tensor, *args: object, **kwargs: object) -> Tensor:
     function = choose(*args, **kwargs)
     if function is NotImplemented or dy.dtype != x.dtype:
         return NotImplemented
     return launch_or_defer(Pullback(function), *torch.broadcast_tensors(x, dy))[0]
 
 
-_CHOSEN: dict[str, Function] = {"gelu": _gelu, "leaky_relu": _leaky_relu, "softplus": _softplus}
-for _name, _choose in _CHOSEN.items():
+# Each function maps an activation's attributes to its function of arrays.
+_CHOOSERS: dict[str, Function] = {"gelu": _gelu, "leaky_relu": _leaky_relu, "softplus": _softplus}
+for _name, _choose in _CHOOSERS.items():
     fusing(_name)(functools.partial(_forward, _choose))
     fusing(f"{_name}_backward")(functools.partial(_backward, _choose))
 fusing("elu")(functools.partial(_forward, _elu))
@@ -164,12 +176,12 @@ fusing("mish_backward")(functools.partial(_backward, lambda: ne.mish))
 
 @fusing("elu_backward")
 def _elu_backward(
-    dy: Any, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Any
-) -> Any:
+    dy: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, x: Tensor
+) -> Tensor:
     return NotImplemented if is_result else _backward(_elu, dy, x, alpha, scale, input_scale)
 
 
-def _from_result(operator: Any, dy: Any, y: Any) -> Any:
+def _from_result(operator: Any, dy: Tensor, y: Tensor) -> Tensor:
     return pointwise(dispatched(operator.gradient_from_result), *torch.broadcast_tensors(dy, y))
 
 
@@ -178,12 +190,12 @@ fusing("sigmoid_backward")(functools.partial(_from_result, activations.SIGMOID))
 
 
 @fusing("threshold_backward")
-def _threshold_backward(dy: Any, y: Any, threshold: Any) -> Any:
+def _threshold_backward(dy: Tensor, y: Tensor, threshold: float) -> Tensor:
     return _from_result(activations.RELU, dy, y) if threshold == 0 else NotImplemented
 
 
 @composite("hypot")
-def _hypot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
     # Scaling by the larger keeps the squares in range.
     x, y = a.float().abs(), b.float().abs()
     large, small = torch.maximum(x, y), torch.minimum(x, y)

@@ -1,63 +1,81 @@
 """Matrix products and convolutions."""
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from jax import Array
+from torch import Tensor
 
 import npu_emu as ne
 from npu_emu.dispatch.call import scattered
 from npu_emu.dispatch.operator_kinds.cube_operator import CubeOptions
+from npu_emu.npu.tensor.rules import product_layout
 from npu_emu.ops.cube.matmul import MATMUL
 from npu_emu.state.context import Context
-from npu_emu.torch.execution import origins
+from npu_emu.torch.execution import memory_check, origins
 from npu_emu.torch.execution.gradients import Pullback
-from npu_emu.torch.execution.launch import Function, bound, dispatched, launch
+from npu_emu.torch.execution.launch import bound, dispatched, launch
 from npu_emu.torch.kernels.registry import composite, kernel
+from npu_emu.torch.schemas import Function
+from npu_emu.torch.tensors.tensor import lay_out
+
+# `ne`'s convolutions, by the number of axes of the weight.
+_FORWARD: dict[int, Function] = {3: ne.conv1d, 4: ne.conv2d, 5: ne.conv3d}
+_TRANSPOSED = {3: ne.conv_transpose1d, 4: ne.conv_transpose2d, 5: ne.conv_transpose3d}
 
 
-def _check(ranks: tuple[int, ...], *operands: torch.Tensor) -> None:
-    """`ne` broadcasts, and promotes, where PyTorch refuses."""
-    batches = {len(x) for x in operands[-2:] if x.dim() == 3}
-    given = tuple(x.dim() for x in operands[-2:])
-    if given != ranks or len(batches) > 1 or len({x.dtype for x in operands}) > 1:
+def _check(ranks: tuple[int, ...], *operands: Tensor) -> None:
+    """Raise for the ranks, sizes and dtypes that PyTorch refuses, but `ne` would accept."""
+    a, b = operands[-2:]
+    batches, dtypes = {len(x) for x in (a, b) if x.dim() == 3}, {x.dtype for x in operands}
+    is_alike = (a.dim(), b.dim()) == ranks and len(batches) <= 1 and len(dtypes) == 1
+    if not is_alike or a.shape[-1] != b.shape[-2 if ranks[1] > 1 else 0]:
         raise ValueError("The operands do not agree.")
-    if operands[-2].shape[-1] != operands[-1].shape[-2 if ranks[1] > 1 else 0]:
-        raise ValueError("The operands do not agree.")
 
 
-def _with_bias(a: Any, b: Any, bias: Any = None) -> Any:
+def _product(function: Function, *operands: Tensor) -> Tensor:
+    """Launch a matrix product, and give the result the storage format that it has on a device."""
+    y, origin = launch(function, *operands), origins.current()
+    if y.dtype != torch.float16 or memory_check.in_workspace.value:
+        return y
+    layout = product_layout(origin.settings, y.ndim, [x.shape for x in operands])
+    return y if layout is None else lay_out(y, origin.device, layout)
+
+
+def _with_bias(a: Array, b: Array, bias: Array | None = None) -> Array:
     return ne.matmul(a, b, bias=bias)
 
 
-def _weight_gradient(context: Context, a: Any, b: Any) -> Any:
+def _weight_gradient(context: Context, a: Array, b: Array) -> Array:
     return MATMUL(context, CubeOptions(), a, b, left_transposed=True)
 
 
-def _rows_times(a: torch.Tensor, b: torch.Tensor, *bias: torch.Tensor) -> torch.Tensor:
-    is_turned = a.T.is_contiguous() and not a.is_contiguous()
-    if origins.in_backward() and is_turned and not bias:
-        return launch(dispatched(_weight_gradient), a, b)
-    return launch(_with_bias, a, b, *bias)
+def _rows_times(a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
+    is_transposed = a.T.is_contiguous() and not a.is_contiguous()
+    if origins.in_backward() and is_transposed and not bias:
+        return _product(dispatched(_weight_gradient), a, b)
+    return _product(_with_bias, a, b, *bias)
 
 
 @kernel("mm")
-def _mm(a: torch.Tensor, b: torch.Tensor, out_dtype: Any = None) -> Any:
+def _mm(a: Tensor, b: Tensor, out_dtype: object = None) -> Tensor:
     _check((2, 2), a, b)
     return NotImplemented if out_dtype else _rows_times(a, b)
 
 
 @kernel("bmm.default")
-def _bmm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _bmm(a: Tensor, b: Tensor) -> Tensor:
     _check((3, 3), a, b)
     (batch, m, k), n = a.shape, b.shape[2]
     if not b.stride(0):  # One matrix, which `matmul` has repeated.
         return _rows_times(a.reshape(-1, k), b[0]).view(batch, m, n)
-    return launch(ne.matmul, a, b)
+    return _product(ne.matmul, a, b)
 
 
-def _vectors(ranks: tuple[int, int], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _vectors(ranks: tuple[int, int], a: Tensor, b: Tensor) -> Tensor:
     _check(ranks, a, b)
     return launch(ne.matmul, a, b)
 
@@ -67,15 +85,15 @@ kernel("dot vdot")(lambda a, b: _vectors((1, 1), a, b))
 
 
 def _added(
-    ranks: tuple[int, int], addend: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1
-) -> Any:
+    ranks: tuple[int, int], addend: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
+) -> Tensor:
     _check(ranks, addend, a, b)
-    shape = (*a.shape[:-1], *b.shape[-1:][: b.dim() - 1])
+    shape = (*a.shape[:-1], b.shape[-1]) if b.dim() > 1 else a.shape[:-1]
     if torch.broadcast_shapes(addend.shape, shape) != shape:
         raise ValueError("The addend is larger than the product.")
     if ranks == (2, 2) and beta == alpha == 1 and addend.shape == b.shape[1:]:
         return _rows_times(a, b, addend)
-    return launch(bound(ne.addmm, beta=beta, alpha=alpha), addend, a, b)
+    return _product(bound(ne.addmm, beta=beta, alpha=alpha), addend, a, b)
 
 
 kernel("addmm.default")(lambda *xs, **factors: _added((2, 2), *xs, **factors))
@@ -84,53 +102,56 @@ kernel("addmv")(lambda *xs, **factors: _added((2, 1), *xs, **factors))
 
 
 @composite("addbmm")
-def _addbmm(addend: Any, a: torch.Tensor, b: torch.Tensor, **factors: Any) -> torch.Tensor:
+def _addbmm(addend: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
     return torch.addmm(addend, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 
-def _convolving(
-    weight: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, groups: int
-) -> Function:
-    name = f"conv{'_transpose' * transposed}{weight.dim() - 2}d"
-    if not hasattr(ne, name):
-        raise ValueError("A weight has three to five axes.")
-    more = {"output_padding": extra} if transposed else {}
-    return bound(
-        getattr(ne, name), stride=stride, padding=padding, dilation=dilation, groups=groups, **more
-    )
+class _Geometry(NamedTuple):
+    """The arguments that PyTorch's convolutions and their backward kernel share, in order."""
 
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
 
-def _is_plain(
-    x: Any, weight: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any
-) -> bool:
-    """Whether `ne` has a convolution. Some of PyTorch's CPU kernels take more."""
-    fits = not transposed or all(
-        more < max(step, gap) for more, step, gap in np.broadcast(extra, stride, dilation)
-    )
-    return fits and weight.numel() > 0 and 0 not in x.shape[1:]
+    def convolution(self, x: Tensor, weight: Tensor) -> Function | None:
+        """`ne`'s convolution, or None for a case that only PyTorch's CPU kernels accept."""
+        fits = not self.transposed or all(
+            more < max(step, gap)
+            for more, step, gap in np.broadcast(self.output_padding, self.stride, self.dilation)
+        )
+        if not fits or not weight.numel() or 0 in x.shape[1:]:
+            return None
+        if weight.dim() not in _FORWARD:
+            raise ValueError("A weight has three to five axes.")
+        options = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        if self.transposed:
+            options["output_padding"] = self.output_padding
+        function = (_TRANSPOSED if self.transposed else _FORWARD)[weight.dim()]
+        return bound(function, groups=self.groups, **options)
 
 
 @kernel("convolution _convolution")
-def _convolution(x: Any, weight: Any, bias: Any, *geometry: Any) -> torch.Tensor:
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     if any(other is not None and other.dtype != x.dtype for other in (weight, bias)):
         raise TypeError("The dtypes differ.")
-    if not _is_plain(x, weight, *geometry[:5]):
-        return NotImplemented
-    return launch(_convolving(weight, *geometry[:6]), x, weight, bias)
+    function = _Geometry(*rest[:6]).convolution(x, weight)
+    return launch(function, x, weight, bias) if function else NotImplemented
 
 
 @kernel("convolution_backward")
-def _convolution_backward(dy: Any, x: Any, weight: Any, bias_sizes: Any, *rest: Any) -> Any:
+def _convolution_backward(dy: Tensor, x: Tensor, weight: Tensor, _: object, *rest: Any) -> object:
     *geometry, wanted = rest
-    if not _is_plain(x, weight, *geometry[:5]):
+    if not (function := _Geometry(*geometry).convolution(x, weight)):
         return NotImplemented
     bias = torch.zeros(dy.shape[1], dtype=dy.dtype) if wanted[2] else None
-    pullback = Pullback(_convolving(weight, *geometry), tuple(wanted))
-    return tuple(scattered(launch(pullback, x, weight, bias, dy), wanted))
+    return tuple(scattered(launch(Pullback(function, tuple(wanted)), x, weight, bias, dy), wanted))
 
 
 @composite("_trilinear")
-def _trilinear(*args: Any) -> torch.Tensor:
+def _trilinear(*args: Any) -> Tensor:
     """The product of three tensors, each with axes added, summed over some."""
     operands, added, summed = args[:3], args[3:6], args[6]
     axes = range(operands[0].dim() + len(added[0]))
@@ -140,8 +161,10 @@ def _trilinear(*args: Any) -> torch.Tensor:
 
 
 @composite("_grouped_mm")
-def _grouped(a: Any, b: Any, ends: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
-    """A product for each expert. `ends` splits the operands that are matrices."""
+def _grouped(
+    a: Tensor, b: Tensor, ends: Any = None, bias: Any = None, out_dtype: object = None
+) -> Tensor:
+    """A matrix product for each expert. `ends` says where each one's part of a 2-D operand ends."""
     if bias is not None or out_dtype not in (None, a.dtype):
         return NotImplemented
     if ends is None:

@@ -6,26 +6,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import npu_emu as ne
 from npu_emu.ops.vector import activations, elementary
-from npu_emu.torch.execution import fusion
 from npu_emu.torch.execution.gradients import through_autograd
-from npu_emu.torch.execution.launch import (
-    Function,
-    bound,
-    dense,
-    dispatched,
-    launch,
-    launch_or_defer,
-)
+from npu_emu.torch.execution.launch import bound, dense, dispatched, launch, launch_or_defer
 from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.registry import composite, kernel
+from npu_emu.torch.schemas import Function
+from npu_emu.torch.tensors.host import on_host
 
 Dims = int | Sequence[int] | None
+Pair = tuple[Tensor, Tensor]  # Values and their indices.
 
 
-def _axes(x: torch.Tensor, dims: Dims) -> list[int]:
+def _axes(x: Tensor, dims: Dims) -> list[int]:
     listed, rank = [dims] if isinstance(dims, int) else dims or range(x.dim()), max(x.dim(), 1)
     axes = sorted({dim % rank for dim in listed if -rank <= dim < rank})
     if len(axes) != len(listed):
@@ -33,25 +29,24 @@ def _axes(x: torch.Tensor, dims: Dims) -> list[int]:
     return axes[: x.dim()]
 
 
-def _as_rows(x: torch.Tensor, axes: list[int]) -> torch.Tensor:
+def _as_rows(x: Tensor, axes: list[int]) -> Tensor:
     moved = x.movedim(axes, list(range(-len(axes), 0)))
     return dense(moved).view(-1, math.prod(x.shape[axis] for axis in axes))
 
 
 def _reduce(
     function: Function,
-    x: torch.Tensor,
+    x: Tensor,
     dim: Dims = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
-) -> Any:
+) -> Tensor:
     x, axes = converted(x, dtype or x.dtype), _axes(x, dim)
     if not x.is_floating_point():
-        fusion.flush()
-        return getattr(torch, function.__name__)(
-            x, *([] if dim is None else [dim, keepdim]), dtype=dtype
-        )
+        axis_arguments = () if dim is None else (dim, keepdim)
+        with on_host():
+            return getattr(torch, function.__name__)(x, *axis_arguments, dtype=dtype)
     sizes = [
         1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes
     ]
@@ -70,28 +65,28 @@ for _names, _function in (
 
 
 @kernel("max.dim")
-def _max(x: torch.Tensor, dim: int, keepdim: bool = False) -> Any:
+def _max(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
     return _reduce(ne.amax, x, dim, keepdim), x.argmax(dim, keepdim)
 
 
 @kernel("min.dim")
-def _min(x: torch.Tensor, dim: int, keepdim: bool = False) -> Any:
+def _min(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
     return _reduce(ne.amin, x, dim, keepdim), x.argmin(dim, keepdim)
 
 
-def _along(function: Function, dim: int, *xs: torch.Tensor) -> Any:
+def _along(function: Function, dim: int, *xs: Tensor) -> Tensor:
     axes = _axes(xs[0], dim)
     rows = launch_or_defer(function, *(_as_rows(x, axes) for x in xs))
     last = list(range(-len(axes), 0))
     return dense(rows.view(xs[0].movedim(axes, last).shape).movedim(last, axes))
 
 
-def _softmax(function: Function, x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
+def _softmax(function: Function, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     x = converted(x, torch.float32) if half_to_float else x
     return _along(function, dim, x)
 
 
-def _softmax_backward(operator: Any, dy: Any, y: Any, dim: int, dtype: torch.dtype) -> Any:
+def _softmax_backward(operator: Any, dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     function = dispatched(operator.gradient_from_result, axis=-1)
     return converted(_along(function, dim, dy, y), dtype)
 
@@ -105,41 +100,40 @@ for _name, _function, _operator in (
 
 
 @kernel("cumsum")
-def _cumsum(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+def _cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     x = converted(x, dtype or x.dtype)
     if not x.is_floating_point():
-        fusion.flush()
         return x.cumsum(dim, dtype=dtype)
     return launch(bound(ne.cumsum, axis=dim), torch.atleast_1d(x)).view(x.shape)
 
 
 @kernel("cumprod")
-def _cumprod(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+def _cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     x = converted(x, dtype or x.dtype)
     if not x.is_floating_point():
         return x.cumprod(dim, dtype=dtype)
     return _along(dispatched(elementary.SCANS["cumprod"], axis=-1), dim, x)
 
 
-def _ordered(function: Function, x: torch.Tensor) -> Any:
+def _ordered(function: Function, x: Tensor) -> Pair:
     values, order = launch(function, torch.atleast_1d(x))
     return (values, order.long()) if x.dim() else (values.view(()), order.long().view(()))
 
 
 @kernel("sort")
-def _sort(x: Any, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: object = None) -> Pair:
     return _ordered(bound(ne.sort, axis=dim, descending=descending), x)
 
 
 @kernel("topk")
-def _topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Pair:
     return _ordered(bound(ne.topk, k=k, axis=dim, largest=largest), x)
 
 
 @composite("var.correction")
 def _var(
-    x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
-) -> Any:
+    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> Tensor:
     axes, wide = _axes(x, dim), x.float()
     centred = wide - wide.mean(axes, keepdim=True)
     count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
@@ -147,10 +141,10 @@ def _var(
 
 
 @composite("_cdist_forward")
-def _distances(a: torch.Tensor, b: torch.Tensor, p: float, compute_mode: Any) -> torch.Tensor:
+def _distances(a: Tensor, b: Tensor, p: float, compute_mode: object) -> Tensor:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
 
 
 @composite("_cdist_backward")
-def _distances_backward(dy: Any, a: Any, b: Any, p: float, distances: Any) -> torch.Tensor:
+def _distances_backward(dy: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Tensor:
     return through_autograd(lambda a: _distances(a, b.detach(), p, None), dy, a)[0]

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from npu_emu.torch import private, schemas
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+F = TypeVar("F", bound=schemas.Function)
 
 
 class Kernel(NamedTuple):
@@ -16,13 +16,14 @@ class Kernel(NamedTuple):
     sees PyTorch's error. For any other arguments, such an error is a bug, and the user sees it.
 
     Attributes:
-        function: It runs `on_host`, and returns CPU tensors.
-        fuses: Whether it reads tensors only through `launch_or_defer` and `dense`.
-        takes_any_dtype: Whether it also wants integers, float64 and empty tensors.
-        is_composite: Whether it instead calls other operators, on device tensors.
+        function: Runs `on_host`, and returns CPU tensors.
+        fuses: Whether `torch.compile` may fuse it. The function then runs `on_host_deferred`, and
+            reads values only through `launch_or_defer`, `dense` or an `on_host` block of its own.
+        takes_any_dtype: Whether it is also called for integers, float64 and empty tensors.
+        is_composite: Whether the function instead calls other operators, on device tensors.
     """
 
-    function: Callable[..., Any]
+    function: schemas.Function
     fuses: bool = False
     takes_any_dtype: bool = False
     is_composite: bool = False
@@ -31,10 +32,10 @@ class Kernel(NamedTuple):
 _KERNELS: dict[str, Kernel] = {}
 
 
-def kernel(names: str, **traits: bool) -> Callable[[Function], Function]:
+def kernel(names: str, **traits: bool) -> Callable[[F], F]:
     """Register a function for operators such as "add", or overloads such as "max.default"."""
 
-    def register(function: Function) -> Function:
+    def register(function: F) -> F:
         _KERNELS.update(dict.fromkeys(names.split(), Kernel(function, **traits)))
         return function
 
@@ -46,7 +47,7 @@ composite = functools.partial(kernel, is_composite=True)
 
 @functools.cache
 def find(op: private.Operator) -> Kernel | None:
-    """An operator's kernel. Its `out=` forms have none, and run as the plain ones."""
+    """An operator's kernel, or None. `out=` forms have none: `routing/in_place.py` runs them."""
     if not schemas.aten_name(op) or schemas.out_names(op):
         return None
     name = private.operator_name(op)

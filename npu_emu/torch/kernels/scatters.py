@@ -1,9 +1,9 @@
 """Operators that add at indices. The host works out the places, and the chip adds, in order."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from jax import Array
+from torch import Tensor
 
 import npu_emu as ne
 from npu_emu.torch.execution.gradients import Pullback
@@ -13,24 +13,24 @@ from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.tensors.arrays import as_array
 
 
-def _adding(axis: int, table: Any, index: Any, source: Any) -> Any:
+def _adding(axis: int, table: Array, index: Array, source: Array) -> Array:
     return ne.index_add(table, axis, index, source)
 
 
-def accumulated(x: torch.Tensor, places: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """`x` with values added at places in its row-major order."""
+def accumulated(x: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    """A copy of `x` with `values` added at `places`, which index its flattened elements."""
     if values.dtype != x.dtype:
         raise TypeError("The dtypes differ.")
     flat = (t.ravel() for t in (x, places, values.expand(places.shape)))
     return launch(bound(_adding, 0), *flat).view(x.shape)
 
 
-def _places(x: torch.Tensor) -> torch.Tensor:
+def _places(x: Tensor) -> Tensor:
     return torch.arange(x.numel()).view(x.shape)
 
 
 @kernel("index_add")
-def _index_add(x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
+def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
     if source.dtype != x.dtype:
         raise TypeError("The dtypes differ.")
     if not (x.dim() and source.dim()):
@@ -40,31 +40,31 @@ def _index_add(x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> 
 
 
 @kernel("scatter_add")
-def _scatter_add(x: Any, dim: int, index: Any, source: Any) -> Any:
+def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     used = source[tuple(map(slice, index.shape))] if source.dim() else source
     return accumulated(x, _places(x).gather(dim, index), used)
 
 
 @kernel("index_put _unsafe_index_put _index_put_impl")
-def _index_put(x: Any, indices: Any, values: Any, *_: Any) -> Any:
+def _index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, *_: object) -> Tensor:
     return accumulated(x, torch.ops.aten.index(_places(x), indices), values)
 
 
 @kernel("put")
-def _put(x: Any, index: Any, source: Any, *_: Any) -> Any:
+def _put(x: Tensor, index: Tensor, source: Tensor, *_: object) -> Tensor:
     return accumulated(x, _places(x).take(index), source.reshape(index.shape))
 
 
 @composite("scatter.reduce scatter.value_reduce")
-def _scatter(x: Any, dim: int, index: Any, source: Any, *, reduce: str) -> Any:
-    terms = source if isinstance(source, torch.Tensor) else x.new_full(index.shape, source)
+def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor | float, *, reduce: str) -> Tensor:
+    terms = source if isinstance(source, Tensor) else x.new_full(index.shape, source)
     return x.scatter_add(dim, index, terms) if reduce == "add" else NotImplemented
 
 
 @composite("scatter_reduce")
 def _scatter_reduce(
-    x: Any, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
-) -> Any:
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
     if reduce not in ("sum", "mean"):
         return NotImplemented
     total = (x if include_self else x.scatter(dim, index, 0)).scatter_add(dim, index, source)
@@ -74,12 +74,14 @@ def _scatter_reduce(
     return total / counts.scatter_add(dim, index, torch.ones_like(index)).clamp(min=1)
 
 
-def _rows_of(weight: Any, index: Any) -> Any:
+def _rows_of(weight: Array, index: Array) -> Array:
     return ne.embedding(index, weight)
 
 
 @kernel("embedding_dense_backward")
-def _embedding_backward(dy: Any, index: Any, rows: int, frozen: int, by_frequency: bool) -> Any:
+def _embedding_backward(
+    dy: Tensor, index: Tensor, rows: int, frozen: int, by_frequency: bool
+) -> Tensor:
     if by_frequency:
         return NotImplemented
     # Rows that no index names stay zero, so the kernel is given only the others.

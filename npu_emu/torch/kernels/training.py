@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from jax import Array
+from torch import Tensor
 
 import npu_emu as ne
 from npu_emu.dispatch.observing import messages
@@ -15,28 +17,30 @@ from npu_emu.npu import overflow
 from npu_emu.state import observers
 from npu_emu.state.store import without_lowering
 from npu_emu.torch import private
-from npu_emu.torch.execution import fusion, sites
+from npu_emu.torch.execution import origins
 from npu_emu.torch.execution.gradients import through_autograd
 from npu_emu.torch.execution.launch import launch, launch_or_defer
 from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.pointwise import as_number, pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
+from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.arrays import as_array
+from npu_emu.torch.tensors.host import on_host
 from precision.modes import Overflow
 
-Tensors = Sequence[torch.Tensor]
+Tensors = Sequence[Tensor]
 
 
-def _is_finite(x: torch.Tensor) -> bool:
+def _is_finite(x: Tensor) -> bool:
     return bool(np.isfinite(as_array(x)).all())
 
 
-def _narrow(x: torch.Tensor) -> torch.Tensor:
-    """The chip computes on float64 parameters, and their gradients and state, in float32."""
+def _narrow(x: Tensor) -> Tensor:
+    """A float64 tensor as float32, in which the chip updates parameters. Others pass through."""
     return converted(x, torch.float32) if x.dtype == torch.float64 else x
 
 
-def _unlowered_mul(x: Any, factor: Any) -> Any:
+def _unlowered_mul(x: Array, factor: float) -> Array:
     with without_lowering():
         return ne.mul(x, factor)
 
@@ -51,30 +55,30 @@ def unscale(gradients: Tensors, inverse: float) -> bool:
 
 
 @kernel("_amp_foreach_non_finite_check_and_unscale_", takes_any_dtype=True)
-def _check_and_unscale(gradients: Tensors, found: torch.Tensor, inverse: torch.Tensor) -> None:
-    site = sites.current()
-    saturates = sites.context_for(site.origin).settings.overflow is Overflow.SATURATION
-    if saturates and overflow.flag_is_raised(site.device):
-        overflow.lower_flag(site.device)
+def _check_and_unscale(gradients: Tensors, found: Tensor, inverse: Tensor) -> None:
+    origin = origins.current()
+    saturates = origin.settings.overflow is Overflow.SATURATION
+    if saturates and overflow.flag_is_raised(origin.device):
+        overflow.lower_flag(origin.device)
         found.fill_(1)
     elif not unscale(gradients, float(inverse)):
         found.fill_(1)
 
 
 @kernel("_amp_update_scale_", takes_any_dtype=True)
-def _update_scale(scale: torch.Tensor, tracker: Any, found: torch.Tensor, *rule: Any) -> Any:
+def _update_scale(scale: Tensor, tracker: Tensor, found: Tensor, *rule: Any) -> Tensor:
     observers.publish(messages.ScaledStep(tracker.data_ptr(), float(scale), bool(found)))
-    return private.amp_update_scale(scale, tracker, found, *rule)  # It only counts, and doubles.
+    return private.amp_update_scale(scale, tracker, found, *rule)  # Mere bookkeeping.
 
 
-def _adamw(*operands: Any) -> Any:
+def _adamw(*operands: Any) -> Sequence[Array]:
     w, dw, mean, square, step, lr, beta1, beta2, eps, decay = operands
     return ne.adamw_step(
         w, dw, mean, square, step, lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=decay
     )
 
 
-def _amsgrad(w: Any, dw: Any, mean: Any, square: Any, peak: Any, *rule: Any) -> Any:
+def _amsgrad(w: Array, dw: Array, mean: Array, square: Array, peak: Array, *rule: float) -> object:
     """AdamW that divides by the largest mean square so far. It narrows only what it stores."""
     step, lr, beta1, beta2, eps, decay = rule
     old = (w, mean, square, peak)
@@ -88,23 +92,32 @@ def _amsgrad(w: Any, dw: Any, mean: Any, square: Any, peak: Any, *rule: Any) -> 
     return [ne.cast(x, like.dtype) for x, like in zip(new, old, strict=True)]
 
 
+def _unless_overflowed(update: Function) -> Function:
+    """Wrap an optimiser's step, to skip it if the loss scaler's `found_inf` is set."""
+
+    def step(*args: object, found_inf: Tensor | None = None, **options: object) -> None:
+        if not found_inf:
+            update(*args, **options)
+
+    return step
+
+
+@_unless_overflowed
 def _adam(
     decoupled: bool,
     *lists: Tensors,
-    lr: Any,
+    lr: float | Tensor,
     beta1: float,
     beta2: float,
     weight_decay: float,
     eps: float,
     amsgrad: bool,
     maximize: bool,
-    grad_scale: Any = None,
-    found_inf: Any = None,
+    grad_scale: Tensor | None = None,
 ) -> None:
-    if found_inf is not None and found_inf:
-        return
     weights, gradients, means, squares, peaks, steps = lists
-    states = zip(weights, means, squares, *[peaks] * amsgrad, strict=True)
+    kept = (weights, means, squares, peaks) if amsgrad else (weights, means, squares)
+    states = zip(*kept, strict=True)
     for state, stored, step in zip(states, gradients, steps, strict=True):
         if not stored.numel():
             continue
@@ -115,23 +128,24 @@ def _adam(
         gradient = pointwise(ne.neg, gradient) if maximize else gradient
         if weight_decay and not decoupled:
             gradient = pointwise(ne.add, gradient, pointwise(ne.mul, weight, weight_decay))
-        rule = map(as_number, (step, lr, beta1, beta2, eps, weight_decay * decoupled))
+        rule = map(as_number, (step, lr, beta1, beta2, eps, weight_decay if decoupled else 0))
         update = _amsgrad if amsgrad else _adamw
         new = launch_or_defer(update, weight, gradient, *moments, *rule, fuses=not amsgrad)
-        fusion.flush()
-        for target, values in zip(state, new, strict=True):
-            target.copy_(converted(values, target.dtype))
+        with on_host():
+            for target, values in zip(state, new, strict=True):
+                target.copy_(converted(values, target.dtype))
 
 
 kernel("_fused_adamw_", takes_any_dtype=True)(functools.partial(_adam, True))
 kernel("_fused_adam_", takes_any_dtype=True)(functools.partial(_adam, False))
 
 
-def _value(lr: float | torch.Tensor) -> float:
-    return lr.item() if isinstance(lr, torch.Tensor) else lr
+def _value(lr: float | Tensor) -> float:
+    return lr.item() if isinstance(lr, Tensor) else lr
 
 
 @composite("_fused_sgd_")
+@_unless_overflowed
 def _sgd(
     weights: Tensors,
     gradients: Tensors,
@@ -139,16 +153,13 @@ def _sgd(
     *,
     weight_decay: float,
     momentum: float,
-    lr: Any,
+    lr: float | Tensor,
     dampening: float,
     nesterov: bool,
     maximize: bool,
     is_first_step: bool,
-    grad_scale: Any = None,
-    found_inf: Any = None,
+    grad_scale: Tensor | None = None,
 ) -> None:
-    if found_inf is not None and found_inf:
-        return
     for weight, gradient, velocity in itertools.zip_longest(weights, gradients, velocities):
         step = gradient if grad_scale is None else gradient.div_(grad_scale.item())
         step = -step if maximize else step
@@ -161,23 +172,21 @@ def _sgd(
 
 
 @composite("_fused_adagrad_")
+@_unless_overflowed
 def _adagrad(
     weights: Tensors,
     gradients: Tensors,
     sums: Tensors,
     steps: Tensors,
     *,
-    lr: Any,
+    lr: float | Tensor,
     lr_decay: float,
     weight_decay: float,
     eps: float,
     maximize: bool,
-    grad_scale: Any = None,
-    found_inf: Any = None,
+    grad_scale: Tensor | None = None,
 ) -> None:
-    """As PyTorch's fused kernel, it works in float32, and narrows what it stores."""
-    if found_inf is not None and found_inf:
-        return
+    """Adagrad's step. As PyTorch's fused kernel, it works in float32 and narrows what it stores."""
     for weight, stored, total, step in zip(weights, gradients, sums, steps, strict=True):
         wide, gradient = weight.float(), stored.float()
         if grad_scale is not None:
@@ -192,5 +201,5 @@ def _adagrad(
 
 
 @composite("_weight_norm_interface_backward")
-def _weight_norm_backward(dy: Any, v: Any, g: Any, norms: Any, dim: int) -> Any:
+def _weight_norm_backward(dy: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Tensors:
     return through_autograd(lambda v, g: v * (g / torch.norm_except_dim(v, 2, dim)), dy, v, g)

@@ -1,37 +1,35 @@
 """In-place and `out=` operators: the plain operator, and then a Cast into the target."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
 from npu_emu.torch import private, schemas
-from npu_emu.torch.execution import fusion, memory_check
+from npu_emu.torch.execution import memory_check
 from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.private import Operator
-from npu_emu.torch.schemas import Args, Kwargs
-from npu_emu.torch.tensors.tensor import on_host, tensors_in
+from npu_emu.torch.schemas import Args, Function, Kwargs
+from npu_emu.torch.tensors.host import on_host
+from npu_emu.torch.tensors.tensor import tensors_in
 
-# To PyTorch, the dtype of `out` is the dtype that these reduce in, as if it were given as `dtype`.
+# Operators that PyTorch reduces in the dtype of `out`, as if that were given as `dtype=`.
 _REDUCE_IN_OUT_DTYPE = frozenset(("sum", "nansum", "mean", "prod", "cumsum", "cumprod"))
 
 
-def by_functional_form(
-    compute: Callable[[Operator, Args, Kwargs], Any], op: Operator, args: Args, kwargs: Kwargs
-) -> Any:
-    """Write what `compute` gives for an operator's functional form, if it has one."""
+def by_functional_form(compute: Function, op: Operator, args: Args, kwargs: Kwargs) -> object:
+    """Run an in-place or `out=` operator: `compute` its functional form, and copy that."""
     if not (form := schemas.functional_form(op)):
         return NotImplemented
     outs = schemas.out_names(op)
     targets = list(tensors_in([kwargs[name] for name in outs] or args[:1]))
     given: Kwargs = {name: x for name, x in kwargs.items() if name not in outs}
-    if torch.Tag.pointwise in form.tags:
-        _refuse_partial_overlap(targets[0], tensors_in(args))
+    with on_host():
+        if torch.Tag.pointwise in form.tags:
+            _refuse_partial_overlap(targets[0], tensors_in(args))
     if outs and targets:
         args, given = _working_in(targets[0].dtype, schemas.aten_name(op), args, given)
-    with memory_check.workspace():
+    with memory_check.in_workspace.set(True):
         values = compute(form, args, given)
-    fusion.flush()
 
     for target, value in zip(targets, tensors_in([values]), strict=True):
         if not torch.can_cast(value.dtype, target.dtype):
@@ -52,8 +50,8 @@ def by_functional_form(
 
 
 def _working_in(dtype: torch.dtype, name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """The arguments of an operator whose `out` has this dtype, which some of them work in."""
-    if dtype == torch.float64:  # The chip cannot work in it, but can store the result.
+    """A call's arguments, changed for the operators that compute in the `dtype` of `out`."""
+    if dtype == torch.float64:  # The chip can store float64, but cannot compute in it.
         return args, kwargs
     if name in _REDUCE_IN_OUT_DTYPE and kwargs.get("dtype") is None:
         return args, {**kwargs, "dtype": dtype}
@@ -62,7 +60,7 @@ def _working_in(dtype: torch.dtype, name: str, args: Args, kwargs: Kwargs) -> tu
         # `logsumexp` subtracts the maximum before it narrows.
         wanted = torch.promote_types(x.dtype, dtype) if name == "logsumexp" else dtype
         return (x.to(wanted) if dtype.is_floating_point else x, *args[1:]), kwargs
-    if name == "normal":  # It takes integers only because it draws into `out`.
+    if name == "normal":  # `normal` takes integer operands only because it draws into `out`.
         return private.tree_map_only(
             torch.Tensor, lambda x: x if x.is_floating_point() else x.to(dtype), args
         ), kwargs
@@ -70,7 +68,7 @@ def _working_in(dtype: torch.dtype, name: str, args: Args, kwargs: Kwargs) -> tu
 
 
 def _refuse_partial_overlap(target: torch.Tensor, operands: Iterable[torch.Tensor]) -> None:
-    """As PyTorch does, for the result would depend on the order of the elements."""
+    """Raise, as PyTorch does, if an operand shares only part of the target's memory."""
     start = target.data_ptr()
     for x in operands:
         is_shifted = -x.nbytes < x.data_ptr() - start < target.nbytes and (

@@ -1,77 +1,70 @@
 """Where each of PyTorch's operators goes, once autograd and autocast have had their turn."""
 
 import functools
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from npu_emu.state.threads import PerThread
 from npu_emu.torch import private, schemas
 from npu_emu.torch.execution import (
     cpu_fallback,
-    fusion,
     generators,
     memory_check,
+    origins,
     overflow_tracking,
-    sites,
 )
 from npu_emu.torch.execution.cpu_fallback import is_inexact
 from npu_emu.torch.kernels import data_movement, registry
 from npu_emu.torch.kernels.casts import cast_overflows
 from npu_emu.torch.private import DispatchKey, Operator
 from npu_emu.torch.routing import in_place
-from npu_emu.torch.schemas import Args, Kwargs
+from npu_emu.torch.schemas import Args, Function, Kwargs
 from npu_emu.torch.tensors import storage_calls
-from npu_emu.torch.tensors.tensor import Tensor, adopt, dtype_name, on_host, storage_of, tensors_in
+from npu_emu.torch.tensors.host import on_host, on_host_deferred
+from npu_emu.torch.tensors.tensor import Tensor, adopt, dtype_name, storage_of, tensors_in
 from precision.errors import UnsupportedOnChip
 
 _META = torch.device("meta")
-_DEEPEST_DECOMPOSITION = 2  # Deeper than this within itself, it goes round in a circle.
+_DEEPEST_DECOMPOSITION = 2  # A decomposition nested deeper than this in itself would never end.
+_decomposing: PerThread[list[Operator]] = PerThread([])
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.decomposing: list[Operator] = []
-
-
-_thread = _Thread()
-
-
-def route(cls: type, op: Operator, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-    """`Tensor.__torch_dispatch__`."""
+def route(cls: type, op: Operator, types: object, args: Args = (), kwargs: Any = None) -> Any:
+    """Run one of PyTorch's operators on device tensors. This is `Tensor.__torch_dispatch__`."""
     kwargs = kwargs or {}
     with private.without_functions():
         if kwargs.get("device") == _META:  # Forward-mode autograd works out shapes there.
-            with on_host():
+            with on_host_deferred():
                 return op(*args, **kwargs)
         tensors = list(tensors_in([*args, *kwargs.values()]))
         storage_calls.prepare(op, args)
         if data_movement.is_view(op):
             device = next(x for x in tensors if isinstance(x, Tensor)).get_device()
-            with on_host():
+            with on_host_deferred():
                 return _adopted(op(*args, **kwargs), device, tensors)
         if key := _composite_key(op):
             return _by_definition(op, key, args, kwargs, tensors)
 
         written = args[0] if data_movement.overwrites(op) else None
-        site = sites.site_of(tensors, written, storage_calls.touches_memory(op))
-        memory_check.check_operator(site.device, op, args, kwargs, tensors)
+        origin = origins.of_operands(tensors, written, storage_calls.touches_memory(op))
+        memory_check.check_operator(origin.device, op, args, kwargs, tensors)
 
-        def run() -> Any:
+        def run() -> object:
             result = _result(op, args, kwargs, tensors)
-            with on_host():
-                return _adopted(result, site.device, tensors)
+            with on_host_deferred():
+                return _adopted(result, origin.device, tensors)
 
-        with sites.at(site):
+        with origins.running(origin):
             result = overflow_tracking.operator(op, args, kwargs, run)
         if isinstance(written, Tensor):
             block = storage_of(written).block
-            block.epoch = block.owner.epoch  # It is safe again after a restart.
+            block.epoch = block.owner.epoch  # Overwriting makes it safe again after a restart.
         return result
 
 
-def _adopted(result: Any, device: int, operands: Sequence[torch.Tensor]) -> Any:
+def _adopted(result: object, device: int, operands: Sequence[torch.Tensor]) -> object:
     if isinstance(result, list | tuple):
         parts = [_adopted(x, device, operands) for x in result]
         return parts if isinstance(result, list) else tuple(parts)
@@ -83,10 +76,10 @@ def _adopted(result: Any, device: int, operands: Sequence[torch.Tensor]) -> Any:
 
 @functools.cache
 def _composite_key(op: Operator) -> Any:
-    """The key of PyTorch's own definition, if that only calls other operators."""
+    """The dispatch key of PyTorch's own definition of `op`, if it only calls other operators."""
     name = schemas.aten_name(op)
     is_random_like = name.endswith("_like") and torch.Tag.nondeterministic_seeded in op.tags
-    keys = [DispatchKey.CompositeImplicitAutograd]  # Autograd expands these, unless it is off.
+    keys = [DispatchKey.CompositeImplicitAutograd]  # Seen here only if autograd is off.
     if name.startswith("_foreach_") or is_random_like or not name:
         keys.append(DispatchKey.CompositeExplicitAutograd)
     if not name:
@@ -101,30 +94,28 @@ def _by_definition(
     call = functools.partial(private.call_kernel, op, key, *args, **kwargs)
     name, is_mutable = schemas.aten_name(op), bool(schemas.written_names(op))
     if name.startswith("_foreach_") and is_mutable and not schemas.out_names(op):
-        torch.autograd.graph.increment_version(args[0])  # Its loop is below autograd here.
+        torch.autograd.graph.increment_version(args[0])  # Autograd misses the inner writes.
     if name or key == DispatchKey.PrivateUse1:
         return call()
     return cpu_fallback.run_watched(private.schema(op).name, call, tensors, is_mutable)
 
 
-def _result(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]) -> Any:
-    """The first way that can run a call. Only the last lets the host round anything."""
+def _result(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]) -> object:
+    """Run a call in the first way that can. Only the last, the CPU fallback, rounds on the host."""
     name = schemas.aten_name(op)
     if not data_movement.is_blank(op):
-        cpu_fallback.note_work()
+        cpu_fallback.write_count.value += 1
     kernel = registry.find(op)
-    if not (kernel and kernel.fuses):
-        fusion.flush()
 
     if not name:
         result = _by_decomposition(op, args, kwargs)
     elif kernel and kernel.takes_any_dtype:
         result = _by_kernel(op, args, kwargs)
-    elif generators.takes_generator(op) and not _is_computed(op):
+    elif generators.takes_generator(op) and not _has_kernel(op):
         result = cast_overflows(
             cpu_fallback.run(op, *generators.seeded_arguments(op, args, kwargs))
         )
-    elif data_movement.is_mover(op, args, kwargs):
+    elif data_movement.only_moves_values(op, args, kwargs):
         result = data_movement.move(op, args, kwargs, _by_functional_form)
     else:
         result = _computed(op, args, kwargs, tensors)
@@ -136,12 +127,12 @@ def _result(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Te
     return result
 
 
-def _computed(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]) -> Any:
+def _computed(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]) -> object:
     floats = list(filter(is_inexact, tensors))
-    if _is_idle(op, args, kwargs, floats):
+    if _rounds_nothing(op, args, kwargs, floats):
         return cpu_fallback.run(op, args, kwargs)
     if not floats or _may_give_nothing(op, tensors):
-        # Integers are exact anywhere, and so is an empty result. Only running it tells.
+        # An integer or empty result is exact on the CPU too. Run the call to see what it gives.
         result = cpu_fallback.run(op, args, kwargs)
         if not any(is_inexact(x) and x.numel() for x in tensors_in([result])):
             return result
@@ -151,20 +142,24 @@ def _computed(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.
         has_formats = all(
             dtype_name(x.dtype) in cpu_fallback.FORMATS for x in floats if x.itemsize == 1
         )
-        for attempt in (_by_kernel, _by_functional_form, _by_decomposition)[not has_formats :]:
+        if has_formats and (result := _by_kernel(op, args, kwargs)) is not NotImplemented:
+            return result
+        for attempt in (_by_functional_form, _by_decomposition):
             if (result := attempt(op, args, kwargs)) is not NotImplemented:
                 return result
     return NotImplemented
 
 
-def _is_computed(op: Operator) -> bool:
-    """Whether we have a kernel for it, or for its functional form."""
+def _has_kernel(op: Operator) -> bool:
+    """Whether the registry has a kernel for `op`, or for its functional form."""
     form = schemas.functional_form(op)
     return bool(registry.find(op) or (form and registry.find(form)))
 
 
-def _is_idle(op: Operator, args: Args, kwargs: Kwargs, floats: Sequence[torch.Tensor]) -> bool:
-    """Whether a call has no element to round."""
+def _rounds_nothing(
+    op: Operator, args: Args, kwargs: Kwargs, floats: Sequence[torch.Tensor]
+) -> bool:
+    """Whether a call's floating-point operands, or its in-place target, are empty."""
     outs = list(tensors_in(kwargs[name] for name in schemas.out_names(op)))
     read = [x for x in floats if not any(x is out for out in outs)]
     is_written = schemas.written_names(op) and not outs
@@ -183,9 +178,11 @@ def _has_complex_number(args: Args, kwargs: Kwargs) -> bool:
 
 
 def _refuse_float64(op: Operator, floats: Sequence[torch.Tensor], kwargs: Kwargs) -> None:
-    deciding = [x for x in floats if x.dim()] or floats  # Others are as Python numbers are.
+    deciding = [
+        x for x in floats if x.dim()
+    ] or floats  # Tensors without axes promote as numbers do.
     if {torch.float64, torch.complex128} & {kwargs.get("dtype"), *(x.dtype for x in deciding)}:
-        chip = sites.context_for(sites.current().origin).settings.hardware
+        chip = origins.current().settings.hardware
         why = "it is not emulated" if chip.is_reference else "the chip has no such arithmetic"
         raise UnsupportedOnChip(
             f"{op.name()} cannot take float64 on {chip.name}: {why}. "
@@ -193,11 +190,15 @@ def _refuse_float64(op: Operator, floats: Sequence[torch.Tensor], kwargs: Kwargs
         )
 
 
-def _by_kernel(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _on_host_for(kernel: registry.Kernel | None) -> on_host_deferred:
+    return on_host_deferred() if kernel and kernel.fuses else on_host()
+
+
+def _by_kernel(op: Operator, args: Args, kwargs: Kwargs) -> object:
     if not (kernel := registry.find(op)) or kernel.is_composite:
         return NotImplemented
     try:
-        with on_host():
+        with _on_host_for(kernel):
             return kernel.function(*args, **kwargs)
     except UnsupportedOnChip:
         raise
@@ -206,8 +207,8 @@ def _by_kernel(op: Operator, args: Args, kwargs: Kwargs) -> Any:
         raise  # PyTorch takes these arguments, so the fault is the kernel's.
 
 
-def _by_functional_form(op: Operator, args: Args, kwargs: Kwargs) -> Any:
-    def compute(form: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _by_functional_form(op: Operator, args: Args, kwargs: Kwargs) -> object:
+    def compute(form: Operator, args: Args, kwargs: Kwargs) -> object:
         if key := _composite_key(form):
             return private.call_kernel(form, key, *args, **kwargs)
         # Not through the dispatcher, which would reserve device memory for the result.
@@ -216,23 +217,23 @@ def _by_functional_form(op: Operator, args: Args, kwargs: Kwargs) -> Any:
     return in_place.by_functional_form(compute, op, args, kwargs)
 
 
-def _by_decomposition(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _by_decomposition(op: Operator, args: Args, kwargs: Kwargs) -> object:
     kernel = registry.find(op)
     ours = [kernel.function] if kernel and kernel.is_composite else []
-    theirs: Callable[..., Any] | None = private.decompositions.get(op)
-    if not (ours or theirs) or _thread.decomposing.count(op) >= _DEEPEST_DECOMPOSITION:
+    theirs: Function | None = private.decompositions.get(op)
+    if not (ours or theirs) or _decomposing.value.count(op) >= _DEEPEST_DECOMPOSITION:
         return NotImplemented
 
     def placed(x: torch.Tensor) -> torch.Tensor:
         # PyTorch's C++ makes its constants on the CPU, and its decompositions check the device.
-        with on_host():
-            stays = isinstance(x, Tensor) or schemas.written_names(op)
-            return x if stays else adopt(x.clone(), sites.current().device)
+        stays = isinstance(x, Tensor) or schemas.written_names(op)
+        return x if stays else adopt(x.clone(), origins.current().device)
 
-    args, kwargs = private.tree_map_only(torch.Tensor, placed, (args, kwargs))
-    _thread.decomposing.append(op)
+    with _on_host_for(kernel):
+        args, kwargs = private.tree_map_only(torch.Tensor, placed, (args, kwargs))
+    _decomposing.value.append(op)
     try:
         results = (f(*args, **kwargs) for f in (*ours, theirs) if f)
         return next((x for x in results if x is not NotImplemented), NotImplemented)
     finally:
-        _thread.decomposing.pop()
+        _decomposing.value.pop()

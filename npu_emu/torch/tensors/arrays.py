@@ -8,8 +8,6 @@ import torch
 from npu_emu.torch.tensors.storages import UntypedStorage
 from npu_emu.torch.tensors.tensor import dtype_name
 
-Host = np.ndarray[Any, Any]
-
 
 class _Memory:
     """A tensor's bytes, for NumPy. `numpy()` would forbid the storage ever to grow again."""
@@ -22,12 +20,12 @@ class _Memory:
             "shape": tuple(x.shape),
             "strides": tuple(step * x.itemsize for step in x.stride()),
         }
-        # JAX lets go of its arguments at some later call, which must not delay a block's release.
+        # JAX holds its arguments until some later call, which must not keep device memory in use.
         self.owner = None if isinstance(x.untyped_storage(), UntypedStorage) else x
 
 
-def as_array(x: Any) -> Any:
-    """A tensor's own memory, or anything else as it is. Hold on to a device tensor meanwhile."""
+def as_array(x: object) -> Any:
+    """A NumPy view of a tensor, which the caller must keep alive. Other values pass through."""
     if not isinstance(x, torch.Tensor):
         return x
     if not x.numel():
@@ -35,13 +33,13 @@ def as_array(x: Any) -> Any:
     return np.asarray(_Memory(x.resolve_neg().resolve_conj())).view(dtype_name(x.dtype))
 
 
-def empty_for(shape: tuple[int, ...], dtype: Any) -> torch.Tensor:
+def empty_for(shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor:
     """A CPU tensor for values of a NumPy dtype."""
     return torch.empty(shape, dtype=getattr(torch, dtype.name))
 
 
-def as_tensor(values: Any) -> torch.Tensor:
-    """A copy in PyTorch's own memory, which may then be written and resized."""
+def as_tensor(values: np.ndarray) -> torch.Tensor:
+    """Copy an array into PyTorch's own memory, which may then be written and resized."""
     tensor = empty_for(values.shape, values.dtype)
     as_array(tensor)[...] = values
     return tensor

@@ -15,7 +15,7 @@ def _in_child() -> None:
 
 
 def register() -> None:
-    """Make forking safe, and quiet."""
+    """Keep a forked child from deadlocking, and silence JAX's warning that it might."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_in_child)
     # JAX warns of a deadlock, which our operators prevent by refusing the child.

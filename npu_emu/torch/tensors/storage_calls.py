@@ -3,20 +3,20 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.types import Device
 
 from npu_emu.torch import private
+from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.storages import UntypedStorage, allocate, claim, storage_on
 from npu_emu.torch.tensors.tensor import NAME, Tensor, npu_index, storage_of
 
-Function = Callable[..., Any]
 
-
-def constructor(original: Function) -> Any:
-    """`UntypedStorage.__new__`."""
+def constructor(original: Function) -> Function:
+    """Wrap `UntypedStorage.__new__`, so that it can allocate on a device."""
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         is_ours = cls is UntypedStorage
@@ -30,26 +30,26 @@ def constructor(original: Function) -> Any:
     return staticmethod(new)
 
 
-def mover(original: Function) -> Function:
-    """`UntypedStorage.to`."""
+def to(original: Function) -> Function:
+    """Wrap `UntypedStorage.to`, so that it can copy to a device."""
 
-    def to(self: torch.UntypedStorage, *, device: Any, non_blocking: bool = False) -> Any:
+    def move(self: torch.UntypedStorage, *, device: Device, non_blocking: bool = False) -> object:
         if (index := npu_index(device)) is None:
             return original(self, device=device, non_blocking=non_blocking)
         return self if self.device == torch.device(NAME, index) else storage_on(index, self)
 
-    return to
+    return move
 
 
-def to_device(self: Any, device: Any = None, non_blocking: bool = False) -> Any:
-    """`npu()`, for a typed or an untyped storage."""
+def to_device(self: Any, device: Device = None, non_blocking: bool = False) -> object:
+    """The method `npu()` of a typed or untyped storage, which copies it to an NPU."""
     if (index := npu_index(NAME if device is None else device)) is None:
         raise RuntimeError(f"Invalid device, must be npu device: {device}")
     return self.to(device=torch.device(NAME, index))
 
 
 def rewrapper(original: Function) -> Function:
-    """The method by which a `TypedStorage` makes another of its dtype."""
+    """Wrap the method by which a `TypedStorage` makes another, to accept device storages."""
 
     def wrap(self: torch.TypedStorage, storage: torch.UntypedStorage) -> Any:
         if isinstance(storage, UntypedStorage):
@@ -60,7 +60,7 @@ def rewrapper(original: Function) -> Function:
 
 
 def prepare(op: private.Operator, args: Sequence[Any]) -> None:
-    """Do the device's part of an operator that gives a tensor other memory."""
+    """Before `set_` or `resize_` runs, check the new storage's device, or enlarge the storage."""
     name, target = op.name().partition(".")[0], args[0] if args else None
     if not isinstance(target, Tensor):
         return

@@ -19,7 +19,7 @@ _MAPPED_FROM = 1 << 30
 
 
 class OutOfMemoryError(torch.OutOfMemoryError, npu.OutOfMemoryError):
-    """Either front end's handler catches it."""
+    """Caught both as `torch.OutOfMemoryError` and as `ne.npu.OutOfMemoryError`."""
 
     __module__ = "torch"
 
@@ -29,7 +29,7 @@ class UntypedStorage(torch.UntypedStorage):
 
     block: Block
     claimed: int  # The size that the block was reserved for.
-    has_shrunk = False  # If so, it may no longer hold the tensors that view it.
+    has_shrunk = False  # A storage that has shrunk may be too small for the tensors that view it.
     is_npu = True
 
     @property
@@ -43,7 +43,7 @@ class UntypedStorage(torch.UntypedStorage):
         return storage_on(self.block.owner.index, self)
 
     def resize_(self, size: int) -> "UntypedStorage":
-        """As on a device, the new block is reserved before the old one is freed."""
+        """Resize to `size` bytes. As on a device, the new block is reserved before the old goes."""
         if (size := operator.index(size)) != self.nbytes():
             resized = allocate(self.block.owner.index, size)
             if kept := min(size, self.nbytes()):
@@ -77,7 +77,7 @@ class UntypedStorage(torch.UntypedStorage):
         return _unpickled, (self.block.owner.index, as_bytes.numpy())
 
 
-def _unpickled(index: int, as_bytes: np.ndarray[Any, Any]) -> UntypedStorage:
+def _unpickled(index: int, as_bytes: np.ndarray) -> UntypedStorage:
     return storage_on(index, torch.from_numpy(as_bytes).untyped_storage())
 
 
@@ -90,9 +90,9 @@ def bytes_spanned(
 
 
 def reserve(
-    index: int, shape: tuple[int, ...], dtype: Any = _BYTE, layout: Layout = Layout.UNDEFINED
+    index: int, shape: tuple[int, ...], dtype: np.dtype = _BYTE, layout: Layout = Layout.UNDEFINED
 ) -> Block:
-    """A block of a device's memory. An undefined layout follows the rank of each tensor in it."""
+    """Allocate a block on device `index`. An undefined `layout` means each tensor's base format."""
     try:
         return Block(RUNTIME.device(index), shape, dtype, layout)
     except npu.OutOfMemoryError as error:
@@ -127,7 +127,7 @@ def allocate(index: int, size: int) -> UntypedStorage:
     block = reserve(index, (size,))
     if size < _MAPPED_FROM or not hasattr(mmap, "MAP_PRIVATE"):
         return claim(torch.UntypedStorage(size), index, block)
-    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13.
+    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)  # `mmap` has this name from Python 3.13.
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | no_reserve)
     return claim(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), index, block)
 

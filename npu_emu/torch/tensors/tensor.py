@@ -5,73 +5,65 @@ code of ours, and an exception in the backward pass reaches Python. The device g
 gives a Python backend would abort the process instead.
 """
 
+import collections
 import contextlib
+import copy
 import functools
-import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, SupportsIndex
 
+import numpy as np
 import torch
+from torch.types import Device
 
+from npu_emu.core.layouts import Layout
 from npu_emu.npu.runtime import RUNTIME
-from npu_emu.npu.tensor import TYPE_NAMES, element_type
+from npu_emu.npu.tensor.rules import TYPE_NAMES, element_type, legacy_type_name
+from npu_emu.state import observers
+from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
-from npu_emu.torch.tensors.storages import UntypedStorage, allocate, bytes_spanned, claim
+from npu_emu.torch.schemas import Function
+from npu_emu.torch.tensors import storages
+from npu_emu.torch.tensors.host import on_host, on_host_deferred
+from npu_emu.torch.tensors.storages import UntypedStorage
 from precision.formats import data_type
 
 NAME = "npu"
 device_types = {NAME}  # `transfer_to_npu` adds "cuda".
-without_functions = private.without_functions
 _NOT_ON_EVERY_CHIP = {
     getattr(torch, name): data_type(name) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 }
-
-
-class _Thread(threading.local):
-    refusal: str | None = None
-    has_refused = False
-
-
-_thread = _Thread()
+_refusal: PerThread[str | None] = PerThread(None)
+_has_refused = PerThread(False)
 
 
 @contextlib.contextmanager
 def without_the_device(refusal: str) -> Iterator[None]:
-    """For code that one of PyTorch's compilers runs. To use the device there raises `refusal`."""
-    before = _thread.refusal, _thread.has_refused
-    _thread.refusal, _thread.has_refused = refusal, False
-    try:
-        yield
-    finally:
-        has_refused = _thread.has_refused
-        _thread.refusal, _thread.has_refused = before
-        if has_refused:  # The compiler may have reworded the error, or caught it.
-            raise NotImplementedError(refusal) from None
+    """A block for PyTorch's compilers: using the device in it raises the message `refusal`."""
+    with _refusal.set(refusal), _has_refused.set(False):
+        try:
+            yield
+        finally:
+            if _has_refused.value:  # The compiler may have reworded the error, or caught it.
+                raise NotImplementedError(refusal) from None
 
 
 def check_device_is_usable() -> None:
-    """Refuse code that runs `without_the_device`."""
-    if _thread.refusal:
-        _thread.has_refused = True
-        raise NotImplementedError(_thread.refusal)
+    """Raise if the caller is inside a `without_the_device` block."""
+    if _refusal.value:
+        _has_refused.value = True
+        raise NotImplementedError(_refusal.value)
 
 
 def no_such_tensors(kind: str) -> str:
-    """The refusal of a kind of tensor, such as "sparse"."""
+    """The error message for a kind of tensor that a device lacks, such as "sparse"."""
     return f"npu-emu has no {kind} tensors on a device. Keep them on the CPU, or use plain ones."
 
 
-class on_host:
-    """Within it, device tensors are the CPU tensors that they are underneath."""
+class Copying(NamedTuple):
+    """The message that a tensor's values are being copied without PyTorch's dispatcher."""
 
-    def __enter__(self) -> None:
-        self._guards = (without_functions(), private.without_dispatch())
-        for guard in self._guards:
-            guard.__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(*error)
+    source: torch.Tensor
 
 
 class Tensor(torch.Tensor):
@@ -79,8 +71,14 @@ class Tensor(torch.Tensor):
 
     is_npu, is_cpu = True, False
 
+    @classmethod
+    def route_calls(cls, functions: Function, operators: Function) -> None:
+        """Set the handlers of `__torch_function__` and `__torch_dispatch__`, which live above."""
+        cls.__torch_function__ = classmethod(functions)  # type: ignore[assignment]
+        cls.__torch_dispatch__ = classmethod(operators)  # type: ignore[assignment]
+
     def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> Any:
-        """As `Parameter`, for libraries that call a parameter's own type to make another."""
+        """Make a `Parameter`, for libraries that call a parameter's own type to make another."""
         return torch.nn.Parameter(data, requires_grad)
 
     @property
@@ -90,7 +88,20 @@ class Tensor(torch.Tensor):
     def get_device(self) -> int:
         return storage_of(self).block.owner.index
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def _gradient(self) -> torch.Tensor | None:
+        with private.without_functions():
+            gradient = private.TensorBase.grad.__get__(self)
+        # PyTorch's C++ makes a gradient of zeros on the CPU.
+        if gradient is not None and not isinstance(gradient, Tensor):
+            self.grad = gradient = moved(gradient, self.get_device())
+        return gradient
+
+    grad = property(_gradient, private.TensorBase.grad.__set__, private.TensorBase.grad.__delete__)
+
+    def cpu(self, *args: object, **kwargs: object) -> torch.Tensor:
+        return private.TensorBase.cpu(moved(self, None), *args, **kwargs)
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         if not force:
             raise TypeError(
                 f"can't convert {self.device} device type tensor to numpy. "
@@ -101,9 +112,9 @@ class Tensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.detach().cpu().tolist()
 
-    def type(self, dtype: Any = None, non_blocking: bool = False, **_: Any) -> Any:
+    def type(self, dtype: Any = None, non_blocking: bool = False, **_: object) -> Any:
         if dtype is None:
-            return f"torch.npu.{TYPE_NAMES.get(dtype_name(self.dtype), self.dtype)}Tensor"
+            return legacy_type_name(dtype_name(self.dtype), str(self.dtype))
         return self.to(dtype) if isinstance(dtype, torch.dtype) else as_type(self, dtype)
 
     def as_subclass(self, cls: Any) -> Any:
@@ -117,7 +128,7 @@ class Tensor(torch.Tensor):
     def record_stream(self, stream: Any) -> None:
         storage_of(self).block.record_stream(stream)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         body = repr(self.detach().cpu()).removesuffix(")")
         body, comma, dtype = body.partition("dtype=")
         body = f"{body}device='{self.device}', {comma}{dtype}" if comma else body
@@ -126,14 +137,92 @@ class Tensor(torch.Tensor):
             notes.append(f"grad_fn=<{type(self.grad_fn).__name__}>")
         elif self.requires_grad:
             notes.append("requires_grad=True")
-        heading = "Parameter containing:\n" * isinstance(self, torch.nn.Parameter)
+        heading = "Parameter containing:\n" if isinstance(self, torch.nn.Parameter) else ""
         return f"{heading}{', '.join([body, *notes])})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if not self.dim() else object.__format__(self, spec)
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Pickle as PyTorch's own types, so that the file loads without npu-emu."""
+        check_readable(self)
+        _begin_copy(self)
+        state = {name: x for name, x in vars(self).items() if name != private.IS_PARAMETER}
+        if isinstance(self, torch.nn.Parameter):
+            parts: tuple[object, ...] = (
+                self.detach(),
+                self.requires_grad,
+                collections.OrderedDict(),
+            )
+            if not state:
+                return private.rebuild_parameter, parts
+            return private.rebuild_parameter_with_state, (*parts, state)
+        with on_host():  # The plain tensor's storage still records the device.
+            plain = self.detach().requires_grad_(self.requires_grad)
+            vars(plain).update(state)
+            return plain.__reduce_ex__(protocol)
 
-def as_type(x: torch.Tensor, legacy: Any) -> torch.Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
+        if not self.is_leaf:
+            raise RuntimeError(
+                "Only Tensors created explicitly by the user (graph leaves) support the "
+                "deepcopy protocol at the moment."
+            )
+        storage_of(self).check_holds(self)
+        _begin_copy(self)
+        storage = copy.deepcopy(storage_of(self), memo)
+        with on_host():
+            plain = self.detach().set_(storage, self.storage_offset(), self.size(), self.stride())
+            result = private.make_subclass(type(self), plain, self.requires_grad)
+        if not isinstance(self, torch.nn.Parameter):
+            result.grad = copy.deepcopy(self.grad, memo)
+        vars(result).update(copy.deepcopy(vars(self), memo))
+        return result
+
+
+def _begin_copy(x: torch.Tensor) -> None:
+    with on_host():
+        observers.publish(Copying(x))
+
+
+class CopyToDevice(torch.autograd.Function):
+    """A copy between the host and a device, or between two devices."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, index: int | None) -> torch.Tensor:
+        if private.is_batched_by_autograd(x):
+            raise NotImplementedError(
+                "npu-emu has no is_grads_batched=True or vectorize=True. Use torch.func.jacrev."
+            )
+        ctx.source, ctx.target = index_of(x), index
+        if ctx.source is not None:
+            check_readable(x)
+            if index is None:
+                RUNTIME.note_synchronizing()
+        with on_host():
+            observers.publish(Copying(x))
+            if x.is_meta:
+                raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+            if index is not None and x.layout is torch.strided:
+                storages.check_room_on(index, x.nbytes)
+            copy = x.detach().clone()
+            return copy if index is None else adopt(copy, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return moved(gradient, ctx.source), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: torch.Tensor, _: None) -> torch.Tensor:
+        return moved(tangent, ctx.target)
+
+
+def moved(x: torch.Tensor, index: int | None) -> torch.Tensor:
+    """`x` on the device with this index, or on the CPU if `index` is None."""
+    return x if index_of(x) == index else CopyToDevice.apply(x, index)  # type: ignore[no-untyped-call]
+
+
+def as_type(x: torch.Tensor, legacy: str | type) -> torch.Tensor:
     """`x` as a legacy type, such as `torch.npu.HalfTensor` or "torch.FloatTensor"."""
     name = legacy if isinstance(legacy, str) else f"{legacy.__module__}.{legacy.__name__}"
     module, _, kind = name.rpartition(".")
@@ -158,7 +247,7 @@ def device_class(host_class: type) -> type:
         return host_class
     if host_class is torch.Tensor:
         return Tensor
-    members: dict[str, Any] = {"_host_class": host_class}
+    members: dict[str, object] = {"_host_class": host_class}
     if lazy := getattr(host_class, "cls_to_become", None):
         members["cls_to_become"] = device_class(lazy)
         members["__repr__"] = host_class.__repr__
@@ -173,20 +262,20 @@ def layers(x: torch.Tensor) -> list[torch.Tensor]:
 
 def storage_of(x: torch.Tensor) -> UntypedStorage:
     """A device tensor's storage."""
-    with without_functions():
+    with private.without_functions():
         storage: Any = (layers(x)[-1] if private.is_wrapper(x) else x).untyped_storage()
         return storage
 
 
 def check_readable(x: torch.Tensor) -> None:
-    """Refuse a device tensor whose values are lost or freed."""
+    """Raise if a device tensor's values were lost in a restart, or its memory freed."""
     storage = storage_of(x)
     storage.block.check_readable()
     storage.check_holds(x)
 
 
 def index_of(x: object) -> int | None:
-    """A tensor's device, or None for anything that is on none.
+    """The index of a tensor's device, or None for anything but a device tensor.
 
     A wrapper that `torch.func` has put around a device tensor takes the device's class here.
     """
@@ -195,7 +284,7 @@ def index_of(x: object) -> int | None:
     return x.get_device() if isinstance(x, Tensor) else None
 
 
-def npu_index(device: Any) -> int | None:
+def npu_index(device: Device) -> int | None:
     """The index that a `device=` argument stands for, or None if it names no NPU."""
     if device is None:
         return None
@@ -206,7 +295,7 @@ def npu_index(device: Any) -> int | None:
     return RUNTIME.device(device.index).index
 
 
-def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
     """The tensors among arguments or results, and in their lists."""
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -216,19 +305,29 @@ def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
 
 
 def adopt(x: torch.Tensor, index: int) -> torch.Tensor:
-    """A device tensor that shares the storage of a new CPU tensor. Call it `on_host`."""
+    """Turn a new CPU tensor into one on device `index`, without a copy. Call it `on_host`."""
     if x.layout is not torch.strided:
         raise NotImplementedError(no_such_tensors(str(x.layout).removeprefix("torch.")))
     if x.dtype in _NOT_ON_EVERY_CHIP:
         element_type(_NOT_ON_EVERY_CHIP[x.dtype])
-    claim(x.untyped_storage(), index)
+    storages.claim(x.untyped_storage(), index)
     return x if isinstance(x, Tensor) else private.make_subclass(Tensor, x)
+
+
+def lay_out(x: torch.Tensor, index: int, layout: Layout) -> torch.Tensor:
+    """Count the storage of `x` on device `index` in a storage format, and return `x`.
+
+    Only the block is laid out: it has the padding, and picks kernels. The host's bytes stay ND.
+    """
+    block = storages.reserve(index, tuple(x.shape), np.dtype(dtype_name(x.dtype)), layout)
+    storages.claim(storage_of(x), index, block)
+    return x
 
 
 def empty(
     size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, index: int
 ) -> torch.Tensor:
-    """A new tensor."""
-    storage = allocate(index, bytes_spanned(size, stride, dtype))
-    with on_host():
+    """A new tensor on the device `index`, with unwritten values."""
+    storage = storages.allocate(index, storages.bytes_spanned(size, stride, dtype))
+    with on_host_deferred():
         return adopt(torch.empty(0, dtype=dtype).set_(storage, 0, size, stride), index)

@@ -24,8 +24,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 import npu_emu as ne
 import npu_emu.torch
 from npu_emu.npu import errors
-from npu_emu.npu.tensor import NO_DOUBLE
-from npu_emu.torch.execution import generators, sites
+from npu_emu.npu.tensor.rules import NO_DOUBLE
+from npu_emu.torch.execution import generators, origins
 
 SAMPLES = 6
 LEAST_PASSING = 300
@@ -122,7 +122,7 @@ def _outcome(op, sample):
         expected = _results(op, arguments)
         with (
             warnings.catch_warnings(record=True) as caught,
-            mock.patch.object(sites, "under_settings", wraps=sites.under_settings) as launches,
+            mock.patch.object(origins, "under_settings", wraps=origins.under_settings) as launches,
             mock.patch.object(generators, "source", wraps=generators.source) as draws,
         ):
             warnings.simplefilter("always")

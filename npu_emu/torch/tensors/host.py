@@ -1,0 +1,48 @@
+"""The gate to a device tensor's memory, which is that of a CPU tensor underneath.
+
+Under `torch.compile`, a tensor may exist before its values do, because its operator waits in a
+queue to be fused. Entering `on_host` runs that queue, so code inside never sees unwritten values.
+"""
+
+from typing import Protocol
+
+from npu_emu.state.threads import PerThread
+from npu_emu.torch import private
+
+
+class Queue(Protocol):
+    """Operators whose results are allocated but not yet computed."""
+
+    def run(self) -> None:
+        """Compute the results, and write them to their tensors."""
+
+
+queued: PerThread[Queue | None] = PerThread(None)
+
+
+def synchronize() -> None:
+    """Run the queued operators. Call it before giving memory to code that is outside `on_host`."""
+    if (queue := queued.value) is not None:
+        queued.value = None
+        queue.run()
+
+
+class on_host_deferred:
+    """`on_host` without running the queue, for code that only takes shapes or views, or queues."""
+
+    def __enter__(self) -> None:
+        self._functions, self._dispatch = private.without_functions(), private.without_dispatch()
+        self._functions.__enter__()
+        self._dispatch.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._dispatch.__exit__(*error)
+        self._functions.__exit__(*error)
+
+
+class on_host(on_host_deferred):
+    """A `with` block in which device tensors act as plain CPU tensors, with up-to-date values."""
+
+    def __enter__(self) -> None:
+        synchronize()
+        super().__enter__()
