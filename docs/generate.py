@@ -9,7 +9,7 @@ from typing import Any
 
 import npu_emu
 from npu_emu.asc.lacking import LACKING
-from npu_emu.cli import facts_as_markdown
+from npu_emu.cli.facts import facts_as_markdown
 from npu_emu.context.keys import CONFIGS, KEYS
 from npu_emu.npu.options import OPTIONS
 from precision.chips import CHIPS, Chip

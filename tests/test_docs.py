@@ -41,6 +41,24 @@ def test_every_function_of_asc_has_an_example(module):
     assert [x.__name__ for x in functions if ">>>" not in x.__doc__] == []
 
 
+def unexplained_arguments(function):
+    prose = function.__doc__.partition(">>>")[0]
+    explained = " ".join(re.findall(r"`[^`]*`|^ +[\w, *]+:", prose, re.M))
+    return set(inspect.signature(function).parameters) - set(re.findall(r"\w+", explained))
+
+
+@pytest.mark.parametrize("module", [ne, ne.vector, ne.npu, ne.npu.amp, ne.testing, asc, asc.adv])
+def test_every_public_function_explains_its_arguments(module):
+    functions = filter(inspect.isfunction, (getattr(module, name) for name in module.__all__))
+    assert {x.__name__: names for x in functions if (names := unexplained_arguments(x))} == {}
+
+
+def test_every_path_that_the_internals_name_exists():
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py|\.toml)?)`", PAGES[ROOT / "docs/internals.md"])
+    assert len(paths) > 50
+    assert [x for x in paths if not ((ROOT / x).exists() or (ROOT / "npu_emu" / x).exists())] == []
+
+
 def test_every_fact_that_the_source_cites_exists():
     known = {fact.key for fact in ne.facts()}
     topics = "|".join({key.partition(".")[0] for key in known} - {"vector"})

@@ -9,7 +9,6 @@ from typing import NoReturn
 
 import npu_emu
 from npu_emu.cli import compare, diff, explain, facts, run
-from npu_emu.cli.facts import facts_as_markdown as facts_as_markdown
 from npu_emu.core import native
 
 _COMMANDS = (

@@ -81,7 +81,5 @@ def on_their_device(
 
 @functools.lru_cache(maxsize=1024)
 def _placed(context: Context, device: int, fractal: bool) -> Context:
-    # Only high-performance kernels tell layouts apart, so other calls share their code.
-    settings = context.settings
-    fractal &= settings.op_precision_mode is not None or "performance" in settings.impl_mode
+    fractal &= context.settings.may_depend_on_layout  # Otherwise calls share their code.
     return context.with_run(device=device, fractal_operand=fractal)

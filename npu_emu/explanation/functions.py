@@ -77,22 +77,18 @@ def explain(operator: Callable[..., Any], *args: Any, **options: Any) -> Explana
 def explain(operator: Any, *args: Any, **options: Any) -> Any:
     """Say what runs in which format, why, and how well that is known. Nothing is run.
 
-    `explain(fn, *args, **options)` lists a function's operators as an `Explanation`. The options
-    are `emulate`'s, and an argument may be just a `jax.ShapeDtypeStruct`.
+    Args:
+        operator: An operator type such as `"MatMul"`, or a name such as `"softmax"`, to get its
+            `Lowering`. Or a JAX function, to get an `Explanation` that lists its operators.
+        *args: For an operator, its operands' `dtype`, by default float32. For a function, its
+            arguments, any of which may be just a `jax.ShapeDtypeStruct`.
+        **options: Any settings. For a function, also `emulate`'s options. For an operator, also
+            its node's `name`; `sizes`, which is `(M, K, N)` of a matmul or `(rows, length)` of a
+            cumsum; and `matmul`'s `allow_hf32`, `out_dtype`, `operand_format` and `rounding`.
 
     >>> steps = ne.explain(lambda x: jax.nn.softmax(x @ x), np.eye(2), chip="910A")
     >>> [(step.operator, str(step.lowering.input)) for step in steps]
     [('MatMul', 'float16'), ('SoftmaxV2', 'float32')]
-
-    `explain(operator, dtype="float32", **options)` gives one operator's `Lowering`.
-
-    Args:
-        operator: An operator type such as `"MatMul"`, or a function's name such as `"softmax"`.
-        *args: The operands' dtype, which may also be given as `dtype`.
-        **options: Any settings, and these. `name` is the node's, for rules that choose by name.
-            `sizes` is `(M, K, N)` of a matmul, or `(rows, length)` of a cumsum. `allow_hf32`,
-            `out_dtype`, `operand_format` and `rounding` are as for `matmul`.
-
     >>> print(ne.explain("MatMul", "float32", allow_hf32=True))
     MatMul on 910B, given float32
       unit        cube

@@ -83,6 +83,11 @@ class Settings:
         return any(rules and rules.by_name for rules in files)
 
     @property
+    def may_depend_on_layout(self) -> bool:
+        """Whether an NZ operand can change a result, as in some high-performance kernels."""
+        return self.op_precision_mode is not None or "performance" in self.impl_mode
+
+    @property
     def jit_compile(self) -> bool:
         """Whether eager operators go through the operator compiler, and not aclnn."""
         return self._switch(self.chosen_jit_compile)

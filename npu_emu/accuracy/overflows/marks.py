@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from npu_emu.accuracy.overflows.pending import Claim, Overflow
+from npu_emu.accuracy.overflows.pending import Claim, TrackedOverflow
 from npu_emu.dispatch.observing import damage
 from npu_emu.dispatch.observing.damage import Damage, has_no_weight
 
@@ -25,13 +25,15 @@ _UNREAD = np.uint8(1 << 4)  # It is unabsorbed, and no operator has propagated o
 _SHIFTED = np.uint8(1 << 5)  # The element went through a subtraction, such as `x - max(x)`.
 
 # For each overflow, the arrays of marks with an _UNREAD element. They outlive the marked arrays.
-_unread: weakref.WeakKeyDictionary[Overflow, dict[int, np.ndarray]] = weakref.WeakKeyDictionary()
+_unread: weakref.WeakKeyDictionary[TrackedOverflow, dict[int, np.ndarray]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Marks:
     """A flag byte for each element of one array, saying how one overflow has damaged it."""
 
-    def __init__(self, overflow: Overflow, shape: tuple[int, ...]) -> None:
+    def __init__(self, overflow: TrackedOverflow, shape: tuple[int, ...]) -> None:
         self.overflow, self.bits = overflow, np.zeros(shape, np.uint8)
         overflow.followers.add(self)
 
@@ -48,8 +50,8 @@ def first_marks(claim: Claim) -> np.ndarray:
 
 
 def apply(
-    rule: Rule, operands: Sequence[Mapping[Overflow, np.ndarray]]
-) -> dict[Overflow, np.ndarray]:
+    rule: Rule, operands: Sequence[Mapping[TrackedOverflow, np.ndarray]]
+) -> dict[TrackedOverflow, np.ndarray]:
     """Each overflow's marks on an operator's result, given views of those on its operands."""
     results = {}
     for overflow in {overflow for operand in operands for overflow in operand}:
@@ -65,7 +67,7 @@ def apply(
     return results
 
 
-def _update(overflow: Overflow) -> None:
+def _update(overflow: TrackedOverflow) -> None:
     arrays = _unread.get(overflow, {}).items()
     _unread[overflow] = {key: bits for key, bits in arrays if (bits & _UNREAD).any()}
     overflow.is_dropped = not _unread[overflow]

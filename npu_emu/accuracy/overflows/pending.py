@@ -22,7 +22,7 @@ from npu_emu.state import observers
 _MOST_UNCLAIMED, _MOST_BYTES = 1024, 1 << 28
 
 
-class Overflow:
+class TrackedOverflow:
     """The overflow in one run of an operator, and what has become of the elements it damaged."""
 
     def __init__(self, is_mask: bool) -> None:
@@ -48,7 +48,7 @@ class Claim:
 
     def __init__(self, damage: np.ndarray) -> None:
         self.damage = damage
-        self.overflow = Overflow(is_mask=damage.max(initial=0) == Damage.MASK)
+        self.overflow = TrackedOverflow(is_mask=damage.max(initial=0) == Damage.MASK)
         self.overflow.followers.add(self)
 
 
@@ -70,13 +70,15 @@ class Unclaimed:
         self._entries: collections.deque[_Entry] = collections.deque(maxlen=_MOST_UNCLAIMED)
         self._lock = threading.Lock()
 
-    def add(self, call: Call, spoilt: messages.Spoilt) -> Overflow:
+    def add(self, call: Call, damaged: messages.DamagedResult) -> TrackedOverflow:
         """Take note of an overflow that a kernel has reported."""
-        claim = Claim(spoilt.damage.copy())
+        claim = Claim(damaged.damage.copy())
         if claim.damage.any():
             with self._lock:
                 self.count += 1
-                self._entries.append(_Entry(self.count, _node(call), _digest(spoilt.values), claim))
+                self._entries.append(
+                    _Entry(self.count, _node(call), _digest(damaged.values), claim)
+                )
                 while sum(entry.claim.damage.nbytes for entry in self._entries) > _MOST_BYTES:
                     self._entries.popleft()
         return claim.overflow

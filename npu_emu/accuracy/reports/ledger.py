@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from npu_emu.accuracy.overflows.loss_scale import ScaleHistory
-from npu_emu.accuracy.overflows.pending import Overflow
+from npu_emu.accuracy.overflows.pending import TrackedOverflow
 from npu_emu.accuracy.reports.rows import Row, Verdict, host_row, noted, row_of, verdict_of
 from npu_emu.dispatch.call import Call
 from npu_emu.dispatch.observing.measures import Measures
@@ -26,9 +26,9 @@ class _Entry(NamedTuple):
     """A row, and the overflows whose outcome may still change its verdict."""
 
     row: Row
-    overflow: Overflow | None = None  # The row's own overflow, which may prove harmless.
+    overflow: TrackedOverflow | None = None  # The row's own overflow, which may prove harmless.
     # If the run only made a NaN from an Inf: an earlier overflow that may have made the Inf.
-    cause: Overflow | None = None
+    cause: TrackedOverflow | None = None
     if_caused: Verdict = Verdict.OK  # The verdict while `cause` fails, since NaNs must then follow.
 
     @property
@@ -61,7 +61,7 @@ class Ledger:
         self._lock = threading.Lock()
         self._merge_at = _LEAST_BEFORE_MERGING
         self._step, self._loaded = 0, len(self._entries)
-        self._overflow_of_step: Overflow | None = None
+        self._overflow_of_step: TrackedOverflow | None = None
         self._scalers: dict[Hashable, tuple[ScaleHistory, Row]] = {}  # The row is its last step's.
         self._backward_step: int | None = None  # The latest step that had a backward pass.
         self._runs: Counter[Hashable] = Counter()
@@ -84,7 +84,11 @@ class Ledger:
         return list(map(self._unless_waived, rows)) if self._waive else rows
 
     def add_run(
-        self, call: Call, measures: Measures, underflow_share: float, overflow: Overflow | None
+        self,
+        call: Call,
+        measures: Measures,
+        underflow_share: float,
+        overflow: TrackedOverflow | None,
     ) -> None:
         """Add a row for one run of an emulated operator, with its `overflow` if it had one."""
         with self._lock:

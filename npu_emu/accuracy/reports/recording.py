@@ -148,8 +148,8 @@ def _reports_of(context: Context) -> list[tuple[Report, float]]:
 
 
 def _on_measures(measured: messages.OperatorMeasured) -> None:
-    call, numbers, spoilt = measured
-    measures, overflow = Measures(*numbers), spoilt and UNCLAIMED.add(call, spoilt)
+    call, numbers, damaged = measured
+    measures, overflow = Measures(*numbers), damaged and UNCLAIMED.add(call, damaged)
     for report, share in _reports_of(call.context):
         report._ledger.add_run(call, measures, share, overflow)
 

@@ -27,7 +27,7 @@ from precision.rounding import round_float
 _CHOICES = ("max", "min", "reduce_max", "reduce_min")
 
 
-class Steps(NamedTuple):
+class ErrorModel(NamedTuple):
     """How a kernel rounds, as far as a bound on its error needs to know."""
 
     unit: float
@@ -46,7 +46,7 @@ class _Known(NamedTuple):
 
 
 def bounded(
-    formula: Callable[..., Sequence[Array]], steps: Steps, *operands: Array
+    formula: Callable[..., Sequence[Array]], steps: ErrorModel, *operands: Array
 ) -> tuple[list[Array], list[Array]]:
     """A formula's results from exact float64 operands, and a bound on each one's error."""
 
@@ -66,7 +66,7 @@ def _error(x: _Known) -> Array:
     return jnp.zeros(jnp.shape(x.value)) if x.error is None else x.error
 
 
-def _step(steps: Steps, equation: JaxprEqn, operands: list[_Known]) -> list[_Known]:
+def _step(steps: ErrorModel, equation: JaxprEqn, operands: list[_Known]) -> list[_Known]:
     name, values = equation.primitive.name, [x.value for x in operands]
 
     def apply(*arrays: Array) -> list[Array]:

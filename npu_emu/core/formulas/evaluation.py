@@ -27,13 +27,13 @@ from precision.formats import FLOAT32, FLOAT64, Format
 from precision.policy.lowering import Lowering
 
 # The primitives that rearrange or select elements, and change none.
-MOVERS = frozenset(
+DATA_MOVEMENT = frozenset(
     """select_n stop_gradient copy broadcast_in_dim reshape squeeze transpose rev slice pad
     concatenate split stack unstack tile gather dynamic_slice dynamic_update_slice
     """.split()  # noqa: SIM905
 )
 # The primitives that only choose or move values, so that there is nothing to round.
-EXACT = MOVERS | frozenset(
+EXACT = DATA_MOVEMENT | frozenset(
     """abs neg sign floor ceil round clamp iota sort cummax cummin scatter-max scatter-min
     """.split()  # noqa: SIM905
 )

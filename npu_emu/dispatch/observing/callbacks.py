@@ -136,9 +136,9 @@ def _now(_: object) -> np.ndarray:
 
 
 def _deliver_measures(call: Call, measures: Array, *arrays: Array) -> None:
-    spoilt = messages.Spoilt(*map(np.asarray, arrays)) if arrays else None
+    damaged = messages.DamagedResult(*map(np.asarray, arrays)) if arrays else None
     numbers = np.asarray(measures).tolist()
-    observers.publish(messages.OperatorMeasured(_named(call), numbers, spoilt))
+    observers.publish(messages.OperatorMeasured(_named(call), numbers, damaged))
 
 
 def _deliver_accumulated(call: Call, error: Array) -> None:

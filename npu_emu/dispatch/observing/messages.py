@@ -34,7 +34,7 @@ class OperatorRan(NamedTuple):
     end: int
 
 
-class Spoilt(NamedTuple):
+class DamagedResult(NamedTuple):
     """A result in which an overflow began, and the `Damage` of each element."""
 
     values: np.ndarray
@@ -46,7 +46,7 @@ class OperatorMeasured(NamedTuple):
 
     call: Call
     measures: Sequence[float]
-    spoilt: Spoilt | None
+    damaged: DamagedResult | None
 
 
 class UsesFound(NamedTuple):

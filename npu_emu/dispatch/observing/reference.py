@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from npu_emu.core.cube.accumulation import least_exponents
-from npu_emu.core.formulas.error_bounds import Steps, bounded
+from npu_emu.core.formulas.error_bounds import ErrorModel, bounded
 from npu_emu.core.machine import casts
 from npu_emu.core.machine.totals import Totals
 from npu_emu.dispatch.call import Arrays, Call, is_float, type_of
@@ -55,19 +55,19 @@ def measure(call: Call, recording: Recording, run: Run) -> Measured:
     return Measured(vector, found.overflowed | found.made_nan | found.nan_from_inf, damage)
 
 
-def _steps(call: Call) -> Steps:
+def _steps(call: Call) -> ErrorModel:
     lowering, chip = call.lowering, call.context.settings.hardware
     compute = FLOAT16 if lowering.variant in _PARTLY_FLOAT16 else lowering.compute
     accumulator = lowering.accumulator or Accumulator(1)
     if not ((lowering.traits or lowering.accumulator) and isinstance(compute, Format)):
-        return Steps(0.0, 0.0, accumulator, 0.0, 0.0)
+        return ErrorModel(0.0, 0.0, accumulator, 0.0, 0.0)
     floor = 2.0**compute.min_exponent if chip.flushing_instructions else compute.smallest
     between = lowering.input if lowering.unit is Unit.CUBE_AND_VECTOR else FLOAT64
     assert isinstance(between, Format)
     aligns = accumulator.alignment_bits is not None
     least = 2.0 ** max(least_exponents(lowering.operand_formats)) if aligns else 0.0
     is_product = lowering.unit is Unit.CUBE
-    return Steps(_roundoff(compute), floor, accumulator, least, _roundoff(between), is_product)
+    return ErrorModel(_roundoff(compute), floor, accumulator, least, _roundoff(between), is_product)
 
 
 def _roundoff(format: Format) -> float:

@@ -107,11 +107,8 @@ def of_operands(
             if storage.block.owner is not first.owner and overwritten is None:
                 raise mixed_devices(ours[0], x)
     origin = here(first.owner.index)
-    if first.layout.is_nz:
-        # Only high-performance kernels tell layouts apart, so no other call's fusion ends here.
-        settings = origin.settings
-        if settings.op_precision_mode is not None or "performance" in settings.impl_mode:
-            return origin._replace(fractal_operand=True)
+    if first.layout.is_nz and origin.settings.may_depend_on_layout:
+        return origin._replace(fractal_operand=True)
     return origin
 
 

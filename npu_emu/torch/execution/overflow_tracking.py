@@ -14,7 +14,7 @@ import torch
 
 from npu_emu.accuracy.overflows import marks
 from npu_emu.accuracy.overflows.marks import Marks, Rule
-from npu_emu.accuracy.overflows.pending import UNCLAIMED, Overflow
+from npu_emu.accuracy.overflows.pending import UNCLAIMED, TrackedOverflow
 from npu_emu.dispatch.call import selected
 from npu_emu.dispatch.observing.damage import Damage
 from npu_emu.state import observers
@@ -143,12 +143,12 @@ def _marks_beside(x: torch.Tensor) -> list[Marks]:
     return found
 
 
-def _views(x: torch.Tensor | None) -> dict[Overflow, np.ndarray]:
+def _views(x: torch.Tensor | None) -> dict[TrackedOverflow, np.ndarray]:
     found = _marks_beside(x) if isinstance(x, Tensor) else []
     return {own.overflow: _view(x, own.bits) for own in found}  # type: ignore[arg-type]
 
 
-def _write(x: Tensor, found: Mapping[Overflow, np.ndarray], must_be_read: bool) -> None:
+def _write(x: Tensor, found: Mapping[TrackedOverflow, np.ndarray], must_be_read: bool) -> None:
     for overflow, bits in found.items():
         beside = _marks_beside(x)
         own = next((own for own in beside if own.overflow is overflow), None)

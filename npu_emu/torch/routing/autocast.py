@@ -5,7 +5,6 @@ The switch and the dtype are part of the run's state. PyTorch's own setters writ
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,21 +12,15 @@ import torch
 
 from npu_emu import npu
 from npu_emu.dispatch.autocast import unsafe_to_autocast
+from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
 from npu_emu.torch.tensors.tensor import NAME, dtype_name, tensors_in
 from precision.operators import PYTORCH_AUTOCAST, Autocast
 
 _KEY = private.DispatchKey.AutocastPrivateUse1
 _libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        # As in PyTorch, a weight is cast once in a block, so its gradients add up in that dtype.
-        self.weights: dict[int, tuple[torch.Tensor, object, torch.Tensor]] = {}
-
-
-_thread = _Thread()
+# As in PyTorch, a weight is cast once in a block, so its gradients add up in that dtype.
+_cast_weights = PerThread[dict[int, tuple[torch.Tensor, object, torch.Tensor]]]({})
 
 
 def get_autocast_dtype() -> torch.dtype:
@@ -57,10 +50,10 @@ def _cast(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
     )
     if not (is_weight and torch.is_autocast_enabled(NAME) and torch.is_autocast_cache_enabled()):
         return x.to(dtype)
-    state = (dtype, private.version(x), torch.is_grad_enabled())
-    if id(x) not in _thread.weights or _thread.weights[id(x)][1] != state:
-        _thread.weights[id(x)] = (x, state, x.to(dtype))
-    return _thread.weights[id(x)][2]
+    weights, state = _cast_weights.value, (dtype, private.version(x), torch.is_grad_enabled())
+    if id(x) not in weights or weights[id(x)][1] != state:
+        weights[id(x)] = (x, state, x.to(dtype))
+    return weights[id(x)][2]
 
 
 def cast_arguments(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
@@ -105,7 +98,7 @@ def cache_clearer(original: Callable[[], None]) -> Callable[[], None]:
     @functools.wraps(original)
     def clear() -> None:
         original()
-        _thread.weights.clear()
+        _cast_weights.value.clear()
 
     return clear
 

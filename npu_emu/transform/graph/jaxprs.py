@@ -209,7 +209,7 @@ def is_ordered(body: Body) -> bool:
     return any("Ordered" in type(effect).__name__ for effect in opened(body)[0].effects)
 
 
-def hides_floats(equation: Equation) -> bool:
+def has_body_with_floats(equation: Equation) -> bool:
     """Whether an equation has a body of its own that takes floating-point numbers."""
     has_body = any(True for _ in jaxprs_in_params(equation.params))
     dtypes = (getattr(atom.aval, "dtype", bool) for atom in equation.invars)

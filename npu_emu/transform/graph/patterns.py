@@ -33,7 +33,7 @@ def _where_long(spans: Sequence[int | None], shape: tuple[int, ...]) -> Spans:
     return tuple(None if n == 1 else axis for axis, n in zip(spans, shape, strict=False))
 
 
-def same(value: Value) -> Value:
+def without_copies(value: Value) -> Value:
     """The value from which `value` comes by copies and by casts to the same dtype."""
     while (node := value.made_by("copy", "convert_element_type")) and (
         node.inputs[0].dtype == value.dtype
@@ -44,16 +44,16 @@ def same(value: Value) -> Value:
 
 def cast_from(value: Value, *, widening: bool) -> Value | None:
     """The source of `value`, if it is a cast to a wider float (or narrower, if not `widening`)."""
-    node = same(value).made_by("convert_element_type")
+    node = without_copies(value).made_by("convert_element_type")
     if not (node and value.is_float and (source := node.inputs[0]).is_float):
         return None
     gain = value.dtype.itemsize - source.dtype.itemsize
     return source if gain and (gain > 0) == widening else None
 
 
-def laid_out(value: Value, spans: Spans) -> tuple[Value, Spans]:
+def without_broadcasts(value: Value, spans: Spans) -> tuple[Value, Spans]:
     """The source of a value and its spans, behind broadcasts, axes of 1 and constant selections."""
-    while node := (value := same(value)).node:
+    while node := (value := without_copies(value)).node:
         source = node.inputs[0] if node.inputs else value
         if node.name == "broadcast_in_dim":
             spans = tuple(spans[axis] for axis in node.params["broadcast_dimensions"])
@@ -96,7 +96,7 @@ def _captured(found: Found, name: str, item: object) -> Iterator[Found]:
 def operand(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
     """Match the formula's one input that has the result's shape, and capture it as "x"."""
     if value.shape == found["shape"] and spans == _own_axes(value.shape) and value.is_float:
-        yield from _captured(found, "x", same(value))
+        yield from _captured(found, "x", without_copies(value))
 
 
 def parameter(name: str) -> Pattern:
@@ -152,7 +152,7 @@ def step(name: str, *operands: Pattern, **params: object) -> Pattern:
     orders = [operands, operands[::-1]] if name in ("add", "mul", "max") else [operands]
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
-        value, spans = laid_out(value, spans)
+        value, spans = without_broadcasts(value, spans)
         node = value.made_by(name)
         if node and len(node.inputs) == len(operands) and params.items() <= node.params.items():
             for order in orders:
@@ -182,7 +182,7 @@ def reduced(name: str, pattern: Pattern) -> Pattern:
     """Match the reduction `name` of `pattern`, broadcast back. Its axes are captured as "axes"."""
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
-        value, spans = laid_out(value, spans)
+        value, spans = without_broadcasts(value, spans)
         node, shape = value.made_by(name), found["shape"]
         if not node or node.inputs[0].shape != shape:
             return
@@ -199,7 +199,7 @@ def narrowed(pattern: Pattern) -> Pattern:
     """Match `pattern`, or a narrowing cast of it, as follows JAX's float32 sum of 16-bit floats."""
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
-        value, spans = laid_out(value, spans)
+        value, spans = without_broadcasts(value, spans)
         return pattern(cast_from(value, widening=False) or value, spans, found)
 
     return match

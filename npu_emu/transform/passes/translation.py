@@ -254,7 +254,9 @@ class _Pass:
     def _check_host_fallback(self, node: Node) -> None:
         """Raise, or if allowed warn, when a primitive with no rule computes in floating point."""
         harmless = (SAMPLER, EMULATED, *OPERATORS, *table.AS_DECLARED, *_OWN_DERIVATIVE)
-        computes = any(x.is_float for x in node.outputs) or jaxprs.hides_floats(node.equation)
+        computes = any(x.is_float for x in node.outputs) or jaxprs.has_body_with_floats(
+            node.equation
+        )
         ours = node.place.internal and node.name == "pure_callback"
         if not computes or ours or node.name in harmless:
             return

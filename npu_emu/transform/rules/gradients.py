@@ -18,7 +18,7 @@ from jax import Array
 from npu_emu.dispatch.call import scattered, selected
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import Environment, Graph, Node, Value, nodes_between
-from npu_emu.transform.graph.patterns import same
+from npu_emu.transform.graph.patterns import without_copies
 from npu_emu.transform.rules.operation import Operation
 
 _NOT_ARITHMETIC = ("sharding", "out_sharding", "weak_type")
@@ -89,7 +89,7 @@ class _Numbering:
                     numbers[value] = self._by_key[key]
             inputs = tuple(numbers[value] for value in node.inputs)
             for position, value in enumerate(node.outputs):
-                if node.name == "add_any" or same(value) is not value:
+                if node.name == "add_any" or without_copies(value) is not value:
                     numbers[value] = sum(inputs)
                 elif value.scalar is not None:
                     numbers[value] = self._by_key[_constant_key(value)]
@@ -143,7 +143,10 @@ class _Template:
         """The program's cotangent, if its node `candidate` matches the template's `anchor`."""
         while anchor.name == candidate.name and len(anchor.inputs) == len(candidate.inputs):
             position = next(i for i, x in enumerate(anchor.inputs) if x in self.dependent)
-            ours, theirs = same(anchor.inputs[position]), same(candidate.inputs[position])
+            ours, theirs = (
+                without_copies(anchor.inputs[position]),
+                without_copies(candidate.inputs[position]),
+            )
             if ours is self.cotangent:
                 return theirs
             if not (ours.node and theirs.node):
@@ -217,7 +220,7 @@ class _Search:
         before, start = len(self.gradients), given | {template.cotangent: self._numbers[cotangent]}
         numbers = self._numbering.extend(start, template.nodes)
         for position, terms in template.terms.items():
-            if any(same(term) is not template.cotangent for term in terms):
+            if any(without_copies(term) is not template.cotangent for term in terms):
                 self._claim(Gradient(root, cotangent, position), [numbers[x] for x in terms])
         return len(self.gradients) > before
 

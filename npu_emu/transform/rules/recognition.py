@@ -24,7 +24,6 @@ from npu_emu.transform.graph.patterns import (
     in_order,
     is_count,
     jax_function,
-    laid_out,
     matches,
     mean,
     narrowed,
@@ -33,6 +32,7 @@ from npu_emu.transform.graph.patterns import (
     reduced,
     step,
     widened,
+    without_broadcasts,
 )
 from npu_emu.transform.graph.patterns import operand as x
 from npu_emu.transform.rules import windows
@@ -201,7 +201,7 @@ def _norm(node: Node, operator: VectorOperator, found: Found) -> Operation:
 
 def _unspread(value: Value) -> Value:
     """The value before `keepdims` gave it axes of length 1."""
-    inner, spans = laid_out(value, tuple(range(len(value.shape))))
+    inner, spans = without_broadcasts(value, tuple(range(len(value.shape))))
     return inner if in_order(spans) and math.prod(inner.shape) == math.prod(value.shape) else value
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from npu_emu.core.formulas.evaluation import MOVERS
+from npu_emu.core.formulas.evaluation import DATA_MOVEMENT
 from npu_emu.dispatch.call import scalar
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.dispatch.operator_kinds.vector_operator import REDUCE_SUM, VectorOperator
@@ -23,7 +23,7 @@ from precision.formats.codes import format_of
 from precision.policy import TENSOR_FORMATS
 
 # Primitives that move values and round nothing, so JAX runs them, on whichever dtype arrives.
-_DATA_MOVEMENT = MOVERS | frozenset(
+_DATA_MOVEMENT = DATA_MOVEMENT | frozenset(
     """scatter name stage optimization_barrier device_put sharding_constraint layout_constraint
     reshard mesh_cast pvary pbroadcast ppermute all_gather all_gather_invariant
     all_to_all""".split()  # noqa: SIM905
