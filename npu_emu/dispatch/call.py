@@ -10,7 +10,9 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 
 from npu_emu.core.formulas import numbers
+from npu_emu.core.machine import casts
 from npu_emu.core.machine.machine import Machine
+from npu_emu.dispatch.arguments import Flags
 from npu_emu.state.context import Context
 from precision.formats import DataType, data_type
 from precision.policy.lowering import Lowering
@@ -51,17 +53,12 @@ class Operator:
         raise self._not_differentiable()
 
     def pullback(
-        self,
-        call: "Call",
-        operands: Arrays,
-        results: Arrays,
-        cotangents: Arrays,
-        wanted: Sequence[bool],
+        self, call: "Call", operands: Arrays, results: Arrays, cotangents: Arrays, wanted: Flags
     ) -> Partials:
         """The cotangents of the `wanted` operands, given those of the floating-point results."""
         raise self._not_differentiable()
 
-    def fold(self, call: "Call", operands: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+    def fold(self, call: "Call", operands: Arrays, mapped: Flags) -> Arrays | None:
         """The results under `vmap`, from one larger call. None if the operator has no such form.
 
         A shared weight's gradient is then summed inside one kernel, as it is for a real batch.
@@ -117,7 +114,7 @@ class Call:
         return dict(self.attributes)
 
     def tensors(self, operands: Sequence[Any]) -> Sequence[Any]:
-        """The operands that a device would have: not the trailing ones, which hold attributes."""
+        """`operands` without the trailing ones, which only carry the values of float attributes."""
         return operands[: len(operands) - numbers.count(self.options)]
 
 
@@ -134,6 +131,11 @@ def _varying_alike(operands: Arrays) -> Arrays:
 def is_float(x: Any) -> bool:
     """Whether an array, or its abstract value, holds floating-point numbers."""
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def as_float64(x: Array) -> Array:
+    """A floating-point array as float64, and any other array as it is."""
+    return casts.wide(x) if is_float(x) else x
 
 
 def retyped(x: Array, dtype: Any, weak: bool) -> Array:
@@ -155,14 +157,12 @@ def type_of(x: Any) -> DataType:
     return data_type(x.dtype)
 
 
-def selected(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+def selected(items: Sequence[Any], flags: Flags) -> list[Any]:
     """The items whose flag is set."""
     return [item for item, flag in zip(items, flags, strict=True) if flag]
 
 
-def scattered(
-    items: Sequence[Any], flags: Sequence[bool], others: Sequence[Any] | None = None
-) -> list[Any]:
+def scattered(items: Sequence[Any], flags: Flags, others: Sequence[Any] | None = None) -> list[Any]:
     """Put `items` where `flags` are set, undoing `selected`. The rest are `others`', or None."""
     remaining = iter(items)
     others = others or [None] * len(flags)

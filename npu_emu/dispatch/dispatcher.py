@@ -82,7 +82,7 @@ def _launch(
     is_pointwise = getattr(body, "pointwise", False) and not words
     function = _compiled(body, context, untyped, is_pointwise, **static)
     results = call_without_store(function, (*arrays, *words))
-    # PyTorch's calls, which are named later, track their overflowed elements by themselves.
+    # PyTorch's calls, marked NAMED_LATER, track their overflowed elements by themselves.
     if context.run.recording and context.source != callbacks.NAMED_LATER:
         observers.publish(messages.DirectCall(body, attributes, arrays, results))
     return results

@@ -20,8 +20,8 @@ from npu_emu.core import numpy_executor
 from npu_emu.core.machine import ranges
 from npu_emu.core.machine.events import Events
 from npu_emu.core.machine.machine import Machine
-from npu_emu.core.tracing.compiling import Jitted
-from npu_emu.core.tracing.configuration import kernel_config
+from npu_emu.core.tracing.compiling import Jitted, kernel_config
+from npu_emu.dispatch.arguments import Flags
 from npu_emu.dispatch.call import (
     Arrays,
     Call,
@@ -75,11 +75,7 @@ def computed(call: Call, *operands: Array) -> tuple[list[Array], Events, Measure
             results[0] = _with_flipped_bit(results[0], bit)
 
     # Integer results clamp without raising the flag, so for those only the operands are tested.
-    tester = (
-        machine
-        if gives_floats
-        else Machine(machine.chip, False, Events.none_yet(False, wants_flag))
-    )
+    tester = machine if gives_floats else machine.with_events(Events.none_yet(False, wants_flag))
     if wants_flag and not operator.moves_data:
         for x in filter(is_float, operands):
             tester.raise_flag(ranges.not_finite(x))
@@ -181,9 +177,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> Partial
         jnp.zeros(x.aval.shape, x.aval.dtype) if ad.is_undefined_primal(x) else x for x in operands
     ]
     cotangents = list(map(ad.instantiate_zeros, cotangents))
-    return call.operator.pullback(
-        call, known, list(map(jnp.zeros_like, cotangents)), cotangents, wanted
-    )
+    results = list(map(jnp.zeros_like, cotangents))  # A linear operator's pullback reads none.
+    return call.operator.pullback(call, known, results, cotangents, wanted)
 
 
 def _batch(operands: Arrays, axes: Sequence[int | None], *, call: Call) -> tuple[Arrays, list[int]]:
@@ -196,20 +191,18 @@ def _batch(operands: Arrays, axes: Sequence[int | None], *, call: Call) -> tuple
     return results, [0] * len(results)
 
 
-def _parts(arguments: Sequence[Any], has_tangent: Sequence[bool]) -> tuple[Any, Any, Any]:
+def _parts(arguments: Sequence[Any], has_tangent: Flags) -> tuple[Any, Any, Any]:
     """Split `tangent_p`'s arguments into operands, results, and each operand's tangent or None."""
     count, end = len(has_tangent), len(arguments) - sum(has_tangent)
     return arguments[:count], arguments[count:end], scattered(arguments[end:], has_tangent)
 
 
-def _push(*arguments: Array, call: Call, has_tangent: Sequence[bool]) -> list[Array]:
+def _push(*arguments: Array, call: Call, has_tangent: Flags) -> list[Array]:
     operands, _, tangents = _parts(arguments, has_tangent)
     return list(call.operator.pushforward(call, operands, tangents))
 
 
-def _tangent_abstract(
-    *arguments: Any, call: Call, has_tangent: Sequence[bool]
-) -> tuple[list[Any], Any]:
+def _tangent_abstract(*arguments: Any, call: Call, has_tangent: Flags) -> tuple[list[Any], Any]:
     results, effects = _abstract(*arguments[: len(has_tangent)], call=call)
     return list(filter(is_float, results)), effects
 
@@ -224,23 +217,18 @@ def _tangent_jvp(arguments: Arrays, tangents: Sequence[Any], **params: Any) -> A
 
 
 def _tangent_transpose(
-    cotangents: Sequence[Any], *arguments: Any, call: Call, has_tangent: Sequence[bool]
+    cotangents: Sequence[Any], *arguments: Any, call: Call, has_tangent: Flags
 ) -> list[Any]:
     operands, results, tangents = _parts(arguments, has_tangent)
     wanted = list(map(ad.is_undefined_primal, tangents))
     cotangents = list(map(ad.instantiate_zeros, cotangents))
-    gradients = call.operator.pullback(
-        _in_backward_pass(call), operands, results, cotangents, wanted
-    )
+    backward = dataclasses.replace(call, context=call.context._replace(backward=True))
+    gradients = call.operator.pullback(backward, operands, results, cotangents, wanted)
     return [None] * (len(operands) + len(results)) + selected(gradients, has_tangent)
 
 
-def _in_backward_pass(call: Call) -> Call:
-    return dataclasses.replace(call, context=call.context._replace(backward=True))
-
-
 def _tangent_batch(
-    arguments: Arrays, axes: Sequence[int | None], *, call: Call, has_tangent: Sequence[bool]
+    arguments: Arrays, axes: Sequence[int | None], *, call: Call, has_tangent: Flags
 ) -> tuple[Arrays, list[int]]:
     size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
     operand_axes, result_axes, tangent_axes = _parts(axes, has_tangent)
@@ -286,12 +274,7 @@ class _Mapped(Operator):
         return jax.vmap(one, (self._axes, self._axes))(list(operands), list(tangents))
 
     def pullback(
-        self,
-        call: Call,
-        operands: Arrays,
-        results: Arrays,
-        cotangents: Arrays,
-        wanted: Sequence[bool],
+        self, call: Call, operands: Arrays, results: Arrays, cotangents: Arrays, wanted: Flags
     ) -> Partials:
         inner = dataclasses.replace(self.inner, context=call.context)
         one = functools.partial(inner.operator.pullback, inner, wanted=wanted)

@@ -42,16 +42,14 @@ class Explanation(Sequence[Step]):
         return self._steps[position]
 
     def _rows(self) -> list[list[str]]:
-        def row(position: int, step: Step) -> list[str]:
-            lowering, kind = (
-                step.lowering,
-                f"{step.operator} (backward)" if step.backward else step.operator,
-            )
+        rows = []
+        for position, step in enumerate(self):
+            kind = f"{step.operator} (backward)" if step.backward else step.operator
+            lowering = step.lowering
             how = (lowering.unit, lowering.input, lowering.compute, lowering.output)
             about = (position, step.name, kind, os.path.basename(step.source), *how)
-            return [*map(str, about), ", ".join(step.casts)]
-
-        return [row(position, step) for position, step in enumerate(self)]
+            rows.append([*map(str, about), ", ".join(step.casts)])
+        return rows
 
     def __repr__(self) -> str:
         return aligned([_COLUMNS, *self._rows()], len(_COLUMNS))

@@ -58,7 +58,7 @@ def _explain_cast(
     target = data_type(out_dtype)
     resolved.hardware.require(target, "Cast")
     mode = cast_rounding(rounding, target)
-    return lower_instruction("Cast", origin, target, resolved, "vector.cast", rounding=mode)
+    return lower_instruction("Cast", origin, target, resolved, "vector.cast", mode)
 
 
 def explain_operator(

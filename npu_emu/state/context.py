@@ -32,9 +32,9 @@ class Recording(NamedTuple):
 
 
 class Varying(NamedTuple):
-    """Asks kernels to vary their rounding, for a rounding band. `channel` finds the seed."""
+    """Asks kernels to sum in random orders, to show how far rounding alone can move a result."""
 
-    channel: int
+    channel: int  # The id of the sampling thread, under which its random seed is kept.
     sequential: bool  # Whether sums round after every term.
 
 
@@ -94,7 +94,7 @@ class Context(NamedTuple):
     run: RunState = RunState()
     source: str | None = None  # The user's "file:line", while a report is being recorded.
     backward: bool = False
-    in_order: bool = False  # Whether its report must keep its place among mstx marks.
+    in_order: bool = False  # Whether it must be reported in order with profiler (mstx) marks.
     serial: int | None = None  # Pairs its report with that of the float64 run beside it.
 
     def lower(self, operator: str, origin: DataType, **traits: Any) -> Lowering:

@@ -207,7 +207,7 @@ def configure(**changes: object) -> None:
 
 
 def set_for_process(**values: object) -> None:
-    """Store values that are already checked. None restores a default."""
+    """Override settings for all threads, with values that are checked. None restores a default."""
     _refuse_lasting_change(values)
     with _lock:
         generation, overrides = _process.value

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class PerThread(threading.local, Generic[T]):
-    """A `value` that starts, in each thread and after a reset, as a copy of `initial`."""
+    """A `value` that starts in each thread as a copy of `initial`. A reset renews its caller's."""
 
     def __new__(cls, initial: T) -> "PerThread[T]":
         """Subscribe here, because `__init__` runs again in every thread."""

@@ -11,13 +11,7 @@ import jax
 from jax import Array
 
 from npu_emu.dispatch.launch import has_launch_options, launcher
-from npu_emu.state.store import (
-    emulating,
-    is_emulating,
-    scoped,
-    snapshot,
-    tracing_afresh,
-)
+from npu_emu.state.store import emulating, is_emulating, scoped, snapshot, tracing_afresh
 from npu_emu.transform import flax_state
 from npu_emu.transform.arguments import (
     Skeleton,

@@ -23,32 +23,23 @@ class Static:
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Skeleton:
-    """A pytree without its arrays."""
+    """A pytree without its arrays. `identities` stands in for `others` when two are compared."""
 
     structure: Any
     is_array: tuple[bool, ...]
-    others: tuple[Any, ...]
+    others: tuple[Any, ...] = dataclasses.field(compare=False)
+    identities: Hashable
 
     def filled(self, arrays: Sequence[Any]) -> Any:
         """Rebuild the pytree, with `arrays` in the places of those that were taken out."""
         others = [x.value if isinstance(x, Static) else x for x in self.others]
         return jax.tree.unflatten(self.structure, scattered(arrays, self.is_array, others))
 
-    def _identity(self) -> Hashable:
-        """A cache key for a static value, which tells 1 from 1.0, and 0.0 from -0.0."""
-        return self.structure, tuple(map(_identity, self.others))
-
-    def __hash__(self) -> int:
-        return hash(self._identity())
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Skeleton) and self._identity() == other._identity()
-
 
 def _identity(leaf: object) -> tuple[type, object]:
-    """What tells leaves apart: 1 is not 1.0, nor 0.0 -0.0."""
+    """A cache key for a static value, which tells 1 from 1.0, and 0.0 from -0.0."""
     leaf = leaf.value if isinstance(leaf, Static) else leaf
     if isinstance(leaf, float | complex | np.generic):
         return type(leaf), repr(leaf)
@@ -62,7 +53,7 @@ def split(tree: Any) -> tuple[list[Any], Skeleton]:
     leaves, structure = jax.tree.flatten(tree)
     is_array = tuple(isinstance(x, _ARRAYS) and not isinstance(x, str) for x in leaves)
     others = tuple(None if flag else x for x, flag in zip(leaves, is_array, strict=True))
-    return selected(leaves, is_array), Skeleton(structure, is_array, others)
+    return selected(leaves, is_array), Skeleton(structure, is_array, others, _identity(others))
 
 
 def with_floats_traced(x: Any) -> Any:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from npu_emu.core.tracing.walker import Body
 from npu_emu.dispatch.call import Call, operator_p
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import EMULATED, Graph, Node, Place, Value
@@ -54,9 +55,7 @@ def steps_of(program: Program) -> list[Step]:
     return steps
 
 
-def _list(
-    body: jaxprs.Body, place: Place, given: Sequence[Reads], steps: list[Step]
-) -> list[Reads]:
+def _list(body: Body, place: Place, given: Sequence[Reads], steps: list[Step]) -> list[Reads]:
     """Add a body's operators to `steps`, and return the steps that each of its results reads."""
     graph = Graph(body, place)
     reads: dict[Value, Reads] = dict(zip(graph.inputs, given, strict=True))

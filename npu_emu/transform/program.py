@@ -7,15 +7,16 @@ adds when it transforms a function, above all the sums of gradients, reaches the
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir
 
 from npu_emu.core import numpy_executor
-from npu_emu.core.tracing.configuration import kernel_config
+from npu_emu.core.tracing.compiling import kernel_config
+from npu_emu.core.tracing.walker import Body
 from npu_emu.dispatch import executors
 from npu_emu.dispatch.call import is_float, scattered, selected
 from npu_emu.state.store import emulating
@@ -51,14 +52,14 @@ class Program:
 
     def __init__(
         self,
-        source: jaxprs.Body,
+        source: Body,
         options: Options,
         constants: int = 0,
         backward: bool = False,
         parent: "Program | None" = None,
     ) -> None:
         self.source, self.options, self.constants, self.parent = source, options, constants, parent
-        self.place = Place(options.context._replace(backward=backward))
+        self.backward, self.place = backward, Place(options.context._replace(backward=backward))
         self.input_types = jaxprs.input_types(source)
         self._derived: dict[Hashable, Any] = {}
         self._runs = 0
@@ -77,7 +78,7 @@ class Program:
         return recording is not None and recording.accumulated
 
     @functools.cached_property
-    def compiled(self) -> jaxprs.Body:
+    def compiled(self) -> Body:
         """The program that runs: operators, and the primitives that only move data."""
         translator = Translator(self.options, final=True)
         in_order = jaxprs.is_ordered(self.source)
@@ -92,7 +93,7 @@ class Program:
         return compiled
 
     @functools.cached_property
-    def with_reports(self) -> jaxprs.Body:
+    def with_reports(self) -> Body:
         """The `compiled` program, with a float64 shadow run beside it if a report wants one."""
         return self._rewritten(with_shadow, self.compiled) if self.has_shadow else self.compiled
 
@@ -124,7 +125,7 @@ class Program:
                 self.__call__, arrays, self.options.context, only_operators=False
             )
 
-    def _rewritten(self, run: Callable[..., Sequence[Array]], body: jaxprs.Body) -> jaxprs.Body:
+    def _rewritten(self, run: Callable[..., Sequence[Array]], body: Body) -> Body:
         return self._trace(lambda *xs: run(self.place, body, xs))
 
     def _trace(self, function: Callable[..., Any], types: Sequence[Any] | None = None) -> Any:
@@ -134,10 +135,8 @@ class Program:
     def _transformable(self, *arguments: Array) -> list[Array]:
         return Translator(self.options, final=False).run(self.place, self.source, arguments)
 
-    def _with_source(self, source: jaxprs.Body) -> "Program":
-        return Program(
-            source, self.options, self.constants, self.place.context.backward, self.parent
-        )
+    def _with_source(self, source: Body) -> "Program":
+        return Program(source, self.options, self.constants, self.backward, self.parent)
 
     def derived(self, method: Callable[..., Any], *key: Hashable) -> Any:
         """Call `method(self, *key)` once for each key, and keep its result."""
@@ -145,8 +144,11 @@ class Program:
             self._derived[method, key] = method(self, *key)
         return self._derived[method, key]
 
-    def linearized(self, has_tangent: Flags) -> "_Linearized":
-        """Split the JVP into a forward program that saves residuals, and a linear program."""
+    def linearized(self, has_tangent: Flags) -> tuple["Program", "Program", list[int | None]]:
+        """Split the JVP into a forward program that saves residuals, and a linear program.
+
+        The third result has, for each residual that is simply an argument, that one's position.
+        """
         held: dict[str, Any] = {}
 
         def forward(*arguments: Array) -> list[Array]:
@@ -171,8 +173,8 @@ class Program:
         with_residuals = self._with_source(self._trace(forward))
         tangents = [x.to_tangent_aval() for x in selected(self.input_types, has_tangent)]
         source = self._trace(tangent, held["types"] + tangents)
-        linear = Program(source, self.options, 0, self.place.context.backward, self.parent or self)
-        return _Linearized(with_residuals, linear, held["sources"])
+        linear = Program(source, self.options, 0, self.backward, self.parent or self)
+        return with_residuals, linear, held["sources"]
 
     def transposed(self, unknown: Flags, present: Flags) -> "Program":
         """The backward pass of a program that is linear in its `unknown` arguments.
@@ -190,7 +192,7 @@ class Program:
 
             return jax.linear_transpose(linear, *selected(self.input_types, unknown))(cotangents)
 
-        cotangents = list(map(jaxprs.cotangent_type, selected(self.source.out_avals, present)))
+        cotangents = [x.to_ct_aval() for x in selected(self.source.out_avals, present)]
         source = self._trace(backward, selected(self.input_types, known) + cotangents)
         return Program(source, self.options, backward=True)
 
@@ -215,12 +217,6 @@ class Program:
         return self._with_source(self._trace(every, types)), varying
 
 
-class _Linearized(NamedTuple):
-    forward: Program
-    linear: Program
-    sources: list[int | None]  # For each residual that is simply an argument, its position.
-
-
 def _is_on_first_device(arrays: Sequence[Array]) -> bool:
     """Whether all arrays are unsharded on device 0. If not, only `jit` places results rightly."""
     first = {jax.local_devices()[0]}
@@ -236,7 +232,7 @@ def _lower(context: Any, *arguments: Any, program: Program, **_: object) -> Any:
         return run(context, *arguments)
 
 
-def _opened(equation: jaxprs.Equation) -> jaxprs.Body:
+def _opened(equation: JaxprEqn) -> Body:
     with (program := equation.params["program"]).as_traced():
         return program.with_reports
 
@@ -297,5 +293,5 @@ emulated_p.def_effectful_abstract_eval(_abstract)
 mlir.register_lowering(emulated_p, _lower)
 ad.primitive_jvps[emulated_p] = _jvp
 ad.primitive_transposes[emulated_p] = _transpose
-jaxprs.register_batching(emulated_p, _batch)
+batching.fancy_primitive_batchers[emulated_p] = _batch  # It is told the axis's name and size.
 numpy_executor.OPENERS[emulated_p] = _opened

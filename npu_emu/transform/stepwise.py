@@ -16,8 +16,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from npu_emu.core.tracing.compiling import MOST_COMPILED
-from npu_emu.core.tracing.configuration import kernel_config
+from npu_emu.core.tracing.compiling import MOST_COMPILED, kernel_config
+from npu_emu.core.tracing.walker import Body
 from npu_emu.dispatch import executors
 from npu_emu.dispatch.call import Call, operator_p, retyped
 from npu_emu.dispatch.observing import callbacks
@@ -53,8 +53,8 @@ class Stepwise:
         declared: The abstract values that its results must have.
     """
 
-    def __init__(self, body: jaxprs.Body, place: Place, declared: Sequence[Any]) -> None:
-        graph = Graph(body, place, opens=[False, True])
+    def __init__(self, body: Body, place: Place, declared: Sequence[Any]) -> None:
+        graph = Graph(body, place, checkpoints=True, reruns=True)
         self._inputs, self._outputs = graph.inputs, list(graph.outputs)
         self._context = place.context
         self._kernels: set[Function] = set()

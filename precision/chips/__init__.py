@@ -10,9 +10,7 @@ from precision.chips.ascend_950 import ASCEND_950
 from precision.chips.atlas_a2 import ASCEND_910B, ASCEND_A3
 from precision.chips.first_generation import ASCEND_310P, ASCEND_910A
 from precision.chips.kernels import Family as Family
-from precision.chips.records import Casts as Casts
 from precision.chips.records import Chip as Chip
-from precision.chips.records import Pair as Pair
 from precision.chips.reference import A100, B200, H100, L40S, V100
 from precision.chips.reference import CPU as CPU
 from precision.chips.reference import GPU as GPU

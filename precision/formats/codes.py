@@ -58,11 +58,8 @@ def needs_float64(format: Format) -> bool:
 
 def is_prefix(format: Format, carrier: Format) -> bool:
     """Whether `format`'s bit patterns are the leading bits of `carrier`'s, as bfloat16's are."""
-    return (format.exponent_bits, format.bias, format.specials) == (
-        carrier.exponent_bits,
-        carrier.bias,
-        "inf_nan",
-    )
+    same_exponents = (format.exponent_bits, format.bias) == (carrier.exponent_bits, carrier.bias)
+    return same_exponents and format.specials == "inf_nan"
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -1,7 +1,6 @@
 """The policy: from an operator, its dtype and the settings to a `Lowering`, which says how it runs.
 
-`cube` and `vector` lower the operators of each unit, and `instructions` the work that no precision
-mode changes. `settings` and `config_files` hold the user's choices.
+`cube` and `vector` lower each unit's operators. `settings` and `config_files` hold user choices.
 """
 
 import dataclasses
@@ -10,18 +9,16 @@ from precision.chips import Chip, find_chip
 from precision.chips.facts import fact
 from precision.chips.kernels import FP32
 from precision.formats import FLOAT32, DataType
-from precision.modes import PrecisionMode, Unit
+from precision.modes import PrecisionMode, Rounding, Unit
 from precision.operators import TABLE
 from precision.policy.cube import adds_in_float32 as adds_in_float32
 from precision.policy.cube import lower_cube
 from precision.policy.cube import lower_mmad as lower_mmad
 from precision.policy.cube import lower_mx as lower_mx
-from precision.policy.instructions import lower_instruction as lower_instruction
-from precision.policy.instructions import lower_to_host as lower_to_host
 from precision.policy.lowering import CallTraits, Lowering
 from precision.policy.settings import Settings
 from precision.policy.steps import TENSOR_FORMATS as TENSOR_FORMATS
-from precision.policy.steps import amend, with_overflow
+from precision.policy.steps import amend, in_one_type, with_overflow
 from precision.policy.vector import lower_vector
 
 
@@ -42,6 +39,27 @@ def lower_fused(lowering: Lowering, settings: Settings) -> Lowering:
     wide = lower(lowering.operator, FLOAT32, plain, lowering.traits or CallTraits())
     facts = (fact("modes.fusion"), *wide.facts[1:])
     return dataclasses.replace(wide, reason="it is fused with its neighbours", facts=facts)
+
+
+def lower_instruction(
+    name: str,
+    origin: DataType,
+    output: DataType,
+    settings: Settings,
+    fact_key: str,
+    rounding: Rounding,
+    unit: Unit = Unit.VECTOR,
+) -> Lowering:
+    """Describe a cast or a single instruction from `origin` to `output`, backed by one fact."""
+    reason = "its types are given, so no precision mode applies"
+    plain = in_one_type(name, origin, settings, unit, reason)
+    return with_overflow(amend(plain, fact_key, output=output, output_rounding=rounding), settings)
+
+
+def lower_to_host(name: str, origin: DataType, settings: Settings) -> Lowering:
+    """Describe an operator that the emulator lacks, which runs in the host's arithmetic."""
+    reason = "it is not emulated, so it runs in the host's arithmetic"
+    return amend(in_one_type(name, origin, settings, Unit.HOST, reason), "pytorch.fallback")
 
 
 def has_kernel(operator: str, chip: Chip) -> bool:

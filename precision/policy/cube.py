@@ -20,6 +20,7 @@ from precision.policy.steps import (
     TENSOR_FORMATS,
     amend,
     from_choice,
+    in_one_type,
     with_accumulator,
     with_overflow,
 )
@@ -86,42 +87,30 @@ def lower_mmad(
                 f"mmad cannot take {input} on {chip.name}. Use float16, or give an accumulator."
             )
     keys = ("reference.study",) if accumulator else chip.accumulator_facts(input)
-    lowering = Lowering(
-        operator="Mmad",
-        chip=chip.name,
-        unit=Unit.CUBE,
+    reason = "it is the bare instruction, so no precision mode applies"
+    lowering = amend(
+        in_one_type("Mmad", FLOAT32, settings, Unit.CUBE, reason),
+        *(keys or [chip.operator_table_fact]),
         origin=first if first.holds(second) or not operand_format else FLOAT32,
         input=input,
-        compute=FLOAT32,
-        output=FLOAT32,
         input_rounding=_operand_rounding(TABLE["MatMul"], chip, input),
         accumulator=accumulator or chip.accumulator(input),
-        reason="it is the bare instruction, so no precision mode applies",
-        facts=tuple(map(fact, keys or (chip.operator_table_fact,))),
         second_input=None if operand_format or first == second else second,
     )
     return with_overflow(lowering, settings)
 
 
-def lower_mx(formats: Sequence[BlockFormat], settings: Settings, traits: CallTraits) -> Lowering:
+def lower_mx(formats: Sequence[BlockFormat], settings: Settings, out_type: DataType) -> Lowering:
     """Lower the matmul of two operands that are in the MX block `formats` already."""
     chip, name, (left, right) = settings.hardware, "MatMulMx", formats
     for format in formats:
         chip.require(format.element, name)
     if left.bits != right.bits:
         raise UnsupportedOnChip(f"{name} cannot mix {left} with {right}. Use FP8 or FP4 for both.")
-    lowering = Lowering(
-        operator=name,
-        chip=chip.name,
-        unit=Unit.CUBE,
-        origin=left.element,
-        input=left,
-        compute=FLOAT32,
-        output=FLOAT32,
-        reason="the Cube takes MX operands as they are",
-        facts=(fact("formats.mx"),),
-    )
-    lowering = _with_out_type(lowering, traits.out_type or FLOAT32, chip)
+    reason = "the Cube takes MX operands as they are"
+    lowering = in_one_type(name, FLOAT32, settings, Unit.CUBE, reason)
+    lowering = amend(lowering, "formats.mx", origin=left.element, input=left)
+    lowering = _with_out_type(lowering, out_type, chip)
     return with_overflow(with_accumulator(lowering, settings), settings)
 
 
@@ -221,18 +210,10 @@ def _lower_quantised_cube(
             f"{row.name} cannot take {first} with {second} on {chip.name}. Cast both operands to "
             f"one of float32, float16 and bfloat16, or give it 8-bit floats or {pairs}."
         )
-    return Lowering(
-        operator=row.name,
-        chip=chip.name,
-        unit=Unit.CUBE,
-        origin=first,
-        input=first,
-        second_input=None if first == second else second,
-        compute=accumulator,
-        output=accumulator,
-        reason=f"the Cube takes {first} with {second} as they are",
-        facts=(fact("cube.types"),),
-    )
+    reason = f"the Cube takes {first} with {second} as they are"
+    lowering = in_one_type(row.name, accumulator, settings, Unit.CUBE, reason)
+    other = None if first == second else second
+    return amend(lowering, "cube.types", origin=first, input=first, second_input=other)
 
 
 def _with_out_type(lowering: Lowering, out_type: DataType, chip: Chip) -> Lowering:

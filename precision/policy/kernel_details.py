@@ -108,17 +108,15 @@ def _has_detail(family: Family, detail: Detail) -> bool:
     return inherits is not None and inherits.keeps_details and _has_detail(inherits.base, detail)
 
 
+def _is_at_least(sizes: tuple[int, ...] | None, least: tuple[int, ...]) -> bool:
+    return sizes is not None and all(a >= b for a, b in zip(sizes, least, strict=True))
+
+
 def details_of(
     operator: str, input: Format, settings: Settings, traits: CallTraits
 ) -> list[Detail]:
     """The details that apply to one call of `operator`, whose kernel takes the format `input`."""
     mode = traits.impl_mode or implementation(operator, settings, settings.node)
-
-    def large_enough(least: tuple[int, ...]) -> bool:
-        return traits.sizes is not None and all(
-            a >= b for a, b in zip(traits.sizes, least, strict=True)
-        )
-
     return [
         detail
         for detail in DETAILS
@@ -128,5 +126,5 @@ def details_of(
         and input in detail.inputs
         and detail.mode in (None, mode)
         and (traits.fractal_operand or not detail.fractal)
-        and (detail.least_sizes is None or large_enough(detail.least_sizes))
+        and (not detail.least_sizes or _is_at_least(traits.sizes, detail.least_sizes))
     ]

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from precision.chips.facts import fact
-from precision.formats import BFLOAT16, FLOAT16, FLOAT32, Format, Integer
-from precision.modes import Accumulate, Overflow
+from precision.formats import BFLOAT16, FLOAT16, FLOAT32, DataType, Format, Integer
+from precision.modes import Accumulate, Overflow, Unit
 from precision.operators import OperatorRecord
 from precision.policy.kernel_choice import Chosen
 from precision.policy.lowering import Lowering
@@ -14,21 +14,27 @@ from precision.policy.settings import Settings
 TENSOR_FORMATS = (FLOAT32, FLOAT16, BFLOAT16)
 
 
+def in_one_type(name: str, type: DataType, settings: Settings, unit: Unit, reason: str) -> Lowering:
+    """The lowering of an operator that takes, computes in and gives `type`. `amend` adds facts."""
+    return Lowering(
+        operator=name,
+        chip=settings.chip,
+        unit=unit,
+        origin=type,
+        input=type,
+        compute=type,
+        output=type,
+        reason=reason,
+        facts=(),
+    )
+
+
 def from_choice(
     row: OperatorRecord, origin: Format, settings: Settings, chosen: Chosen
 ) -> Lowering:
     """The lowering of `origin` operands to the `chosen` kernel, which computes in float32."""
-    return Lowering(
-        operator=row.name,
-        chip=settings.chip,
-        unit=row.unit,
-        origin=origin,
-        input=chosen.kernel.input,
-        compute=FLOAT32,
-        output=chosen.kernel.output,
-        reason=chosen.reason,
-        facts=tuple(map(fact, chosen.facts)),
-    )
+    lowering = in_one_type(row.name, origin, settings, row.unit, chosen.reason)
+    return amend(lowering, *chosen.facts, compute=FLOAT32, **chosen.kernel._asdict())
 
 
 def amend(lowering: Lowering, *fact_keys: str, **changes: Any) -> Lowering:

@@ -17,7 +17,7 @@ from npu_emu.core.machine.machine import Machine
 from npu_emu.core.machine.step import STEP, Step
 from npu_emu.core.native import library
 from npu_emu.core.numpy_executor import arithmetic, pieces, plan, steps
-from npu_emu.core.tracing.configuration import kernel_config
+from npu_emu.core.tracing.compiling import kernel_config
 from npu_emu.core.vector import reductions
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32
 from precision.modes import Rounding

@@ -16,10 +16,11 @@ OFFSET = Integer(9)  # The type of Fixpipe's offset, and of the value that the o
 def fixpipe(
     machine: Machine,
     accumulator: Array,
+    scale: Array | None = None,
+    offset: Array | None = None,
+    *,
     target: DataType,
     rounding: Rounding,
-    scale: Array | None,
-    offset: Array | None,
     relu: bool,
 ) -> Array:
     """Narrow an accumulator: apply ReLU, scale, round, and for integers add `offset` and clamp."""
@@ -37,9 +38,9 @@ def fixpipe(
     if not isinstance(target, Integer):
         value = machine.convert(x, target, rounding)
         return carriers.store(value, target if target.dtype else FLOAT32)
-    whole, clipped = integers.from_float64(x, Integer(32), rounding, wrap=False)
-    narrowed = jnp.clip(whole, OFFSET.min, OFFSET.max)
+    integer, clipped = integers.from_float64(x, Integer(32), rounding, wrap=False)
+    narrowed = jnp.clip(integer, OFFSET.min, OFFSET.max)
     shifted = narrowed if offset is None else narrowed + offset
     value, clamped = integers.resize(shifted, target, wrap=False)
-    machine.note(overflow=clipped | clamped | (narrowed != whole), invalid=jnp.isnan(x))
+    machine.note(overflow=clipped | clamped | (narrowed != integer), invalid=jnp.isnan(x))
     return value

@@ -123,21 +123,21 @@ def dot_general(
 
 
 def as_matrices(a: Any, b: Any, dimensions: lax.DotDimensionNumbers) -> tuple[Any, Any, list[int]]:
-    """The operands of a `dot_general` as two batches of matrices, and the shape of its result."""
+    """The operands of a `dot_general` as `[*batch, M, K]` and `[*batch, K, N]`, and its shape."""
     (a_summed, b_summed), (a_batch, b_batch) = dimensions
     a_free = [axis for axis in range(a.ndim) if axis not in (*a_batch, *a_summed)]
     b_free = [axis for axis in range(b.ndim) if axis not in (*b_batch, *b_summed)]
     shape = [a.shape[axis] for axis in (*a_batch, *a_free)] + [b.shape[axis] for axis in b_free]
 
-    def joined(x: Any, *parts: Sequence[int]) -> Any:
-        sizes = [math.prod(x.shape[axis] for axis in part) for part in parts]
-        return x.transpose([axis for part in parts for axis in part]).reshape(sizes)
+    def joined(x: Any, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> Any:
+        sizes = [math.prod(x.shape[axis] for axis in part) for part in (rows, columns)]
+        return x.transpose([*batch, *rows, *columns]).reshape(*shape[: len(batch)], *sizes)
 
     return joined(a, a_batch, a_free, a_summed), joined(b, b_batch, b_summed, b_free), shape
 
 
 def products_are_normal(machine: Machine, lowering: Lowering, a: Array, b: Array) -> Bool:
-    """Whether no partial sum of `a @ b` can be subnormal. It is just False if nothing will ask."""
+    """Whether no partial sum of `a @ b` can be subnormal. It is False where nothing reads it."""
     if lowering.accumulator and not machine.counting:
         return False
     return accumulation.sums_are_normal(lowering.input, a, b)

@@ -30,12 +30,12 @@ _CHOICES = ("max", "min", "reduce_max", "reduce_min")
 class ErrorModel(NamedTuple):
     """How a kernel rounds, as far as a bound on its error needs to know."""
 
-    unit: float
-    floor: float
+    unit: float  # The relative error of one step.
+    floor: float  # The absolute error of one step near zero.
     accumulator: Accumulator
-    least_operand: float
-    operand_unit: float
-    bias_in_accumulator: bool = False
+    least_operand: float  # The size that a subnormal counts as, if the accumulator aligns terms.
+    operand_unit: float  # The relative error of a computed operand on its way to the Cube.
+    bias_in_accumulator: bool = False  # Whether a term added to a product starts its accumulator.
 
 
 class _Known(NamedTuple):
@@ -46,7 +46,7 @@ class _Known(NamedTuple):
 
 
 def bounded(
-    formula: Callable[..., Sequence[Array]], steps: ErrorModel, *operands: Array
+    formula: Callable[..., Sequence[Array]], model: ErrorModel, *operands: Array
 ) -> tuple[list[Array], list[Array]]:
     """A formula's results from exact float64 operands, and a bound on each one's error."""
 
@@ -54,9 +54,9 @@ def bounded(
         value = np.asarray(value)
         with np.errstate(all="ignore"):
             is_exact = value.dtype != np.float64 or (value == value.astype(np.float16)).all()
-        return _Known(jnp.asarray(value), None if is_exact else jnp.abs(value) * steps.unit)
+        return _Known(jnp.asarray(value), None if is_exact else jnp.abs(value) * model.unit)
 
-    traced, step = traced_plainly(formula, *operands)[0], functools.partial(_step, steps)
+    traced, step = traced_plainly(formula, *operands)[0], functools.partial(_step, model)
     inputs = list(map(_Known, operands))
     results = walk(traced, inputs, constant, step, inlined_body, skip_unused=True)
     return [x.value for x in results], list(map(_error, results))
@@ -66,7 +66,7 @@ def _error(x: _Known) -> Array:
     return jnp.zeros(jnp.shape(x.value)) if x.error is None else x.error
 
 
-def _step(steps: ErrorModel, equation: JaxprEqn, operands: list[_Known]) -> list[_Known]:
+def _step(model: ErrorModel, equation: JaxprEqn, operands: list[_Known]) -> list[_Known]:
     name, values = equation.primitive.name, [x.value for x in operands]
 
     def apply(*arrays: Array) -> list[Array]:
@@ -83,7 +83,7 @@ def _step(steps: ErrorModel, equation: JaxprEqn, operands: list[_Known]) -> list
     if numbers.is_number(equation):  # A run-time number has the error that a constant would.
         (number,) = results
         is_exact = number == round_float(number, FLOAT16).value
-        return [_Known(number, jnp.where(is_exact, 0.0, jnp.abs(number) * steps.unit))]
+        return [_Known(number, jnp.where(is_exact, 0.0, jnp.abs(number) * model.unit))]
     errors = {i: x.error for i, x in enumerate(operands) if x.error is not None}
     if results[0].dtype != jnp.float64:
         return list(map(_Known, results))
@@ -95,22 +95,23 @@ def _step(steps: ErrorModel, equation: JaxprEqn, operands: list[_Known]) -> list
         ]
 
     (result,), roundings = results, _roundings(equation)
-    floor, accumulator_error = steps.floor, 0.0
+    floor, accumulator_error = model.floor, 0.0
     if name in ("dot_general", "conv_general_dilated"):
-        least, accumulator_error = steps.least_operand, steps.accumulator.error_bound(roundings)
+        least, accumulator_error = model.least_operand, model.accumulator.error_bound(roundings)
         sizes = [jnp.where(x == 0, 0.0, jnp.maximum(jnp.abs(x), least)) for x in values]
         (terms,) = apply(*sizes)
-        floor = max(floor, steps.accumulator.format.smallest)
-        error = terms * (accumulator_error + steps.unit if steps.unit else 0.0)
+        floor = max(floor, model.accumulator.format.smallest)
+        # With a unit of 0 the product is of integers, whose sums are exact.
+        error = terms * (accumulator_error + model.unit if model.unit else 0.0)
         if errors:
             grown = [
-                size if x.error is None else size * (1 + steps.operand_unit) + x.error
+                size if x.error is None else size * (1 + model.operand_unit) + x.error
                 for size, x in zip(sizes, operands, strict=True)
             ]
             error += apply(*grown)[0] - terms
     elif name in ("reduce_sum", "cumsum", "scatter-add"):
         slack = [
-            _error(x) + jnp.abs(x.value) * (roundings * steps.unit)
+            _error(x) + jnp.abs(x.value) * (roundings * model.unit)
             if x.value.dtype == jnp.float64
             else x.value
             for x in operands
@@ -118,9 +119,9 @@ def _step(steps: ErrorModel, equation: JaxprEqn, operands: list[_Known]) -> list
         error = apply(*slack)[0]
     else:
         parts = (jnp.abs(passed_on({i: error})[0]) for i, error in errors.items())
-        error = functools.reduce(jnp.add, parts, jnp.abs(result) * (roundings * steps.unit))
+        error = functools.reduce(jnp.add, parts, jnp.abs(result) * (roundings * model.unit))
         in_accumulator = max(x.accumulator_error for x in operands) if name == "add" else 0.0
-        if in_accumulator and steps.bias_in_accumulator:
+        if in_accumulator and model.bias_in_accumulator:
             bias = sum(jnp.abs(x.value) for x in operands if not x.accumulator_error)
             error += bias * in_accumulator
     # An infinite value, such as a mask's, is exact.

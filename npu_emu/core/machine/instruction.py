@@ -16,7 +16,7 @@ from jax.interpreters import batching, mlir
 from jax.typing import DTypeLike
 
 from npu_emu.core import native
-from npu_emu.core.tracing.configuration import kernel_config
+from npu_emu.core.tracing.compiling import kernel_config
 
 Type = tuple[Sequence[int], DTypeLike]  # A shape and a dtype.
 Definition = Callable[..., Sequence[Array]]

@@ -16,13 +16,12 @@ from npu_emu.core.cube.mmad import MMAD
 from npu_emu.core.machine.instruction import Instruction
 from npu_emu.core.machine.step import STEP, Step
 from npu_emu.core.numpy_executor import arithmetic, movement, steps
-from npu_emu.core.numpy_executor.flattening import FlatProgram, flatten
+from npu_emu.core.numpy_executor.flattening import flatten
 from npu_emu.core.numpy_executor.pieces import piecewise
 from npu_emu.core.numpy_executor.shortcuts import SHORTCUTS
 from npu_emu.core.numpy_executor.tasks import Routine, Task, join_chains
 from npu_emu.core.numpy_executor.values import CARRIERS, compact, computable, in_full, spread, typed
-from npu_emu.core.tracing.compiling import compiled, on_cpu
-from npu_emu.core.tracing.configuration import kernel_config
+from npu_emu.core.tracing.compiling import compiled, kernel_config, on_cpu
 from npu_emu.core.tracing.walker import Body, scan_layout, types_of
 from npu_emu.core.vector import reductions
 
@@ -61,12 +60,10 @@ class Plan:
     @classmethod
     def of(cls, program: ClosedJaxpr) -> "Plan":
         """The plan of a closed jaxpr."""
-        flat = flatten(program)
-        tasks = _tasks(flat)
-        pairs = zip(tasks, flat.equations, strict=True)
-        is_general = all(task.shape is not None or _ignores_shapes(x.traced) for task, x in pairs)
+        run, not_elementwise = _routine(program)
         dtypes = [x.dtype for x in types_of(program.jaxpr.invars)]
-        return cls(_joined(tasks, flat), dtypes, types_of(program.jaxpr.outvars), is_general)
+        takes_any_shape = all(map(_ignores_shapes, not_elementwise))
+        return cls(run, dtypes, types_of(program.jaxpr.outvars), takes_any_shape)
 
     def for_shape(self, shape: tuple[int, ...]) -> "Plan":
         """This plan, which must have `takes_any_shape`, for operands that broadcast to `shape`."""
@@ -85,23 +82,17 @@ def _aligned(x: object, dtype: np.dtype) -> ndarray:
     return x if x.flags.aligned else x.copy()
 
 
-def _tasks(flat: FlatProgram) -> list[Task]:
-    tasks = []
+def _routine(program: Body) -> tuple[Routine, list[JaxprEqn]]:
+    """A function that runs a jaxpr in NumPy, and the equations in it that are not element-wise."""
+    flat, tasks, not_elementwise = flatten(program), [], []
     for traced, inputs, outputs in flat.equations:
         run, is_elementwise = _rule(traced)
         shape = types_of(traced.outvars)[0].shape if is_elementwise else None
         tasks.append(Task(run, inputs, outputs, shape))
-    return tasks
-
-
-def _joined(tasks: Sequence[Task], flat: FlatProgram) -> Routine:
-    _, inputs, outputs, constants = flat
-    return Routine(join_chains(tasks, outputs), inputs, outputs, constants)
-
-
-def _routine(program: Body) -> Routine:
-    flat = flatten(program)
-    return _joined(_tasks(flat), flat)
+        if not is_elementwise:
+            not_elementwise.append(traced)
+    routine = Routine(join_chains(tasks, flat.outputs), flat.inputs, flat.outputs, flat.constants)
+    return routine, not_elementwise
 
 
 def _asks_for_any(equation: JaxprEqn) -> bool:
@@ -172,7 +163,7 @@ def _instruction(instruction: Instruction, params: Params, avals: Sequence[Shape
     shapes, dtypes = tuple(x.shape for x in avals), tuple(x.dtype for x in avals)
     if instruction is STEP:
         return _step(params["step"], dtypes)
-    shortcut = SHORTCUTS.get(instruction, lambda *_, **__: NotImplemented)
+    shortcut: Run = SHORTCUTS.get(instruction, lambda *_, **__: NotImplemented)
 
     def by_element(*operands: ndarray) -> Values:
         results = shortcut(*operands, **params)
@@ -186,7 +177,7 @@ def _instruction(instruction: Instruction, params: Params, avals: Sequence[Shape
     def definition() -> Run:
         if instruction in _LOOPS and any(map(_is_long, avals)):
             return _by_xla(instruction, params, avals)
-        return _routine(_traced(instruction, params, shapes, dtypes))
+        return _routine(_traced(instruction, params, shapes, dtypes))[0]
 
     def run(*operands: ndarray) -> Values:
         results = shortcut(*map(spread, operands, shapes), **params)
@@ -220,8 +211,8 @@ def _by_element(
 ) -> Values:
     """Run an element-wise instruction's definition, traced for scalars so that any shape fits."""
     key = (instruction, tuple(params.items()), dtypes)
-    routine, is_elementwise = _definition(*key, ((),) * len(operands))
-    if not is_elementwise:
+    routine, not_elementwise = _definition(*key, ((),) * len(operands))
+    if not_elementwise:
         routine, _ = _definition(*key, tuple(x.shape for x in operands))
     return routine(*operands)
 
@@ -229,21 +220,19 @@ def _by_element(
 @functools.lru_cache(1024)
 def _definition(
     instruction: Instruction, params: tuple[tuple[str, object], ...], dtypes: Dtypes, shapes: Shapes
-) -> tuple[Run, bool]:
-    flat = flatten(_traced(instruction, dict(params), shapes, dtypes))
-    tasks = _tasks(flat)
-    return _joined(tasks, flat), all(task.shape is not None for task in tasks)
+) -> tuple[Routine, list[JaxprEqn]]:
+    return _routine(_traced(instruction, dict(params), shapes, dtypes))
 
 
 def _cond(equation: JaxprEqn) -> Run:
     branches = equation.params["branches"]
-    routine = functools.cache(lambda index: _routine(branches[index]))
+    routine = functools.cache(lambda index: _routine(branches[index])[0])
     return lambda index, *operands: routine(int(index))(*operands)
 
 
 def _scan(equation: JaxprEqn) -> Run:
     params, (shared, carried) = equation.params, scan_layout(equation)
-    body, order = _routine(params["jaxpr"]), range(params["length"])
+    body, order = _routine(params["jaxpr"])[0], range(params["length"])
     shapes = [x.shape for x in types_of(equation.invars[shared + carried :])]
     stacked = types_of(equation.outvars[carried:])
 

@@ -25,23 +25,9 @@ from precision.formats import FLOAT32, Format
 from precision.modes import Rounding
 
 Results = list[ndarray | np.generic]
-Shortcut = Callable[..., Any]
-SHORTCUTS: dict[Instruction, Shortcut] = {}
 _LEAST_NORMAL = 2.0**FLOAT32.min_exponent
 
 
-def _for(instruction: Instruction, native: bool = False) -> Callable[[Shortcut], Shortcut]:
-    def register(shortcut: Shortcut) -> Shortcut:
-        def if_built(*operands: ndarray, **params: object) -> Results:
-            return NotImplemented if kernel_in_use() is None else shortcut(*operands, **params)
-
-        SHORTCUTS[instruction] = if_built if native else shortcut
-        return shortcut
-
-    return register
-
-
-@_for(carriers.STORE)
 def _store(x: ndarray, *, format: Format) -> Results:
     if x.dtype == format.dtype or (format == FLOAT32 and x.itemsize == 2):
         return [x]
@@ -52,12 +38,10 @@ def _store(x: ndarray, *, format: Format) -> Results:
     return [vector_unit.rounded(x, how)[0]] if how else NotImplemented
 
 
-@_for(ZEROS_UNLESS)
 def _zeros_unless(condition: ndarray, *_: ndarray, types: Sequence[Type], **__: object) -> Results:
     return NotImplemented if condition else [np.zeros((), dtype) for _, dtype in types]
 
 
-@_for(events.COUNT)
 def _count(*tallies: ndarray) -> Results:
     counts = np.zeros(*events.COUNTS)
     for tally in (x for x in tallies if compact(x).any()):
@@ -71,14 +55,12 @@ def _magnitudes(x: ndarray) -> vector_unit.Magnitudes | None:
     return vector_unit.magnitudes(compact(x)) if is_known else None
 
 
-@_for(ranges.NOT_FINITE)
 def _not_finite(x: ndarray) -> Results:
     if (found := _magnitudes(x)) and found.largest < math.inf:
         return [np.False_]
     return [~np.isfinite(computable(x))] if x.itemsize > 1 else NotImplemented
 
 
-@_for(ranges.LEAST_EXPONENT)
 def _least_exponent(x: ndarray) -> Results:
     found = _magnitudes(x)
     if not (found and _LEAST_NORMAL < found.least_above_zero < math.inf):
@@ -87,7 +69,6 @@ def _least_exponent(x: ndarray) -> Results:
     return [np.int32(exponent - 1 - (fraction == 0.5))]
 
 
-@_for(ranges.LARGEST)
 def _largest(x: ndarray, *, above: float) -> Results:
     found = _magnitudes(x)
     if not found or -found.largest_finite <= above:
@@ -95,14 +76,12 @@ def _largest(x: ndarray, *, above: float) -> Results:
     return [np.float64(found.largest_finite if found.largest_finite >= _LEAST_NORMAL else 0)]
 
 
-@_for(reductions.TREE, native=True)
 def _tree(x: ndarray, *, name: str, format: Format, saturate: bool) -> Results:
-    if format not in vector_unit.FORMATS:
+    if kernel_in_use() is None or format not in vector_unit.FORMATS:
         return NotImplemented
     return [vector_unit.reduce_array(spread(computable(x), x.shape), name, format, saturate)]
 
 
-@_for(reductions.EXTREME)
 def _extreme(x: ndarray, *, name: str, axes: tuple[int, ...]) -> Results:
     if not x.size:
         return NotImplemented
@@ -127,7 +106,6 @@ def _if_uneventful(sums: ndarray, mode: Mode) -> Results:
     return NotImplemented if is_heeded else [np.where(np.isnan(sums), np.nan, sums)]
 
 
-@_for(reductions.RUNNING_SUM)
 def _running_sum(
     x: ndarray, *, format: Format, axis: int, reverse: bool, name: str, mode: Mode
 ) -> Results:
@@ -138,7 +116,6 @@ def _running_sum(
     return _if_uneventful(np.flip(ufunc.accumulate(terms, axis), turned), mode)
 
 
-@_for(reductions.SCATTER_ADD)
 def _scatter_add(
     table: ndarray, indices: ndarray, rows: ndarray, *, format: Format, mode: Mode
 ) -> Results:
@@ -152,11 +129,10 @@ def _scatter_add(
     return _if_uneventful(sums, mode)
 
 
-@_for(MMAD, native=True)
 def _mmad(
     a: ndarray, b: ndarray, start: ndarray, *, accumulator: Accumulator, formats: OperandFormats
 ) -> Results:
-    if not all(x.dtype in cube.OPERAND_DTYPES for x in (a, b, start)):
+    if kernel_in_use() is None or not all(x.dtype in cube.OPERAND_DTYPES for x in (a, b, start)):
         return NotImplemented
     least = least_exponents(formats)
     a, b = map(_in_runs, (a, b))
@@ -166,3 +142,18 @@ def _mmad(
 def _in_runs(x: ndarray) -> ndarray:
     """`x`, copied unless its rows or columns are contiguous, which the C++ kernel reads fastest."""
     return x if x.itemsize in x.strides[1:] else np.ascontiguousarray(x)
+
+
+SHORTCUTS: dict[Instruction, Callable[..., Any]] = {
+    carriers.STORE: _store,
+    ZEROS_UNLESS: _zeros_unless,
+    events.COUNT: _count,
+    ranges.NOT_FINITE: _not_finite,
+    ranges.LEAST_EXPONENT: _least_exponent,
+    ranges.LARGEST: _largest,
+    reductions.TREE: _tree,
+    reductions.EXTREME: _extreme,
+    reductions.RUNNING_SUM: _running_sum,
+    reductions.SCATTER_ADD: _scatter_add,
+    MMAD: _mmad,
+}

@@ -1,17 +1,30 @@
-"""`jax.jit` with bounded caches. Each executable keeps megabytes and memory mappings."""
+"""The configuration that kernels are traced in, and `jax.jit` with bounded caches."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.stages import Wrapped
 
-from npu_emu.core.tracing.configuration import kernel_config
-
-MOST_COMPILED = 512
+MOST_COMPILED = 512  # Each executable keeps megabytes and memory mappings.
 _MOST_TRACES = 256
+
+
+@contextlib.contextmanager
+def kernel_config() -> Iterator[None]:
+    """The JAX configuration that kernels are written for, whatever the caller's is."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        yield
 
 
 @functools.lru_cache(MOST_COMPILED)

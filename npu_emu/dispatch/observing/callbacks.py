@@ -1,7 +1,7 @@
 """The host callbacks through which a running kernel publishes its `messages`.
 
-What is reported is decided by the settings when a kernel is traced. Who hears it is looked up when
-it runs, perhaps on another thread. `jax.effects_barrier()` waits for a thread's reports.
+What is reported is decided by the settings when a kernel is traced. Its listeners are looked up
+when it runs, perhaps on another thread. `jax.effects_barrier()` waits for a thread's reports.
 """
 
 import contextlib
@@ -108,12 +108,20 @@ def report(
 
 def report_accumulated(call: Call, error: Array) -> None:
     """From traced code: publish a result's distance from the float64 run of the same program."""
-    jax.debug.callback(functools.partial(_deliver_accumulated, call), error)
+
+    def deliver(error: Array) -> None:
+        observers.publish(messages.ErrorAccumulated(_named(call), np.asarray(error).item()))
+
+    jax.debug.callback(deliver, error)
 
 
 def report_uses(call: Call, result: Array, tolerated: Array) -> None:
     """From traced code: pass on the worst damage that each element's uses tolerate."""
-    jax.debug.callback(functools.partial(_deliver_uses, call), result, tolerated)
+
+    def deliver(result: Array, tolerated: Array) -> None:
+        observers.publish(messages.UsesFound(call, np.asarray(result), np.asarray(tolerated)))
+
+    jax.debug.callback(deliver, result, tolerated)
 
 
 def variation(runtime: RunState) -> Variation | None:
@@ -127,8 +135,14 @@ def variation(runtime: RunState) -> Variation | None:
 
 def check_indices(operator: str, runtime: RunState, valid: Array) -> None:
     """From traced code: make indices that are out of range an error, if the settings ask."""
+
+    def deliver(valid: Array) -> None:
+        if not np.asarray(valid):
+            message = f"{operator} has an index out of range (the oom check)."
+            _pending[runtime.device] = IndexError(message)
+
     if runtime.check_indices:
-        jax.debug.callback(functools.partial(_deliver_index_check, operator, runtime.device), valid)
+        jax.debug.callback(deliver, valid)
 
 
 def _now(_: object) -> np.ndarray:
@@ -139,14 +153,6 @@ def _deliver_measures(call: Call, measures: Array, *arrays: Array) -> None:
     damaged = messages.DamagedResult(*map(np.asarray, arrays)) if arrays else None
     numbers = np.asarray(measures).tolist()
     observers.publish(messages.OperatorMeasured(_named(call), numbers, damaged))
-
-
-def _deliver_accumulated(call: Call, error: Array) -> None:
-    observers.publish(messages.ErrorAccumulated(_named(call), np.asarray(error).item()))
-
-
-def _deliver_uses(call: Call, result: Array, tolerated: Array) -> None:
-    observers.publish(messages.UsesFound(call, np.asarray(result), np.asarray(tolerated)))
 
 
 def _deliver_events(call: Call, counts: Array | None, flag: Array | None) -> None:
@@ -167,11 +173,6 @@ def _deliver_execution(call: Call, operands: Any, results: Any, flag: Any, start
             listener(ran)
         except OSError as error:
             _pending[call.context.run.device] = error
-
-
-def _deliver_index_check(operator: str, device: int, valid: Any) -> None:
-    if not np.asarray(valid):
-        _pending[device] = IndexError(f"{operator} has an index out of range (the oom check).")
 
 
 observers.subscribe(observers.Reset, lambda _: _pending.clear())

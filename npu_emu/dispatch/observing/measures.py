@@ -13,7 +13,7 @@ from npu_emu.core.machine import casts, ranges
 from npu_emu.core.machine.events import EVENT_KINDS, count_in
 from npu_emu.core.machine.instruction import ZEROS_UNLESS
 from npu_emu.core.machine.totals import Totals
-from npu_emu.dispatch.call import Arrays, Call, is_float, type_of
+from npu_emu.dispatch.call import Arrays, Call, as_float64, is_float, type_of
 from npu_emu.dispatch.observing.damage import Damage, has_no_weight, is_mask_value, mask_level
 from precision.formats import FLOAT32, Format
 from precision.modes import Unit
@@ -67,11 +67,6 @@ class Measures(NamedTuple):
     min: Any = jnp.nan
     mean: Any = jnp.nan
     norm: Any = jnp.nan
-
-
-def as_float64(x: Array) -> Array:
-    """Floats as float64, and anything else as it is."""
-    return casts.wide(x) if is_float(x) else x
 
 
 def magnitude(x: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import operator
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -65,10 +66,6 @@ class RangeEvents:
         """The number of values lost to zero."""
         return sum(counts.underflow for counts in self.by_operator.values())
 
-    def _add(self, operator: str, counts: Counts) -> None:
-        before = self._counts.get(operator, Counts())
-        self._counts[operator] = Counts(*(a + b for a, b in zip(before, counts, strict=True)))
-
 
 _lock = threading.Lock()
 _listeners: dict[int | None, list[RangeEvents]] = collections.defaultdict(list)
@@ -101,10 +98,11 @@ def range_events() -> Iterator[RangeEvents]:
 
 
 def _deliver(counted: messages.EventsCounted) -> None:
-    call, counts = counted
+    call, counts = counted.call, counted.counts[: len(Counts._fields)]
     with _lock:
         for events in _listeners[call.context.run.event_channel]:
-            events._add(call.operator.name, Counts(*counts[: len(Counts._fields)]))
+            before = events._counts.get(call.operator.name, Counts())
+            events._counts[call.operator.name] = Counts(*map(operator.add, before, counts))
 
 
 observers.subscribe(messages.EventsCounted, _deliver)

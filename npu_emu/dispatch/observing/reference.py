@@ -9,7 +9,7 @@ from npu_emu.core.cube.accumulation import least_exponents
 from npu_emu.core.formulas.error_bounds import ErrorModel, bounded
 from npu_emu.core.machine import casts
 from npu_emu.core.machine.totals import Totals
-from npu_emu.dispatch.call import Arrays, Call, is_float, type_of
+from npu_emu.dispatch.call import Arrays, Call, as_float64, is_float, type_of
 from npu_emu.dispatch.observing import measures
 from npu_emu.dispatch.observing.damage import MASK_LEVEL, Damage
 from npu_emu.dispatch.observing.measures import Measured, Measures, Run, magnitude
@@ -55,7 +55,7 @@ def measure(call: Call, recording: Recording, run: Run) -> Measured:
     return Measured(vector, found.overflowed | found.made_nan | found.nan_from_inf, damage)
 
 
-def _steps(call: Call) -> ErrorModel:
+def _error_model(call: Call) -> ErrorModel:
     lowering, chip = call.lowering, call.context.settings.hardware
     compute = FLOAT16 if lowering.variant in _PARTLY_FLOAT16 else lowering.compute
     accumulator = lowering.accumulator or Accumulator(1)
@@ -117,15 +117,15 @@ def _compare(
     damage: Array,
 ) -> None:
     """Add to `totals` the errors against float64, on both the given and the narrowed operands."""
-    lowering, steps, operands, results = call.lowering, _steps(call), run.operands, run.results
-    given = list(map(measures.as_float64, operands))
+    lowering, model, (operands, results, *_) = call.lowering, _error_model(call), run
+    given = list(map(as_float64, operands))
     for position, x in enumerate(operands):
         if is_float(x):
             is_mask = measures.is_mask(call, x)
             given[position] = jnp.where(is_mask, -jnp.inf, given[position])
             totals.max(pole=is_mask)  # The reference cannot show a mask's overflow to be harmless.
     taken = _narrowed_operands(totals, call, given)
-    lowered, bounds = bounded(definition, steps, *taken)
+    lowered, bounds = bounded(definition, model, *taken)
     exact = definition(*given) if measures.operand_format(lowering) else lowered
     # A bias may be rounded, and added to a product that has been rounded already.
     bias = magnitude(given[2]).max() if lowering.unit is Unit.CUBE and given[2:] else None
@@ -133,7 +133,7 @@ def _compare(
     for position, (y, bound) in enumerate(zip(results, bounds, strict=True)):
         got, declared = casts.wide(y), type_of(y) if is_float(y) else None
         want, near = (xs[position].astype(jnp.float64) for xs in (exact, lowered))
-        in_float32 = bound * min(_roundoff(FLOAT32) / (steps.unit or 1), 1)
+        in_float32 = bound * min(_roundoff(FLOAT32) / (model.unit or 1), 1)
         _add_squares(totals, got, want)
         # A value that cancels to within float32's rounding error is noise, and not an underflow.
         is_lost = (got == 0) & ((jnp.abs(want) > in_float32) | (bound < _NEAR_ZERO))

@@ -47,17 +47,8 @@ class CubeOptions(NamedTuple):
         """Ask the precision policy how `operator` runs. Return that, and the result's type."""
         if a is None or b is None or bool in (a.dtype, b.dtype):
             raise TypeError(f"{operator} takes two arrays of numbers.")
-        lowering = context.lower(
-            operator,
-            type_of(a),
-            second_type=type_of(b),
-            has_bias=bias is not None,
-            allow_hf32=self.allow_hf32,
-            out_type=self.out_type,
-            operand_format=self.operand_format,
-            rounding=self.rounding,
-            **traits,
-        )
+        traits |= self._asdict() | {"second_type": type_of(b), "has_bias": bias is not None}
+        lowering = context.lower(operator, type_of(a), **traits)
         if bias is not None:
             check_bias(context, lowering, bias)
         default_type = lowering.origin if lowering.origin in TENSOR_FORMATS else lowering.compute

@@ -44,13 +44,7 @@ class KernelOperator(Operator):
         origin = UINT8 if operands[0].dtype == bool else type_of(operands[0])
         rounding = attributes.get("rounding", Rounding.NEAREST_EVEN)
         lowering = lower_instruction(
-            self.name,
-            origin,
-            result,
-            context.settings,
-            self.fact,
-            unit=self.unit,
-            rounding=rounding,
+            self.name, origin, result, context.settings, self.fact, rounding, self.unit
         )
         results = Call(self, context, lowering, (result,), tuple(attributes.items()))(*operands)
         return results[0] if len(results) == 1 else results

@@ -20,6 +20,7 @@ from npu_emu.dispatch.call import (
     Call,
     Operator,
     Partials,
+    as_float64,
     is_float,
     retyped,
     scattered,
@@ -27,7 +28,6 @@ from npu_emu.dispatch.call import (
     type_of,
 )
 from npu_emu.dispatch.observing import callbacks
-from npu_emu.dispatch.observing.measures import as_float64
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.state.context import Context
 from precision.formats import FLOAT32, DataType, Format, codes
@@ -291,11 +291,9 @@ def _gradient_operator(operator: VectorOperator, wanted: tuple[bool, ...]) -> Ve
         return found or as_kernel(gradient)(runner, *map(as_float64, arrays), **attributes)
 
     name = operator.gradient_type or f"{operator.name}Grad"
-    return dataclasses.replace(
-        _derived_operator(operator, name, gradient, len(wanted)),
-        kernels={None: special} if operator.gradient_kernel else {},
-        widens_late=operator.widens_late,
-    )
+    kernels: dict[Variant | None, Formula] = {None: special} if operator.gradient_kernel else {}
+    derived = _derived_operator(operator, name, gradient, len(wanted))
+    return dataclasses.replace(derived, kernels=kernels, widens_late=operator.widens_late)
 
 
 def _derived_operator(

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from npu_emu.core.machine.machine import Machine
-from npu_emu.dispatch.observing.measures import as_float64
+from npu_emu.dispatch.call import as_float64
 
 # The largest piece. It changes no result while sums are added in the Cube's order.
 MOST_ELEMENTS = 1 << 20

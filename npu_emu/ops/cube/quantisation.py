@@ -41,7 +41,6 @@ from precision.formats import (
 )
 from precision.modes import Rounding, Unit
 from precision.policy import lower_mx
-from precision.policy.lowering import CallTraits
 from precision.rounding import blocks
 
 _MX_BY_NAME = {format.name: format for format in MX_FORMATS}
@@ -182,7 +181,7 @@ def _mx_matmul(
     context: Context, *operands: Array, formats: tuple[BlockFormat, BlockFormat], out_type: DataType
 ) -> Array:
     a, _, b, _, bias = operands
-    lowering = lower_mx(formats, context.settings, CallTraits(out_type=out_type))
+    lowering = lower_mx(formats, context.settings, out_type)
     if a.shape[-1] != b.shape[-2] or a.shape[-1] % _MX_K_MULTIPLE:
         raise ValueError(
             f"MatMulMx needs one K that is a multiple of 64, but has {a.shape} by {b.shape}."
@@ -220,14 +219,7 @@ def mx_matmul(
     return dispatch(_mx_matmul, *operands, formats=formats, out_type=data_type(out_dtype))
 
 
-def _through_fixpipe(
-    machine: Machine, accumulator: Array, *scale_and_offset: Array, **options: Any
-) -> Array:
-    scale, offset = (*scale_and_offset, None, None)[:2]
-    return fixpipe_unit.fixpipe(machine, accumulator, scale=scale, offset=offset, **options)
-
-
-_FIXPIPE = KernelOperator("Fixpipe", _through_fixpipe, "cube.fixpipe", unit=Unit.CUBE)
+_FIXPIPE = KernelOperator("Fixpipe", fixpipe_unit.fixpipe, "cube.fixpipe", unit=Unit.CUBE)
 
 
 def scaled_accumulator(

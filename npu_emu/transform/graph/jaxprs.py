@@ -8,15 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxprs_in_params
-from jax.interpreters import batching
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
-from npu_emu.core.tracing.walker import CALLS, opened, types_of
-from npu_emu.core.tracing.walker import Body as Body
-from npu_emu.core.tracing.walker import scan_layout as scan_layout
+from npu_emu.core.tracing.walker import CALLS, Body, opened, types_of
 from npu_emu.dispatch.sources import OWN_FOLDERS, users_line
 
-Equation = JaxprEqn
 NameStack = source_info_util.NameStack
 Evaluate = Callable[[Body, Sequence[Array]], Sequence[Array]]
 
@@ -86,21 +82,21 @@ def evaluate(body: Body, arguments: Sequence[Any]) -> list[Array]:
     return jax.core.eval_jaxpr(*opened(body), *arguments)
 
 
-def rebind(equation: Equation, operands: Sequence[Any], **changes: object) -> list[Array]:
+def rebind(equation: JaxprEqn, operands: Sequence[Any], **changes: object) -> list[Array]:
     """Apply an equation's primitive to other operands."""
     primitive = equation.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
     return list(results) if primitive.multiple_results else [results]
 
 
-def identity(equation: Equation) -> Hashable:
+def identity(equation: JaxprEqn) -> Hashable:
     """A key that is equal for equations that compute the same. Bodies compare by identity."""
     # Floats are compared by their text too, for -0.0 equals 0.0.
     numbers = [repr(x) for x in equation.params.values() if isinstance(x, float | np.generic)]
     return equation.primitive, tuple(equation.params.items()), *numbers, equation.ctx
 
 
-def called_body(equation: Equation) -> Any:
+def called_body(equation: JaxprEqn) -> Any:
     """The body of a call, checkpoint or custom-derivative function. Otherwise None."""
     key = _CALLS.get(equation.primitive.name)
     return equation.params.get(key, equation.params.get("jaxpr")) if key else None
@@ -113,13 +109,13 @@ def function_of(body: Body) -> tuple[str, str | None]:
     return name, file if is_jax else None
 
 
-def bodies(equation: Equation) -> list[Body]:
+def bodies(equation: JaxprEqn) -> list[Body]:
     """The bodies of a loop, a branch, a checkpoint or a `shard_map`."""
     held = (equation.params[key] for key in _CONTROL.get(equation.primitive.name, ()))
     return [body for one in held for body in (one if isinstance(one, tuple) else [one])]
 
 
-def rebind_bodies(equation: Equation, operands: Sequence[Any], run: Evaluate) -> list[Array]:
+def rebind_bodies(equation: JaxprEqn, operands: Sequence[Any], run: Evaluate) -> list[Array]:
     """Apply an equation to `operands`, with `run(body, arguments)` replacing each control body."""
     name, params = equation.primitive.name, equation.params
     if name not in CONTROL_FLOW:
@@ -149,29 +145,9 @@ def rebind_bodies(equation: Equation, operands: Sequence[Any], run: Evaluate) ->
     return rebind(equation, operands, **{key: replaced(params[key]) for key in _CONTROL[name]})
 
 
-def recomputes(equation: Equation) -> bool | None:
-    """Whether a checkpoint equation is the rerun in a backward pass. None for other equations."""
-    return equation.params["differentiated"] if equation.primitive.name == "remat2" else None
-
-
 def is_batched(x: object) -> bool:
     """Whether a value inside `vmap` has the mapped axis."""
     return getattr(x, "batch_dim", None) is not None
-
-
-def origin_of(equation: Equation) -> tuple[NameStack, Any]:
-    """The name stack around an equation, and the traceback of where it was traced."""
-    return equation.source_info.name_stack, equation.source_info.traceback
-
-
-def cotangent_type(aval: Any) -> Any:
-    """The abstract value of the gradient of an array whose abstract value is `aval`."""
-    return aval.to_ct_aval()
-
-
-def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
-    """Give a primitive a batching rule that is told the axis's name and size."""
-    batching.fancy_primitive_batchers[primitive] = rule
 
 
 def scopes_and_transforms(stack: NameStack) -> Iterator[tuple[str, bool]]:
@@ -180,7 +156,7 @@ def scopes_and_transforms(stack: NameStack) -> Iterator[tuple[str, bool]]:
 
 
 @contextlib.contextmanager
-def standing_for(equation: Equation, stack: NameStack, traceback: Any) -> Iterator[None]:
+def standing_for(equation: JaxprEqn, stack: NameStack, traceback: Any) -> Iterator[None]:
     """Give equations traced in this block the mesh of `equation`, and this stack and traceback."""
     names = source_info_util.current_name_stack() + stack
     with source_info_util.user_context(traceback, name_stack=names), equation.ctx.manager:
@@ -209,7 +185,7 @@ def is_ordered(body: Body) -> bool:
     return any("Ordered" in type(effect).__name__ for effect in opened(body)[0].effects)
 
 
-def has_body_with_floats(equation: Equation) -> bool:
+def has_body_with_floats(equation: JaxprEqn) -> bool:
     """Whether an equation has a body of its own that takes floating-point numbers."""
     has_body = any(True for _ in jaxprs_in_params(equation.params))
     dtypes = (getattr(atom.aval, "dtype", bool) for atom in equation.invars)

@@ -2,16 +2,16 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
-from npu_emu.core.tracing.walker import needed, walk
+from npu_emu.core.tracing.walker import Body, needed, walk
 from npu_emu.dispatch.call import operator_p
 from npu_emu.dispatch.primitive import tangent_p
 from npu_emu.state.context import Context
@@ -114,7 +114,7 @@ class Node:
     """One equation: the `index`th of its graph, under the name `stack` within the graph's body."""
 
     name: str
-    equation: jaxprs.Equation
+    equation: JaxprEqn
     inputs: list[Value]
     outputs: list[Value]
     place: Place
@@ -149,12 +149,14 @@ class Node:
 class Graph:
     """The equations of one jaxpr as nodes, in order. A loop or branch stays a single node.
 
-    So does a checkpoint, unless `opens` has True (inline those of backward passes) or False
-    (others).
+    So does a `jax.checkpoint`, unless it is asked to be inlined: by `checkpoints` where it runs
+    forward, and by `reruns` where a backward pass computes it again.
     """
 
-    def __init__(self, body: jaxprs.Body, place: Place, opens: Collection[bool] = ()) -> None:
-        self._opens = opens
+    def __init__(
+        self, body: Body, place: Place, checkpoints: bool = False, reruns: bool = False
+    ) -> None:
+        self._checkpoints, self._reruns = checkpoints, reruns
         self.nodes: list[Node] = []
         self.inputs = list(map(Value, jaxprs.input_types(body)))
         self.outputs = self._inline(body, self.inputs, place, jaxprs.EMPTY_STACK, None)
@@ -163,7 +165,7 @@ class Graph:
 
     def _inline(
         self,
-        body: jaxprs.Body,
+        body: Body,
         inputs: Sequence[Value],
         outer: Place,
         stack: jaxprs.NameStack,
@@ -171,10 +173,11 @@ class Graph:
     ) -> list[Value]:
         caller = caller if jaxprs.is_library(body) else None
 
-        def apply(equation: jaxprs.Equation, operands: list[Value]) -> list[Value]:
-            own, traceback = jaxprs.origin_of(equation)
+        def apply(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+            own, traceback = equation.source_info.name_stack, equation.source_info.traceback
             name, where = _name(equation), (outer.within(own), stack + own, caller or traceback)
-            if name and jaxprs.recomputes(equation) not in self._opens:
+            inlines = self._reruns if equation.params.get("differentiated") else self._checkpoints
+            if name and not (name == "remat2" and inlines):
                 return self._add(Node(name, equation, operands, [], *where, len(self.nodes)))
             return self._inline(jaxprs.called_body(equation), operands, *where)
 
@@ -246,7 +249,7 @@ def _constant(value: object, variable: Var | Literal) -> Value:
     return constant
 
 
-def _name(equation: jaxprs.Equation) -> str | None:
+def _name(equation: JaxprEqn) -> str | None:
     """The name of an equation's node, mostly its primitive's, or None for a call to be inlined."""
     name, body = equation.primitive.name, jaxprs.called_body(equation)
     if body is None or name in jaxprs.CUSTOM_CALLS | jaxprs.CONTROL_FLOW:

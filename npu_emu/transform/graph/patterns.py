@@ -15,7 +15,7 @@ from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import Node, Value
 from precision.formats.codes import format_of
 
-Spans = tuple[int | None, ...]  # For each axis of a value, the result's axis. None if of length 1.
+Spans = tuple[int | None, ...]  # The result's axis for each axis of a value, or None for length 1.
 Found = dict[str, Any]  # What the patterns have captured, by name, and the result's "shape".
 Pattern = Callable[[Value, Spans, Found], Iterator[Found]]
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from jax import Array
 
+from npu_emu.core.tracing.walker import Body
 from npu_emu.dispatch.call import Call
 from npu_emu.ops.cube.matmul import MATMUL, MATMUL_OF_TRANSPOSE
 from npu_emu.transform.graph import jaxprs
@@ -24,10 +25,10 @@ class Compiler:
         self._count = 0
 
     def run(
-        self, place: Place, body: jaxprs.Body, arguments: Sequence[Array], constants: int = 0
+        self, place: Place, body: Body, arguments: Sequence[Array], constants: int = 0
     ) -> list[Array]:
         """Run a body with those choices. Its first `constants` arguments count as constants."""
-        graph = Graph(body, place, opens=[False])
+        graph = Graph(body, place, checkpoints=True)
         nodes, values = graph.needed(), Environment(zip(graph.inputs, arguments, strict=True))
         calls = {
             node: dataclasses.replace(call, context=call.context._replace(in_order=self.in_order))
@@ -65,7 +66,7 @@ class Compiler:
         return {n: kernel for n, kernel in numbered if unfused is not None and n not in unfused}
 
 
-def without_unused(place: Place, body: jaxprs.Body, arguments: Sequence[Array]) -> list[Array]:
+def without_unused(place: Place, body: Body, arguments: Sequence[Array]) -> list[Array]:
     """Apply a body as it is, less the operators whose results nothing reads."""
     graph, inside = Graph(body, place), functools.partial(without_unused, place)
     values = Environment(zip(graph.inputs, arguments, strict=True))

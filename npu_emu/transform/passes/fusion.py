@@ -23,7 +23,7 @@ Calls = Mapping[Node, Call]
 
 
 class _Stage(NamedTuple):
-    """The pass, and the number of Cube operators and loops so far. No fusion crosses a stage."""
+    """A node's pass, and how many Cube operators and loops lead to it. Fused nodes share both."""
 
     backward: bool
     depth: int

@@ -1,7 +1,6 @@
 """For the Inductor accuracy checker: adding a second, reference run of each kernel to a program."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,12 +8,11 @@ import jax
 from jax import Array
 
 from npu_emu.core.machine.machine import Machine
-from npu_emu.dispatch.call import Arrays, Call, Operator, is_float, type_of
-from npu_emu.dispatch.observing.measures import as_float64
+from npu_emu.dispatch.call import Arrays, Call, Operator, as_float64, is_float, type_of
 from npu_emu.dispatch.primitive import with_context
 from npu_emu.state.context import RunState
 from npu_emu.transform.graph import jaxprs
-from npu_emu.transform.graph.nodes import Environment, Node, Value
+from npu_emu.transform.graph.nodes import Environment, Node
 from npu_emu.transform.inductor import CheckedKernel, Checker
 from npu_emu.transform.passes.fusion import FusedKernel
 from precision.formats import BFLOAT16, FLOAT16, Format, codes
@@ -66,8 +64,10 @@ def add_check(
         kernel = FusedKernel(local, first.context)
         for node in nodes:
             call, operands = quiet.get(node), local.of(node.inputs)
-            plain = call or functools.partial(_rebind, node)
-            results = kernel.apply(node, call) if fused else plain(*operands)
+            if fused:
+                results = kernel.apply(node, call)
+            else:
+                results = call(*operands) if call else jaxprs.rebind(node.equation, operands)
             local.update(zip(node.outputs, results, strict=True))
         return local.of(outputs)
 
@@ -79,21 +79,16 @@ def add_check(
         exact = _Exact(first, tuple(type_of(x) if is_float(x) else None for x in node.outputs))
         faultless = first.context._replace(run=RunState(silent=True))
         call = dataclasses.replace(first, operator=exact, context=faultless)
-        results: dict[Value, Array] = dict(
-            zip(node.outputs, call(*(given[x] for x in node.inputs)), strict=True)
-        )
+        results = dict(zip(node.outputs, call(*(given[x] for x in node.inputs)), strict=True))
         return [results[x] for x in outputs]
 
     kinds = dict.fromkeys(call.operator.name.lower() for call in quiet.values())
+    prefix = f"{checker.prefix}_fused" if is_fused else checker.prefix
     checked = CheckedKernel(
         checker,
-        "_".join([checker.prefix, *["fused"] * is_fused, *list(kinds)[:6], str(number)]),
+        "_".join([prefix, *list(kinds)[:6], str(number)]),
         [node.place.node or call.operator.name for node, call in quiet.items()],
         lambda *arrays: (run(is_fused, arrays), reference(*arrays)),
     )
     arrays = values.of(inputs)
     jax.debug.callback(checked, arrays, values.of(outputs), reference(*arrays))
-
-
-def _rebind(node: Node, *operands: Array) -> list[Array]:
-    return jaxprs.rebind(node.equation, operands)

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npu_emu.core.tracing.configuration import kernel_config
-from npu_emu.dispatch.call import Call, is_float, operator_p
+from npu_emu.core.tracing.compiling import kernel_config
+from npu_emu.core.tracing.walker import Body, scan_layout
+from npu_emu.dispatch.call import Call, as_float64, is_float, operator_p
 from npu_emu.dispatch.observing import callbacks
-from npu_emu.dispatch.observing.measures import as_float64
 from npu_emu.dispatch.observing.reference import relative_error
 from npu_emu.dispatch.primitive import anonymous
 from npu_emu.transform.graph import jaxprs
@@ -28,7 +28,7 @@ Pair = tuple[Array, Array]  # A value on the chip, and its shadow.
 _serials = itertools.count()
 
 
-def with_shadow(place: Place, body: jaxprs.Body, arguments: Sequence[Array]) -> list[Array]:
+def with_shadow(place: Place, body: Body, arguments: Sequence[Array]) -> list[Array]:
     """Apply a compiled body, and report each operator's distance from its shadow."""
     with kernel_config():
         return [x for x, _ in _run(place, body, list(map(_with_own_shadow, arguments)))]
@@ -47,8 +47,8 @@ class _Pairs(Environment):
         return _with_own_shadow(super().__missing__(value))
 
 
-def _run(place: Place, body: jaxprs.Body, arguments: Sequence[Pair]) -> list[Pair]:
-    graph = Graph(body, place, opens=[False, True])
+def _run(place: Place, body: Body, arguments: Sequence[Pair]) -> list[Pair]:
+    graph = Graph(body, place, checkpoints=True, reruns=True)
     pairs = _Pairs(zip(graph.inputs, arguments, strict=True))
     pairs.run(graph.nodes, lambda node: _apply(node, pairs.of(node.inputs)))
     return pairs.of(graph.outputs)
@@ -60,13 +60,14 @@ def _apply(node: Node, operands: list[Pair]) -> Sequence[Pair]:
         return _operate(node.params["call"], actual, shadows)
     if node.name == EMULATED:
         return _run(node.place, node.params["program"].compiled, operands)
-    if node.name in ("scan", "while", "cond"):
+    # A `while` whose condition is an array is under `vmap`, where each item stops by itself.
+    is_mapped_loop = node.name == "while" and node.params["cond_jaxpr"].out_avals[0].shape
+    if node.name in ("scan", "while", "cond") and not is_mapped_loop:
         return _control(node, operands)
     results = jaxprs.rebind(node.equation, actual)
     if table.only_moves_data(node) and any(x is not shadow for x, shadow in operands):
-        return list(
-            zip(results, jaxprs.rebind(node.equation, list(map(as_float64, shadows))), strict=True)
-        )
+        moved = jaxprs.rebind(node.equation, list(map(as_float64, shadows)))
+        return list(zip(results, moved, strict=True))
     return list(map(_with_own_shadow, results))
 
 
@@ -91,7 +92,7 @@ def _shadow_step(
 
 
 def _control(node: Node, operands: list[Pair]) -> Sequence[Pair]:
-    def body(which: jaxprs.Body, *parts: Sequence[Pair]) -> list[Pair]:
+    def body(which: Body, *parts: Sequence[Pair]) -> list[Pair]:
         return _wide(_run(node.place, which, [pair for part in parts for pair in part]))
 
     bodies, params = jaxprs.bodies(node.equation), node.params
@@ -100,17 +101,13 @@ def _control(node: Node, operands: list[Pair]) -> Sequence[Pair]:
         return lax.switch(operands[0][0], branches)
     if node.name == "while":
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        if bodies[0].out_avals[0].shape:  # Under `vmap` each item stops by itself.
-            return list(
-                map(_with_own_shadow, jaxprs.rebind(node.equation, [x for x, _ in operands]))
-            )
         return lax.while_loop(
             lambda state: body(bodies[0], operands[:first], state)[0][0],
             lambda state: body(bodies[1], operands[first:second], state),
             _wide(operands[second:]),
         )
 
-    shared, carried = jaxprs.scan_layout(node.equation)
+    shared, carried = scan_layout(node.equation)
 
     def step(state: list[Pair], items: list[Pair]) -> tuple[list[Pair], list[Pair]]:
         results = body(bodies[0], operands[:shared], state, items)

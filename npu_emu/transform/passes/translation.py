@@ -14,6 +14,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from npu_emu.core.tracing.walker import Body
 from npu_emu.dispatch.call import Call, operator_p, retyped, scattered, selected, type_of
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.dispatch.primitive import rewritten
@@ -41,7 +42,6 @@ from precision.errors import NoRule
 from precision.formats import data_type
 from precision.modes import Execution
 
-_BACKWARD_SCOPE = "Gradients"
 _OWN_DERIVATIVE = frozenset({*jaxprs.CUSTOM_CALLS, *collectives.REDUCERS})
 
 
@@ -58,16 +58,17 @@ class Translator:
         self.options, self.final = options, final
         self._counts: collections.Counter[str] = collections.Counter()
 
-    def run(self, place: Place, body: jaxprs.Body, arguments: Sequence[Array]) -> list[Array]:
+    def run(self, place: Place, body: Body, arguments: Sequence[Array]) -> list[Array]:
         """Apply a body's operators. The results have the types that the body declares."""
         # A checkpoint's recomputation is inlined, so that the gradients in it can be found.
-        opens = [False] * self.final + [True] * (not place.context.backward)
-        return _Pass(self, Graph(body, place, opens)).run(place, arguments)
+        graph = Graph(body, place, checkpoints=self.final, reruns=not place.context.backward)
+        return _Pass(self, graph).run(place, arguments)
 
     def name(self, place: Place, kind: str) -> str:
         """A new node's name: its scopes and its type, with a number from the second on."""
-        outer = [self.options.context.settings.node] if self.options.context.settings.node else []
-        path = "/".join([*[_BACKWARD_SCOPE] * place.context.backward, *outer, *place.scopes, kind])
+        context = self.options.context
+        parts = ("Gradients" if place.context.backward else None, context.settings.node)
+        path = "/".join([*filter(None, parts), *place.scopes, kind])
         count = self._counts[path]
         self._counts[path] += 1
         return f"{path}_{count}" if count else path
@@ -94,19 +95,12 @@ class _Pass:
         return table.operation_for(node)
 
     def _inputs_of(self, node: Node) -> Iterable[Value]:
-        if (node, None) in self.gradients:
-            return self._inputs_of_gradient(self.gradients[node, None])
+        if gradient := self.gradients.get((node, None)):
+            return gradient.inputs
         if node.name == "add_any":
             terms = ((x, self.gradients.get((node, i))) for i, x in enumerate(node.inputs))
-            return [
-                y
-                for x, gradient in terms
-                for y in (self._inputs_of_gradient(gradient) if gradient else [x])
-            ]
+            return [y for x, gradient in terms for y in (gradient.inputs if gradient else [x])]
         return self.operations[node].inputs if node in self.operations else node.inputs
-
-    def _inputs_of_gradient(self, gradient: Gradient) -> list[Value]:
-        return [] if gradient.position is None else [gradient.cotangent, gradient.forward.output]
 
     def run(self, place: Place, arguments: Sequence[Array]) -> list[Array]:
         self.values.update(zip(self.graph.inputs, arguments, strict=True))
@@ -225,9 +219,8 @@ class _Pass:
         if any(x.dtype != value.dtype for x, value in zip(operands, node.inputs, strict=True)):
             operands = widest(node.place.context, *operands)
         operator = table.DATA_MOVEMENT_OPERATORS.get(node.name)
-        is_operator = (
-            node.place.context.settings.execution is Execution.GRAPH and not node.place.internal
-        )
+        context = node.place.context
+        is_operator = context.settings.execution is Execution.GRAPH and not node.place.internal
         if not (operator and is_operator and table.is_tensor(node.output)):
             return jaxprs.rebind(node.equation, operands)
         context, note = self._named(node, node.place, operator.name)
@@ -254,9 +247,8 @@ class _Pass:
     def _check_host_fallback(self, node: Node) -> None:
         """Raise, or if allowed warn, when a primitive with no rule computes in floating point."""
         harmless = (SAMPLER, EMULATED, *OPERATORS, *table.AS_DECLARED, *_OWN_DERIVATIVE)
-        computes = any(x.is_float for x in node.outputs) or jaxprs.has_body_with_floats(
-            node.equation
-        )
+        gives_floats = any(x.is_float for x in node.outputs)
+        computes = gives_floats or jaxprs.has_body_with_floats(node.equation)
         ours = node.place.internal and node.name == "pure_callback"
         if not computes or ours or node.name in harmless:
             return

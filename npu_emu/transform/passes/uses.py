@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from npu_emu.core.formulas.evaluation import DATA_MOVEMENT
+from npu_emu.core.tracing.walker import Body, scan_layout
 from npu_emu.dispatch.call import Operator, operator_p, scattered, selected
 from npu_emu.dispatch.observing import callbacks
 from npu_emu.dispatch.observing.damage import (
@@ -62,7 +64,7 @@ class _Use(NamedTuple):
 _PLAIN_USE = _Use(_Reach.NOTHING, lambda: _USED)
 
 
-def with_uses_reported(place: Place, body: jaxprs.Body, arguments: Sequence[Array]) -> list[Array]:
+def with_uses_reported(place: Place, body: Body, arguments: Sequence[Array]) -> list[Array]:
     """Apply a compiled body, and report the uses of each result that may be dropped."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return _Uses(place, body, is_whole_program=True).run(arguments)
@@ -71,7 +73,7 @@ def with_uses_reported(place: Place, body: jaxprs.Body, arguments: Sequence[Arra
 class _Uses:
     """For each value of one traced body, how the body's nodes use it."""
 
-    def __init__(self, place: Place, body: jaxprs.Body, is_whole_program: bool = False) -> None:
+    def __init__(self, place: Place, body: Body, is_whole_program: bool = False) -> None:
         self.graph, self._is_whole_program = Graph(body, place), is_whole_program
         self._values = Environment()
         self._weights: dict[Value, Weight] = {}
@@ -109,7 +111,7 @@ class _Uses:
 
     def _scan(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
         """Run a loop, and find the weights of the arrays that its steps share, such as a mask."""
-        loop, (shared, carried) = self._loops[node], jaxprs.scan_layout(node.equation)
+        loop, (shared, carried) = self._loops[node], scan_layout(node.equation)
         followed = [i for i, x in enumerate(loop.graph.inputs[:shared]) if loop._reach(x)]
         if not followed:
             return jaxprs.rebind_bodies(node.equation, operands, lambda _, xs: loop.run(xs))
@@ -200,7 +202,7 @@ class _Uses:
             return _Use(
                 self._reach(node.output), lambda: _summed_to(value, self._weight(node.output))
             )
-        if node in self._loops and position < jaxprs.scan_layout(node.equation)[0]:
+        if node in self._loops and position < scan_layout(node.equation)[0]:
             loop = self._loops[node]
             if reach := loop._reach(loop.graph.inputs[position]):
                 return _Use(reach, lambda: self._weights_in_loops[node, position])
@@ -236,12 +238,7 @@ class _Uses:
 
 
 _KEEP_ORDER = ("copy", "stop_gradient", "name")
-_TRANSPOSABLE = (
-    *_KEEP_ORDER,
-    *("select_n", "broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "slice", "pad"),
-    *("concatenate", "split", "stack", "unstack", "tile", "gather", "scatter"),
-    *("dynamic_slice", "dynamic_update_slice"),
-)
+_TRANSPOSABLE = DATA_MOVEMENT | {"name", "scatter"}
 
 
 def _operator(node: Node | None) -> Operator | None:

@@ -1,13 +1,11 @@
 """`dot_general` and `conv_general_dilated`, in every form, as the Cube's operators."""
 
-import math
-from collections.abc import Sequence
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from npu_emu.core.cube.convolution import Geometry, mirrored_weights
+from npu_emu.core.cube.product import as_matrices
 from npu_emu.core.cube.windows import Window
 from npu_emu.dispatch.autocast import autocast
 from npu_emu.dispatch.call import is_float, type_of
@@ -48,26 +46,13 @@ def _prepared(
 
 def dot_general(node: Node) -> Operation:
     """A MatMul, or with batch axes a BatchMatMul. K runs over the summed axes in their order."""
-    (a_summed, b_summed), (a_batch, b_batch) = node.params["dimension_numbers"]
-    operator = BATCH_MATMUL if a_batch else MATMUL
-
-    a_free, b_free = (
-        [axis for axis in range(len(value.shape)) if axis not in (*batch, *summed)]
-        for value, batch, summed in zip(
-            node.inputs, (a_batch, b_batch), (a_summed, b_summed), strict=True
-        )
-    )
-
-    def as_matrices(x: Array, batch: Sequence[int], *parts: Sequence[int]) -> Array:
-        sizes = [math.prod(x.shape[axis] for axis in part) for part in parts]
-        return x.transpose(*batch, *parts[0], *parts[1]).reshape(
-            *(x.shape[i] for i in batch), *sizes
-        )
+    _, (batch_axes, _) = dimensions = node.params["dimension_numbers"]
+    operator = BATCH_MATMUL if batch_axes else MATMUL
 
     def apply(context: Context, a: Array, b: Array) -> Array:
         context, options, (a, b) = _prepared(context, node, operator.name, a, b)
-        a, b = as_matrices(a, a_batch, a_free, a_summed), as_matrices(b, b_batch, b_summed, b_free)
-        return operator(context, options, a, b).reshape(node.output.shape)
+        a, b, shape = as_matrices(a, b, dimensions)
+        return operator(context, options, a, b).reshape(shape)
 
     return Operation(operator.name, node.inputs, apply)
 

@@ -38,6 +38,11 @@ class Gradient(NamedTuple):
     cotangent: Value
     position: int | None
 
+    @property
+    def inputs(self) -> list[Value]:
+        """The values that must be computed before this gradient is."""
+        return [] if self.position is None else [self.cotangent, self.forward.output]
+
 
 # Where a gradient can stand: (node, None) is the node's result, and (node, i) a sum's i-th term.
 Slot = tuple[Node, int | None]
@@ -143,10 +148,8 @@ class _Template:
         """The program's cotangent, if its node `candidate` matches the template's `anchor`."""
         while anchor.name == candidate.name and len(anchor.inputs) == len(candidate.inputs):
             position = next(i for i, x in enumerate(anchor.inputs) if x in self.dependent)
-            ours, theirs = (
-                without_copies(anchor.inputs[position]),
-                without_copies(candidate.inputs[position]),
-            )
+            ours = without_copies(anchor.inputs[position])
+            theirs = without_copies(candidate.inputs[position])
             if ours is self.cotangent:
                 return theirs
             if not (ours.node and theirs.node):

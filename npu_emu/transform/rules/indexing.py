@@ -1,5 +1,6 @@
 """Sorting, searching and scattering, as the chip's operators."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,25 +17,14 @@ from npu_emu.state.context import Context
 from npu_emu.transform.graph.nodes import Node
 from npu_emu.transform.rules.operation import Operation, widest
 
+_choosing = functools.partial(VectorOperator, moves_data=True)
 _SEARCHES = {
-    "argmax": VectorOperator(
-        "ArgMaxV2", lambda x, *, axis: lax.argmax(x, axis, jnp.int32), moves_data=True
-    ),
-    "argmin": VectorOperator(
-        "ArgMin", lambda x, *, axis: lax.argmin(x, axis, jnp.int32), moves_data=True
-    ),
+    "argmax": _choosing("ArgMaxV2", lambda x, *, axis: lax.argmax(x, axis, jnp.int32)),
+    "argmin": _choosing("ArgMin", lambda x, *, axis: lax.argmin(x, axis, jnp.int32)),
 }
 _SCATTERED_EXTREMES = {
-    name: VectorOperator(
-        kind,
-        lambda x, rows, index, *, how=how: getattr(x.at[index], how)(rows, mode="drop"),
-        data=2,
-        moves_data=True,
-    )
-    for name, kind, how in (
-        ("scatter-max", "ScatterMax", "max"),
-        ("scatter-min", "ScatterMin", "min"),
-    )
+    "scatter-max": _choosing("ScatterMax", lambda x, y, i: x.at[i].max(y, mode="drop"), data=2),
+    "scatter-min": _choosing("ScatterMin", lambda x, y, i: x.at[i].min(y, mode="drop"), data=2),
 }
 
 

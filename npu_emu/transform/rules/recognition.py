@@ -200,7 +200,7 @@ def _norm(node: Node, operator: VectorOperator, found: Found) -> Operation:
 
 
 def _unspread(value: Value) -> Value:
-    """The value before `keepdims` gave it axes of length 1."""
+    """The source of `value` if `keepdims` only gave that axes of length 1, or else `value`."""
     inner, spans = without_broadcasts(value, tuple(range(len(value.shape))))
     return inner if in_order(spans) and math.prod(inner.shape) == math.prod(value.shape) else value
 

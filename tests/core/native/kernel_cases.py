@@ -10,7 +10,7 @@ import numpy as np
 import npu_emu as ne
 from npu_emu.core.cube import accumulation
 from npu_emu.core.native import cube
-from npu_emu.core.tracing.configuration import kernel_config
+from npu_emu.core.tracing.compiling import kernel_config
 from precision.formats import data_type
 
 MODES = ("nearest_even", "nearest_away", "floor", "ceil", "trunc", "odd")
