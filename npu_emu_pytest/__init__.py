@@ -14,6 +14,7 @@ import pytest
 
 if TYPE_CHECKING:
     from npu_emu.accuracy.regression.baselines import Baseline
+    from npu_emu.state.store import Store
 
 _SETTINGS = "_npu_settings"
 # In the marker a list is a choice of values, except for these settings, whose value is a list.
@@ -72,15 +73,30 @@ def _npu_settings(request: pytest.FixtureRequest) -> Iterator[dict[str, object] 
     if chosen is None and "npu_emu" not in sys.modules:
         yield None
         if "npu_emu" in sys.modules:  # The test itself imported npu_emu.
-            from npu_emu.accuracy.regression.isolation import restore_settings_and_flags
-
-            restore_settings_and_flags()
+            _restore(None)
         return
+    from npu_emu.state.store import configure, snapshot
 
-    from npu_emu.accuracy.regression.isolation import isolated
-
-    with isolated(chosen or {}):
+    before = snapshot()
+    _restore(before)
+    try:
+        if chosen:
+            configure(**chosen)  # For the whole process, as a script would.
         yield chosen
+    finally:
+        _restore(before)
+
+
+def _restore(saved: "Store | None") -> None:
+    """Restore the `saved` settings, or the defaults, and clear overflow flags. Leave all else."""
+    import jax
+
+    from npu_emu.npu.runtime import RUNTIME
+    from npu_emu.state.store import DEFAULTS, restore
+
+    jax.effects_barrier()
+    restore(DEFAULTS if saved is None else saved)
+    RUNTIME.flags.clear()
 
 
 @pytest.hookimpl(wrapper=True)

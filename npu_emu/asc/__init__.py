@@ -91,7 +91,7 @@ from npu_emu.asc.control.system import trap as trap
 from npu_emu.asc.copies.accumulator import fixpipe as fixpipe
 from npu_emu.asc.copies.accumulator import scale_word as scale_word
 from npu_emu.asc.copies.data_copy import data_copy as data_copy
-from npu_emu.asc.copies.fractals import load_data as load_data
+from npu_emu.asc.copies.data_copy import load_data as load_data
 from npu_emu.asc.copies.padded import data_copy_pad as data_copy_pad
 from npu_emu.asc.copies.paths import hccs_links as hccs_links
 from npu_emu.asc.faults import KernelFault as KernelFault

@@ -102,32 +102,23 @@ from npu_emu.npu.switches import is_jit_compile_false as is_jit_compile_false
 from npu_emu.npu.switches import matmul as matmul
 from npu_emu.npu.switches import set_compile_mode as set_compile_mode
 from npu_emu.npu.switches import set_mm_bmm_format_nd as set_mm_bmm_format_nd
+from npu_emu.npu.tensor import typed as _typed
 from npu_emu.npu.tensor.formats import get_npu_format as get_npu_format
 from npu_emu.npu.tensor.formats import npu_format_cast as npu_format_cast
 from npu_emu.npu.tensor.formats import npu_format_cast_ as npu_format_cast_
-from npu_emu.npu.tensor.typed import BFloat16Storage as BFloat16Storage
-from npu_emu.npu.tensor.typed import BFloat16Tensor as BFloat16Tensor
-from npu_emu.npu.tensor.typed import BoolStorage as BoolStorage
-from npu_emu.npu.tensor.typed import BoolTensor as BoolTensor
-from npu_emu.npu.tensor.typed import ByteStorage as ByteStorage
-from npu_emu.npu.tensor.typed import ByteTensor as ByteTensor
-from npu_emu.npu.tensor.typed import CharStorage as CharStorage
-from npu_emu.npu.tensor.typed import CharTensor as CharTensor
-from npu_emu.npu.tensor.typed import DoubleStorage as DoubleStorage
-from npu_emu.npu.tensor.typed import DoubleTensor as DoubleTensor
-from npu_emu.npu.tensor.typed import FloatStorage as FloatStorage
-from npu_emu.npu.tensor.typed import FloatTensor as FloatTensor
-from npu_emu.npu.tensor.typed import HalfStorage as HalfStorage
-from npu_emu.npu.tensor.typed import HalfTensor as HalfTensor
-from npu_emu.npu.tensor.typed import IntStorage as IntStorage
-from npu_emu.npu.tensor.typed import IntTensor as IntTensor
-from npu_emu.npu.tensor.typed import LongStorage as LongStorage
-from npu_emu.npu.tensor.typed import LongTensor as LongTensor
-from npu_emu.npu.tensor.typed import ShortStorage as ShortStorage
-from npu_emu.npu.tensor.typed import ShortTensor as ShortTensor
 from precision.modes import CubeMathType as CubeMathType
 
 Format = _Layout
+BoolTensor, BoolStorage = _typed.classes("bool", _typed.NE)
+ByteTensor, ByteStorage = _typed.classes("uint8", _typed.NE)
+CharTensor, CharStorage = _typed.classes("int8", _typed.NE)
+ShortTensor, ShortStorage = _typed.classes("int16", _typed.NE)
+IntTensor, IntStorage = _typed.classes("int32", _typed.NE)
+LongTensor, LongStorage = _typed.classes("int64", _typed.NE)
+HalfTensor, HalfStorage = _typed.classes("float16", _typed.NE)
+BFloat16Tensor, BFloat16Storage = _typed.classes("bfloat16", _typed.NE)
+FloatTensor, FloatStorage = _typed.classes("float32", _typed.NE)
+DoubleTensor, DoubleStorage = _typed.classes("float64", _typed.NE)
 
 # Each name above that has no underscore is public. No other module is.
 __all__ = ["amp", "utils"]

@@ -1,5 +1,6 @@
 """The state of the process's emulated devices, which the functions of `ne.npu` read and change."""
 
+import ctypes
 import dataclasses
 import itertools
 import os
@@ -11,9 +12,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol, SupportsIndex
 
 import jax
+from jax._src import xla_bridge
+from jax._src.interpreters import mlir
 
 from npu_emu.dispatch.observing import messages
-from npu_emu.npu import jax_threads
 from npu_emu.npu.errors import coded, invalid_type, invalid_value
 from npu_emu.npu.memory.caching import CachingAllocator
 from npu_emu.npu.memory.config import SMALL_REQUEST, read_config
@@ -31,6 +33,7 @@ _FORKED = (
     "Use the 'spawn' start method, and give a DataLoader's workers CPU tensors."
 )
 _watchers_lock = threading.Lock()
+Watcher = Callable[[messages.OperatorRan], None]
 
 
 class _TorchDevice(Protocol):
@@ -132,6 +135,7 @@ class Runtime:
         self.sync_debug_mode = 0
         self.matmul_nd = True  # See `set_mm_bmm_format_nd`.
         self.flags: set[int] = set()  # The devices whose overflow flag is raised.
+        self.watchers: dict[str, Watcher] = {}  # See `watch_operators`.
         self.forked = False
         self._thread_owners: list[object] = []  # What owned JAX's threads at the last fork.
         self._waiting: list[Callable[[list[Device]], None]] = []
@@ -214,21 +218,30 @@ class Runtime:
             warnings.warn(message, stacklevel=3)
 
     def _before_fork(self) -> None:
-        if not self.forked:
-            self._thread_owners = jax_threads.settle()
+        """Wait for JAX's work, and note the objects that own its threads, if it has started any."""
+        if not self.forked and xla_bridge.backends_are_initialized():
+            jax.effects_barrier()
+            self._thread_owners = [*xla_bridge.backends().values(), mlir.global_thread_pool]
 
     def _after_fork(self) -> None:
-        jax_threads.abandon(self._thread_owners)
+        for owner in self._thread_owners:  # If freed, it would join missing threads and crash.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
         if self.devices or self._thread_owners:  # A kernel would hang, for want of JAX's threads.
             self.forked = True
             set_for_process(halted=tuple((index, _FORKED) for index in range(_MOST_DEVICES)))
 
 
-def watch_operators(watcher: str, wanted: bool) -> None:
-    """Start or stop publishing every operator's run, in all threads, on behalf of `watcher`."""
+def watch_operators(name: str, listener: Watcher | None) -> None:
+    """Give every operator's run, in all threads, to the `listener` called `name`. None stops it."""
     with _watchers_lock:
-        others = current_context().run.watchers - {watcher}
-        set_for_process(watchers=(others | {watcher} if wanted else others) or None)
+        watchers = RUNTIME.watchers | {name: listener}
+        RUNTIME.watchers = {key: watcher for key, watcher in watchers.items() if watcher}
+        set_for_process(watchers=frozenset(RUNTIME.watchers) or None)
+
+
+def _tell_watchers(ran: messages.OperatorRan) -> None:
+    for listener in RUNTIME.watchers.values():
+        listener(ran)
 
 
 def current_soc() -> Soc:
@@ -272,6 +285,7 @@ def _streams_per_device() -> int:
 
 RUNTIME = Runtime()
 observers.subscribe(messages.FlagRaised, lambda raised: RUNTIME.flags.add(raised.device))
+observers.subscribe(messages.OperatorRan, _tell_watchers)
 observers.subscribe(observers.Reset, lambda _: Runtime.__init__(RUNTIME))
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=RUNTIME._before_fork, after_in_child=RUNTIME._after_fork)

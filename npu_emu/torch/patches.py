@@ -149,8 +149,9 @@ def _for_the_device() -> Reasons:
 
 
 def _for_cuda() -> Reasons:
+    pytorchs_factories = {f.__name__ for f in private.factories() if hasattr(torch, f.__name__)}
     take_a_device: dict[Owner, str] = {
-        torch: " ".join({*_FACTORIES.split(), *cuda.factory_names(), *_AUTOCAST_QUERIES}),
+        torch: " ".join({*_FACTORIES.split(), *pytorchs_factories, *_AUTOCAST_QUERIES}),
         torch.Tensor: f"{transfers.FACTORY_METHODS} new_tensor",
         torch.autocast: "__init__",
         torch.amp.GradScaler: "__init__",

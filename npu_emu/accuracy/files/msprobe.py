@@ -18,8 +18,7 @@ from npu_emu.accuracy.files.storing import write_atomically
 from npu_emu.dispatch.observing import callbacks
 from npu_emu.dispatch.observing.messages import OperatorRan
 from npu_emu.npu.debugging.dump import safe_name
-from npu_emu.npu.runtime import watch_operators
-from npu_emu.state import observers
+from npu_emu.npu.runtime import RUNTIME, watch_operators
 from precision.errors import choose
 
 FORMAT_VERSION = 1
@@ -129,17 +128,6 @@ class _DumpWriter:
         write_atomically(self.folder / "dump.json", json.dumps(document, indent=1).encode())
 
 
-_open: list[_DumpWriter] = []
-
-
-def _on_run(run: OperatorRan) -> None:
-    for writer in _open:
-        writer.add(run)
-
-
-observers.subscribe(OperatorRan, _on_run)
-
-
 @contextlib.contextmanager
 def msprobe_dump(path: str | os.PathLike[str], task: str = "statistics") -> Iterator[Path]:
     """Dump every operator in a `with` block for `msprobe compare` and `npu-emu diff`.
@@ -154,18 +142,16 @@ def msprobe_dump(path: str | os.PathLike[str], task: str = "statistics") -> Iter
     """
     if with_tensors := choose("task", task, {"statistics": False, "tensor": True}):
         _torch()
-    if _open:
+    if "msprobe" in RUNTIME.watchers:
         raise RuntimeError("An msprobe dump is being written already.")
     folders = (Path(path, f"step{number}") for number in itertools.count())
     writer = _DumpWriter(next(x for x in folders if not x.exists()) / "rank0", with_tensors)
     jax.effects_barrier()
-    watch_operators("msprobe", True)
-    _open.append(writer)
+    watch_operators("msprobe", writer.add)
     try:
         yield writer.folder / "dump.json"
     finally:
         jax.effects_barrier()
-        _open.clear()
-        watch_operators("msprobe", False)
+        watch_operators("msprobe", None)
         writer.finish()
     callbacks.raise_any_pending()

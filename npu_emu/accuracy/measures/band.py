@@ -94,7 +94,7 @@ class _Spread:
 
 
 def _pooled(variance: np.ndarray) -> np.ndarray:
-    """Each element's least mean variance along a long axis, for its own samples may all agree."""
+    """A floor for each element's variance, which may be 0: the least mean along a long axis."""
     long = [axis for axis, length in enumerate(variance.shape) if length >= _LEAST_NEIGHBOURS]
     means = [variance.mean(axis, keepdims=True) for axis in long]
     return functools.reduce(np.minimum, means) if means else variance

@@ -1,1 +1,1 @@
-"""What regression tests use: assertions, stored baselines and isolation between tests."""
+"""What regression tests use: assertions and stored baselines."""

@@ -14,8 +14,8 @@ from npu_emu.asc.compute.cube import accumulator_type
 from npu_emu.asc.copies import accumulator, paths
 from npu_emu.asc.faults import not_emulated
 from npu_emu.asc.hardware import arithmetic, cores
+from npu_emu.asc.hardware.pipes import PipeStep
 from npu_emu.asc.hardware.storage import Access
-from npu_emu.asc.hardware.traces import PipeStep
 from npu_emu.asc.kernels.syntax import TileLoop
 from npu_emu.asc.lacking import refusing
 from npu_emu.asc.memory.tensors import BaseTensor

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npu_emu.asc.hardware import cores
-from npu_emu.asc.hardware.traces import PipeStep
-from npu_emu.asc.memory.addressing import check_volume, starts
-from npu_emu.asc.memory.tensors import BaseTensor, Where
+from npu_emu.asc.hardware.pipes import PipeStep
+from npu_emu.asc.memory.tensors import BaseTensor, Where, check_volume, starts
 from npu_emu.asc.values.scalars import Integer
 from precision.chips.memories import Buffer
 

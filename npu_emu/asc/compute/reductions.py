@@ -10,9 +10,8 @@ from npu_emu import vector
 from npu_emu.asc.compute import lanes
 from npu_emu.asc.compute.lanes import Form, Strides
 from npu_emu.asc.hardware import arithmetic, cores
-from npu_emu.asc.hardware.traces import PipeStep
-from npu_emu.asc.memory.addressing import warn_of_overlap
-from npu_emu.asc.memory.tensors import BaseTensor
+from npu_emu.asc.hardware.pipes import PipeStep
+from npu_emu.asc.memory.tensors import BaseTensor, warn_of_overlap
 from npu_emu.asc.values.dtypes import DataType, float64, uint32
 from npu_emu.asc.values.enums import ReduceOrder
 from npu_emu.asc.values.scalars import Integer

@@ -13,8 +13,7 @@ from npu_emu.asc.compute import lanes
 from npu_emu.asc.compute.lanes import Form, Strides
 from npu_emu.asc.faults import not_emulated
 from npu_emu.asc.hardware import arithmetic, cores
-from npu_emu.asc.memory.addressing import check_volume, starts, warn_of_overlap
-from npu_emu.asc.memory.tensors import BaseTensor, Where
+from npu_emu.asc.memory.tensors import BaseTensor, Where, check_volume, starts, warn_of_overlap
 from npu_emu.asc.values import dtypes
 from npu_emu.asc.values.dtypes import DataType
 from npu_emu.asc.values.enums import CMPMODE, RoundMode, SelMode

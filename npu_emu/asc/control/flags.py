@@ -3,8 +3,7 @@
 import operator
 
 from npu_emu.asc.hardware import cores
-from npu_emu.asc.hardware.pipes import PIPES
-from npu_emu.asc.hardware.traces import calling_line
+from npu_emu.asc.hardware.pipes import PIPES, calling_line
 from npu_emu.asc.values.enums import HardEvent, PipeID
 from npu_emu.asc.values.scalars import Integer
 

@@ -1,4 +1,4 @@
-"""`data_copy`, and those of its forms that move elements without converting them."""
+"""`data_copy`, those of its forms that convert nothing, and `load_data`, which fills the Cube."""
 
 import functools
 import math
@@ -11,15 +11,15 @@ import numpy as np
 from npu_emu.asc.copies import accumulator, paths
 from npu_emu.asc.faults import not_emulated
 from npu_emu.asc.hardware import cores
-from npu_emu.asc.hardware.traces import PipeStep
-from npu_emu.asc.memory.addressing import bursts, check_volume
-from npu_emu.asc.memory.tensors import BaseTensor, Where
+from npu_emu.asc.hardware.pipes import PipeStep
+from npu_emu.asc.memory.tensors import BaseTensor, LocalTensor, Where, bursts, check_volume
 from npu_emu.asc.values import dtypes
 from npu_emu.asc.values.enums import BlockMode, pad_t
 from npu_emu.asc.values.parameters import (
     DataCopyCO12DstParams,
     DataCopyEnhancedParams,
     DataCopyParams,
+    LoadData2DParams,
     Nd2NzParams,
     Nz2NdParamsFull,
     SliceInfo,
@@ -268,3 +268,28 @@ def data_copy(dst: BaseTensor, src: BaseTensor, *args: Any, **named: Any) -> Non
         kinds = [type(x).__name__ for x in args] + [f"{name}=" for name in named]
         raise RuntimeError(f"No form of data_copy takes dst, src and ({', '.join(kinds)}).")
     form(dst, src, *args, **named)
+
+
+def load_data(dst: LocalTensor, src: BaseTensor, params: LoadData2DParams) -> None:
+    """Copy fractals (512-byte tiles of 16 rows) from `src` to `dst` in L0A or L0B, for the Cube.
+
+    `params` chooses the fractals. Its `if_transpose` transposes each, for 16-bit data out of L1.
+
+    >>> with asc.interactive():
+    ...     src = asc.local(range(256), pos=asc.TPosition.B1)
+    ...     dst = asc.LocalTensor(asc.half, asc.TPosition.B2, 0, 256)
+    ...     asc.load_data(dst, src, asc.LoadData2DParams(if_transpose=True))
+    ...     dst.numpy()[:3].tolist()
+    [0.0, 16.0, 32.0]
+    """
+    p = cores.checked(params, LoadData2DParams)
+    if not (instruction := paths.start("load_data", dst, src, "fractals")) or not p.repeat_times:
+        return
+    paths.check_types(dst, src, (1, 2, 4))
+    size = FRACTAL * src._per_block
+    where = p.start_index * size + bursts(p.repeat_times, size, (p.src_stride - 1) * size)
+    if p.if_transpose:
+        is_allowed = src._buffer is Buffer.L1 and src.dtype.sizeof() == 2
+        cores.require(is_allowed, "if_transpose takes 16-bit data out of L1", src._name)
+        where = where.reshape(-1, FRACTAL, FRACTAL).mT.reshape(-1, size)
+    paths.move(instruction, dst, bursts(p.repeat_times, size, p.dst_gap * size), src, where)

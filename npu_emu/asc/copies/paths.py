@@ -9,10 +9,9 @@ import numpy as np
 from npu_emu import vector
 from npu_emu.asc.hardware import arithmetic, cores
 from npu_emu.asc.hardware.cores import Core
+from npu_emu.asc.hardware.pipes import PipeStep
 from npu_emu.asc.hardware.storage import Access
-from npu_emu.asc.hardware.traces import PipeStep
-from npu_emu.asc.memory.addressing import warn_of_overlap
-from npu_emu.asc.memory.tensors import BaseTensor, Where
+from npu_emu.asc.memory.tensors import BaseTensor, Where, warn_of_overlap
 from npu_emu.asc.values import dtypes
 from precision.chips.memories import Buffer
 

@@ -9,9 +9,8 @@ from typing import Any
 
 from npu_emu.asc import faults
 from npu_emu.asc.faults import KernelFault, KernelWarning, PortabilityWarning
-from npu_emu.asc.hardware.pipes import Pipes
+from npu_emu.asc.hardware.pipes import Clock, LaunchTrace, Line, Pipes, calling_line
 from npu_emu.asc.hardware.storage import Access, Memory
-from npu_emu.asc.hardware.traces import Clock, LaunchTrace, Line, calling_line
 from npu_emu.asc.values.dtypes import DataType
 from npu_emu.asc.values.enums import TPosition
 from npu_emu.asc.values.parameters import Record

@@ -14,7 +14,7 @@ import jax
 
 from npu_emu.asc.hardware import cores
 from npu_emu.asc.hardware.cores import Core, Launch
-from npu_emu.asc.hardware.traces import LaunchTrace
+from npu_emu.asc.hardware.pipes import LaunchTrace
 from npu_emu.asc.kernels import syntax
 from npu_emu.asc.kernels.arguments import ArrayArgument, check_apart, is_array
 from npu_emu.asc.kernels.structs import Struct
@@ -94,10 +94,8 @@ class JitKernel:
                 for value in (x.__func__ if isinstance(x, staticmethod) else x for x in values):
                     if isinstance(value, type | types.FunctionType):
                         names.add(value.__name__)  # An import may have renamed it.
-                    if (
-                        isinstance(value, JitKernel | type | types.ModuleType)
-                        and value not in reached
-                    ):
+                    is_holder = isinstance(value, JitKernel | type | types.ModuleType)
+                    if is_holder and value not in reached:
                         reached.append(value)
             if before == (len(names), len(reached)):
                 return names

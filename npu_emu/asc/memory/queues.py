@@ -10,7 +10,7 @@ from typing import Any
 
 from npu_emu.asc.faults import KernelFault
 from npu_emu.asc.hardware import cores
-from npu_emu.asc.hardware.traces import Clock, Line, calling_line
+from npu_emu.asc.hardware.pipes import Clock, Line, calling_line
 from npu_emu.asc.memory.tensors import LocalTensor, reserved
 from npu_emu.asc.values import dtypes
 from npu_emu.asc.values.dtypes import DataType, checked

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_emu.asc.hardware import cores
+from npu_emu.asc.hardware.pipes import PipeStep
 from npu_emu.asc.hardware.storage import Access, Memory, Places
-from npu_emu.asc.hardware.traces import PipeStep
 from npu_emu.asc.values import dtypes
 from npu_emu.asc.values.dtypes import DataType, checked
 from npu_emu.asc.values.enums import TPosition
@@ -369,3 +369,31 @@ def local(
     tensor._memory.data[span] = array.view(np.uint8)
     tensor._memory.set_written(span, True)
     return tensor
+
+
+def starts(tensor: BaseTensor, where: Where) -> np.ndarray:
+    """The byte address at which each of the elements `where` of `tensor` starts."""
+    offsets = np.arange(where) if isinstance(where, int) else where
+    return tensor._address + offsets * tensor.dtype.sizeof()
+
+
+def warn_of_overlap(name: str, dst: BaseTensor, to: Where, src: BaseTensor, where: Where) -> None:
+    """Warn if the elements read (`where`) and written (`to`) overlap without being the same."""
+    if dst._memory is src._memory:
+        written, read = starts(dst, to).ravel(), starts(src, where).ravel()
+        if not np.array_equal(written, read) and np.isin(read, written).any():
+            cores.current().warn("race", f"{name} reads what it writes elsewhere", dst._name)
+
+
+def bursts(count: int, length: int, gap: int) -> np.ndarray:
+    """The offsets of `count` runs of `length` elements with `gap` between: a row for each run."""
+    return np.arange(count)[:, None] * (length + gap) + np.arange(length)
+
+
+def check_volume(elements: int, *tensors: BaseTensor) -> None:
+    """Refuse a count of elements far beyond a local memory, before listing them exhausts RAM."""
+    for tensor in tensors:
+        size = elements * tensor.dtype.sizeof()
+        if tensor._buffer is not Buffer.GM and size > 16 * len(tensor._memory.data):
+            problem = f"{size} bytes are far more than {tensor._buffer} holds"
+            raise cores.current().fault("out of range", problem, tensor._name)

@@ -4,9 +4,9 @@ import enum
 from typing import Any
 
 
-def _numbered(name: str, members: str, prefix: str = "") -> Any:
+def _numbered(name: str, members: str, prefix: str = "", module: str = "npu_emu.asc") -> Any:
     """An `IntEnum` of the space-separated `members`, each after `prefix`, numbered from 0."""
-    return enum.IntEnum(name, [prefix + x for x in members.split()], start=0, module="npu_emu.asc")
+    return enum.IntEnum(name, [prefix + x for x in members.split()], start=0, module=module)
 
 
 # Where a tensor lies. C2PIPE2GM is Ascend C's name for the Fixpipe buffer, which pyasc lacks.
@@ -42,4 +42,5 @@ KernelType = _numbered(
     "KernelType",
     """AIV_ONLY AIC_ONLY MIX_AIV_HARD_SYNC MIX_AIC_HARD_SYNC MIX_AIV_1_0 MIX_AIC_1_0 MIX_AIC_1_1
     MIX_AIC_1_2""",
+    module="npu_emu.asc.runtime.config",
 )

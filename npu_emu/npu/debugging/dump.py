@@ -110,20 +110,15 @@ class _DumpState:
     def switch_to(self, dump: Dump | None) -> None:
         jax.effects_barrier()
         self.dump = dump
-        watch_operators("dump", dump is not None)
+        watch_operators("dump", dump.write if dump else None)
         callbacks.raise_any_pending()
 
     def require_initialized(self, function: str) -> None:
         if not self.initialized:
             raise acl_failure(f"{function} needs init_dump first (error 100045).")
 
-    def on_operator(self, ran: OperatorRan) -> None:
-        if dump := self.dump:
-            dump.write(ran)
-
 
 _STATE = _DumpState()
-observers.subscribe(OperatorRan, _STATE.on_operator)
 observers.subscribe(observers.Reset, lambda _: vars(_STATE).clear())
 
 

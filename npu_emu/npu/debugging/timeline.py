@@ -79,14 +79,9 @@ class _Profiler:
         self.timeline: Timeline | None = None  # What `profile` is recording, if anything.
         self.range_ids = itertools.count(1)
 
-    def on_operator(self, ran: OperatorRan) -> None:
-        if timeline := self.timeline:
-            timeline._add_operator(ran)
-
 
 _PROFILER = _Profiler()
 _pushed_ranges = PerThread[dict[str, list[int]]](defaultdict(list))  # Range ids, by domain.
-observers.subscribe(OperatorRan, _PROFILER.on_operator)
 observers.subscribe(observers.Reset, lambda _: _Profiler.__init__(_PROFILER))
 
 
@@ -106,14 +101,14 @@ def profile(path: str | os.PathLike[str] | None = None) -> Iterator[Timeline]:
     if path is not None and not Path(path).parent.is_dir():
         raise FileNotFoundError(f"The folder of {path} does not exist.")
     timeline = _PROFILER.timeline = Timeline()
-    watch_operators("timeline", True)
+    watch_operators("timeline", timeline._add_operator)
     try:
         yield timeline
     finally:
         jax.effects_barrier()
         for range_id, domain in list(timeline.open_ranges):
             mstx.range_end(range_id, domain)
-        watch_operators("timeline", False)
+        watch_operators("timeline", None)
         _PROFILER.timeline = None
         if path is not None:
             timeline.save(path)

@@ -94,9 +94,9 @@ def _exact_reduction(name: str) -> Method:
 
 
 def _arg_reduction(name: str) -> Method:
-    return lambda x, *args, **options: _exactly(
-        lambda v: _exact_reduction(name)(v, *args, **options), x
-    )
+    """Make `argmax` or `argmin`, which are exact for floats too."""
+    exact = _exact_reduction(name)
+    return _unary(lambda x, *args, **given: _exactly(lambda v: exact(v, *args, **given), x), exact)
 
 
 def _no_integer_mean(x: np.ndarray, *args: object, **options: object) -> None:
@@ -142,6 +142,5 @@ class TensorArithmetic(DeviceOperand):
     max = _unary(reductions.amax, _exact_reduction("max"))
     min = _unary(reductions.amin, _exact_reduction("min"))
     mean = _unary(reductions.mean, _no_integer_mean)
-    argmax = _unary(_arg_reduction("argmax"), _exact_reduction("argmax"))
-    argmin = _unary(_arg_reduction("argmin"), _exact_reduction("argmin"))
+    argmax, argmin = _arg_reduction("argmax"), _arg_reduction("argmin")
     any, all = _exact(np.any), _exact(np.all)

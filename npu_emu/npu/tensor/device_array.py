@@ -12,12 +12,12 @@ from npu_emu.core.layouts import Layout, base_layout
 from npu_emu.core.numpy_executor.pieces import pieces
 from npu_emu.dispatch.call import is_float
 from npu_emu.dispatch.dispatcher import as_host_array, narrowed
-from npu_emu.npu import streams
+from npu_emu.npu import random, streams
 from npu_emu.npu.devices import DeviceName
 from npu_emu.npu.errors import warn_once
 from npu_emu.npu.runtime import RUNTIME, Device
 from npu_emu.npu.tensor import indexing, rules
-from npu_emu.npu.tensor.draws import RandomFills
+from npu_emu.npu.tensor.arithmetic import TensorArithmetic
 from npu_emu.npu.tensor.storage import Storage, bytes_for, numpy_unless_traced
 from npu_emu.ops.vector.conversions import cast
 from npu_emu.state.store import current_settings
@@ -31,7 +31,7 @@ class _OnHost(np.ndarray):
 
 
 @jax.tree_util.register_pytree_node_class
-class Tensor(RandomFills):
+class Tensor(TensorArithmetic):
     """An array on an emulated device. Make one with `ne.tensor` or `ne.empty`.
 
     Its operators are `ne`'s, and any `ne` operator that is given a tensor gives one. `np.asarray`
@@ -295,6 +295,34 @@ class Tensor(RandomFills):
     def zero_(self) -> Self:
         """Overwrite every element with 0."""
         return self.copy_(0)
+
+    def uniform_(self, low: float = 0.0, high: float = 1.0) -> Self:
+        """Overwrite the tensor with uniform draws from `low` up to, but not including, `high`."""
+        self._check_draw(low <= high, "low <= high")
+        first, last = self._converted(low), self._converted(high)
+
+        def scaled(draws: np.ndarray) -> np.ndarray:
+            values = self._converted(low + (high - low) * draws)
+            return np.where(values == last, first, values)  # Rounding must not produce `high`.
+
+        return self._fill(random.uniform(self._storage.owner, self.shape), scaled)
+
+    def normal_(self, mean: float = 0.0, std: float = 1.0) -> Self:
+        """Overwrite the tensor with normal draws of this `mean` and standard deviation `std`."""
+        self._check_draw(std >= 0, "std >= 0")
+        draws = random.normal(self._storage.owner, self.shape)
+        return self._fill(draws, lambda part: self._converted(mean + std * part))
+
+    def _fill(self, draws: random.Draws, scaled: Callable[[np.ndarray], np.ndarray]) -> Self:
+        values = np.empty(self.shape, self.dtype)
+        for key, part in draws:
+            values[key] = scaled(part)
+        self._write(values)
+        return self
+
+    def _check_draw(self, holds: bool, condition: str) -> None:
+        if not (holds and is_float(self)):
+            raise ValueError(f"Random draws need a floating-point tensor, and {condition}.")
 
     def to(self, *targets: object, dtype: object = None, device: object = None) -> "Tensor":
         """The tensor on another `device`, or cast by the chip to `dtype`. `targets` may be either.

@@ -1,15 +1,14 @@
 """Internal formats: how a tensor's elements lie in memory."""
 
 from npu_emu.core.layouts import Layout
-from npu_emu.npu.errors import coded
+from npu_emu.npu.errors import invalid_type
 from npu_emu.npu.tensor import rules
 from npu_emu.npu.tensor.device_array import Tensor
 
 
 def _checked(tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
-        message = f"Expected an ne.Tensor, but got {type(tensor).__name__}."
-        raise TypeError(coded(message, "invalid type"))
+        raise invalid_type(f"Expected an ne.Tensor, but got {type(tensor).__name__}.")
     return tensor
 
 

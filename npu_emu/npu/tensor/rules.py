@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from npu_emu.core.layouts import FRACTAL, Layout, base_layout
-from npu_emu.npu.errors import coded, warn_once
+from npu_emu.npu.errors import invalid_value, warn_once
 from npu_emu.npu.runtime import RUNTIME
 from npu_emu.state.store import current_settings
 from precision.formats import data_type
@@ -39,7 +39,7 @@ def granted_layout(wanted: int, rank: int, dtype: np.dtype) -> Layout:
     if wanted not in list(Layout) or wanted == Layout.UNDEFINED:
         names = ", ".join(f"{layout} ({layout.value})" for layout in Layout if layout >= 0)
         message = f"Unknown format {wanted!r}. Choose from ne.npu.Format: {names}."
-        raise ValueError(coded(message, "invalid value"))
+        raise invalid_value(message)
     layout, settings = Layout(wanted), current_settings()
     if not layout.is_internal:
         return layout

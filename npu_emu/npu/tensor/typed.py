@@ -1,12 +1,11 @@
 """The legacy typed classes of `ne.npu` and `torch.npu`, such as `FloatTensor`."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from npu_emu.npu.errors import coded, warn_once
+from npu_emu.npu.errors import coded, invalid_type, warn_once
 from npu_emu.npu.tensor.device_array import Tensor
 from npu_emu.npu.tensor.factories import empty, tensor
 from npu_emu.npu.tensor.rules import TYPE_NAMES
@@ -75,13 +74,12 @@ def _make(kind: TypedClass, args: tuple[Any, ...], device: object) -> Tensor:
     if all(isinstance(arg, int) for arg in args):
         return empty(args or (0,), kind.dtype, device)
     if len(args) > 1:
-        message = f"{kind.__name__} takes sizes, or one array of data."
-        raise TypeError(coded(message, "invalid type"))
+        raise invalid_type(f"{kind.__name__} takes sizes, or one array of data.")
     return tensor(args[0], kind.dtype, device)
 
 
-_NE = FrontEnd(
-    module=__name__,
+NE = FrontEnd(
+    module="npu_emu.npu",
     advice="ne.tensor or ne.empty",
     layout="strided",
     dtype=np.dtype,
@@ -90,15 +88,3 @@ _NE = FrontEnd(
     is_tensor=lambda x: isinstance(x, Tensor),
     is_storage=lambda x: isinstance(x, Storage),
 )
-BoolTensor, BoolStorage = classes("bool", _NE)
-ByteTensor, ByteStorage = classes("uint8", _NE)
-CharTensor, CharStorage = classes("int8", _NE)
-ShortTensor, ShortStorage = classes("int16", _NE)
-IntTensor, IntStorage = classes("int32", _NE)
-LongTensor, LongStorage = classes("int64", _NE)
-HalfTensor, HalfStorage = classes("float16", _NE)
-BFloat16Tensor, BFloat16Storage = classes("bfloat16", _NE)
-FloatTensor, FloatStorage = classes("float32", _NE)
-DoubleTensor, DoubleStorage = classes("float64", _NE)
-
-sys.modules["npu_emu.npu.typed"] = sys.modules[__name__]  # Its name in existing pickles.

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from npu_emu.torch import private
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.tensor import NAME, Tensor, as_type
 
@@ -45,11 +44,6 @@ def set_default_tensor_type(legacy: str | type) -> None:
     pattern = as_type(torch.empty(0, device="cpu"), legacy)
     torch.set_default_dtype(pattern.dtype)
     torch.set_default_device(NAME if isinstance(pattern, Tensor) else None)
-
-
-def factory_names() -> set[str]:
-    """The functions of `torch` that PyTorch itself lists as taking a device."""
-    return {f.__name__ for f in private.factories() if hasattr(torch, f.__name__)}
 
 
 def counterparts() -> Iterator[tuple[ModuleType, dict[str, Any]]]:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from npu_emu.core.layouts import Layout, base_layout
-from npu_emu.npu.errors import coded
+from npu_emu.npu.errors import invalid_type
 from npu_emu.npu.tensor import rules
 from npu_emu.torch.tensors.tensor import Tensor, dtype_name, lay_out, storage_of
 
@@ -16,7 +16,7 @@ def get_npu_format(tensor: torch.Tensor) -> Layout:
     'NCHW'
     """
     if not isinstance(tensor, Tensor):
-        raise TypeError(coded("Only an npu tensor has a format.", "invalid type"))
+        raise invalid_type("Only an npu tensor has a format.")
     layout = storage_of(tensor).block.layout
     return base_layout(tensor.dim()) if layout is Layout.UNDEFINED else layout
 

@@ -17,7 +17,7 @@ from npu_emu.ops.vector.normalization import RMS_NORM_WITH_SCALE
 from npu_emu.state.context import Context
 from npu_emu.torch.execution.gradients import differentiable
 from npu_emu.torch.execution.launch import bound, dispatched
-from npu_emu.torch.kernels.attention import attention
+from npu_emu.torch.kernels.composites import attention
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.tensor import index_of
 from precision.errors import NoRule, UnsupportedOnChip, choose

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from npu_emu import npu
-from npu_emu.npu.errors import coded
+from npu_emu.npu.errors import invalid_type, invalid_value
 from npu_emu.torch.execution import origins
 from npu_emu.torch.kernels.training import unscale
 from npu_emu.torch.tensors.host import on_host
@@ -39,13 +39,9 @@ class GradScaler(npu.amp.GradScaler, torch.amp.GradScaler):  # type: ignore[misc
             scale = self._begin_backward(self._flagged_devices(outputs))
             return outputs * torch.tensor(scale, device=outputs.device)
         if isinstance(outputs, torch.Tensor):
-            raise ValueError(
-                coded(f"scale takes npu tensors, not {outputs.device}.", "invalid value")
-            )
+            raise invalid_value(f"scale takes npu tensors, not {outputs.device}.")
         if not isinstance(outputs, Iterable) or isinstance(outputs, str):
-            raise TypeError(
-                coded("outputs must be a Tensor or an iterable of them.", "invalid type")
-            )
+            raise invalid_type("outputs must be a Tensor or an iterable of them.")
         scaled = map(self.scale, outputs)
         return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
 
@@ -62,7 +58,7 @@ class GradScaler(npu.amp.GradScaler, torch.amp.GradScaler):  # type: ignore[misc
         for gradient in (x for x in gradients if x is not None):
             by_device[gradient.get_device()].append(gradient)
         if -1 in by_device:
-            raise ValueError(coded("unscale_ takes the gradients of npu tensors.", "invalid value"))
+            raise invalid_value("unscale_ takes the gradients of npu tensors.")
         found = [x for group in by_device.values() for x in group]
         self._check_unscalable(optimizer, [x.dtype == torch.float16 for x in found])
         with on_host():

@@ -20,8 +20,8 @@ from npu_emu.state.store import scoped
 from npu_emu.torch import private
 from npu_emu.torch.execution import origins
 from npu_emu.torch.schemas import Function
-from npu_emu.torch.tensors.arrays import as_array, empty_for
 from npu_emu.torch.tensors.host import on_host, queued, synchronize
+from npu_emu.torch.tensors.tensor import as_array, empty_for
 from npu_emu.transform.api import emulate
 
 _StorageRef = weakref.ref[torch.UntypedStorage]
@@ -70,7 +70,7 @@ class _Group:
             if (source := self.find(x))
         )
 
-    def run(self) -> None:
+    def __call__(self) -> None:
         """Run the fused program, and write the results that somebody still holds."""
         live = {
             position: (storage, dtype)

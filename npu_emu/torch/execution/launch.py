@@ -12,8 +12,8 @@ from npu_emu.dispatch import executors
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.torch.execution import cpu_fallback, fusion, memory_check, origins
 from npu_emu.torch.schemas import Function
-from npu_emu.torch.tensors.arrays import as_array, as_tensor
 from npu_emu.torch.tensors.host import on_host
+from npu_emu.torch.tensors.tensor import as_array, as_tensor
 
 
 @dataclasses.dataclass(frozen=True)

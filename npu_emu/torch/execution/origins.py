@@ -36,7 +36,7 @@ class Origin(NamedTuple):
     source: str | None = None  # The user's "file:line", on the same condition.
     compiled: bool = False  # Whether the call is inside `torch.compile`.
     device: int = 0
-    fractal_operand: bool = False  # Whether the first operand is NZ, and a kernel may depend on it.
+    fractal_operand: bool = False  # Whether the first operand is tiled (NZ), where that matters.
 
     def overrides(self) -> dict[str, object]:
         """The changes to the store of settings for this call, apart from its node and line."""

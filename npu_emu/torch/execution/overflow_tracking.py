@@ -24,9 +24,8 @@ from npu_emu.torch import private, schemas
 from npu_emu.torch.execution import fusion, origins
 from npu_emu.torch.private import Operator
 from npu_emu.torch.schemas import Args, Kwargs
-from npu_emu.torch.tensors.arrays import as_array
 from npu_emu.torch.tensors.host import on_host_deferred
-from npu_emu.torch.tensors.tensor import Copying, Tensor, storage_of, tensors_in
+from npu_emu.torch.tensors.tensor import Copying, Tensor, as_array, storage_of, tensors_in
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isposinf", "isneginf"}
 # Operators whose own CPU kernel is run on the marks, to move them as it moves the values.
@@ -43,7 +42,7 @@ _TOLERATES_MASKS = functools.partial(marks.tolerating, Damage.MASK)
 
 # For each storage that has marks, the size of the elements that they are for, and the marks.
 _marked: weakref.WeakKeyDictionary[object, tuple[int, list[Marks]]] = weakref.WeakKeyDictionary()
-_begun = PerThread(0)  # Counts operators. One during which the count grows has been decomposed.
+_begun = PerThread(0)  # Counts operators. If it grows while one runs, that one called others.
 
 
 def operator(op: Operator, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
@@ -60,7 +59,7 @@ def operator(op: Operator, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -
 def kernel(
     operands: Sequence[torch.Tensor | None], rule: Callable[[], Rule] | None, run: Callable[[], Any]
 ) -> Any:
-    """`operator`, for a `KernelFunction`. `rule()` is called only if an operand has marks."""
+    """Return `run()`, a `KernelFunction`'s kernel, and pass any marks on to it by `rule()`."""
     if not current_context().run.recording:
         return run()
     return _follow(operands, rule or _usual_rule, run, True)

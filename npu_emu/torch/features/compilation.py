@@ -79,7 +79,7 @@ def _compiled_module_class() -> type:
     """Dynamo's class for a compiled module, made at first use because Dynamo is slow to import."""
 
     class CompiledModule(private.compiled_module_base()):  # type: ignore[misc]
-        """A compiled module with the names that checkpoints expect, and options for a context."""
+        """A compiled module. It has the names that checkpoints expect, and runs our fusion."""
 
         __qualname__ = "CompiledModule"
         make_forward = staticmethod(compiled_function)

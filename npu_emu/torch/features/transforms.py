@@ -6,6 +6,7 @@ a device tensor the device's class, so that its calls take the same path as any 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,28 +53,20 @@ class _Mode(torch.overrides.TorchFunctionMode):
 _MODE: Any = _Mode()
 
 
-def entering(original: Function) -> Function:
-    """Wrap the function that begins a transform, so that it also enters our mode."""
+def _switching_mode(switch: Callable[[], object], original: Function) -> Function:
+    """Wrap a function that begins or ends a transform, so that it first calls `switch`."""
 
     @functools.wraps(original)
-    def enter(*args: object) -> object:
+    def call(*args: object) -> object:
         if not torch.compiler.is_dynamo_compiling():
-            _MODE.__enter__()
+            switch()
         return original(*args)
 
-    return enter
+    return call
 
 
-def leaving(original: Function) -> Function:
-    """Wrap the function that ends a transform, so that it also leaves our mode."""
-
-    @functools.wraps(original)
-    def leave() -> object:
-        if not torch.compiler.is_dynamo_compiling():
-            _MODE.__exit__(None, None, None)
-        return original()
-
-    return leave
+entering = functools.partial(_switching_mode, _MODE.__enter__)
+leaving = functools.partial(_switching_mode, lambda: _MODE.__exit__(None, None, None))
 
 
 class _Copy(CopyToDevice):

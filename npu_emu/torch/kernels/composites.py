@@ -1,7 +1,7 @@
 """Functions that the chip runs as one operator, but PyTorch would take apart before its dispatcher.
 
-Each takes the arguments of the function that it stands for. For a case that it lacks, it returns
-`NotImplemented`, and PyTorch takes the function apart after all.
+Each `@_instead_of` function takes the arguments of the one that it replaces. For a case that it
+lacks, it returns `NotImplemented`, and PyTorch takes the original apart after all.
 """
 
 import math
@@ -13,16 +13,17 @@ from jax import Array
 from torch import Tensor
 
 import npu_emu as ne
-from npu_emu.ops.cube.attention import TRAINING, Attention, default_scale
+from npu_emu.ops.cube.attention import TRAINING, Attention, attend, default_scale
 from npu_emu.ops.vector.normalization import RMS_NORM
 from npu_emu.state.store import current_settings
 from npu_emu.torch import private
 from npu_emu.torch.execution import origins, overflow_tracking
 from npu_emu.torch.execution.gradients import differentiable
-from npu_emu.torch.execution.launch import bound
-from npu_emu.torch.kernels.attention import attention
+from npu_emu.torch.execution.launch import bound, dispatched
+from npu_emu.torch.kernels.draws import survivors
 from npu_emu.torch.kernels.registry import F
 from npu_emu.torch.schemas import Function
+from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import tensors_in
 from precision.policy import has_kernel
 
@@ -243,6 +244,31 @@ def _with_logits(
     x: Tensor, target: Tensor, weight: Tensor | None, positive: Tensor | None, reduction: int
 ) -> Tensor:
     return _paired_loss(_of_logits, reduction, x, target, weight, positive)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    additive: Tensor | None,
+    visible: Tensor | None,
+    how: Attention,
+    grouped: bool,
+) -> tuple[Tensor, ...]:
+    """Run attention as one kernel. `additive` is added to the scores; `visible` masks keys."""
+    lengths = (q.shape[-2], k.shape[-2])
+    kept = None
+    with origins.running(origins.of_operands([q, k, v])), on_host():
+        # The mask of visible keys may be a CPU tensor.
+        visible = torch.ones(1, 1, dtype=torch.bool) if visible is None else visible
+        visible = visible.expand(*visible.shape[:-2], *lengths)
+        if how.dropout:
+            kept = survivors((*q.shape[:-1], lengths[1]), how.dropout)
+    function = dispatched(attend, how=how, causal=False, grouped=grouped)
+    operands = (q, k, v, additive, visible, kept)
+    if k.shape[-2] != v.shape[-2]:
+        raise ValueError(f"There are {k.shape[-2]} keys, but {v.shape[-2]} values.")
+    return differentiable(function, *operands, rule=overflow_tracking.attention(additive, visible))
 
 
 @_instead_of(private.nn.scaled_dot_product_attention)

@@ -41,16 +41,12 @@ _cummax_helper _cummin_helper copysign nextafter nan_to_num sign sgn heaviside f
 adaptive_max_pool2d adaptive_max_pool3d _assert_async _is_all_true _is_any_true
 _nested_tensor_from_mask_left_aligned"""
 _KINDS = {
-    name: kind
-    for kind, names in (
-        ("view", _VIEWS),
-        ("copy", _COPIES),
-        ("blank", _BLANKS),
-        ("constant", _CONSTANTS),
-        ("range", _RANGES),
-        ("choice", _CHOICES),
-    )
-    for name in names.split()
+    **dict.fromkeys(_VIEWS.split(), "view"),
+    **dict.fromkeys(_COPIES.split(), "copy"),
+    **dict.fromkeys(_BLANKS.split(), "blank"),
+    **dict.fromkeys(_CONSTANTS.split(), "constant"),
+    **dict.fromkeys(_RANGES.split(), "range"),
+    **dict.fromkeys(_CHOICES.split(), "choice"),
 }
 # Values of `accumulate` or `reduce` with which a scatter does arithmetic.
 _SUMS = (True, "add", "multiply", "sum", "mean", "prod")
@@ -76,11 +72,6 @@ def is_view(op: Operator) -> bool:
 def is_blank(op: Operator) -> bool:
     """Whether an operator gives memory without values, as `empty_like` does."""
     return _kind(op) == "blank"
-
-
-def overwrites(op: Operator) -> bool:
-    """Whether an operator replaces every element of its first operand."""
-    return op is torch.ops.aten.copy_.default
 
 
 def only_moves_values(op: Operator, args: Args, kwargs: Kwargs) -> bool:

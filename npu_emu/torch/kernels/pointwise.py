@@ -14,14 +14,13 @@ from npu_emu.torch.execution import origins
 from npu_emu.torch.execution.gradients import Pullback
 from npu_emu.torch.execution.launch import bound, dispatched, launch_or_defer
 from npu_emu.torch.kernels.casts import converted
-from npu_emu.torch.kernels.registry import composite, kernel
+from npu_emu.torch.kernels.registry import composite, fusing
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import Tensor as DeviceTensor
 from precision.policy import has_kernel
 
 Operand = Tensor | float
-fusing = functools.partial(kernel, fuses=True)
 
 
 def common_dtype(*operands: object) -> torch.dtype:

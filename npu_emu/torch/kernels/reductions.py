@@ -13,7 +13,7 @@ from npu_emu.ops.vector import activations, elementary
 from npu_emu.torch.execution.gradients import through_autograd
 from npu_emu.torch.execution.launch import bound, dense, dispatched, launch, launch_or_defer
 from npu_emu.torch.kernels.casts import converted
-from npu_emu.torch.kernels.registry import composite, kernel
+from npu_emu.torch.kernels.registry import composite, fusing, kernel
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.host import on_host
 
@@ -53,15 +53,11 @@ def _reduce(
     return launch_or_defer(bound(function, axis=-1), _as_rows(x, axes)).view(sizes)
 
 
-_function: Function
-for _names, _function in (
-    ("sum", ne.sum),
-    ("prod", ne.prod),
-    ("mean", ne.mean),
-    ("amax max.default", ne.amax),
-    ("amin min.default", ne.amin),
-):
-    kernel(_names, fuses=True)(functools.partial(_reduce, _function))
+fusing("sum")(functools.partial(_reduce, ne.sum))
+fusing("prod")(functools.partial(_reduce, ne.prod))
+fusing("mean")(functools.partial(_reduce, ne.mean))
+fusing("amax max.default")(functools.partial(_reduce, ne.amax))
+fusing("amin min.default")(functools.partial(_reduce, ne.amin))
 
 
 @kernel("max.dim")
@@ -91,12 +87,10 @@ def _softmax_backward(operator: Any, dy: Tensor, y: Tensor, dim: int, dtype: tor
     return converted(_along(function, dim, dy, y), dtype)
 
 
-for _name, _function, _operator in (
-    ("_softmax", ne.softmax, activations.SOFTMAX),
-    ("_log_softmax", ne.log_softmax, activations.LOG_SOFTMAX),
-):
-    kernel(_name, fuses=True)(functools.partial(_softmax, _function))
-    kernel(f"{_name}_backward_data", fuses=True)(functools.partial(_softmax_backward, _operator))
+fusing("_softmax")(functools.partial(_softmax, ne.softmax))
+fusing("_log_softmax")(functools.partial(_softmax, ne.log_softmax))
+fusing("_softmax_backward_data")(functools.partial(_softmax_backward, activations.SOFTMAX))
+fusing("_log_softmax_backward_data")(functools.partial(_softmax_backward, activations.LOG_SOFTMAX))
 
 
 @kernel("cumsum")

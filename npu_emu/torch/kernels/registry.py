@@ -43,11 +43,12 @@ def kernel(names: str, **traits: bool) -> Callable[[F], F]:
 
 
 composite = functools.partial(kernel, is_composite=True)
+fusing = functools.partial(kernel, fuses=True)
 
 
 @functools.cache
 def find(op: private.Operator) -> Kernel | None:
-    """An operator's kernel, or None. `out=` forms have none: `routing/in_place.py` runs them."""
+    """An operator's kernel, or None. `out=` forms have none: they run their functional form."""
     if not schemas.aten_name(op) or schemas.out_names(op):
         return None
     name = private.operator_name(op)

@@ -10,7 +10,7 @@ from npu_emu.torch.execution.gradients import Pullback
 from npu_emu.torch.execution.launch import bound, launch
 from npu_emu.torch.kernels.pointwise import pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
-from npu_emu.torch.tensors.arrays import as_array
+from npu_emu.torch.tensors.tensor import as_array
 
 
 def _adding(axis: int, table: Array, index: Array, source: Array) -> Array:

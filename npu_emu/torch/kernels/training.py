@@ -24,8 +24,8 @@ from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.pointwise import as_number, pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.schemas import Function
-from npu_emu.torch.tensors.arrays import as_array
 from npu_emu.torch.tensors.host import on_host
+from npu_emu.torch.tensors.tensor import as_array
 from precision.modes import Overflow
 
 Tensors = Sequence[Tensor]
@@ -68,7 +68,7 @@ def _check_and_unscale(gradients: Tensors, found: Tensor, inverse: Tensor) -> No
 @kernel("_amp_update_scale_", takes_any_dtype=True)
 def _update_scale(scale: Tensor, tracker: Tensor, found: Tensor, *rule: Any) -> Tensor:
     observers.publish(messages.ScaledStep(tracker.data_ptr(), float(scale), bool(found)))
-    return private.amp_update_scale(scale, tracker, found, *rule)  # Mere bookkeeping.
+    return private.amp_update_scale(scale, tracker, found, *rule)  # Bookkeeping, not emulated.
 
 
 def _adamw(*operands: Any) -> Sequence[Array]:

@@ -1,8 +1,8 @@
 """Pooling and resampling."""
 
-import functools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,16 +56,12 @@ def _adaptive_max_pool_backward(rank: int, dy: Tensor, x: Tensor, places: Tensor
     return accumulated(x.new_zeros(x.shape), planes + places, dy)
 
 
-_function: Function
 for _rank in (2, 3):
-    for _name, _function in (
-        ("max_pool{}d_with_indices", _max_pool),
-        ("max_pool{}d_with_indices_backward", _max_pool_backward),
-        ("avg_pool{}d", _avg_pool),
-        ("avg_pool{}d_backward", _avg_pool_backward),
-        ("adaptive_max_pool{}d_backward", _adaptive_max_pool_backward),
-    ):
-        kernel(_name.format(_rank))(functools.partial(_function, _rank))
+    kernel(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
+    kernel(f"max_pool{_rank}d_with_indices_backward")(partial(_max_pool_backward, _rank))
+    kernel(f"avg_pool{_rank}d")(partial(_avg_pool, _rank))
+    kernel(f"avg_pool{_rank}d_backward")(partial(_avg_pool_backward, _rank))
+    kernel(f"adaptive_max_pool{_rank}d_backward")(partial(_adaptive_max_pool_backward, _rank))
 
 
 def _resizing(size: Ints, align_corners: bool, *factors: object) -> Function:
@@ -100,13 +96,10 @@ def _pad_backward(forward: Function, dy: Tensor, x: Tensor, padding: Ints) -> Te
 
 
 for _rank in (1, 2, 3):
-    for _name, _function in (
-        (f"upsample_nearest{_rank}d", _nearest_backward),
-        (f"_upsample_nearest_exact{_rank}d", _nearest_backward),
-        (f"reflection_pad{_rank}d", _pad_backward),
-        (f"replication_pad{_rank}d", _pad_backward),
-    ):
-        kernel(f"{_name}_backward")(functools.partial(_function, getattr(aten, _name).default))
+    for _name in (f"upsample_nearest{_rank}d", f"_upsample_nearest_exact{_rank}d"):
+        kernel(f"{_name}_backward")(partial(_nearest_backward, getattr(aten, _name).default))
+    for _name in (f"reflection_pad{_rank}d", f"replication_pad{_rank}d"):
+        kernel(f"{_name}_backward")(partial(_pad_backward, getattr(aten, _name).default))
 
 
 def _through(
@@ -125,7 +118,7 @@ def _resampling_backward(
 
 for _name in ("upsample_linear1d", "upsample_bicubic2d", "upsample_trilinear3d"):
     _forward = getattr(aten, _name).default
-    composite(f"{_name}_backward")(functools.partial(_resampling_backward, _forward))
+    composite(f"{_name}_backward")(partial(_resampling_backward, _forward))
 
 
 @composite("_adaptive_avg_pool2d_backward")

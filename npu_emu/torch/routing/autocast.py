@@ -107,7 +107,6 @@ def register() -> None:
     """Register a casting kernel with PyTorch's dispatcher for each operator on an autocast list."""
     _libraries[0].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in PYTORCH_AUTOCAST:
-        packet = getattr(torch.ops.aten, name)
-        for op in (getattr(packet, overload) for overload in packet.overloads()):
+        for op in private.overloads(getattr(torch.ops.aten, name)):
             if not private.schema(op).is_mutable and private.is_dispatched(op):
                 _libraries[1].impl(op, functools.partial(_cast_and_call, op), "AutocastPrivateUse1")

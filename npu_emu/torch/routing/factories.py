@@ -1,4 +1,4 @@
-"""Making tensors on a device: `torch.tensor`, `torch.empty` and their like, and loading them."""
+"""Making tensors on a device: `torch.tensor`, the other factories, and `torch.load`."""
 
 import functools
 import inspect

@@ -1,7 +1,7 @@
 """Where each of PyTorch's operators goes, once autograd and autocast have had their turn."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,8 @@ from npu_emu.torch.execution import (
 )
 from npu_emu.torch.execution.cpu_fallback import is_inexact
 from npu_emu.torch.kernels import data_movement, registry
-from npu_emu.torch.kernels.casts import cast_overflows
+from npu_emu.torch.kernels.casts import cast_overflows, converted
 from npu_emu.torch.private import DispatchKey, Operator
-from npu_emu.torch.routing import in_place
 from npu_emu.torch.schemas import Args, Function, Kwargs
 from npu_emu.torch.tensors import storage_calls
 from npu_emu.torch.tensors.host import on_host, on_host_deferred
@@ -27,6 +26,9 @@ from npu_emu.torch.tensors.tensor import Tensor, adopt, dtype_name, storage_of, 
 from precision.errors import UnsupportedOnChip
 
 _META = torch.device("meta")
+_COPY = torch.ops.aten.copy_.default  # It replaces every element of its first operand.
+# Operators that PyTorch reduces in the dtype of `out`, as if that were given as `dtype=`.
+_REDUCE_IN_OUT_DTYPE = frozenset(("sum", "nansum", "mean", "prod", "cumsum", "cumprod"))
 _DEEPEST_DECOMPOSITION = 2  # A decomposition nested deeper than this in itself would never end.
 _decomposing: PerThread[list[Operator]] = PerThread([])
 
@@ -47,7 +49,7 @@ def route(cls: type, op: Operator, types: object, args: Args = (), kwargs: Any =
         if key := _composite_key(op):
             return _by_definition(op, key, args, kwargs, tensors)
 
-        written = args[0] if data_movement.overwrites(op) else None
+        written = args[0] if op is _COPY else None
         origin = origins.of_operands(tensors, written, storage_calls.touches_memory(op))
         memory_check.check_operator(origin.device, op, args, kwargs, tensors)
 
@@ -138,7 +140,8 @@ def _computed(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.
             return result
     _refuse_float64(op, floats, kwargs)
 
-    if not any(x.is_complex() for x in floats) and not _has_complex_number(args, kwargs):
+    has_complex_number = any(isinstance(x, complex) for x in (*args, *kwargs.values()))
+    if not (has_complex_number or any(x.is_complex() for x in floats)):
         has_formats = all(
             dtype_name(x.dtype) in cpu_fallback.FORMATS for x in floats if x.itemsize == 1
         )
@@ -173,14 +176,9 @@ def _may_give_nothing(op: Operator, tensors: Sequence[torch.Tensor]) -> bool:
     return not schemas.written_names(op) and not all(x.numel() for x in operands)
 
 
-def _has_complex_number(args: Args, kwargs: Kwargs) -> bool:
-    return any(isinstance(x, complex) for x in (*args, *kwargs.values()))
-
-
 def _refuse_float64(op: Operator, floats: Sequence[torch.Tensor], kwargs: Kwargs) -> None:
-    deciding = [
-        x for x in floats if x.dim()
-    ] or floats  # Tensors without axes promote as numbers do.
+    # Tensors without axes promote as numbers do.
+    deciding = [x for x in floats if x.dim()] or floats
     if {torch.float64, torch.complex128} & {kwargs.get("dtype"), *(x.dtype for x in deciding)}:
         chip = origins.current().settings.hardware
         why = "it is not emulated" if chip.is_reference else "the chip has no such arithmetic"
@@ -207,16 +205,6 @@ def _by_kernel(op: Operator, args: Args, kwargs: Kwargs) -> object:
         raise  # PyTorch takes these arguments, so the fault is the kernel's.
 
 
-def _by_functional_form(op: Operator, args: Args, kwargs: Kwargs) -> object:
-    def compute(form: Operator, args: Args, kwargs: Kwargs) -> object:
-        if key := _composite_key(form):
-            return private.call_kernel(form, key, *args, **kwargs)
-        # Not through the dispatcher, which would reserve device memory for the result.
-        return _result(form, args, kwargs, list(tensors_in([*args, *kwargs.values()])))
-
-    return in_place.by_functional_form(compute, op, args, kwargs)
-
-
 def _by_decomposition(op: Operator, args: Args, kwargs: Kwargs) -> object:
     kernel = registry.find(op)
     ours = [kernel.function] if kernel and kernel.is_composite else []
@@ -237,3 +225,71 @@ def _by_decomposition(op: Operator, args: Args, kwargs: Kwargs) -> object:
         return next((x for x in results if x is not NotImplemented), NotImplemented)
     finally:
         _decomposing.value.pop()
+
+
+def _by_functional_form(op: Operator, args: Args, kwargs: Kwargs) -> object:
+    """Run an in-place or `out=` operator: its functional form, then a Cast into the target."""
+    if not (form := schemas.functional_form(op)):
+        return NotImplemented
+    outs = schemas.out_names(op)
+    targets = list(tensors_in([kwargs[name] for name in outs] or args[:1]))
+    given: Kwargs = {name: x for name, x in kwargs.items() if name not in outs}
+    with on_host():
+        if torch.Tag.pointwise in form.tags:
+            _refuse_partial_overlap(targets[0], tensors_in(args))
+    if outs and targets:
+        args, given = _working_in(targets[0].dtype, schemas.aten_name(op), args, given)
+    with memory_check.in_workspace.set(True):
+        if key := _composite_key(form):
+            values = private.call_kernel(form, key, *args, **given)
+        else:  # Not through the dispatcher, which would reserve device memory for the result.
+            values = _result(form, args, given, list(tensors_in([*args, *given.values()])))
+
+    for target, value in zip(targets, tensors_in([values]), strict=True):
+        if not torch.can_cast(value.dtype, target.dtype):
+            raise RuntimeError(
+                f"result type {value.dtype} can't be cast to the desired output type {target.dtype}"
+            )
+        if value.shape != target.shape and not outs:
+            raise RuntimeError(
+                f"output with shape {list(target.shape)} doesn't match the broadcast shape "
+                f"{list(value.shape)}"
+            )
+        with on_host():
+            if value.shape != target.shape:
+                target.resize_(value.shape)
+            target.copy_(converted(value, target.dtype))
+    returned = len(private.schema(op).returns)
+    return targets[0] if returned == 1 else tuple(targets) if returned else None
+
+
+def _working_in(dtype: torch.dtype, name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """A call's arguments, changed for the operators that compute in the `dtype` of `out`."""
+    if dtype == torch.float64:  # The chip can store float64, but cannot compute in it.
+        return args, kwargs
+    if name in _REDUCE_IN_OUT_DTYPE and kwargs.get("dtype") is None:
+        return args, {**kwargs, "dtype": dtype}
+    if name in ("var", "std", "logsumexp") and args[0].is_floating_point():
+        x = args[0]
+        # `logsumexp` subtracts the maximum before it narrows.
+        wanted = torch.promote_types(x.dtype, dtype) if name == "logsumexp" else dtype
+        return (x.to(wanted) if dtype.is_floating_point else x, *args[1:]), kwargs
+    if name == "normal":  # `normal` takes integer operands only because it draws into `out`.
+        return private.tree_map_only(
+            torch.Tensor, lambda x: x if x.is_floating_point() else x.to(dtype), args
+        ), kwargs
+    return args, kwargs
+
+
+def _refuse_partial_overlap(target: torch.Tensor, operands: Iterable[torch.Tensor]) -> None:
+    """Raise, as PyTorch does, if an operand shares only part of the target's memory."""
+    start = target.data_ptr()
+    for x in operands:
+        is_shifted = -x.nbytes < x.data_ptr() - start < target.nbytes and (
+            x.data_ptr() != start or x.nbytes != target.nbytes
+        )
+        if is_shifted and x.is_contiguous() and target.is_contiguous():
+            raise RuntimeError(
+                "unsupported operation: some elements of the input tensor and the written-to "
+                "tensor refer to a single memory location. Please clone() the tensor first."
+            )

@@ -4,31 +4,24 @@ Under `torch.compile`, a tensor may exist before its values do, because its oper
 queue to be fused. Entering `on_host` runs that queue, so code inside never sees unwritten values.
 """
 
-from typing import Protocol
+from collections.abc import Callable
 
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
 
-
-class Queue(Protocol):
-    """Operators whose results are allocated but not yet computed."""
-
-    def run(self) -> None:
-        """Compute the results, and write them to their tensors."""
-
-
-queued: PerThread[Queue | None] = PerThread(None)
+# The queue, if there is one. Calling it computes the results, and writes them to their tensors.
+queued: PerThread[Callable[[], None] | None] = PerThread(None)
 
 
 def synchronize() -> None:
     """Run the queued operators. Call it before giving memory to code that is outside `on_host`."""
     if (queue := queued.value) is not None:
         queued.value = None
-        queue.run()
+        queue()
 
 
 class on_host_deferred:
-    """`on_host` without running the queue, for code that only takes shapes or views, or queues."""
+    """`on_host` without running the queue, for code that reads no values and may add to it."""
 
     def __enter__(self) -> None:
         self._functions, self._dispatch = private.without_functions(), private.without_dispatch()

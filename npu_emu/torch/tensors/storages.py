@@ -2,6 +2,8 @@
 
 import mmap
 import operator
+import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -137,3 +139,15 @@ def storage_on(index: int, storage: torch.UntypedStorage) -> UntypedStorage:
     copy = allocate(index, storage.nbytes())
     copy.copy_(storage)
     return copy
+
+
+def _after_fork() -> None:
+    """Leave a forked child, such as a DataLoader's worker, able to read device tensors."""
+    if RUNTIME.devices:  # Our copies have started OpenMP's threads, which a child would wait for.
+        torch.set_num_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+# JAX warns of a deadlock, which our operators prevent by refusing to run in the child.
+warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)

@@ -22,7 +22,7 @@ from npu_emu.npu.tensor.rules import TYPE_NAMES, element_type, legacy_type_name
 from npu_emu.state import observers
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
-from npu_emu.torch.schemas import Function
+from npu_emu.torch.schemas import Args
 from npu_emu.torch.tensors import storages
 from npu_emu.torch.tensors.host import on_host, on_host_deferred
 from npu_emu.torch.tensors.storages import UntypedStorage
@@ -67,15 +67,9 @@ class Copying(NamedTuple):
 
 
 class Tensor(torch.Tensor):
-    """A tensor on an emulated device."""
+    """A tensor on an emulated device. Importing `npu_emu.torch` sends its calls to `routing/`."""
 
     is_npu, is_cpu = True, False
-
-    @classmethod
-    def route_calls(cls, functions: Function, operators: Function) -> None:
-        """Set the handlers of `__torch_function__` and `__torch_dispatch__`, which live above."""
-        cls.__torch_function__ = classmethod(functions)  # type: ignore[assignment]
-        cls.__torch_dispatch__ = classmethod(operators)  # type: ignore[assignment]
 
     def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> Any:
         """Make a `Parameter`, for libraries that call a parameter's own type to make another."""
@@ -149,11 +143,7 @@ class Tensor(torch.Tensor):
         _begin_copy(self)
         state = {name: x for name, x in vars(self).items() if name != private.IS_PARAMETER}
         if isinstance(self, torch.nn.Parameter):
-            parts: tuple[object, ...] = (
-                self.detach(),
-                self.requires_grad,
-                collections.OrderedDict(),
-            )
+            parts: Args = (self.detach(), self.requires_grad, collections.OrderedDict())
             if not state:
                 return private.rebuild_parameter, parts
             return private.rebuild_parameter_with_state, (*parts, state)
@@ -331,3 +321,42 @@ def empty(
     storage = storages.allocate(index, storages.bytes_spanned(size, stride, dtype))
     with on_host_deferred():
         return adopt(torch.empty(0, dtype=dtype).set_(storage, 0, size, stride), index)
+
+
+class _Memory:
+    """A tensor's bytes, for NumPy. `numpy()` would forbid the storage ever to grow again."""
+
+    def __init__(self, x: torch.Tensor) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": f"|V{x.itemsize}",
+            "data": (x.data_ptr(), False),
+            "shape": tuple(x.shape),
+            "strides": tuple(step * x.itemsize for step in x.stride()),
+        }
+        # JAX holds its arguments until some later call, which must not keep device memory in use.
+        self.owner = None if isinstance(x.untyped_storage(), UntypedStorage) else x
+
+
+def as_array(x: object) -> Any:
+    """A NumPy view of a tensor, which the caller must keep alive. Other values pass through.
+
+    Call this, `empty_for` and `as_tensor` inside an `on_host` block.
+    """
+    if not isinstance(x, torch.Tensor):
+        return x
+    if not x.numel():
+        return np.empty(x.shape, dtype_name(x.dtype))
+    return np.asarray(_Memory(x.resolve_neg().resolve_conj())).view(dtype_name(x.dtype))
+
+
+def empty_for(shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor:
+    """A CPU tensor for values of a NumPy dtype."""
+    return torch.empty(shape, dtype=getattr(torch, dtype.name))
+
+
+def as_tensor(values: np.ndarray) -> torch.Tensor:
+    """Copy an array into PyTorch's own memory, which may then be written and resized."""
+    tensor = empty_for(values.shape, values.dtype)
+    as_array(tensor)[...] = values
+    return tensor
