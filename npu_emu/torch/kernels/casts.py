@@ -34,11 +34,12 @@ def converted(x: Tensor, dtype: torch.dtype, fuses: bool = False) -> Tensor:
     if is_exact or not any(d.is_floating_point or d.is_complex for d in kinds):
         with on_host():
             return x.detach().to(dtype)
-    if x.is_complex() and dtype.is_complex:
-        parts = converted(torch.view_as_real(x.resolve_conj()), dtype.to_real())
-        return torch.view_as_complex(parts)
     if x.is_complex():
-        return converted(x.real, dtype).clone()
+        with on_host():  # `x` may view a real result that is still queued.
+            if not dtype.is_complex:
+                return converted(x.real, dtype).clone()
+            parts = converted(torch.view_as_real(x.resolve_conj()), dtype.to_real())
+            return torch.view_as_complex(parts)
     if dtype.is_complex:
         with on_host():
             return converted(x, dtype.to_real()).to(dtype)

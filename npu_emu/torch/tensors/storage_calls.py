@@ -11,6 +11,7 @@ from torch.types import Device
 
 from npu_emu.torch import private
 from npu_emu.torch.schemas import Function
+from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.storages import UntypedStorage, allocate, claim, storage_on
 from npu_emu.torch.tensors.tensor import NAME, Tensor, npu_index, storage_of
 
@@ -75,7 +76,8 @@ def prepare(op: private.Operator, args: Sequence[Any]) -> None:
         is_laid_out = tuple(shape) == target.shape and not target.is_contiguous()
         storage = storage_of(target)
         if min(shape, default=1) > 0 and not is_laid_out and needed > storage.nbytes():
-            storage.resize_(needed)
+            with on_host():
+                storage.resize_(needed)
 
 
 @functools.cache
