@@ -1,5 +1,6 @@
 """Tiling a matrix product on the host. The split is valid, but need not be the vendor's."""
 
+import dataclasses
 import enum
 import math
 import operator
@@ -13,7 +14,7 @@ from npu_emu.asc.values.enums import CubeFormat, TPosition
 from npu_emu.asc.values.scalars import Integer
 from npu_emu.core.layouts import FRACTAL
 from npu_emu.state.store import current_settings
-from precision.chips import DEFAULT_CHIP
+from precision.chips import DEFAULT_CHIP, find_chip
 from precision.chips.memories import Buffer, core_design, round_up
 from precision.chips.socs import Soc, find_soc
 
@@ -44,13 +45,21 @@ MatrixTraverse = enum.Enum("MatrixTraverse", "NOSET FIRSTM FIRSTN")
 _USUAL_TILE = 128
 
 
-def get_ascendc_platform() -> Soc:
+@dataclasses.dataclass(frozen=True)
+class Platform(Soc):
+    """A SoC, with the name of the chip whose arithmetic it has, such as "910B"."""
+
+    chip: str
+
+
+def get_ascendc_platform() -> Platform:
     """The SoC that the settings choose, with its numbers of cores.
 
     >>> asc.lib.host.get_ascendc_platform().vector_cores
     48
     """
-    return find_soc(current_settings().soc or str(DEFAULT_CHIP.soc))
+    soc = find_soc(current_settings().soc or str(DEFAULT_CHIP.soc))
+    return Platform(**vars(soc), chip=find_chip(soc.name)[0].name)
 
 
 class MatmulApiTiling:
