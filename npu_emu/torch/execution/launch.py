@@ -1,7 +1,6 @@
 """Calling `ne`'s operators on tensors. They run on the NumPy executor, so no shape compiles."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -56,14 +55,10 @@ def dense(x: torch.Tensor) -> torch.Tensor:
 def launch(function: Function, *operands: object) -> Any:
     """Run a function of arrays on tensors, numbers and Nones, and return CPU tensors."""
     cpu_fallback.write_count.value += 1
-    checking_room = executors.checking_results(_check)
+    checking_room = executors.checking_results(memory_check.check_room)
     with on_host(), origins.under_settings(), executors.for_numpy(), checking_room:
         results = jax.tree.map(np.asarray, function(*map(as_array, operands)))
     return jax.tree.map(as_tensor, results)
-
-
-def _check(shape: tuple[int, ...], dtype: np.dtype) -> None:
-    memory_check.check_room(math.prod(shape) * dtype.itemsize)
 
 
 def launch_or_defer(function: Function, *operands: object, fuses: bool = True) -> Any:

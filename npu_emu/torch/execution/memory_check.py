@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
 import torch
 
 from npu_emu.npu.memory.config import SMALL_REQUEST
@@ -27,8 +28,9 @@ _WIDEST = torch.complex128.itemsize
 in_workspace = PerThread(False)
 
 
-def check_room(nbytes: int) -> None:
-    """Raise if the current operator's device cannot hold a result of this size."""
+def check_room(shape: Ints, dtype: np.dtype | torch.dtype) -> None:
+    """Raise if the current operator's device cannot hold a result of this shape and dtype."""
+    nbytes = math.prod(shape) * dtype.itemsize
     if nbytes > SMALL_REQUEST and not in_workspace.value:
         check_room_on(origins.current().device, nbytes)
 

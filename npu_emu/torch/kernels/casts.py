@@ -75,7 +75,7 @@ def _to_copy(
         warn_once(NO_DOUBLE)
         dtype = torch.float32
     dtype = dtype or x.dtype
-    memory_check.check_room(x.numel() * dtype.itemsize)
+    memory_check.check_room(x.shape, dtype)
     values = converted(x, dtype, fuses=True)
     is_plain = x.is_contiguous() and memory_format in (None, torch.preserve_format)
     if values is not x and is_plain:
