@@ -14,6 +14,7 @@ import npu_emu as ne
 from docs.docstrings import as_markdown, module_page
 from docs.generate import regenerated
 from npu_emu import asc
+from precision.chips import CHIPS
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -39,6 +40,19 @@ def test_every_public_function_has_an_example(module):
 def test_every_function_of_asc_has_an_example(module):
     functions = filter(inspect.isfunction, (getattr(module, name) for name in module.__all__))
     assert [x.__name__ for x in functions if ">>>" not in x.__doc__] == []
+
+
+@pytest.mark.parametrize("chip", CHIPS, ids=str)
+def test_every_chip_is_listed_where_users_look(chip):
+    assert f'`"{chip.name}"`' in ne.settings.__doc__
+    assert chip.name in PAGES[ROOT / "docs/settings.md"]
+
+
+def test_the_page_of_operators_lists_every_one():
+    functions = [name for name in ne.__all__ if inspect.isfunction(getattr(ne, name))]
+    defined = (name for name in functions if "npu_emu.ops." in getattr(ne, name).__module__)
+    pages = PAGES[ROOT / "docs/operators.md"] + PAGES[ROOT / "docs/formats.md"]
+    assert [name for name in defined if not re.search(rf"[`.]{name}\b", pages)] == []
 
 
 def unexplained_arguments(function):
