@@ -146,6 +146,6 @@ from precision.formats import Format as Format
 from precision.policy.lowering import Lowering as Lowering
 from precision.policy.settings import Settings as Settings
 
-# Each name that is imported above is public. No other module is.
+# Public: the names imported above, and of the submodules only those listed here.
 __all__ = ["npu", "testing", "vector"]
 __all__ += [k for k, x in globals().items() if k[0] != "_" and not isinstance(x, _ModuleType)]

@@ -1,4 +1,4 @@
-"""Single vector instructions, as the hardware runs them, with no precision policy.
+"""Single vector instructions, as the hardware runs them: no precision mode or autocast applies.
 
 Operands are float16 or float32, of one dtype, and broadcast. Results are rounded to that dtype. The
 950 also has bfloat16 for `add`, `sub`, `mul`, `mul_add`, `max`, `min` and the comparisons.
@@ -38,7 +38,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 def _arithmetic(
     machine: Machine, format: Format, name: str, *operands: Array, **options: Any
 ) -> Array:
-    saturate = False if format == BFLOAT16 else None  # Only casts to bfloat16 saturate.
+    saturate = False if format == BFLOAT16 else None  # In bfloat16, only casts saturate.
     match name:
         case "reciprocal":
             return arithmetic.reciprocal(machine, format, *operands)
@@ -182,7 +182,7 @@ def mul_add(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
 
 
 def reduce_max(x: ArrayLike, axis: int = -1) -> Array:
-    """The maximum of `x` along `axis`. Only the result saturates, so one NaN then makes it 0.
+    """The maximum along `axis`. NaN propagates, and saturation mode turns a NaN result into 0.
 
     >>> ne.vector.reduce_max([1.0, 3.0, 2.0]).item()
     3.0
@@ -191,7 +191,7 @@ def reduce_max(x: ArrayLike, axis: int = -1) -> Array:
 
 
 def reduce_min(x: ArrayLike, axis: int = -1) -> Array:
-    """The minimum of `x` along `axis`. Only the result saturates, so one NaN then makes it 0.
+    """The minimum along `axis`. NaN propagates, and saturation mode turns a NaN result into 0.
 
     >>> ne.vector.reduce_min([1.0, 3.0, 2.0]).item()
     1.0

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from npu_emu.state.store import Store
 
 _SETTINGS = "_npu_settings"
-# In the marker a list is a choice of values, except for these settings, whose value is a list.
+# In the `npu` marker a list gives alternatives to test, except for these list-valued settings.
 _TAKE_LISTS = ("keep_dtype", "customize_dtypes", "optypelist_for_implmode")
-_COMBINATION = pytest.StashKey[dict[str, object] | None]()  # Set as a marked test's settings apply.
+_COMBINATION = pytest.StashKey[dict[str, object] | None]()  # The `npu` marker's settings, once set.
 _BASELINE = pytest.StashKey["Baseline"]()
 
 
@@ -101,7 +101,7 @@ def _restore(saved: "Store | None") -> None:
 
 @pytest.hookimpl(wrapper=True)
 def _skip_if_refused(item: pytest.Item) -> Generator[None, object, object]:
-    """Skip a marked test if its chip cannot run it, unless it has a baseline from when it could."""
+    """Skip an `npu`-marked test that its chip cannot run, but fail it if it has a baseline."""
     __tracebackhide__ = True
     if not item.get_closest_marker("npu"):
         return (yield)
@@ -140,7 +140,7 @@ def _baseline_of(item: pytest.Item) -> "Baseline":
     cls = getattr(item, "cls", None)
     test = f"{cls.__qualname__}::{item.name}" if cls else item.name
     chosen = item.stash.get(_COMBINATION, None)
-    if chosen is not None:  # Drop the settings from the test's id: baselines key on them resolved.
+    if chosen is not None:  # Drop the settings from the test's id: baselines store them separately.
         name, bracket, parameters = test.partition("[")
         test = name + bracket + parameters.replace(_label(chosen), "", 1)
     folder = item.path.parent / "npu_baselines" / item.path.stem

@@ -20,7 +20,7 @@ class UnsupportedOnChip(ValueError, RuntimeError):
 
 
 class NoRule(UnsupportedOnChip, NotImplementedError):
-    """The emulator, and not the chip, lacks something. A test must fail on it, and not skip."""
+    """Raised where the emulator, not the chip, lacks a feature. Tests must fail, and not skip."""
 
 
 def suggestion(name: str, names: Iterable[str]) -> str:

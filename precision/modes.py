@@ -51,11 +51,11 @@ class Execution(Choice):
 
 
 class Bias(enum.Enum):
-    """Where a matrix product takes its bias."""
+    """At which point a matrix product's bias is added."""
 
-    FIRST = enum.auto()  # It is the accumulator's first value.
-    AFTER_SUM = enum.auto()  # It is added in float32, before the result is narrowed.
-    AFTER_NARROWING = enum.auto()  # It is added in the result's format.
+    FIRST = enum.auto()  # The bias is the accumulator's first value.
+    AFTER_SUM = enum.auto()  # The bias is added in float32, before the result is narrowed.
+    AFTER_NARROWING = enum.auto()  # The bias is added to the rounded result, in its format.
 
 
 class Accumulate(Choice):
@@ -100,7 +100,7 @@ class ImplMode(Choice):
 
 
 class MixList(Choice):
-    """Mixed precision lowers white operators and keeps black ones. Grey ones follow their input."""
+    """An operator's mixed-precision list: white narrows, black keeps, grey follows its input."""
 
     WHITE = "white"
     BLACK = "black"
@@ -113,7 +113,7 @@ class Unit(Choice):
     CUBE = "cube"
     VECTOR = "vector"
     CUBE_AND_VECTOR = "cube+vector"
-    HOST = "host"  # The emulator lacks the operator, so it runs on the host's CPU.
+    HOST = "host"  # For an operator that the emulator lacks, and runs on the host's CPU.
 
 
 class CubeMathType(enum.IntEnum):

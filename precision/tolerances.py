@@ -50,11 +50,11 @@ def inductor_tolerance(environment: Mapping[str, str]) -> Tolerance:
 
 
 class Limits(NamedTuple):
-    """One format's limits in the vendor's operator standards."""
+    """One format's error limits in the vendor's accuracy standards for operators."""
 
-    ecosystem: float  # The limit of the mean relative error. The largest may be ten times this.
-    mixed: float  # Both rtol and atol of the mixed standard.
-    cap: float  # The limit of the largest absolute error, under the mixed standard.
+    ecosystem: float  # Bounds the mean relative error. The maximum may be ten times this.
+    mixed: float  # Both rtol and atol, in the vendor's mixed (relative plus absolute) error test.
+    cap: float  # The largest absolute error allowed in the vendor's test by rtol and atol.
 
 
 _LIMITS = {

@@ -10,10 +10,10 @@ from npu_emu.transform.api import emulate
 
 
 class FrontEnd(NamedTuple):
-    """How a framework other than JAX implements this module's two functions."""
+    """The functions `runnable` and `plain` for a framework other than JAX, such as PyTorch."""
 
-    runnable: Callable[..., Callable[[], object] | None]  # None for another framework's program.
-    plain: Callable[[object], object]  # Turns its own containers into tuples and dicts.
+    runnable: Callable[..., Callable[[], object] | None]  # Gives None for other frameworks' code.
+    plain: Callable[[object], object]  # Turns the framework's containers into tuples and dicts.
 
 
 front_ends: list[FrontEnd] = []

@@ -36,7 +36,7 @@ LACKING = {
 
 
 def refusing(owner: str, known: Callable[[], list[str]]) -> Callable[[str], NoReturn]:
-    """Make a `__getattr__` for `owner`: NotEmulated for pyasc's names, else a hint from `known`."""
+    """Make `owner`'s `__getattr__`: NotEmulated for pyasc's names, else suggest one of `known`."""
 
     def refuse(name: str) -> NoReturn:
         if name in LACKING[owner].split():

@@ -1,4 +1,4 @@
-"""`npu-emu facts`: each modelled behaviour, with its grade and source."""
+"""`npu-emu facts`: each modelled chip behaviour, with its source and how strong the evidence is."""
 
 import argparse
 import dataclasses

@@ -76,7 +76,7 @@ def _unknown(key: str) -> ValueError:
 def set_device(device_target: str, device_id: int | None = None) -> None:
     """Choose what to emulate. `device_id`, if given, becomes the process's default device.
 
-    `device_target` is "Ascend" for the chip, or "GPU" or "CPU" for a reference profile.
+    `device_target` is "Ascend" for the chip, or "GPU" or "CPU" for their arithmetic, to compare.
 
     >>> ne.set_device("CPU"); ne.current_settings().chip
     'cpu'

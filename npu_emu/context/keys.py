@@ -32,7 +32,7 @@ class Key(NamedTuple):
     default: object
     note: str  # What the key does here, for the manual.
     apply: Callable[[Change], None] | None = None
-    read: Callable[[], object] | None = None  # Gets a value that other functions can change too.
+    read: Callable[[], object] | None = None  # Gets the live value, if other APIs can change it.
 
 
 def _setting(check: v.Check, name: str) -> Key:
@@ -47,7 +47,7 @@ def _setting(check: v.Check, name: str) -> Key:
 
 
 def _switch(field: str, on: object = True) -> Callable[[Change], None]:
-    """An `apply` that turns a field of the store on while its key has the value `on`."""
+    """A key's handler, which turns the process-wide `field` on while the key's value is `on`."""
     return lambda change: store.set_for_process(**{field: change.value == on or None})
 
 
@@ -55,13 +55,13 @@ def _set_target(change: Change) -> None:
     target, overrides = change.value, store.process_overrides()
     was_gpu, is_gpu = _target() == "GPU", target == "GPU"
     changes: dict[str, object] = {}
-    # The target's profile hides an Ascend chip, and replaces any reference chip except one that
-    # describes the target more exactly: a GPU that was chosen by name, such as "H100".
+    # A CPU or GPU target overrides an Ascend chip without forgetting it, and replaces any chosen
+    # CPU or GPU model, except that a GPU chosen by name, such as "H100", survives the target GPU.
     if not (is_gpu and was_gpu and store.current_settings().hardware is not GPU):
         chip, soc = overrides.get("chip", (None, None))
         changes["chip"] = (chip, soc) if chip and not chip.is_reference else None
         changes["reference_profile"] = None if target == "Ascend" else target.lower()
-    if is_gpu != was_gpu:  # TF32 and HF32 share two settings, so swap in the target's own values.
+    if is_gpu != was_gpu:  # GPU TF32 and Ascend HF32 share two settings, so swap their values.
         changes |= dict.fromkeys(_HF32_SWITCHES) | dict(overrides.get("other_switches", ()))
         changes["other_switches"] = tuple((name, overrides.get(name)) for name in _HF32_SWITCHES)
     if changes:

@@ -69,7 +69,7 @@ def base_layout(rank: int) -> Layout:
 
 
 class Tiling:
-    """How an array of one shape is padded and reordered in a layout that `is_internal`."""
+    """How an array of one shape is padded and reordered in a tiled layout, such as FRACTAL_NZ."""
 
     def __init__(self, layout: Layout, shape: Shape, itemsize: int) -> None:
         self._shape = shape
@@ -82,7 +82,7 @@ class Tiling:
             rank, blocks, self._order, merged = _CHANNEL_BLOCKED[layout]
             if len(shape) > rank or (rank == 5 and len(shape) != 5):
                 raise ValueError(f"{layout} cannot store the shape {shape}: it has {rank} axes.")
-            # As on a device, a short shape starts at the channels.
+            # As on a device, the first axis of a shape with too few axes is taken as C.
             shape = shape if len(shape) == rank else (1, *shape, 1, 1, 1)[:rank]
 
         self._full = shape

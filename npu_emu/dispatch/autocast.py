@@ -19,7 +19,7 @@ def unsafe_to_autocast(operator: str) -> RuntimeError:
 
 
 def autocast(context: Context, operator: str, *operands: Any) -> tuple[Context, Any]:
-    """Cast `operands` as the autocast class of the type `operator` demands, if autocast is on.
+    """If autocast is on, cast `operands` as its lists demand for the operator named `operator`.
 
     Return a context with autocast off, for the operator and its derivatives, and the operands.
     """

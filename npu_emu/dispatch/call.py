@@ -1,4 +1,4 @@
-"""What an operator is, and one resolved call of it."""
+"""`Operator`, an operator's definition, and `Call`, one use of it with its settings and formats."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -29,15 +29,15 @@ class Operator:
     """An operator's arithmetic and derivatives. Derivatives are built from other operators."""
 
     name: str
-    # Whether operands broadcast over leading axes, so that a mapped axis can simply be one more.
+    # Whether operands broadcast over leading axes, so that `vmap`'s axis can simply be one more.
     broadcasts = False
     # Whether each element of its one result depends only on the operands' elements at that place.
     pointwise = False
     # The sets of operands in which the operator is jointly linear.
     linear_in: tuple[set[int], ...] = ()
-    # Whether it only moves or compares values, so that Inf and NaN pass without raising the flag.
+    # Whether it only moves or compares values, so that Inf and NaN raise no overflow flag.
     moves_data = False
-    # False for functions such as `round_to`, which serve studies and are no device's operators.
+    # False for analysis helpers such as `round_to`, which no real device has as operators.
     on_device = True
 
     def compute(self, call: "Call", machine: Machine, *operands: Array) -> Arrays:
@@ -71,7 +71,7 @@ class Operator:
             jnp.expand_dims(x, range(1, rank + 2 - x.ndim)) if is_mapped else x
             for x, is_mapped in pairs
         )
-        # JAX may have mapped an attribute's operand, but it is the same for every item.
+        # Float attributes travel as last operands. `vmap` may batch one, but all its rows agree.
         words = (x.max(0, initial=0) if x.ndim > 1 else x for x in operands[len(pairs) :])
         return call(*aligned, *words)
 
@@ -84,7 +84,7 @@ class Operator:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """An operator with everything resolved. No rule of the primitive reads the settings store."""
+    """An operator with settings, formats and attributes fixed, so JAX's rules read no globals."""
 
     operator: Operator
     context: Context
@@ -105,7 +105,7 @@ class Call:
 
     @property
     def is_reported(self) -> bool:
-        """Whether observers are told of this call: a device would run it, and it is no replay."""
+        """Whether reports and dumps see this call: a device would run it, and it is no retrace."""
         return self.operator.on_device and not self.is_replayed
 
     @property
@@ -148,7 +148,7 @@ def retyped(x: Array, dtype: Any, weak: bool) -> Array:
 
 
 def scalar(value: float) -> Array:
-    """A constant operand, as a Python number would arrive."""
+    """`value` as a weakly typed float32 scalar, the form that operators get Python numbers in."""
     return retyped(numbers.in_float32(value), jnp.float32, weak=True)
 
 

@@ -31,7 +31,7 @@ _READY = (Array, jax.ShapeDtypeStruct)  # Under `precompile_only`, results are o
 def dispatch(body: Body, /, *operands: Any, **attributes: Any) -> Any:
     """Run `body(context, *operands, **attributes)` under the current settings.
 
-    It is traced once for each shape, dtype and setting, so its checks cost a warm call nothing.
+    `body` is traced once for each shape, dtype and setting, so its checks cost a warm call nothing.
     The chips have no float64 tensors, so those arrive as float32. Python numbers and lists arrive
     as weakly typed float32: they keep that precision, but do not decide an operator's dtype.
     """
@@ -52,7 +52,7 @@ def dispatch(body: Body, /, *operands: Any, **attributes: Any) -> Any:
 
 
 def pointwise(body: Body) -> Body:
-    """Declare that a body for `dispatch` is element-wise, so that one trace serves all shapes."""
+    """Mark a function given to `dispatch` as element-wise, so that one trace serves all shapes."""
     vars(body)["pointwise"] = True
     return body
 

@@ -1,7 +1,7 @@
 """Choosing who runs an eager call: NumPy, which starts at once, or XLA, which is quicker warm.
 
-Both give the same bits. PyTorch's calls always take the NumPy executor. A call of `ne`'s takes it
-until the work done in the call's shapes is worth compiling for.
+Both give the same bits. Calls from PyTorch always run in NumPy. A direct `npu_emu` call does so
+until the work done with those operand shapes is worth compiling for.
 """
 
 import contextlib
@@ -40,14 +40,14 @@ _result_check = PerThread[Callable[[tuple[int, ...], Any], None] | None](None)
 
 
 def for_numpy() -> contextlib.AbstractContextManager[None]:
-    """Within it, calls are never compiled, and return NumPy arrays. PyTorch's kernels use this."""
+    """A `with` block in which operators run uncompiled and return NumPy arrays, for PyTorch."""
     return _wants_numpy.set(True)
 
 
 def checking_results(
     check: Callable[[tuple[int, ...], Any], None],
 ) -> contextlib.AbstractContextManager[None]:
-    """Within it, `check(shape, dtype)` may refuse each result before anything is computed."""
+    """A `with` block in which `check(shape, dtype)` may refuse a result before it is computed."""
     return _result_check.set(check)
 
 
@@ -59,7 +59,7 @@ def check_results(results: Iterable[Any]) -> None:
 
 
 def only(executor: str) -> contextlib.AbstractContextManager[None]:
-    """Within it, this thread's calls run as if NPU_EMU_EXECUTOR were set to `executor`."""
+    """A `with` block in which this thread runs as if NPU_EMU_EXECUTOR were `executor`."""
     return _chosen_executor.set(choose("executor", executor, _CHOICES))
 
 
@@ -84,9 +84,9 @@ class _Signature:
 
     @functools.cached_property
     def planned(self) -> tuple[numpy_executor.Plan, Any]:
-        """The plan, and the structure of its results."""
+        """The function translated into NumPy calls, and the pytree structure of its results."""
         if self.pointwise and (shape := _broadcast_shape(self.types)):
-            # Mostly one trace serves every shape.
+            # A trace for length 2 usually serves an element-wise function in every shape.
             types = tuple(x.update(shape=(2,)) if x.ndim else x for x in self.types)
             plan, structure = _signature(self.function, types, self.x64, False).planned
             if plan.takes_any_shape:
@@ -128,7 +128,7 @@ def execute(
         function: It is traced once for each signature.
         operands: Its arguments.
         context: The context that its operators run in.
-        only_operators: Whether only our operators compute in it, so that the executors agree.
+        only_operators: Whether only emulated operators compute in it, so that NumPy and XLA agree.
         pointwise: Whether it is element-wise, with operands that broadcast.
     """
     is_traced = get_opaque_trace_state() != _NOT_TRACING
@@ -138,15 +138,15 @@ def execute(
     if is_traced:
         return compiled(function, types)(*operands)
 
-    is_general = pointwise and not context.run.is_watched  # Watchers are told real shapes.
+    is_general = pointwise and not context.run.is_watched  # Reports and dumps need real shapes.
     call = _signature(function, types, _config.jax_enable_x64, is_general)
     call.work += call.work_of_a_call
     executor = _chosen_executor.value or _from_environment()
-    # With accumulate="host", NumPy's products are not XLA's, so a call must keep to one of them.
+    # With accumulate="host", NumPy's and XLA's matmuls differ, so never switch between the two.
     may_change = only_operators and context.settings.accumulate is Accumulate.CUBE
     is_cold = may_change and (call.work <= _WORTH_COMPILING or executor == "host")
     wants_numpy = _wants_numpy.value or (is_cold and _is_plain_jax() and _is_strongly_typed(call))
-    # A rounding band hashes XLA's float64 results, last bits and all.
+    # Randomly varied rounding hashes XLA's float64 results, whose last bits NumPy's may not share.
     needs_xla = executor == "xla" or context.run.varying is not None
     in_numpy = wants_numpy and not needs_xla and numpy_executor.keeps_subnormals()
     if _result_check.value:

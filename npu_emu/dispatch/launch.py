@@ -1,4 +1,4 @@
-"""Launching an operator, under the device layer's debug options."""
+"""Launching an operator under the debug options: blocking, graph dumps and compiling only."""
 
 import hashlib
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from npu_emu.state.context import Context, RunState
 
 
 def launcher(function: Callable[..., Any], context: Context, **traits: bool) -> Callable[..., Any]:
-    """Wrap `function` to run on an executor, and to wait or write graphs if the options ask."""
+    """Wrap `function` to run in NumPy or XLA, and to block or dump graphs if `context` asks."""
     runtime = context.run
     runtime.check_running(runtime.device)
 

@@ -14,7 +14,7 @@ from npu_emu.state.context import Context
 
 
 class DeviceOperand(abc.ABC):
-    """An operand that lives on a device. An operator that is given one gives one."""
+    """An operand that lives on a device. An operator with such an operand returns such results."""
 
     @property
     @abc.abstractmethod
@@ -45,7 +45,7 @@ class DeviceOperand(abc.ABC):
 
 def readable(x: Any) -> Any:
     """`x` in a form that `np.asarray` takes. A PyTorch tensor is copied, with its dtype kept."""
-    torch: Any = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    torch: Any = sys.modules.get("torch")  # If `x` is a tensor, torch is imported already.
     if torch is None:
         return x
     if isinstance(x, list | tuple) and any(isinstance(item, torch.Tensor) for item in x):
@@ -81,5 +81,5 @@ def on_their_device(
 
 @functools.lru_cache(maxsize=1024)
 def _placed(context: Context, device: int, fractal: bool) -> Context:
-    fractal &= context.settings.may_depend_on_layout  # Otherwise calls share their code.
+    fractal &= context.settings.may_depend_on_layout  # If NZ cannot matter, share compiled code.
     return context.with_run(device=device, fractal_operand=fractal)

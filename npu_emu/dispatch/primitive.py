@@ -57,7 +57,7 @@ def _kernel(call: Call, *operands: Array) -> list[Array]:
 
 @Jitted
 def computed(call: Call, *operands: Array) -> tuple[list[Array], Events, Measured | None]:
-    """Run a call's kernel. Return its results, and the events and measures that observers want."""
+    """Run a call's kernel. Return its results, and any overflow counts and report figures."""
     settings, operator = call.context.settings, call.operator
     runtime, saturation = call.context.run, settings.overflow is Overflow.SATURATION
     is_reported = call.is_reported and not runtime.silent
@@ -74,7 +74,7 @@ def computed(call: Call, *operands: Array) -> tuple[list[Array], Events, Measure
         if device == runtime.device and operator.on_device:
             results[0] = _with_flipped_bit(results[0], bit)
 
-    # Integer results clamp without raising the flag, so for those only the operands are tested.
+    # Integer results clamp without raising the overflow flag, so then only operands are tested.
     tester = machine if gives_floats else machine.with_events(Events.none_yet(False, wants_flag))
     if wants_flag and not operator.moves_data:
         for x in filter(is_float, operands):
@@ -107,12 +107,12 @@ def with_context(call: Call, context: Context) -> Call:
 
 
 def anonymous(call: Call) -> Call:
-    """A lowered call without its node name, line and serial, so that layers share one kernel."""
+    """`call` without its layer name, source line and serial number, so layers share one kernel."""
     return with_context(call, call.context.at(None, None)._replace(serial=None))
 
 
 def _as_first_run(call: Call) -> Call:
-    """A call that is replayed for its gradient, as it first ran, so that one trace serves both."""
+    """`call` with its "retraced for a gradient" switch off, so that it reuses the first trace."""
     return with_context(call, call.context.with_run(replaying=False)) if call.is_replayed else call
 
 
@@ -121,9 +121,9 @@ def _anonymous_unless_watched(call: Call) -> Call:
 
 
 def _run_apart(*operands: Array, call: Call) -> list[Array]:
-    """Run a call as a function that XLA may not inline, so that it reports before it is read.
+    """Run a call as a function that XLA may not inline, so its callbacks precede its results' use.
 
-    Inlined, XLA would also fuse copies of earlier kernels into it, and compile far longer.
+    If it were inlined, XLA would also fuse copies of earlier kernels in, and compile far longer.
     """
     return [set_xla_metadata(result, inlineable="false") for result in _run(*operands, call=call)]
 
@@ -143,7 +143,7 @@ def _abstract(*operands: Any, call: Call) -> tuple[list[Any], Any]:
 
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
-    # A kernel sees only its own shard. These are the types that `_traced` used, so JAX reuses that.
+    # A kernel sees only its own shard. `_traced` used these same types, so JAX reuses its trace.
     alone = jax.sharding.ManualAxisType()
     local = [x.update(manual_axis_type=alone, weak_type=False) for x in context.avals_in]
     inner = context.replace(avals_in=local)

@@ -24,7 +24,7 @@ class _Owner(enum.IntEnum):
     """Who wrote a file. A call is attributed to the stack frame with the lowest of these values."""
 
     USER = enum.auto()
-    PACKAGE = enum.auto()  # It may be the user's program, installed.
+    PACKAGE = enum.auto()  # An installed package, which may be the user's own program.
     FRAMEWORK = enum.auto()
     PYTHON = enum.auto()
     EMULATOR = enum.auto()
@@ -77,7 +77,7 @@ def _spellings(path: str) -> set[Path]:
 
 
 def _is_installed(file: Path) -> bool:
-    """Whether it is in a folder for packages, or an installer has listed it, as `--target` does."""
+    """Whether `file` is in a folder like site-packages, or listed by `pip install --target`."""
     return any(
         folder.name in _PACKAGE_FOLDERS or folder.suffix == ".egg" for folder in file.parents
     ) or any(file.relative_to(folder).as_posix() in _listed_in(folder) for folder in file.parents)

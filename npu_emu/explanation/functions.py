@@ -24,8 +24,8 @@ _MOST_DRAWN_IN_NOTEBOOKS = 400
 class Explanation(Sequence[Step]):
     """The operators that `emulate` would run. It prints as a table, and draws in a notebook.
 
-    Each step has `name`, `operator`, `source`, `backward`, `lowering`, `casts`, `shape`, and
-    `reads`, the positions of the steps whose results it takes.
+    Each item has `name`, `operator`, `source`, `backward`, `lowering`, `casts`, `shape`, and
+    `reads`, the positions of the items whose results it takes.
 
     >>> steps = ne.explain(lambda x: jnp.exp(x @ x), np.eye(2), precision_mode="force_fp16")
     >>> steps[1].name, steps[1].reads, steps[1].casts
@@ -73,11 +73,11 @@ def explain(operator: str, *args: Any, **options: Any) -> Lowering: ...
 @overload
 def explain(operator: Callable[..., Any], *args: Any, **options: Any) -> Explanation: ...
 def explain(operator: Any, *args: Any, **options: Any) -> Any:
-    """Say what runs in which format, why, and how well that is known. Nothing is run.
+    """Say what runs in which format, why, and on what evidence. Nothing is run.
 
     Args:
         operator: An operator type such as `"MatMul"`, or a name such as `"softmax"`, to get its
-            `Lowering`. Or a JAX function, to get an `Explanation` that lists its operators.
+            formats (a `Lowering`). Or a JAX function, for an `Explanation` listing its operators.
         *args: For an operator, its operands' `dtype`, by default float32. For a function, its
             arguments, any of which may be just a `jax.ShapeDtypeStruct`.
         **options: Any settings. For a function, also `emulate`'s options. For an operator, also

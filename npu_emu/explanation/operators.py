@@ -1,4 +1,4 @@
-"""`explain` for one operator: the lowering that the policy would choose."""
+"""`explain` for one operator: the number formats that it would run in, and why."""
 
 from typing import Any
 
@@ -73,7 +73,7 @@ def explain_operator(
     rounding: str | None = None,
     **changes: Any,
 ) -> Lowering:
-    """One operator's lowering. See `ne.explain` for the arguments."""
+    """The formats that one operator would run in, and why. See `ne.explain` for the arguments."""
     if isinstance(operator, str) and operator not in SPELLINGS:
         plain = operator.replace("_", "").lower()
         operator = FUNCTION_TYPES.get(operator) or next(

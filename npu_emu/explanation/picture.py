@@ -22,7 +22,7 @@ def _label(step: Step) -> str:
 
 
 def draw(steps: Sequence[Step]) -> str:
-    """The steps as SVG text. Hovering over a box shows the reason for its format."""
+    """The operators `steps` as an SVG graph. Hovering over a box shows why it has its format."""
     box = _LETTER * max((len(_label(step)) for step in steps), default=0) + 16
     notes = [f"{list(step.shape)}  {', '.join(step.casts)}" for step in steps]
     formats = dict.fromkeys(str(step.lowering.input) for step in steps)

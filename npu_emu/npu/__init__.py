@@ -120,6 +120,6 @@ BFloat16Tensor, BFloat16Storage = _typed.classes("bfloat16", _typed.NE)
 FloatTensor, FloatStorage = _typed.classes("float32", _typed.NE)
 DoubleTensor, DoubleStorage = _typed.classes("float64", _typed.NE)
 
-# Each name above that has no underscore is public. No other module is.
+# Public: the names above that have no leading underscore, and of the submodules only these two.
 __all__ = ["amp", "utils"]
 __all__ += [k for k, x in globals().items() if k[0] != "_" and not isinstance(x, _ModuleType)]

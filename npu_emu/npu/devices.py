@@ -99,7 +99,7 @@ def current_device() -> int:
 
 
 def set_device(device: DeviceLike) -> None:
-    """Make `device` (an index, or a name such as "npu:1") this thread's. A negative is ignored.
+    """Make `device` (an index, or a name like "npu:1") current in this thread, unless negative.
 
     >>> ne.npu.set_device("npu:1"); ne.npu.current_device()
     1

@@ -16,7 +16,7 @@ from precision.errors import suggestion
 from precision.modes import EAGER_PRECISION_MODES
 
 Values = dict[str, str]
-Apply = Callable[[Values, str], None]  # It takes the values of all keys, and the new value.
+Apply = Callable[[Values, str], None]  # Takes all options' values, and this option's new one.
 
 
 class Option(NamedTuple):
@@ -51,7 +51,7 @@ def _debug_files(values: Values, _: str) -> None:
 
 def _cache(values: Values, value: str) -> None:
     if not values.keys() & {"ACL_OP_COMPILER_CACHE_MODE", "ACL_OP_COMPILER_CACHE_DIR"}:
-        return  # Leave JAX's cache as the user configured it, until one of these keys is set.
+        return  # Leave JAX's cache as the user configured it, until a cache option is set.
     mode = values.get("ACL_OP_COMPILER_CACHE_MODE", "enable")
     active = mode != "disable" and values.get("ACL_OP_DEBUG_LEVEL", "0") in ("0", "3")
     parent = values.get("ACL_OP_COMPILER_CACHE_DIR", "~/atc_data")

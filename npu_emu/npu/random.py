@@ -1,4 +1,4 @@
-"""Each device's random state. Draws repeat from run to run, but are not a device's numbers."""
+"""Each device's random state. Draws repeat from run to run, but differ from a real NPU's."""
 
 import math
 import secrets
@@ -44,7 +44,7 @@ def _take_words(source: Source, count: int) -> PhiloxState:
 
 
 def _stream(start: PhiloxState, skipped: int = 0) -> np.random.Philox:
-    """The Philox words from `skipped` after `start`. NumPy keeps them the same in every release."""
+    """A generator `skipped` 64-bit words past `start`. Its output is the same in every NumPy."""
     stream = np.random.Philox(key=start.seed, counter=(start.offset + skipped) // 4)
     stream.random_raw(skipped % 4)
     return stream
@@ -67,7 +67,7 @@ def uniform(source: Source, shape: tuple[int, ...]) -> Draws:
 
 
 def normal(source: Source, shape: tuple[int, ...]) -> Draws:
-    """Draw standard normal values by the Box-Muller method, using words for all radii first."""
+    """Draw standard normal values by Box-Muller, taking all radii's bits before any angle's."""
     count = math.prod(shape)
     start = _take_words(source, 2 * count)
     radii, angles = _stream(start), _stream(start, skipped=count)

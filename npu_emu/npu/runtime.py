@@ -74,7 +74,7 @@ class Device:
         self.bad_addresses: list[int] = []  # Where uncorrectable memory errors were injected.
         self.multi_bit_error = False
         self.has_allocated = False
-        self.epoch = 0  # Counts restarts that rebuilt resources, which make older tensors unsafe.
+        self.epoch = 0  # Counts restarts with `rebuild_all_resources`; older tensors are refused.
 
         handles = itertools.count(0x5500_0000 + (index << 16), 0x40)
         self.default_queue = StreamQueue(index, next(handles))
@@ -192,7 +192,7 @@ class Runtime:
     def device(
         self, spec: object = None, error: type[Exception] = RuntimeError, problem: str = _BAD_ID
     ) -> Device:
-        """The device that `spec` names. A bad index raises `error`, which varies in torch_npu."""
+        """The device `spec`. A bad index raises `error`, as torch_npu's type varies by function."""
         if type(spec) is int and 0 <= spec < len(self.devices) and not self.forked:
             return self.devices[spec]  # The fast path, taken by every operator call.
         index = self.checked_index(spec, error, problem)
@@ -226,7 +226,7 @@ class Runtime:
     def _after_fork(self) -> None:
         for owner in self._thread_owners:  # If freed, it would join missing threads and crash.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
-        if self.devices or self._thread_owners:  # A kernel would hang, for want of JAX's threads.
+        if self.devices or self._thread_owners:  # Compiled code would hang without JAX's threads.
             self.forked = True
             set_for_process(halted=tuple((index, _FORKED) for index in range(_MOST_DEVICES)))
 
@@ -245,7 +245,7 @@ def _tell_watchers(ran: messages.OperatorRan) -> None:
 
 
 def current_soc() -> Soc:
-    """The SoC (chip model) that is set. A CPU or GPU reference profile gets the default SoC."""
+    """The SoC (chip model) that is set, or the default one while a CPU or GPU is emulated."""
     return find_soc(current_settings().soc or str(DEFAULT_CHIP.soc))
 
 

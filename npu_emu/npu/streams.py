@@ -42,7 +42,7 @@ class Event:
         self._nanoseconds = time.perf_counter_ns()
 
     def wait(self, stream: "BaseStream | None" = None) -> None:
-        """Order later work on `stream` after this event, which it always is already."""
+        """Make `stream` wait for this event: a no-op, since all work runs in program order."""
         queue_of(stream or current_stream())
 
     def query(self) -> bool:

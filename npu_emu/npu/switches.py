@@ -12,9 +12,9 @@ from precision.modes import CubeMathType
 
 
 class _CubeSwitches:
-    """Attributes for settings. Others read as None, as in torch_npu, and warn if they are set."""
+    """Exposes settings as attributes. As in torch_npu, unknown ones are None; setting one warns."""
 
-    _SETTINGS: ClassVar[dict[str, tuple[str, type]]]  # By attribute: its setting and type.
+    _SETTINGS: ClassVar[dict[str, tuple[str, type]]]  # Attribute -> (setting name, value type).
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

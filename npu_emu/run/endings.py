@@ -30,7 +30,7 @@ _SIGNALS = {number for number in signal.Signals if number.name in ("SIGTERM", "S
 _LEAST_PAUSE = 1.0  # Seconds between two updates of the report.
 _WRITING_SHARE = 0.05  # A large report is updated less often, so as to take this share of the time.
 _PATIENCE = 3.0  # Seconds that the main and writing threads wait for each other after a signal.
-_DEADLINE = 60.0  # Seconds after which a signal or `os._exit` ends the process, written or not.
+_DEADLINE = 60.0  # Seconds to wait for the report after a signal or `os._exit`, before giving up.
 
 _exit, _set_handler, _get_handler = os._exit, signal.signal, signal.getsignal
 
@@ -64,7 +64,7 @@ class _Writer:
         return True
 
     def finish(self, seconds: float) -> None:
-        """Wait up to `seconds` for the final report. If a signal has come, then die of it."""
+        """Wait up to `seconds` for the final report, then die of any signal that was caught."""
         self._stop.put(None)
         end = time.monotonic() + seconds
         while not self.is_done and time.monotonic() < end:
@@ -122,7 +122,7 @@ def finish(seconds: float = math.inf) -> bool:
 
 
 def flush_output() -> None:
-    """Put the script's output before the verdict."""
+    """Flush stdout and stderr, so that the script's output precedes the pass/fail summary."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
@@ -138,7 +138,7 @@ def at_exit() -> None:
 @functools.wraps(os._exit)
 def _finish_and_exit(status: int) -> NoReturn:
     try:
-        run_fails = finish(_DEADLINE)  # A signal's handler may be the caller.
+        run_fails = finish(_DEADLINE)  # A time limit, as a signal handler may be the caller.
         status = status or int(run_fails)
     finally:
         _exit(status)
@@ -157,15 +157,15 @@ def _reporting_first(execute: Callable[..., NoReturn]) -> Callable[..., NoReturn
 
 
 def _wait_for_kernels() -> None:
-    """Wait for the kernels that this thread has started, so that their rows reach the report."""
-    with contextlib.suppress(Exception):  # A failed kernel must not lose the others' rows.
+    """Wait for this thread's asynchronous JAX work, so that its operators reach the report."""
+    with contextlib.suppress(Exception):  # One failed computation must not lose the whole report.
         jax.effects_barrier()
 
 
 def _before_fork() -> None:
-    # A signal must not reach the child while it still has its parent's writer and pipe.
+    # Block signals until the child has its own report-writing thread and signal wakeup pipe.
     _mask_before_fork.value = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    _wait_for_kernels()  # The child would wait for its parent's unfinished kernels for ever.
+    _wait_for_kernels()  # The child would wait for ever for its parent's unfinished JAX work.
 
 
 def _after_fork() -> None:
@@ -179,7 +179,7 @@ def _catch_signals() -> None:
             _set_handler(number, _on_signal)
         elif _get_handler(number) is not _on_signal:
             _never_handled.discard(number)
-    # Python's handlers wait for compiled code, which may never return. The pipe is told at once.
+    # Python's signal handlers wait for compiled code, which may hang. A wakeup pipe hears at once.
     inherited, (reading, _wakeup_pipe) = _wakeup_pipe, os.pipe()
     os.set_blocking(_wakeup_pipe, False)
     earlier = signal.set_wakeup_fd(_wakeup_pipe, warn_on_full_buffer=False)
@@ -200,7 +200,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     if not _writer.is_done:
         _thread.start_new_thread(_writer.finish_and_die, (number,))
         _wait_for_kernels()
-    # If the interrupted line holds a lock that the writer needs, it must be allowed to go on.
+    # Wait only briefly: the interrupted code may hold a lock that the report's writer needs.
     _writer.finish(_PATIENCE)
 
 

@@ -28,7 +28,7 @@ def plan_reports(
             check_writable(path)
         except OSError as error:
             raise ValueError(f"The report cannot be written to {path}: {error.strerror}.") from None
-        if is_stream(path):  # Nothing can be put beside /dev/stdout.
+        if is_stream(path):  # Child processes' reports cannot be put beside /dev/stdout.
             pattern = Path(f"npu-emu-report{path.suffix or '.json'}")
     return Reporting(
         path=str(path.absolute()) if path else None,
@@ -56,7 +56,7 @@ def start(
 
 
 def join() -> None:
-    """Apply the command's options to this process, which has just imported `npu_emu`."""
+    """Apply the options of `npu-emu run` to this process, which has just imported `npu_emu`."""
     request = json.loads(os.environ[VARIABLE])
     configure(**request["settings"])
     if request["reporting"]:

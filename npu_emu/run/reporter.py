@@ -23,7 +23,7 @@ class Reporting(NamedTuple):
 
     Attributes:
         path: The main process's report, if one is wanted.
-        childrens_path: A child's report, before its process id is put in.
+        childrens_path: A child process's report file, before its process id is put in the name.
         main: The main process's id.
         outcomes: A folder in which children leave empty files, named `<pid>.passed`,
             `<pid>.failed` and `<pid>.unwritten`. Empty files fit even on a full disk.
@@ -55,7 +55,7 @@ class Reporter:
         return Path(pattern).with_stem(f"{Path(pattern).stem}.{name}") if pattern else None
 
     def before_exec(self) -> None:
-        """Save the rows so far as a child's report, since exec keeps the process id."""
+        """Save the report so far as if a child's, since the exec'd program reuses our pid."""
         earlier = copy.copy(self)
         earlier._is_main, earlier._name = False, f"{self._name}-{time.time_ns()}"
         earlier._path = self._childs_path(earlier._name)
@@ -108,7 +108,6 @@ class Reporter:
         self._tell_main(verdict)
 
     def _tell_main(self, *outcomes: str) -> None:
-        """In a child process, leave an empty file for each outcome, for the main one to read."""
         if self._is_main:
             return
         folder = Path(self._asked.outcomes)

@@ -61,7 +61,7 @@ def _main() -> None:
     try:
         status = _status_of_script()
     finally:
-        # Take Python's exit steps first: they wait for threads and children, and may run operators.
+        # Do Python's shutdown before reporting: it awaits threads and children, which may run ops.
         try:
             threading._shutdown()  # type: ignore[attr-defined]
             atexit._run_exitfuncs()

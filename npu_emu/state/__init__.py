@@ -1,6 +1,6 @@
 """The state of a run: the user's settings, the device's switches, observers and threads' variables.
 
-`reset` returns all of it, in every layer, to what a new process has.
+`reset` returns all of it, throughout the package, to what a new process has.
 """
 
 import jax
@@ -9,7 +9,7 @@ from npu_emu.state import observers, store
 
 
 def reset() -> None:
-    """Forget every setting, device, dump and option. Each layer subscribes to `observers.Reset`."""
+    """Forget every setting, device, dump and option. Other modules reset on `observers.Reset`."""
     jax.effects_barrier()
     store.restore(store.DEFAULTS)
     observers.publish(observers.Reset())

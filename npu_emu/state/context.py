@@ -23,7 +23,7 @@ class GraphFolder(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """What a report wants of each operator. `channel` is the id of the thread that keeps it."""
+    """What a report wants of each operator. `channel` is the id of the report's thread."""
 
     channel: int
     reference: bool = True
@@ -39,7 +39,7 @@ class Varying(NamedTuple):
 
 
 class RunState(NamedTuple):
-    """What the device API and the accuracy tools have switched on. No policy reads it."""
+    """What the device API and accuracy tools have switched on. The precision policy ignores it."""
 
     device: int = 0
     fractal_operand: bool = False  # Whether this call's first operand is stored as NZ.
@@ -47,11 +47,11 @@ class RunState(NamedTuple):
     autocast_format: DataType | None = None
     compatible_kernels: bool | None = None  # torch_npu's TORCH_NPU_USE_COMPATIBLE_IMPL.
 
-    event_channel: int | None = None  # The thread that counts range events, if one does.
-    watchers: frozenset[str] = frozenset()  # "dump" and others that want operators' arrays.
+    event_channel: int | None = None  # Id of any thread counting overflows, NaNs and underflows.
+    watchers: frozenset[str] = frozenset()  # Tools, such as "dump", that want operators' arrays.
     recording: Recording | None = None
     varying: Varying | None = None
-    silent: bool = False  # For a checker's second run, which raises no flag.
+    silent: bool = False  # For a checker's rerun of an operator, which raises no overflow flag.
     # PyTorch has run the forward operators already. They are traced again only to be
     # differentiated, and must not be reported twice.
     replaying: bool = False
@@ -84,10 +84,10 @@ class RunState(NamedTuple):
 
 
 class Context(NamedTuple):
-    """Everything around one call of an operator. Its derivatives inherit it.
+    """The settings and switches of one call of an operator. Its derivatives inherit them.
 
-    Every front end says here where a call comes from: its node (`settings.node`), its line and
-    its pass.
+    It also says where the call comes from: its layer's name (`settings.node`), its source line,
+    and whether it is in the backward pass.
     """
 
     settings: Settings
@@ -98,7 +98,7 @@ class Context(NamedTuple):
     serial: int | None = None  # Pairs its report with that of the float64 run beside it.
 
     def lower(self, operator: str, origin: DataType, **traits: Any) -> Lowering:
-        """Ask the policy how an operator runs on operands of type `origin`."""
+        """Ask the precision policy which formats `operator` uses for operands of dtype `origin`."""
         call = CallTraits(fractal_operand=self.run.fractal_operand, **traits)
         return policy.lower(operator, origin, self.settings, call)
 
@@ -107,11 +107,11 @@ class Context(NamedTuple):
         return self._replace(run=self.run._replace(**changes))
 
     def at(self, node: str | None, source: str | None) -> "Context":
-        """This context, for a call with another node name and line."""
+        """This context, with another layer name `node` and "file:line" `source`."""
         return self._replace(settings=_with_node(self.settings, node), source=source)
 
     def without_unread_node(self) -> "Context":
-        """Drop a node name that no rule or observer reads, so that nodes share compiled code."""
+        """Drop the layer name if no setting or report reads it, so layers share compiled code."""
         is_read = self.run.is_watched or self.settings.has_rules_by_name
         return self if is_read or self.settings.node is None else self.at(None, self.source)
 

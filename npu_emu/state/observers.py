@@ -1,4 +1,4 @@
-"""How a lower layer tells the upper ones what happened, without importing them.
+"""Messages by which low-level modules tell higher ones what happened, without importing them.
 
 A message's class is its topic. `dispatch/observing/messages.py` has those about operators.
 """
@@ -14,7 +14,7 @@ listeners: dict[type, list[Listener[Any]]] = collections.defaultdict(list)
 
 
 class Reset:
-    """The message that asks each layer to forget its state."""
+    """The message that asks each subscribed module to forget its state."""
 
 
 def subscribe(topic: type[Message], listener: Listener[Message]) -> None:

@@ -34,11 +34,11 @@ _threads_since_configure: set[int] = set()
 
 
 class StackNote(str):
-    """A note to `emulate`, left in JAX's name stack, which every traced equation remembers.
+    """Data for `emulate`, the jaxpr interpreter, left in the name stack of each traced equation.
 
     Attributes:
         context: The context from here inwards, if it changes.
-        internal: Whether the equations are our own work, and none of the user's program.
+        internal: Whether the equations come from this package, and not from the user's program.
         node: The name of the operator that `emulate` has made of them.
     """
 
@@ -109,7 +109,7 @@ def settings(**changes: object) -> Iterator[Settings]:
 
 @contextlib.contextmanager
 def node(name: str) -> Iterator[None]:
-    """Give the operators in a `with` block a `name`, for rules and reports. Names nest with "/".
+    """Name a `with` block's operators, for reports and per-node settings. Names nest with "/".
 
     >>> with ne.settings(precision_mode="force_fp16", keep_dtype=["head/exp"]), ne.node("head"):
     ...     with ne.node("exp"):
@@ -125,14 +125,14 @@ def node(name: str) -> Iterator[None]:
 
 
 def call_without_store(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """Call a jitted function that holds its own context, with the store left out of `jit`'s key."""
+    """Call a jitted function that has its own settings, keeping current ones out of `jit`'s key."""
     with _process(_UNSET), _thread(_NONE), _scope(_NONE), _fresh_trace(0):
         return function(*arguments)
 
 
 @contextlib.contextmanager
 def for_any_caller() -> Iterator[None]:
-    """Hide the store and the mesh while a kernel is traced, so that all callers share the trace."""
+    """Hide the settings and the mesh while a kernel is traced, so all callers share the trace."""
     # JAX tells having no mesh from having an empty one, and its transformations set the latter.
     mesh = jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh())
     with _process(_UNSET), _thread(_NONE), _scope(_NONE), _fresh_trace(0), _emulating(False), mesh:
@@ -141,7 +141,7 @@ def for_any_caller() -> Iterator[None]:
 
 @contextlib.contextmanager
 def scoped(overrides: Mapping[str, object]) -> Iterator[Context]:
-    """Override settings or fields of `RunState` in a `with` block. The values must be checked."""
+    """Override settings or `RunState` fields in a `with` block. The caller validates the values."""
     merged = _merge(_scope.value, overrides)
     resolved = _resolved(_process.value[1], _thread.value, merged)
     with _scope(merged), jax.named_scope(StackNote(resolved)):
@@ -149,13 +149,13 @@ def scoped(overrides: Mapping[str, object]) -> Iterator[Context]:
 
 
 def snapshot() -> Store:
-    """The whole store, for `emulating` and `restore`."""
+    """The settings overridden for the process, thread and scope, for `emulating` and `restore`."""
     return _process.value, _thread.value, _scope.value
 
 
 @contextlib.contextmanager
 def emulating(store: Store) -> Iterator[None]:
-    """Trace a user's code for `emulate` under a snapshot, as JAX may do so long after the call."""
+    """A block in which `emulate` traces under saved settings, as JAX may trace much later."""
     process, thread, scope = store
     with _process(process), _thread(thread), _scope(scope), _emulating(True):
         yield
@@ -167,7 +167,7 @@ def tracing_afresh() -> contextlib.AbstractContextManager[None]:
 
 
 def restore(store: Store) -> None:
-    """Undo the lasting changes since a `snapshot`."""
+    """Put the process's and this thread's settings back as they were in the snapshot `store`."""
     (_, process), thread, _ = store
     _thread(thread).__enter__()
     if process != _process.value[1]:
@@ -215,7 +215,7 @@ def set_for_process(**values: object) -> None:
         _resolved(merged, _NONE, _NONE)
         _resolved(merged, _thread.value, _scope.value)
         # Another thread may have read new settings while tracing under an old cache key. A fresh
-        # generation keeps that key from coming back.
+        # generation number in the key keeps that key, and its stale trace, from being used again.
         shared = bool(_threads_since_configure - {threading.get_ident()})
         _threads_since_configure.clear()
         _process.set_global((generation + shared, merged))
@@ -227,7 +227,7 @@ def process_overrides() -> dict[str, Any]:
 
 
 def set_for_thread(**values: object) -> None:
-    """Store checked values for this thread until they are changed, as `set_device` does."""
+    """Override settings for this thread until changed again. The caller validates the values."""
     _refuse_lasting_change(values)
     _set_for_thread(values)
 
@@ -262,11 +262,11 @@ def _resolved(process: Overrides, thread: Overrides, scope: Overrides) -> Contex
     run = RunState(**{name: given.pop(name) for name in RunState._fields if name in given})
     source, backward = given.pop("source", None), given.pop("backward", False)
     try:
-        # In a replay the backward pass begins only where JAX transposes a derivative.
+        # When PyTorch's calls are retraced for gradients, only JAX's transposition sets `backward`.
         return Context(resolve(given, _environment()), run, source, backward and not run.replaying)
     except ValueError:
         if not _resolved.cache_info().currsize:
-            _environment.cache_clear()  # Nothing has used the variables yet, so let them be mended.
+            _environment.cache_clear()  # No call has used the environment, so it can be fixed.
         raise
 
 

@@ -1,4 +1,4 @@
-"""Variables with a value for each thread. What changes traced code belongs in the store instead."""
+"""Per-thread variables. Any that changes traced code belongs in `store.py`, in `jit`'s key."""
 
 import copy
 import threading
@@ -13,7 +13,7 @@ class PerThread(threading.local, Generic[T]):
     """A `value` that starts in each thread as a copy of `initial`. A reset renews its caller's."""
 
     def __new__(cls, initial: T) -> "PerThread[T]":
-        """Subscribe here, because `__init__` runs again in every thread."""
+        """Subscribe to resets here, because `__init__` runs again in every thread."""
         variable = super().__new__(cls, initial)  # type: ignore[call-arg]
         observers.subscribe(observers.Reset, lambda _: PerThread.__init__(variable, initial))
         return variable
@@ -27,7 +27,7 @@ class PerThread(threading.local, Generic[T]):
 
 
 class _Assignment(Generic[T]):
-    """A class, and not a `contextmanager`, because every operator call enters several."""
+    """Sets a `PerThread` for a `with` block. Quicker than `contextmanager`: calls enter several."""
 
     def __init__(self, variable: PerThread[T], value: T) -> None:
         self._variable, self._value = variable, value

@@ -1,6 +1,6 @@
-"""Every change that we make to PyTorch's own modules and classes, and its reason.
+"""Every monkey patch that we make to PyTorch's own modules and classes, and its reason.
 
-What PyTorch offers a place for, such as a kernel or a way to load storages, is registered instead.
+Where PyTorch has a registration API, as for kernels and storage loaders, we use that instead.
 """
 
 import functools
@@ -22,7 +22,7 @@ from npu_emu.torch.tensors import storage_calls, transfers
 from npu_emu.torch.tensors.storages import UntypedStorage
 from npu_emu.torch.tensors.tensor import NAME, Tensor, device_types
 
-Change = Callable[[Any], Any]  # Makes our member from PyTorch's, which may be None.
+Change = Callable[[Any], Any]  # Makes a replacement from PyTorch's attribute (None if absent).
 Owner = type | types.ModuleType
 Reasons = dict[str, dict[Owner, Mapping[str, Change]]]  # Reason, then owner, then member's name.
 
@@ -190,13 +190,13 @@ def table() -> list[Patch]:
 
 
 def apply(for_cuda: bool = False) -> None:
-    """Make the patches of the import, or with `for_cuda` those of `transfer_to_npu`."""
-    private.factories()  # PyTorch lists its factories once, and must list the originals.
+    """Apply the import-time patches to PyTorch, or with `for_cuda` those of `transfer_to_npu`."""
+    private.factories()  # Fill PyTorch's cached list of tensor factories before they are patched.
     for patch in (patch for patch in table() if patch.for_cuda == for_cuda):
         for name, change in patch.changes.items():
             original = inspect.getattr_static(patch.owner, name, None)
             member = change(original)
-            if builtin := private.find_script_builtin(original):  # Keep it known to TorchScript.
+            if builtin := private.find_script_builtin(original):  # TorchScript must know `member`.
                 private.register_script_builtin(member, builtin)
             if isinstance(original, types.BuiltinFunctionType) and inspect.ismodule(patch.owner):
                 member.__module__, member.__qualname__ = patch.owner.__name__, name  # For pickle.

@@ -28,7 +28,7 @@ _C: Any = torch._C
 
 register_backend = torch.utils.backend_registration._setup_privateuseone_for_python_backend
 backend_name = _C._get_privateuse1_backend_name
-IS_IN_BAD_FORK, IS_INITIALIZED = "_is_in_bad_fork", "_initialized"  # Asked of a backend's module.
+IS_IN_BAD_FORK, IS_INITIALIZED = "_is_in_bad_fork", "_initialized"  # Read from `torch.npu`.
 
 # The dispatcher. `include_key`, `set_key_excluded` and `without_*` make context managers.
 
@@ -90,7 +90,7 @@ swap_contents = _C._swap_tensor_impl
 rebuild_parameter = torch._utils._rebuild_parameter
 rebuild_parameter_with_state = torch._utils._rebuild_parameter_with_state
 IS_PARAMETER = "_is_param"  # The attribute that makes a tensor of any class a `Parameter`.
-HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # A tensor's attributes.
+HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # Where a tensor keeps its hooks.
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 is_view: Callable[[torch.Tensor], bool] = operator.methodcaller("_is_view")
 typed_storage: Callable[[torch.Tensor], object] = operator.methodcaller("_typed_storage")
@@ -117,11 +117,11 @@ after_backward = torch.autograd.Variable._execution_engine.queue_callback
 without_transforms = _C._DisableFuncTorch
 is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 is_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
-unwrapped: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.get_unwrapped  # One level down.
+unwrapped: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.get_unwrapped  # Unwraps once.
 is_batched_by_autograd = _C._functorch.is_legacy_batchedtensor  # For `is_grads_batched=True`.
 # How a transform runs an autograd function.
 apply_transformed = torch._functorch.autograd_function.custom_function_call
-# Each module of transforms, and the names of its functions that enter a level and that leave one.
+# Each `torch.func` module, with its functions that begin a nested transform and those that end one.
 TRANSFORM_LEVELS = [
     (
         torch._functorch.eager_transforms,
@@ -150,7 +150,7 @@ factories = torch.utils._device._device_constructors  # Cached at its first call
 find_script_builtin: Callable[[object], str | None] = torch.jit._builtins._find_builtin
 register_script_builtin: Callable[[object, str], None] = torch.jit._builtins._register_builtin
 COMPILED_CHILD = "_orig_mod"  # The name of a module within its compiled form.
-FakeTensorDescriber = torch._subclasses.meta_utils.MetaTensorDescriber  # Starts any fake tensor.
+FakeTensorDescriber = torch._subclasses.meta_utils.MetaTensorDescriber  # Used for any fake tensor.
 
 
 def is_making_graph() -> bool:
@@ -176,7 +176,7 @@ def check_backend(backend: Any) -> None:
 
 
 def compiled_module_base() -> Any:
-    """Dynamo's class for a compiled module, with `make_forward(module, context)` left to write."""
+    """Dynamo's class for a compiled module. A subclass supplies `make_forward(module, context)`."""
     from torch._dynamo.eval_frame import OptimizedModule
 
     class Base(OptimizedModule):

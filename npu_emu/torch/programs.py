@@ -1,4 +1,4 @@
-"""PyTorch programs and tensors, for the accuracy tools."""
+"""Lets npu-emu's accuracy tools run PyTorch models and functions, and read their tensors."""
 
 import copy
 import inspect
@@ -33,7 +33,7 @@ def _runnable(fn: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Calla
 
     with settings(**changes):
         fn, args = placed(fn), private.tree_map_only((torch.Tensor, torch.nn.Module), placed, args)
-    # Save the values and the random state, so that every run starts alike even if it writes.
+    # Save tensors and random state, so that every run starts alike even if `fn` writes in place.
     start = [(x.data, x.detach().cpu()) for x in state_of(fn, args) if 0 not in x.stride()]
     random_state = npu.get_rng_state_all()
 
@@ -49,7 +49,7 @@ def _runnable(fn: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Calla
 
 
 def _plain(result: object) -> object:
-    """A result with its tensors detached, and a mapping's other objects (caches) dropped."""
+    """Detach a result's tensors, and drop objects such as KV caches from a dict of outputs."""
     if isinstance(result, torch.Tensor):
         return result.detach()
     if isinstance(result, tuple) and type(result).__module__ == "torch.return_types":

@@ -1,4 +1,4 @@
-"""Importing this refuses a process in which the device cannot be made."""
+"""Raises `ImportError` if PyTorch is missing or unsupported, or a real torch_npu is installed."""
 
 import importlib.util
 import sys
@@ -17,7 +17,7 @@ if "torch" not in sys.modules and not importlib.util.find_spec("torch"):
 _spec = getattr(sys.modules.get("torch_npu"), "__spec__", None) or (
     None if "torch_npu" in sys.modules else importlib.util.find_spec("torch_npu")
 )
-# The `torch_npu` that `npu-emu run` offers has no file.
+# A real `torch_npu` has a file, unlike the stand-in that `npu-emu run` installs.
 if (_spec and _spec.has_location) or ("torch_npu" in sys.modules and not _spec):
     raise _refusal(
         f"A real torch_npu is installed ({getattr(_spec, 'origin', 'already imported')}), and "

@@ -60,16 +60,16 @@ def emulate(
 
     Args:
         fn: A JAX function of pytrees, or a callable model.
-        fuse: Keep float32 between the steps of a chain of vector operators.
+        fuse: Keep float32 between consecutive vector-unit operators.
         recognise: Run softmax, GELU, the norms and the like as the single operators that a chip
             has. If False, each primitive is an operator.
-        host_fallback: The names of primitives with no rule that may run in the host's arithmetic,
+        host_fallback: The names of JAX primitives with no emulation that may run on the host,
             with a warning, or True for all. By default they raise `UnsupportedOnChip`.
         force_fallback_kernel_id: The numbers of kernels to leave unfused and unchecked, as in the
             Inductor checker's messages, or `"all"`.
         static_argnums: Positions of arguments that stay Python values, whatever they hold.
         static_argnames: Names of keyword arguments that stay Python values.
-        **settings: As for `settings`. What is not given is read at each call.
+        **settings: As for `ne.settings`. What is not given is read at each call.
 
     >>> def total(x):
     ...     return jnp.exp(x).sum()
@@ -87,7 +87,7 @@ def emulate(
         static = static_keys(fn, static_argnums, static_argnames)
         # A model is a pytree. Its weights are arguments, so that they may change between calls.
         callee = Static(functools.partial(fn)) if jax.tree_util.all_leaves([fn]) else fn
-        # Each `emulate` has its own programs, for they hold what `fn` closed over when traced.
+        # Each `emulate` has its own cache of traces, for they hold what `fn` closed over.
         compiled = functools.lru_cache(_MOST_PROGRAMS)(functools.partial(_compiled, _name(fn)))
 
         def prepared(x: Any, *keys: int | str) -> Any:
@@ -149,7 +149,7 @@ def _parsed(settings: dict[str, Any]) -> dict[str, object]:
 def _compiled(
     name: str, options: Options, skeleton: Skeleton, types: Sequence[Any], configuration: object
 ) -> Callable[..., Any]:
-    """Trace a call for `emulate`. Its last argument, JAX's configuration, is only a cache key."""
+    """Trace the function given to `emulate`. `configuration`, JAX's, is only a cache key."""
     shapes: list[Skeleton] = []
 
     def flat(*arguments: Array) -> list[Array]:
@@ -172,7 +172,7 @@ def _compiled(
 
     checks_results = _config.jax_debug_nans or _config.jax_debug_infs
     is_one_launch = checks_results or has_launch_options(options.context.run)
-    # The executors' caches outlive this function, so they get the constants only as operands.
+    # Compile caches outlive this function, so closed-over arrays go in as operands, not to leak.
     return functools.partial(one_launch if is_one_launch else run, *constants)
 
 

@@ -57,7 +57,7 @@ def split(tree: Any) -> tuple[list[Any], Skeleton]:
 
 
 def with_floats_traced(x: Any) -> Any:
-    """Python floats as weakly typed arrays, except inside models, whose code may test them.
+    """Make Python floats weakly typed arrays, except in custom pytrees, which may branch on them.
 
     PyTorch's tensors become arrays too.
     """

@@ -11,7 +11,7 @@ from npu_emu.transform.arguments import Static
 
 
 def _nnx() -> Any:
-    return sys.modules.get("flax.nnx")  # Unless the user has imported it, it has no objects.
+    return sys.modules.get("flax.nnx")  # If Flax NNX is not imported, no argument is an NNX object.
 
 
 def _is_object(x: object) -> bool:
@@ -19,7 +19,7 @@ def _is_object(x: object) -> bool:
 
 
 def detach(tree: Any) -> tuple[Any, Callable[[Any], None]]:
-    """Replace a pytree's NNX objects by their state. The function given back updates them."""
+    """Replace a pytree's NNX objects by their state. Also return a function that updates them."""
     leaves, structure = jax.tree.flatten(tree, _is_object) if _nnx() else ([], None)
     flags = tuple(map(_is_object, leaves))
     if not any(flags):
@@ -33,7 +33,7 @@ def detach(tree: Any) -> tuple[Any, Callable[[Any], None]]:
 
 
 def attach(detached: Any) -> tuple[Any, Callable[[], Any]]:
-    """Undo `detach`, with new objects. The function given back returns their changed state."""
+    """Rebuild the NNX objects that `detach` removed. Also return a getter of their changes."""
     layout, others, held = detached
     if layout is None:
         return others, lambda: None

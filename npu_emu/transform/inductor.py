@@ -27,7 +27,7 @@ HostArrays = Sequence[np.ndarray]
 
 
 class Checker(NamedTuple):
-    """The checker's options. With no tolerance, kernels are dumped but not checked."""
+    """Options of Inductor's accuracy checker. With no `tolerance`, it only dumps kernels."""
 
     tolerance: Tolerance | None
     root: Path
@@ -35,7 +35,7 @@ class Checker(NamedTuple):
 
 
 def checker_of(environment: Mapping[str, str]) -> Checker | None:
-    """The options in the environment, or None if neither checking nor dumping is on."""
+    """The accuracy checker's options in `environment`, or None if it neither checks nor dumps."""
     switch = environment.get("INDUCTOR_ASCEND_CHECK_ACCURACY")
     dumps = environment.get("INDUCTOR_ASCEND_DUMP_FX_GRAPH")
     if not (switch or dumps):
@@ -110,7 +110,7 @@ class CheckedKernel:
 
 
 def _save_inputs(path: Path, inputs: HostArrays) -> bool:
-    """Write a new file and return True. An existing one is an earlier run's evidence: keep it."""
+    """Save `inputs` and return True, or return False if `path` exists, to keep an earlier dump."""
     try:
         with path.open("xb") as file:
             np.savez(file, *(x.view(f"u{x.itemsize}") for x in inputs))  # NumPy lacks bfloat16.

@@ -15,22 +15,22 @@ from precision.formats import BlockFormat, Format
 from precision.policy.config_files import Rules, reach
 from precision.policy.lowering import Lowering
 
-Reads = frozenset[int]  # Positions of the steps that a value comes from.
+Reads = frozenset[int]  # The positions, in the list of operators, of a value's producers.
 _RULE_SETTINGS = ("keep_dtype", "customize_dtypes", "op_precision_mode", "modify_mixlist")
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One operator of a program.
+    """One call of a chip operator, as `ne.explain` lists it.
 
     Attributes:
-        name: The node's name, which rules may use.
-        operator: Its type.
+        name: The graph node's name, by which settings such as `keep_dtype` can select it.
+        operator: The operator's type, such as "MatMul".
         backward: Whether it belongs to a backward pass.
-        lowering: How it runs, and why.
+        lowering: The number formats that it runs in, and the reason for them.
         casts: The conversions that the precision mode puts before and after its kernel.
         shape: The shape of its first result.
-        reads: The positions of the steps whose results it reads.
+        reads: The positions, in the listing, of the operators whose results it reads.
     """
 
     name: str
@@ -44,7 +44,7 @@ class Step:
 
     @functools.cached_property
     def source(self) -> str:
-        """The line that it came from, as "file:line"."""
+        """The line of the user's code that this operator came from, as "file:line"."""
         return jaxprs.source_line(self._traceback)
 
 
@@ -56,7 +56,7 @@ def steps_of(program: Program) -> list[Step]:
 
 
 def _list(body: Body, place: Place, given: Sequence[Reads], steps: list[Step]) -> list[Reads]:
-    """Add a body's operators to `steps`, and return the steps that each of its results reads."""
+    """Add the jaxpr's operators to `steps`. Return, for each output, its producers' positions."""
     graph = Graph(body, place)
     reads: dict[Value, Reads] = dict(zip(graph.inputs, given, strict=True))
     for node in graph.nodes:
@@ -69,8 +69,8 @@ def _list(body: Body, place: Place, given: Sequence[Reads], steps: list[Step]) -
             inner = node.params["program"]
             results = _list(inner.compiled, inner.place, each, steps)
         elif bodies := jaxprs.bodies(node.equation):
-            # A body takes the equation's last operands. A `while`'s condition is a body too, but
-            # it has another number of results, and so is filtered out below.
+            # A sub-jaxpr takes the equation's last operands. A `while`'s condition is one too,
+            # but it has another number of results, and so is filtered out below.
             ends = [_list(b, node.place, each[len(each) - len(jaxprs.input_types(b)) :], steps)
                     for b in bodies]  # fmt: skip
             ends = [end for end in ends if len(end) == len(results)]
@@ -87,7 +87,7 @@ def _step(node: Node, reads: Reads) -> Step:
 
 
 def _casts(node: Node, lowering: Lowering) -> Iterator[str]:
-    if lowering.traits is None:  # An instruction, such as a Cast that the program has already.
+    if lowering.traits is None:  # No precision mode applies, as for a Cast that the user wrote.
         return
     floats = isinstance(lowering.input, Format | BlockFormat)
     if floats and lowering.input != lowering.origin:
@@ -97,13 +97,13 @@ def _casts(node: Node, lowering: Lowering) -> Iterator[str]:
 
 
 def unmatched_rules(program: Program) -> Iterator[str]:
-    """A warning for each setting with rules, by name or type, that match none of the operators."""
+    """A warning for each per-operator setting, like `keep_dtype`, with an entry that is unused."""
     settings = program.options.context.settings
     if not any(getattr(settings, setting) for setting in _RULE_SETTINGS):
         return
     steps = steps_of(program)
     types = {name for step in steps for name in (step.operator, step.lowering.operator)}
-    # Under `grad(emulate(f))` the backward pass is yet to come.
+    # Under `grad(emulate(f))` there is no backward pass yet, so rules for gradients are excused.
     to_come = () if any(step.backward for step in steps) else ("Grad", "Backprop")
     for setting in _RULE_SETTINGS:
         rules: Rules[object] = getattr(settings, setting) or Rules()

@@ -1,4 +1,4 @@
-"""How one call of an emulated function is to be translated."""
+"""The options with which one call of an `emulate`d function is mapped to the chip's operators."""
 
 from typing import NamedTuple
 

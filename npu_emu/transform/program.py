@@ -1,4 +1,4 @@
-"""An emulated program as one JAX primitive.
+"""A program that runs in the emulated chip's arithmetic, as one JAX primitive.
 
 Its derivatives and its batched form are emulated programs too. That is how the arithmetic that JAX
 adds when it transforms a function, above all the sums of gradients, reaches the chip.
@@ -34,7 +34,7 @@ emulated_p.multiple_results = True
 
 Flags = tuple[bool, ...]
 
-# After this many runs, launching kernel by kernel has cost about as much as one XLA compilation.
+# After this many runs, dispatching operators singly has cost about as much as one XLA compilation.
 _RUNS_WORTH_JOINING = 500
 
 
@@ -42,12 +42,12 @@ class Program:
     """A traced function, and how to emulate it.
 
     Args:
-        source: The function, in JAX's primitives, operators, or both.
+        source: The function, as a jaxpr of JAX's primitives, the chip's operators, or both.
         options: `emulate`'s arguments, and the settings at its call.
-        constants: How many leading arguments the function closed over.
+        constants: How many of the leading arguments are values that the function closed over.
         backward: Whether it is a backward pass.
         parent: For a derivative, the program that was differentiated. It has the same effects, so
-            a derivative that is only transposed need not be translated to find them.
+            a JVP that is only transposed need not be turned into chip operators to find them.
     """
 
     def __init__(
@@ -68,24 +68,24 @@ class Program:
         return f"Program(on {self.options.context.settings.chip})"
 
     def __call__(self, *arguments: Array) -> list[Array]:
-        # `jit` looks through parameters for programs, to find the devices that they use.
+        # `source` is a parameter because `jit` searches jaxpr parameters for the devices they use.
         return emulated_p.bind(*arguments, program=self, source=self.source)
 
     @property
     def has_shadow(self) -> bool:
-        """Whether a report wants the error accumulated at each operator."""
+        """Whether a precision report wants each operator's accumulated error against float64."""
         recording = self.options.context.run.recording
         return recording is not None and recording.accumulated
 
     @functools.cached_property
     def compiled(self) -> Body:
-        """The program that runs: operators, and the primitives that only move data."""
+        """The jaxpr that runs: the chip's operators, and JAX primitives that only move data."""
         translator = Translator(self.options, final=True)
         in_order = jaxprs.is_ordered(self.source)
         compiler = Compiler(self.options, in_order=in_order)
         operators = self._trace(lambda *xs: translator.run(self.place, self.source, xs))
         compiled = self._trace(lambda *xs: compiler.run(self.place, operators, xs, self.constants))
-        # Fusion leaves Casts that nothing reads. JAX would keep them, as they can raise the flag.
+        # Drop the unread Casts that fusion leaves. JAX keeps them, as they can flag an overflow.
         if self.options.fuse:
             compiled = self._rewritten(without_unused, compiled)
         if self.options.context.run.recording:
@@ -94,7 +94,7 @@ class Program:
 
     @functools.cached_property
     def with_reports(self) -> Body:
-        """The `compiled` program, with a float64 shadow run beside it if a report wants one."""
+        """`compiled`, plus a float64 reference run if a report wants accumulated errors."""
         return self._rewritten(with_shadow, self.compiled) if self.has_shadow else self.compiled
 
     @functools.cached_property
@@ -104,7 +104,7 @@ class Program:
 
     @contextlib.contextmanager
     def as_traced(self) -> Iterator[None]:
-        """Enter the configuration that `with_reports` was traced in, so that JAX reuses traces."""
+        """Enter the JAX configuration that this program was traced in, so traces are reused."""
         with self._config(), emulating(self.options.store):
             yield
 
@@ -114,7 +114,8 @@ class Program:
     def run(self, arguments: Sequence[Any]) -> list[Array]:
         """Apply the program to concrete arrays."""
         self._runs += 1
-        reports = bool(self.compiled.effects)  # It is traced here, in the caller's configuration.
+        # Reading `compiled` traces the program, which must happen in the caller's configuration.
+        reports = bool(self.compiled.effects)
         is_hot = self._runs > _RUNS_WORTH_JOINING and not reports  # XLA's callbacks are slow.
         arrays = [x if isinstance(x, Array) else jax.device_put(x) for x in arguments]
         with self._config():

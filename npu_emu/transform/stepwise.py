@@ -30,10 +30,10 @@ Function = Callable[..., Any]
 
 # Primitives that are bound eagerly, because compiling them would only add executables.
 _IN_PYTHON = (EMULATED, "debug_callback")
-# The NumPy executor may run these primitives. Others, such as samplers, need XLA's own bits.
+# These primitives may run in NumPy instead of XLA. Others, such as samplers, need XLA's own bits.
 _RESHAPING = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate")
 
-# Weak, but the executors' caches keep recent kernels alive for the next program to find.
+# Traced functions that programs share. The references are weak: compile caches keep recent ones.
 _kernels: weakref.WeakValueDictionary[Hashable, Function] = weakref.WeakValueDictionary()
 _copies: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
@@ -45,12 +45,12 @@ class _Launch(NamedTuple):
 
 
 class Stepwise:
-    """A traced program as a function of concrete arrays, which launches its kernels in turn.
+    """A traced program as a function of concrete arrays, run as a series of small executables.
 
     Args:
-        body: Operators, and the primitives that only move data.
-        place: The settings and scopes around the body.
-        declared: The abstract values that its results must have.
+        body: A jaxpr of the chip's operators, and of JAX primitives that only move data.
+        place: The emulator's settings, and the named scopes, around `body`.
+        declared: The abstract values that the results of `body` must have.
     """
 
     def __init__(self, body: Body, place: Place, declared: Sequence[Any]) -> None:
@@ -69,7 +69,7 @@ class Stepwise:
 
     @property
     def stays_compiled(self) -> bool:
-        """Whether the process keeps enough executables for all of its kernels."""
+        """Whether the cache of XLA executables is big enough for all of this program's."""
         return len(self._kernels) <= MOST_COMPILED
 
     def __call__(self, *arguments: Array) -> list[Array]:
@@ -100,7 +100,6 @@ class Stepwise:
         return _Launch(functools.partial(_operate, call, kernel), node.inputs, node.outputs)
 
     def _together(self, nodes: Sequence[Node]) -> _Launch:
-        """One launch for a sequence of nodes, keyed by their equations and wiring."""
         inside, read = set(nodes), dict.fromkeys(x for node in nodes for x in node.inputs)
         inputs = [x for x in read if x.node not in inside and not _is_number(x)]
         made = [x for node in nodes for x in node.outputs]
@@ -121,7 +120,7 @@ class Stepwise:
         )
 
     def _ending(self, declared: Sequence[Any]) -> Iterator[_Launch]:
-        """Launches that make each result a new array of its declared type, as `jit` would."""
+        """Yield the final copies that make each result a new array of its type, like `jit`."""
         seen = set()
         for position, (value, aval) in enumerate(zip(self._outputs, declared, strict=True)):
             if value.node is None or value in seen or aval.weak_type:
@@ -131,8 +130,9 @@ class Stepwise:
             seen.add(value)
 
     def _kernel(self, key: Hashable, run: Function, types: Any, suits_numpy: bool) -> Function:
-        """Find or trace the shared kernel for `run`. Functions with equal keys must be equal."""
-        key = frozenset([(key, *types)])  # It caches its hash, as JAX's types fail to hash at exit.
+        """Trace `run`, or reuse an earlier trace. Equal keys must mean equal functions."""
+        # A frozenset caches its hash, which matters because JAX's types fail to hash at exit.
+        key = frozenset([(key, *types)])
         if (kernel := _kernels.get(key)) is None:
             kernel = _kernels[key] = jaxprs.replaying(run, types)
         self._kernels.add(kernel)
@@ -160,10 +160,10 @@ def _is_number(value: Value) -> bool:
 
 
 def _without_retyped_numbers(nodes: Sequence[Node]) -> Iterator[Node]:
-    """Drop conversions that only mark a literal as weakly typed: they need no kernel."""
     for node in nodes:
         if node.name == "convert_element_type" and node.output.is_literal:
             (number,) = node.inputs
+            # Converting a literal to its own dtype changes only its weak typing, so is dropped.
             if _is_number(number) and number.dtype == node.output.dtype:
                 node.output.node, node.output.given = None, number.given
                 continue
@@ -173,7 +173,7 @@ def _without_retyped_numbers(nodes: Sequence[Node]) -> Iterator[Node]:
 def _runs_alone(node: Node) -> bool:
     if node.name != operator_p.name:
         return node.name in _IN_PYTHON
-    # Profilers and dumps need the callbacks inside the compiled code, for their times and order.
+    # Profilers and dumps need their callbacks inside compiled code, for true times and order.
     return not node.params["call"].context.run.watchers
 
 
@@ -182,12 +182,12 @@ def _as_declared(aval: Any, x: Array) -> list[Array]:
 
 
 def _apply(node: Node, *operands: Array) -> list[Array]:
-    jax.effects_barrier()  # A compiled loop may still be reporting.
+    jax.effects_barrier()  # A compiled loop's host callbacks may still be running.
     return jaxprs.rebind(node.equation, operands)
 
 
 def _operate(call: Call, kernel: Function, *operands: Array) -> Sequence[Array]:
-    """Run an operator's shared kernel, and report from Python, so that the kernel needs no name."""
+    """Run `kernel`, then report its overflows and such in Python, so nodes can share its code."""
     with jax.enable_x64(True):
         results, events, measured = kernel(*operands)
     if jax.tree.leaves((events, measured)):

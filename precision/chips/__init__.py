@@ -21,7 +21,7 @@ CHIPS = (
     *(CPU, GPU, V100, A100, L40S, H100, B200),
 )
 DEFAULT_CHIP = ASCEND_910B
-# How each family gets its kernels. None where the operators' records list them.
+# The kernels that each chip family takes over from another. None if `operators/table.py` has them.
 INHERITANCES = {chip.family: chip.inherits for chip in CHIPS}
 
 _NAMES: dict[str, tuple[Chip, str | None]] = {

@@ -7,7 +7,7 @@ import operator
 from precision.formats import FLOAT32, Format
 from precision.modes import Rounding
 
-# Within these limits, float64 holds a block of aligned terms exactly.
+# Within these limits, float64 sums a block of products, aligned to the largest exponent, exactly.
 MOST_IN_A_BLOCK, MOST_ALIGNMENT_BITS = 1024, 40
 _LOG_OF_FLOAT32_RANGE = 277 * math.log(2)
 
@@ -83,12 +83,12 @@ class Accumulator:
 
     @property
     def adds_exactly(self) -> bool:
-        """Whether, without alignment, a block's sum is added exactly, and not in float64."""
+        """Whether a block's unaligned sum joins the running total exactly, not by a float64 add."""
         return self.block == 1 or self.rounding is not Rounding.NEAREST_EVEN
 
     def for_length(self, length: int) -> "Accumulator":
-        """An accumulator with the same sum of `length` products, but no needlessly long block."""
-        block = -(-max(length, 2) // self.lanes) * self.lanes  # A block of 1 would add exactly.
+        """A copy that sums `length` products to the same result, with `block` cut down to fit."""
+        block = -(-max(length, 2) // self.lanes) * self.lanes  # A block of 1 would mean FMAs.
         return dataclasses.replace(self, block=min(self.block, block))
 
     def error_bound(self, length: int) -> float:
@@ -102,7 +102,7 @@ class Accumulator:
             bound += (length + blocks) * 2.0**-self.alignment_bits
         if is_nearest or self.rounding is Rounding.TRUNC:
             return bound
-        # Under floor, ceil and odd, a sum can grow by more than its term, so errors compound.
+        # Rounding by floor, ceil or to odd can move a sum by more than the addend: errors compound.
         return math.expm1(min(bound, _LOG_OF_FLOAT32_RANGE))
 
     def describe(self) -> str:

@@ -12,7 +12,7 @@ from precision.modes import Overflow, PrecisionMode, Rounding
 NO_CAST: frozenset[Rounding] = frozenset()
 EVEN_ONLY = frozenset({Rounding.NEAREST_EVEN})
 FIVE_MODES = EVEN_ONLY | {Rounding.NEAREST_AWAY, Rounding.FLOOR, Rounding.CEIL, Rounding.TRUNC}
-# Every Ascend chip's accumulators for operands of up to 4, 8 and 16 bits.
+# Products summed per rounding on every Ascend chip, for operands of up to 4, 8 and 16 bits.
 NARROW_ACCUMULATORS = {4: Accumulator(64), 8: Accumulator(32), 16: Accumulator(16)}
 
 _CASTS: Casts = {

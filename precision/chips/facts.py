@@ -1,4 +1,4 @@
-"""Each modelled behaviour, with its grade and source. The data is in `facts.toml`."""
+"""Each modelled behaviour of the chips, its source and how well it is known, from `facts.toml`."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from precision.modes import Choice
 
 
 class Grade(Choice):
-    """How well a fact is known, best first."""
+    """The strength of the evidence for a modelled behaviour of a chip, strongest first."""
 
     OBSERVED = "observed"  # Published output of a real device.
     DOCUMENTED = "documented"  # The vendor's documentation.
@@ -40,12 +40,12 @@ def _load() -> dict[str, Fact]:
 
 
 def fact(key: str) -> Fact:
-    """Return the fact with a key such as "cube.order"."""
+    """Return the modelled behaviour, with its evidence, under a key such as "cube.order"."""
     return _load()[key]
 
 
 def facts() -> tuple[Fact, ...]:
-    """Return every modelled behaviour, with its grade and source.
+    """Return every modelled behaviour, with its source and the strength of that evidence.
 
     >>> {fact.key: fact.grade for fact in ne.facts()}["cube.order"]
     'assumed'

@@ -1,4 +1,4 @@
-"""The terms in which a chip's entry describes its operator kernels."""
+"""Types that describe a chip's operator kernels: their dtypes, chip families and matmul shapes."""
 
 import dataclasses
 import enum
@@ -40,18 +40,18 @@ HIF8_TO_FP32 = Signature(HIFLOAT8, FLOAT32)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Inheritance:
-    """A family's kernels and mix lists, as changes to those of the family `base`.
+    """A chip family's kernels and mixed-precision lists, as changes to the family `base`'s.
 
-    An operator's own record outranks this, for any family that the record names.
+    Where an `OperatorRecord` lists its own for the inheriting family, those are used instead.
     """
 
     base: Family
-    # Every operator gains each of these kernels whose input format it does not take already.
+    # Kernels that every operator gains, unless it inherits one with the same input format.
     adds: tuple[Signature, ...] = ()
-    adds_on_cube: tuple[Signature, ...] = ()  # Like `adds`, but for Cube operators alone.
-    lacks_formats: tuple[Format, ...] = ()  # The base's kernels with these inputs are left out.
+    adds_on_cube: tuple[Signature, ...] = ()  # Like `adds`: extra kernels, for Cube operators.
+    lacks_formats: tuple[Format, ...] = ()  # Kernels with these input formats are not inherited.
     lacks_operators: tuple[str, ...] = ()  # Operator types that have no kernel at all.
-    keeps_details: bool = True  # Whether the base's entries in `policy/kernel_details.py` apply.
+    keeps_details: bool = True  # Whether the base family's quirks in `kernel_details.py` apply.
 
 
 class MatmulShape(NamedTuple):
@@ -66,5 +66,5 @@ class MatmulShape(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        """How many tiles the result has."""
+        """How many `TILE` by `TILE` squares, which the Cube cores share out, cover the result."""
         return math.ceil(self.m / TILE) * math.ceil(self.n / TILE)

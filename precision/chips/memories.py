@@ -1,15 +1,12 @@
-"""The terms in which a chip's entry describes its cores: memories, and the paths between them."""
+"""Types that describe a chip's AI Cores: their memories, and the copy paths between those."""
 
 import dataclasses
 import enum
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from precision.chips.records import Chip
-
-BLOCK = 32  # Bytes. Copies and vector instructions count in these.
+BLOCK = 32  # The size in bytes of a data block, the unit of copies and vector instructions.
 
 
 class Buffer(enum.StrEnum):
@@ -41,7 +38,7 @@ _POSITIONS = {
 
 
 class Path(NamedTuple):
-    """A way from one memory to another: the pipe that copies, and the forms of copy it takes."""
+    """A route between two memories: its pipe (as MTE1) and its kinds of copy (as "fractals")."""
 
     source: Buffer
     target: Buffer
@@ -64,13 +61,13 @@ class CoreDesign:
     Attributes:
         sizes: Each memory's size in bytes.
         positions: The memory behind each of pyasc's positions that differs between chips.
-        copies: The chip's paths, besides `PATHS_OF_EVERY_CHIP`.
+        copies: The chip's copy routes between memories, besides `PATHS_OF_EVERY_CHIP`.
         is_split: Whether the UB belongs to vector cores, and all else to cube cores.
         events: How many synchronisation flags there are between two pipes.
         linked_cards: How many cards form a group that HCCS links join.
         left_is_nz: Whether L0A's fractals go down its columns, and not along its rows.
-        shifts_accumulator: Whether a quantisation word can shift an int32 sum before scaling it.
-        software_nd2nz: Whether ND to NZ into the UB is a loop that departs from its documents.
+        shifts_accumulator: Whether bits of a packed dequantisation scale can shift int32 sums.
+        software_nd2nz: Whether ND to NZ copies into the UB run in software, not all as documented.
         extremes_use_scratch: Whether `reduce_max` and `reduce_min` write to the scratch given.
         compare_heeds_mask: Whether a comparison takes only the lanes of its mask.
     """
@@ -89,7 +86,7 @@ class CoreDesign:
 
     @functools.cached_property
     def paths(self) -> Mapping[tuple[Buffer, Buffer, str], Path]:
-        """Every path of the chip, by its source, its target and a form of copy."""
+        """The chip's copy routes, by source, target and kind of copy (such as "blocks")."""
         every = (*PATHS_OF_EVERY_CHIP, *self.copies)
         return {(path.source, path.target, form): path for path in every for form in path.forms}
 
@@ -101,11 +98,6 @@ class CoreDesign:
 def kibibytes(**sizes: float) -> dict[Buffer, int]:
     """Turn sizes in KiB, such as `UB=192`, into sizes in bytes for each memory."""
     return {Buffer(name): int(size * 1024) for name, size in sizes.items()}
-
-
-def core_design(chip: "Chip") -> CoreDesign:
-    """A chip's cores. A reference profile has those of Atlas A2."""
-    return chip.core
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -47,16 +47,16 @@ class Chip:
     name: str
     aliases: tuple[str, ...] = ()
     description: str
-    soc: str | None  # The SoC that the chip's own name selects. Reference profiles have none.
+    soc: str | None  # The SoC meant by the chip's short name. None for CPU and GPU profiles.
     socs: tuple[Soc, ...] = ()
     core: CoreDesign
     types: frozenset[DataType]
-    precision_mode: PrecisionMode  # The default.
+    precision_mode: PrecisionMode  # The chip's default precision mode.
 
     family: Family
-    # Where its family gets its kernels. None if each operator's record lists them for the family.
+    # The kernels taken over from another chip family. None if `operators/table.py` lists them.
     inherits: Inheritance | None = None
-    operator_table_fact: str  # The key of the fact behind its operators' kernels and mix lists.
+    operator_table_fact: str  # The `facts.toml` key of the evidence for its operators' dtypes.
 
     overflow_modes: tuple[Overflow, ...]  # The default comes first.
     reads_overflow_variables: bool = False  # Whether INF_NAN_MODE_* in the environment count.
@@ -64,8 +64,8 @@ class Chip:
     float32_overflow_fact: str = "overflow.float32"
 
     hf32: Format | None = None
-    accumulators: Mapping[int, Accumulator]  # Each key is the widest operand served, in bits.
-    # The keys of the facts behind `accumulators`, each with the widest operand that it is about.
+    accumulators: Mapping[int, Accumulator]  # Keyed by the most bits that an operand may have.
+    # Evidence for the summation order: (key in `facts.toml`, the most operand bits that it covers).
     order_facts: tuple[tuple[str, int], ...] = (("cube.order", 32),)
     cube_float32: bool = True
     cube_integers: Mapping[Pair, Integer]  # The type of the sums, for each pair of operand types.
@@ -78,7 +78,7 @@ class Chip:
     may_shuffle_k: bool = True  # Whether a matmul's cores may each start at another tile of K.
 
     estimates_reciprocals: bool = False
-    flushing_instructions: frozenset[str] = frozenset()  # These flush subnormals to zero.
+    flushing_instructions: frozenset[str] = frozenset()  # Those that flush subnormals to zero.
     fuses_multiply_add: bool = False
     nan_is_never_unequal: bool = False
     integral_rounding_drops_zero_sign: bool = False
@@ -101,7 +101,7 @@ class Chip:
 
     @property
     def is_reference(self) -> bool:
-        """Whether this is a profile to compare with, not a model of a device."""
+        """Whether this is a CPU or GPU profile to compare with, and not an Ascend chip."""
         return self.family is Family.REFERENCE
 
     def saturates(self, format: Format) -> bool:
@@ -109,21 +109,21 @@ class Chip:
         return format.bits <= 16 or (self.saturates_float32 and format != f.FLOAT64)
 
     def accumulator(self, operand: DataType | BlockFormat) -> Accumulator:
-        """How the chip adds products of `operand`s. An unlisted width takes the next wider's."""
+        """How the chip sums products of `operand`s: by the narrowest accumulator that fits."""
         wide_enough = [bits for bits in self.accumulators if bits >= operand.bits]
         accumulator = self.accumulators[min(wide_enough, default=max(self.accumulators))]
         return Accumulator(accumulator.block) if isinstance(operand, Integer) else accumulator
 
     def accumulator_facts(self, operand: DataType | BlockFormat) -> tuple[str, ...]:
-        """The keys of the facts behind `self.accumulator(operand)`."""
-        # Like float32 products, integer ones lose no bits to a tensor core's alignment.
+        """The `facts.toml` keys of the evidence for how the chip sums products of `operand`s."""
+        # Integers, like float32, escape a tensor core's truncation to the largest exponent.
         bits = 32 if isinstance(operand, Integer) else operand.bits
         return tuple(key for key, widest in self.order_facts if bits <= widest)
 
     def require(self, data_type: DataType, operator: str) -> None:
         """Raise `UnsupportedOnChip`, naming `operator`, if the chip lacks `data_type`."""
         if data_type not in self.types:
-            from precision.chips import CHIPS  # The chips' entries import this module.
+            from precision.chips import CHIPS  # Not at the top: that import would be circular.
 
             others = ", ".join(chip.name for chip in CHIPS if data_type in chip.types)
             raise UnsupportedOnChip(

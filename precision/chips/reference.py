@@ -25,7 +25,7 @@ CPU = Chip(
     family=Family.REFERENCE,
     inherits=Inheritance(
         base=Family.A2,
-        lacks_formats=(f.FLOAT16, f.BFLOAT16, f.FLOAT32),  # Only the added kernels remain.
+        lacks_formats=(f.FLOAT16, f.BFLOAT16, f.FLOAT32),  # Inherit none of A2's float kernels.
         adds=(FP16, BF16, FP32),
         keeps_details=False,
     ),

@@ -11,6 +11,6 @@ SOCS = {soc.name: soc for chip in CHIPS for soc in chip.socs}
 
 
 def find_soc(name: str) -> Soc:
-    """A SoC by name. An unlisted variant of the 950 takes the sizes of a listed one of its kind."""
+    """A SoC by name. An unlisted 950DT or 950PR variant takes the sizes of a listed DT or PR."""
     sibling = "Ascend950DT_9582" if "DT" in name else "Ascend950PR_9599"
     return SOCS.get(name) or dataclasses.replace(SOCS[sibling], name=name)

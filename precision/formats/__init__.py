@@ -14,7 +14,7 @@ _SPECIALS = ("inf_nan", "nan", "none")
 
 
 class Band(NamedTuple):
-    """The codes of a tapered format that start with `prefix`, and how their other bits divide."""
+    """The bit patterns with one `prefix` in a format like HiFloat8, and their fields' widths."""
 
     prefix: int
     exponent_bits: int
@@ -22,7 +22,7 @@ class Band(NamedTuple):
 
     @property
     def largest_exponent(self) -> int:
-        """The largest magnitude of an exponent in this band."""
+        """The largest |exponent| that bit patterns with this prefix can encode."""
         return (1 << self.exponent_bits) - 1
 
 
@@ -159,8 +159,8 @@ class ScaleFormat(ListedFormat):
 class TaperedFormat(ListedFormat):
     """A format that gives up fraction bits as the exponent moves away from zero.
 
-    A code is a sign, a band's prefix, a sign-and-magnitude exponent whose leading one is implied,
-    and a fraction. The codes below the first band are bare powers of two.
+    A bit pattern is a sign, a prefix that sets the next fields' widths, a sign-magnitude exponent
+    with an implied leading one, and a fraction. Those below the lowest prefix are powers of two.
     """
 
     bands: tuple[Band, ...] = ()

@@ -52,7 +52,7 @@ def power_of_two(exponent: Array) -> Array:
 
 
 def needs_float64(format: Format) -> bool:
-    """Whether `format` reaches float32's subnormals with other exponents, so needs float64."""
+    """Whether `format` has values under 2**-125 and, unlike bfloat16, is no truncated float32."""
     return not is_prefix(format, FLOAT32) and format.smallest < 2.0**-125
 
 

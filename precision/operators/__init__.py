@@ -1,4 +1,4 @@
-"""Operator types as data: each one's kernels, mix lists, autocast class and other names.
+"""Operator types as data: each one's kernels, mixed-precision lists, autocast rule and aliases.
 
 To add an operator, write one record in `table.py`. The look-ups here are derived from the records.
 """

@@ -23,7 +23,7 @@ class Autocast(enum.Enum):
 
 
 def per_family(*, on_910a: T, on_310p: T, on_a2: T) -> Mapping[Family, T]:
-    """A value for each of the three families that inherit from no other."""
+    """Map three chip families to values. The other families inherit theirs from these."""
     return {Family.FIRST_TRAINING: on_910a, Family.FIRST_INFERENCE: on_310p, Family.A2: on_a2}
 
 
@@ -43,8 +43,8 @@ class OperatorRecord:
         versions: Other names for it in the vendor's files, which share this record.
         runs_as: For a type that only other frameworks emit, the type that does its work here.
         eager_stand_in: The type whose kernel aclnn uses where this one has none for the dtype.
-        fast_only_by_name: Whether plain high_performance skips it, unless a setting names it.
-        is_matmul: Whether the matmul switches govern it. Other Cube operators are convolutions.
+        fast_only_by_name: Whether impl_mode high_performance skips it unless a setting names it.
+        is_matmul: Whether it obeys `matmul_allow_hf32`. Other Cube operators are convolutions.
         bypasses_aclnn: Whether it bypasses aclnn while JIT compilation or internal formats are on.
     """
 
@@ -66,11 +66,11 @@ class OperatorRecord:
     bypasses_aclnn: bool = False
 
     def table_fact(self, chip: Chip) -> str:
-        """The key of the fact behind this operator's kernels and mix list on `chip`."""
+        """The `facts.toml` key for this operator's kernels and mixed-precision list on `chip`."""
         return "table.inferred" if self.inferred else chip.operator_table_fact
 
     def for_every_family(self) -> Self:
-        """A copy whose `kernels` and `lists` also cover the families that inherit theirs."""
+        """A copy with kernels and mixed-precision lists filled in for chips that inherit them."""
         kernels = {family: self._kernels_on(family) for family in INHERITANCES}
         lists = {family: self._list_on(family) for family in INHERITANCES}
         return dataclasses.replace(self, kernels=kernels, lists=lists)

@@ -7,7 +7,7 @@ from precision.modes import MixList, Unit
 from precision.operators.records import Autocast, OperatorRecord, per_family
 
 # fmt: off
-# Sets of kernels. An operator that names none has `records.ALL_FLOATS`.
+# The dtypes of an operator's kernels, by chip family. The default is `records.ALL_FLOATS`.
 _MATMUL = per_family(on_910a=(FP16, FP16_TO_FP32), on_310p=(FP16, FP16_TO_FP32),
                      on_a2=(FP16, BF16, FP32, FP16_TO_FP32, BF16_TO_FP32))
 _CONVOLUTION = per_family(on_910a=(FP16, FP16_TO_FP32), on_310p=(FP16, FP16_TO_FP32),
@@ -161,7 +161,7 @@ RECORDS = (
     _vector("Select", inferred=True),
     _vector("ConcatD", inferred=True),
 
-    # Only whole programs use the remaining vector operators. No known table lists them.
+    # Only whole JAX or PyTorch programs use the operators below. No known vendor table lists them.
     _vector("Cast", inferred=True),
     _vector("Less", inferred=True),
     _vector("LessEqual", inferred=True),

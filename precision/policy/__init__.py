@@ -32,7 +32,7 @@ def lower(operator: str, origin: DataType, settings: Settings, traits: CallTrait
 
 
 def lower_fused(lowering: Lowering, settings: Settings) -> Lowering:
-    """Lower `lowering`'s operator again, in float32, as one step of a fused kernel."""
+    """Decide anew how `lowering`'s operator runs, in float32, once fused with its neighbours."""
     plain = dataclasses.replace(
         settings, precision_mode=PrecisionMode.MUST_KEEP_ORIGIN_DTYPE, customize_dtypes=None
     )
@@ -50,7 +50,7 @@ def lower_instruction(
     rounding: Rounding,
     unit: Unit = Unit.VECTOR,
 ) -> Lowering:
-    """Describe a cast or a single instruction from `origin` to `output`, backed by one fact."""
+    """Describe a cast or instruction from dtype `origin` to `output`; `fact_key` cites evidence."""
     reason = "its types are given, so no precision mode applies"
     plain = in_one_type(name, origin, settings, unit, reason)
     return with_overflow(amend(plain, fact_key, output=output, output_rounding=rounding), settings)
@@ -68,6 +68,6 @@ def has_kernel(operator: str, chip: Chip) -> bool:
 
 
 def has_float32_kernel(lowering: Lowering) -> bool:
-    """Whether `lowering`'s operator has a float32 kernel on `lowering`'s chip."""
+    """Whether the operator that `lowering` names has a float32 kernel on the chip that it names."""
     family = find_chip(lowering.chip)[0].family
     return FP32 in TABLE[lowering.operator].kernels[family]

@@ -45,7 +45,7 @@ class Rules(Generic[T]):
     by_type: tuple[tuple[str, T], ...] = ()
 
     def for_name(self, node: str | None) -> T | None:
-        """The value of the rule that matches deepest in a node's path. The longer wins a tie."""
+        """The value of the rule that matches deepest in path `node`. The longer name wins ties."""
         covering = [(reach(name, node or ""), value) for name, value in self.by_name]
         ranked = [(rank, value) for rank, value in covering if rank]
         return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
@@ -67,7 +67,7 @@ class ListChange(NamedTuple):
     remove: MixList | None
 
     def apply(self, built_in: MixList) -> MixList:
-        """The list that the operator ends up on."""
+        """The operator's mixed-precision list (white, black or grey) after this change."""
         if self.add in (MixList.WHITE, MixList.BLACK):
             return self.add
         return MixList.GREY if self.remove is built_in else built_in
@@ -109,7 +109,7 @@ def read_op_precision_mode(source: object) -> Rules[ImplMode]:
                 raise ValueError(f"{place}: expected 'operator=mode', but found {line!r}.")
             try:
                 sections[section].append((name, ImplMode.parse(value)))
-            except ValueError as error:  # The vendor's reader only warns, so such files are in use.
+            except ValueError as error:  # CANN only warns of a bad mode, so real files have them.
                 _warn(f"{place} is skipped. {error}")
     return Rules(tuple(sections["ByNodeName"]), _known_types(sections["ByOpType"], setting))
 
@@ -246,7 +246,7 @@ def _names(value: object, what: str) -> list[str]:
 
 
 def _lines(source: object, setting: str) -> Iterator[tuple[str, str]]:
-    """Each line's place, for messages, and its text without comments. Empty lines are skipped."""
+    """Yield (location for error messages, text without comments) for each non-empty line."""
     if isinstance(source, _COLLECTIONS):
         lines, place = _names(source, setting), f"{setting}, item"
     else:

@@ -1,4 +1,4 @@
-"""The lowering of work on the Cube: matmuls, convolutions and the bare `mmad` instruction."""
+"""Choosing formats and summation orders for matmuls, convolutions and the `mmad` instruction."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ from precision.policy.steps import (
 from precision.rounding import check_rounding
 
 _LEAST_SPLIT_K = 2048
-_PIECE_BITS = 768 * 8  # The length of one piece of a split K.
+_PIECE_BITS = 768 * 8  # When K is split among cores, each piece has this many bits of a row.
 _BIAS_FACTS = {
     Bias.FIRST: "cube.bias",
     Bias.AFTER_SUM: "gpu.bias",
@@ -71,7 +71,7 @@ def lower_mmad(
     accumulator: Accumulator | None,
     settings: Settings,
 ) -> Lowering:
-    """Lower the bare `mmad` instruction. Given an `accumulator`, the chip may lack the `types`."""
+    """Decide how the `mmad` instruction runs. With an `accumulator`, the chip may lack `types`."""
     chip, (first, second) = settings.hardware, types
     if not (operand_format or first == second or {first, second} == {E4M3, E5M2}):
         raise TypeError(
@@ -101,7 +101,7 @@ def lower_mmad(
 
 
 def lower_mx(formats: Sequence[BlockFormat], settings: Settings, out_type: DataType) -> Lowering:
-    """Lower the matmul of two operands that are in the MX block `formats` already."""
+    """Decide how a matmul runs on two operands that are in the MX block `formats` already."""
     chip, name, (left, right) = settings.hardware, "MatMulMx", formats
     for format in formats:
         chip.require(format.element, name)
@@ -159,8 +159,8 @@ def _operand_rounding(row: OperatorRecord, chip: Chip, to: Format | BlockFormat 
 def _allows_hf32(row: OperatorRecord, settings: Settings, traits: CallTraits) -> bool:
     """Whether float32 operands may become HF32.
 
-    The first of these that is given decides: a rule for the node's name, the call's `allow_hf32`,
-    a switch that the user set, a rule for the operator's type, and the switch's default.
+    The first that is given decides: `op_precision_mode` for the node's name, the call's
+    `allow_hf32`, the user's HF32 setting, the operator type's mode, and that setting's default.
     """
     switch = "matmul_allow_hf32" if row.is_matmul else "conv_allow_hf32"
     rules = settings.op_precision_mode
@@ -258,7 +258,7 @@ def _with_callers_format(
 
 
 def _with_k_order(lowering: Lowering, settings: Settings, traits: CallTraits) -> Lowering:
-    """A matmul's `lowering`, with the orders of K that a device may take at the call's sizes."""
+    """Record in `lowering` whether a device may split or reorder the sum over K at these sizes."""
     if not (traits.sizes and settings.soc):
         return lowering
     chip, (m, k, n) = settings.hardware, traits.sizes

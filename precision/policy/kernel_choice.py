@@ -14,7 +14,7 @@ from precision.policy.settings import Settings
 
 
 class Chosen(NamedTuple):
-    """A kernel, and the reason for it with the keys of its facts."""
+    """The kernel chosen for an operator, why, and the `facts.toml` keys of the evidence."""
 
     kernel: Signature
     reason: str
@@ -58,19 +58,19 @@ _ON_CUBE = _OFF_CUBE | {
     Mode.CUBE_HIF8: _TO_HIF8,
 }
 
-# Under the mixed modes, a black operator keeps its format. A white operator goes by this table.
+# Mixed precision: the kernels that a white-list operator tries. Black-list ones keep their format.
 _WHITE = {
     Mode.ALLOW_MIX_PRECISION: Preference(float32=(FP16, FP32), bfloat16=(FP16, BF16, FP32)),
     Mode.ALLOW_MIX_PRECISION_BF16: Preference(float32=(BF16, FP32)),
     Mode.MIXED_HIF8: _TO_HIF8,
 }
-# A grey operator goes by the format that the producer of its first operand gives.
+# Mixed precision: the kernels a grey-list operator tries, by the format of its first operand.
 _GREY_BY_PRODUCER = {
     FLOAT32: _for_any_format(FP32, FP16, BF16),
     FLOAT16: _for_any_format(FP16, FP32),
     BFLOAT16: _for_any_format(BF16, FP32, FP16),
 }
-# The mode that a grey operator follows if it has no producer, under each mixed mode.
+# For each mixed-precision mode, the mode of a grey-list operator that no other operator feeds.
 _GREY_ALONE = {
     Mode.ALLOW_MIX_PRECISION: Mode.ALLOW_FP32_TO_FP16,
     Mode.ALLOW_MIX_PRECISION_BF16: Mode.ALLOW_FP32_TO_BF16,
@@ -166,7 +166,7 @@ def by_cube_math_type(
 
 
 def for_reference(chip: Chip, origin: Format, hf32: bool = False) -> Chosen:
-    """A reference profile's kernel, which keeps `origin`. With `hf32`, operands become TF32."""
+    """A CPU or GPU profile's kernel: it keeps the operands' format, or with `hf32` takes TF32."""
     reason = "a reference profile lowers nothing"
     if hf32:
         reason += " but float32 operands under the switch"
@@ -186,7 +186,7 @@ def mix_list(row: OperatorRecord, settings: Settings) -> MixList:
 
 
 def _match(wanted: Signature, kernels: tuple[Signature, ...]) -> Signature | None:
-    """`wanted` if it is among `kernels`, or else the one with its input and a float32 result."""
+    """`wanted` if `kernels` has it, or else a kernel from `wanted.input` to float32, or None."""
     return next((k for k in (wanted, Signature(wanted.input, FLOAT32)) if k in kernels), None)
 
 

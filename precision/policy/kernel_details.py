@@ -19,7 +19,7 @@ _INFERENCE_ATTENTION = ("PromptFlashAttention", "IncreFlashAttention")
 
 @dataclasses.dataclass(frozen=True)
 class Detail:
-    """One departure of some kernels from the plain model: when it applies, and what it changes."""
+    """A way that some kernels depart from "widen to float32, compute, round once", and when."""
 
     fact: str
     operators: tuple[str, ...]
@@ -27,11 +27,11 @@ class Detail:
     families: tuple[Family, ...] = (*_BEFORE_A5, _A5)
     inputs: tuple[Format, ...] = (FLOAT16, BFLOAT16, FLOAT32)
     mode: ImplMode | None = None
-    least_sizes: tuple[int, ...] | None = None  # The least `CallTraits.sizes` that it applies to.
-    fractal: bool = False  # Whether it applies only to a first operand that is stored as NZ.
-    backward: bool = False  # Whether it also applies to a call that computes a derivative.
+    least_sizes: tuple[int, ...] | None = None  # The smallest problem dimensions with this quirk.
+    fractal: bool = False  # Whether this quirk needs a first operand that is stored as NZ.
+    backward: bool = False  # Whether this quirk also applies when a derivative is computed.
 
-    # What it changes in the `Lowering`. With none of these, it only adds its fact.
+    # The kernel's own formula, working format and result rounding. With none, only `fact` is cited.
     variant: Variant | None = None
     compute: Format | None = None
     rounding: Rounding | None = None
@@ -90,7 +90,7 @@ DETAILS = (
 def implementation(operator: str, settings: Settings, node: str | None) -> ImplMode:
     """The implementation mode of an operator type at the node named `node`, under `settings`."""
     listed = settings.optypelist_for_implmode
-    if settings.op_precision_mode is not None:  # It outranks impl_mode and its list of types.
+    if settings.op_precision_mode is not None:  # This file outranks the two settings below.
         mode = settings.op_precision_mode.find(operator, node) or ImplMode.HIGH_PRECISION
     elif listed:
         mode = settings.impl_mode if operator in listed else ImplMode.HIGH_PRECISION
@@ -115,7 +115,7 @@ def _is_at_least(sizes: tuple[int, ...] | None, least: tuple[int, ...]) -> bool:
 def details_of(
     operator: str, input: Format, settings: Settings, traits: CallTraits
 ) -> list[Detail]:
-    """The details that apply to one call of `operator`, whose kernel takes the format `input`."""
+    """The departures from plain float32 arithmetic in `operator`'s kernel for format `input`."""
     mode = traits.impl_mode or implementation(operator, settings, settings.node)
     return [
         detail

@@ -1,4 +1,4 @@
-"""The record of how one operator runs, and what a policy may know of its call."""
+"""Records of how an operator runs (its unit and formats), and of the call details behind that."""
 
 import dataclasses
 import enum
@@ -33,9 +33,9 @@ class Variant(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CallTraits:
-    """The particulars of a call, beyond its operator and dtype, that can change its lowering."""
+    """What, besides operator and dtype, can change the kernel and formats chosen for a call."""
 
-    derivative: bool = False  # A derivative takes its operator's kernels, but not their details.
+    derivative: bool = False  # If so, the forward kernel's dtypes apply, but not its quirks.
     sizes: tuple[int, ...] | None = None  # (M, K, N) of a matmul; (rows, length) of a scan.
     left_transposed: bool = False
     fractal_operand: bool = False  # Whether the first operand is stored as NZ.
@@ -46,7 +46,7 @@ class CallTraits:
     out_type: DataType | None = None
     operand_format: Format | BlockFormat | None = None
     rounding: Rounding | None = None
-    producer: Format | None = None  # In a graph, the format in which the first operand is made.
+    producer: Format | None = None  # In a graph, the format of the first operand's producer.
 
 
 class KOrder(NamedTuple):
@@ -90,10 +90,10 @@ class Lowering:
     variant: Variant | None = None
     accumulator: Accumulator | None = None  # None without products, or if the host sums them.
     reason: str
-    facts: tuple[Fact, ...]  # The first fact backs `reason`.
-    # Internal: the call's traits, so that a graph pass can lower it again. Instructions have none.
+    facts: tuple[Fact, ...]  # The modelled behaviours relied on. The first supports `reason`.
+    # Internal: the call's details, for graph passes to redo the choice. None for bare instructions.
     traits: CallTraits | None = dataclasses.field(default=None, compare=False)
-    # Internal: two fields that only a matrix product's kernel needs. Stored reports omit them.
+    # Internal, for matrix products, and not saved: the second operand's type, and how K is split.
     second_input: DataType | None = dataclasses.field(default=None, compare=False)
     k_order: KOrder | None = dataclasses.field(default=None, compare=False)
 
@@ -109,7 +109,7 @@ class Lowering:
 
     @property
     def grade(self) -> Grade:
-        """How well the reason is known. Each of `facts` has a grade of its own."""
+        """The strength of the evidence for `reason`, the stated cause of the choice of formats."""
         return self.facts[0].grade
 
     @property

@@ -1,4 +1,4 @@
-"""The resolved settings that a policy reads, and the checks that lead to them."""
+"""The settings that decide how operators run, with their defaults and their validation."""
 
 import dataclasses
 import functools
@@ -63,9 +63,9 @@ class Settings:
 
     # The remaining fields are internal.
     hardware: Chip = dataclasses.field(repr=False)
-    # The HF32 switches that the user set. Unlike a default, they outrank a rule for a type.
+    # The `*_allow_hf32` settings that the user gave. These outrank an operator type's HF32 mode.
     hf32_switches_set: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
-    # What torch_npu's two compiler switches were set to. None follows the chip.
+    # torch_npu's `jit_compile` and `allow_internal_format`, as set. None takes the chip's default.
     chosen_jit_compile: bool | None = dataclasses.field(default=None, repr=False)
     chosen_internal_format: bool | None = dataclasses.field(default=None, repr=False)
 
@@ -78,7 +78,7 @@ class Settings:
 
     @functools.cached_property
     def has_rules_by_name(self) -> bool:
-        """Whether any of the precision files has a rule for a node's name."""
+        """Whether `op_precision_mode`, `keep_dtype` or `customize_dtypes` names a graph node."""
         files = (self.op_precision_mode, self.keep_dtype, self.customize_dtypes)
         return any(rules and rules.by_name for rules in files)
 
@@ -146,10 +146,10 @@ def parse_changes(changes: Mapping[str, object]) -> dict[str, object]:
 def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
     """Turn parsed `overrides` into `Settings`: fill in defaults, and refuse what conflicts."""
     given = {name: value for name, value in overrides.items() if value is not None}
-    given.pop("other_switches", None)  # Saved for MindSpore's other device target.
+    given.pop("other_switches", None)  # The HF32 flags of MindSpore's inactive device target.
     if given.pop("deterministic", False):
         given["accumulate"] = Accumulate.CUBE
-    if profile := given.pop("reference_profile", None):  # It outranks the chosen chip.
+    if profile := given.pop("reference_profile", None):  # A CPU or GPU profile outranks `chip`.
         given |= {"chip": find_chip(profile), "overflow": None}
     chip, soc = given.pop("chip", None) or _default_chip(environment)
 
@@ -209,7 +209,7 @@ def _default_overflow(chip: Chip, environment: Mapping[str, str]) -> Overflow:
             raise ValueError(f"{name} should be 0 or 1, not {value!r}.")
         return value == "1"
 
-    if chip.reads_overflow_variables:
+    if chip.reads_overflow_variables and len(chip.overflow_modes) > 1:
         if switch("INF_NAN_MODE_FORCE_DISABLE", "0"):
             return Overflow.SATURATION
         if not switch("INF_NAN_MODE_ENABLE", "1"):

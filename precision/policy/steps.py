@@ -1,4 +1,4 @@
-"""The steps that build up a `Lowering`, which the Cube and vector policies share."""
+"""Helpers that fill in a `Lowering`, the record of how a Cube or vector operator runs."""
 
 import dataclasses
 from typing import Any
@@ -32,19 +32,19 @@ def in_one_type(name: str, type: DataType, settings: Settings, unit: Unit, reaso
 def from_choice(
     row: OperatorRecord, origin: Format, settings: Settings, chosen: Chosen
 ) -> Lowering:
-    """The lowering of `origin` operands to the `chosen` kernel, which computes in float32."""
+    """Record that operands of format `origin` run on the `chosen` kernel, computing in float32."""
     lowering = in_one_type(row.name, origin, settings, row.unit, chosen.reason)
     return amend(lowering, *chosen.facts, compute=FLOAT32, **chosen.kernel._asdict())
 
 
 def amend(lowering: Lowering, *fact_keys: str, **changes: Any) -> Lowering:
-    """A copy of `lowering` with some fields changed, and with more facts to back it."""
+    """Copy the record `lowering` with `changes`, adding the `facts.toml` evidence `fact_keys`."""
     facts = tuple(dict.fromkeys((*lowering.facts, *map(fact, fact_keys))))
     return dataclasses.replace(lowering, facts=facts, **changes)
 
 
 def with_overflow(lowering: Lowering, settings: Settings) -> Lowering:
-    """`lowering`, marked as saturating if its results clamp under `settings`."""
+    """Copy an operator's record `lowering`, setting `saturates` if `settings` clamp its results."""
     output, chip = lowering.output, settings.hardware
     if isinstance(output, Integer):
         return amend(lowering, saturates=True)
@@ -55,7 +55,7 @@ def with_overflow(lowering: Lowering, settings: Settings) -> Lowering:
 
 
 def with_accumulator(lowering: Lowering, settings: Settings) -> Lowering:
-    """`lowering`, with the chip's accumulator, unless the host's GEMM is to sum the products."""
+    """Record in `lowering` how products are summed: in the chip's order, or by the host's GEMM."""
     # An integer accumulator clamps as it goes, which no host GEMM does.
     if settings.accumulate is Accumulate.HOST and not isinstance(lowering.compute, Integer):
         return amend(lowering, "reference.host_order")

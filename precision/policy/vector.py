@@ -1,4 +1,4 @@
-"""The lowering of vector operators, and of attention, which uses the Cube as well."""
+"""Choosing the kernels for vector operators and for attention, which also uses the Cube."""
 
 from precision.chips.kernels import Signature
 from precision.errors import UnsupportedOnChip
@@ -15,7 +15,7 @@ from precision.policy.steps import TENSOR_FORMATS, amend, from_choice, with_accu
 def lower_vector(
     row: OperatorRecord, origin: DataType, settings: Settings, traits: CallTraits
 ) -> Lowering:
-    """Choose the operator's kernel for `origin` operands, and apply that kernel's details."""
+    """Choose the kernel for operands of dtype `origin`, with any formula or rounding it has."""
     chip = settings.hardware
     if not isinstance(origin, Format) or origin not in TENSOR_FORMATS:
         raise UnsupportedOnChip(

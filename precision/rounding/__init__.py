@@ -18,7 +18,7 @@ from precision.modes import Rounding
 
 # A format of whole numbers: its subnormals are the integers below 2**52, and the rest is float64.
 _INTEGRAL = Format("integral", 11, 52, bias=-51)
-# Kernels round to these formats after each step. `_snap_by_adding` does so with less to compile.
+# Nearly every operation rounds to one of these, so they use `_snap_by_adding`: less to compile.
 _OF_EVERY_STEP = (FLOAT32, FLOAT16, BFLOAT16)
 
 
@@ -97,7 +97,7 @@ def round_float(
     if not format.signed:
         is_nan |= negative & (magnitude != 0)
         bits = jnp.maximum(rounded, bits_of(format.smallest, carrier))
-    elif isinstance(format, TaperedFormat):  # It has no -0: that bit pattern is NaN.
+    elif isinstance(format, TaperedFormat):  # HiFloat8 has no -0: that bit pattern is NaN.
         bits = jnp.where(rounded == 0, rounded, sign | rounded)
     else:
         bits = sign | rounded
@@ -120,7 +120,7 @@ def _toward_zero(rounding: Rounding, negative: Array) -> Array | bool:
 
 
 def _spacing(magnitude: Array, carrier: Format, format: Format) -> Any:
-    """The gap between `format`'s values around each magnitude, in last places of `carrier`."""
+    """`format`'s ulp at each magnitude, in ulps of `carrier`, the float32 or float64 it is in."""
     word = magnitude.dtype.type
     if format.min_exponent == carrier.min_exponent:
         return word(1 << (carrier.fraction_bits - format.fraction_bits))
@@ -138,10 +138,10 @@ def _snap(
     rounding: Rounding,
     source: Format,
 ) -> Array:
-    """Round unsigned bit patterns of `carrier` to `format`'s values, as if it had no largest.
+    """Round `magnitude`, the bits of float32 or float64 `carrier`, to `format`, ignoring overflow.
 
-    Bit patterns are ordered as their values are, so a step that carries out of the fraction lands
-    on the next power of two.
+    Bit patterns are ordered as their values are, so an increment that carries out of the fraction
+    lands on the next power of two.
     """
     word = magnitude.dtype.type
     if rounding is Rounding.NEAREST_EVEN and carrier == FLOAT64 and format in _OF_EVERY_STEP:
@@ -149,8 +149,8 @@ def _snap(
     step = _spacing(magnitude, carrier, format)
     half = (step + word(1)) >> word(1)
     lost = magnitude & (step - word(1))
-    # With no fraction bits left, an IEEE code's last bit is the implied one. Where a format has
-    # bare powers of two instead, it is the exponent's.
+    # Ties to even need the last kept bit. If no fraction bit is kept, that is the implied one in an
+    # IEEE format, but the exponent's last bit in a format with no subnormals, such as HiFloat8.
     has_subnormals = format.fraction_bits_at(format.min_exponent) > 0
     odd = ((magnitude | word(has_subnormals << carrier.fraction_bits)) & step) != 0
 
@@ -159,7 +159,7 @@ def _snap(
         half = jnp.where(tapered, _hybrid_threshold(magnitude, step, carrier, source), half)
 
     if format.min_exponent != carrier.min_exponent:
-        # Below the smallest value the neighbours are it and zero, across many exponents.
+        # Any magnitude below `format.smallest`, whatever its exponent, rounds to that value or 0.
         smallest = bits_of(format.smallest, carrier)
         tiny = magnitude < smallest
         step = jnp.where(tiny, smallest, step)
@@ -186,7 +186,7 @@ def _snap_by_adding(magnitude: Array, format: Format) -> Array:
 
 
 def _hybrid_threshold(magnitude: Array, step: Array, carrier: Format, source: Format) -> Array:
-    """The least discarded part at which hybrid rounding goes up, made from the input's low bits."""
+    """The least remainder that HiFloat8's hybrid mode rounds up, set by the input's low bits."""
     if source.bits <= 16:
         last_bit = (magnitude & _spacing(magnitude, carrier, source)) != 0
         return (2 * last_bit.astype(step.dtype) + 1) * (step >> 2)

@@ -35,9 +35,9 @@ class Difference(NamedTuple):
 class Diff(NamedTuple):
     """Two runs, compared."""
 
-    # Tensors and floats that both runs have, and whatever else diverges, in the target's order.
+    # Tensors and floats that both runs have, and whatever else diverges, in the tested run's order.
     differences: Sequence[Difference]
-    unpaired: Sequence[str]  # The entries that only one run has.
+    unpaired: Sequence[str]  # Names of operator calls that only one of the two runs has.
     not_compared: Mapping[str, Sequence[str]]  # By reason, the values not compared in full.
 
     @property
@@ -120,7 +120,7 @@ def diff(target: Path, golden: Path, threshold: float = THRESHOLD) -> Diff:
 def _findings(
     name: str, ours: Entry, theirs: Entry, threshold: float
 ) -> Iterator[tuple[Place, Value, Finding]]:
-    """Compare each value, inputs first, of an entry that both runs have."""
+    """Compare each value, inputs first, of the operator call `name`, which both runs have."""
     both = ours | theirs
     if all(x == Constant(None) for x in (*ours.values(), *theirs.values())):
         yield (), Constant(None), Finding(omission="the entries hold no values")

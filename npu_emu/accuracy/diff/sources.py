@@ -19,16 +19,16 @@ from npu_emu.accuracy.reports.rows import Row
 from npu_emu.npu.debugging import dump
 from precision.json_text import parse_json
 
-# A value's place in its entry, as msprobe names it: ("output", "0"), ("parameters", "weight").
+# A value's path within an operator's record, in msprobe's names, such as ("output", "0").
 Place = tuple[str, ...]
 Entry = dict[Place, Value]  # The values of one run of an operator.
-_Run = tuple[str, str, bool, Entry]  # The node, the operator, whether it is backward, the values.
+_Run = tuple[str, str, bool, Entry]  # Node name, operator type, is backward, and the run's values.
 
 _INPUT_KEYS = ("input_args", "input_kwargs", "input")
 _STATISTIC_KEYS = (*STATISTICS, "Max_except_inf_nan", "Min_except_inf_nan")
 _TENSOR_KEYS = (*STATISTICS, "md5", "data_name")
 _VARYING_TYPE = re.compile(r"(?i).*(device|dtype|memory_format|group)")
-# A device's name, or the address of a Python object.
+# Text that differs between runs by design: a device's name, or a Python object's address.
 _VARYING_TEXT = re.compile(r"(?i)(cpu|cuda|gpu|npu|ascend)(:\w+)?|<.* at 0x\w+>")
 
 
@@ -64,7 +64,7 @@ def _numbered(runs: Iterable[_Run]) -> dict[str, Entry]:
 
 
 def _of_msprobe(data: dict[str, Any], path: Path) -> dict[str, Entry]:
-    """Read the `data` of a dump.json. Entries are walked as trees, so unknown kinds work too."""
+    """Read the `data` of msprobe's dump.json. Records of any kind are read, as generic trees."""
 
     def values(item: object, place: Place) -> Iterator[tuple[Place, Value]]:
         if not isinstance(item, dict | list):
@@ -94,7 +94,7 @@ def _of_msprobe(data: dict[str, Any], path: Path) -> dict[str, Entry]:
 
 
 def _is_tensor(item: dict[str, Any]) -> bool:
-    """Whether a dict is a tensor's record. An argument named like its keys holds a container."""
+    """Whether a dict describes a tensor, rather than arguments named like a tensor's keys."""
     plain = {key for key, part in item.items() if not isinstance(part, dict | list)}
     return bool(plain.intersection(_TENSOR_KEYS)) or ("type" in plain and "shape" in item)
 

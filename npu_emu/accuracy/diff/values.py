@@ -20,7 +20,7 @@ class Tensor(NamedTuple):
     statistics: Mapping[str, float] = {}
     shape: tuple[int, ...] | None = None
     read: Callable[[], np.ndarray] | None = None
-    checksum: tuple[str, str] | None = None  # The method and dtype, and then the checksum.
+    checksum: tuple[str, str] | None = None  # (checksum method and dtype, checksum)
     verdict: str | None = None
     passed: bool | None = None
     lacks_file: bool = False  # Whether the dump names a file of values that is missing.
@@ -45,13 +45,13 @@ Value = Tensor | Constant
 class Finding(NamedTuple):
     """How two values compare."""
 
-    metrics: dict[str, float] | None = None  # How far apart they are. None if that is unknown.
-    cause: str | None = None  # Why they diverge, if they do.
+    metrics: dict[str, float] | None = None  # The two values' distances, or None if unknown.
+    cause: str | None = None  # Why the two values diverge, if they do.
     omission: str | None = None  # What was not compared, and why.
 
 
 def is_broken(value: Value) -> bool:
-    """Whether a value has a failing verdict, +Inf or NaN. -Inf is normal in attention masks."""
+    """Whether a value has +Inf, NaN or a failing report row. Attention masks make -Inf normal."""
     if isinstance(value, Constant):
         return isinstance(value.value, float) and not value.value < math.inf
     return value.passed is False or not value.known_statistics().get("Max", 0) < math.inf

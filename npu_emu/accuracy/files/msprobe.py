@@ -35,7 +35,7 @@ def statistics_of(x: np.ndarray) -> dict[str, float]:
 
 
 class EntryNames:
-    """Names the runs of operators in a dump, such as "NPU.Exp.0.forward", numbering each node's."""
+    """Names each operator run in a dump, such as "NPU.Exp.0.forward", counting runs per node."""
 
     def __init__(self) -> None:
         self._counts: dict[object, Iterator[int]] = collections.defaultdict(itertools.count)
@@ -44,7 +44,7 @@ class EntryNames:
         """The name of a node's next run, with which its tensors' files also begin."""
         node = node or operator
         stem = safe_name(full := node if operator in node else f"{node}_{operator}")
-        if stem != full.replace("/", "_"):  # A checksum keeps names apart that lost characters.
+        if stem != full.replace("/", "_"):  # A checksum keeps sanitised names distinct.
             stem += f"_{zlib.crc32(ascii(full).encode()):08x}"
         number = next(self._counts[stem, backward])
         return f"NPU.{stem}.{number}.{'backward' if backward else 'forward'}"
@@ -75,7 +75,7 @@ def read_tensor(path: Path) -> np.ndarray:
         return (np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x).astype(np.float64)
     except OSError:
         raise
-    except Exception as error:  # Neither library has one exception type for unreadable files.
+    except Exception as error:  # Neither NumPy nor PyTorch has one error type for bad files.
         raise ValueError(f"{path} is not a tensor: {type(error).__name__}.") from None
 
 

@@ -19,7 +19,7 @@ from npu_emu.state.store import scoped
 from precision.formats import data_type
 
 _LEAST_SAMPLES = _LEAST_NEIGHBOURS = 8
-_LEAST_REACH = 6.0  # The least half-width, in deviations. Among millions, a few go that far.
+_LEAST_REACH = 6.0  # Least half-width in standard deviations: a few in millions of values reach it.
 _MARGIN = 2.0  # The band is this much wider than the furthest sample, since samples are few.
 _STRAY_ROUNDINGS = 6.0  # Allows for a few values that round the other way, though no sample did.
 
@@ -50,7 +50,7 @@ class BandCheck:
 
 
 class _Spread:
-    """How the samples of one output array scatter.
+    """How one output array scatters over runs that round differently.
 
     Distances count in each element's `unit`: the largest of its standard deviation, that of its
     neighbours, and its ULP. `reach` limits each distance, and `energy` the sum of their squares.
@@ -124,7 +124,7 @@ class RoundingBand:
         )
 
     def check(self, output: object) -> BandCheck:
-        """Say whether a device's `output` is `inside`, and by what `excess`. The answer prints."""
+        """Say whether rounding explains a device's `output`, and how far out it is. Printable."""
         leaves = self._structure.flatten_up_to(plain(output))
         with np.errstate(all="ignore"):
             parts = zip(self._spreads, map(as_host_array, leaves), self._names, strict=True)
@@ -141,7 +141,7 @@ class RoundingBand:
 def rounding_band(
     fn: Callable[..., object], /, *args: object, samples: int = 32, seed: int = 0, **options: object
 ) -> RoundingBand:
-    """The band of `emulate(fn, **options)(*args)` under legal variations of rounding.
+    """The range of results of `emulate(fn, **options)(*args)` under equally valid roundings.
 
     Each sample takes its sums in another order, half of them rounding after every term, and moves
     elementary functions by up to a last place. `fn` may be a PyTorch module, or take torch tensors.

@@ -75,7 +75,7 @@ class Comparison:
 
 
 def compare(actual: ArrayLike, reference: ArrayLike, *, format: object = None) -> Comparison:
-    """Measure the error of `actual` against `reference`, in float64. The result prints.
+    """Measure the error of `actual` against `reference` in float64, as a printable `Comparison`.
 
     ULPs and range are those of `actual`'s dtype, or of `format`.
 

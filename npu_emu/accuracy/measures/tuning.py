@@ -1,4 +1,4 @@
-"""What must stay in float32? A search for a small set of operators."""
+"""Searching for a small set of operators that must stay in float32 for a result to be accurate."""
 
 import dataclasses
 import json
@@ -139,7 +139,7 @@ def _answer(given: object) -> bool:
 
 
 def _candidates(steps: Sequence[Step], setting: str) -> list[str]:
-    """Types or names of all float32 operators. Any may be lowered once its producer changes."""
+    """Types or names of all float32 operators, as any may be narrowed if its input's dtype is."""
     lowerable = [step for step in steps if step.lowering.traits and step.lowering.origin == FLOAT32]
     if setting == "modify_mixlist":  # A black-listed operator with no float32 kernel is refused.
         lowerings = (step.lowering for step in lowerable)

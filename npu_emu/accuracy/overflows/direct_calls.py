@@ -1,4 +1,4 @@
-"""Following elements damaged by an overflow through eager `ne` calls, by their arrays' `id`."""
+"""Tracking overflowed elements through eager calls of npu_emu's functions, by each array's `id`."""
 
 import functools
 import weakref
@@ -21,12 +21,11 @@ from npu_emu.ops.vector.losses import classify
 from npu_emu.ops.vector.reductions import REDUCE_MAX
 from npu_emu.state import observers
 
-_marked: dict[int, list[Marks]] = {}  # The marks on each live array, by its `id`.
+_marked: dict[int, list[Marks]] = {}  # Per-element overflow flags, by each live array's `id`.
 _overflows_seen = 0
 
 
 def _rule(body: object, attributes: Mapping[str, Any], operands: Sequence[Any]) -> Rule:
-    """The `Rule` for one call of an `ne` function, whose implementation is `body`."""
 
     def values(position: int) -> np.ndarray:
         return np.asarray(operands[position], np.float32)

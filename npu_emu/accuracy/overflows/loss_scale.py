@@ -13,7 +13,8 @@ class ScaleHistory:
 
     def __init__(self, first_scale: float) -> None:
         self._least_scale, self._scale = min(first_scale, _LEAST_SCALE), first_scale
-        # Per step since the first success: whether it was skipped, and falls less rises so far.
+        # For each step since the first unskipped one: whether it was skipped, and (in `_falls`) the
+        # number of streaks of skips so far, minus the number of times that the scale rose.
         self._skips: collections.deque[bool] = collections.deque(maxlen=_WINDOW)
         self._falls = collections.deque([0], maxlen=_WINDOW)
 

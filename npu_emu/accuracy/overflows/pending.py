@@ -1,7 +1,7 @@
-"""Overflows that may yet prove harmless, if a `where` or a softmax drops the damaged elements.
+"""Overflows that may yet prove harmless, if a `where` or a softmax drops the affected elements.
 
-An overflow fails until it is shown to be harmless. So wherever a front end loses sight of a
-damaged element, the verdict errs towards failing.
+An overflow fails the accuracy report until it is shown to be harmless. So wherever the tracking
+loses sight of an affected element, the verdict errs towards failing.
 """
 
 import collections
@@ -18,23 +18,23 @@ from npu_emu.dispatch.observing import messages
 from npu_emu.dispatch.observing.damage import Damage
 from npu_emu.state import observers
 
-# A program under `emulate` claims its overflows only as it ends, so all its layers' must fit.
+# Under `emulate`, overflows are matched to arrays only as the program ends, so all must fit here.
 _MOST_UNCLAIMED, _MOST_BYTES = 1024, 1 << 28
 
 
 class TrackedOverflow:
-    """The overflow in one run of an operator, and what has become of the elements it damaged."""
+    """The overflow in one run of an operator, and what became of the elements it made wrong."""
 
     def __init__(self, is_mask: bool) -> None:
         self.is_mask = is_mask  # Whether only masks (stand-ins for -Inf, such as -1e9) overflowed.
-        self.is_dropped = False  # Whether every damaged element has been discarded.
-        self.did_harm = False  # Whether a damaged element has been used. This never turns back.
-        # The objects that still track damaged elements, and so may change the last two fields.
+        self.is_dropped = False  # Whether every element that overflowed has been discarded.
+        self.did_harm = False  # Whether an overflowed element has been used. Never reset.
+        # The objects that still track overflowed elements, and may set `is_dropped` or `did_harm`.
         self.followers: weakref.WeakSet[object] = weakref.WeakSet()
 
     @property
     def is_harmless(self) -> bool:
-        """Whether all the damaged elements have been discarded, and none used so far."""
+        """Whether every element that the overflow made wrong was discarded, and none used yet."""
         return self.is_dropped and not self.did_harm
 
     @property
@@ -44,7 +44,7 @@ class TrackedOverflow:
 
 
 class Claim:
-    """An overflow that a front end can take over, with each result element's `Damage`."""
+    """An overflow waiting to be matched to its result array, with each element's severity."""
 
     def __init__(self, damage: np.ndarray) -> None:
         self.damage = damage
@@ -60,18 +60,18 @@ class _Entry(NamedTuple):
 
 
 class Unclaimed:
-    """The latest overflows that no front end has yet claimed, by matching them to a result array.
+    """Recent overflows that have not yet been matched to the array in which they occurred.
 
-    A kernel reports from inside compiled code, so only its result's values can identify it.
+    Compiled code reports an overflow by callback, so only the result's values identify the array.
     """
 
     def __init__(self) -> None:
-        self.count = 0  # How many have ever been added.
+        self.count = 0  # How many overflows have ever been added.
         self._entries: collections.deque[_Entry] = collections.deque(maxlen=_MOST_UNCLAIMED)
         self._lock = threading.Lock()
 
     def add(self, call: Call, damaged: messages.DamagedResult) -> TrackedOverflow:
-        """Take note of an overflow that a kernel has reported."""
+        """Store an overflow that the operator `call` reported, until it is matched to an array."""
         claim = Claim(damaged.damage.copy())
         if claim.damage.any():
             with self._lock:
@@ -86,7 +86,7 @@ class Unclaimed:
     def claim(self, values: np.ndarray, after: int = 0, call: Call | None = None) -> Claim | None:
         """Remove and return the latest overflow whose result equalled `values`, if there is one.
 
-        Only overflows numbered above `after` are searched, and if given, only those of `call`.
+        Only those added after the first `after` are searched, and if `call` is given, only its own.
         """
         with self._lock:
             entries = [entry for entry in reversed(self._entries) if entry.number > after]

@@ -22,7 +22,7 @@ from precision.json_text import parse_json
 from precision.policy.config_files import Rules
 
 FORMAT_VERSION = 1
-# File names hash these settings, so a new setting may join only where it is not at its default.
+# File names hash these settings. To keep old names valid, hash a new one only when not at default.
 _KEY = """chip overflow precision_mode execution matmul_allow_hf32 conv_allow_hf32 cube_math_type
 impl_mode optypelist_for_implmode op_precision_mode modify_mixlist keep_dtype customize_dtypes
 accumulate""".split()  # noqa: SIM905
@@ -58,7 +58,7 @@ def _key_of(combination: Mapping[str, object]) -> Key:
             decided = {name: x for name, x in _current_key().items() if name in combination}
             break
     if combination.get("chip") is not None:
-        decided["chip"] = str(combination["chip"])  # A misspelt chip fails its own test.
+        decided["chip"] = str(combination["chip"])  # Kept if misspelt: only its own test fails.
         with contextlib.suppress(ValueError):
             decided["chip"] = find_chip(combination["chip"])[0].name
     elif current_settings().chip != DEFAULT_CHIP.name:
@@ -97,13 +97,13 @@ class Baseline:
         is_new = not path.exists() or self._about(path).get("refused_later", False)
         if is_new:
             self._new.append((path, about, arrays))
-        if is_new or not _is_stored(path, arrays):  # Rewriting would put it in the next commit.
+        if is_new or not _is_stored(path, arrays):  # A needless rewrite would show up in git.
             _write(path, about | {"refused_later": False}, arrays)
 
     check = __call__
 
     def note_refusal(self) -> None:
-        """Mark the files that this run created: the chip refused the test before it could end."""
+        """Flag this run's new baseline files as from a test that the chip then could not finish."""
         for path, about, arrays in self._new:
             _write(path, about | {"refused_later": True}, arrays)
 
@@ -131,7 +131,7 @@ class Baseline:
         keys = {}
         for path in sorted(self._folder.glob(f"{self._stem()}-*-*.npz")):
             about = self._about(path)
-            # A file may lack the flag. If this run got as far as it, assume a refusal came later.
+            # If a file lacks "refused_later", take that as true when this run has used the file.
             if about["test"] == self._test and not about.get("refused_later", path in self._used):
                 keys[path] = about["settings"]
         return keys

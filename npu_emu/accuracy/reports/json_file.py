@@ -17,8 +17,8 @@ from precision.modes import Rounding, Unit
 from precision.policy.lowering import Lowering, Variant
 
 FORMAT, VERSION = "npu-emu report", 3
-# A file gets the lowest version that can hold it. From version 3, a row has a note, and a lowering
-# may have an accumulator that `group` does not describe.
+# A file gets the lowest version that can hold it. Version 3 adds a row's note, and operators whose
+# accumulator is not described by the `group` field in their record of formats (`Lowering`).
 _FIRST_VERSION = {Verdict.FALLBACK: 2, Verdict.NOTED: 3, Verdict.UNSETTLED: 3}
 
 _NAMED = {format.name: format for format in (*FLOATS, *MX_FORMATS)}
@@ -31,7 +31,7 @@ saturates variant group reason""".split()  # noqa: SIM905
 
 
 def dumps(rows: Sequence[Row]) -> str:
-    """Strict JSON: Inf and NaN are strings. Rows refer to their lowerings by position."""
+    """Strict JSON: Inf and NaN are strings. Each row indexes a shared list of operator formats."""
     lowerings = {x: i for i, x in enumerate(dict.fromkeys(row.lowering for row in rows))}
     versions = [_FIRST_VERSION.get(row.verdict, 1) for row in rows]
     version = max(versions + [3 for lowering in lowerings if _has_own_accumulator(lowering)] or [1])

@@ -29,7 +29,7 @@ class _Entry(NamedTuple):
     overflow: TrackedOverflow | None = None  # The row's own overflow, which may prove harmless.
     # If the run only made a NaN from an Inf: an earlier overflow that may have made the Inf.
     cause: TrackedOverflow | None = None
-    if_caused: Verdict = Verdict.OK  # The verdict while `cause` fails, since NaNs must then follow.
+    if_caused: Verdict = Verdict.OK  # The verdict unless `cause` is harmless; excuses the NaN.
 
     @property
     def is_final(self) -> bool:
@@ -62,10 +62,11 @@ class Ledger:
         self._merge_at = _LEAST_BEFORE_MERGING
         self._step, self._loaded = 0, len(self._entries)
         self._overflow_of_step: TrackedOverflow | None = None
-        self._scalers: dict[Hashable, tuple[ScaleHistory, Row]] = {}  # The row is its last step's.
+        # For each loss scaler: its history, and the report row of its last step.
+        self._scalers: dict[Hashable, tuple[ScaleHistory, Row]] = {}
         self._backward_step: int | None = None  # The latest step that had a backward pass.
         self._runs: Counter[Hashable] = Counter()
-        # By `Context.serial`, the positions of the rows whose `accumulated` error is yet to come.
+        # By operator call (`Context.serial`): positions of rows awaiting their `accumulated` error.
         self._awaiting: dict[int, deque[int]] = defaultdict(deque)
 
     def rows(self) -> list[Row]:
@@ -114,7 +115,7 @@ class Ledger:
             self._add(_Entry(host_row(context, lowering, self._step)))
 
     def add_accumulated(self, serial: int, error: float) -> None:
-        """Set `accumulated` on the earliest row of this `Context.serial` that still lacks it."""
+        """Give the `error` against a float64 run to call `serial`'s first row that lacks one."""
         with self._lock:
             if waiting := self._awaiting.get(serial):
                 self._change(waiting.popleft(), accumulated=error)
@@ -156,7 +157,9 @@ class Ledger:
 
     @staticmethod
     def _merged(entries: Iterable[_Entry], open_steps: Collection[int | None]) -> list[_Entry]:
-        """Merge runs of one node and verdict, but not pending ones, nor across `open_steps`."""
+        """Merge rows of the same graph node and verdict, unless the verdict may still change.
+        Rows of a training step in `open_steps` merge only within that step.
+        """
         kinds: dict[Hashable, _Entry] = {}
         for entry in entries:
             if not entry.is_final:
@@ -179,7 +182,7 @@ class Ledger:
 
 
 def idle_waivers(patterns: Iterable[str], rows: Iterable[Row]) -> list[str]:
-    """A warning for each waiver that names no row."""
+    """A warning for each of the `patterns` of failures to waive that matches no row's name."""
     names = {row.name for row in rows}
     idle = (pattern for pattern in patterns if not any(_matches(x, pattern) for x in names))
     return [f"The waiver {pattern!r} matches the name of no row." for pattern in idle]

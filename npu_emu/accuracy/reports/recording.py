@@ -1,4 +1,4 @@
-"""`record` and `check_accuracy`."""
+"""`record` and `check_accuracy`, which report on the accuracy of each operator that runs."""
 
 import collections
 import contextlib
@@ -42,8 +42,8 @@ def record(
     """Report on every operator that this thread runs in a `with` block, under `jit` too.
 
     Args:
-        reference: Compare each operator with float64. If False, only range events are judged, and
-            similar runs share a row, so that the report stays small over a whole training run.
+        reference: Compare each operator with float64. If False, judge only overflows, new NaNs and
+            underflows, and merge similar runs' rows, so that a long training's report stays small.
         tolerance: By default, bounds follow each operator's format, length and cancellation.
             `"inductor"` is the vendor's table, and `{"rtol": ..., "atol": ...}` your own.
         underflow_share: The share of a result's total magnitude that may be lost to zero.

@@ -55,7 +55,7 @@ class Report:
 
     @property
     def first_underflow(self) -> Row | None:
-        """The first row that lost more than `underflow_share` of its values to zero, if any."""
+        """The first row, if any, where underflow zeroed more than `record`'s `underflow_share`."""
         return next((row for row in self.ops if row.verdict is Verdict.UNDERFLOW), None)
 
     def __bool__(self) -> bool:

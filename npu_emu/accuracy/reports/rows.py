@@ -16,13 +16,13 @@ class Verdict(enum.StrEnum):
     """What an operator did to its numbers. The first four pass."""
 
     OK = enum.auto()
-    LOWERED = enum.auto()  # Off by no more than the narrower format that it ran in explains.
+    LOWERED = enum.auto()  # The error is within what running in a narrower format explains.
     FALLBACK = enum.auto()  # The operator ran on the host, so nothing is known of its accuracy.
     NOTED = enum.auto()  # A failure that did no harm or is waived. The row's note says which.
     OVERFLOW = enum.auto()
     UNDERFLOW = enum.auto()
     MISMATCH = enum.auto()
-    UNSETTLED = enum.auto()  # The loss scaler never settled on a scale. Only then has it a row.
+    UNSETTLED = enum.auto()  # The loss scale never settled. Only then does the scaler get a row.
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -50,7 +50,7 @@ class Row:
         max_error: The largest absolute error.
         excess: The largest error as a multiple of its bound. Above 1 is a mismatch.
         accumulated: The relative L2 error against a float64 run of everything so far.
-        events: How many arithmetic steps overflowed, made a NaN, or underflowed.
+        events: How many intermediate results overflowed, became NaN, or underflowed.
         lost: The share of the result, or of an operand, that was lost to zero.
         headroom: The bits between the largest value and the end of the format's range.
         statistics: The maximum, minimum, mean and L2 norm of the first result.
@@ -95,7 +95,7 @@ class Row:
 
 
 def noted(row: Row, note: str) -> Row:
-    """A copy of a failing row that passes, with the verdict `"noted"` and `note` as the reason."""
+    """A passing copy of the failing `row`, with the verdict `"noted"` and `note` as the reason."""
     return dataclasses.replace(row, verdict=Verdict.NOTED, note=note)
 
 
@@ -116,7 +116,7 @@ def host_row(context: Context, lowering: Lowering, step: int) -> Row:
 
 
 def verdict_of(measures: Measures, underflow_share: float) -> Verdict:
-    """The verdict on one run by itself, before waivers or later uses of its result count."""
+    """The verdict on one operator run, before any waiver or later masking excuses a failure."""
     if measures.overflowed or measures.made_nan or measures.nan_from_inf:
         return Verdict.OVERFLOW
     if measures.lost > underflow_share:

@@ -30,7 +30,7 @@ _WIDTH, _HEIGHT, _MARGIN = 760, 170, 50
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
-    """Lines of text: the outcome, and the first row of each failing verdict and of each note."""
+    """Lines of text: pass or fail, and the first row for each kind of failure, excused or not."""
     if not rows:
         return ["FAILED: no operator ran. Only ne.* calls, emulate and npu tensors are recorded."]
     counts: collections.Counter[Verdict] = collections.Counter()
@@ -71,7 +71,9 @@ def _cells(row: Row) -> list[str]:
 
 
 def _shown(rows: Sequence[Row], view: str) -> tuple[list[list[str]], list[str]]:
-    """Cells of the rows that fit `view` (failures, notes, largest errors), and a note on others."""
+    """Table cells for as many rows as `view` shows, and a remark on the rest. Failures are chosen
+    first, then excused failures, then the largest errors.
+    """
 
     def rank(position: int) -> tuple[bool, bool, float]:
         row = rows[position]
@@ -122,7 +124,6 @@ def _logarithm(error: float | None) -> float | None:
 def _plot(
     title: str, rows: Sequence[tuple[int, Row]], height: Callable[[Row], float | None]
 ) -> str:
-    """An SVG plot with a dot at `height(row)` for each row, in the order in which they ran."""
     points = [(i, y, row) for i, row in rows if (y := height(row)) is not None and math.isfinite(y)]
     if not points:
         return ""

@@ -7,7 +7,7 @@ from precision.errors import suggestion
 
 # Each of these options, when off, disables some of Matmul's methods.
 _SWITCHES = "enable_set_bias enable_set_org_shape enable_set_tail enable_quant_vector"
-# Options that change no result: they choose buffers and loads, or concern calls that we lack.
+# Options that change no result: they choose buffers and loads, or concern unemulated methods.
 _HINTS = """batch_mode batch_out_mode bmm_mode do_mte2_preload do_multi_data_load do_norm
 en_unit_flag en_vec_nd2nz enable_double_cache enable_end enable_get_tensor_c enable_init
 enable_l1_cache_ub enable_reuse enable_set_define_data enable_ub_reuse intrinsics_check

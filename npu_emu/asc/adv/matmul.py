@@ -26,7 +26,7 @@ from npu_emu.asc.values.scalars import Integer
 from npu_emu.core.layouts import FRACTAL, nz_offsets
 from precision.chips.memories import Buffer, round_up
 
-_ATOMICS = (None, Access.ADD, Access.MAX, Access.MIN)  # By `en_atomic`.
+_ATOMICS = (None, Access.ADD, Access.MAX, Access.MIN)  # Indexed by `en_atomic`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,7 @@ class MatmulType:
     def offsets(
         self, rows: range, columns: range, height: int, width: int, strip: int
     ) -> np.ndarray:
-        """The offsets of some rows and columns of a matrix. As NZ, it has strips `strip` wide."""
+        """The offsets of a matrix's `rows` and `columns`. NZ layout has strips `strip` wide."""
         if self.format == CubeFormat.ND:
             return np.add.outer(np.array(rows) * width, np.array(columns))
         whole = nz_offsets(rows.stop, columns.stop, strip, round_up(height, FRACTAL) * strip, strip)
@@ -187,24 +187,24 @@ class Matmul:
         self._tensors.pop("bias", None)
 
     def set_hf32(self, enable_hf32: object = False, trans_mode: object = 0) -> None:
-        """Round float32 operands to HF32: ties to even, or with `trans_mode=1` as `ne.matmul`."""
+        """Round float32 operands to HF32: ties to even, or away from zero if `trans_mode`."""
         self._hf32 = bool(enable_hf32), bool(trans_mode)
 
     def set_quant_scalar(self, quant_scalar: Integer) -> None:
-        """Quantise the result by one word, such as `asc.scale_word` makes."""
+        """Quantise the result by one packed uint64 scale, such as `asc.scale_word` makes."""
         self._require_option("enable_quant_vector")
         self._words = np.array([operator.index(quant_scalar) % 2**64], np.uint64)
 
     def set_quant_vector(self, quant_vector: BaseTensor) -> None:
-        """Quantise the result by a uint64 scale word for each of this core's columns."""
+        """Quantise the result by a packed uint64 scale for each of this core's columns."""
         self._require_option("enable_quant_vector")
         self._words = quant_vector
 
     def set_workspace(self, addr: object, size: object = 0) -> None:
-        """Do nothing: only asynchronous calls need a workspace, and none is here."""
+        """Do nothing: only asynchronous calls need a workspace, and here all are synchronous."""
 
     def _issue(self, name: str) -> PipeStep:
-        """Issue a call after the core's vector work, stores and products. Later work awaits it."""
+        """Issue `name` once the V, MTE3 and M pipes are done. All later work waits for it."""
         core = cores.current()
         for pipe in ("V", "MTE3", "M"):
             core.pipes.wait("M", core.pipes.signal(pipe))
@@ -229,7 +229,7 @@ class Matmul:
         return bias._read(instruction, np.array(columns))
 
     def _advance(self, accumulates: bool = False) -> bool:
-        """Compute the next tile, or return False after the last. `accumulates` adds to its sums."""
+        """Compute the next tile (adding to the last if `accumulates`). False if none is left."""
         t = self._tiling
         is_ready = self._is_registered and t and {"a", "b"} <= self._tensors.keys()
         cores.require(is_ready, "Matmul needs register_matmul, a tiling, and both its tensors")
@@ -270,7 +270,7 @@ class Matmul:
         en_sequential_write: object = False,
         sync: object = True,
     ) -> None:
-        """Store the tile in its place in `tensor`, or at its start if `en_sequential_write`."""
+        """Store the latest tile at its place in `tensor`, or at 0 if `en_sequential_write`."""
         core, t = cores.current(), self._tiling
         is_stale = self._loop is not None and not self._loop.is_used
         cores.require(not is_stale, "iterate() computes nothing outside a `with` or a condition")
@@ -294,7 +294,8 @@ class Matmul:
             height, width = t["single_core_m"], t["k_c"] or t["single_core_n"]
         to = self._types["c"].offsets(rows, columns, height, width, max(FRACTAL, tensor._per_block))
         cores.require(0 <= en_atomic < len(_ATOMICS), f"en_atomic is {en_atomic}, and 3 at most")
-        is_elsewhere = core.kind == "vector" and core.design.is_split  # A cube core stores it.
+        # A cube core would do this store, so the vector core's atomic mode does not apply.
+        is_elsewhere = core.kind == "vector" and core.design.is_split
         atomic = _ATOMICS[en_atomic] or (Access.WRITE if is_elsewhere else None)
         paths.store(instruction, tensor, to, values, atomic=atomic)
 
@@ -307,7 +308,7 @@ class Matmul:
         wait_iterate_all: object = False,
         fake_msg: object = False,
     ) -> None:
-        """Compute and store all of this core's piece."""
+        """Compute every tile of this core's share of the product, and store them in `tensor`."""
         if en_sequential_write or fake_msg:
             raise not_emulated("iterate_all with en_sequential_write or fake_msg")
         self._tiles = self._loop = None
@@ -345,7 +346,7 @@ def register_matmul(
     1 1
     """
     core = cores.current()
-    if not core.launch.expects_matmul:  # The launch chose its cores unaware of this call.
+    if not core.launch.expects_matmul:  # The launch picked its cores without seeing this call.
         raise not_emulated("register_matmul in a function that the kernel does not reach by name")
     core.has_matmul = matmul._is_registered = True
     if tiling is not None:

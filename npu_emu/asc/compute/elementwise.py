@@ -22,7 +22,7 @@ def _bitwise(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
 
 
 def _leaky_relu(x: np.ndarray, slope: np.ndarray) -> np.ndarray:
-    is_positive = x >= 0  # These are multiplied by 1, so an unused product cannot overflow.
+    is_positive = x >= 0  # Positives are multiplied by 1: `x * slope` might falsely overflow.
     return _op(vector.mul, x, np.where(is_positive, x.dtype.type(1), slope))
 
 

@@ -23,7 +23,7 @@ class Strides(NamedTuple):
 
 
 def issue(name: str, *tensors: BaseTensor, unaligned: BaseTensor | None = None) -> PipeStep | None:
-    """Check operands, and issue on the vector pipe. Only `unaligned` may start inside a block."""
+    """Check and issue a vector instruction. Only `unaligned` need not be 32-byte aligned."""
     core = cores.current()
     for tensor in tensors:
         if not isinstance(tensor, BaseTensor):

@@ -34,7 +34,6 @@ def _start(name: str, given: dict[str, Any]) -> PipeStep | None:
 def _lanes(
     instruction: PipeStep, given: dict[str, Any], repeats: Integer
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The source's values, with a row for each repeat, and which of its lanes are enabled."""
     src, is_looped = given["src"], "shared_tmp_buffer" in given
     on = lanes.enabled(given["mask"], repeats, src, given.get("is_set_mask", True), is_looped)
     values = np.zeros(on.shape, src.dtype.numpy)
@@ -121,7 +120,7 @@ def _scratch_size(how: str, given: dict[str, Any], repeats: int) -> int:
         return 0 if is_in_sequence else round_up(repeats, src._per_block)
     if not core.design.extremes_use_scratch:
         return 0
-    # Each repeat leaves a value and an index. To trace an index back, every round's are kept.
+    # Each repeat gives a value and an index. To trace an index back, all rounds' pairs are kept.
     rounds = [2 * repeats]
     while given.get("cal_index") and (len(rounds) == 1 or rounds[-1] > 2):
         rounds.append(2 * -(-rounds[-1] // src._per_repeat))
@@ -153,7 +152,7 @@ def _entire_tensor(how: str, name: str, args: Sequence[object], named: dict[str,
         result, place = _reduced(how, values.reshape(1, -1), on.reshape(1, -1))
     if given.get("cal_index"):
         result = np.concatenate([result, _as_bits(place, dst.dtype)])
-    if size := _scratch_size(how, given, repeats):  # The scratch is left as unwritten NaNs.
+    if size := _scratch_size(how, given, repeats):  # The scratch becomes NaN, uninitialised.
         scratch = given["shared_tmp_buffer"]._as(src.dtype)
         scratch._write(instruction, size, np.nan, np.zeros(size, bool))
         if scratch._address != src._address:

@@ -33,7 +33,7 @@ repeat of 256 bytes (a count, or two 64-bit words), the number of repeats, and t
 
 
 def with_two_forms(function: Callable[..., None]) -> Callable[..., None]:
-    """Add the paragraph on the count and mask forms to a docstring, before its example."""
+    """Add to a docstring, before its example, the paragraph on `count` and `mask` arguments."""
     doc = inspect.cleandoc(function.__doc__ or "")
     function.__doc__ = doc.replace(">>>", f"{_TWO_FORMS}\n\n>>>", 1)
     return function
@@ -42,7 +42,7 @@ def with_two_forms(function: Callable[..., None]) -> Callable[..., None]:
 def arguments(
     name: str, leading: str, args: Sequence[object], named: dict[str, Any]
 ) -> dict[str, Any]:
-    """Bind a call that has the parameters `leading`, then a count or a mask and its repeats."""
+    """Name an instruction's arguments: `leading`, then `count` or `mask` and the repeat options."""
     counted = Form(f"{leading} count", "is_set_mask")
     masked = Form(f"{leading} mask repeat_times repeat_params", "is_set_mask")
     given = lanes.bind(name, args, named, counted, masked)
@@ -60,7 +60,7 @@ def _strides(given: dict[str, Any], sources: int) -> list[Strides]:
 def _elements(
     given: dict[str, Any], tensors: Sequence[BaseTensor], strides: Sequence[Strides] = ()
 ) -> tuple[list[Where], np.ndarray | None]:
-    """Each tensor's elements (an empty list if none), and in the mask form each one's repeat."""
+    """Each tensor's accessed offsets ([] if none), and given a mask, each element's repeat."""
     if "count" in given:
         count = operator.index(given["count"])
         cores.require(count >= 0, f"count is {count}")
@@ -123,7 +123,7 @@ def _part(where: Any, part: np.ndarray | None) -> Where:
 
 
 def check_alike(name: str, *tensors: BaseTensor, sizes: Sequence[int] = (2, 4)) -> None:
-    """Refuse tensors of different types, or of a size that vector instructions lack."""
+    """Refuse tensors of different dtypes, or whose element size in bytes is not in `sizes`."""
     types = [getattr(tensor, "dtype", None) for tensor in tensors]
     if None not in types:
         cores.require(len(set(types)) == 1, f"{name} takes one dtype, and not {types}")
@@ -212,7 +212,7 @@ def brcb(
 def _elements_and_bits(
     given: dict[str, Any], sources: Sequence[BaseTensor], skipped: int
 ) -> tuple[list[Where], np.ndarray]:
-    """Each tensor's elements, and each element's bit in a packed mask of results or choices.
+    """Each source's accessed offsets, and each element's bit index in a compare or select mask.
 
     `skipped` is how many of the operands in `repeat_params` come before `sources`.
     """

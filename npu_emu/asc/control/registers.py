@@ -132,13 +132,13 @@ def set_ctrl_spr(start_bit: int, end_bit: int, value: object) -> None:
 
 @example("asc.scale_word(0.5)")
 def set_fix_pipe_pre_quant_flag(config: Numeric) -> None:
-    """Make `data_copy` out of L0C quantise by `config`, a word such as `scale_word` makes."""
+    """Make `data_copy` out of L0C quantise by `config`, a uint64 such as `scale_word` packs."""
     cores.current().registers.scale_word = int(converted(config, dtypes.uint64))
 
 
 @example("asc.local([0] * 16, asc.uint64, asc.TPosition.C2PIPE2GM)")
 def set_fix_pipe_config(words: BaseTensor) -> None:
-    """Only in Ascend C: give copies out of L0C `words`, a uint64 scale word for each column."""
+    """Only in Ascend C: make copies out of L0C quantise by `words`, a packed scale per column."""
     core = cores.current()
     if words._buffer is not Buffer.FB:
         raise core.fault("illegal path", "the words must be at C2PIPE2GM", words._name)

@@ -29,7 +29,7 @@ def get_block_num() -> Scalar:
 
 @example(gives="1")
 def get_sub_block_num() -> Scalar:
-    """How many cores of this kind run for each one launched: 2 for MIX_AIC_1_2's vector cores."""
+    """How many cores of this kind run per launched block: 2 for MIX_AIC_1_2's vector cores."""
     core = cores.current()
     return Scalar(core.launch.vectors_per_cube if core.kind == "vector" else 1, dtypes.int32)
 

@@ -39,7 +39,8 @@ _MODES: dict[str, tuple[DataType, tuple[DataType, ...], bool]] = {
     "QF322B8_PRE": (dtypes.float32, _BYTES, True),
     "REQ8": (dtypes.int32, _BYTES, True),
 }
-_SHIFT, _SHIFT_ON, _OFFSET, _SIGNED, _RELU = 32, 36, 37, 46, 47  # Bit positions in a scale word.
+# The bit positions of the fields in the packed uint64 that tells Fixpipe how to quantise.
+_SHIFT, _SHIFT_ON, _OFFSET, _SIGNED, _RELU = 32, 36, 37, 46, 47
 _SOURCE_STRIDE_UNIT = 256  # `src_nd_stride` counts KiB, which hold 256 accumulators each.
 
 
@@ -68,7 +69,7 @@ def _through_fixpipe(
 
 
 def _shifted(x: np.ndarray, words: np.ndarray) -> np.ndarray:
-    """Shift int32 sums right and clamp them to int16, where a scale word asks for that."""
+    """Shift int32 sums right and clamp them to int16, where the packed scales `words` say to."""
     if x.dtype != np.int32 or not cores.current().design.shifts_accumulator:
         return x
     narrowed = np.clip(x >> _field(words, _SHIFT, 4) + 1, -(2**15), 2**15 - 1)
@@ -114,7 +115,7 @@ def takes_scale(mode: int) -> bool:
 def converted(
     x: np.ndarray, dst: BaseTensor, mode: int, relu: bool, words: np.ndarray | None
 ) -> np.ndarray:
-    """Convert the sums `x` to `dst`'s type. `words` has one scale word, or one for each column."""
+    """Convert the sums `x` to `dst`'s type. `words` is one packed scale, or one per column."""
     name, given = QuantModes(mode).name, DataType(x.dtype.name)
     source, targets, scales = _MODES.get(name.removeprefix("V"), (given, (given,), False))
     is_known = given in (dtypes.float32, dtypes.int32)
@@ -139,7 +140,7 @@ def _destinations(dst: BaseTensor, p: FixpipeParamsV220, as_rows: bool) -> np.nd
     cores.require(not p.n_size % least, f"as NZ, n_size must be a multiple of {least}")
     width, stride = 2 * FRACTAL if dst.dtype in _BYTES else least, p.dst_stride * dst._per_block
     offsets = nz_offsets(p.m_size, p.n_size, width, stride, width)
-    if odd := p.n_size % width:  # 8-bit strips are 32 wide, but an odd last one is 16.
+    if odd := p.n_size % width:  # NZ column strips of 8-bit data are 32 wide, an odd last one 16.
         offsets[:, -odd:] = offsets[0, -odd] + bursts(p.m_size, odd, 0)
     return offsets
 
@@ -224,7 +225,7 @@ def dequantise(
     gap: int,
     p: DataCopyEnhancedParams,
 ) -> None:
-    """Copy out of L0C as 310P does, through the vector unit. `where` has a row for each run."""
+    """Copy out of L0C through the vector unit, as 310P does. `where` has each burst's offsets."""
     x = src._read(instruction, where)
     name, words = DeqScale(p.deq_scale).name, np.array([p.deq_value_in % 2**64], np.uint64)
     if name.startswith("V"):

@@ -35,7 +35,7 @@ def _into_ub(
     values = src._as(dtypes.uint8)._read(instruction, where).view(dst.dtype.numpy)
 
     width, value = round_up(left + length + right, dst._per_block), core.registers.pad_value
-    rows = np.repeat(values[:, :1], width, axis=1)  # Filler, unless there is padding.
+    rows = np.repeat(values[:, :1], width, axis=1)  # Unpadded rows end in their first value.
     written = np.full(rows.shape, not (left or right) or value is not None)
     if left or right:
         rows.view(np.uint8)[:] = 0xFF
@@ -56,7 +56,7 @@ def _out_of_ub(
 
 def _into_gm(instruction: PipeStep, dst: BaseTensor, src: BaseTensor, p: Bursts) -> None:
     values, _ = _out_of_ub(instruction, dst, src, p)
-    if p.dst_stride % dst.dtype.sizeof() and p.block_count > 1:  # Bursts straddle elements.
+    if p.dst_stride % dst.dtype.sizeof() and p.block_count > 1:  # The gap splits elements.
         dst, values = dst._as(dtypes.uint8), values.view(np.uint8)
     to = bursts(p.block_count, values.shape[1], p.dst_stride // dst.dtype.sizeof())
     paths.store(instruction, dst, to, values)

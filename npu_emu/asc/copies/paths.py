@@ -89,7 +89,7 @@ def check_types(dst: BaseTensor, src: BaseTensor, sizes: Sequence[int] = (1, 2, 
 def fetch(
     instruction: PipeStep, dst: BaseTensor, src: BaseTensor, where: Where
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Read a copy's source. Warn if all of it is unwritten, or part is and `dst` is in GM."""
+    """Read a copy's source. Warn if it is all uninitialised, or partly so and `dst` is in GM."""
     values, written = src._fetch(instruction, where)
     if written is not None and (dst._buffer is Buffer.GM or not written.any()):
         src._warn_of_unwritten(instruction, written)
@@ -130,7 +130,7 @@ def store(
     old = memory.elements(dtype.numpy)[places := dst._places(instruction, where, access)]
     if (written := memory.written(memory.cells(places, dtype.sizeof()))) is not None:
         dst._warn_of_unwritten(instruction, written)
-    if dtype == dtypes.bfloat16:  # The vector unit lacks it, and float32 holds it exactly.
+    if dtype == dtypes.bfloat16:  # The vector unit lacks bfloat16, but float32 holds it exactly.
         wide = arithmetic.instruction(combine, old.astype(np.float32), values.astype(np.float32))
         combined = arithmetic.elementwise(vector.cast, wide, dtype="bfloat16")
     else:

@@ -37,7 +37,7 @@ def run(function: Callable[..., object], *arrays: np.ndarray, **options: object)
 def elementwise(
     function: Callable[..., object], *operands: np.ndarray, **options: object
 ) -> np.ndarray:
-    """`run` an element-wise function on broadcast operands, flattened, and restore their shape."""
+    """Apply an element-wise function to broadcast, flattened operands, and restore their shape."""
     arrays = np.broadcast_arrays(*operands)
     return run(function, *(x.reshape(-1) for x in arrays), **options).reshape(arrays[0].shape)
 

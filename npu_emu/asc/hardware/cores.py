@@ -16,7 +16,7 @@ from npu_emu.asc.values.enums import TPosition
 from npu_emu.asc.values.parameters import Record
 from npu_emu.asc.values.scalars import Numeric
 from npu_emu.state.store import current_context
-from precision.chips.memories import Buffer, core_design
+from precision.chips.memories import Buffer
 
 
 @dataclasses.dataclass
@@ -27,9 +27,9 @@ class Launch:
     auto_sync: bool = True
     insert_sync: bool = False
     vectors_per_cube: int = 1
-    is_mixed: bool = False  # Whether it has both cube cores and vector cores.
+    is_mixed: bool = False  # Whether the launch has both cube cores and vector cores.
     expects_matmul: bool = True
-    cores: Sequence[tuple[int, str | None]] = ((0, None),)  # Each one's index and kind.
+    cores: Sequence[tuple[int, str | None]] = ((0, None),)  # Each core's index and kind.
     trace: LaunchTrace = dataclasses.field(default_factory=LaunchTrace)
     reported: set[object] = dataclasses.field(default_factory=set)  # Warnings given already.
     workspace: Any = None
@@ -41,20 +41,21 @@ class Registers:
 
     mask: int = 2**128 - 1  # A bit for each lane, or in counter mode a count.
     mask_is_count: bool = False
-    atomic: Access = Access.WRITE  # What a copy into global memory does.
+    atomic: Access = Access.WRITE  # Whether a copy into global memory overwrites or combines.
     atomic_type: DataType | None = None
     pad_value: Numeric | None = None
     scale_word: int | None = None
     scale_words: Any = None
-    matrices: tuple[int, int, int] = (1, 0, 0)  # How many leave L0C, and their two strides.
+    # For copies out of L0C: the number of matrices, and their source and destination strides.
+    matrices: tuple[int, int, int] = (1, 0, 0)
     unit_flag: bool = False  # Whether the latest `mmad` set `unit_flag`.
     hf32: bool = False
     hf32_ties_away: bool = False
-    saturates: bool | None = None  # None follows the settings.
+    saturates: bool | None = None  # Whether overflow saturates. None defers to `ne.settings`.
 
 
 def warn_unportable(problem: str, line: Line | None = None) -> None:
-    """Warn of what real pyasc would refuse, once for each line of a launch."""
+    """Warn of what real pyasc would refuse, once per source line and kernel launch."""
     line, core = line or calling_line(), _current.get()
     if core is None or (problem, line) not in core.launch.reported:
         warnings.warn_explicit(problem, PortabilityWarning, *line)
@@ -68,14 +69,14 @@ class Core:
     def __init__(self, launch: Launch, index: int, kind: str | None) -> None:
         self.launch, self.index, self.kind = launch, index, kind
         self.context, self.mode = current_context(), faults.mode.get()
-        self.design = core_design(self.context.settings.hardware)
+        self.design = self.context.settings.hardware.core
         self.registers = Registers()
         self.pipes = Pipes(launch.trace, index, kind, launch.auto_sync, launch.insert_sync)
         self.has_matmul = False
         self.tpipe: Any = None  # The kernel's `TPipe`, once it has made one.
         self.flags: dict[tuple[str, int], tuple[Clock, Line]] = {}
         self.auto_tensors: dict[object, Any] = {}  # The memory of each `LocalTensorAuto`.
-        self.unrolled_turns: list[int] = []  # The iteration of each running static loop.
+        self.unrolled_turns: list[int] = []  # The current index of each open `static_range` loop.
         self.used = dict.fromkeys(Buffer, 0)  # The bytes allocated so far.
         self._memories: dict[Buffer, Memory] = {}
 
@@ -92,7 +93,7 @@ class Core:
     def runs(self, name: str, buffer: Buffer) -> bool:
         """Whether this core executes the instruction `name`, which works on `buffer`.
 
-        In a kernel with both kinds of core, the other kind skips it. Otherwise that is a fault.
+        A core that lacks `buffer` skips it if cube and vector cores both run, and else faults.
         """
         needed = "vector" if buffer is Buffer.UB else "cube"
         if self.kind in (None, needed) or not self.design.is_split:
@@ -112,7 +113,7 @@ class Core:
         return KernelFault(*self._described(kind, problem, buffer, calling_line()))
 
     def warn(self, kind: str, problem: str, buffer: str = "", line: Line | None = None) -> None:
-        """Report a fault after which the kernel can go on, once for each line of a launch."""
+        """Report a fault that does not stop the kernel, once per source line and launch."""
         line = line or calling_line()
         advice = problem.rpartition(". ")[2] if kind == "race" else ""
         key = (kind, line, buffer.partition(" at ")[0], advice)

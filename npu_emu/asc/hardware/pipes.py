@@ -31,7 +31,7 @@ class PipeStep(NamedTuple):
     pipe: str
     name: str
     line: Line
-    after: Clock  # What its pipe had waited for when it was issued.
+    after: Clock  # What this instruction's pipe had waited for when the instruction was issued.
 
 
 @dataclasses.dataclass
@@ -51,14 +51,14 @@ def calling_line() -> Line:
 
 
 class Pipes:
-    """The pipes of one core. With `inserts_sync`, the compiler orders them all, and none race."""
+    """One core's pipes. With `inserts_sync`, the compiler synchronises them, so none race."""
 
     def __init__(
         self, trace: LaunchTrace, core: int, kind: str | None, auto_sync: bool, inserts_sync: bool
     ) -> None:
         self._trace, self._core, self.inserts_sync = trace, core, inserts_sync
         self._auto_sync, self._syncs_scalars = auto_sync, auto_sync and kind != "cube"
-        self._first = len(trace.instructions) + 1  # Lower numbers are those of earlier cores.
+        self._first = len(trace.instructions) + 1  # Lower instruction numbers are earlier cores'.
         self._issued = dict.fromkeys(PIPES, 0)
         self._clocks = {pipe: dict(self._issued) for pipe in PIPES}
         self._reads: list[tuple[PipeStep, Memory, Places]] = []
@@ -73,11 +73,11 @@ class Pipes:
         return listed[-1]
 
     def signal(self, pipe: str) -> Clock:
-        """The clock of what is done once everything issued so far on `pipe` has finished."""
+        """The vector clock that holds once everything issued so far on `pipe` has finished."""
         return self._clocks[pipe] | {pipe: self._issued[pipe]}
 
     def wait(self, pipe: str, done: Clock) -> None:
-        """Hold `pipe` until the work in `done` ends. S issues everything, so it holds all pipes."""
+        """Stall `pipe` until the work in `done` ends. A stall of S, the scalar pipe, stalls all."""
         for held in PIPES if pipe == "S" else (pipe,):
             clock = self._clocks[held]
             self._clocks[held] = {other: max(n, done.get(other, 0)) for other, n in clock.items()}

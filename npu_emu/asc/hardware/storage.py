@@ -39,10 +39,10 @@ class Memory:
     ) -> None:
         self.name, self.buffer, self.data, self.device = name, buffer, data, device
         self.is_changed = False
-        self._unit = unit  # The bytes in a cell.
-        self._written: np.ndarray | None = None  # None if every cell has been written.
+        self._unit = unit  # Accesses are tracked in cells of this many bytes.
+        self._written: np.ndarray | None = None  # Which bytes are initialised. None if all are.
         self._latest: dict[tuple[Access, str], np.ndarray] = {}
-        self._earliest: dict[Access, np.ndarray] = {}  # Finds the accesses of earlier cores.
+        self._earliest: dict[Access, np.ndarray] = {}  # For races with cores that ran earlier.
 
     @classmethod
     def local(cls, buffer: Buffer, size: int) -> "Memory":
@@ -56,7 +56,7 @@ class Memory:
         return self.data[: len(self.data) - len(self.data) % dtype.itemsize].view(dtype)
 
     def cells(self, places: Places, size: int) -> Places:
-        """The indices of the cells that cover the elements at `places`, each of `size` bytes."""
+        """The indices of the tracked byte groups that cover `size`-byte elements at `places`."""
         if isinstance(places, slice):
             return slice(places.start * size // self._unit, -(-places.stop * size // self._unit))
         if size <= self._unit:
@@ -68,13 +68,13 @@ class Memory:
         return np.full(length, fill, dtype) if fill else np.zeros(length, dtype)
 
     def written(self, cells: Places) -> np.ndarray | None:
-        """For each of `cells`, whether it has been written. None means that all have."""
+        """Whether each of the byte groups `cells` has been written. None if all have."""
         if self._written is None or (found := self._written[cells]).all():
             return None
         return found
 
     def set_written(self, cells: Places, written: bool) -> None:
-        """Mark `cells` as written or unwritten."""
+        """Mark the byte groups `cells` as initialised (`written`) or not."""
         if self._written is None and not written:
             self._written = self._per_cell(True, bool)
         if self._written is not None:
@@ -93,7 +93,7 @@ class Memory:
                 yield int(number), other
 
     def record(self, cells: Places, access: Access, pipe: str, number: int) -> None:
-        """Record that the instruction `number`, on `pipe`, has accessed `cells`."""
+        """Record that instruction `number`, on `pipe`, accessed the byte groups `cells`."""
         if (access, pipe) not in self._latest:
             self._latest[access, pipe] = self._per_cell(0)
         self._latest[access, pipe][cells] = number

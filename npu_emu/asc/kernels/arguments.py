@@ -58,7 +58,7 @@ def _extent(x: Any) -> tuple[str, int, int]:
 
 
 def check_apart(arrays: Iterable["ArrayArgument"]) -> None:
-    """Refuse a write to an array that overlaps another: each is copied, so one would miss it."""
+    """Refuse a write to an array that overlaps another, whose separate copy would not see it."""
     for a, b in itertools.permutations(arrays, 2):
         if a.address.memory.is_changed and _overlap(a._array, b._array):
             written, other = a.address.memory.name, b.address.memory.name

@@ -21,7 +21,6 @@ from npu_emu.asc.kernels.structs import Struct
 from npu_emu.asc.values.enums import KernelType
 from npu_emu.asc.values.scalars import Scalar, as_scalar
 from npu_emu.state.store import current_context, current_settings, scoped, without_lowering
-from precision.chips.memories import core_design
 from precision.errors import suggestion
 
 _MOST_CORES = 65535
@@ -50,7 +49,7 @@ def _checked_options(options: Mapping[str, object]) -> Mapping[str, object]:
 
 
 class JitKernel:
-    """What `@jit` makes: a kernel, which `kernel[cores](...)` launches, or one's subroutine."""
+    """What `@jit` makes: a kernel to launch as `kernel[cores](...)`, or to call from a kernel."""
 
     def __init__(self, function: object, options: Mapping[str, object]) -> None:
         if not isinstance(function, types.FunctionType):
@@ -93,7 +92,7 @@ class JitKernel:
                     values = [space[name] for space in spaces for name in names & space.keys()]
                 for value in (x.__func__ if isinstance(x, staticmethod) else x for x in values):
                     if isinstance(value, type | types.FunctionType):
-                        names.add(value.__name__)  # An import may have renamed it.
+                        names.add(value.__name__)  # Its own name, in case of `import ... as`.
                     is_holder = isinstance(value, JitKernel | type | types.ModuleType)
                     if is_holder and value not in reached:
                         reached.append(value)
@@ -147,11 +146,11 @@ class JitKernel:
 
 
 def _cores(launch: Launch, options: Mapping[str, object]) -> list[tuple[int, str | None]]:
-    """List the index and kind of each core that runs the kernel, and note the mix in `launch`."""
+    """List the index and kind (cube or vector) of each core, and note their ratio in `launch`."""
     kind, has_matmul = options.get("kernel_type"), launch.expects_matmul
     if kind is None and has_matmul:
         kind = KernelType.AIC_ONLY if options.get("matmul_cube_only") else KernelType.MIX_AIC_1_2
-    if kind is None or not core_design(current_settings().hardware).is_split:
+    if kind is None or not current_settings().hardware.core.is_split:
         return [(index, None) for index in range(launch.count)]
     cubes, vectors = _CORES[KernelType(kind).name]
     launch.is_mixed, launch.vectors_per_cube = bool(cubes and vectors), vectors
@@ -174,7 +173,7 @@ def jit(fn: Any = None, /, **options: Any) -> Any:
     """Mark a kernel, or a function that kernels call. Options may be given at the launch too.
 
     Args:
-        fn: The function. Its numbers become int32 and float32, unless annotated `ConstExpr`.
+        fn: The function. Numeric arguments become int32 and float32, unless annotated `ConstExpr`.
         **options: `kernel_type`, `matmul_cube_only`, `auto_sync`, `insert_sync`, and the
             compiler's others, which change nothing here.
 

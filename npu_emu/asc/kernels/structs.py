@@ -10,7 +10,7 @@ from npu_emu.asc.values.scalars import Numeric, Scalar
 
 @dataclasses.dataclass
 class Field:
-    """A number in a `Struct`. It reads as a Python number on the host, and as C's in a kernel.
+    """A number in a `Struct`: a Python number on the host, and a C-typed `Scalar` in a kernel.
 
     >>> class Tile(asc.Struct):
     ...     length = asc.Field(dtype=asc.int32, default=64)

@@ -31,7 +31,7 @@ _REFUSED = {
 
 
 class TileLoop:
-    """The result of `Matmul.iterate`. `with` loops over all tiles, and `bool` computes the next."""
+    """The result of `Matmul.iterate`. `with` loops over all tiles, and `bool` computes one more."""
 
     def __init__(self, advance: Callable[[], bool]) -> None:
         self._advance, self.is_used = advance, False
@@ -71,10 +71,10 @@ class _Helpers:
 
     @staticmethod
     def after_branch(value: object, decider: object) -> object:
-        """Make `value` a run-time number, unless its loop or branch (`decider`) is constant."""
+        """Make `value` a C-typed `Scalar`, unless its loop or condition `decider` is static."""
         if isinstance(decider, _STATIC):
             return value
-        if type(value) is int and not -(2**31) <= value < 2**31:  # Such as a mask or a scale word.
+        if type(value) is int and not -(2**31) <= value < 2**31:  # A mask or a packed scale, say.
             return Scalar(value, dtypes.int64 if value < 0 else dtypes.uint64)
         return as_scalar(value)
 
@@ -101,7 +101,6 @@ def _assigned(statements: list[ast.stmt]) -> list[str]:
 
 
 def _parsed(code: str, at: ast.AST) -> Any:
-    """Parse one statement, and give all of it the source position of the node `at`."""
     (statement,) = ast.parse(code).body
     for node in ast.walk(statement):
         start = (at.lineno, at.col_offset)  # type: ignore[attr-defined]
@@ -116,7 +115,7 @@ def _helper(name: str, argument: ast.expr) -> ast.expr:
 
 
 def _conversions(statements: list[ast.stmt], decider: str, at: ast.AST) -> list[ast.stmt]:
-    """Statements that pass each variable assigned in `statements` through `after_branch`."""
+    """Code that makes each variable set in `statements` a `Scalar`, unless `decider` is static."""
     template = "try: {0} = {1}.after_branch({0}, {2})\nexcept (NameError, AttributeError): pass"
     return [_parsed(template.format(x, _HELPERS, decider), at) for x in _assigned(statements)]
 

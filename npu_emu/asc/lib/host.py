@@ -15,7 +15,7 @@ from npu_emu.asc.values.scalars import Integer
 from npu_emu.core.layouts import FRACTAL
 from npu_emu.state.store import current_settings
 from precision.chips import DEFAULT_CHIP, find_chip
-from precision.chips.memories import Buffer, core_design, round_up
+from precision.chips.memories import Buffer, round_up
 from precision.chips.socs import Soc, find_soc
 
 __all__ = [
@@ -63,7 +63,7 @@ def get_ascendc_platform() -> Platform:
 
 
 class MatmulApiTiling:
-    """Tiles a product for one core. Each setter returns 0, and `get_tiling` -1 if it cannot.
+    """Tiles a matmul for one core. Setters return 0, and `get_tiling` returns -1 on failure.
 
     >>> host, tiling = asc.lib.host.MatmulApiTiling(), asc.adv.TCubeTiling()
     >>> host.set_shape(256, 40, 64), host.get_tiling(tiling), tiling.base_m, tiling.base_n
@@ -156,7 +156,7 @@ class MatmulApiTiling:
         return [length, *(length // count for count in counts if not length % (count * unit))]
 
     def get_tiling(self, tiling: TCubeTiling) -> int:
-        """Choose a split, and write it into `tiling`. Return 0, or -1 if there is none."""
+        """Choose a matmul's tile sizes, and write them to `tiling`. Return 0, or -1 if none fit."""
         given, self._found = self._sizes, {}
         m, n, k = (given.get(f"shape_{x[0]}", given.get(x, 0)) for x in ("m", "n", "k_a"))
         if min(m, n, k, *(given.get(f"base_{axis}", 1) for axis in "mnk")) < 1:
@@ -169,9 +169,9 @@ class MatmulApiTiling:
             for rows in self._shares("m", m)
             for columns in self._shares("n", n)
         )
-        # The most cores, and then the squarest pieces.
+        # Prefer the split that uses the most cores, and then the one with the squarest pieces.
         used, _, rows, columns = max((s for s in splits if s[0] <= given["dim"]), default=(0,) * 4)
-        capacity = core_design(current_settings().hardware).sizes[Buffer.L0C]
+        capacity = current_settings().hardware.core.sizes[Buffer.L0C]
         sums = min(capacity, given.get("l0c", capacity)) // dtypes.float32.sizeof()
         pieces = {"m": rows, "n": columns, "k": k}
         sizes = {
@@ -209,7 +209,7 @@ class MatmulApiTiling:
 
 
 def _tile_side(length: int, sums: int) -> int:
-    """A tile's side: the largest that divides `length`, if any. L0C holds `sums` accumulators."""
+    """The largest tile side, dividing `length` if one does, for an L0C of `sums` accumulators."""
     most = min(_USUAL_TILE, math.isqrt(max(sums, FRACTAL**2)) // FRACTAL * FRACTAL)
     dividing = (size for size in range(most, 0, -FRACTAL) if length and not length % size)
     return next(dividing, min(round_up(length, FRACTAL), most))
@@ -231,7 +231,7 @@ class MultiCoreMatmulTiling(MatmulApiTiling):
         self.set_dim(soc.vector_cores or soc.cube_cores)
 
     def set_dim(self, dim: int) -> int:
-        """Use `dim` cores at most. In a kernel with cube and vector cores, it counts the latter."""
+        """Use `dim` cores at most. With both cube and vector cores, `dim` counts vector cores."""
         return self._set(dim=dim)
 
     def set_single_shape(

@@ -33,11 +33,9 @@ _PIPES = {
 
 @dataclasses.dataclass(eq=False)
 class _Slot:
-    """One of a queue's buffers."""
-
     tensor: LocalTensor
     state: str = "free"  # Then "allocated", "enqueued" and "dequeued".
-    flag: Clock = dataclasses.field(default_factory=dict)  # What its next user waits for.
+    flag: Clock = dataclasses.field(default_factory=dict)  # What the buffer's next user awaits.
     allocated_at: Line = ("", 0)
     _tag: object = 0
 
@@ -98,7 +96,7 @@ class TQueBind:
         return slot.tensor._as(checked(dtype))
 
     def alloc_tensor(self, dtype: DataType | LocalTensor) -> Any:
-        """Take the next free buffer as `dtype`, after its last use. Its content is undefined."""
+        """Take the next free buffer as `dtype`, once its last use ends. It holds garbage."""
         core, slots = cores.current(), self._require_slots()
         slot = next((s for s in slots[self._next :] + slots[: self._next] if s.is_free), None)
         if slot is None:
@@ -114,7 +112,7 @@ class TQueBind:
         return self._hand_out(slot, dtype)
 
     def enque(self, tensor: LocalTensor) -> bool:
-        """Put `tensor` in the queue. Its consumer will wait for the pipe that fills it."""
+        """Queue `tensor`. The pipe that reads it will wait for the pipe that writes it."""
         slot = self._slot_of(tensor, "enque")
         if 0 < self._depth <= len(self._waiting):
             raise self._misuse(f"enque finds it full, at its depth of {self._depth}")
@@ -134,7 +132,7 @@ class TQueBind:
         return self._hand_out(slot, dtype)
 
     def free_tensor(self, tensor: LocalTensor) -> None:
-        """Give `tensor` back. Its buffer's next user will wait for the pipe that consumes it."""
+        """Free `tensor`. The queue's writing pipe will await its reading pipe before reuse."""
         slot = self._slot_of(tensor, "free_tensor")
         slot.state, slot.flag = "free", cores.current().pipes.signal(self._consumer)
 
@@ -175,7 +173,7 @@ class TQue(TQueBind):
 
 
 class TBuf(TQueBind):
-    """Scratch memory at the position `pos`. It needs no freeing, and orders no pipes.
+    """Scratch memory at the position `pos`. It needs no freeing, and synchronises nothing.
 
     >>> with asc.interactive():
     ...     scratch = asc.TBuf(asc.TPosition.VECCALC)
@@ -245,7 +243,7 @@ class TPipe:
             queue._slots.append(slot)
 
     def reset(self) -> None:
-        """Wait for every pipe, and take all memory back."""
+        """Wait for every hardware pipe to finish, and free all queues' and buffers' memory."""
         core = cores.current()
         core.pipes.barrier(None)
         for queue in self._queues:

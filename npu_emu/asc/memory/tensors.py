@@ -60,7 +60,7 @@ class BaseTensor:
     _size = 0
     _shape = ShapeInfo()
     _slot: Any = None  # The queue's buffer that holds this tensor, if any.
-    _generation = 0  # Which allocation of that buffer this is, to detect use after free.
+    _generation = 0  # How often the queue's buffer had been allocated, to detect use after free.
 
     def __repr__(self) -> str:
         return f"<{self.dtype} {self._name}, from byte {self._address - self._bounds[0]}>"
@@ -161,7 +161,7 @@ class BaseTensor:
         return slice(start, start + where) if isinstance(where, int) else where + start
 
     def _access(self, instruction: PipeStep, where: Where, access: Access) -> tuple[Places, Places]:
-        """Check an access for faults and races, and return its places and cells in the memory."""
+        """Check an access for faults and races. Return its element and byte-group indices."""
         core, places = cores.current(), self._places(instruction, where, access)
         cells = self._memory.cells(places, self.dtype.sizeof())
         if core.mode != "off":
@@ -251,7 +251,7 @@ class GlobalTensor(BaseTensor):
 
 
 class LocalTensor(BaseTensor):
-    """`tile_size` elements from the byte `addr` of the memory at `pos`, or with 0 all the rest.
+    """`tile_size` elements (if 0, all that fit) from the byte `addr` of the memory at `pos`.
 
     >>> with asc.interactive():
     ...     asc.LocalTensor(asc.half, asc.TPosition.VECIN, 64, 32)[16:].get_phy_addr()
@@ -331,7 +331,7 @@ def reserved(position: TPosition, length: int, what: str) -> LocalTensor:
 
 
 class LocalTensorAuto(LocalTensor):
-    """A UB tensor that the compiler places. It also inserts all of such a kernel's flags.
+    """A UB tensor that the compiler places. A kernel with one is synchronised automatically.
 
     >>> with asc.interactive():
     ...     asc.LocalTensorAuto(asc.half, [4, 16]).get_size()

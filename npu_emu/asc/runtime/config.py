@@ -19,7 +19,7 @@ def set_platform(
 ) -> None:
     """Choose the SoC `soc_version`, as `ne.configure(chip=...)` does, and the card `device_id`.
 
-    Either `backend` is the emulator, and `check` is unused.
+    Every value of `backend` runs the emulator, and `check` is unused.
 
     >>> config = asc.runtime.config
     >>> config.set_platform(config.Backend.Model, config.Platform.Ascend910B4_1)

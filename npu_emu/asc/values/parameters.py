@@ -125,7 +125,7 @@ class SliceInfo(Record):
 
 @dataclass
 class Nd2NzParams(Record):
-    """Copy row-major matrices to column strips one block wide. The c0 and n strides are blocks."""
+    """Copy row-major matrices to NZ layout. `dst_nz_c0_stride`, `dst_nz_n_stride` count blocks."""
 
     nd_num: U12
     n_value: Annotated[int, Within(0, 16384)]
@@ -139,7 +139,7 @@ class Nd2NzParams(Record):
 
 @dataclass
 class Nz2NdParamsFull(Record):
-    """Copy strips of 16 columns to row-major. `src_nd_matrix_stride` is in 256 elements."""
+    """Copy NZ layout to row-major. `src_nd_matrix_stride` counts units of 256 elements."""
 
     nd_num: U12
     n_value: Annotated[int, Within(1, 8192)]
@@ -166,7 +166,7 @@ class DataCopyCO12DstParams(Record):
 
 @dataclass
 class FixpipeParamsV220(Record):
-    """Parameters of `fixpipe`. Its strides are in the opposite order to DataCopyCO12DstParams'."""
+    """Parameters of `fixpipe`. `src_stride` precedes `dst_stride`, unlike DataCopyCO12DstParams."""
 
     n_size: U12
     m_size: U16
@@ -191,7 +191,7 @@ class FixpipeConfig(enum.Enum):
 
 @dataclass
 class LoadData2DParams(Record):
-    """Load fractals of 512 bytes. `src_stride` is from start to start, and `dst_gap` is a gap."""
+    """Load 512-byte fractals. `src_stride` is from start to start, `dst_gap` from end to start."""
 
     start_index: U16 = 0
     repeat_times: U8 = 1

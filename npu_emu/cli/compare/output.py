@@ -21,9 +21,9 @@ _COLUMNS = ("chip", "mode", "operands", "result", "bits", "max error", "L2 error
 
 
 def as_table(outcomes: list[Outcome], refusals: list[Refusal]) -> str:
-    """A row for each distinct lowering, then the modes that repeat one or cannot run."""
+    """A row for each distinct way a chip computes the matmul, then duplicate or refused modes."""
     rows: list[tuple[str, ...]] = [_COLUMNS]
-    notes: dict[str, list[str]] = collections.defaultdict(list)  # Each with the chips it holds for.
+    notes: dict[str, list[str]] = collections.defaultdict(list)  # The chips for each footnote.
     for chip, (first, *rest), lowering, error in outcomes:
         errors = f"{error.effective_bits:.1f}", f"{error.max_abs:.2e}", f"{error.norm_rel:.2e}"
         events = f"{error.overflow}/{error.invalid}/{error.underflow}"
@@ -66,7 +66,7 @@ def as_json(header: Mapping[str, object], outcomes: list[Outcome], refusals: lis
 
 
 def new_figure(path: Path) -> "Figure":
-    """An empty figure. It checks that it can be saved to `path`, before the long sweep starts."""
+    """An empty figure. Raise now, before the slow matmuls, if it could not be saved to `path`."""
     try:
         from matplotlib.figure import Figure
     except ImportError:

@@ -19,7 +19,7 @@ from precision.formats import FLOAT32, DataType, Format, data_type
 from precision.modes import PrecisionMode
 from precision.policy.lowering import Lowering
 
-MAX_PRODUCTS = 1 << 36  # 4096 cubed.
+MAX_PRODUCTS = 1 << 36  # The most scalar multiplications allowed in one matmul: 4096 cubed.
 # The settings for each value of `--mode`.
 MODES: dict[str, dict[str, object]] = {
     "default": {},
@@ -30,7 +30,7 @@ MODES: dict[str, dict[str, object]] = {
 
 
 class Outcome(NamedTuple):
-    """The product's error on one chip, shared by all the `modes` that give the same lowering."""
+    """A matmul's error on one chip, shared by all the `modes` in which it is computed alike."""
 
     chip: str
     modes: list[str]
@@ -47,7 +47,7 @@ class Refusal(NamedTuple):
 
 
 def operand_types(a: np.ndarray, b: np.ndarray) -> tuple[DataType, DataType]:
-    """The types to multiply in: the arrays' own if both are 8- or 16-bit alike, else float32."""
+    """Matmul input types: float32, unless both are one 16-bit float, 8-bit floats or 8-bit ints."""
     first, second = data_type(a.dtype.name), data_type(b.dtype.name)
     quantised = first.bits == second.bits == 8 and type(first) is type(second)
     if quantised or (first == second and isinstance(first, Format) and first.bits == 16):

@@ -21,7 +21,7 @@ from precision.chips.accumulators import Accumulator
 from precision.formats import FLOAT32, FLOAT64, BlockFormat, DataType, Format, Integer, codes
 from precision.rounding import round_float
 
-# Tuned on x86-64: a strip of B stays in L1 and a tile of sums in L2. None of them affects a bit.
+# Tuned on x86-64: a strip of B stays in L1 and a tile of sums in L2. No size changes any result.
 _STRIP_COLUMNS = 128
 _TILE_ROWS = 1024
 _TILE_ELEMENTS = 1 << 18
@@ -52,7 +52,7 @@ def by_accumulator(
 
 
 def least_exponents(formats: OperandFormats) -> tuple[int, int]:
-    """The exponent at which each operand's subnormals are aligned. MX formats have no floor."""
+    """For each operand, the exponent at which its subnormals are aligned. MX formats have none."""
     left, right = (x.min_exponent if isinstance(x, Format) else _BELOW_ANY for x in formats)
     return left, right
 
@@ -72,7 +72,7 @@ def either(condition: Bool, if_true: Callable[[], Array], if_false: Callable[[],
 def _block_by_block(
     a: Array, b: Array, start: Array, accumulator: Accumulator, least: tuple[int, int]
 ) -> Array:
-    """`start + a @ b` for any accumulator. Products are `[batch, rows, block, columns]` arrays."""
+    """`start + a @ b` for any accumulator, adding `accumulator.block` products at a time."""
     (batch, m, k), n = a.shape, b.shape[2]
     accumulator = accumulator.for_length(k)
     block, elements = accumulator.block, max(_TILE_ELEMENTS // accumulator.block, 64)
@@ -103,7 +103,7 @@ def _rounded(accumulator: Accumulator, x: Array) -> Array:
 
 
 def _exponents(x: Array, least: int) -> Array:
-    """Each value's exponent. Those of zeros, Inf and NaN are so low that they never count."""
+    """Each exponent, at least `least`. Zeros, Inf and NaN get one too low to be the largest."""
     exponents = jnp.maximum(codes.exponent_of(codes.split_sign(x)[1], FLOAT64), least)
     return jnp.where((x != 0) & jnp.isfinite(x), exponents, 4 * _BELOW_ANY).astype(jnp.float32)
 
@@ -135,19 +135,19 @@ def _add_unaligned(accumulator: Accumulator, sums: Array, products: Array) -> Ar
 
 
 def _add_to_normal(accumulator: Array, group_sum: Array) -> Array:
-    """Add a group to a float32 accumulator that is known never to be subnormal."""
+    """Add a partial sum of products to a float32 accumulator that is never subnormal."""
     # The no-op `reduce_precision` keeps XLA from cancelling this narrowing with the next widening.
     total = (accumulator.astype(jnp.float64) + group_sum).astype(jnp.float32)
     return lax.reduce_precision(total, 8, 23)
 
 
 def _add_to_any(accumulator: Array, group_sum: Array) -> Array:
-    """Add a group to a float32 accumulator that is held in float64."""
+    """Add a partial sum of products to an accumulator held in float64, and round to float32."""
     return round_float(accumulator + group_sum, FLOAT32).value
 
 
 def integer_adder(type: Integer) -> AddGroup:
-    """Add a group to a saturating integer accumulator that is held in float64."""
+    """A function that adds a partial sum to an accumulator held in float64, clamping to `type`."""
     return lambda accumulator, group_sum: jnp.clip(accumulator + group_sum, type.min, type.max)
 
 

@@ -58,7 +58,7 @@ def transposed(
 def filter_gradient(
     machine: Machine, lowering: Lowering, geometry: Geometry, x: Array, y: Array, bias: None
 ) -> Array:
-    """The gradient with respect to the weights. Each image starts a new group of products."""
+    """The weights' gradient. No group of products that the Cube sums at once spans two images."""
     window, groups = geometry.window, geometry.groups
     taps, positions = x.shape[1] // groups * math.prod(window.size), math.prod(y.shape[2:])
     outputs = y.shape[1] // groups
@@ -111,7 +111,7 @@ def _correlate(
     normal = product.products_are_normal(machine, lowering, x, w)
     depth = window.size[0] if len(window.size) == 3 else 1
     plane = math.prod(window.size) // depth
-    # Channels are padded with zeros to a block, but only as far as the end of a group of products.
+    # Zero-pad channels to a 32-byte block or, if less, a multiple of the terms summed at once.
     lowering = _for_length(lowering, channels)
     block = channels
     if group := lowering.group:

@@ -31,7 +31,7 @@ def fixpipe(
     if relu:
         x = jnp.where(x < 0, 0.0, x)
     if scale is not None:
-        # The register keeps the top 19 bits of a float32: TF32's layout, truncated.
+        # Fixpipe's scale register keeps the top 19 bits of a float32: TF32's layout, truncated.
         scale = round_float(carriers.load(scale, FLOAT64), TF32, Rounding.TRUNC).value
         x = arithmetic.execute(machine, "mul", FLOAT32, x, scale)
 

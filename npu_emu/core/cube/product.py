@@ -22,7 +22,7 @@ from precision.policy.lowering import KOrder, Lowering, Variant
 
 Arrays = tuple[Array, ...]
 
-# A GPU's library may split K and add the parts in float32. This length is typical, not measured.
+# A GPU's library may split K and add the parts in float32. `piece` is typical, not measured.
 _GPU_SPLIT = KOrder(piece=128, cores=1, may_split=True, may_shuffle=False)
 _SHUFFLED_TILE = 128  # A core may start its sum at any multiple of this along K, and wrap round.
 
@@ -58,7 +58,7 @@ def with_bias(
     in_accumulator = machine.chip.cube_bias is Bias.FIRST and lowering.variant is None
     is_narrow = machine.chip.cube_bias is Bias.AFTER_NARROWING
     if bias is not None:
-        # The graph's Cast nodes lower a bias along with the result.
+        # Where a precision mode narrows the result, the graph's Cast nodes narrow the bias too.
         cast_first = output not in (result, FLOAT32) or is_narrow
         bias = casts.carrier(bias)
         bias = machine.convert(bias, output) if cast_first else bias
@@ -94,7 +94,7 @@ def matmul(
 
     normal = products_are_normal(machine, lowering, a, b) if normal is None else normal
     a = jnp.broadcast_to(a, (*leading, m, k))
-    if math.prod(b.shape[:-2]) == 1:  # Each row is computed by itself, so batches may join up.
+    if math.prod(b.shape[:-2]) == 1:  # One `b` for all: stack the batches of `a` as rows.
         batch, m = 1, batch * m
     else:
         b = jnp.broadcast_to(b, (*leading, k, n))
@@ -173,16 +173,16 @@ def _multiply(
         )
     if machine.counting or machine.flagging:
         machine.raise_flag(broken := ranges.not_finite(sums))
-        # Finite sums that cannot be subnormal have had no event, so the operands are not read.
+        # Finite sums that cannot be subnormal have not overflowed or underflowed: skip the count.
         is_suspect = broken.any() | jnp.logical_not(normal)
         machine.count_if(is_suspect, _note_events, a, b, start, sums, normal)
     return sums
 
 
 def _for_variation(lowering: Lowering, variation: Variation, k: int) -> Lowering:
-    """The lowering with the accumulator and the split of K that a rounding band's sample uses."""
+    """`lowering` with the accumulator and split of K for a rerun with randomly varied rounding."""
     accumulator, k_order = lowering.accumulator, lowering.k_order
-    # Only GPUs' tensor cores align their terms, and no policy says how a GPU's library splits K.
+    # Only GPUs' tensor cores align terms to one exponent. How a GPU splits K is only a guess.
     is_gpu = accumulator is not None and accumulator.alignment_bits is not None
     if variation.sequential:
         accumulator = dataclasses.replace(accumulator or Accumulator(1), block=1, lanes=1)
@@ -195,12 +195,12 @@ def _for_variation(lowering: Lowering, variation: Variation, k: int) -> Lowering
 def _varied(
     machine: Machine, lowering: Lowering, a: Array, b: Array, initial: Array | None, normal: Bool
 ) -> Array:
-    """The product with K summed in an order that a rounding band's random seed chooses."""
+    """`initial + a @ b`, with K summed in an order that the seed of `machine.variation` chooses."""
     variation, k = machine.variation, a.shape[2]
     assert variation is not None
     lowering = _for_variation(lowering, variation, k)
 
-    # A sample takes K in a random order, or in one of those that the device may choose itself.
+    # Sum K in a random order, or in one of those that the device may choose itself.
     k_order, ways = lowering.k_order, ["random"]
     if k_order and k_order.may_shuffle:
         ways.append("shuffled")

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """How a kernel slides over the trailing axes of an array."""
+    """How a convolution's or a pooling's window slides over the trailing axes of an array."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -40,7 +40,7 @@ class Window:
         counts = self.positions(spread)
         x = lax.pad(x, jnp.array(fill, x.dtype), widths)
 
-        # One gather of shifted copies, so that the program does not grow with the kernel.
+        # One gather of shifted copies, so that the traced program does not grow with the window.
         offsets = np.indices(self.size).reshape(rank, -1).T * self.dilation
         extents = tuple((count - 1) * s + 1 for count, s in zip(counts, self.stride, strict=True))
         axes = lax.GatherDimensionNumbers(

@@ -80,7 +80,7 @@ def _step(model: ErrorModel, equation: JaxprEqn, operands: list[_Known]) -> list
         return jax.jvp(along, [values[i] for i in errors], list(errors.values()))[1]
 
     results = apply(*values)
-    if numbers.is_number(equation):  # A run-time number has the error that a constant would.
+    if numbers.is_number(equation):  # A traced float attribute has a constant's error.
         (number,) = results
         is_exact = number == round_float(number, FLOAT16).value
         return [_Known(number, jnp.where(is_exact, 0.0, jnp.abs(number) * model.unit))]
@@ -124,7 +124,7 @@ def _step(model: ErrorModel, equation: JaxprEqn, operands: list[_Known]) -> list
         if in_accumulator and model.bias_in_accumulator:
             bias = sum(jnp.abs(x.value) for x in operands if not x.accumulator_error)
             error += bias * in_accumulator
-    # An infinite value, such as a mask's, is exact.
+    # An infinite value, such as an attention mask's -Inf, is exact.
     error = jnp.where(error < jnp.inf, error, 0.0) + roundings * floor
     return [_Known(result, error, accumulator_error)]
 

@@ -43,30 +43,30 @@ _ROUNDED_ONCE = ("convert_element_type", "integer_pow", "square", "one_minus_squ
 
 @dataclasses.dataclass(frozen=True)
 class FormulaRunner:
-    """Runs formulas on a machine, rounding each step as the operator's `lowering` says."""
+    """Runs `jnp` functions on an emulated chip, rounding each operation to `lowering.compute`."""
 
     machine: Machine
     lowering: Lowering
 
     @property
     def format(self) -> Format:
-        """The format to which each step is rounded."""
+        """The format to which the result of each arithmetic operation is rounded."""
         assert isinstance(self.lowering.compute, Format)
         return self.lowering.compute
 
     @property
     def silent(self) -> "FormulaRunner":
-        """A runner that records no overflow or underflow, for steps that a device does not take."""
+        """A copy that records no overflow or underflow, for arithmetic that no device does."""
         return FormulaRunner(self.machine.with_events(Events(None, None)), self.lowering)
 
     def computing_in(self, format: Format) -> "FormulaRunner":
-        """A runner on the same machine that rounds each step to `format` instead."""
+        """A copy of this runner that rounds each operation's result to `format` instead."""
         return FormulaRunner(self.machine, dataclasses.replace(self.lowering, compute=format))
 
     def run(self, formula: Callable[..., Any], *arrays: Array) -> Any:
-        """Evaluate `formula(*arrays)` step by step."""
+        """Evaluate `formula(*arrays)`, rounding the result of each operation as the chip does."""
         traced, shapes = traced_plainly(formula, *arrays)
-        # An unused step must not report range events.
+        # An operation whose result is unused must not report overflows, NaNs or underflows.
         results = walk(traced, arrays, self._constant, self._apply, inlined_body, skip_unused=True)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
@@ -83,7 +83,7 @@ class FormulaRunner:
     def _step(self, equation: JaxprEqn, operands: list[Array]) -> Any:
         primitive, name, params = equation.primitive, equation.primitive.name, equation.params
         machine, format = self.machine, self.format
-        if numbers.is_number(equation):  # A run-time number is rounded as a constant is.
+        if numbers.is_number(equation):  # A traced float attribute is rounded like a constant.
             (exact,) = primitive.bind(*operands, **params)
             return [self.silent.machine.convert(exact, format, saturate=False)]
         dtypes = (x.dtype for x in types_of(equation.outvars))
@@ -145,5 +145,5 @@ def traced_plainly(formula: Callable[..., Any], *arrays: Array) -> tuple[ClosedJ
 
 
 def inlined_body(equation: JaxprEqn) -> Body | None:
-    """The body of a call in a formula. The call that yields a run-time `Number` stays one step."""
+    """The jaxpr that `equation` calls, or None if it calls none or yields a traced `Number`."""
     return None if numbers.is_number(equation) else body_of_call(equation)

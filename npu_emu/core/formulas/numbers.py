@@ -21,7 +21,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 Tree = TypeVar("Tree")
-_Operation = tuple[Callable[..., Array], float, bool]  # An operator, a plain float, `reflected`.
+_Operation = tuple[Callable[..., Array], float, bool]  # Function, float, whether float goes first.
 
 _PLACE = type("RunTimeNumber", (), {})  # What `split` leaves where a float was.
 
@@ -48,7 +48,7 @@ class Number:
         self.words, self.operations = words, operations
 
     def __jax_array__(self) -> Array:
-        with jax.disable_jit(False):  # `is_number` looks for this call.
+        with jax.disable_jit(False):  # Keep the `jit` equation, which `is_number` looks for.
             return _exact_number(self.words, self.operations)
 
     def __eq__(self, other: object) -> bool:
@@ -73,7 +73,7 @@ def _exact_number(words: Array, operations: tuple[_Operation, ...]) -> Array:
 
 
 def is_number(equation: JaxprEqn) -> bool:
-    """Whether a formula's equation computes a `Number`, which is no arithmetic of the chip's."""
+    """Whether `equation` computes a traced float attribute, which is host, not chip, arithmetic."""
     return equation.primitive.name == "jit" and equation.params["name"] == "_exact_number"
 
 
@@ -119,7 +119,7 @@ def count(tree: object) -> int:
 
 
 def joined(tree: Tree, operands: Sequence[Any]) -> tuple[Tree, Sequence[Any]]:
-    """Undo `split`, whose words end `operands`. Return the attributes and the other operands."""
+    """Undo `split`: return `tree` refilled from the last `operands`, and the other operands."""
     leaves, structure = _flattened(tree)
     end = len(operands) - count(tree)
     numbers = map(Number, operands[end:])

@@ -1,1 +1,1 @@
-"""What every unit shares: instructions, loads and stores, one rounded step, and range events."""
+"""What the Cube and vector unit share: instructions, casts, rounding, and overflow counting."""

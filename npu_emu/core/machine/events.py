@@ -1,4 +1,4 @@
-"""Range events (overflow, NaN, underflow), and tallies: int32s that count them for each element."""
+"""Counting overflows, new NaNs and underflows. A tally packs an element's counts in an int32."""
 
 import functools
 import operator
@@ -11,13 +11,13 @@ from jax import Array, lax
 
 from npu_emu.core.machine.instruction import Instruction
 
-_TALLY_BITS = 7  # The width of each kind's field in a tally.
+_TALLY_BITS = 7  # The bits for each count (overflows, NaNs, ...) in an element's packed int32.
 MOST_TALLIED = (1 << _TALLY_BITS) - 1
-_MOST_SHAPES_TESTED = 4  # With more tallies, testing each for zeros is too slow to compile.
+_MOST_SHAPES_TESTED = 4  # With more arrays of counts, testing each for zeros compiles too slowly.
 
 
 class Masks(NamedTuple):
-    """The elements that had each kind of event in one step, or False for none.
+    """The elements that overflowed, became NaN or underflowed in one operation. False means none.
 
     `fresh_nan` is the part of `invalid` that finite operands gave.
     """
@@ -28,7 +28,7 @@ class Masks(NamedTuple):
     fresh_nan: Any = False
 
     def wanted(self, counting: bool, flagging: bool) -> list[Any]:
-        """A list: each element's tally if `counting`, then the flag's mask if `flagging`."""
+        """Packed counts per element if `counting`, then an overflow-or-NaN mask if `flagging`."""
         tally = [self._tally()] if counting else []
         return [*tally, self.overflow | self.invalid] if flagging else tally
 
@@ -39,28 +39,28 @@ class Masks(NamedTuple):
 
 
 EVENT_KINDS = Masks._fields
-COUNTS = ((len(EVENT_KINDS),), np.dtype(np.int32))  # The shape and dtype of a kernel's counts.
+COUNTS = ((len(EVENT_KINDS),), np.dtype(np.int32))  # Shape and dtype of the totals, one per kind.
 
 
 class Events(NamedTuple):
-    """A kernel's range events so far. What nobody asked for is None, and is not computed."""
+    """A kernel's overflow, NaN and underflow counts, and overflow flag, each None if unwanted."""
 
     counts: Any  # In the order of `EVENT_KINDS`.
-    flag: Any  # Whether any step overflowed or made a NaN.
+    flag: Any  # Whether any operation overflowed or made a NaN.
 
     @classmethod
     def none_yet(cls, counting: bool, flagging: bool) -> "Events":
-        """A kernel's starting state: zero counts if `counting`, a lowered flag if `flagging`."""
+        """Zero counts if `counting`, and a clear overflow flag if `flagging`. Otherwise None."""
         return cls(np.zeros(*COUNTS) if counting else None, np.False_ if flagging else None)
 
 
 def count_in(tally: Any, kind: str) -> Any:
-    """How many events of one of `EVENT_KINDS` each element of a tally has had."""
+    """Unpack one `kind` of count, such as "overflow", from each int32 of `tally`."""
     return tally >> EVENT_KINDS.index(kind) * _TALLY_BITS & MOST_TALLIED
 
 
 def _counted(*tallies: Array) -> Sequence[Array]:
-    """The total of each kind of event in the tallies. A quick test skips the usual all-zeros."""
+    """Total the overflows, NaNs and underflows packed in `tallies`, unless a test finds all 0."""
 
     def count() -> Array:
         joined = jnp.concatenate([tally.ravel() for tally in tallies])
@@ -74,4 +74,4 @@ def _counted(*tallies: Array) -> Sequence[Array]:
     return [lax.cond(some, count, lambda: jnp.zeros(*COUNTS))]
 
 
-COUNT = Instruction("count", _counted, lambda *_: [COUNTS])  # Totals each kind of event in tallies.
+COUNT = Instruction("count", _counted, lambda *_: [COUNTS])  # Totals per-element packed counts.

@@ -85,7 +85,7 @@ def _abstract(shape: Sequence[int], dtype: DTypeLike) -> jax.core.ShapedArray:
 
 
 def _axis_first(x: Array, axis: int | None, rank: int) -> Array:
-    """For `vmap`: `x` with its mapped `axis`, if any, first, and then `rank` other axes."""
+    """For `vmap`: `x` with its mapped `axis`, if any, first, and the rest padded to `rank` axes."""
     if axis is None:
         return x
     return jnp.expand_dims(jnp.moveaxis(x, axis, 0), range(1, rank + 2 - x.ndim))

@@ -1,4 +1,4 @@
-"""What every kernel shares: the chip, its overflow mode, and the count of range events."""
+"""What every kernel shares: the chip, its overflow mode, and overflow, NaN and underflow counts."""
 
 import functools
 import operator
@@ -19,7 +19,7 @@ from precision.modes import Rounding
 
 
 class Variation(NamedTuple):
-    """One sample of a rounding band: its random seed, and whether sums round after every term."""
+    """How one rerun varies its rounding: a random seed, and whether sums round after every term."""
 
     seed: Array
     sequential: bool
@@ -46,7 +46,7 @@ class Variation(NamedTuple):
 
 
 class Mode(NamedTuple):
-    """All of a `Machine` that holds no array, and so can be an instruction's parameter."""
+    """A `Machine`'s chip and switches, without its arrays, to be a JAX primitive's parameter."""
 
     chip: Chip
     saturation: bool
@@ -55,12 +55,12 @@ class Mode(NamedTuple):
 
     @property
     def no_events(self) -> Events:
-        """Zero counts and a lowered flag, each None if this mode does not keep it."""
+        """Zero overflow, NaN and underflow counts and a clear overflow flag, each None if off."""
         return Events.none_yet(self.counting, self.flagging)
 
 
 class Machine:
-    """A chip in one overflow mode. It collects a kernel's range events while that is traced."""
+    """A chip in one overflow mode. It collects a traced kernel's overflows, NaNs and underflows."""
 
     def __init__(
         self, chip: Chip, saturation: bool, events: Events, variation: Variation | None = None
@@ -69,14 +69,14 @@ class Machine:
         self.saturation = saturation
         self._counts, self._flag = events
         self.counting, self.flagging = self._counts is not None, self._flag is not None
-        self._latest: tuple[object, object] = None, None  # The last step's value, and its format.
-        # Masks of one shape are joined before they are reduced, for a reduction costs far more.
+        self._latest: tuple[object, object] = None, None  # The last result, and how it was rounded.
+        # Overflow masks of one shape are ORed together first, for reducing each costs far more.
         self._masks: dict[tuple[int, ...], Array] = {}
         self._tallies: dict[tuple[int, ...], list[Array]] = {}
 
     @property
     def events(self) -> Events:
-        """The counts of range events and the overflow flag, over all the steps traced so far."""
+        """The overflow, NaN and underflow counts and the overflow flag, over all traced so far."""
         while self._masks and self._flag is not None:
             self._flag = jnp.any(self._masks.popitem()[1]) | self._flag
         if self._tallies and self._counts is not None:
@@ -86,9 +86,9 @@ class Machine:
 
     @property
     def tallies(self) -> list[Array]:
-        """Each element's events since `events` was last read, packed for `count_in`.
+        """Each element's overflow, NaN and underflow counts since `events` was last read.
 
-        They have the shapes of the steps that ran. Steps inside loops and branches are left out.
+        They are packed for `count_in`, in each operation's shape. Loops and branches are left out.
         """
         return [
             functools.reduce(operator.add, tallies[start : start + MOST_TALLIED])
@@ -97,11 +97,11 @@ class Machine:
         ]
 
     def note(self, **kinds: Array) -> None:
-        """Record range events from masks of one shape. The keywords are the fields of `Masks`."""
+        """Record overflows, new NaNs and underflows from same-shaped masks, named as in `Masks`."""
         self._record(Masks(**kinds).wanted(self.counting, self.flagging))
 
     def _record(self, events: Sequence[Array]) -> None:
-        """Keep a step's `events`, which are its tally if counting, then its mask if flagging."""
+        """Keep an operation's packed counts if `counting`, then its overflow mask if `flagging`."""
         if self.counting:
             self._tallies.setdefault(events[0].shape, []).append(events[0])
         if self.flagging:
@@ -111,7 +111,7 @@ class Machine:
         self._counts = counts + self._counts
 
     def raise_flag(self, mask: Any) -> None:
-        """Raise the overflow flag if any element is marked."""
+        """Raise the overflow flag if any element of `mask` is true."""
         if self.flagging and mask is not False:
             earlier = self._masks.get(mask.shape)
             self._masks[mask.shape] = mask if earlier is None else earlier | mask
@@ -119,7 +119,7 @@ class Machine:
     def count_if(
         self, suspect: Array | bool, steps: Callable[..., object], *operands: Array | bool
     ) -> None:
-        """If `suspect`, count the range events of `steps` that ran uncounted, by rerunning them.
+        """If `suspect`, rerun the function `steps` to count its overflows, NaNs and underflows.
 
         `steps(machine, *operands)` may close over no traced array.
         """
@@ -133,7 +133,7 @@ class Machine:
             self._count(ZEROS_UNLESS(suspect, *operands, function=again, types=(COUNTS,))[0])
 
     def with_events(self, events: Events) -> "Machine":
-        """A machine like this one, which starts from `events` and keeps its own account of them."""
+        """A copy of this machine with its own overflow counts and flag, starting from `events`."""
         return Machine(self.chip, self.saturation, events, self.variation)
 
     def saturates(self, format: Format) -> bool:
@@ -155,7 +155,7 @@ class Machine:
     def finish(
         self, exact: Array, operands: Sequence[Array], format: Format, saturate: bool | None = None
     ) -> Array:
-        """Round the float64 result of one arithmetic step on `operands`."""
+        """Round `exact`, the float64 result of one operation on `operands`, to `format`."""
         sources = operands if self.counting or self.flagging else ()
         return self.step(None, format, exact, *sources, saturate=saturate)
 
@@ -167,7 +167,7 @@ class Machine:
         saturate: bool | None = None,
         **rounding: Any,
     ) -> Array:
-        """Apply `function`, if any, round to `format`, and record the range events. See `Step`."""
+        """Apply any `function`, round to `format`, and record overflows, NaNs and underflows."""
         saturate = self.saturates(format) if saturate is None else saturate
         step = Step(function, format, saturate, self.counting, self.flagging, **rounding)
         latest, how = self._latest
@@ -180,7 +180,7 @@ class Machine:
         return value
 
     def run(self, loop: "Loop", *operands: Array, **params: object) -> Array:
-        """Run a `Loop` instruction, and record the range events of the steps in it."""
+        """Run the instruction `loop`, and record the overflows, NaNs and underflows inside it."""
         if self.variation:
             return loop.function(self, *operands, **params)
         mode = Mode(self.chip, self.saturation, self.counting, self.flagging)
@@ -194,7 +194,7 @@ class Machine:
     def scan(
         self, body: Callable[..., tuple[object, object]], carry: object, xs: object, **options: Any
     ) -> Any:
-        """`lax.scan` over `body(machine, carry, x)`, keeping its events."""
+        """`lax.scan` over `body(machine, carry, x)`, recording overflows, NaNs and underflows."""
 
         def counted(state: tuple[object, Events], x: object) -> tuple[Any, object]:
             inner = self.with_events(state[1])
@@ -206,7 +206,7 @@ class Machine:
         return carry, ys
 
     def cond(self, condition: Array, *branches: Callable[["Machine"], Array]) -> Array:
-        """`lax.cond` between two functions of a machine, keeping their events."""
+        """`lax.cond` over `branch(machine)`, recording its overflows, NaNs and underflows here."""
         before = self.events
 
         def counted(branch: Callable[[Machine], Array]) -> tuple[Array, Events]:
@@ -218,11 +218,11 @@ class Machine:
         return result
 
     def map(self, body: Callable[..., object], xs: object) -> Any:
-        """`lax.map` over `body(machine, x)`, keeping its events."""
+        """`lax.map` over `body(machine, x)`, recording its overflows, NaNs and underflows here."""
         return self.scan(lambda machine, _, x: (None, body(machine, x)), None, xs)[1]
 
     def vmap(self, body: Callable[..., object], in_axes: Sequence[int | None], *args: Array) -> Any:
-        """`jax.vmap` over `body(machine, *args)`, keeping its events."""
+        """`jax.vmap` over `body(machine, *args)`, recording overflows, NaNs and underflows."""
 
         def counted(*args: Array) -> tuple[object, Events]:
             inner = self.with_events(Events.none_yet(self.counting, self.flagging))
@@ -238,7 +238,7 @@ class Machine:
 class Loop(Instruction):
     """`function(machine, *operands, **parameters)` as one instruction, for `Machine.run`.
 
-    It gives a value of its first operand's shape and dtype, and then the `Events` that are wanted.
+    It gives a value like its first operand, then any overflow counts and flag that `mode` asks for.
     """
 
     def __init__(self, name: str, function: Callable[..., Array]) -> None:

@@ -13,7 +13,7 @@ from precision.formats import FLOAT32, codes
 
 
 def _least_exponent(x: Array) -> list[Array]:
-    # Subtracting one sends zero to the top, and costs at most a unit of the exponent.
+    # Subtracting 1 from the bits wraps 0 to the largest key, and lowers an exponent by at most 1.
     keys = (codes.split_sign(x := casts.carrier(x))[1] - 1).ravel()
     # XLA vectorises no reduction of integers, so fold them element by element, then reduce floats.
     keys = functools.reduce(jnp.minimum, jnp.split(keys, math.gcd(keys.size, 8)))

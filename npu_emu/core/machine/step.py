@@ -1,4 +1,4 @@
-"""One rounded step of the vector unit: its exact function, its rounding, and its range events.
+"""One operation of the vector unit: its exact function, rounding, overflows, NaNs and underflows.
 
 float64 has more than twice float32's precision, so computing +, -, *, / or a square root in it and
 then rounding gives the correctly rounded result. A transcendental function does too, except within
@@ -33,7 +33,7 @@ def _divide(a: Array, b: Array) -> Array:
 
 
 def kept_above_zero(numpy: ModuleType, result: AnyArray, x: AnyArray, *rest: AnyArray) -> AnyArray:
-    """Keep a result that underflows even float64 above zero, so that its rounding reports it.
+    """Make a `result` that underflowed even float64 tiny but not 0, so rounding sees an underflow.
 
     `numpy` is NumPy or `jax.numpy`.
     """
@@ -109,7 +109,7 @@ class Step(NamedTuple):
         function: A name in `FUNCTIONS`. With None, the first operand is the exact result, and
             any others are the operands that it was computed from.
         format: With `rounding`, `saturate` and `source`, the arguments of `round_float`.
-        counting: Whether the step also returns each element's range events, packed in a tally.
+        counting: Whether to also return each element's overflows, NaNs and underflows, in an int32.
         flagging: Whether the step also returns a mask of the elements that raise the overflow flag.
     """
 
@@ -123,13 +123,13 @@ class Step(NamedTuple):
 
     @property
     def event_dtypes(self) -> list[np.dtype]:
-        """The dtypes of the results after the value: the tally, then the overflow flag's mask."""
+        """The extra results' dtypes: int32 packed counts if `counting`, a mask if `flagging`."""
         tally: list[np.dtype] = [np.dtype(np.int32)] if self.counting else []
         return [*tally, np.dtype(bool)] if self.flagging else tally
 
 
 def events_of(step: Step, exact: Any, operands: Sequence[Any], rounding: Masks) -> list[Any]:
-    """A step's tally and flag mask, from its `exact` result, operands and `rounding`'s events."""
+    """An operation's packed overflow, NaN and underflow counts and overflow mask, if asked for."""
     masks = rounding
     if operands:
         finite = functools.reduce(operator.and_, (abs(x) < np.inf for x in operands))

@@ -1,4 +1,4 @@
-"""Many reductions in few loops. XLA compiles each separate one, with a copy of its producers."""
+"""Merging reductions into few loops, as XLA compiles each loop with a copy of its producers."""
 
 import collections
 
@@ -9,7 +9,7 @@ Arrays = tuple[Array, ...]
 
 
 class Totals:
-    """Collects named sums and maxima of arrays, and takes those of one shape together."""
+    """Collects named sums and maxima of arrays, and reduces arrays of one shape in one loop."""
 
     def __init__(self) -> None:
         # For each shape, the name of each array, whether it is summed, and the array.

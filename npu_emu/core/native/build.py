@@ -14,7 +14,7 @@ LIBRARY = "cube_kernel.so"
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-pthread")
 _VECTORISING = ("-O3", "-fno-trapping-math", "-ffp-contract=off")
-# Each kernel's symbol, its instruction set, and the flags that allow that.
+# For each build of the C++ loops: its symbol, its CPU instruction set, and the compiler's flags.
 _PORTABLE = {"kPortable": ("portable", "")}
 _X86 = {
     "kAvx2": ("avx2", "-mavx2 -mfma"),

@@ -18,8 +18,8 @@ from precision.modes import Rounding
 OPERAND_DTYPES = frozenset(dtype for dtype in TYPES if dtype.itemsize <= 4)
 # The rounding modes, in the order of the enum in `product.h`.
 _ROUNDINGS = tuple(map(Rounding, ("nearest_even", "nearest_away", "floor", "ceil", "trunc", "odd")))
-_WORK_PER_THREAD = 1 << 21  # Products that take a few times as long as starting a thread.
-_READING_IN_ROWS = 8  # Reading the right operand costs about as much as this many rows.
+_WORK_PER_THREAD = 1 << 21  # So many multiplications take a few times a thread's start-up.
+_READING_IN_ROWS = 8  # Reading the right operand costs about as much as computing this many rows.
 
 
 class _Matrices(ctypes.Structure):

@@ -21,7 +21,7 @@ TYPES = {
 }
 _NOT_BUILT = "the native kernel was not built; `pip install -v --no-cache-dir` says why"
 _INT, _LONG, _POINTER = ctypes.c_int32, ctypes.c_int64, ctypes.c_void_p
-# Each function's result, and its arguments after the number of the instruction set.
+# Each C function's result type, then its argument types after the first, an instruction set index.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "NpuEmuInstructionSet": (ctypes.c_char_p,),
     "NpuEmuMultiply": (ctypes.c_bool, _POINTER, _LONG),
@@ -64,7 +64,7 @@ def instruction_sets() -> list[str]:
 
 @functools.cache
 def choice() -> Choice:
-    """Which kernel this process uses. `NPU_EMU_CUBE_KERNEL` is read at the first call only."""
+    """Which C++ build this process uses, if any. `NPU_EMU_CUBE_KERNEL` is read only once."""
     wanted = os.environ.get(VARIABLE, "").strip().lower()
     if wanted == "jax":
         return Choice(None, f"{VARIABLE}=jax")

@@ -1,4 +1,4 @@
-"""Rounding, widening, scanning and the summing tree: the loops of `vector_unit.cc`."""
+"""Bindings of `vector_unit.cc`: rounding, widening, extreme magnitudes and pairwise reduction."""
 
 import ctypes
 import functools
@@ -47,16 +47,16 @@ class Magnitudes(NamedTuple):
 
     least_above_zero: float
     largest_finite: float
-    largest: float  # NaN if there is one.
+    largest: float  # NaN if the array holds a NaN.
 
 
 @functools.cache
 def narrowing(
     source: np.dtype, format: Format, rounding: Rounding, margin: float = 0.0
 ) -> Narrowing | None:
-    """The loop that rounds float32 or float64 values to `format`, if there is one.
+    """Parameters for the C++ loop that rounds `source` values to `format`, or None if it cannot.
 
-    With a `margin`, it finds a `NEAR_TIE` if that relative error could change a result.
+    The loop reports `NEAR_TIE` if a relative error of `margin` could change a rounded result.
     """
     ties_away = rounding is Rounding.NEAREST_AWAY
     if format in (FLOAT16, BFLOAT16):
@@ -78,7 +78,7 @@ def _dense(x: ndarray) -> ndarray:
 
 
 def rounded(x: ndarray, how: Narrowing) -> tuple[ndarray, int]:
-    """`x` rounded without saturation, and bits such as `NOT_FINITE`. NaN is positive and quiet."""
+    """`x` rounded without saturation, and status bits like `NOT_FINITE`. NaNs become quiet +NaN."""
     x = _dense(x)
     result = np.empty_like(x, how.dtype)
     pointers = (ctypes.byref(how), x.ctypes.data, result.ctypes.data)

@@ -39,7 +39,7 @@ def _integer_pow(x: ndarray, y: int) -> ndarray:
 
 
 def _pow(x: ndarray, y: ndarray) -> ndarray:
-    is_small = y.size == 1 and y.flat[0] in (2, 3)  # The library's `pow` is ten times slower.
+    is_small = y.size == 1 and y.flat[0] in (2, 3)  # `np.power` is ten times slower for these.
     if is_small and y.ndim <= x.ndim:
         return _integer_pow(x, int(y.flat[0]))
     return np.power(x, y.astype(x.dtype))
@@ -110,7 +110,7 @@ EXACT: dict[str, Rule] = {
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "select_n": _select,
 }
-# The functions of `step.FUNCTIONS`, by the same names. Their parameters can be ignored.
+# NumPy's forms of `step.FUNCTIONS`, by name. They need none of the JAX primitives' parameters.
 FUNCTIONS: dict[str, Rule] = {
     "add": np.add,
     "sub": np.subtract,

@@ -11,13 +11,13 @@ from npu_emu.core.machine import carriers
 from npu_emu.core.numpy_executor.values import constant
 from npu_emu.core.tracing.walker import Body, body_of_call, needed, opened, types_of, walk
 
-# Higher layers register their primitives here, each with a function that gives the body to inline.
+# Primitives that other modules add, each with a function from its equation to the jaxpr to inline.
 OPENERS: dict[Primitive, Callable[[JaxprEqn], Body]] = {}
 _UNCHANGED = ("optimization_barrier", "stop_gradient", "copy", "device_put", "stage")
 
 
 class Equation(NamedTuple):
-    """One of JAX's equations, and the numbers of the values that it reads and makes."""
+    """A jaxpr equation, and the integer ids of the values that it reads and makes."""
 
     traced: JaxprEqn
     inputs: list[int]
@@ -59,7 +59,7 @@ def flatten(program: Body) -> FlatProgram:
 
 
 def _changes_nothing(equation: JaxprEqn) -> bool:
-    """Whether an equation's operands can serve as its results, as `values.py` holds arrays."""
+    """Whether an equation is a no-op in NumPy, where widening and broadcasting stay implicit."""
     name = equation.primitive.name
     if name in ("convert_element_type", "broadcast_in_dim"):
         before, after = types_of([equation.invars[0], equation.outvars[0]])

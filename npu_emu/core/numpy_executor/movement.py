@@ -64,7 +64,7 @@ def _update_slice(x: ndarray, update: ndarray, *starts: ndarray) -> ndarray:
 def _corners(
     indices: ndarray, indexed: Ints, batched: Iterable[tuple[int, int]], limits: Ints
 ) -> tuple[list[ndarray], ndarray]:
-    """Where each block starts along each axis, moved within `limits`, and which needed no moving.
+    """Each gather or scatter window's start, clamped to `limits`, and which were in bounds.
 
     `batched` pairs each batch axis of the operand with that of the indices.
     """

@@ -50,7 +50,7 @@ def piecewise(
         parts = function(*(x[_within(place, x.shape)] for x in operands))
         for position, part in enumerate(parts):
             if part.dtype.kind in "bi" and part.size == 1 and not part:
-                continue  # Mostly a mask of events is all zeros, and is never written out.
+                continue  # A scalar zero, as an overflow mask usually is, need not be written out.
             if position not in results:
                 results[position] = np.zeros(shape, part.dtype)
             results[position], part = alike(results[position], part)

@@ -59,7 +59,7 @@ class Plan:
 
     @classmethod
     def of(cls, program: ClosedJaxpr) -> "Plan":
-        """The plan of a closed jaxpr."""
+        """Translate a closed jaxpr into NumPy calls that are ready to run."""
         run, not_elementwise = _routine(program)
         dtypes = [x.dtype for x in types_of(program.jaxpr.invars)]
         takes_any_shape = all(map(_ignores_shapes, not_elementwise))
@@ -193,7 +193,7 @@ def _is_long(x: ShapedArray) -> bool:
 @functools.lru_cache(1024)
 def _step(step: Step, dtypes: Dtypes) -> Run:
     def defined(wanted: Step, operands: Values) -> Values:
-        # A step other than `step` only rounds a result from NumPy, and is traced for float64.
+        # If `wanted` is not `step`, it only rounds a result from NumPy, so is traced for float64.
         given = dtypes if wanted == step else (np.dtype(np.float64),) * len(operands)
         return _by_element(STEP, {"step": wanted}, given[: len(operands)], operands)
 
@@ -252,7 +252,7 @@ def _callback(equation: JaxprEqn) -> Run:
     callback, avals = equation.params["callback"], types_of(equation.invars)
 
     def run(*operands: ndarray) -> Values:
-        # A listener may keep what it is given, and an operand may be a tensor's own memory.
+        # Copy: the callback may keep its arguments, and an operand may be a tensor's own memory.
         results = callback(*(np.array(x) for x in map(in_full, operands, avals)))
         return list(map(np.asarray, results or ()))
 

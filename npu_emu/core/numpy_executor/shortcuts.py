@@ -95,9 +95,9 @@ def _extreme(x: ndarray, *, name: str, axes: tuple[int, ...]) -> Results:
 
 
 def _if_uneventful(sums: ndarray, mode: Mode) -> Results:
-    """A loop's results if all `sums` are finite or `mode` ignores overflow, else NotImplemented.
+    """`sums` as a loop's results, or NotImplemented if one is not finite and `mode` heeds that.
 
-    Inf and NaN last to the end of a sum, so a finite one has had no range event but underflow.
+    Inf and NaN last to the end of a sum, so a finite sum has had no overflow or NaN on the way.
     """
     none = [x for x in mode.no_events if x is not None]
     if np.isfinite(sums).all():

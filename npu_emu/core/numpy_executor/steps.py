@@ -1,4 +1,4 @@
-"""A rounded step in NumPy and C++. `core/machine/step.py` defines what it must give."""
+"""One rounded vector operation in NumPy and C++. `core/machine/step.py` defines its results."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ def margin_of(function: str | None) -> float:
 
 
 def function_for(step: Step, defined: Defined) -> Callable[..., Sequence[ndarray]]:
-    """A quick function that runs `step`. It falls back on `defined`, which runs the definition."""
+    """A quick NumPy function for the operation `step`. It falls back on the general `defined`."""
     name = step.function
     finish = _Rounding(step._replace(function=None), defined, margin_of(name))
     if name is None:
@@ -64,12 +64,12 @@ def function_for(step: Step, defined: Defined) -> Callable[..., Sequence[ndarray
 
 
 class _Rounding:
-    """Rounds a step's exact result, and returns the value and the range events that are wanted."""
+    """Rounds an exact result. Returns the value, then any overflow counts and mask asked for."""
 
     def __init__(self, step: Step, defined: Defined, margin: float) -> None:
         self._step, self._defined, self._margin = step, defined, margin
         self._no_events = [dtype.type(0) for dtype in step.event_dtypes]
-        self._eventful = 0  # The native loop's findings that call for a look at each element.
+        self._eventful = 0  # The C++ loop's status bits that call for a look at each element.
         if step.counting or step.flagging or step.saturate:
             self._eventful = NOT_FINITE | (LOST_TO_ZERO if step.counting else 0)
         self._loops = {
@@ -82,7 +82,7 @@ class _Rounding:
     def __call__(
         self, exact: ndarray, operands: Sequence[ndarray], by_xla: ByXla | None = None
     ) -> Sequence[ndarray]:
-        """If `exact` is within the margin of XLA's result only, `by_xla(*operands)` gives XLA's."""
+        """Round `exact`. Near a tie, round XLA's value, `by_xla(*operands)`, if that is given."""
         loop = self._loops.get((exact.dtype, by_xla is not None))
         value, found = vector_unit.rounded(exact, loop) if loop else (None, NEAR_TIE)
         if by_xla and found & NEAR_TIE:

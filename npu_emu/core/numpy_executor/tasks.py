@@ -11,7 +11,7 @@ from npu_emu.core.numpy_executor.pieces import is_large, piecewise
 
 
 class Task(NamedTuple):
-    """One call, on numbered values. `shape` is that of its results if element-wise, else None."""
+    """A call on values named by integer ids. `shape` is its results' if element-wise, else None."""
 
     run: Callable[..., Sequence[np.ndarray]]
     inputs: Sequence[int]

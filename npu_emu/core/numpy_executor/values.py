@@ -1,8 +1,8 @@
-"""How the NumPy executor holds a traced array: as an array or scalar, reduced in two ways.
+"""How the NumPy executor holds a traced array: as an array or scalar, perhaps in less memory.
 
 The value may have a narrower dtype that holds every element: XLA needs float64 only because it
 flushes and fuses float32. And it may have any shape that broadcasts to the traced one, so that a
-mask with no event in it is a single False.
+mask that marks no element is a single False.
 """
 
 import ml_dtypes
@@ -58,7 +58,7 @@ def compact(x: ndarray) -> ndarray:
 
 
 def alike(*arrays: ndarray) -> list[ndarray]:
-    """Give one common dtype to arrays that were traced with one, but are held in several."""
+    """Cast to one float dtype arrays that share a dtype in the jaxpr, but are stored in several."""
     if len({x.dtype for x in arrays}) == 1:
         return list(arrays)
     dtype = np.float64 if any(x.dtype == np.float64 for x in arrays) else np.float32

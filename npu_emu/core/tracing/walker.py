@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 Body = Jaxpr | ClosedJaxpr  # A closed jaxpr also holds the values of its constants.
 T = TypeVar("T")
 
-# The primitives that do nothing but call a body, each with the parameter that holds the body.
+# The primitives that only call an inner jaxpr, each with the parameter that holds that jaxpr.
 CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
@@ -24,7 +24,7 @@ def types_of(variables: Iterable[Any]) -> list[ShapedArray]:
 
 
 def body_of_call(equation: JaxprEqn) -> Body | None:
-    """The body that an equation calls, or None if its primitive is not in `CALLS`."""
+    """The jaxpr that an equation such as `jit` calls, or None for a primitive not in `CALLS`."""
     key = CALLS.get(equation.primitive.name)
     return equation.params[key] if key else None
 

@@ -1,4 +1,4 @@
-"""The vector unit's element-wise arithmetic, on float64 arrays that carry narrower formats."""
+"""The vector unit's element-wise arithmetic, on narrow formats' values held in float64 arrays."""
 
 import jax.numpy as jnp
 from jax import Array, lax

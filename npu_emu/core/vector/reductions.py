@@ -1,4 +1,4 @@
-"""The vector unit's reductions and scans, each in a fixed order, on float64 carrier arrays."""
+"""The vector unit's reductions and scans, each in a fixed order, on values held in float64."""
 
 import functools
 import math
@@ -56,7 +56,7 @@ def tree(machine: Machine, name: str, format: Format, x: Array, axes: Sequence[i
         # Unsaturated, any node's Inf or NaN reaches the root. That spares a test at every level.
         unsaturated = TREE(x, name=name, format=format, saturate=False)[0] if saturates else total
         machine.raise_flag(broken := ranges.not_finite(unsaturated))
-        # Only a product can also underflow.
+        # A sum needs counting only if it is not finite, but a product may also underflow.
         machine.count_if(
             name == "mul" or broken.any(),
             lambda inner, x: _pairwise(functools.partial(inner.step, name, format), name, x),
@@ -79,7 +79,7 @@ def _tree(x: Array, *, name: str, format: Format, saturate: bool) -> list[Array]
 
 
 def _batched_tree(operands: Sequence[Array], axes: Sequence[int], **params: object) -> Batched:
-    """The tree's rule for `vmap`: the mapped axis is merged into the first of its three axes."""
+    """`vmap`'s rule for pairwise reduction: merge the mapped axis into the first of three axes."""
     x = jnp.moveaxis(operands[0], axes[0], 0)
     size, items, length, width = x.shape
     (totals,) = TREE(x.reshape(size * items, length, width), **params)
@@ -134,7 +134,7 @@ def _running_sum(
 ) -> Array:
     def step(machine: Machine, total: Array, term: Array) -> tuple[Array, Array]:
         if machine.variation and not machine.variation.sequential:
-            # Prefixes cannot be reordered, so each step errs as another order's might.
+            # A prefix sum cannot be reordered, so perturb it to mimic another order's rounding.
             total = machine.variation.nudged(total, format)
         total = execute(machine, name, format, total, term)
         return total, total

@@ -1,1 +1,1 @@
-"""What a kernel measures beside its result, and how that reaches reports, dumps and the flag."""
+"""What a kernel measures beside its result, and how reports, dumps and the overflow flag get it."""

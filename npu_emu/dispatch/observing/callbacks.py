@@ -25,13 +25,13 @@ from npu_emu.state import observers
 from npu_emu.state.context import RunState
 from precision.modes import Overflow
 
-seeds: dict[int, int] = {}  # For each thread that samples a rounding band, the current seed.
+seeds: dict[int, int] = {}  # By thread id, the seed of its rerun with randomly varied rounding.
 
 # An exception inside a callback would poison JAX's runtime, so it waits here for the host.
 _pending: dict[int, Exception] = {}
 
-# A placeholder for `Context.source`, which `naming` fills in as the call runs. So all of a model's
-# layers share one compiled kernel.
+# A placeholder for a call's "file:line", which `naming` fills in as the call runs. So all of a
+# model's layers share one compiled kernel.
 NAMED_LATER = "(named when it runs)"
 _name: dict[str, Any] = {}
 _name_lock = threading.RLock()
@@ -39,7 +39,7 @@ _name_lock = threading.RLock()
 
 @contextlib.contextmanager
 def naming(node: str | None, source: str) -> Iterator[None]:
-    """Give a node name and a line to the `NAMED_LATER` calls that run within a `with` block."""
+    """In a `with` block, give a layer name and "file:line" to calls traced with `NAMED_LATER`."""
     with _name_lock:
         _name.update(node=node, source=source)
         try:
@@ -81,7 +81,7 @@ def report(
     started: Array | None,
     measured: Measured | None,
 ) -> None:
-    """From traced code: publish a call's flag, events, measures and arrays, as its context asks."""
+    """From traced code: send listeners the overflow flag, counts, errors and arrays they want."""
     if call.is_replayed:
         return
     settings, runtime = call.context.settings, call.context.run
@@ -116,7 +116,7 @@ def report_accumulated(call: Call, error: Array) -> None:
 
 
 def report_uses(call: Call, result: Array, tolerated: Array) -> None:
-    """From traced code: pass on the worst damage that each element's uses tolerate."""
+    """From traced code: publish the worst kind of overflow that is harmless in each element."""
 
     def deliver(result: Array, tolerated: Array) -> None:
         observers.publish(messages.UsesFound(call, np.asarray(result), np.asarray(tolerated)))
@@ -125,7 +125,7 @@ def report_uses(call: Call, result: Array, tolerated: Array) -> None:
 
 
 def variation(runtime: RunState) -> Variation | None:
-    """From traced code: how a rounding band varies this run. The seed is read at run time."""
+    """From traced code: how this run randomly varies its rounding. The seed is read at run time."""
     if (varying := runtime.varying) is None:
         return None
     result = jax.ShapeDtypeStruct((), np.uint32)
@@ -169,7 +169,7 @@ def _deliver_execution(call: Call, operands: Any, results: Any, flag: Any, start
     overflowed = flag is not None and bool(np.asarray(flag))
     ran = messages.OperatorRan(_named(call), next(arrays), next(arrays), overflowed, start, end)
     for listener in observers.listeners[messages.OperatorRan]:
-        try:  # One dump's full disk must not keep the operator from the others.
+        try:  # One listener's full disk must not keep the message from the other listeners.
             listener(ran)
         except OSError as error:
             _pending[call.context.run.device] = error

@@ -1,7 +1,7 @@
-"""How an overflow has damaged an element, and which uses of such elements do no harm.
+"""The kinds of overflow (`Damage`) that an element can have, and the uses in which they do no harm.
 
-A kernel gives each element of its result a `Damage`, which a front end then follows. The overflow
-is harmless if every use tolerates it. A "mask" is a finite stand-in for -Inf, such as -1e9.
+A kernel labels each element of its result, and the report follows the elements to their uses. An
+overflow that every use tolerates is harmless. A "mask" is a finite stand-in for -Inf, such as -1e9.
 """
 
 import enum
@@ -19,7 +19,7 @@ _NO_WEIGHT = -104.0  # Below this, exp gives 0 in float32.
 
 
 class Damage(enum.IntEnum):
-    """What an overflow did to an element, mildest first. Tolerating one tolerates milder ones."""
+    """Kinds of overflow, mildest first. A use that tolerates one kind tolerates milder ones."""
 
     NONE = 0
     MASK = 1  # A finite stand-in for -Inf has overflowed downwards.
@@ -28,7 +28,7 @@ class Damage(enum.IntEnum):
 
 
 def mask_level(x: Array) -> float:
-    """The greatest finite stand-in for -Inf in an array: -1e9, or its dtype's minimum."""
+    """The level at or below which values of `x` stand for -Inf: -1e9, or its dtype's minimum."""
     has_masks = jnp.issubdtype(x.dtype, jnp.floating) and format_of(x).bits >= 16
     return max(MASK_LEVEL, -format_of(x).max) if has_masks else -np.inf
 
@@ -51,10 +51,10 @@ def has_no_weight(scores: Values, axes: int | tuple[int, ...] | None = None) -> 
 
 
 def tolerated_by_comparison(x: Values) -> Values:
-    """The worst `Damage` that a comparison tolerates, for each element of its operand `x`.
+    """For each element of `x`, the worst kind of overflow that leaves a comparison's answer right.
 
-    A test for Inf or NaN finds a pole as exact arithmetic would, unless saturation made it finite.
-    RANGE is never tolerated: there the test's answer differs from that of exact arithmetic.
+    A test for Inf or NaN is right about a POLE, such as log(0), unless saturation made it finite.
+    It is never right about RANGE, a finite exact result that is too large for the format.
     """
     is_finite = abs(x) < jnp.inf
     return Damage.POLE.value - is_finite.astype("int8")
@@ -66,7 +66,7 @@ def is_ignored_by_loss(scores: Values, labels: Values) -> Values:
 
 
 def is_ignored_by_attention(mask: Values, visible: Values) -> Values:
-    """Where no query gives an additive `mask` weight. It and `visible` broadcast to the scores."""
+    """Elements of an additive `mask` that no query attends to. Both arrays broadcast to scores."""
     numpy = mask.__array_namespace__()
     is_ignored = ~visible | has_no_weight(numpy.where(visible, mask, -np.inf), -1)
     shape = (1,) * (is_ignored.ndim - mask.ndim) + mask.shape

@@ -1,4 +1,4 @@
-"""The measures of one run of an operator that a report needs, and those that need no reference."""
+"""An accuracy report's figures for one run of an operator, and code for those without float64."""
 
 import functools
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ _ABSORB_MASKS = {"SoftmaxV2": "axis", "LogSoftmaxV2": "axis", "ReduceMax": "axes
 
 
 class Run(NamedTuple):
-    """One run of a kernel, with its range events: `counts` by kind, and `tallies` by element."""
+    """A kernel's run. Overflows, NaNs and underflows are in `counts`, and `tallies` by element."""
 
     operands: Arrays
     results: Arrays
@@ -41,28 +41,28 @@ class Measured(NamedTuple):
 
     measures: Array  # The `Measures`, as one float32 vector.
     overflowed: Array  # Whether an overflow or a NaN began in this run.
-    damage: Array  # If so, each result element's `Damage`. If all are NONE, the overflow fails.
+    damage: Array  # If so, each result element's kind of overflow. All NONE counts as harmful.
 
 
 class Measures(NamedTuple):
-    """Scalars on one run: JAX arrays in the kernel, floats on the host.
+    """A report's figures for one run of an operator: JAX scalars in the kernel, floats on the host.
 
     The fields from `error` on need the float64 reference, and are NaN without it.
     """
 
-    overflows: Any  # How many steps overflowed.
-    invalids: Any  # How many steps were invalid, as 0 / 0 is.
-    underflows: Any  # How many steps underflowed.
-    made_nan: Any  # Whether finite values, or masks, gave a NaN.
+    overflows: Any  # How many elementary operations overflowed.
+    invalids: Any  # How many elementary operations made a new NaN, as 0 / 0 does.
+    underflows: Any  # How many elementary operations underflowed.
+    made_nan: Any  # Whether finite values, or attention masks' stand-ins for -Inf, gave a NaN.
     nan_from_inf: Any  # Whether an operand that was already Inf gave NaN in Mul or a backward pass.
     overflowed: Any  # Whether an overflow began here, and affects the result.
     lost: Any  # The share of the result, or of an operand, that was lost to zero.
     headroom: Any  # The bits between the largest magnitude and the end of its format's range.
     error: Any = jnp.nan  # The relative L2 error against float64.
     max_error: Any = jnp.nan  # The largest absolute error.
-    excess: Any = jnp.nan  # The largest ratio of error to bound, for the declared dtype.
-    lowered_excess: Any = jnp.nan  # That ratio for the formats in which the kernel really runs.
-    undamaged_excess: Any = jnp.nan  # The lesser of the two, over elements that did not overflow.
+    excess: Any = jnp.nan  # The largest error over its rounding bound, for the declared dtype.
+    lowered_excess: Any = jnp.nan  # Error over bound, for the formats that the kernel really uses.
+    undamaged_excess: Any = jnp.nan  # The lesser excess, over elements that did not overflow.
     max: Any = jnp.nan  # This and the next three are statistics of the first result.
     min: Any = jnp.nan
     mean: Any = jnp.nan
@@ -101,9 +101,9 @@ def share_lost(total: dict[str, Array]) -> Array:
 
 
 def range_measures(call: Call, run: Run, has_reference: bool) -> tuple[Measures, Array]:
-    """The measures that need no reference, and the `Damage` of each element of the first result.
+    """The figures that need no float64 run, and the first result's overflow kind by element.
 
-    Operands and results are scanned for damage only if the kernel counted a range event.
+    Operands and results are scanned only if the kernel counted an overflow, a NaN or an underflow.
     """
     arrays, structure = jax.tree.flatten(run)
 
@@ -119,7 +119,7 @@ def range_measures(call: Call, run: Run, has_reference: bool) -> tuple[Measures,
 
 
 def _judged(call: Call, run: Run, has_reference: bool) -> tuple[Array, ...]:
-    """The `Measures` fields `made_nan`, `nan_from_inf`, `overflowed` and `lost`, and the damage."""
+    """`made_nan`, `nan_from_inf`, `overflowed`, `lost`, and each result element's overflow kind."""
     lowering, (operands, results, counts, _) = call.lowering, run
     overflows, invalids, underflows, fresh_nans = jnp.unstack(counts)
     inputs, narrow = list(filter(is_float, operands)), operand_format(lowering)
@@ -133,15 +133,15 @@ def _judged(call: Call, run: Run, has_reference: bool) -> tuple[Array, ...]:
         totals.max(nan=jnp.isnan(casts.carrier(y)))
     for position, x in enumerate(inputs):
         totals.max(infinite=casts.carrier(x) == jnp.inf)
-        if narrow and lowering.unit is Unit.CUBE:  # On other units, the result shows any loss.
+        if narrow and lowering.unit is Unit.CUBE:  # Elsewhere the result shows operand underflow.
             size = magnitude(casts.wide(x))
             lost = jnp.where(size <= narrow.smallest / 2, size, 0.0)
             totals.sum(**{f"lost {position}": lost, f"all {position}": size})
             totals.max(beyond=size > narrow.max)
     total = totals.finish()
-    # The softmax of a row that holds nothing but masks is NaN.
+    # The softmax of a row in which every score is masked out is NaN.
     emptied = (invalids > 0) & (total["infinite"] == 0) & _takes_masks(call)
-    # A NaN from an Inf operand is mostly a symptom. But 0 x Inf is a mask or `where` gone wrong.
+    # A NaN from an Inf operand mostly began earlier. But 0 x Inf is a mask or `where` gone wrong.
     is_origin = call.context.backward or call.operator.name == "Mul"
     nan_from_inf = (invalids > 0) & (total["nan"] > 0) & is_origin
     if call.operator.pointwise:
@@ -150,7 +150,7 @@ def _judged(call: Call, run: Run, has_reference: bool) -> tuple[Array, ...]:
         overflowed = overflows > _absorbed(call, run)
         shows = has_reference | _result_shows(call, run, overflowed, total["beyond"] > 0)
         damage = _visible_damage(call, results[0], overflowed, shows)
-    if sum(map(is_float, results)) > 1:  # Damage is tracked only for a single float result.
+    if sum(map(is_float, results)) > 1:  # Overflowed elements are tracked only in a lone result.
         damage = jnp.zeros_like(damage)
     return emptied | (fresh_nans > 0), nan_from_inf, overflowed, share_lost(total), damage
 
@@ -160,7 +160,7 @@ def _anywhere(masks: Iterable[Array], shape: tuple[int, ...]) -> Array:
 
 
 def _pointwise_damage(call: Call, run: Run) -> tuple[Array, Array]:
-    """Whether an overflow began in an elementwise operator, and each result element's `Damage`."""
+    """Whether an overflow began in an elementwise operator, and its kind in each result element."""
     result, definition = run.results[0], call.operator.definition(call)
     shape, floats = result.shape, list(filter(is_float, run.operands))
     overflow, invalid = (
@@ -180,7 +180,7 @@ def _pointwise_damage(call: Call, run: Run) -> tuple[Array, Array]:
 
 
 def _absorbed(call: Call, run: Run) -> Array | int:
-    """How many of a softmax's or a maximum's overflows were in masks that it gives no weight."""
+    """How many of a softmax's or a maximum's overflows were in masked-out scores of no weight."""
     if (axes := call.options.get(_ABSORB_MASKS.get(call.operator.name, ""))) is None:
         return 0
     (x,) = run.operands
@@ -191,7 +191,7 @@ def _absorbed(call: Call, run: Run) -> Array | int:
 
 
 def _result_shows(call: Call, run: Run, overflowed: Array, operand_overflowed: Array) -> Array:
-    """Whether every element that a range event damaged is visibly Inf, NaN or saturated.
+    """Whether every result element that an overflow or NaN affected is Inf, NaN or saturated.
 
     A later step may hide an overflow, as when a norm divides by an infinite variance.
     """
@@ -202,7 +202,7 @@ def _result_shows(call: Call, run: Run, overflowed: Array, operand_overflowed: A
 
 
 def _visible_damage(call: Call, result: Array, overflowed: Array, shows: Array) -> Array:
-    """Each element's `Damage` for a non-elementwise operator. Unless it `shows`, all have it."""
+    """Each element's kind of overflow. If `shows`, only Inf, NaN or saturated elements have one."""
     format = result_format(call.lowering, result)
     is_damaged = ~(jnp.abs(casts.carrier(result)) < (format.max if format else 0))
     is_damaged |= ~(shows & is_damaged.any())

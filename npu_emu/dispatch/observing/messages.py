@@ -1,4 +1,4 @@
-"""What operators publish to the observers: the flag, reports, dumps and traces."""
+"""The messages that operators send to the overflow flag, reports, dumps and profiler traces."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ class FlagRaised(NamedTuple):
 
 
 class EventsCounted(NamedTuple):
-    """An operator had range events. `counts` has the number of each kind."""
+    """An operator had overflows, new NaNs or underflows. `counts` has the number of each kind."""
 
     call: Call
     counts: Sequence[int]
@@ -35,14 +35,14 @@ class OperatorRan(NamedTuple):
 
 
 class DamagedResult(NamedTuple):
-    """A result in which an overflow began, and the `Damage` of each element."""
+    """A result in which an overflow began, and each element's kind of overflow, as a `Damage`."""
 
     values: np.ndarray
     damage: np.ndarray
 
 
 class OperatorMeasured(NamedTuple):
-    """A recorded operator ran. `measures` are the fields of its `Measures`."""
+    """An operator ran during an accuracy report. `measures` are the fields of its `Measures`."""
 
     call: Call
     measures: Sequence[float]
@@ -50,7 +50,7 @@ class OperatorMeasured(NamedTuple):
 
 
 class UsesFound(NamedTuple):
-    """For each element of a result, the worst `Damage` that an emulated program's uses tolerate."""
+    """For each element of a result, the worst kind of overflow that is harmless to its uses."""
 
     call: Call
     result: np.ndarray
@@ -65,7 +65,7 @@ class ErrorAccumulated(NamedTuple):
 
 
 class DirectCall(NamedTuple):
-    """A function of `ne` was called while recording: `dispatch`'s arguments, and its result."""
+    """An `npu_emu` function was called during an accuracy report: its arguments and its result."""
 
     body: Callable[..., Any]
     attributes: Mapping[str, Any]

@@ -15,7 +15,7 @@ from npu_emu.state.store import scoped
 
 
 class Counts(NamedTuple):
-    """How many results of each kind an operator's steps gave."""
+    """How many overflows, new NaNs and underflows an operator's arithmetic gave."""
 
     overflow: int = 0
     invalid: int = 0
@@ -23,11 +23,11 @@ class Counts(NamedTuple):
 
 
 class RangeEvents:
-    """What `range_events` has counted. The counts are final when its block ends.
+    """Counts of overflows, new NaNs and underflows, final when the `range_events` block ends.
 
     Attributes:
-        overflow: Steps whose finite operands gave a result beyond the format's range, or x / 0.
-        invalid: Steps that made a NaN from operands that were not NaN.
+        overflow: Operations that took finite operands beyond the format's range, or x / 0.
+        invalid: Operations that made a NaN from operands that were not NaN.
         underflow: Non-zero values that were rounded or flushed to zero.
         by_operator: The same three counts for each operator that had any.
 
@@ -46,7 +46,7 @@ class RangeEvents:
 
     @property
     def by_operator(self) -> dict[str, Counts]:
-        """The counts of each operator that had any."""
+        """The overflows, new NaNs and underflows of each operator that had any, by its name."""
         jax.effects_barrier()
         with _lock:
             return dict(self._counts)
@@ -75,15 +75,15 @@ _listeners: dict[int | None, list[RangeEvents]] = collections.defaultdict(list)
 def range_events() -> Iterator[RangeEvents]:
     """Count this thread's overflows, new NaNs and underflows, under `jit` and `grad` too.
 
-    Events are judged before saturation, so it cannot hide one. Outside such a block they are not
-    computed.
+    They are detected before saturation, which therefore hides none. Outside the `with` block they
+    are not computed.
 
     >>> with ne.settings(chip="910A"), ne.range_events() as events:
     ...     y = ne.exp(np.float16([1, 12]))
     >>> y.tolist(), events.overflow
     ([2.71875, 65504.0], 1)
     """
-    # Compiled code holds only the thread's id, so that a second block needs no new compilation.
+    # Compiled code holds only the thread's id, so that a later `with` block needs no compilation.
     channel, events = threading.get_ident(), RangeEvents()
     jax.effects_barrier()
     with _lock:

@@ -22,7 +22,7 @@ from precision.rounding import round_float
 from precision.tolerances import Tolerance
 
 _NEAR_ZERO = 2.0**-100  # An error bound below this comes only from float32's own underflow.
-_MARGIN = 2.0  # The bounds are of first order, and a kernel may order its steps in another way.
+_MARGIN = 2.0  # Scales error bounds, which are first order and assume one order of operations.
 _PARTLY_FLOAT16 = (Variant.FLOAT16_SHIFT, Variant.FLOAT16_MAXIMUM, Variant.FLOAT16_SCORES)
 
 
@@ -96,7 +96,7 @@ def _against_reference(
     if not definition:
         return found
 
-    # A step may overflow on its way to the right result, as a softmax's shift does.
+    # An intermediate may overflow on the way to the right result, as a softmax's x - max does.
     harmed = (found.overflows > 0) & ((total["fill"] > 1) | (total["lowered_excess"] > 1))
     return found._replace(
         overflowed=harmed | (found.overflowed & (total["pole"] > 0)),
@@ -123,7 +123,7 @@ def _compare(
         if is_float(x):
             is_mask = measures.is_mask(call, x)
             given[position] = jnp.where(is_mask, -jnp.inf, given[position])
-            totals.max(pole=is_mask)  # The reference cannot show a mask's overflow to be harmless.
+            totals.max(pole=is_mask)  # float64 cannot show masked scores' overflow harmless.
     taken = _narrowed_operands(totals, call, given)
     lowered, bounds = bounded(definition, model, *taken)
     exact = definition(*given) if measures.operand_format(lowering) else lowered

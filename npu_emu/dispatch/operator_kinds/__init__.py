@@ -1,1 +1,1 @@
-"""The base classes of operators: those with a formula, with a Cube product, or with one kernel."""
+"""The base classes of operators: `jnp` formulas, Cube products, and casts or lone instructions."""

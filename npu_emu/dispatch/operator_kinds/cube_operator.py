@@ -44,7 +44,7 @@ class CubeOptions(NamedTuple):
     def lower(
         self, context: Context, operator: str, a: Array, b: Array, bias: Array | None, **traits: Any
     ) -> tuple[Lowering, DataType]:
-        """Ask the precision policy how `operator` runs. Return that, and the result's type."""
+        """The formats that the precision settings give `operator`, and its result's type."""
         if a is None or b is None or bool in (a.dtype, b.dtype):
             raise TypeError(f"{operator} takes two arrays of numbers.")
         traits |= self._asdict() | {"second_type": type_of(b), "has_bias": bias is not None}
@@ -76,7 +76,7 @@ def cotangent_operand(call: Call, cotangent: Array) -> Array:
 
 
 def check_bias(context: Context, lowering: Lowering, bias: Array) -> None:
-    """Refuse a bias that the accumulator cannot start from."""
+    """Refuse a bias whose dtype the Cube's accumulator cannot be initialised with."""
     if isinstance(lowering.compute, Integer):
         allowed, fits = str(lowering.compute), bias.dtype == lowering.compute.dtype
     else:

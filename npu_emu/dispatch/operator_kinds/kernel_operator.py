@@ -20,7 +20,7 @@ from precision.policy import lower_instruction
 class KernelOperator(Operator):
     """An operator that is one function, `kernel(machine, *operands, **attributes)`.
 
-    `fact` is the key of its evidence in `facts.toml`. With `straight_through`, derivatives pass
+    `fact` names its source in `facts.toml`. With `straight_through`, derivatives pass
     through with only a cast, as in a framework's Cast. Otherwise it has no derivative.
     """
 

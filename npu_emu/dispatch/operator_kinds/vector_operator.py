@@ -1,4 +1,4 @@
-"""Operators that are defined by a formula, and the derivatives that follow from it."""
+"""Operators that are defined by a `jnp` formula, and the derivatives that follow from it."""
 
 import dataclasses
 import functools
@@ -43,7 +43,7 @@ class VectorOperator(Operator):
     """An operator that is defined by a formula: any but a matmul, a convolution or a cast.
 
     The formula is plain `jnp` code on float64 arrays. Called directly, it is the reference. As a
-    kernel, each of its steps is rounded to the compute format (usually float32), and its result to
+    kernel, each operation is rounded to the compute format (usually float32), and the result to
     the operands' dtype. Its derivatives and its error bound follow from it too.
 
     To add an operator, give `name` a row in `precision/operators/`, write this in `ops/vector/`,
@@ -67,7 +67,7 @@ class VectorOperator(Operator):
         data: How many leading operands decide its dtype: by default all. The rest, such as weights,
             keep theirs.
         kernels: Functions `kernel(FormulaRunner, *operands)` that run in place of the formula, for
-            the `Variant` that the policy picks, or None when it picks none. They are never
+            the `Variant` that the precision policy picks, or None if it picks none. They are never
             differentiated.
         gradient: The formula of its one backward kernel, `gradient(dy, y, *operands)`, which
             returns an entry for each operand. By default JAX derives it from `formula`.
@@ -102,7 +102,7 @@ class VectorOperator(Operator):
     linear_in: tuple[set[int], ...] = ()
 
     def __call__(self, context: Context, *operands: Array, **attributes: object) -> Any:
-        """Apply the operator. Every floating-point result has the dtype of the data."""
+        """Apply the operator. Float results have the dtype of the first `self.data` operands."""
         return self.apply(context, operands, attributes)
 
     def apply(
@@ -113,7 +113,7 @@ class VectorOperator(Operator):
         result_types: Sequence[DataType] | None = None,
         **traits: Any,
     ) -> Any:
-        """Apply the operator, with chosen types for its float results, and `CallTraits` fields."""
+        """Apply the operator with given float result types. `traits` go to the precision policy."""
         if any(x is None for x in operands):
             raise TypeError(f"{self.name} got None where it needs an array.")
         context, operands = autocast(context, self.name, *operands)
@@ -134,7 +134,7 @@ class VectorOperator(Operator):
         return results[0] if len(results) == 1 else tuple(results)
 
     def _origin(self, data: Sequence[Array]) -> DataType:
-        """The operator's dtype: that of its typed operands, or float32 if they differ."""
+        """The operator's dtype: that of its strongly typed operands, or float32 if they differ."""
         typed = [x for x in data if not x.weak_type]
         types = {type_of(x) for x in typed or data if is_float(x)}
         if not types:
@@ -143,7 +143,7 @@ class VectorOperator(Operator):
                 "Convert the operand with ne.cast or astype."
             )
         unsupported = [found for found in types if found not in TENSOR_FORMATS]
-        if unsupported:  # Such as float8. The policy says why it cannot run.
+        if unsupported:  # Such as float8. The precision policy then raises an error that says why.
             return unsupported[0]
         return types.pop() if len(types) == 1 else FLOAT32
 
@@ -211,7 +211,7 @@ class VectorOperator(Operator):
 
 
 def as_kernel(formula: Formula) -> Formula:
-    """Make an entry for `VectorOperator.kernels` that runs `formula` step by step."""
+    """Wrap `formula` for `VectorOperator.kernels`, so that each of its operations is rounded."""
     return lambda runner, *xs, **options: runner.run(functools.partial(formula, **options), *xs)
 
 
@@ -248,7 +248,7 @@ def _cast_out(
 
 
 def _derive(call: Call, operator: VectorOperator, row: str, types: tuple[DataType, ...]) -> Call:
-    """A call of `call`'s derivative `operator`, lowered by `row` of the operator table."""
+    """A call of `operator`, a derivative of `call`, in the formats of the operator named `row`."""
     lowering = call.context.lower(row, call.lowering.origin, derivative=True)
     return Call(operator, call.context, lowering, types, call.attributes)
 

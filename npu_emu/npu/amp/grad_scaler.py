@@ -100,7 +100,7 @@ class GradScaler:
     def _begin_iteration(self) -> None:
         self._stages: dict[int, str] = {}  # By the optimiser's id: "unscaled" or "stepped".
         self._still_scaled: dict[int, list[object]] = {}  # The gradients that `unscale_` was given.
-        self._cleared: frozenset[int] = frozenset()  # Devices whose flags `scale` has cleared.
+        self._cleared: frozenset[int] = frozenset()  # Devices whose overflow flag `scale` cleared.
         self._overflowed = False
 
     def scale(self, outputs: Any) -> Any:
@@ -303,7 +303,7 @@ class GradScaler:
 
     @staticmethod
     def get_npu_overflow_flag() -> bool:
-        """Whether the current device's overflow flag is raised. INF_NAN mode is not refused."""
+        """Whether the current device's overflow flag is raised. It works in INF_NAN mode too."""
         return overflow.flag_is_raised()
 
     @staticmethod

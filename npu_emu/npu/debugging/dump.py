@@ -152,7 +152,7 @@ def set_dump(cfg_file: str | os.PathLike[str]) -> None:
 
 
 def next_dump_step() -> None:
-    """Advance the step number that the dump file's `dump_step` selects from.
+    """Advance the step number that `dump_step`, in `set_dump`'s configuration, selects from.
 
     A real device counts its model's runs by itself, but the emulator cannot see them.
 

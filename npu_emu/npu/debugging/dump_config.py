@@ -116,7 +116,6 @@ def read_dump_config(file: str | os.PathLike[str]) -> DumpConfig | None:
 
 
 def _is_names(value: object) -> bool:
-    """Whether `value` is a list of one or more strings."""
     return isinstance(value, list | tuple) and {type(item) for item in value} == {str}
 
 

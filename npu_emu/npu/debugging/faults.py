@@ -21,7 +21,7 @@ _lock = threading.Lock()
 
 
 def _set_for_device(field: str, index: int, value: object) -> None:
-    """Set one device's value in a `RunState` field of (device, value) pairs. None removes it."""
+    """Set device `index`'s entry in the process-wide table of faults `field`. None removes it."""
     with _lock:
         values = dict(getattr(current_context().run, field)) | {index: value}
         pairs = tuple(sorted(item for item in values.items() if item[1] is not None))

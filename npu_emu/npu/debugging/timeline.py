@@ -53,7 +53,7 @@ class Timeline:
 
     def _add_operator(self, ran: OperatorRan) -> None:
         call, settings = ran.call, ran.call.context.settings
-        # In compiled code, an operator's operands may be ready before the mark that precedes it.
+        # In compiled code, operands may be ready before the mstx mark that precedes their operator.
         start = max(ran.start, self._last_mark) if call.context.in_order else ran.start
         about = {
             "node": settings.node,
@@ -119,10 +119,10 @@ def _mark(phase: str, name: str, domain: str, **fields: object) -> None:
         if timeline := _PROFILER.timeline:
             timeline._add(phase, name, domain, **fields)
 
-    if is_emulating():  # The Python is traced once, but every compiled run must add the mark.
+    if is_emulating():  # Python runs only while tracing, but each compiled run must add the event.
         jax.debug.callback(add, ordered=True)
     else:
-        jax.effects_barrier()  # So that the operators launched so far come before the mark.
+        jax.effects_barrier()  # So that operators launched so far precede this mstx event.
         add()
 
 
@@ -205,5 +205,5 @@ class mstx:
     def mstx_range(
         message: str, stream: Stream | None = None, domain: str = "default"
     ) -> Callable[..., Any]:
-        """A decorator for a range around each call. Unlike torch_npu's, errors close it too."""
+        """Decorator: an mstx range around each call. Unlike torch_npu, it closes on errors."""
         return mstx.annotate(message, stream, domain)

@@ -29,7 +29,6 @@ def _flattened(stats: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _gauge(device: DeviceLike, name: str, part: str) -> int:
-    """The "current" or "peak" `part` of the statistic `name`, over both pools."""
     stats = memory_stats_as_nested_dict(device)
     return stats[name]["all"][part] if stats else 0
 

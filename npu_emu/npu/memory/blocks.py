@@ -62,7 +62,7 @@ class Pool:
     def __init__(self, stream: int, small: bool) -> None:
         self.stream, self.small = stream, small
         self.segments: dict[int, Block] = {}  # Each segment's first block, by address.
-        self.holes: set[Block] = set()  # The unmapped blocks of its expandable segment.
+        self.holes: set[Block] = set()  # The unmapped blocks of the pool's expandable segment.
         self._sizes: list[int] = []
         # For each size: its blocks by address, and a heap of addresses that may hold stale ones.
         self._by_size: dict[int, tuple[dict[int, Block], list[int]]] = {}

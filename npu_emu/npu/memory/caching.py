@@ -32,7 +32,7 @@ class CachingAllocator:
         self._pools: dict[tuple[int, bool], Pool] = {}
         self._live: dict[int, Block] = {}
         self._pending: list[Block] = []  # Freed blocks that another stream has used.
-        self._promised: tuple[Block, int] | None = None  # `check_room`'s last block and size.
+        self._promised: tuple[Block, int] | None = None  # Reserved by `check_room`: (block, size).
         self._next_address = _FIRST_ADDRESS + (device << 54)
         self._clock = itertools.count()
         self._lock = threading.Lock()
@@ -82,7 +82,7 @@ class CachingAllocator:
                 self._promised = (block, size)
 
     def free(self, address: int) -> None:
-        """Queue a block for the next call to free. A finaliser may call this with the lock held."""
+        """Queue a block to be freed later, since a finaliser may call this with the lock held."""
         self._dropped.append(address)
 
     def record_stream(self, address: int, stream: int) -> None:
@@ -139,7 +139,7 @@ class CachingAllocator:
     def _take_cached(self, pool: Pool, size: int) -> Block | None:
         block, limit = pool.best_fit(size), self.config.max_split_size
         ceiling = limit if size < limit else size + self.config.max_non_split_rounding
-        # A block that `check_room` reserved for this size is used even if it exceeds the ceiling.
+        # A block that `check_room` reserved for this size is used even if otherwise too large.
         if block is None or (block.size >= ceiling and (block, size) != self._promised):
             return None
         pool.remove(block)
@@ -179,7 +179,7 @@ class CachingAllocator:
         return block
 
     def _map_pages(self, pool: Pool, size: int, limit: int) -> Block | None:
-        """Grow an expandable segment at the first hole that fits `size`, with free neighbours."""
+        """Map an expandable segment's first gap that, with its free neighbours, fits `size`."""
         if not pool.segments:
             pool.holes.add(hole := self._new_segment(pool, _EXPANDABLE_SPAN))
             hole.state = "unmapped"
@@ -248,7 +248,7 @@ class CachingAllocator:
         self._count_split(pool, merged.is_split - neighbours, split_bytes)
 
     def _merge(self, block: Block) -> tuple[Block, int]:
-        """Join a block with neighbours in the same state. Return it, and how many joined."""
+        """Merge a block with neighbours in the same state. Return the result and their number."""
         joined = [b for b in (block.after, block.before) if b and b.state == block.state]
         holder = block.pool if block.state == "inactive" else block.pool.holes
         for neighbour in joined:

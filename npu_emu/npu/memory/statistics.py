@@ -36,7 +36,7 @@ class Gauge:
 
 
 class Statistics:
-    """Every gauge and counter of one device."""
+    """One device's allocator statistics: quantities with their peaks, and counts of events."""
 
     def __init__(self) -> None:
         self._pooled = {name: (Gauge(), Gauge(), Gauge()) for name in _POOLED}
@@ -44,14 +44,14 @@ class Statistics:
         self.counters = dict.fromkeys(_COUNTERS, 0)
 
     def change(self, small: bool, **amounts: int) -> None:
-        """Add `amounts` to the named gauges of the small or large pool, and to their sums."""
+        """Add `amounts` to the named statistics of the small or large pool, and to the totals."""
         for name, amount in amounts.items():
             gauges = self._pooled[name]
             gauges[0].change(amount)
             gauges[1 if small else 2].change(amount)
 
     def current(self, name: str) -> int:
-        """A gauge's value over both pools."""
+        """The current value of the statistic `name`, summed over the small and large pools."""
         return self._pooled[name][0].current
 
     def reset(self, *, peaks: bool) -> None:

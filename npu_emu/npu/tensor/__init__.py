@@ -5,4 +5,4 @@ from npu_emu.npu.tensor.factories import empty, tensor
 
 __all__ = ["Tensor", "empty", "tensor"]
 
-_restore.__module__ = _OnHost.__module__ = __name__  # Pickles name them here.
+_restore.__module__ = _OnHost.__module__ = __name__  # Pickles refer to both by this package's name.

@@ -1,4 +1,4 @@
-"""A tensor's Python operators. Floating-point ones are `ne`'s; exact ones need no emulation."""
+"""A tensor's Python operators. Float arithmetic is emulated; integers and comparisons are exact."""
 
 import abc
 import operator

@@ -46,7 +46,7 @@ class Tensor(TensorArithmetic):
     is_npu = True
     __array_ufunc__ = None  # So that `ndarray + tensor` calls `__radd__`.
     _storage: Storage
-    _view: Callable[[Any], Any] | None = None  # Makes this view of the storage's array.
+    _view: Callable[[Any], Any] | None = None  # For a view: selects it from the storage's array.
     shape: tuple[int, ...]
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -103,7 +103,7 @@ class Tensor(TensorArithmetic):
         return indexing.write(stored.ravel(), (places,), values).reshape(stored.shape)
 
     def _jax_ready(self) -> Any:
-        """The tensor's values, with 64-bit ones narrowed by our rules and not silently by JAX."""
+        """The tensor's values, with 64-bit ones narrowed by npu_emu before JAX silently does so."""
         if self.dtype.itemsize < 8 or jax.dtypes.canonicalize_dtype(self.dtype) == self.dtype:
             return self._read()
         return narrowed(self._unwrap())
@@ -285,7 +285,7 @@ class Tensor(TensorArithmetic):
         return result
 
     def copy_(self, source: object) -> Self:
-        """Overwrite every element from `source`. A tensor from before a restart is then safe."""
+        """Overwrite every element from `source`. This revives a tensor lost in a device restart."""
         values = self._converted(source)
         self._write(values.__array_namespace__().broadcast_to(values, self.shape))
         return self

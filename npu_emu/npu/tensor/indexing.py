@@ -1,7 +1,7 @@
 """A tensor's indexing, which is NumPy's.
 
-Indices on the host are checked. A device does not check those in its own memory, unless the "oom"
-debug option is on: here a stray one reads NaN (or 0), and writes nothing.
+Indices on the host are bounds-checked. Those in device memory are not, unless the "oom" debug
+option is on: here one that is out of range reads NaN (or 0), and writes nothing.
 """
 
 import math
@@ -46,7 +46,7 @@ def count_read(shape: tuple[int, ...], key: object) -> int:
 
 
 def read(values: Any, key: object) -> Any:
-    """`values[key]`, where a stray index in device memory reads NaN, or 0 for integers."""
+    """`values[key]`. An out-of-range index held in device memory reads NaN, or 0 for integers."""
     parts, checked = _parts(key)
     if not is_traced(values, *parts):
         try:

@@ -20,7 +20,7 @@ NO_DOUBLE = "Device do not support double dtype now, so float32 is used in its p
 
 
 def legacy_type_name(dtype: str, fallback: str) -> str:
-    """A name such as "torch.npu.HalfTensor", made of `fallback` if `dtype` has no legacy class."""
+    """A name such as "torch.npu.HalfTensor". `fallback` replaces "Half" for an unlisted `dtype`."""
     return f"torch.npu.{TYPE_NAMES.get(dtype, fallback)}Tensor"
 
 

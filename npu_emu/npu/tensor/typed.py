@@ -13,20 +13,20 @@ from npu_emu.npu.tensor.storage import Storage
 
 
 class FrontEnd(NamedTuple):
-    """What the typed classes need to know of one kind of tensor, `ne`'s or PyTorch's."""
+    """What legacy classes such as `FloatTensor` need to know of npu_emu's or PyTorch's tensors."""
 
     module: str  # Where pickles find the classes.
-    advice: str  # What to call instead of a typed constructor.
+    advice: str  # What to tell users to call instead of a constructor such as `FloatTensor`.
     layout: object
-    dtype: Callable[[str], object]  # From a dtype's name.
-    make: Callable[..., object]  # A tensor, from a typed class, its sizes or data, and a device.
+    dtype: Callable[[str], object]  # Gives the framework's dtype for a dtype's name.
+    make: Callable[..., object]  # Makes a tensor from (legacy class, sizes or data, device).
     storage_of: Callable[[Any], object]
     is_tensor: Callable[[object], bool]
     is_storage: Callable[[object], bool]
 
 
 class TypedClass(type):
-    """A constructor and an `isinstance` target for one dtype."""
+    """A legacy class such as `FloatTensor`: a constructor and `isinstance` target for one dtype."""
 
     dtype: Any
     front_end: FrontEnd

@@ -53,7 +53,7 @@ def attend(
     operator: VectorOperator = TRAINING,
     mode: ImplMode | None = None,
 ) -> Any:
-    """The body of every attention function: check the shapes, and run `operator`.
+    """The code that all attention functions share: check the shapes, and run `operator`.
 
     `mask` is boolean or additive, `visible` is a boolean mask beside an additive one, and
     `survivors` marks what dropout keeps. With `grouped`, several heads of `q` share one of `k` and

@@ -41,13 +41,13 @@ from npu_emu.ops.cube.matmul import Bilinear, accumulate
 from npu_emu.state.context import Context
 from precision.formats import BlockFormat
 
-# For each role: the kernel's two operands, and the kernel.
+# For each result (output y, or the gradient of image x or weight w): its operands and function.
 _ROLES: dict[str, tuple[tuple[str, str], Callable[..., Array]]] = {
     "y": (("x", "w"), convolution.forward),
     "x": (("y", "w"), convolution.transposed),
     "w": (("x", "y"), convolution.filter_gradient),
 }
-_GRADIENT_ENDINGS = {"y": "", "x": "BackpropInput", "w": "BackpropFilter"}  # After "Conv2D".
+_GRADIENT_ENDINGS = {"y": "", "x": "BackpropInput", "w": "BackpropFilter"}  # Conv2D suffixes.
 
 
 class _Convolution(Bilinear):
@@ -109,10 +109,10 @@ class _Convolution(Bilinear):
 
 @functools.cache
 def convolution_operator(rank: int, role: str, ending: str) -> _Convolution:
-    """The operator that computes `role` ("y", "x" or "w") over `rank` spatial axes.
+    """The convolution over `rank` spatial axes whose result is the one that `role` names.
 
-    Its name is Conv2D or Conv3D, and then `ending`. A device runs 1-D as 2-D, and 4-D counts as
-    3-D.
+    `role` is "y" (the output), "x" (the image's gradient) or "w" (the weight's). The operator is
+    named Conv2D or Conv3D, and then `ending`. A device runs 1-D as 2-D, and 4-D counts as 3-D.
     """
     return _Convolution(f"Conv{min(max(rank, 2), 3)}D{ending}", role)
 
@@ -159,7 +159,7 @@ def _convolve(
             raise ValueError(
                 f"{name}: output_padding must be less than the stride or the dilation."
             )
-        # The extra rows lie where padding would have been, so no further window fits over them.
+        # `output_padding` takes the place of far-edge padding, so the number of windows stays.
         edges = zip(window.padding, output_padding, strict=True)
         margins = tuple((low, high - extra) for (low, high), extra in edges)
         window = dataclasses.replace(window, padding=margins)

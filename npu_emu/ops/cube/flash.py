@@ -1,7 +1,7 @@
 """Flash attention's formulas and kernels.
 
-Operands are `q, k, v, keep`, an optional additive mask, and with dropout the probabilities that
-survive it. `keep` marks the keys that each query may see. A query that sees none gives zeros.
+Operands are `q, k, v, keep`, an optional additive mask, and with dropout a boolean mask of the
+probabilities kept. `keep` marks the keys that each query may see; a query with none gives zeros.
 """
 
 import functools
@@ -24,7 +24,7 @@ from precision.policy.lowering import Variant
 
 KEY_BLOCK = 512
 
-_Q, _V, _MASK = 0, 2, 4  # Positions among the operands.
+_Q, _V, _MASK = 0, 2, 4  # Positions in attention's operands, `(q, k, v, keep, mask)`.
 # Which of an array's axes run over the queries and over the keys.
 _BY_QUERY, _BY_KEY, _BY_SCORE = (-2, None), (None, -2), (-2, -1)
 
@@ -36,7 +36,7 @@ class Attention(NamedTuple):
     block: int = KEY_BLOCK
     dropout: float = 0.0
     scales_mask: bool = False  # Whether the mask is added before the scaling.
-    statistics: bool = False  # Whether each row's maximum and sum are results too.
+    statistics: bool = False  # Whether to return softmax's row maxima and sums of exponentials too.
 
 
 def _scores(how: Attention, q: Array, k: Array, keep: Array, *extra: Array) -> Array:
@@ -55,7 +55,7 @@ def _dropped(how: Attention, p: Array, *extra: Array) -> Array:
 
 
 def _finite(top: Array) -> Array:
-    """A row's maximum, or 0 while it has seen no key, so that -Inf is never taken from -Inf."""
+    """A row's maximum score, or 0 if all its keys so far are masked, to avoid -Inf minus -Inf."""
     return jnp.where(top == -jnp.inf, 0.0, top)
 
 
@@ -76,7 +76,7 @@ def _softmax(how: Attention, q: Array, k: Array, keep: Array, *extra: Array) -> 
 
 
 def formula(q: Array, k: Array, v: Array, keep: Array, *extra: Array, how: Attention) -> Any:
-    """Attention's definition: `dropout(softmax(scores)) @ v`, with the row statistics if asked."""
+    """`dropout(softmax(scores)) @ v`, and with `how.statistics` softmax's row maxima and sums."""
     p, *statistics = _softmax(how, q, k, keep, *extra)
     y = _dropped(how, p, *extra) @ v
     rows = (jnp.broadcast_to(x, (*y.shape[:-1], 1)) for x in statistics)
@@ -121,7 +121,7 @@ def _shape_of_scores(q: Array, k: Array, *others: Array) -> tuple[int, ...]:
 
 
 def _laid_out(*operands: Array) -> list[tuple[Array, Layout]]:
-    """Pair each of attention's operands with its `Layout`: masks are laid out as scores."""
+    """Pair q, k, v and each mask with its (query axis, key axis), where None means it has none."""
     layouts = itertools.chain([_BY_QUERY, _BY_KEY, _BY_KEY], itertools.repeat(_BY_SCORE))
     return list(zip(operands, layouts, strict=False))
 
@@ -155,7 +155,7 @@ def _flash(
         narrow = inner.lowering.variant is Variant.FLOAT16_SCORES
         softmax = inner.computing_in(FLOAT16) if narrow else inner
         top, total, powers, rescale = softmax.run(softmax_step, top, total, q, k, *masks)
-        # The Cube rounds `powers` to the operands' dtype. `total` has added them unrounded.
+        # The Cube rounds the exponentials to the operands' dtype; `total` summed them unrounded.
         weighted = inner.run(
             lambda old, rescale, p, v: old * rescale + p @ v, weighted, rescale, powers, v
         )
@@ -187,11 +187,11 @@ def backward(
     *operands: Array,
     how: Attention,
 ) -> Arrays | None:
-    """The backward kernel for scores too large for one piece. For smaller ones it returns None.
+    """Attention's `wanted` gradients, computed in slices. None if the scores need no slicing.
 
-    No sum is ever cut, so each keeps its order. A first pass takes some queries at a time.
-    Gradients that sum over the queries then need a later pass, which recomputes the scores from
-    each row's maximum and sum, without counting their range events again.
+    No summed axis is sliced, so each sum keeps its order. A first pass takes some queries at a
+    time. Gradients that sum over the queries need a later pass, which recomputes the scores from
+    softmax's row maxima and sums, without recounting their overflows, new NaNs and underflows.
     """
     shape, laid_out = _shape_of_scores(*operands), _laid_out(*operands)
     if fits(shape):
@@ -203,7 +203,7 @@ def backward(
     def gradients(machine: Machine, chosen: Sequence[int], *arrays: Array) -> Arrays:
         def formula(*arrays: Array) -> list[Array]:
             parts = _operand_gradients(how, *arrays)
-            # The mask's gradient is as large as the scores, so reduce it within each piece.
+            # The mask's gradient has the scores' size, so sum its broadcast axes slice by slice.
             return [
                 unbroadcast(parts[i], arrays[5].shape) if i == _MASK else parts[i] for i in chosen
             ]
@@ -214,7 +214,7 @@ def backward(
         q, k, v, keep, *extra = parts
         inner = FormulaRunner(machine, runner.lowering)
         p, top, total = inner.run(functools.partial(_softmax, how), q, k, keep, *extra)
-        # If only v's gradient is wanted, `shift` and `d_scores` are unused: count no events.
+        # v's gradient alone uses neither value below, so don't count their overflows and the like.
         inner = inner.silent if places == [_V] else inner
         shift = inner.run(_shift, dy, y)
         d_scores = inner.run(functools.partial(_score_gradient, how), p, shift, dy, v, *extra)

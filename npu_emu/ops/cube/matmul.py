@@ -40,7 +40,7 @@ class Bilinear(Operator):
     linear_in = ({0}, {1}, {2}, {0, 2}, {1, 2})
 
     def pushforward(self, call: Call, operands: Arrays, tangents: Partials) -> Arrays:
-        """Run the same kernel on each operand's tangent, and add the results on the chip."""
+        """The JVP of `a * b + bias`: `da * b + a * db + dbias`, all in the chip's arithmetic."""
         (a, b, *bias), (da, db, *dbias) = operands, tangents
         rest = [jnp.zeros_like(x) if dx is None else dx for x, dx in zip(bias, dbias, strict=True)]
         if db is None:
@@ -53,7 +53,7 @@ class Bilinear(Operator):
 def accumulate(
     call: Call, machine: Machine, multiply: Callable[..., Array], bias: Arrays
 ) -> Arrays:
-    """Run `multiply(initial)`, add the `bias` if the list holds one, and round the result."""
+    """Run `multiply(accumulator's first value)`, add `bias[0]` if given, and round the result."""
     addend = bias[0] if bias else None
     return [product.with_bias(machine, call.lowering, multiply, addend, *call.result_types)]
 
@@ -132,8 +132,8 @@ class _MatMulOfTranspose(Operator):
 
     @staticmethod
     def suits(call: Call, a: Any, b: Any) -> bool:
-        """Whether copying the `b` of `a @ b` would cost more than transposing the result."""
-        if call.lowering.variant or call.context.run.watchers:  # A dump must show `b` itself.
+        """Whether `a @ b` can run as `(b.T @ a.T).T`, and that is cheaper than copying `b`."""
+        if call.lowering.variant or call.context.run.watchers:  # Tensor dumps need the real `b`.
             return False
         is_matrix = len(a.shape) == len(b.shape) == 2 and a.dtype == b.dtype
         return is_matrix and 2 * a.shape[0] < min(b.shape)

@@ -1,7 +1,7 @@
 """Running a kernel on one piece of its operands at a time, so that its temporaries stay small.
 
-The work has a shape, such as that of attention's scores, whose axes count from the end. Arrays
-broadcast along its leading axes, and each has a `Layout` for the last two.
+The slices are cut from an index space, such as attention's scores' shape, whose axes count from the
+end. Arrays broadcast along its leading axes; a `Layout` maps its last two to an array's own axes.
 """
 
 import functools
@@ -15,16 +15,16 @@ from jax import Array, lax
 from npu_emu.core.machine.machine import Machine
 from npu_emu.dispatch.call import as_float64
 
-# The largest piece. It changes no result while sums are added in the Cube's order.
+# The size limit of a slice computed at once. It changes no result if sums take the Cube's order.
 MOST_ELEMENTS = 1 << 20
 
-# For each of the work's last two axes, the array's axis that runs along it, or None.
+# For each of a sliced computation's last two axes (as queries, keys), an array's own axis, or None.
 Layout = tuple[int | None, int | None]
-_Spans = Mapping[int, tuple[Array | int, int]]  # A piece's start and length along each cut axis.
+_Spans = Mapping[int, tuple[Array | int, int]]  # For each sliced axis, one slice's (start, length).
 
 
 def fits(shape: Sequence[int]) -> bool:
-    """Whether work of this shape is small enough to run as one piece."""
+    """Whether `shape` has few enough elements to be computed at once, without slicing."""
     return math.prod(shape) <= MOST_ELEMENTS
 
 
@@ -41,10 +41,10 @@ def in_pieces(
     shape: Sequence[int],
     axes: Sequence[int],
 ) -> Sequence[Array]:
-    """Run `body(machine, *operands)` on float64 pieces, cutting `axes` in turn until one fits.
+    """Run `body(machine, *operands)` on float64 slices, cutting `axes` in turn to `MOST_ELEMENTS`.
 
-    Every result must have those axes. So must every step that can have a range event, or it would
-    count once for each piece. For the same reason a last piece is short, and never padded.
+    Every result must have those axes. So must any value that can overflow, underflow or become NaN,
+    or each slice would count that event again. Likewise a last slice is short, and never padded.
     """
 
     def run(machine: Machine, spans: _Spans, axes: Sequence[int]) -> Sequence[Array]:
@@ -69,7 +69,7 @@ def in_pieces(
 
 
 def _step(length: int, most: int) -> int:
-    """A piece's length, up to `most`. A divisor of `length` spares compiling a short last one."""
+    """A slice length up to `most`. A divisor of `length` spares compiling a shorter last slice."""
     return next((n for n in range(most, most // 2, -1) if length % n == 0), most)
 
 

@@ -225,7 +225,7 @@ _FIXPIPE = KernelOperator("Fixpipe", fixpipe_unit.fixpipe, "cube.fixpipe", unit=
 def scaled_accumulator(
     context: Context, x: Array, *scale_and_offset: Array, target: DataType, relu: bool
 ) -> Array:
-    """Run Fixpipe on `x` with no checks: the caller has made sure that the chip can."""
+    """Convert the sums `x` to `target` as Fixpipe does. The caller checks that the chip can."""
     options = {"target": target, "relu": relu, "rounding": Rounding.NEAREST_EVEN}
     return _FIXPIPE(context, target, x, *scale_and_offset, **options)
 

@@ -24,7 +24,7 @@ from precision.policy.lowering import Variant
 
 elementwise = functools.partial(VectorOperator, broadcasts=True, pointwise=True)
 Lazy = Sequence[Callable[[], Array] | None]  # For each operand, what computes its gradient.
-_EITHER_OR_BOTH = ({0}, {1}, {0, 1})  # A sum is linear in each operand, and in both together.
+_EITHER_OR_BOTH = ({0}, {1}, {0, 1})  # Operand sets in which a sum is linear: either, or both.
 
 
 def unary(name: str, formula: Formula, gradient: Formula, **fields: Any) -> VectorOperator:
@@ -58,7 +58,7 @@ def _bias_add_backward(context: Context, dy: Array, y: Array, x: Array, bias: Ar
 
 def _to_greater(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
     """The gradients of `maximum(a, b)`: `dy` goes to the greater operand, or half to each."""
-    # JAX would multiply by a mask, and an infinite dy would make the other's zero NaN.
+    # JAX would multiply by a 0/1 mask, so an infinite dy would give the lesser operand NaN, not 0.
     share = dy * jnp.where(a == b, 0.5, 1.0)
     return jnp.where(a < b, 0.0, share), jnp.where(a > b, 0.0, share)
 
@@ -74,7 +74,7 @@ def _erf_slope(x: Array) -> Array:
     return 2 / math.sqrt(math.pi) * jnp.exp(-x * x)
 
 
-# Newer JAX's derivatives of erf and erfc split a float64's bits, which a kernel cannot do.
+# Newer JAX's erf and erfc derivatives split a float64's bits, which an emulated operator cannot do.
 _erf, erfc = jax.custom_jvp(lax.erf), jax.custom_jvp(lax.erfc)
 _erf.defjvps(lambda dx, y, x: dx * _erf_slope(x))
 erfc.defjvps(lambda dx, y, x: -dx * _erf_slope(x))

@@ -134,7 +134,7 @@ def cast(x: ArrayLike, dtype: object, *, rounding: str | None = None) -> Array:
     """The Cast operator: round `x` once to a `dtype` that the chip has, in its overflow mode.
 
     `rounding` defaults to nearest even for floats, and to truncation for integers, which clamp and
-    take NaN as 0. `ne.vector.cast` is the single instruction, with each chip's pairs and modes.
+    take NaN as 0. `ne.vector.cast` is the raw instruction, limited to the chip's types and modes.
 
     >>> with ne.settings(overflow="saturation"):
     ...     ne.cast([1e5, np.nan], "float16").tolist()
@@ -155,7 +155,7 @@ def cast_rounding(rounding: object, target: DataType) -> Rounding:
 
 @pointwise
 def cast_to(context: Context, x: Array, *, target: DataType, rounding: Rounding) -> Array:
-    """The body of `cast`: check that the chip has both types, and convert `x` to `target`."""
+    """Implements `cast`: check that the chip has both types, and convert `x` to `target`."""
     check_cast(context, x, target, rounding)
     return convert(context, x, target, rounding)
 

@@ -206,7 +206,7 @@ def cat(tensors: Sequence[ArrayLike], axis: int = 0) -> Array:
 
 
 def select(context: Context, a: Array, b: Array, condition: Array) -> Array:
-    """The body of `where`: check the operands, and take `a` where `condition` holds, else `b`."""
+    """Implements `where`: check the operands, and take `a` where `condition` holds, else `b`."""
     if condition.dtype != bool:
         raise TypeError("where takes a boolean condition.")
     check_broadcast("Select", a.shape, b.shape, condition.shape)
@@ -214,7 +214,7 @@ def select(context: Context, a: Array, b: Array, condition: Array) -> Array:
 
 
 def where(condition: ArrayLike, input: ArrayLike, other: ArrayLike) -> Array:
-    """Select: `input` where `condition` holds, else `other`. Inf and NaN never saturate in it.
+    """Select: `input` where `condition` holds, else `other`. Inf and NaN pass through unsaturated.
 
     >>> ne.where([True, False], [1.0, 2.0], -np.inf).tolist()
     [1.0, -inf]

@@ -223,7 +223,7 @@ def classify(
     ignored: int,
     **attributes: object,
 ) -> Array:
-    """The body of `cross_entropy` if `x` holds `logits`, and otherwise of `nll_loss`."""
+    """Implements `cross_entropy` if `logits` says that `x` holds logits, and else `nll_loss`."""
     class_axis = min(x.ndim - 1, 1)
     given, x = x.shape, jnp.moveaxis(x, class_axis, -1)
     check_shape(weight, x.shape[-1:], "The class weight")

@@ -170,7 +170,7 @@ def momentum_step(
 ) -> tuple[Array, Array]:
     """ApplyMomentumD: `sgd_step(param, grad, velocity)` with only `lr`, `momentum` and `nesterov`.
 
-    It has its own row in the operator table, so a precision mode may treat it differently.
+    It is a separate operator type from SGD, so a precision mode may treat it differently.
 
     >>> [x.tolist() for x in ne.momentum_step([1.0], [1.0], [2.0], lr=0.25, momentum=0.5)]
     [[0.5], [2.0]]

@@ -43,7 +43,7 @@ def _avg_pool(x: Array, *, window: Window, counted: tuple[int, ...], divisor: in
     if divisor is not None:
         return total / divisor
 
-    # A window counts the elements that it covers, and `counted` places of padding on each side.
+    # A window's divisor counts the input that it covers, and up to `counted` of padding per side.
     counts = []
     for axis, margin in enumerate(counted, start=-len(counted)):
         starts = np.arange(total.shape[axis]) * window.stride[axis] - window.padding[axis][0]
@@ -105,7 +105,7 @@ def _max_pooling(rank: int) -> Callable[..., Any]:
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Any:
-        """MaxPool: each window's maximum, over the last one, two or three axes, as the name says.
+        """MaxPool: each window's maximum over the last 1, 2 or 3 axes (`max_pool1d`, `2d` or `3d`).
 
         910A and 310P have only a float16 kernel, so they round float32.
 
@@ -144,7 +144,7 @@ def _avg_pooling(rank: int) -> Callable[..., Array]:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Array:
-        """AvgPool: each window's mean, over the last one, two or three axes, as the name says.
+        """AvgPool: each window's mean over the last 1, 2 or 3 axes (`avg_pool1d`, `2d` or `3d`).
 
         The sum is float32. 910A and 310P take only float16. With three axes it is AvgPool3D.
 
@@ -188,7 +188,7 @@ def _global_avg_pool(context: Context, x: Array) -> Array:
 
 
 def global_avg_pool(input: ArrayLike) -> Array:
-    """The float32 mean of each channel of `input`, `[N, C, ...]`, with the axes kept (Pooling).
+    """Pooling: the float32 mean of each channel of `input`, `[N, C, ...]`, with the axes kept.
 
     >>> ne.global_avg_pool([[[1.0, 3.0]]]).tolist()
     [[[2.0]]]

@@ -202,7 +202,7 @@ def roi_align(
         if not np.isfinite(boxes).all() or ((boxes[:, 0] < 0) | (boxes[:, 0] >= images)).any():
             raise ValueError(f"roi_align needs finite boxes whose image index is below {images}.")
         sides = (boxes[:, [4, 3]] - boxes[:, [2, 1]]).max(axis=0, initial=1) * scale
-        # The largest height and width go up to powers of two, so that few sizes are compiled.
+        # Round the largest box height and width up to powers of two, to limit recompilation.
         extents = tuple(1 << int(side).bit_length() for side in sides)
     return dispatch(
         _roi,

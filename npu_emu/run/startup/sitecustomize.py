@@ -64,7 +64,7 @@ class _LoaderWithHook:
 
 
 def _after_torch() -> None:
-    # PyTorch loads an installed torch_npu by itself, so do likewise, unless that import has begun.
+    # PyTorch auto-imports torch_npu, so import our stand-in too, unless that is already under way.
     if "npu_emu.torch" not in sys.modules:
         _import_ours("npu_emu.torch")
 
@@ -87,7 +87,7 @@ class _Finder:
         spec = self._find_elsewhere(name)
         if then is None:
             if name == "torch_npu" and (spec or not self._find_elsewhere("torch")):
-                return None  # An installed torch_npu is refused when `torch` is imported.
+                return None  # No torch, or a real torch_npu, which `import torch` will refuse.
             return Spec(name, _AliasLoader(), is_package=True)  # type: ignore[arg-type]
         if spec and spec.loader:
             spec.loader = _LoaderWithHook(spec.loader, then)  # type: ignore[assignment]

@@ -70,7 +70,7 @@ def _check_overflow(grad: Any) -> bool:
 
 
 def _synchronizing(function: Function) -> Function:
-    """Wrap a function of the overflow flag, so that queued operators run before it."""
+    """Wrap a function that reads or clears the overflow flag, to run deferred operators first."""
 
     @functools.wraps(function)
     def call(*args: object, **kwargs: object) -> object:
@@ -121,7 +121,7 @@ _WITH_TORCH_TYPES = {
     "device_of": _device_of,
     "default_generators": _DefaultGenerators(),
     "is_bf16_supported": lambda including_emulation=True: npu.is_bf16_supported(),
-    # PyTorch asks a backend's module for these.
+    # PyTorch looks up the next three names on every device backend's module.
     "is_current_stream_capturing": lambda: False,
     private.IS_IN_BAD_FORK: lambda: RUNTIME.forked,
     private.IS_INITIALIZED: True,

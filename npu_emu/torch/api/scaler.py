@@ -31,7 +31,7 @@ class GradScaler(npu.amp.GradScaler, torch.amp.GradScaler):  # type: ignore[misc
     def scale(self, outputs: Any) -> Any:
         """Multiply a loss, or each of several, by the scale.
 
-        In saturation mode, the first call of an iteration clears the flag.
+        In saturation mode, an iteration's first call clears the device's overflow flag.
         """
         if not self._enabled:
             return outputs

@@ -36,7 +36,7 @@ def is_inexact(x: torch.Tensor) -> bool:
 
 
 def run(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Call one of PyTorch's functions on the CPU tensors that device tensors are underneath."""
+    """Call one of PyTorch's functions, with device tensors treated as plain CPU tensors."""
     with on_host():
         return function(*args, **kwargs)
 
@@ -58,17 +58,17 @@ def name_fallback(name: str, tensors: Sequence[torch.Tensor]) -> None:
         f"The operator {name} is not emulated, and falls back to the host. Its results are "
         "PyTorch's on a CPU.",
         HostFallbackWarning,
-        stacklevel=1,  # One line for all, so that Python shows each operator once.
+        stacklevel=1,  # Always this location, so that Python warns once for each operator.
     )
 
 
 def run_watched(
     name: str, function: Callable[[], Any], tensors: Sequence[torch.Tensor], writes: bool
 ) -> Any:
-    """Run a definition that should only call other operators, but might compute by itself.
+    """Run an operator's composite implementation, which may compute on the CPU unemulated.
 
-    C++ can read the memory of `tensors` directly. `function` has done so, and is reported as the
-    fallback `name`, if it gives a CPU tensor, or gives or `writes` values that no operator made.
+    C++ can read the memory of `tensors` directly. `function` is reported as the CPU fallback `name`
+    if it returns a CPU tensor, or returns or `writes` values that no dispatched operator made.
     """
     synchronize()
     before, result = write_count.value, function()

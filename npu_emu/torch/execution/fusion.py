@@ -1,6 +1,6 @@
-"""Under `torch.compile`: vector operators wait here, and then run as one program of `emulate`'s.
+"""Under `torch.compile`, vector operators are queued, then run as one `ne.emulate` program.
 
-So kernels are fused, and checked, by the rules that JAX programs have. Their results are allocated
+So they are fused, and checked, by the same rules as in a JAX program. Their results are allocated
 at once, and filled in when `tensors/host.py` runs the queue.
 """
 
@@ -28,7 +28,7 @@ _StorageRef = weakref.ref[torch.UntypedStorage]
 
 
 class _Earlier(NamedTuple):
-    """An operand that is a result of the group: its place among them, and its view's shape."""
+    """An operand that a queued operator will produce: that result's index, and the view's shape."""
 
     position: int
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class _Earlier(NamedTuple):
 
 class _Step(NamedTuple):
     function: Function
-    operands: tuple[_Earlier | None, ...]  # None stands for the program's next argument.
+    operands: tuple[_Earlier | None, ...]  # None takes the fused program's next input.
     node: str | None
     source: str | None
 
@@ -48,11 +48,11 @@ class _Group:
     overrides: dict[str, object]
     steps: list[_Step] = dataclasses.field(default_factory=list)
     arguments: list[object] = dataclasses.field(default_factory=list)
-    # Weak, because a result that nobody holds is only a value inside the kernel.
+    # Weak references: a result that no tensor holds is only a temporary of the fused program.
     results: list[tuple[_StorageRef, torch.dtype]] = dataclasses.field(default_factory=list)
 
     def find(self, x: object) -> _Earlier | None:
-        """Which of the group's results a tensor is or views, if any."""
+        """Which queued operator's result `x` is or views, if any."""
         if isinstance(x, torch.Tensor):
             storage = x.untyped_storage()
             for position, (held, _) in enumerate(self.results):
@@ -61,7 +61,7 @@ class _Group:
         return None
 
     def accepts(self, overrides: dict[str, object], operands: Sequence[torch.Tensor]) -> bool:
-        """Whether an operator can join: it has the same settings, and views no part of a result."""
+        """Whether an operator can join the queue: same settings, and queued results used whole."""
         return overrides == self.overrides and all(
             x.is_contiguous()
             and x.nbytes == x.untyped_storage().nbytes()
@@ -71,7 +71,7 @@ class _Group:
         )
 
     def __call__(self) -> None:
-        """Run the fused program, and write the results that somebody still holds."""
+        """Run the queued operators as one fused program, and write the results still referenced."""
         live = {
             position: (storage, dtype)
             for position, (held, dtype) in enumerate(self.results)
@@ -120,7 +120,7 @@ def defer(function: Function, *operands: Any) -> Any:
 
 
 def is_waiting(x: torch.Tensor) -> bool:
-    """Whether a tensor's operator is still in the queue. Call it `on_host_deferred`."""
+    """Whether the operator that makes `x` is queued for fusion. Call in `on_host_deferred`."""
     return isinstance(queued.value, _Group) and queued.value.find(x) is not None
 
 

@@ -1,4 +1,4 @@
-"""Random state for torch tensors. It is `ne.npu`'s, so one seed serves both front ends."""
+"""Random state for torch tensors, shared with `ne.npu`: one seed serves PyTorch and JAX code."""
 
 import secrets
 import threading
@@ -16,7 +16,7 @@ from npu_emu.torch.schemas import Args, Kwargs, argument_names
 from npu_emu.torch.tensors.tensor import NAME, npu_index
 
 _HostGenerator = torch.Generator
-# The dispatcher hands on a generator's C++ object, in a new wrapper.
+# Generators by C++ address, since PyTorch's dispatcher passes each on in a new Python wrapper.
 _by_address: "weakref.WeakValueDictionary[int, DeviceGenerator]" = weakref.WeakValueDictionary()
 
 
@@ -83,7 +83,7 @@ class _AnyGenerator(type(_HostGenerator)):  # type: ignore[misc]
 
 
 class Generator(_HostGenerator, metaclass=_AnyGenerator):
-    """`torch.Generator`, whose C++ cannot make one for a Python backend."""
+    """Replaces `torch.Generator`, which cannot make generators for a backend written in Python."""
 
     __module__ = "torch"
 

@@ -29,7 +29,7 @@ from npu_emu.torch.tensors.tensor import adopt, tensors_in
 )
 @dataclasses.dataclass(frozen=True)
 class Pullback:
-    """A backward kernel: `(*operands, *result_gradients)` gives the `wanted` gradients."""
+    """The VJP of `function`: maps `(*operands, *result_gradients)` to the `wanted` gradients."""
 
     function: Function
     wanted: tuple[bool, ...] = (True,)
@@ -43,7 +43,7 @@ class Pullback:
 
 @functools.lru_cache(maxsize=1024)
 def _pull(static: Pullback, context: Context) -> Function:
-    """Build a pullback's function. Each `context` gets its own, as tracing reads the store."""
+    """Build the VJP function. It is cached per `context`, as JAX's tracing reads the settings."""
     wanted = static.wanted
 
     def pull(*given: Any) -> list[jax.Array]:
@@ -104,10 +104,10 @@ def differentiable(
     fuses: bool = False,
     rule: Callable[[], Rule] | None = None,
 ) -> tuple[torch.Tensor, ...]:
-    """Launch a function of arrays on device tensors, and give it a node in autograd.
+    """Run a function of arrays on device tensors, and give it a node in autograd.
 
-    With `fuses`, it may wait under `torch.compile`. For an operator that takes masks, `rule()` says
-    how the elements that an overflow has damaged pass from its operands to its result.
+    With `fuses`, `torch.compile` may queue it for fusion. For an operator that takes masks,
+    `rule()` says which elements of the result the operands' overflowed elements affect.
     """
     return KernelFunction.apply(function, fuses, rule, *operands)  # type: ignore[no-untyped-call]
 

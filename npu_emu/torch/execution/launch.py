@@ -1,4 +1,4 @@
-"""Calling `ne`'s operators on tensors. They run on the NumPy executor, so no shape compiles."""
+"""Calling `ne`'s operators on tensors. They run in NumPy, so a new shape costs no compilation."""
 
 import dataclasses
 from typing import Any
@@ -25,7 +25,7 @@ class _Bound:
         return self.function(*self.leading, *operands, **dict(self.attributes))
 
 
-# So that `numbers.split` finds the floats among the attributes.
+# A pytree, so that float attributes are leaves, which `numbers.split` can make run-time arguments.
 jax.tree_util.register_pytree_node(
     _Bound,
     lambda f: ([x for _, x in f.attributes], (f.function, f.leading, *dict(f.attributes))),
@@ -40,12 +40,12 @@ def bound(function: Function, /, *leading: object, **attributes: object) -> Func
 
 
 def dispatched(body: Function, /, **attributes: object) -> Function:
-    """A function of arrays, from an `ne` operator's object or any `body(context, *arrays)`."""
+    """Make `body(context, *arrays)` a function of arrays that runs as an emulated operator."""
     return bound(dispatch, body, **attributes)
 
 
 def dense(x: torch.Tensor) -> torch.Tensor:
-    """`x.contiguous()`, for a fusing kernel: the queue runs only if `x` must be copied."""
+    """`x.contiguous()`, which runs the operators queued for fusion only if `x` must be copied."""
     if x.is_contiguous():
         return x
     with on_host():
@@ -62,6 +62,6 @@ def launch(function: Function, *operands: object) -> Any:
 
 
 def launch_or_defer(function: Function, *operands: object, fuses: bool = True) -> Any:
-    """`launch` a vector operator, or under `torch.compile` queue it, if it `fuses`."""
+    """Run a vector operator now, or, if `fuses` and under `torch.compile`, queue it for fusion."""
     waits = fuses and origins.current().compiled
     return (fusion.defer if waits else launch)(function, *operands)

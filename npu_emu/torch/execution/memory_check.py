@@ -19,12 +19,12 @@ from npu_emu.torch.tensors.host import on_host_deferred
 from npu_emu.torch.tensors.storages import check_room_on
 from npu_emu.torch.tensors.tensor import tensors_in
 
-Bound = Callable[..., float]  # It takes all of a call's tensors, then its arguments by name.
+Bound = Callable[..., float]  # Bounds a result's size, from a call's tensors and named arguments.
 Tensors = Sequence[torch.Tensor]
 Ints = Sequence[int]
 
 _WIDEST = torch.complex128.itemsize
-# Whether results are only a kernel's scratch, which takes no device memory.
+# Whether the results now being made are temporaries within an operator, and take no device memory.
 in_workspace = PerThread(False)
 
 
@@ -83,7 +83,7 @@ def _most_elements(op: Operator, args: Args, kwargs: Kwargs, tensors: Tensors) -
         return int(bound(tensors))
     try:
         return int(bound(tensors, **schemas.by_name(op, args, kwargs)))
-    except (ArithmeticError, LookupError, TypeError, ValueError):  # The kernel will raise.
+    except (ArithmeticError, LookupError, TypeError, ValueError):  # Bad arguments fail later.
         return 0
 
 
@@ -143,7 +143,7 @@ _BOUNDS: dict[str, Bound] = {
     "block_diag addr _cdist_forward _euclidean_dist": lambda xs, /, **rest: _joined(xs) ** 2,
 }
 _BY_NAME = {name: bound for names, bound in _BOUNDS.items() for name in names.split()}
-# Bounds by an argument that gives the shape of the result, or of each image. The first match wins.
+# Bounds on a result's size, by the argument that gives its (or each image's) shape. First one wins.
 _BY_ARGUMENT: dict[str, Bound] = {
     "input_sizes": lambda _, /, input_sizes, **rest: math.prod(input_sizes),
     "input_size": lambda _, /, input_size, **rest: math.prod(input_size),
@@ -158,7 +158,7 @@ _BY_ARGUMENT: dict[str, Bound] = {
 def _bound(op: Operator) -> Bound | None:
     name = schemas.aten_name(op)
     is_in_place = schemas.written_names(op) and not schemas.out_names(op)
-    # `_to_copy` may give float32 when asked for float64, so its kernel checks the room itself.
+    # `_to_copy` may give float32 when asked for float64, so it checks for free memory itself.
     if not name or is_in_place or name == "_to_copy":
         return None
     if torch.Tag.pointwise in op.tags:

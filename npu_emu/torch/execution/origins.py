@@ -1,4 +1,4 @@
-"""Where a call comes from: its settings, device, module and line, which its gradient inherits."""
+"""An `Origin` records a call's settings, device, module and line, for its gradient to inherit."""
 
 import contextlib
 import functools
@@ -25,21 +25,21 @@ _paths: weakref.WeakKeyDictionary[torch.nn.Module, _ModuleNames] = weakref.WeakK
 
 
 class Origin(NamedTuple):
-    """What one call adds to the process's settings to make its `Context`.
+    """A call's device, `torch.nn` module, source line and the settings of its `with` blocks.
 
-    Autograd keeps this record, and not the `Context`, because a backward pass inherits its forward
-    operator's `with` blocks, but runs under the process's settings and switches of its own time.
+    Autograd keeps this, not the resolved settings: a backward pass inherits its forward operator's
+    `ne.settings` blocks, but takes the process-wide settings and switches as they are when it runs.
     """
 
     scope: Overrides = frozenset()  # The numerical settings of the enclosing `ne.settings` blocks.
-    node: str | None = None  # The module's path, if a rule or an observer reads it.
-    source: str | None = None  # The user's "file:line", on the same condition.
+    node: str | None = None  # The `nn.Module`'s path, if a per-module rule or a report needs it.
+    source: str | None = None  # The user's "file:line", if a per-module rule or a report is active.
     compiled: bool = False  # Whether the call is inside `torch.compile`.
     device: int = 0
     fractal_operand: bool = False  # Whether the first operand is tiled (NZ), where that matters.
 
     def overrides(self) -> dict[str, object]:
-        """The changes to the store of settings for this call, apart from its node and line."""
+        """The settings to override while this call runs, apart from module path and source line."""
         return {
             **dict(self.scope),
             "device": self.device,
@@ -50,24 +50,24 @@ class Origin(NamedTuple):
         }
 
     def context(self) -> Context:
-        """The call's context: its settings, device, node, line and pass."""
+        """The call's resolved settings, device, module path, source line and autograd direction."""
         with scoped(self.overrides()) as context:
             return context.at(self.node, self.source)
 
     @property
     def settings(self) -> Settings:
-        """The call's settings without its node, which are quicker to get than its `context`."""
+        """The call's settings, ignoring its module's path. Quicker to get than `context()`."""
         return _within(self.scope).settings
 
 
 _NOWHERE = Origin()
 _current = PerThread(_NOWHERE)
-running = _current.set  # A `with` block in which `current()` returns the given origin.
+running = _current.set  # A `with` block in which `current()` returns the given `Origin`.
 is_compiled = PerThread(False)  # Whether this thread is inside a function of `torch.compile`.
 
 
 def current() -> Origin:
-    """The origin of the operator that this thread is running."""
+    """The settings, device, module and source line of the operator that this thread is running."""
     return _current.value
 
 
@@ -77,10 +77,10 @@ def in_backward() -> bool:
 
 
 def here(device: int = 0) -> Origin:
-    """The origin of a call made now. In a backward pass, it is that of the forward operator."""
+    """The caller's settings, module and line; in a backward pass, the forward operator's."""
     if node := private.current_node():
         origin: Origin = node.metadata.get(_KEY, _NOWHERE)
-        # A checkpoint runs modules again, from within whichever node first needs their results.
+        # Activation checkpointing reruns modules inside the first autograd node that needs them.
         if origin.source is not None and (path := _module_path(recomputing=True)):
             return origin._replace(node=path, source=calling_line(), device=device)
         return origin if origin.device == device else origin._replace(device=device)
@@ -94,7 +94,7 @@ def here(device: int = 0) -> Origin:
 def of_operands(
     tensors: Sequence[torch.Tensor], overwritten: object = None, touches_memory: bool = True
 ) -> Origin:
-    """The origin of a call on `tensors`. All but `overwritten` must be readable on one device."""
+    """The `Origin` of a call on `tensors`. All but `overwritten` must be readable on one device."""
     check_device_is_usable()
     ours = [x for x in tensors if isinstance(x, Tensor)]
     storages = list(map(storage_of, ours))
@@ -129,7 +129,7 @@ def _within(scope: Overrides) -> Context:
 
 @contextlib.contextmanager
 def under_settings() -> Iterator[None]:
-    """A block in which `ne`'s operators run in the context of the `current` origin."""
+    """A block in which `ne`'s operators use the running PyTorch operator's settings and device."""
     origin = current()
     context, overrides = _within(origin.scope), origin.overrides()
     overrides["node"] = origin.node if context.settings.has_rules_by_name else None
@@ -146,7 +146,7 @@ def under_settings() -> Iterator[None]:
 
 
 def remember(results: Iterable[torch.Tensor], first: int) -> None:
-    """Store the caller's origin on the autograd nodes behind `results`, from number `first` on."""
+    """Save the caller's `Origin` on `results`' autograd nodes of sequence number >= `first`."""
     nodes: list[private.Node] = [
         x.grad_fn for y in results for x in layers(y) if x.grad_fn is not None
     ]
@@ -168,7 +168,7 @@ def _numerical(scope: Overrides) -> Overrides:
 
 
 def _module_path(recomputing: bool = False) -> str:
-    """The innermost running module's name within the outermost, read from Python's stack."""
+    """The innermost running `nn.Module`'s name in the outermost, read from Python's stack."""
     modules, frame = [], sys._getframe()
     while frame.f_back:
         frame = frame.f_back

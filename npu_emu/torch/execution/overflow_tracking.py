@@ -1,7 +1,7 @@
-"""Following the elements that an overflow has damaged through PyTorch's operators, for a report.
+"""Tracing overflowed values through PyTorch's operators, to report if they affect a result.
 
-A mark is a flag on one damaged element. Marks are kept in arrays beside a storage, so views and
-in-place writes see them as they see the values.
+A mark is a flag on an element whose value an overflow has changed. Marks are kept in arrays beside
+a storage, so views and in-place writes share the marks just as they share the values.
 """
 
 import functools
@@ -28,7 +28,7 @@ from npu_emu.torch.tensors.host import on_host_deferred
 from npu_emu.torch.tensors.tensor import Copying, Tensor, as_array, storage_of, tensors_in
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isposinf", "isneginf"}
-# Operators whose own CPU kernel is run on the marks, to move them as it moves the values.
+# Operators whose CPU kernel is also run on the per-element overflow flags, to move those alike.
 _COPY_OR_DISCARD = {
     *("where", "masked_fill", "tril", "triu", "index_put", "index_fill", "copy", "fill", "zero"),
     *("clone", "cat", "stack", "flip", "roll", "repeat", "select_scatter", "slice_scatter"),
@@ -40,19 +40,19 @@ _READ_NO_VALUE = {"empty_like", "zeros_like", "ones_like", "full_like"}
 _ABS = torch.ops.aten.abs.default
 _TOLERATES_MASKS = functools.partial(marks.tolerating, Damage.MASK)
 
-# For each storage that has marks, the size of the elements that they are for, and the marks.
+# For each storage with overflowed elements: its element size, and their flags for each overflow.
 _marked: weakref.WeakKeyDictionary[object, tuple[int, list[Marks]]] = weakref.WeakKeyDictionary()
 _begun = PerThread(0)  # Counts operators. If it grows while one runs, that one called others.
 
 
 def operator(op: Operator, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
-    """Return `run()`, which computes `op`, and pass the operands' marks on to its result."""
+    """Return `run()`, which computes `op`, and flag the result's elements that overflows reach."""
     if not current_context().run.recording:
         return run()
     read = {name: x for name, x in kwargs.items() if name not in schemas.out_names(op)}
     name = schemas.aten_name(op)
     operands = list(tensors_in([*args, *read.values()]))
-    # Marks on the result of `abs` need not be read later: `isfinite` takes one and drops it.
+    # `isfinite` calls `abs` and drops the result, so overflowed elements there may go unread.
     return _follow(operands, lambda: _rule(op, name, args, kwargs), run, op is not _ABS)
 
 
@@ -66,21 +66,21 @@ def kernel(
 
 
 def attention(mask: torch.Tensor | None, visible: torch.Tensor) -> Callable[[], Rule] | None:
-    """How marks pass through attention with an additive `mask` over the `visible` keys."""
+    """How overflowed values spread through attention with an additive `mask` on `visible` keys."""
     if mask is None:
         return None
     return lambda: functools.partial(marks.attention, _values(mask), _values(visible) != 0)
 
 
 def cross_entropy(scores: torch.Tensor, target: torch.Tensor) -> Callable[[], Rule] | None:
-    """How marks pass through a loss that picks a class, or None for soft targets."""
+    """How overflowed `scores` spread to a loss on class indices, or None for soft targets."""
     if target.is_floating_point():
         return None
     return lambda: functools.partial(marks.cross_entropy, _values(scores), _values(target))
 
 
 def _on_copy(message: Copying) -> None:
-    """Marks do not follow a copy that skips the dispatcher, so count the source as read."""
+    """Overflow tracking cannot follow a copy outside the dispatcher: count its source as read."""
     if _marked and current_context().run.recording:
         marks.apply(_TOLERATES_MASKS, [_views(message.source)])
 
@@ -103,11 +103,11 @@ def _follow(
     must_be_read: bool,
 ) -> Any:
     given = [_views(x) for x in operands] if _marked else []
-    rule = choose_rule() if any(given) else marks.any_use  # The operator may overwrite its values.
+    rule = choose_rule() if any(given) else marks.any_use  # Before `run` writes in place.
     _begun.value += 1
     operators, overflows = _begun.value, UNCLAIMED.count
     result = run()
-    if _begun.value != operators:  # The operators that it called have passed the marks on.
+    if _begun.value != operators:  # Nested operators have already tracked the overflows.
         return result
 
     found = marks.apply(rule, given)
@@ -131,10 +131,10 @@ def _view(x: torch.Tensor, bits: np.ndarray) -> np.ndarray:
 
 
 def _marks_beside(x: torch.Tensor) -> list[Marks]:
-    """The marks on a tensor's storage, of the overflows that have not yet done harm."""
+    """The per-element flags on `x`'s storage, for each overflow not yet known to be harmful."""
     storage = storage_of(x)
     itemsize, found = _marked.get(storage, (x.itemsize, []))
-    for own in found:  # Marks cannot follow a storage that is resized or seen as another dtype.
+    for own in found:  # Flags cannot follow a resize or a new dtype, so assume the worst.
         own.overflow.did_harm |= (itemsize, own.bits.size * itemsize) != (x.itemsize, len(storage))
     found[:] = [own for own in found if not own.overflow.did_harm]
     if not found:
@@ -159,7 +159,7 @@ def _write(x: Tensor, found: Mapping[TrackedOverflow, np.ndarray], must_be_read:
 
 
 def _usual_rule() -> Rule:
-    # Where a softmax has taken a mask, the gradient is 0, so a backward kernel may read it.
+    # Scores that overflowed to a softmax mask get a gradient of 0, so backward may read them.
     return _TOLERATES_MASKS if origins.in_backward() else marks.any_use
 
 
@@ -193,7 +193,7 @@ def _rule(op: Operator, name: str, args: Args, kwargs: Kwargs) -> Rule:
 def _run_on_marks(
     op: Operator, args: Args, kwargs: Kwargs, reads_all: bool, *given: np.ndarray
 ) -> np.ndarray | None:
-    """Run an operator on its operands' marks, in place of their values."""
+    """Run a copying operator on flags that say which elements overflowed, instead of on values."""
     named = schemas.by_name(op, args, kwargs)
     if named.get("accumulate") or schemas.out_names(op):
         return None

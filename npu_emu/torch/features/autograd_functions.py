@@ -1,4 +1,4 @@
-"""Users' autograd functions, whose nodes are made without any call that routing sees."""
+"""Hooks for users' `torch.autograd.Function`s, whose `apply` bypasses `__torch_function__`."""
 
 import itertools
 from typing import Any
@@ -13,11 +13,11 @@ _DEVICES = "npu_emu.devices"
 
 
 def forward_pass(original: Any) -> Any:
-    """Wrap `Function.apply`, so that its node remembers the origin and the results' devices."""
+    """Wrap `Function.apply` to save the caller's settings and the results' devices for backward."""
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         first = private.next_node_number()
-        # A class method in PyTorch 2.13, and a descriptor in C in 2.14. Both bind this way.
+        # `apply` is a classmethod in PyTorch 2.13 and a C descriptor in 2.14; `__get__` binds both.
         result = original.__get__(None, transformable(cls))(*args, **kwargs)
         origins.remember((x for x in tensors_in([result]) if index_of(x) is not None), first)
         if isinstance(result, tuple) and len(result) > 1:

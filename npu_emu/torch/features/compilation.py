@@ -1,4 +1,4 @@
-"""`torch.compile`. Dynamo cannot trace our tensors, and need not: they fuse as operators arrive."""
+"""`torch.compile` without Dynamo, which cannot trace NPU tensors: operators fuse as they run."""
 
 import functools
 import inspect
@@ -48,7 +48,7 @@ def compiled_function(fn: Function, options: Mapping[str, Any]) -> Function:
                 raise NotImplementedError(refusal)
             with without_the_device(refusal):
                 return for_cpu()(*args, **kwargs)
-        # The arguments do not tell: `fn` may move a batch to a model that it has closed over.
+        # Ask the devices, not the arguments: `fn` may move a CPU batch to a model in its closure.
         uses_a_device = backend == NAME or any(device.has_allocated for device in RUNTIME.devices)
         if not uses_a_device and next(tensors, None) is not None:
             with without_the_device(_WENT_TO_DYNAMO):

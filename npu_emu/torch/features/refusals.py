@@ -1,4 +1,4 @@
-"""The parts of PyTorch that cannot use the device, for they take its tensors for the CPU's."""
+"""Errors and warnings for the parts of PyTorch that would mistake NPU tensors for CPU tensors."""
 
 import functools
 import warnings
@@ -44,7 +44,7 @@ nested = functools.partial(_refusing, no_such_tensors("nested"))
 
 
 def graphs(original: Function) -> Function:
-    """Wrap a step of making a graph, so that it refuses device tensors outside `torch.export`."""
+    """Wrap a function of graph tracing, to refuse device tensors outside `torch.export`."""
     refusing = _refusing(NO_GRAPHS, original)
     return functools.wraps(original)(
         lambda *args, **kwargs: (original if _is_exporting.value else refusing)(*args, **kwargs)

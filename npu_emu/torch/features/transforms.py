@@ -1,8 +1,8 @@
 """`torch.func` on the device.
 
-A transform hands its function wrappers: plain tensors that say they are on the CPU, and whose calls
-would miss autocast and the operators of `kernels/composites.py`. So a mode gives each wrapper of
-a device tensor the device's class, so that its calls take the same path as any others.
+A transform wraps its inputs in plain tensors that say they are on the CPU, so calls on them would
+miss autocast and `kernels/composites.py`. A `TorchFunctionMode` therefore sets the class of each
+wrapper of a device tensor to our `Tensor`, so that calls on wrappers take the usual path.
 """
 
 import functools
@@ -21,7 +21,7 @@ from npu_emu.torch.tensors.transfers import REPLACED
 
 
 def _claim_wrappers(*values: object) -> bool:
-    """Give wrapped device tensors the device's class; say whether any value is on one."""
+    """Set wrapped device tensors' class to our `Tensor`; say whether any value is on a device."""
     return bool({index_of(x) for x in tensors_in(values)} - {None})
 
 
@@ -32,7 +32,7 @@ class _Mode(torch.overrides.TorchFunctionMode):
         function, kwargs = REPLACED.get(function, function), kwargs or {}
         was_plain = bool(args) and type(args[0]) is torch.Tensor
         is_on_device = _claim_wrappers(*args, *kwargs.values())
-        if was_plain and isinstance(args[0], Tensor):  # Python looked up a CPU tensor's member.
+        if was_plain and isinstance(args[0], Tensor):  # `function` is a CPU tensor's member.
             name = getattr(function, "__name__", "")
             if name == "__get__" and (attribute := getattr(function.__self__, "__name__", None)):
                 return getattr(args[0], attribute)
@@ -42,7 +42,7 @@ class _Mode(torch.overrides.TorchFunctionMode):
             with self:  # Keep the mode on for the calls inside the autograd function.
                 result = torch.overrides.redispatch_function(function, kinds, args, kwargs)
         elif is_on_device and function_calls.is_made_of_calls(function):
-            with self:  # The Python function's inner calls make wrappers too.
+            with self:  # Keep the mode on: inner calls also make `torch.func` wrappers.
                 result = function_calls.call(Tensor, function, kinds, args, kwargs)
         else:
             result = function(*args, **kwargs)
@@ -86,7 +86,7 @@ class _Copy(CopyToDevice):
 class _Kernel(KernelFunction):
     @staticmethod
     def forward(function: Function, _: bool, __: object, *operands: torch.Tensor) -> Any:  # type: ignore[override]
-        # Nothing fuses here, and the rule for overflow marks has closed over wrappers: omit both.
+        # Omit `fuses`, unused in transforms, and `rule`, which holds `torch.func` wrapper tensors.
         return differentiable(function, *operands)
 
     @staticmethod
@@ -97,7 +97,7 @@ class _Kernel(KernelFunction):
     def vmap(
         info: Any, axes: Any, function: Function, _: bool, __: object, *operands: torch.Tensor
     ) -> Any:
-        """Launch once for each sample, so that each has the bits that it has by itself."""
+        """Run `function` once per sample, so each result is bit-identical to an unbatched one."""
         if not info.batch_size:
             raise NotImplementedError("npu-emu cannot vmap this operator over an empty batch.")
 
@@ -109,7 +109,7 @@ class _Kernel(KernelFunction):
         return tuple(map(torch.stack, zip(*map(sample, range(info.batch_size)), strict=True))), 0
 
 
-# Transforms take only functions with `setup_context`, which would slow every other call.
+# Variants with `setup_context`, which `torch.func` needs but which would slow ordinary calls.
 _TRANSFORMABLE: dict[type, type] = {CopyToDevice: _Copy, KernelFunction: _Kernel}
 
 

@@ -8,12 +8,19 @@ of the arguments in its `torch.ops.aten` schema, and `launch` a function of arra
         return launch(bound(ne.cumsum, axis=dim), x)
 
 Its in-place and `out=` forms then work too, and PyTorch's autograd supplies the derivative. Use
-`@composite` for a function that calls other PyTorch operators, and `composites.py` for one that
-PyTorch takes apart before its dispatcher. `Tensor` in this folder is `torch.Tensor`.
+`@composite` for a function that calls other PyTorch operators. `Tensor` here is `torch.Tensor`.
+
+A function that is no `aten` operator, or that PyTorch takes apart before its dispatcher, never
+reaches those bindings. Replace the function itself, and return `NotImplemented` for other cases:
+
+    @instead_of(torch.nn.functional.softsign)
+    def _softsign(input: Tensor) -> Tensor:
+        return differentiable(softsign, input)[0] if input.is_floating_point() else NotImplemented
 """
 
 from npu_emu.torch.kernels import (  # noqa: F401  (they register themselves)
     casts,
+    composites,
     draws,
     pointwise,
     products,

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 def converted(x: Tensor, dtype: torch.dtype, fuses: bool = False) -> Tensor:
-    """`x` in `dtype`, through the chip's Cast. With `fuses`, `torch.compile` may queue it."""
+    """`x` in `dtype`, by the chip's Cast. With `fuses`, `torch.compile` may defer and fuse it."""
     if x.dtype == dtype:
         return x
     kinds = (x.dtype, dtype)

@@ -1,11 +1,11 @@
 """Functions that the chip runs as one operator, but PyTorch would take apart before its dispatcher.
 
-Each `@_instead_of` function takes the arguments of the one that it replaces. For a case that it
+Each `@instead_of` function takes the arguments of the one that it replaces. For a case that it
 lacks, it returns `NotImplemented`, and PyTorch takes the original apart after all.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,23 +21,14 @@ from npu_emu.torch.execution import origins, overflow_tracking
 from npu_emu.torch.execution.gradients import differentiable
 from npu_emu.torch.execution.launch import bound, dispatched
 from npu_emu.torch.kernels.draws import survivors
-from npu_emu.torch.kernels.registry import F
+from npu_emu.torch.kernels.registry import instead_of
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import tensors_in
 from precision.policy import has_kernel
 
-KERNELS: dict[object, Function] = {}  # By the function of PyTorch's that each replaces.
 Shape = int | Sequence[int]
 _REDUCTIONS = ("none", "mean", "sum")
-
-
-def _instead_of(original: object) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        KERNELS[original] = function
-        return function
-
-    return register
 
 
 def _chip_has(operator: str) -> bool:
@@ -45,16 +36,16 @@ def _chip_has(operator: str) -> bool:
     return has_kernel(operator, settings.hardware)
 
 
-@_instead_of(private.nn.linear)
+@instead_of(private.nn.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is None or weight.dim() != 2 or bias.dim() != 1:
         return NotImplemented
-    # PyTorch keeps the bias in the product only for some layouts of the input.
+    # PyTorch fuses the bias into the matmul only for some input layouts; `addmm` always does.
     rows = torch.addmm(bias, input.reshape(-1, input.shape[-1]), weight.t())
     return private.unsafe_view(rows, (*input.shape[:-1], len(weight)))
 
 
-@_instead_of(torch.dropout)
+@instead_of(torch.dropout)
 def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
     return torch.native_dropout(input, p, train)[0] if train and 0 < p < 1 else NotImplemented
 
@@ -76,7 +67,7 @@ def _trailing_norm(
     return private.unsafe_view(y, x.shape)
 
 
-@_instead_of(torch.layer_norm)
+@instead_of(torch.layer_norm)
 def _layer_norm(
     input: Tensor,
     normalized_shape: Shape,
@@ -88,7 +79,7 @@ def _layer_norm(
     return _trailing_norm(ne.layer_norm, input, normalized_shape, eps, weight, bias)
 
 
-@_instead_of(torch.rms_norm)
+@instead_of(torch.rms_norm)
 def _rms_norm(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -104,7 +95,7 @@ def _in_groups(groups: int | None, x: Array, weight: Array, bias: Array, *, eps:
     return ne.group_norm(x, groups, weight, bias, eps)
 
 
-@_instead_of(torch.group_norm)
+@instead_of(torch.group_norm)
 def _group_norm(
     input: Tensor,
     num_groups: int,
@@ -121,7 +112,7 @@ def _are_vectors(*parameters: object) -> bool:
     return all(x.dim() == 1 for x in tensors_in(parameters))
 
 
-@_instead_of(torch.instance_norm)
+@instead_of(torch.instance_norm)
 def _instance_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -140,7 +131,7 @@ def _instance_norm(
     return differentiable(bound(_in_groups, None, eps=eps), x, weight, bias)[0]
 
 
-@_instead_of(torch.batch_norm)
+@instead_of(torch.batch_norm)
 def _batch_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -160,7 +151,7 @@ def _batch_norm(
     function = bound(
         ne.batch_norm, training=training, momentum=momentum, eps=eps, return_stats=updates
     )
-    # Autograd saves the operands, which must then stay as they are.
+    # Copy the running statistics: autograd saves the operands, and the originals are updated below.
     running = [t.clone() if updates else t for t in (mean, variance)]
     y, *statistics = differentiable(function, x, *running, weight, bias)
     for old, new in zip((mean, variance), statistics, strict=False):
@@ -168,7 +159,7 @@ def _batch_norm(
     return y
 
 
-@_instead_of(torch.nn.functional.local_response_norm)
+@instead_of(torch.nn.functional.local_response_norm)
 def _local_response_norm(input: Tensor, size: int, **constants: float) -> Tensor:
     return differentiable(bound(ne.local_response_norm, size=size, **constants), input)[0]
 
@@ -195,13 +186,13 @@ def _class_loss(
     loss: Function, reduction: int, x: Tensor, y: Tensor, weight: Tensor | None, **options: float
 ) -> Tensor:
     if x.dim() == 1 and y.shape == (1,) and not y.is_floating_point():
-        y = y[0]  # For a sample without a batch axis, the label may have one.
+        y = y[0]  # An unbatched sample's label may still have shape (1,).
     if not _are_vectors(weight) or options.get("label_smoothing", 0) < 0:
         return NotImplemented
     return _loss(loss, reduction, x, y, weight, **options)
 
 
-@_instead_of(private.nn.cross_entropy_loss)
+@instead_of(private.nn.cross_entropy_loss)
 def _cross_entropy(
     x: Tensor, y: Tensor, weight: Tensor | None, reduction: int, ignored: int, smooth: float
 ) -> Tensor:
@@ -209,24 +200,24 @@ def _cross_entropy(
     return _class_loss(ne.cross_entropy, reduction, x, y, weight, **options)
 
 
-@_instead_of(private.nn.nll_loss_nd)
+@instead_of(private.nn.nll_loss_nd)
 def _nll_loss(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
 ) -> Tensor:
     return _class_loss(ne.nll_loss, reduction, x, target, weight, ignore_index=ignored)
 
 
-@_instead_of(private.nn.mse_loss)
+@instead_of(private.nn.mse_loss)
 def _mse_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
     return _paired_loss(ne.mse_loss, reduction, x, target)
 
 
-@_instead_of(private.nn.smooth_l1_loss)
+@instead_of(private.nn.smooth_l1_loss)
 def _smooth_l1_loss(x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
     return _paired_loss(ne.smooth_l1_loss, reduction, x, target, beta=beta)
 
 
-@_instead_of(private.nn.binary_cross_entropy)
+@instead_of(private.nn.binary_cross_entropy)
 def _binary_cross_entropy(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
 ) -> Tensor:
@@ -239,7 +230,7 @@ def _of_logits(x: Array, target: Array, weight: Array, positive: Array, *, reduc
     )
 
 
-@_instead_of(torch.binary_cross_entropy_with_logits)
+@instead_of(torch.binary_cross_entropy_with_logits)
 def _with_logits(
     x: Tensor, target: Tensor, weight: Tensor | None, positive: Tensor | None, reduction: int
 ) -> Tensor:
@@ -271,7 +262,7 @@ def attention(
     return differentiable(function, *operands, rule=overflow_tracking.attention(additive, visible))
 
 
-@_instead_of(private.nn.scaled_dot_product_attention)
+@instead_of(private.nn.scaled_dot_product_attention)
 def _attention(
     query: Tensor,
     key: Tensor,

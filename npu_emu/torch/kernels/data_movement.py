@@ -75,7 +75,7 @@ def is_blank(op: Operator) -> bool:
 
 
 def only_moves_values(op: Operator, args: Args, kwargs: Kwargs) -> bool:
-    """Whether a call only moves, chooses or makes values."""
+    """Whether a call only copies, selects, compares or creates values, with no accumulation."""
     if not _kind(op):
         return False
     given = schemas.by_name(op, args, kwargs)
@@ -83,7 +83,7 @@ def only_moves_values(op: Operator, args: Args, kwargs: Kwargs) -> bool:
 
 
 def move(op: Operator, args: Args, kwargs: Kwargs, by_functional_form: Function) -> object:
-    """Run a call that `only_moves_values` on the CPU, after casting its operands to one dtype."""
+    """Run an operator that rounds nothing on the CPU, after casting its operands to one dtype."""
     kind, given = _kind(op), schemas.by_name(op, args, kwargs)
     if kind == "range":
         return _range(op, args, kwargs)
@@ -104,7 +104,7 @@ def move(op: Operator, args: Args, kwargs: Kwargs, by_functional_form: Function)
         dtype = torch.result_type(*values)
 
     def cast(name: str, x: Tensor) -> Tensor:
-        # A CPU tensor without axes is a number. One with axes was made by PyTorch's C++.
+        # A 0-d CPU tensor is a scalar; PyTorch's C++ made any other in place of a device tensor.
         is_on_device = isinstance(x, DeviceTensor) or x.dim()
         return converted(x, dtype) if is_on_device and name not in _POSITIONS else x
 
@@ -119,7 +119,7 @@ def _would_convert(op: Operator, values: list[Tensor]) -> bool:
 
 
 def _trial(op: Operator, args: Args, kwargs: Kwargs) -> torch.dtype | None:
-    """Run the call on stand-ins, to learn its first result's dtype or raise PyTorch's error."""
+    """Run `op` on scratch operands, to learn its first result's dtype or raise PyTorch's error."""
 
     def stand_in(name: str, x: Tensor) -> Tensor:
         if name in schemas.written_names(op):
@@ -134,7 +134,7 @@ def _trial(op: Operator, args: Args, kwargs: Kwargs) -> torch.dtype | None:
 
 
 def _range(op: Operator, args: Args, kwargs: Kwargs) -> Tensor:
-    """A range that overflows its dtype is made in float64, and goes through the Cast."""
+    """Run `arange` or its like. A result that overflows is remade in float64, and Cast down."""
     with on_host():
         result = op(*args, **kwargs)
         if may_have_overflowed(result):

@@ -1,4 +1,4 @@
-"""The random draws that `ne.Tensor` has too, and dropout. PyTorch makes the others."""
+"""Dropout, and the distributions that `ne.Tensor` also samples. PyTorch's CPU draws the rest."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from npu_emu.torch.tensors.tensor import tensors_in
 
 
 def _takes_draws(x: Tensor) -> bool:
-    """Whether `x` holds floats that share no memory. PyTorch fills any other tensor."""
+    """Whether our generator fills `x`: floats, not an expanded view. PyTorch's fills any other."""
     is_expanded = any(n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True))
     return x.is_floating_point() and not is_expanded
 

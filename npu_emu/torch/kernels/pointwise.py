@@ -34,12 +34,12 @@ def as_number(x: Operand) -> float:
     """A number or a tensor of one value as a Python float, which `ne` takes as float32."""
     if isinstance(x, DeviceTensor) and x.dtype == torch.float64:
         x = converted(x, torch.float32)
-    with on_host():  # `float` of a tensor would warn of its gradient.
+    with on_host():  # `float` warns of a tensor that requires a gradient, so use `item`.
         return float(x.item() if isinstance(x, Tensor) else x)
 
 
 def pointwise(function: Function, *operands: Operand) -> Tensor:
-    """Launch an element-wise function on promoted operands. Numbers keep float32, as in `ne`."""
+    """Run an element-wise function on operands promoted to one dtype; scalars stay float32."""
     dtype = common_dtype(*operands)
     has_dtype = any(getattr(x, "dtype", None) == dtype for x in operands)
 
@@ -53,7 +53,7 @@ def pointwise(function: Function, *operands: Operand) -> Tensor:
     return launch_or_defer(function, *map(promoted, operands))
 
 
-# PyTorch's operators that are one function of arrays. Most have `ne`'s name for it.
+# Functions of arrays that each implement the PyTorch operator of the same name.
 _SAME_NAME: tuple[Function, ...] = (
     ne.abs, ne.neg, ne.sqrt, ne.rsqrt, ne.reciprocal, ne.exp, ne.expm1, ne.log, ne.log1p, ne.sin,
     ne.cos, ne.erf, ne.tanh, ne.sigmoid, ne.relu, ne.silu, ne.mish, ne.mul, ne.pow, ne.maximum,
@@ -195,7 +195,7 @@ def _threshold_backward(dy: Tensor, y: Tensor, threshold: float) -> Tensor:
 
 @composite("hypot")
 def _hypot(a: Tensor, b: Tensor) -> Tensor:
-    # Scaling by the larger keeps the squares in range.
+    # Dividing by the larger magnitude keeps the squares from overflowing or underflowing.
     x, y = a.float().abs(), b.float().abs()
     large, small = torch.maximum(x, y), torch.minimum(x, y)
     is_plain = (large == 0) | large.isinf()

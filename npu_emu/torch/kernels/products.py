@@ -164,7 +164,7 @@ def _trilinear(*args: Any) -> Tensor:
 def _grouped(
     a: Tensor, b: Tensor, ends: Any = None, bias: Any = None, out_dtype: object = None
 ) -> Tensor:
-    """A matrix product for each expert. `ends` says where each one's part of a 2-D operand ends."""
+    """A matmul per MoE expert. `ends` holds the end offset of each expert's part of a 2-D input."""
     if bias is not None or out_dtype not in (None, a.dtype):
         return NotImplemented
     if ends is None:

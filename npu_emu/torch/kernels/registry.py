@@ -10,14 +10,14 @@ F = TypeVar("F", bound=schemas.Function)
 
 
 class Kernel(NamedTuple):
-    """A function of an operator's arguments. It returns `NotImplemented` for a case that it lacks.
+    """Our implementation of a PyTorch operator. It returns `NotImplemented` for a case it lacks.
 
     It may raise a `TypeError` or `ValueError` for arguments that PyTorch refuses, and the user then
     sees PyTorch's error. For any other arguments, such an error is a bug, and the user sees it.
 
     Attributes:
-        function: Runs `on_host`, and returns CPU tensors.
-        fuses: Whether `torch.compile` may fuse it. The function then runs `on_host_deferred`, and
+        function: Takes the operator's arguments, with tensors acting as CPU ones; returns CPU ones.
+        fuses: Whether `torch.compile` may fuse it. Operands may then be uncomputed, so `function`
             reads values only through `launch_or_defer`, `dense` or an `on_host` block of its own.
         takes_any_dtype: Whether it is also called for integers, float64 and empty tensors.
         is_composite: Whether the function instead calls other operators, on device tensors.
@@ -30,6 +30,7 @@ class Kernel(NamedTuple):
 
 
 _KERNELS: dict[str, Kernel] = {}
+REPLACEMENTS: dict[object, schemas.Function] = {}  # By the PyTorch function that each replaces.
 
 
 def kernel(names: str, **traits: bool) -> Callable[[F], F]:
@@ -44,6 +45,16 @@ def kernel(names: str, **traits: bool) -> Callable[[F], F]:
 
 composite = functools.partial(kernel, is_composite=True)
 fusing = functools.partial(kernel, fuses=True)
+
+
+def instead_of(original: object) -> Callable[[F], F]:
+    """Register a function to take the arguments of a PyTorch function, and run in its place."""
+
+    def register(function: F) -> F:
+        REPLACEMENTS[original] = function
+        return function
+
+    return register
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Operators that add at indices. The host works out the places, and the chip adds, in order."""
+"""Scatter-adds. The host computes the flat indices, and the emulated chip adds in their order."""
 
 import numpy as np
 import torch

@@ -79,11 +79,11 @@ def _adamw(*operands: Any) -> Sequence[Array]:
 
 
 def _amsgrad(w: Array, dw: Array, mean: Array, square: Array, peak: Array, *rule: float) -> object:
-    """AdamW that divides by the largest mean square so far. It narrows only what it stores."""
+    """AMSGrad: AdamW with the largest mean square so far, in float32 until results are stored."""
     step, lr, beta1, beta2, eps, decay = rule
     old = (w, mean, square, peak)
     dw, w, mean, square, peak = (ne.cast(x, "float32") for x in (dw, *old))
-    # With a rate of zero, the operator only updates the moments.
+    # With a learning rate of zero, `_adamw` only updates the moments.
     _, mean, square = _adamw(w, dw, mean, square, step, 0.0, beta1, beta2, eps, 0.0)
     peak = ne.maximum(peak, square)
     divisor = ne.add(ne.div(ne.sqrt(peak), math.sqrt(1 - beta2**step)), eps)
@@ -186,7 +186,7 @@ def _adagrad(
     maximize: bool,
     grad_scale: Tensor | None = None,
 ) -> None:
-    """Adagrad's step. As PyTorch's fused kernel, it works in float32 and narrows what it stores."""
+    """Adagrad's step. Like PyTorch's fused kernel, it works in float32 and casts on storing."""
     for weight, stored, total, step in zip(weights, gradients, sums, steps, strict=True):
         wide, gradient = weight.float(), stored.float()
         if grad_scale is not None:

@@ -1,6 +1,6 @@
-"""`torch.autocast("npu")`: Ascend's lists, applied in PyTorch's dispatcher.
+"""`torch.autocast("npu")`: Ascend's lists of operators to cast, applied in PyTorch's dispatcher.
 
-The switch and the dtype are part of the run's state. PyTorch's own setters write to it as well.
+Whether autocast is on, and its dtype, are kept in `ne.npu`, which PyTorch's setters also update.
 """
 
 import contextlib
@@ -19,12 +19,12 @@ from precision.operators import PYTORCH_AUTOCAST, Autocast
 
 _KEY = private.DispatchKey.AutocastPrivateUse1
 _libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-# As in PyTorch, a weight is cast once in a block, so its gradients add up in that dtype.
+# As in PyTorch, a weight is cast once per autocast block, so its gradients sum in the cast's dtype.
 _cast_weights = PerThread[dict[int, tuple[torch.Tensor, object, torch.Tensor]]]({})
 
 
 def get_autocast_dtype() -> torch.dtype:
-    """The dtype that autocast lowers to in this thread."""
+    """The low-precision dtype that autocast casts to in this thread."""
     return getattr(torch, npu.get_autocast_dtype().name)
 
 
@@ -32,7 +32,7 @@ def get_autocast_dtype() -> torch.dtype:
 def only_ours(enabled: bool) -> Iterator[None]:
     """Inside the block, PyTorch's dispatcher applies Ascend's autocast lists if `enabled`.
 
-    Emulated tensors are CPU tensors underneath, so it would not choose those lists by itself.
+    Emulated tensors are CPU tensors underneath, so the dispatcher would otherwise skip those lists.
     """
     with private.set_key_excluded(_KEY, not enabled), private.include_key(_KEY):
         yield

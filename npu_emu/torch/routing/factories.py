@@ -28,7 +28,7 @@ def constructor(original: Callable[..., torch.Tensor]) -> Function:
     def construct(*args: Any, **kwargs: Any) -> torch.Tensor:
         if torch.compiler.is_dynamo_compiling():
             return original(*args, **kwargs)
-        synchronize()  # C++ reads the numbers in a list of tensors straight from their memory.
+        synchronize()  # Run queued operators: C++ reads a list of tensors straight from memory.
         kwargs.pop("pin_memory", None)
         data = args[0] if args else None
         device = kwargs.get("device", next(filter(may_name_a_device, args[2:]), None))

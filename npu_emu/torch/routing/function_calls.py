@@ -13,7 +13,7 @@ from npu_emu.state.store import current_context
 from npu_emu.torch import private, schemas
 from npu_emu.torch.execution import cpu_fallback, origins
 from npu_emu.torch.kernels.casts import in_transfer
-from npu_emu.torch.kernels.composites import KERNELS
+from npu_emu.torch.kernels.registry import REPLACEMENTS
 from npu_emu.torch.routing import autocast
 from npu_emu.torch.schemas import Args, Function, Kwargs
 from npu_emu.torch.tensors import tensor
@@ -28,7 +28,7 @@ _ATTRIBUTES = frozenset(
     is_floating_point is_complex untyped_storage data_ptr requires_grad_
     _has_compatible_shallow_copy_type""".split()  # noqa: SIM905
 )
-# Functions that take CPU tensors beside the device's, as indices, lengths or patterns.
+# Functions that accept CPU tensors along with device tensors: as indices, lengths or shape models.
 _MIXED = frozenset(
     """__getitem__ __setitem__ index_put index_put_ copy_ _foreach_copy_ new new_tensor view_as
     reshape_as expand_as resize_as_ is_same_size is_set_to tensor_split ctc_loss
@@ -41,17 +41,17 @@ _INITIAL_GRADIENTS: dict[object, str] = {
     torch.autograd.grad: "grad_outputs",
 }
 _FACTORIES = ("new", "new_tensor")  # Methods whose results PyTorch's C++ puts on the CPU.
-_LENGTHS_AT = {"_pack_padded_sequence": 1, "_pad_packed_sequence": 1}  # Which result is on the CPU.
+_LENGTHS_AT = {"_pack_padded_sequence": 1, "_pad_packed_sequence": 1}  # Index of the CPU result.
 _TENSOR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Run a user's call on device tensors. This is `Tensor.__torch_function__`."""
     tensor.check_device_is_usable()
-    if torch.is_autocast_enabled("cpu"):  # PyTorch would take device tensors for the CPU's.
+    if torch.is_autocast_enabled("cpu"):  # CPU autocast must not apply to device tensors.
         with private.set_key_excluded(private.DispatchKey.AutocastCPU, True):
             return call(cls, function, kinds, args, kwargs)
-    function = REPLACED.get(function, function)  # C++ looks a method up by name, and finds ours.
+    function = REPLACED.get(function, function)  # Undo our patches: C++ finds methods by name.
     kwargs, name = kwargs or {}, getattr(function, "__name__", "")
     if is_made_of_calls(function):
         if key := _INITIAL_GRADIENTS.get(function):
@@ -60,7 +60,7 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
         return _on_inputs_devices(result, args[1]) if function is torch.autograd.grad else result
     with private.without_subclass_functions():
         is_placed = name in _FACTORIES or kwargs.get("device") is not None
-        # C++ reads a list of tensors straight from their memory, as may whoever has an address.
+        # Run queued operators first: C++, or whoever gets an address, may read memory directly.
         if is_placed or name in ("untyped_storage", "data_ptr"):
             synchronize()
         if name in _ATTRIBUTES:
@@ -93,17 +93,17 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
 
 @functools.lru_cache(maxsize=4096)
 def is_made_of_calls(function: object) -> bool:
-    """Whether `function` is written in Python, so that its inner calls are routed singly."""
-    if not isinstance(function, types.FunctionType) or function in KERNELS:
+    """Whether `function` is Python code whose inner calls each reach `__torch_function__`."""
+    if not isinstance(function, types.FunctionType) or function in REPLACEMENTS:
         return False
-    # A method that wraps its C++ namesake would come back here, as itself, for ever.
+    # A method that wraps its C++ namesake would re-enter `__torch_function__` forever: exclude it.
     name = function.__name__
     return not (name in vars(private.TensorBase) and function is getattr(torch.Tensor, name))
 
 
 @functools.lru_cache(maxsize=4096)
 def _unknown_definition(function: object) -> private.Operator | None:
-    """The operator of `function`, if autograd expands it into code that may compute."""
+    """`function`'s operator, if it is a custom or fbgemm composite, which may skip emulation."""
     name = getattr(function, "__name__", "")
     is_fbgemm = name.startswith("fbgemm_")  # These `aten` operators compute in a CPU library.
     overloads = private.overloads(
@@ -115,7 +115,7 @@ def _unknown_definition(function: object) -> private.Operator | None:
 
 
 def _initial_gradients(outputs: Args, gradients: torch.Tensor | Args | None) -> Args | None:
-    """Move a backward pass's first gradients to their outputs' device, where it runs."""
+    """Move the gradients given to `backward` or `grad` to the devices of their `outputs`."""
     if gradients is None:
         return None
     listed = [gradients] if isinstance(gradients, torch.Tensor) else list(gradients)
@@ -171,7 +171,7 @@ def _run(
     function: Function, name: str, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
 ) -> Any:
     casts = current_context().run.autocast_enabled
-    if (kernel := KERNELS.get(function)) and all(map(_suits_a_kernel, tensors)):
+    if (kernel := REPLACEMENTS.get(function)) and all(map(_suits_a_kernel, tensors)):
         given, named = autocast.cast_arguments(name, args, kwargs) if casts else (args, kwargs)
         try:
             if (result := kernel(*given, **named)) is not NotImplemented:
@@ -181,7 +181,7 @@ def _run(
         except (TypeError, ValueError):
             if _takes(kernel, given, named):
                 cpu_fallback.raise_pytorchs_error(function, given, named)
-                raise  # PyTorch takes these arguments, so the fault is the kernel's.
+                raise  # PyTorch accepts these arguments, so the error is a bug in `kernel`.
     if not (casts or name == "lstm"):
         return function(*args, **kwargs)
     with autocast.only_ours(casts), _without_mkldnn(name == "lstm"):

@@ -29,7 +29,7 @@ _META = torch.device("meta")
 _COPY = torch.ops.aten.copy_.default  # It replaces every element of its first operand.
 # Operators that PyTorch reduces in the dtype of `out`, as if that were given as `dtype=`.
 _REDUCE_IN_OUT_DTYPE = frozenset(("sum", "nansum", "mean", "prod", "cumsum", "cumprod"))
-_DEEPEST_DECOMPOSITION = 2  # A decomposition nested deeper than this in itself would never end.
+_DEEPEST_DECOMPOSITION = 2  # Stops a decomposition that calls itself from recursing forever.
 _decomposing: PerThread[list[Operator]] = PerThread([])
 
 
@@ -37,7 +37,7 @@ def route(cls: type, op: Operator, types: object, args: Args = (), kwargs: Any =
     """Run one of PyTorch's operators on device tensors. This is `Tensor.__torch_dispatch__`."""
     kwargs = kwargs or {}
     with private.without_functions():
-        if kwargs.get("device") == _META:  # Forward-mode autograd works out shapes there.
+        if kwargs.get("device") == _META:  # Forward-mode autograd infers shapes on "meta".
             with on_host_deferred():
                 return op(*args, **kwargs)
         tensors = list(tensors_in([*args, *kwargs.values()]))
@@ -62,7 +62,7 @@ def route(cls: type, op: Operator, types: object, args: Args = (), kwargs: Any =
             result = overflow_tracking.operator(op, args, kwargs, run)
         if isinstance(written, Tensor):
             block = storage_of(written).block
-            block.epoch = block.owner.epoch  # Overwriting makes it safe again after a restart.
+            block.epoch = block.owner.epoch  # Overwritten memory is valid after a device restart.
         return result
 
 
@@ -81,7 +81,7 @@ def _composite_key(op: Operator) -> Any:
     """The dispatch key of PyTorch's own definition of `op`, if it only calls other operators."""
     name = schemas.aten_name(op)
     is_random_like = name.endswith("_like") and torch.Tag.nondeterministic_seeded in op.tags
-    keys = [DispatchKey.CompositeImplicitAutograd]  # Seen here only if autograd is off.
+    keys = [DispatchKey.CompositeImplicitAutograd]  # Reaches us only with autograd off.
     if name.startswith("_foreach_") or is_random_like or not name:
         keys.append(DispatchKey.CompositeExplicitAutograd)
     if not name:
@@ -96,14 +96,14 @@ def _by_definition(
     call = functools.partial(private.call_kernel, op, key, *args, **kwargs)
     name, is_mutable = schemas.aten_name(op), bool(schemas.written_names(op))
     if name.startswith("_foreach_") and is_mutable and not schemas.out_names(op):
-        torch.autograd.graph.increment_version(args[0])  # Autograd misses the inner writes.
+        torch.autograd.graph.increment_version(args[0])  # `_foreach_` writes bump no version.
     if name or key == DispatchKey.PrivateUse1:
         return call()
     return cpu_fallback.run_watched(private.schema(op).name, call, tensors, is_mutable)
 
 
 def _result(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]) -> object:
-    """Run a call in the first way that can. Only the last, the CPU fallback, rounds on the host."""
+    """Run `op` by our kernel, an exact CPU kernel or a decomposition, or else the CPU fallback."""
     name = schemas.aten_name(op)
     if not data_movement.is_blank(op):
         cpu_fallback.write_count.value += 1
@@ -171,7 +171,7 @@ def _rounds_nothing(
 
 def _may_give_nothing(op: Operator, tensors: Sequence[torch.Tensor]) -> bool:
     """Whether a call that returns its results has an empty operand."""
-    # Batch normalisation passes on a workspace, which is always empty.
+    # The last tensor of `batch_norm_backward` is a workspace, which is always empty: ignore it.
     operands = tensors[:-1] if schemas.aten_name(op) == "batch_norm_backward" else tensors
     return not schemas.written_names(op) and not all(x.numel() for x in operands)
 
@@ -202,7 +202,7 @@ def _by_kernel(op: Operator, args: Args, kwargs: Kwargs) -> object:
         raise
     except (TypeError, ValueError):
         cpu_fallback.raise_pytorchs_error(op, args, kwargs)
-        raise  # PyTorch takes these arguments, so the fault is the kernel's.
+        raise  # PyTorch accepts these arguments, so the error is a bug in our kernel.
 
 
 def _by_decomposition(op: Operator, args: Args, kwargs: Kwargs) -> object:

@@ -14,7 +14,7 @@ queued: PerThread[Callable[[], None] | None] = PerThread(None)
 
 
 def synchronize() -> None:
-    """Run the queued operators. Call it before giving memory to code that is outside `on_host`."""
+    """Run the operators queued for fusion. Call it before other code reads a tensor's memory."""
     if (queue := queued.value) is not None:
         queued.value = None
         queue()

@@ -1,4 +1,4 @@
-"""PyTorch's calls that make, move, swap or resize a storage. Its C++ has no allocator for ours."""
+"""Calls that make, move, swap or resize storages, as PyTorch's C++ has no NPU allocator."""
 
 import functools
 import math

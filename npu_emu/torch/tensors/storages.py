@@ -1,4 +1,4 @@
-"""Storages on the device. Their bytes are on the host, and a block of the allocator counts them."""
+"""Device storages: the bytes are in host memory, and the emulated allocator only counts them."""
 
 import mmap
 import operator
@@ -27,10 +27,10 @@ class OutOfMemoryError(torch.OutOfMemoryError, npu.OutOfMemoryError):
 
 
 class UntypedStorage(torch.UntypedStorage):
-    """A storage that holds a block of a device's memory."""
+    """A storage whose bytes count as an allocation in an emulated device's memory."""
 
     block: Block
-    claimed: int  # The size that the block was reserved for.
+    claimed: int  # The storage's size in bytes when its device memory was last reserved.
     has_shrunk = False  # A storage that has shrunk may be too small for the tensors that view it.
     is_npu = True
 
@@ -57,8 +57,8 @@ class UntypedStorage(torch.UntypedStorage):
         return self
 
     def check_holds(self, x: torch.Tensor) -> None:
-        """Refuse a tensor whose memory has been freed. To touch that would crash the process."""
-        claim(self, self.block.owner.index)  # PyTorch's C++ may have resized it.
+        """Raise if this storage has shrunk too far to hold `x`: reading `x` would then crash."""
+        claim(self, self.block.owner.index)  # Recount the bytes: C++ may have resized the storage.
         if self.has_shrunk:
             needed = bytes_spanned(x.shape, x.stride(), x.dtype, int(x.storage_offset()))
             if needed > self.nbytes():
@@ -69,7 +69,7 @@ class UntypedStorage(torch.UntypedStorage):
 
     def __getitem__(self, key: Any) -> Any:
         part = super().__getitem__(key)  # type: ignore[no-untyped-call]
-        if isinstance(part, UntypedStorage):  # A slice is a view, within the same block.
+        if isinstance(part, UntypedStorage):  # A slice is a view, and shares the allocation.
             part.block, part.claimed = self.block, part.nbytes()
         return part
 
@@ -94,7 +94,7 @@ def bytes_spanned(
 def reserve(
     index: int, shape: tuple[int, ...], dtype: np.dtype = _BYTE, layout: Layout = Layout.UNDEFINED
 ) -> Block:
-    """Allocate a block on device `index`. An undefined `layout` means each tensor's base format."""
+    """Reserve memory on device `index`. `Layout.UNDEFINED` means each tensor's base format."""
     try:
         return Block(RUNTIME.device(index), shape, dtype, layout)
     except npu.OutOfMemoryError as error:
@@ -102,7 +102,7 @@ def reserve(
 
 
 def check_room_on(index: int, size: int) -> None:
-    """Raise now what `reserve` would raise for this many bytes."""
+    """Raise `OutOfMemoryError` if device `index` cannot allocate `size` bytes. Allocate nothing."""
     try:
         RUNTIME.device(index).check_room(size)
     except npu.OutOfMemoryError as error:

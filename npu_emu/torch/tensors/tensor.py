@@ -39,7 +39,7 @@ _has_refused = PerThread(False)
 
 @contextlib.contextmanager
 def without_the_device(refusal: str) -> Iterator[None]:
-    """A block for PyTorch's compilers: using the device in it raises the message `refusal`."""
+    """A block in which any use of the NPU raises the message `refusal`, for PyTorch's compilers."""
     with _refusal.set(refusal), _has_refused.set(False):
         try:
             yield
@@ -267,7 +267,7 @@ def check_readable(x: torch.Tensor) -> None:
 def index_of(x: object) -> int | None:
     """The index of a tensor's device, or None for anything but a device tensor.
 
-    A wrapper that `torch.func` has put around a device tensor takes the device's class here.
+    As a side effect, a `torch.func` wrapper of a device tensor has its class set to our `Tensor`.
     """
     if type(x) is torch.Tensor and isinstance(layers(x)[-1], Tensor):
         x.__class__ = Tensor
@@ -295,7 +295,7 @@ def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
 
 
 def adopt(x: torch.Tensor, index: int) -> torch.Tensor:
-    """Turn a new CPU tensor into one on device `index`, without a copy. Call it `on_host`."""
+    """Turn a new CPU tensor into one on device `index`, without a copy. Call within `on_host()`."""
     if x.layout is not torch.strided:
         raise NotImplementedError(no_such_tensors(str(x.layout).removeprefix("torch.")))
     if x.dtype in _NOT_ON_EVERY_CHIP:
@@ -307,7 +307,7 @@ def adopt(x: torch.Tensor, index: int) -> torch.Tensor:
 def lay_out(x: torch.Tensor, index: int, layout: Layout) -> torch.Tensor:
     """Count the storage of `x` on device `index` in a storage format, and return `x`.
 
-    Only the block is laid out: it has the padding, and picks kernels. The host's bytes stay ND.
+    The format sets the memory counted, with padding, and picks kernels. The real bytes stay ND.
     """
     block = storages.reserve(index, tuple(x.shape), np.dtype(dtype_name(x.dtype)), layout)
     storages.claim(storage_of(x), index, block)
@@ -334,7 +334,7 @@ class _Memory:
             "shape": tuple(x.shape),
             "strides": tuple(step * x.itemsize for step in x.stride()),
         }
-        # JAX holds its arguments until some later call, which must not keep device memory in use.
+        # Hold no device tensor: JAX keeps its arguments until a later call, pinning device memory.
         self.owner = None if isinstance(x.untyped_storage(), UntypedStorage) else x
 
 

@@ -35,7 +35,7 @@ def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     switches = [x for x in args if isinstance(x, bool)]  # `non_blocking`, then `copy`.
     copies = kwargs.get("copy", any(switches[1:])) and index == source
     rest = {"dtype": dtype, "copy": copies, "memory_format": kwargs.get("memory_format")}
-    if source is None:  # The host converts, so nothing saturates.
+    if source is None:  # From the CPU, the host converts the dtype, so nothing saturates.
         return moved(_Base.to(self, **rest), index)
     return _Base.to(moved(self, index), **rest, **({"device": device} if index is None else {}))
 
@@ -63,7 +63,7 @@ def to_device(
     return to(self, device, **kwargs)
 
 
-# PyTorch's own method, for each of ours that takes its place.
+# Maps each of our replacements for a `torch.Tensor` method to PyTorch's original.
 REPLACED: dict[object, Function] = {to: _Base.to, to_type: _Base.type, to_type_of: _Base.type_as}
 FACTORY_METHODS = "new_empty new_empty_strided new_zeros new_ones new_full"
 HOST_METHODS = {
@@ -72,7 +72,7 @@ HOST_METHODS = {
 
 
 def set_data(self: torch.Tensor, data: torch.Tensor) -> None:
-    """Set `self.data`, which is how a module moves. The object stays, so tied weights stay tied."""
+    """Set `self.data`, as `Module.to` does. `self` is not replaced, so tied weights stay tied."""
     if isinstance(self, Tensor) == isinstance(data, Tensor) or not isinstance(data, torch.Tensor):
         _Base.data.__set__(self, data)
         return

@@ -51,7 +51,7 @@ def trace(function: Callable[..., Any], avals: Sequence[object]) -> ClosedJaxpr:
 
 
 def replaying(function: Callable[..., Any], avals: Sequence[object]) -> Callable[..., Any]:
-    """Trace `function` once, and return a function that runs the jaxpr and keeps nothing else."""
+    """Trace `function` once, and return a runner of its jaxpr that does not hold its closure."""
     body, results = jax.make_jaxpr(function, return_shape=True)(*avals)
     structure = jax.tree.structure(results)
 
@@ -73,7 +73,7 @@ def with_constants_first(
 
 
 def input_types(body: Body) -> list[Any]:
-    """The abstract values of a body's arguments."""
+    """The abstract values of a jaxpr's arguments."""
     return types_of(opened(body)[0].invars)
 
 
@@ -90,33 +90,33 @@ def rebind(equation: JaxprEqn, operands: Sequence[Any], **changes: object) -> li
 
 
 def identity(equation: JaxprEqn) -> Hashable:
-    """A key that is equal for equations that compute the same. Bodies compare by identity."""
+    """A key that is equal for equations that compute the same. Sub-jaxprs compare by identity."""
     # Floats are compared by their text too, for -0.0 equals 0.0.
     numbers = [repr(x) for x in equation.params.values() if isinstance(x, float | np.generic)]
     return equation.primitive, tuple(equation.params.items()), *numbers, equation.ctx
 
 
 def called_body(equation: JaxprEqn) -> Any:
-    """The body of a call, checkpoint or custom-derivative function. Otherwise None."""
+    """The jaxpr inside a call, checkpoint or custom-derivative equation. Otherwise None."""
     key = _CALLS.get(equation.primitive.name)
     return equation.params.get(key, equation.params.get("jaxpr")) if key else None
 
 
 def function_of(body: Body) -> tuple[str, str | None]:
-    """The name of the function that a body came from, and its file if that is one of JAX's."""
+    """The name of the function that a jaxpr was traced from, and its file if that is JAX's."""
     name, _, path = (opened(body)[0].debug_info.func_src_info or "").partition(" at ")
     _, is_jax, file = path.replace("\\", "/").rpartition("/jax/_src/")
     return name, file if is_jax else None
 
 
 def bodies(equation: JaxprEqn) -> list[Body]:
-    """The bodies of a loop, a branch, a checkpoint or a `shard_map`."""
+    """The jaxprs inside a loop, a branch, a checkpoint or a `shard_map`."""
     held = (equation.params[key] for key in _CONTROL.get(equation.primitive.name, ()))
     return [body for one in held for body in (one if isinstance(one, tuple) else [one])]
 
 
 def rebind_bodies(equation: JaxprEqn, operands: Sequence[Any], run: Evaluate) -> list[Array]:
-    """Apply an equation to `operands`, with `run(body, arguments)` replacing each control body."""
+    """Apply `equation` to `operands`, with `run(jaxpr, arguments)` for each control-flow jaxpr."""
     name, params = equation.primitive.name, equation.params
     if name not in CONTROL_FLOW:
         return rebind(equation, operands)
@@ -138,7 +138,7 @@ def rebind_bodies(equation: JaxprEqn, operands: Sequence[Any], run: Evaluate) ->
         def call(*arguments: Array) -> Sequence[Array]:
             return run(body, arguments)
 
-        if name == "remat2":  # Its body may have no constants, so a `jit` keeps them.
+        if name == "remat2":  # A checkpoint's jaxpr cannot have constants, so a `jit` holds them.
             return opened(trace(jax.jit(call), input_types(body)))[0]
         return trace(call, input_types(body))
 
@@ -164,7 +164,7 @@ def standing_for(equation: JaxprEqn, stack: NameStack, traceback: Any) -> Iterat
 
 
 def is_library(body: Body) -> bool:
-    """Whether a body is JAX's or npu-emu's, and so is cached with its first caller's traceback."""
+    """Whether a jaxpr is JAX's or npu-emu's, and so is cached with its first caller's traceback."""
     path = (opened(body)[0].debug_info.func_src_info or "").partition(" at ")[2]
     return path.startswith(OWN_FOLDERS)
 
@@ -176,17 +176,17 @@ def source_line(traceback: Any) -> str:
 
 
 def uses_axis(body: Body, name: object) -> bool:
-    """Whether a body has a collective over a named axis."""
+    """Whether a jaxpr has a collective over the axis `name`."""
     return any(getattr(effect, "name", None) == name for effect in opened(body)[0].effects)
 
 
 def is_ordered(body: Body) -> bool:
-    """Whether a body has callbacks that must run in order."""
+    """Whether a jaxpr has callbacks that must run in order."""
     return any("Ordered" in type(effect).__name__ for effect in opened(body)[0].effects)
 
 
 def has_body_with_floats(equation: JaxprEqn) -> bool:
-    """Whether an equation has a body of its own that takes floating-point numbers."""
+    """Whether an equation holds a sub-jaxpr, and has a floating-point operand."""
     has_body = any(True for _ in jaxprs_in_params(equation.params))
     dtypes = (getattr(atom.aval, "dtype", bool) for atom in equation.invars)
     return has_body and any(jax.numpy.issubdtype(dtype, jax.numpy.inexact) for dtype in dtypes)
@@ -195,7 +195,7 @@ def has_body_with_floats(equation: JaxprEqn) -> bool:
 def sharded_as(
     function: Callable[..., Sequence[Array]], results: Sequence[Any], operands: Sequence[Any]
 ) -> Callable[..., Sequence[Array]]:
-    """Let the compiler shard inside `function`, if `results` or `operands` have explicit axes."""
+    """Let XLA shard inside `function`, if `results` or `operands` have explicit mesh axes."""
     meshes = (value.aval.sharding.mesh for value in (*results, *operands))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:

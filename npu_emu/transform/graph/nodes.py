@@ -19,7 +19,7 @@ from npu_emu.state.store import StackNote
 from npu_emu.transform.graph import jaxprs
 
 SAMPLER = "jax.random"  # The name of a node that calls one of JAX's random samplers.
-EMULATED = "npu_emulated"  # The name of a node that calls an emulated function.
+EMULATED = "npu_emulated"  # The name of a node that calls a function wrapped by `emulate`.
 OPERATORS = (operator_p.name, tangent_p.name)
 
 # Primitives that leave a scalar constant's value known, so that patterns can match it.
@@ -50,7 +50,7 @@ class Place(NamedTuple):
     node: str | None = None
 
     def within(self, stack: jaxprs.NameStack) -> "Place":
-        """The place that a name stack leads to from here."""
+        """This place, updated by the scopes and transformations in JAX's name stack `stack`."""
         context, scopes, differentiated, internal, node = self
         backward = context.backward
         for name, is_transform in jaxprs.scopes_and_transforms(stack):
@@ -111,7 +111,7 @@ class Value:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """One equation: the `index`th of its graph, under the name `stack` within the graph's body."""
+    """One equation, the `index`th of its graph. `stack` is its name stack within the jaxpr."""
 
     name: str
     equation: JaxprEqn
@@ -123,7 +123,7 @@ class Node:
     index: int
 
     def replaced(self) -> AbstractContextManager[None]:
-        """A block whose new equations get this node's scopes, source line and mesh."""
+        """A context in which new equations get this node's scopes, source line and mesh."""
         return jaxprs.standing_for(self.equation, self.stack, self.traceback)
 
     @property
@@ -136,13 +136,13 @@ class Node:
 
     @property
     def is_backward(self) -> bool:
-        """Whether the node is part of a backward pass. For an operator, its own call says so."""
+        """Whether the node is in a backward pass. A chip operator's parameters record that."""
         call = self.equation.params["call"] if self.name == operator_p.name else None
         return (call or self.place).context.backward
 
     @property
     def must_run(self) -> bool:
-        """Whether the node has effects that matter even if it is unused. An operator's do not."""
+        """Whether the node has effects that matter even if unused. A chip operator has none."""
         return bool(self.equation.effects) and self.name not in OPERATORS
 
 
@@ -189,7 +189,7 @@ class Graph:
             value.users.append(node)
         scalars = [value.scalar for value in node.inputs]
         is_known = node.name in _FOLDED and all(scalar is not None for scalar in scalars)
-        # NumPy's integer arithmetic and conversions are not JAX's.
+        # Integer results are not constant-folded, as NumPy's arithmetic and casts are not JAX's.
         if is_known and (node.output.is_float or node.name in ("gt", "pvary", "stage")):
             with np.errstate(all="ignore"):
                 folded = np.asarray(_FOLDED[node.name](*scalars))
@@ -203,7 +203,7 @@ class Graph:
         inputs_of: Callable[[Node], Iterable[Value]] = lambda node: node.inputs,
         must_run: Callable[[Node], bool] = lambda node: node.must_run,
     ) -> list[Node]:
-        """The nodes that `must_run` or that outputs need, in order. It tests them backwards."""
+        """The nodes that `must_run` or that the outputs need, in order (tested last to first)."""
         return needed(self.nodes, self.outputs, inputs_of, lambda node: node.outputs, must_run)
 
 

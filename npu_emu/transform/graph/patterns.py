@@ -52,7 +52,7 @@ def cast_from(value: Value, *, widening: bool) -> Value | None:
 
 
 def without_broadcasts(value: Value, spans: Spans) -> tuple[Value, Spans]:
-    """The source of a value and its spans, behind broadcasts, axes of 1 and constant selections."""
+    """Look behind broadcasts, unit axes and constant selects. `spans` maps axes to the result's."""
     while node := (value := without_copies(value)).node:
         source = node.inputs[0] if node.inputs else value
         if node.name == "broadcast_in_dim":
@@ -63,7 +63,7 @@ def without_broadcasts(value: Value, spans: Spans) -> tuple[Value, Spans]:
         elif node.name == "max" and source.scalar == -math.inf:
             source = node.inputs[1]
         elif _always_chooses_last(node):
-            source = node.inputs[-1]  # `jnp.var` has this, to give NaN for no elements.
+            source = node.inputs[-1]  # `jnp.var` has such a select, to give NaN for no elements.
         else:
             break
         value, spans = source, _where_long(spans, source.shape)
@@ -77,7 +77,7 @@ def _always_chooses_last(node: Node) -> bool:
 
 
 def in_order(spans: Spans) -> bool:
-    """Whether a value with these spans reaches the formula's result without being transposed."""
+    """Whether `spans`, the result axis that each axis of a value maps to, has no transposition."""
     long = [axis for axis in spans if axis is not None]
     return long == sorted(long)
 
@@ -100,7 +100,7 @@ def operand(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
 
 
 def parameter(name: str) -> Pattern:
-    """Match an array that is not a known scalar, and capture it and its spans as `name`."""
+    """Match any array but a known scalar. Capture it, and the result axes it spans, as `name`."""
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
         if value.scalar is None and in_order(spans):
@@ -196,7 +196,7 @@ def reduced(name: str, pattern: Pattern) -> Pattern:
 
 
 def narrowed(pattern: Pattern) -> Pattern:
-    """Match `pattern`, or a narrowing cast of it, as follows JAX's float32 sum of 16-bit floats."""
+    """Match `pattern`, or a narrowing cast of it, as after JAX sums 16-bit floats in float32."""
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
         value, spans = without_broadcasts(value, spans)

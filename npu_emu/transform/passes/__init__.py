@@ -1,1 +1,1 @@
-"""The passes that rewrite a graph, from translation to fusion and the additions for reports."""
+"""Passes over a jaxpr: mapping primitives to chip operators, fusing, and adding diagnostics."""

@@ -1,4 +1,4 @@
-"""The second pass: the graph compiler's choices, which depend on an operator's neighbours."""
+"""The vendor graph compiler's choices, such as fusion, that depend on an operator's neighbours."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from npu_emu.transform.passes.kernel_checks import add_check
 
 
 class Compiler:
-    """Applies the grey list and fusion to a program of operators, and drops what is unused."""
+    """Applies fusion and mixed precision's grey list to a jaxpr, and drops unused operators."""
 
     def __init__(self, options: Options, *, in_order: bool) -> None:
         self.options, self.in_order = options, in_order
@@ -27,7 +27,7 @@ class Compiler:
     def run(
         self, place: Place, body: Body, arguments: Sequence[Array], constants: int = 0
     ) -> list[Array]:
-        """Run a body with those choices. Its first `constants` arguments count as constants."""
+        """Run the jaxpr `body`, compiled. Its first `constants` arguments count as constants."""
         graph = Graph(body, place, checkpoints=True)
         nodes, values = graph.needed(), Environment(zip(graph.inputs, arguments, strict=True))
         calls = {
@@ -59,7 +59,7 @@ class Compiler:
         return values.of(graph.outputs)
 
     def _kernels(self, nodes: Sequence[Node], calls: dict[Node, Call]) -> dict[int, list[Node]]:
-        """The fused kernels, or without fusion each operator, by number."""
+        """The nodes of each fused kernel (without fusion, of each operator), by kernel id."""
         kernels = find_kernels(nodes, calls) if self.options.fuse else [[node] for node in calls]
         numbered, unfused = enumerate(kernels, self._count), self.options.unfused
         self._count += len(kernels)
@@ -67,7 +67,7 @@ class Compiler:
 
 
 def without_unused(place: Place, body: Body, arguments: Sequence[Array]) -> list[Array]:
-    """Apply a body as it is, less the operators whose results nothing reads."""
+    """Evaluate the jaxpr `body`, skipping the operators whose results nothing reads."""
     graph, inside = Graph(body, place), functools.partial(without_unused, place)
     values = Environment(zip(graph.inputs, arguments, strict=True))
     values.run(

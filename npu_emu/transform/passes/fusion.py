@@ -1,4 +1,4 @@
-"""Fused kernels: chains of vector operators that keep float32 between their steps."""
+"""Fused kernels: chains of vector operators whose intermediate results stay in float32."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -66,7 +66,6 @@ def _computes(call: Call | None) -> bool:
 
 
 def _carries(node: Node, call: Call | None) -> bool:
-    """Whether a node only moves values, or widens them."""
     if call:
         return widens(call) or unmapped(call).operator in table.DATA_MOVEMENT_OPERATORS.values()
     return table.only_moves_data(node)
@@ -80,7 +79,7 @@ class FusedKernel:
         self._unrounded: dict[Value, Array] = {}
 
     def apply(self, node: Node, call: Call | None) -> Sequence[Array]:
-        """A node's results in their declared dtypes, for readers outside the fused kernel."""
+        """Evaluate `node`, and round its results to their dtypes, for nodes outside the kernel."""
         if call and _computes(call):
             return self._in_float32(node, call)
         stored = self._values.of(node.inputs)

@@ -35,7 +35,7 @@ _CONSTANT = _Producer(constant=True)
 
 
 def calls_following_producers(nodes: Sequence[Node], inputs: Sequence[Value]) -> dict[Node, Call]:
-    """Each operator's call, lowered again now that its producer is known."""
+    """Each operator's call, with its formats chosen again from its input's producer's format."""
     calls: dict[Node, Call] = {}
     origins = dict.fromkeys(inputs, _Producer())
     for node in nodes:
@@ -55,7 +55,7 @@ def calls_following_producers(nodes: Sequence[Node], inputs: Sequence[Value]) ->
 
 
 def _followed(operands: Sequence[_Producer], backward: bool) -> _Producer:
-    """The producer to follow: the first non-constant operand's, or going backward, a gradient's."""
+    """The producer whose format to take: the first non-constant, or if `backward`, a gradient's."""
     if backward:
         return next((origin for origin in operands if origin.backward), _Producer())
     return min(

@@ -21,7 +21,7 @@ from precision.rounding import round_float
 
 @dataclasses.dataclass(frozen=True)
 class _Exact(Operator):
-    """A call's definition in float64, rounded once to the types of its results."""
+    """An operator's mathematical formula in float64, rounded once to its results' types."""
 
     inner: Call
     types: tuple[Any, ...]
@@ -37,7 +37,7 @@ class _Exact(Operator):
 
 
 def _silent(call: Call) -> Call:
-    """The call with no observers and no overflow flag, but with the device's injected faults."""
+    """A copy of `call` with no reporting and no overflow flag, but with any injected faults."""
     run = call.context.run
     quiet = RunState(silent=True, device=run.device, corrupted_bits=run.corrupted_bits)
     return with_context(call, call.context._replace(run=quiet))
@@ -50,7 +50,7 @@ def add_check(
     calls: Mapping[Node, Call],
     values: Environment,
 ) -> None:
-    """Compare a fused kernel with its unfused run, or a lone operator with float64."""
+    """Compare a fused kernel with its unfused run, or a lone operator with its float64 formula."""
     inside, quiet = set(nodes), {node: _silent(calls[node]) for node in nodes if node in calls}
     inputs = list(dict.fromkeys(x for node in nodes for x in node.inputs if x.node not in inside))
     outputs = [x for node in nodes for x in node.outputs if x.is_float and set(x.users) - inside]

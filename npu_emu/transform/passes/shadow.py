@@ -1,4 +1,4 @@
-"""Running a program with a float64 shadow of each value, which shows the accumulated error.
+"""Running a program beside a float64 reference, or shadow, to show the accumulated error.
 
 The shadow run takes the chip's integers and branch decisions, so both follow the same path.
 """
@@ -23,19 +23,19 @@ from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import EMULATED, Environment, Graph, Node, Place
 from npu_emu.transform.rules import table
 
-Pair = tuple[Array, Array]  # A value on the chip, and its shadow.
+Pair = tuple[Array, Array]  # A value as the chip computes it, and its float64 reference.
 
 _serials = itertools.count()
 
 
 def with_shadow(place: Place, body: Body, arguments: Sequence[Array]) -> list[Array]:
-    """Apply a compiled body, and report each operator's distance from its shadow."""
+    """Run the jaxpr `body`, and report each operator's error against an all-float64 run."""
     with kernel_config():
         return [x for x, _ in _run(place, body, list(map(_with_own_shadow, arguments)))]
 
 
 def _with_own_shadow(x: Array) -> Pair:
-    return x, x  # The shadow is widened only when read, so that weights are not held twice.
+    return x, x  # The reference copy becomes float64 only when read, so weights are held once.
 
 
 def _wide(pairs: Sequence[Pair]) -> list[Pair]:

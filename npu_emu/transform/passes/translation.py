@@ -1,7 +1,7 @@
 """The first pass: from JAX's primitives to the chip's operators.
 
 Its result can be differentiated and batched. That leaves new primitives among the operators, such
-as the sums of gradients, so it is translated again. Operators come through that unchanged.
+as the sums of gradients, so the pass runs again, and leaves the existing operators unchanged.
 """
 
 import collections
@@ -46,12 +46,12 @@ _OWN_DERIVATIVE = frozenset({*jaxprs.CUSTOM_CALLS, *collectives.REDUCERS})
 
 
 class Translator:
-    """Translates one program, and the bodies inside it.
+    """Rewrites a jaxpr, and those nested in it, from JAX's primitives to the chip's operators.
 
     Args:
         options: `emulate`'s arguments, and the settings at its call.
-        final: Whether the result is to be run. If it is to be transformed, whatever has a
-            derivative or batching rule of its own is left for the next translation.
+        final: Whether the result is to be run. If it is to be differentiated or batched, whatever
+            has its own rule for that is left as it is, to be rewritten afterwards.
     """
 
     def __init__(self, options: Options, *, final: bool) -> None:
@@ -59,13 +59,13 @@ class Translator:
         self._counts: collections.Counter[str] = collections.Counter()
 
     def run(self, place: Place, body: Body, arguments: Sequence[Array]) -> list[Array]:
-        """Apply a body's operators. The results have the types that the body declares."""
+        """Run the jaxpr `body` on the chip's operators. Results have its declared types."""
         # A checkpoint's recomputation is inlined, so that the gradients in it can be found.
         graph = Graph(body, place, checkpoints=self.final, reruns=not place.context.backward)
         return _Pass(self, graph).run(place, arguments)
 
     def name(self, place: Place, kind: str) -> str:
-        """A new node's name: its scopes and its type, with a number from the second on."""
+        """A new node's name: its named scopes, then `kind`, then a number if that is taken."""
         context = self.options.context
         parts = ("Gradients" if place.context.backward else None, context.settings.node)
         path = "/".join([*filter(None, parts), *place.scopes, kind])
@@ -75,12 +75,12 @@ class Translator:
 
 
 class _Pass:
-    """One body's translation."""
+    """The rewriting of one jaxpr from JAX's primitives to the chip's operators."""
 
     def __init__(self, translator: Translator, graph: Graph) -> None:
         self.translator, self.options, self.graph = translator, translator.options, graph
         self.values = Environment()
-        # A recognised group claims its gradient first, or its primitives might claim parts of it.
+        # Formulas such as softmax find their gradients first, or their primitives might take parts.
         last_first = graph.nodes[::-1]
         groups = {n: op for n in last_first if self.options.recognise and (op := recognised(n))}
         steps = {n: op for n in last_first if n not in groups and (op := self._operation(n))}
@@ -164,13 +164,13 @@ class _Pass:
     def _named(self, node: Node, place: Place, kind: str) -> tuple[Context, StackNote]:
         name = place.node or (self.translator.name(place, kind) if kind else None)
         source = None
-        if place.context.run.recording:  # A front end may have given the line itself.
+        if place.context.run.recording:  # The context may already name the user's source line.
             source = node.place.context.source or jaxprs.source_line(node.traceback)
         context = place.context.at(name, source).without_unread_node()
         return context, StackNote(internal=True, node=name)
 
     def _sum(self, node: Node) -> Sequence[Array | None]:
-        """Add gradients, less the terms that a recognised operator's gradient includes."""
+        """Add gradient terms, except those that a chip's backward operator already includes."""
         slots = ((x, self.gradients.get((node, i))) for i, x in enumerate(node.inputs))
         both = (self._gradient(gradient) if gradient else self.values[x] for x, gradient in slots)
         terms = [term for term in both if term is not None]
@@ -245,7 +245,7 @@ class _Pass:
             return (call if context == call.context else rewritten(call, renamed))(*operands)
 
     def _check_host_fallback(self, node: Node) -> None:
-        """Raise, or if allowed warn, when a primitive with no rule computes in floating point."""
+        """Raise, or if allowed warn, when a floating-point primitive has no emulation."""
         harmless = (SAMPLER, EMULATED, *OPERATORS, *table.AS_DECLARED, *_OWN_DERIVATIVE)
         gives_floats = any(x.is_float for x in node.outputs)
         computes = gives_floats or jaxprs.has_body_with_floats(node.equation)

@@ -1,8 +1,8 @@
-"""For a report: finding how much a program's outputs depend on each element of a result.
+"""For overflow reports: how much a program's outputs depend on each element of each result.
 
 An overflowed element is harmless if `where` discards it, or if it is a mask value that a softmax
 turns into 0. So this pass works backwards from each select and softmax, as a gradient would, but
-propagates a weight that says how bad an element may be.
+propagates a weight that says how badly an element may be corrupted without harm.
 """
 
 import enum
@@ -36,18 +36,18 @@ from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import Environment, Graph, Node, Place, Value
 from npu_emu.transform.rules import table
 
-# A use's weight, indexed by the worst `Damage` that it tolerates. No sum of lighter weights reaches
-# the next one, so the total over an element's uses identifies the strictest use.
+# Each read of an element has a weight, indexed by the worst corruption (`Damage`) that is harmless
+# there. Light weights never add up to a heavier one, so a total identifies the strictest read.
 _WEIGHTS = (2.0**80, 2.0**40, 1.0, 0.0)
 _USED, _MASKED = _WEIGHTS[Damage.NONE], _WEIGHTS[Damage.MASK]
 _ADDITIVE_MASK = 4  # The mask's position among attention's operands.
 
 Weight = Array | float
-_LoopState = tuple[list[Array], list[Array]]  # What the loop carries, and the weights so far.
+_LoopState = tuple[list[Array], list[Array]]  # A scan's carry, and its constants' importances.
 
 
 class _Reach(enum.IntEnum):
-    """Which operator a value's elements reach, directly or through element-wise operators."""
+    """Whether a value feeds a select or a softmax, directly or via element-wise operators."""
 
     NOTHING = 0
     SELECT = 1
@@ -55,7 +55,7 @@ class _Reach(enum.IntEnum):
 
 
 class _Use(NamedTuple):
-    """One node's use of a value. The weight is computed only if it is wanted."""
+    """One node's read of a value. `weight()` computes how much each element matters there."""
 
     reach: _Reach
     weight: Callable[[], Weight]
@@ -65,13 +65,13 @@ _PLAIN_USE = _Use(_Reach.NOTHING, lambda: _USED)
 
 
 def with_uses_reported(place: Place, body: Body, arguments: Sequence[Array]) -> list[Array]:
-    """Apply a compiled body, and report the uses of each result that may be dropped."""
+    """Run the jaxpr `body`, and report which intermediate elements could overflow harmlessly."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return _Uses(place, body, is_whole_program=True).run(arguments)
 
 
 class _Uses:
-    """For each value of one traced body, how the body's nodes use it."""
+    """For each value of a jaxpr, how much its elements matter to the nodes that read it."""
 
     def __init__(self, place: Place, body: Body, is_whole_program: bool = False) -> None:
         self.graph, self._is_whole_program = Graph(body, place), is_whole_program
@@ -110,7 +110,7 @@ class _Uses:
         )
 
     def _scan(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
-        """Run a loop, and find the weights of the arrays that its steps share, such as a mask."""
+        """Run a scan, and find how much each element of its constants (say, a mask) matters."""
         loop, (shared, carried) = self._loops[node], scan_layout(node.equation)
         followed = [i for i, x in enumerate(loop.graph.inputs[:shared]) if loop._reach(x)]
         if not followed:
@@ -165,7 +165,6 @@ class _Uses:
         return found
 
     def _use(self, node: Node, position: int) -> _Use:
-        """What a node does with one of its operands."""
         value, operator = node.inputs[position], _operator(node)
         options = node.params["call"].options if operator else {}
 
@@ -214,7 +213,7 @@ class _Uses:
 
     def _before_softmax(self, node: Node, scores: Array, axis: int) -> Array:
         after = self._full_weight(node.output)
-        # A bad score with a non-zero probability changes its whole row, so it is not just a mask.
+        # A corrupt score with non-zero probability changes its whole row, so cannot pass as a mask.
         row = after.max(axis, keepdims=True, initial=0.0)
         row = jnp.where(row >= _MASKED, _USED, row)
         own = after if _operator(node) is LOG_SOFTMAX else 0.0
@@ -246,7 +245,6 @@ def _operator(node: Node | None) -> Operator | None:
 
 
 def _summed_to(operand: Value, weight: Weight) -> Weight:
-    """Sum a weight over the axes along which `operand` was broadcast."""
     if isinstance(weight, float) or weight.shape == operand.shape:
         return weight
     shape = jnp.broadcast_shapes(weight.shape, operand.shape)

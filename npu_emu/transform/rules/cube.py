@@ -29,7 +29,7 @@ def takes_integers(node: Node) -> bool:
 def _prepared(
     context: Context, node: Node, operator: str, *operands: Array
 ) -> tuple[Context, CubeOptions, list[Array]]:
-    """Autocast a product's operands to a common type, and note a result type that differs."""
+    """Autocast a product's operands to one type. The options name any different result type."""
     result = storable(node.output.dtype)
     if node.output.is_float:
         operands = tuple(x if is_float(x) else convert(context, x, result) for x in operands)
@@ -64,7 +64,7 @@ def conv_general_dilated(node: Node) -> Operation:
     shape = tuple(node.output.shape[axis] for axis in result_axes)
     rank, batch_groups = len(shape) - 2, params["batch_group_count"]
     groups = params["feature_group_count"] * batch_groups
-    # A convolution over no axis gets one of length 1.
+    # A convolution with no spatial axes is given one, of length 1.
     stride, spacing, dilation = (
         tuple(map(int, params[key])) or (1,)
         for key in ("window_strides", "lhs_dilation", "rhs_dilation")
@@ -97,7 +97,7 @@ def conv_general_dilated(node: Node) -> Operation:
 def _as_transposed(
     window: Window, spacing: tuple[int, ...], groups: int, lengths: tuple[int, ...], w: Array
 ) -> tuple[Geometry, Array]:
-    """The convolution whose transpose slides `window`, one step at a time, over a dilated image."""
+    """The convolution whose transpose slides `window`, with stride 1, over a dilated image."""
     edges = list(zip(window.padding, window.reach, strict=True))
     padding = tuple((reach - low, reach - high) for (low, high), reach in edges)
     image = tuple(

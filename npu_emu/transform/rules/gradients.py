@@ -25,13 +25,13 @@ _NOT_ARITHMETIC = ("sharding", "out_sharding", "weak_type")
 
 
 class Gradient(NamedTuple):
-    """What a value of the backward pass stands for.
+    """Identifies a value of the backward pass as the gradient of a forward operation's input.
 
     Attributes:
         forward: The node whose operation is differentiated.
         cotangent: The gradient of that operation's result.
-        position: The input whose gradient this is. JAX may give one in several terms, which it adds
-            up later. The first then stands for their sum, and the others have None.
+        position: The index of the input whose gradient this is. JAX may give a gradient as several
+            terms to add later. The first term then stands for their sum, and the others have None.
     """
 
     forward: Node
@@ -44,12 +44,12 @@ class Gradient(NamedTuple):
         return [] if self.position is None else [self.cotangent, self.forward.output]
 
 
-# Where a gradient can stand: (node, None) is the node's result, and (node, i) a sum's i-th term.
+# A gradient's location: (node, None) is the node's result, and (node, i) the i-th term of a sum.
 Slot = tuple[Node, int | None]
 
 
 def find_gradients(graph: Graph, operations: Mapping[Node, Operation]) -> dict[Slot, Gradient]:
-    """Locate each operation's gradients in the backward pass. Earlier operations claim first."""
+    """Find the backward nodes that are gradients of `operations`. The first to match one wins."""
     if len({node.place.context.backward for node in graph.nodes}) < 2:
         return {}
     search = _Search(graph)
@@ -60,17 +60,16 @@ def find_gradients(graph: Graph, operations: Mapping[Node, Operation]) -> dict[S
 
 
 def _key(node: Node) -> Hashable:
-    """A hashable key that is equal for nodes that do the same to their inputs."""
     if node.name in jaxprs.CUSTOM_CALLS:
         body = jaxprs.called_body(node.equation)
-        function = jaxprs.function_of(body)  # The body tells a softmax's axis, for one.
+        function = jaxprs.function_of(body)  # The jaxpr is in the key for, say, a softmax's axis.
         return (function, str(body)) if function[1] else node
     params = tuple(item for item in sorted(node.params.items()) if item[0] not in _NOT_ARITHMETIC)
     return (node.name, params) if not node.equation.effects else node
 
 
 def _scope(node: Node) -> tuple[str, ...]:
-    """A node's scope names without repeats, which JAX makes in a checkpoint's backward pass."""
+    """A node's scope names, less the duplicates that JAX adds in a checkpoint's backward pass."""
     return tuple(dict.fromkeys(node.place.scopes))
 
 
@@ -79,14 +78,14 @@ def _constant_key(value: Value) -> Hashable:
 
 
 class _Numbering:
-    """Value numbering with random integers. A sum gets its terms' sum, in whatever order."""
+    """Value numbering with random integers. A sum's number is its terms' total, in any order."""
 
     def __init__(self) -> None:
         draw = random.Random(0).getrandbits
         self._by_key: dict[Hashable, int] = collections.defaultdict(lambda: draw(128))
 
     def extend(self, numbers: dict[Value, int], nodes: Sequence[Node]) -> dict[Value, int]:
-        """Number the nodes' values, given those in `numbers`."""
+        """Add the value numbers of the results of `nodes` to `numbers`, and return `numbers`."""
         for node in nodes:
             for value in node.inputs:
                 if value not in numbers:
@@ -104,7 +103,7 @@ class _Numbering:
 
 
 class _Template:
-    """The graph that JAX's differentiation gives for one group of primitives, to search for."""
+    """The backward graph that JAX derives for a group of primitives, as a pattern to search for."""
 
     def __init__(self, nodes: Sequence[Node], inputs: Sequence[Value]) -> None:
         root, floats = nodes[-1], [value.is_float for value in inputs]
@@ -145,7 +144,7 @@ class _Template:
                     unmixed.update(node.outputs)
 
     def cotangent_of(self, anchor: Node, candidate: Node) -> Value | None:
-        """The program's cotangent, if its node `candidate` matches the template's `anchor`."""
+        """The cotangent that feeds `candidate`, if that node matches the pattern's `anchor`."""
         while anchor.name == candidate.name and len(anchor.inputs) == len(candidate.inputs):
             position = next(i for i, x in enumerate(anchor.inputs) if x in self.dependent)
             ours = without_copies(anchor.inputs[position])
@@ -184,7 +183,7 @@ class _Search:
         self._numbering = _Numbering()
         self._numbers = self._numbering.extend({}, graph.nodes)
         self._templates: dict[Hashable, _Template] = {}
-        # By value number: the backward nodes that read it, those that give it, and its sums.
+        # By value number: the backward nodes that read the value, compute it, or add it to a sum.
         self._readers: dict[Hashable, list[Node]] = collections.defaultdict(list)
         self._givers: dict[Hashable, list[list[Slot]]] = collections.defaultdict(list)
         self._sums: dict[int, list[list[Slot]]] = collections.defaultdict(list)
@@ -199,7 +198,7 @@ class _Search:
                         self._sums[self._numbers[_value_in(slot)]].append(terms)
 
     def look_for(self, root: Node, inputs: Sequence[Value]) -> None:
-        """Claim the nodes that are gradients of the operation from `inputs` to `root`."""
+        """Record which nodes are gradients of the operation from `inputs` to `root`."""
         template = self._template(root, inputs)
         if template is None:
             return
@@ -208,7 +207,7 @@ class _Search:
         result = (root.output.shape, root.output.dtype)
         for anchor, value in template.anchors():
             readers = self._readers[_scope(root), known[value]]
-            # Matched readers are removed, or the search is quadratic in a shared weight's uses.
+            # Matched nodes leave the list, or the search is quadratic in a shared weight's uses.
             readers[:] = [
                 reader
                 for reader in readers
@@ -228,7 +227,7 @@ class _Search:
         return len(self.gradients) > before
 
     def _claim(self, gradient: Gradient, terms: list[int]) -> None:
-        """Assign a gradient the first unclaimed slots whose value numbers are `terms`."""
+        """Record `gradient` at the first unassigned values whose value numbers are `terms`."""
         after = max(node.index for node in (gradient.forward, gradient.cotangent.node) if node)
         scopes = _scope(gradient.forward)
         for slots in self._sums[terms[-1]] if terms[1:] else self._givers[scopes, terms[0]]:

@@ -50,7 +50,7 @@ def top_k(node: Node) -> Operation:
 
 
 def sort(node: Node) -> Operation:
-    """A stable Sort for each key, from the last to the first."""
+    """`lax.sort`, as one stable Sort operator for each key, from the last key to the first."""
     axis = node.params["dimension"] - len(node.output.shape)
 
     def apply(context: Context, *columns: Array) -> Sequence[Array]:
@@ -71,7 +71,7 @@ def sort(node: Node) -> Operation:
 
 
 def scatter(node: Node) -> Operation:
-    """A scatter that combines values. Its updates are applied as rows, in their order."""
+    """A scatter-add, -sub, -max or -min. Its updates are applied as rows, in their order."""
     operator = _SCATTERED_EXTREMES.get(node.name, SCATTER_ADD)
 
     def apply(context: Context, x: Array, indices: Array, updates: Array) -> Array:

@@ -16,7 +16,7 @@ from precision.formats import FLOAT32, DataType, data_type
 
 
 class Operation(NamedTuple):
-    """The operator calls that replace one node of a graph.
+    """The calls of the chip's operators that replace one node of a jaxpr's graph.
 
     Attributes:
         kind: The type of the main operator, which names the node.
@@ -31,7 +31,7 @@ class Operation(NamedTuple):
 
 
 def single_operator(operator: VectorOperator, *inputs: Value, **attributes: Any) -> Operation:
-    """An operation of one vector operator. Scalar literals beside arrays become Python numbers."""
+    """One call of `operator` on `inputs`. Scalar literals beside arrays become Python numbers."""
     is_number = [x.is_float and x.is_literal and not x.shape for x in inputs]
     if not any(x.is_float and not number for x, number in zip(inputs, is_number, strict=True)):
         is_number = [False] * len(inputs)

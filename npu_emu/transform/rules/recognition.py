@@ -80,7 +80,7 @@ _SHIFTED = sub(x, either(_MAXIMUM, step("stop_gradient", _MAXIMUM)))
 _POWERS = step("exp", _SHIFTED)
 _TOTAL = narrowed(reduced("reduce_sum", _POWERS))
 
-# Each operator, its formula, and the attributes that the formula does not capture.
+# Each activation's operator, its pattern, and the fixed attributes that a match does not supply.
 _ACTIVATIONS: tuple[tuple[VectorOperator, Pattern, dict[str, float]], ...] = (
     (activations.SOFTMAX, div(_POWERS, _TOTAL), {}),
     (activations.LOG_SOFTMAX, sub(_SHIFTED, step("log", _TOTAL)), {}),
@@ -108,7 +108,7 @@ def _activations(node: Node) -> Iterator[Operation]:
 
 
 def _wrapped_softmax(node: Node) -> Iterator[Operation]:
-    """Newer JAX gives softmax a derivative rule, which hides the formula in a call."""
+    """Recognise a softmax inside a `custom_jvp` call, where newer JAX puts its formula."""
     body = jaxprs.called_body(node.equation)
     if body is None or len(node.inputs) != 1:
         return
@@ -154,7 +154,7 @@ def _norms(node: Node) -> Iterator[Operation]:
 
 
 def _norm_operator(node: Node, pattern: Pattern, found: Found) -> VectorOperator | None:
-    """The norm operator, if any, that has the axes and parameter shapes that were found."""
+    """The norm operator, if any, that fits the axes and parameter shapes captured in `found`."""
     shape, axes = found["shape"], found.get("axes", ())
     spans = {frozenset(found[name][1]) - {None} for name in _PARAMETERS if name in found}
     long = frozenset(axis for axis, length in enumerate(shape) if length != 1)
@@ -162,7 +162,7 @@ def _norm_operator(node: Node, pattern: Pattern, found: Found) -> VectorOperator
         per_channel = len(spans) == 1 and len(spans.pop()) == 1 and len(shape) > 1
         are_given = not _is_computed_from(found["mean"][0], found["x"])
         return normalization.BN_INFER if per_channel and are_given else None
-    # Testing `spans` keeps a residual that is added last from passing as a bias.
+    # Weight and bias must vary along just the normalised axes, or a residual could pass as a bias.
     if axes == tuple(range(len(shape) - len(axes), len(shape))) and spans <= {long & set(axes)}:
         if pattern is _STANDARDISED:
             return normalization.LAYER_NORM
@@ -174,7 +174,7 @@ def _norm_operator(node: Node, pattern: Pattern, found: Found) -> VectorOperator
 
 
 def _is_computed_from(value: Value, source: Value) -> bool:
-    """Whether `source` is reached by following first operands back, as from a batch's mean."""
+    """Whether `value` derives from `source` through first operands, as a batch's mean does."""
     while value is not source and value.node and value.node.inputs:
         value = value.node.inputs[0]
     return value is source
@@ -255,7 +255,7 @@ def recognised(node: Node) -> Operation | None:
 
 
 def _may_run_as(root: Node, operation: Operation) -> bool:
-    """Whether the chip has the operator, and no settings change in the middle of its formula."""
+    """Whether the chip has `operation`, and all nodes that it replaces have the same settings."""
     nodes = nodes_between(operation.inputs, root) or [root]
     contexts = {node.place.context for node in nodes if node.output.scalar is None}
     alike = len({x.at(None, x.source)._replace(backward=False) for x in contexts}) < 2

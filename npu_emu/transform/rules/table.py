@@ -33,7 +33,7 @@ AS_DECLARED = frozenset(
     """iota empty empty2 bitcast_convert_type reduce_precision nextafter rng_uniform random_gamma
     custom_lin""".split()  # noqa: SIM905
 )
-# In a compiled graph these primitives are operators, around which a precision mode may put Casts.
+# In graph mode these primitives are chip operators, around which a precision mode may put Casts.
 DATA_MOVEMENT_OPERATORS = {
     name: VectorOperator(kind, lambda x: x, moves_data=True, broadcasts=True, pointwise=True,
                          linear_in=({0},), backward=lambda context, dy, y, x: [lambda: dy])
@@ -82,14 +82,14 @@ def _unchanged(node: Node, position: int = 0) -> Operation:
 def _mul(node: Node) -> Operation:
     if all(x.dtype == node.output.dtype for x in node.inputs):
         return single_operator(arithmetic.MUL, *node.inputs)
-    result = storable(node.output.dtype)  # The program gives `out_dtype`.
+    result = storable(node.output.dtype)  # The primitive has its own `out_dtype`.
     return Operation(
         "Mul", node.inputs, lambda c, *xs: arithmetic.MUL(c, *(convert(c, x, result) for x in xs))
     )
 
 
 def _extreme(operator: VectorOperator, identity: float, node: Node) -> Operation:
-    # JAX starts reductions from an infinity, which is no operand, and must not raise the flag.
+    # JAX seeds max and min with an infinity. Drop it, or it would set the chip's overflow flag.
     for position, (x, other) in enumerate((node.inputs, node.inputs[::-1])):
         if other.is_literal and other.scalar == identity and x.shape == node.output.shape:
             return _unchanged(node, position)
@@ -134,7 +134,8 @@ def _cast(node: Node) -> Operation:
         return _unchanged(node)
     is_number = result.is_literal and source.aval.weak_type
     if is_number and not result.shape and not result.varies:
-        return Operation("", [], lambda context: jnp.asarray(result.scalar))  # No Cast runs.
+        # A literal is converted while tracing, so no Cast operator runs on the chip.
+        return Operation("", [], lambda context: jnp.asarray(result.scalar))
     if result.dtype == bool:
         return Operation("NotEqual", [source], lambda c, x: COMPARISONS["ne"](c, x, scalar(0)))
     target = storable(result.dtype)
@@ -197,7 +198,7 @@ _RULES: dict[str, Callable[[Node], Operation | None]] = {
 
 
 def operation_for(node: Node) -> Operation | None:
-    """The operators for one primitive, unless it has no rule or does no real arithmetic."""
+    """The chip's operators for `node`. None if it has none, is complex, or is integer work."""
     values = (*node.inputs, *node.outputs)
     if node.name not in _RULES or any(
         x.is_float and jnp.issubdtype(x.dtype, jnp.complexfloating) for x in values
@@ -215,6 +216,6 @@ def only_moves_data(node: Node) -> bool:
 
 
 def is_tensor(value: Value) -> bool:
-    """Whether a value is an array that vector operators take, and not just a constant."""
+    """Whether a value is a float array that the vector unit takes, and not a known constant."""
     dtypes = [format.dtype for format in TENSOR_FORMATS]
     return value.is_float and value.dtype in dtypes and value.scalar is None

@@ -23,7 +23,7 @@ _WINDOW_SUM = dataclasses.replace(AVG_POOL, name="ReduceSum")
 
 
 def _sliding_axes(params: dict[str, Any]) -> tuple[list[int], Window]:
-    """The axes along which a window does anything, and the window along those."""
+    """The axes on which a pooling window has size, stride, dilation or padding, and that window."""
     size = params["window_dimensions"]
     dilation = params.get("window_dilation", (1,) * len(size))
     axes = [
@@ -59,7 +59,7 @@ def extreme_pool(node: Node) -> Operation:
 
 
 def sum_pool(node: Node, divisor: int | None = None) -> Operation:
-    """`reduce_window_sum`, or with the division that follows it, an average."""
+    """The pooling operator for `reduce_window_sum`, or with `divisor`, for an average."""
     rank = len(_sliding_axes(node.params)[0])
     operator = _WINDOW_SUM if divisor is None else AVG_POOL_3D if rank == 3 else AVG_POOL
 
