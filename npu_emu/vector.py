@@ -38,7 +38,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 def _arithmetic(
     machine: Machine, format: Format, name: str, *operands: Array, **options: Any
 ) -> Array:
-    saturate = False if format == BFLOAT16 else None  # In bfloat16, only casts saturate.
+    saturate = False if format == BFLOAT16 else None  # bfloat16 arithmetic never saturates.
     match name:
         case "reciprocal":
             return arithmetic.reciprocal(machine, format, *operands)
@@ -182,7 +182,7 @@ def mul_add(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
 
 
 def reduce_max(x: ArrayLike, axis: int = -1) -> Array:
-    """The maximum along `axis`. NaN propagates, and saturation mode turns a NaN result into 0.
+    """The maximum of `x` along `axis`. NaN propagates, but saturation mode turns it into 0.
 
     >>> ne.vector.reduce_max([1.0, 3.0, 2.0]).item()
     3.0
@@ -191,7 +191,7 @@ def reduce_max(x: ArrayLike, axis: int = -1) -> Array:
 
 
 def reduce_min(x: ArrayLike, axis: int = -1) -> Array:
-    """The minimum along `axis`. NaN propagates, and saturation mode turns a NaN result into 0.
+    """The minimum of `x` along `axis`. NaN propagates, but saturation mode turns it into 0.
 
     >>> ne.vector.reduce_min([1.0, 3.0, 2.0]).item()
     1.0

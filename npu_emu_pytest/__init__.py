@@ -66,7 +66,7 @@ def _choices(name: str, value: object) -> list[object]:
 
 @pytest.fixture(autouse=True)
 def _npu_settings(request: pytest.FixtureRequest) -> Iterator[dict[str, object] | None]:
-    """Apply the marker's settings, and afterwards undo what the test changed."""
+    """Apply the settings of `@pytest.mark.npu`, and afterwards undo the test's changes to them."""
     chosen = getattr(request, "param", None)
     if request.node.get_closest_marker("npu"):
         request.node.stash[_COMBINATION] = chosen
@@ -101,7 +101,7 @@ def _restore(saved: "Store | None") -> None:
 
 @pytest.hookimpl(wrapper=True)
 def _skip_if_refused(item: pytest.Item) -> Generator[None, object, object]:
-    """Skip an `npu`-marked test that its chip cannot run, but fail it if it has a baseline."""
+    """Skip an `npu`-marked test that its chip cannot run; fail it if it has a stored result."""
     __tracebackhide__ = True
     if not item.get_closest_marker("npu"):
         return (yield)
@@ -110,7 +110,7 @@ def _skip_if_refused(item: pytest.Item) -> Generator[None, object, object]:
     try:
         return (yield)
     except UnsupportedOnChip as refusal:
-        # A fixture of a wider scope runs before the marker's settings apply.
+        # Do not skip if the `npu` marker's settings are not yet set, as in a module-scoped fixture.
         if isinstance(refusal, NoRule) or _COMBINATION not in item.stash:
             raise
         baseline, chosen = _baseline_of(item), item.stash[_COMBINATION]

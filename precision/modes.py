@@ -100,7 +100,7 @@ class ImplMode(Choice):
 
 
 class MixList(Choice):
-    """An operator's mixed-precision list: white narrows, black keeps, grey follows its input."""
+    """Mixed-precision class: white is cast to 16 bits, black is not, grey follows its input."""
 
     WHITE = "white"
     BLACK = "black"

@@ -20,7 +20,7 @@ Values = TypeVar("Values", np.ndarray, jax.Array)
 
 
 class Tolerance(NamedTuple):
-    """A relative and an absolute tolerance. A field that is None comes from Inductor's table."""
+    """rtol and atol. None means the default of torch_npu's Inductor accuracy checker."""
 
     rtol: float | None = None
     atol: float | None = None
@@ -52,7 +52,7 @@ def inductor_tolerance(environment: Mapping[str, str]) -> Tolerance:
 class Limits(NamedTuple):
     """One format's error limits in the vendor's accuracy standards for operators."""
 
-    ecosystem: float  # Bounds the mean relative error. The maximum may be ten times this.
+    ecosystem: float  # The vendor's limit on mean relative error; 10x this on the largest.
     mixed: float  # Both rtol and atol, in the vendor's mixed (relative plus absolute) error test.
     cap: float  # The largest absolute error allowed in the vendor's test by rtol and atol.
 

@@ -10,9 +10,10 @@ from npu_emu.transform.api import emulate
 
 
 class FrontEnd(NamedTuple):
-    """The functions `runnable` and `plain` for a framework other than JAX, such as PyTorch."""
+    """How to run the programs of a framework other than JAX, such as PyTorch, and read results."""
 
-    runnable: Callable[..., Callable[[], object] | None]  # Gives None for other frameworks' code.
+    # From `(fn, args, options)`, a function that runs `fn`. None if `fn` is another framework's.
+    runnable: Callable[..., Callable[[], object] | None]
     plain: Callable[[object], object]  # Turns the framework's containers into tuples and dicts.
 
 

@@ -175,7 +175,7 @@ from npu_emu.asc.values.scalars import range as range
 from npu_emu.asc.values.scalars import static_assert as static_assert
 from npu_emu.asc.values.scalars import static_range as static_range
 
-# Each `name as name` above is public. Of the subpackages, only the three that pyasc has are.
+# Every `import x as x` in this file is public, as are the three subpackages that pyasc has.
 __all__ = ["adv", "lib", "runtime"]
 __all__ += [k for k, x in globals().items() if k[0] != "_" and not isinstance(x, _ModuleType)]
 __getattr__ = _refusing("asc", lambda: __all__)

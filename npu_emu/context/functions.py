@@ -21,7 +21,7 @@ def _setter(key: str) -> Callable[[object], None]:
 
 
 def _setters(*same: str, **renamed: str) -> dict[str, Callable[[object], None]]:
-    """Functions that each set one key: named after the keys `same`, or as `renamed` says."""
+    """`set_context` setters by function name: each key in `same`, and name=key in `renamed`."""
     return {name: _setter(key) for name, key in ({key: key for key in same} | renamed).items()}
 
 

@@ -32,7 +32,7 @@ class Key(NamedTuple):
     default: object
     note: str  # What the key does here, for the manual.
     apply: Callable[[Change], None] | None = None
-    read: Callable[[], object] | None = None  # Gets the live value, if other APIs can change it.
+    read: Callable[[], object] | None = None  # Gets the key's value, if other APIs can set it.
 
 
 def _setting(check: v.Check, name: str) -> Key:
@@ -61,7 +61,8 @@ def _set_target(change: Change) -> None:
         chip, soc = overrides.get("chip", (None, None))
         changes["chip"] = (chip, soc) if chip and not chip.is_reference else None
         changes["reference_profile"] = None if target == "Ascend" else target.lower()
-    if is_gpu != was_gpu:  # GPU TF32 and Ascend HF32 share two settings, so swap their values.
+    # One pair of settings switches both GPU TF32 and Ascend HF32, so keep a copy per target.
+    if is_gpu != was_gpu:
         changes |= dict.fromkeys(_HF32_SWITCHES) | dict(overrides.get("other_switches", ()))
         changes["other_switches"] = tuple((name, overrides.get(name)) for name in _HF32_SWITCHES)
     if changes:

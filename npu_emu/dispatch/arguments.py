@@ -38,7 +38,7 @@ def integer(value: Any, name: str) -> int:
 
 
 def real(value: Any, name: str) -> float:
-    """`value` as a float, or a TypeError citing `name`. A traced attribute, a `Number`, is kept."""
+    """The argument `name` as a float, or a TypeError. A `Number` (a traced float) is left as is."""
     if isinstance(value, Number):
         return cast(float, value)
     value = readable(value)
@@ -82,7 +82,7 @@ def indices(value: object, name: str, length: int | None = None, also: int | Non
         raise TypeError(f"{name} must be integers, not {array.dtype}.")
     if isinstance(array, jax.core.Tracer):
         return jnp.asarray(array, array.dtype)
-    if isinstance(array, DeviceOperand):  # As on a real device, indices there go unchecked.
+    if isinstance(array, DeviceOperand):  # As on a real NPU, on-device indices go unchecked.
         return array
     array = np.asarray(array)
     outside = (array < 0) | (array >= (length if length is not None else 2**31))

@@ -31,11 +31,11 @@ class Operator:
     name: str
     # Whether operands broadcast over leading axes, so that `vmap`'s axis can simply be one more.
     broadcasts = False
-    # Whether each element of its one result depends only on the operands' elements at that place.
+    # Whether the operator has one result, each element made from operand elements at that index.
     pointwise = False
     # The sets of operands in which the operator is jointly linear.
     linear_in: tuple[set[int], ...] = ()
-    # Whether it only moves or compares values, so that Inf and NaN raise no overflow flag.
+    # Whether the operator only moves or compares values, so Inf and NaN raise no overflow flag.
     moves_data = False
     # False for analysis helpers such as `round_to`, which no real device has as operators.
     on_device = True
@@ -71,7 +71,7 @@ class Operator:
             jnp.expand_dims(x, range(1, rank + 2 - x.ndim)) if is_mapped else x
             for x, is_mapped in pairs
         )
-        # Float attributes travel as last operands. `vmap` may batch one, but all its rows agree.
+        # The last operands are float attributes' bits. If `vmap` batches one, its rows are equal.
         words = (x.max(0, initial=0) if x.ndim > 1 else x for x in operands[len(pairs) :])
         return call(*aligned, *words)
 
@@ -84,7 +84,7 @@ class Operator:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """An operator with settings, formats and attributes fixed, so JAX's rules read no globals."""
+    """An operator with its settings, formats and options, so JVP and vmap rules need no globals."""
 
     operator: Operator
     context: Context
@@ -105,12 +105,12 @@ class Call:
 
     @property
     def is_reported(self) -> bool:
-        """Whether reports and dumps see this call: a device would run it, and it is no retrace."""
+        """Whether reports and dumps list this call: a device operator, not an autograd retrace."""
         return self.operator.on_device and not self.is_replayed
 
     @property
     def options(self) -> dict[str, Any]:
-        """The attributes, by name."""
+        """The operator's attributes (its non-array arguments, such as `axis`), by name."""
         return dict(self.attributes)
 
     def tensors(self, operands: Sequence[Any]) -> Sequence[Any]:
@@ -163,7 +163,7 @@ def selected(items: Sequence[Any], flags: Flags) -> list[Any]:
 
 
 def scattered(items: Sequence[Any], flags: Flags, others: Sequence[Any] | None = None) -> list[Any]:
-    """Put `items` where `flags` are set, undoing `selected`. The rest are `others`', or None."""
+    """Put `items`, in order, where `flags` are true. Elsewhere put `others[i]`, or None."""
     remaining = iter(items)
     others = others or [None] * len(flags)
     return [next(remaining) if flag else other for flag, other in zip(flags, others, strict=True)]

@@ -77,12 +77,12 @@ def _launch(
     attributes: Mapping[str, Any],
     arrays: Sequence[Any],
 ) -> Any:
-    # Float attributes become operands, so that a new value needs no trace, except under `emulate`.
+    # Except under `emulate`, float options (e.g. eps) are traced, so a new value needs no retrace.
     static, words = numbers.split(attributes, floats=not is_emulating())
     is_pointwise = getattr(body, "pointwise", False) and not words
     function = _compiled(body, context, untyped, is_pointwise, **static)
     results = call_without_store(function, (*arrays, *words))
-    # PyTorch's calls, marked NAMED_LATER, track their overflowed elements by themselves.
+    # Skip calls from `npu_emu.torch` (source NAMED_LATER), which tracks overflowed elements itself.
     if context.run.recording and context.source != callbacks.NAMED_LATER:
         observers.publish(messages.DirectCall(body, attributes, arrays, results))
     return results
@@ -151,7 +151,7 @@ def narrowed(x: np.ndarray) -> np.ndarray:
 
 
 def _as_tensors(operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[bool, ...]]:
-    """Arrays of at most 32 bits, and which of them had no dtype of their own."""
+    """The operands as arrays of at most 32 bits, and which were untyped Python numbers or lists."""
 
     def convert_one(x: Any) -> tuple[Any, bool]:
         if x is None or isinstance(x, _READY):
@@ -171,7 +171,7 @@ def _pytorch_scalars(arrays: tuple[Any, ...]) -> list[bool]:
 
 
 def _with_final_type(context: Context, x: Array, untyped: bool | None) -> Array:
-    """Narrow a traced float64 operand to float32, and mark a number as weakly typed."""
+    """Narrow float64 `x` to float32. An `untyped` or weak scalar becomes weakly typed float32."""
     untyped = bool(untyped or (x.weak_type and x.ndim == 0))
     if x.dtype == jnp.float64:
         x = convert(context, x, FLOAT32)

@@ -25,7 +25,7 @@ from precision.modes import Accumulate
 
 VARIABLE = "NPU_EMU_EXECUTOR"
 _CHOICES = {name: name for name in ("auto", "host", "xla")}
-# In elements: what a call costs however small it is, and the work that is worth compiling for.
+# In array elements processed: the least that a call is charged, and the total that merits `jit`.
 _LEAST_WORK, _WORTH_COMPILING = 1 << 16, 1 << 20
 _MOST_PLANS = 1024
 _config: Any = jax.config
@@ -52,7 +52,7 @@ def checking_results(
 
 
 def check_results(results: Iterable[Any]) -> None:
-    """Pass the `shape` and `dtype` of coming results to the check of `checking_results`, if any."""
+    """Give each planned result's shape and dtype to the `checking_results` callback, if any."""
     if check := _result_check.value:
         for result in results:
             check(result.shape, result.dtype)
@@ -86,7 +86,7 @@ class _Signature:
     def planned(self) -> tuple[numpy_executor.Plan, Any]:
         """The function translated into NumPy calls, and the pytree structure of its results."""
         if self.pointwise and (shape := _broadcast_shape(self.types)):
-            # A trace for length 2 usually serves an element-wise function in every shape.
+            # An element-wise function traced on length-2 vectors can usually run on any shape.
             types = tuple(x.update(shape=(2,)) if x.ndim else x for x in self.types)
             plan, structure = _signature(self.function, types, self.x64, False).planned
             if plan.takes_any_shape:
@@ -138,15 +138,15 @@ def execute(
     if is_traced:
         return compiled(function, types)(*operands)
 
-    is_general = pointwise and not context.run.is_watched  # Reports and dumps need real shapes.
+    is_general = pointwise and not context.run.is_watched  # Reports need the true shapes.
     call = _signature(function, types, _config.jax_enable_x64, is_general)
     call.work += call.work_of_a_call
     executor = _chosen_executor.value or _from_environment()
-    # With accumulate="host", NumPy's and XLA's matmuls differ, so never switch between the two.
+    # With accumulate="host", NumPy's and XLA's sums differ, so a function must stay on one of them.
     may_change = only_operators and context.settings.accumulate is Accumulate.CUBE
     is_cold = may_change and (call.work <= _WORTH_COMPILING or executor == "host")
     wants_numpy = _wants_numpy.value or (is_cold and _is_plain_jax() and _is_strongly_typed(call))
-    # Randomly varied rounding hashes XLA's float64 results, whose last bits NumPy's may not share.
+    # Randomised rounding is seeded by the bits of float64 results, where NumPy may differ from XLA.
     needs_xla = executor == "xla" or context.run.varying is not None
     in_numpy = wants_numpy and not needs_xla and numpy_executor.keeps_subnormals()
     if _result_check.value:
@@ -171,4 +171,4 @@ def _is_strongly_typed(call: _Signature) -> bool:
 
 
 def _for_jax(result: np.ndarray) -> jax.Array:
-    return jax.device_put(result.copy())  # It may be a view of the user's array.
+    return jax.device_put(result.copy())  # `result` may be a view of the user's array.

@@ -12,7 +12,7 @@ from npu_emu.state.context import Context, RunState
 
 
 def launcher(function: Callable[..., Any], context: Context, **traits: bool) -> Callable[..., Any]:
-    """Wrap `function` to run in NumPy or XLA, and to block or dump graphs if `context` asks."""
+    """Wrap `function` to run in NumPy or XLA, and wait or write its graph if `context` asks."""
     runtime = context.run
     runtime.check_running(runtime.device)
 
@@ -47,7 +47,7 @@ def launcher(function: Callable[..., Any], context: Context, **traits: bool) -> 
 
 
 def has_launch_options(runtime: RunState) -> bool:
-    """Whether an option makes launches wait for their results, write graphs, or only compile."""
+    """Whether an option makes operator calls wait for results, write graphs, or only compile."""
     return _waits(runtime) or runtime.precompile_only or bool(runtime.graph_folders)
 
 

@@ -14,7 +14,7 @@ from npu_emu.state.context import Context
 
 
 class DeviceOperand(abc.ABC):
-    """An operand that lives on a device. An operator with such an operand returns such results."""
+    """An array on an emulated NPU. An operator that is given one returns NPU arrays too."""
 
     @property
     @abc.abstractmethod
@@ -24,11 +24,11 @@ class DeviceOperand(abc.ABC):
     @property
     @abc.abstractmethod
     def size(self) -> int:
-        """Its number of elements."""
+        """The operand's number of elements."""
 
     @abc.abstractmethod
     def _placement(self) -> tuple[int, bool]:
-        """Its device's index, and whether it is stored as NZ."""
+        """The index of this tensor's device, and whether it is stored as FRACTAL_NZ."""
 
     @abc.abstractmethod
     def _unwrap(self) -> Any:
@@ -36,11 +36,11 @@ class DeviceOperand(abc.ABC):
 
     @abc.abstractmethod
     def _wrap(self, results: Any, function: str, operands: Sequence[Any]) -> Any:
-        """The arrays that `function` gave for `operands`, as operands on this one's device."""
+        """Wrap `results`, the arrays from `function(*operands)`, as tensors on `self`'s device."""
 
     @abc.abstractmethod
     def _check_room(self, shape: tuple[int, ...], dtype: Any) -> None:
-        """Raise if its device cannot hold a new array."""
+        """Raise if this operand's device has no room for a new array of `shape` and `dtype`."""
 
 
 def readable(x: Any) -> Any:
@@ -63,7 +63,7 @@ def readable(x: Any) -> Any:
 def on_their_device(
     run: Callable[..., Any], function: str, context: Context, operands: Sequence[Any]
 ) -> Any:
-    """Call `run(context, *operands)` with device operands unwrapped, and wrap its results."""
+    """Call `run(context, *operands)` on NPU tensors' raw arrays. Results go on the same device."""
     owners = [x for x in operands if isinstance(x, DeviceOperand)]
     if not owners:
         return run(context, *operands)
@@ -81,5 +81,5 @@ def on_their_device(
 
 @functools.lru_cache(maxsize=1024)
 def _placed(context: Context, device: int, fractal: bool) -> Context:
-    fractal &= context.settings.may_depend_on_layout  # If NZ cannot matter, share compiled code.
+    fractal &= context.settings.may_depend_on_layout  # If layout is moot, avoid a recompile.
     return context.with_run(device=device, fractal_operand=fractal)

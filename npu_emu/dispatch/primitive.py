@@ -1,7 +1,7 @@
 """The JAX primitives behind every operator: evaluation, derivatives and batching.
 
-`operator_p` runs a `Call`. Its JVP binds `tangent_p`, which is linear in the tangents. Evaluated,
-it is the operator's pushforward, and transposed, its pullback. Both are made of emulated operators.
+`operator_p` runs one operator call. Its JVP binds `tangent_p`, which is linear in the tangents and
+evaluates to the pushforward, or transposed, to the pullback. Both are made of emulated operators.
 """
 
 import dataclasses
@@ -48,7 +48,7 @@ tangent_p.multiple_results = True
 
 @Jitted
 def _kernel(call: Call, *operands: Array) -> list[Array]:
-    # The barrier hides constant operands, which XLA would simplify with: x + 0 is not x for -0.
+    # The barrier keeps XLA from simplifying constant operands: x + 0 is not x when x is -0.
     operands, started = lax.optimization_barrier((operands, callbacks.clock(call, operands)))
     results, events, measures = computed(_as_first_run(anonymous(call)), *operands)
     callbacks.report(call, operands, results, events, started, measures)
@@ -57,7 +57,7 @@ def _kernel(call: Call, *operands: Array) -> list[Array]:
 
 @Jitted
 def computed(call: Call, *operands: Array) -> tuple[list[Array], Events, Measured | None]:
-    """Run a call's kernel. Return its results, and any overflow counts and report figures."""
+    """Run `call`'s kernel. Return results, overflow counts and flag, and any error statistics."""
     settings, operator = call.context.settings, call.operator
     runtime, saturation = call.context.run, settings.overflow is Overflow.SATURATION
     is_reported = call.is_reported and not runtime.silent
@@ -74,7 +74,7 @@ def computed(call: Call, *operands: Array) -> tuple[list[Array], Events, Measure
         if device == runtime.device and operator.on_device:
             results[0] = _with_flipped_bit(results[0], bit)
 
-    # Integer results clamp without raising the overflow flag, so then only operands are tested.
+    # Clamping an integer result raises no overflow flag, so in that case only operands can.
     tester = machine if gives_floats else machine.with_events(Events.none_yet(False, wants_flag))
     if wants_flag and not operator.moves_data:
         for x in filter(is_float, operands):
@@ -100,7 +100,7 @@ def _run(*operands: Array, call: Call) -> list[Array]:
 
 
 def with_context(call: Call, context: Context) -> Call:
-    """The same call in another context, also if `vmap` has mapped it."""
+    """`call` with its settings and source location replaced by `context`, even under `vmap`."""
     if context == call.context:
         return call
     return rewritten(call, lambda inner: dataclasses.replace(inner, context=context))
@@ -112,7 +112,7 @@ def anonymous(call: Call) -> Call:
 
 
 def _as_first_run(call: Call) -> Call:
-    """`call` with its "retraced for a gradient" switch off, so that it reuses the first trace."""
+    """`call` as before it was retraced for a gradient, so that its cached trace is reused."""
     return with_context(call, call.context.with_run(replaying=False)) if call.is_replayed else call
 
 
@@ -121,7 +121,7 @@ def _anonymous_unless_watched(call: Call) -> Call:
 
 
 def _run_apart(*operands: Array, call: Call) -> list[Array]:
-    """Run a call as a function that XLA may not inline, so its callbacks precede its results' use.
+    """Run an operator uninlined by XLA, so that its host callbacks run before results are used.
 
     If it were inlined, XLA would also fuse copies of earlier kernels in, and compile far longer.
     """
@@ -143,7 +143,7 @@ def _abstract(*operands: Any, call: Call) -> tuple[list[Any], Any]:
 
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
-    # A kernel sees only its own shard. `_traced` used these same types, so JAX reuses its trace.
+    # A kernel sees one shard, so drop mesh axes. Abstract evaluation did too: its trace is reused.
     alone = jax.sharding.ManualAxisType()
     local = [x.update(manual_axis_type=alone, weak_type=False) for x in context.avals_in]
     inner = context.replace(avals_in=local)
@@ -177,7 +177,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> Partial
         jnp.zeros(x.aval.shape, x.aval.dtype) if ad.is_undefined_primal(x) else x for x in operands
     ]
     cotangents = list(map(ad.instantiate_zeros, cotangents))
-    results = list(map(jnp.zeros_like, cotangents))  # A linear operator's pullback reads none.
+    results = list(map(jnp.zeros_like, cotangents))  # Dummies: a linear pullback ignores them.
     return call.operator.pullback(call, known, results, cotangents, wanted)
 
 
@@ -192,7 +192,7 @@ def _batch(operands: Arrays, axes: Sequence[int | None], *, call: Call) -> tuple
 
 
 def _parts(arguments: Sequence[Any], has_tangent: Flags) -> tuple[Any, Any, Any]:
-    """Split `tangent_p`'s arguments into operands, results, and each operand's tangent or None."""
+    """Split an operator's JVP arguments into operands, results, and operands' tangents or None."""
     count, end = len(has_tangent), len(arguments) - sum(has_tangent)
     return arguments[:count], arguments[count:end], scattered(arguments[end:], has_tangent)
 
@@ -290,12 +290,12 @@ def _mapped(call: Call, mapped: tuple[bool, ...]) -> Call:
 
 
 def unmapped(call: Call) -> Call:
-    """The call that `vmap` repeats, or the call itself."""
+    """The per-example operator call inside `call` if `vmap` batched it, and otherwise `call`."""
     return unmapped(call.operator.inner) if isinstance(call.operator, _Mapped) else call
 
 
 def rewritten(call: Call, change: Callable[[Call], Call]) -> Call:
-    """Apply `change` to a call, or if `vmap` has mapped the call, to the one inside."""
+    """Apply `change` to an operator call or, if `vmap` has batched it, to the per-sample call."""
     if isinstance(call.operator, _Mapped):
         inner = dataclasses.replace(call.operator.inner, context=call.context)
         return _mapped(rewritten(inner, change), call.operator.mapped)

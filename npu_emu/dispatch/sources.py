@@ -21,7 +21,7 @@ _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class _Owner(enum.IntEnum):
-    """Who wrote a file. A call is attributed to the stack frame with the lowest of these values."""
+    """Who wrote a source file. An operator call is credited to the frame whose owner is lowest."""
 
     USER = enum.auto()
     PACKAGE = enum.auto()  # An installed package, which may be the user's own program.
@@ -31,7 +31,7 @@ class _Owner(enum.IntEnum):
 
 
 def users_line(frames: Iterable[tuple[str, int]]) -> str:
-    """The innermost line of the user's, or else of an installed package's, as "file:line"."""
+    """The "file:line" of the innermost frame in user code, or else in an installed package."""
     best, found = _Owner.EMULATOR, ""
     for file, line in frames:
         if (owner := _owner(file)) < best:

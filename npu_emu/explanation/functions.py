@@ -24,8 +24,8 @@ _MOST_DRAWN_IN_NOTEBOOKS = 400
 class Explanation(Sequence[Step]):
     """The operators that `emulate` would run. It prints as a table, and draws in a notebook.
 
-    Each item has `name`, `operator`, `source`, `backward`, `lowering`, `casts`, `shape`, and
-    `reads`, the positions of the items whose results it takes.
+    Each item has `name`, `operator`, `source`, `backward`, `casts`, `shape`, `lowering` (its chosen
+    unit and formats), and `reads`, the positions of the items whose results it takes.
 
     >>> steps = ne.explain(lambda x: jnp.exp(x @ x), np.eye(2), precision_mode="force_fp16")
     >>> steps[1].name, steps[1].reads, steps[1].casts

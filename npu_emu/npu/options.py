@@ -16,11 +16,11 @@ from precision.errors import suggestion
 from precision.modes import EAGER_PRECISION_MODES
 
 Values = dict[str, str]
-Apply = Callable[[Values, str], None]  # Takes all options' values, and this option's new one.
+Apply = Callable[[Values, str], None]  # Applies an option, given (all values, its new value).
 
 
 class Option(NamedTuple):
-    """One key of `set_option`. `note` is for the manual. Without `apply`, it is only stored."""
+    """A `set_option` key. `note` documents it. With no `apply`, its value has no effect."""
 
     note: str
     apply: Apply | None = None

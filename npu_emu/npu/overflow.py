@@ -22,7 +22,7 @@ _NO_FLAG = (
 
 def is_compiling() -> bool:
     """Whether the caller is being traced by `jit`, so that its Python runs only this once."""
-    return isinstance(jax.device_put(np.False_), jax.core.Tracer)  # This compiles nothing.
+    return isinstance(jax.device_put(np.False_), jax.core.Tracer)  # A probe that compiles no code.
 
 
 def _wait_for_flags() -> None:

@@ -67,7 +67,7 @@ def uniform(source: Source, shape: tuple[int, ...]) -> Draws:
 
 
 def normal(source: Source, shape: tuple[int, ...]) -> Draws:
-    """Draw standard normal values by Box-Muller, taking all radii's bits before any angle's."""
+    """Draw standard normals by Box-Muller, using the stream for all radii, then all angles."""
     count = math.prod(shape)
     start = _take_words(source, 2 * count)
     radii, angles = _stream(start), _stream(start, skipped=count)

@@ -133,11 +133,11 @@ class Runtime:
         self.pluggable: NPUPluggableAllocator | None = None
         self.memory_cap: int | None = None
         self.sync_debug_mode = 0
-        self.matmul_nd = True  # See `set_mm_bmm_format_nd`.
+        self.matmul_nd = True  # Whether float16 matmul results are row-major (ND), not tiled (NZ).
         self.flags: set[int] = set()  # The devices whose overflow flag is raised.
-        self.watchers: dict[str, Watcher] = {}  # See `watch_operators`.
+        self.watchers: dict[str, Watcher] = {}  # By tool name: callbacks told of operator runs.
         self.forked = False
-        self._thread_owners: list[object] = []  # What owned JAX's threads at the last fork.
+        self._thread_owners: list[object] = []  # JAX's backends and thread pool at the last fork.
         self._waiting: list[Callable[[list[Device]], None]] = []
         self._lock = threading.Lock()
 
@@ -224,15 +224,15 @@ class Runtime:
             self._thread_owners = [*xla_bridge.backends().values(), mlir.global_thread_pool]
 
     def _after_fork(self) -> None:
-        for owner in self._thread_owners:  # If freed, it would join missing threads and crash.
+        for owner in self._thread_owners:  # Freeing one would join threads lost in fork, and crash.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
-        if self.devices or self._thread_owners:  # Compiled code would hang without JAX's threads.
+        if self.devices or self._thread_owners:  # A fork loses JAX's threads, so kernels hang.
             self.forked = True
             set_for_process(halted=tuple((index, _FORKED) for index in range(_MOST_DEVICES)))
 
 
 def watch_operators(name: str, listener: Watcher | None) -> None:
-    """Give every operator's run, in all threads, to the `listener` called `name`. None stops it."""
+    """Call `listener` after every operator, in all threads. None removes the listener `name`."""
     with _watchers_lock:
         watchers = RUNTIME.watchers | {name: listener}
         RUNTIME.watchers = {key: watcher for key, watcher in watchers.items() if watcher}

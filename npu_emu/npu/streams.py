@@ -162,7 +162,7 @@ class SyncLaunchStream(BaseStream):
 
 
 def queue_of(stream: object) -> StreamQueue:
-    """Check that `stream` is a stream, and return the record that identifies it."""
+    """Check that `stream` is an NPU stream, and return the `StreamQueue` that is its identity."""
     if not isinstance(stream, BaseStream):
         raise invalid_type(f"Expected a Stream, but got {stream!r}.")
     return stream._queue

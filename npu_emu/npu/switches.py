@@ -12,7 +12,7 @@ from precision.modes import CubeMathType
 
 
 class _CubeSwitches:
-    """Exposes settings as attributes. As in torch_npu, unknown ones are None; setting one warns."""
+    """Base of torch_npu's matmul and conv flags. An unknown flag is None, and setting it warns."""
 
     _SETTINGS: ClassVar[dict[str, tuple[str, type]]]  # Attribute -> (setting name, value type).
 
@@ -58,7 +58,7 @@ class _Conv(_CubeSwitches):
 
 
 class _Aclnn:
-    """`allow_hf32` is another name for `conv.allow_hf32`. `flags` sets it within a `with` block.
+    """`torch.npu.aclnn`. Its `allow_hf32` is `conv.allow_hf32`, which `flags` sets for a block.
 
     >>> with ne.npu.aclnn.flags(allow_hf32=False):
     ...     ne.npu.conv.allow_hf32
@@ -87,7 +87,7 @@ class _Aclnn:
 
 
 class _Config:
-    """`allow_internal_format`, which as in torch_npu can be set but not read.
+    """`ne.npu.config`. As in torch_npu, its `allow_internal_format` can be set but not read.
 
     >>> ne.npu.config.allow_internal_format = True; ne.current_settings().allow_internal_format
     True

@@ -29,7 +29,7 @@ from npu_emu.state.threads import PerThread
 _SIGNALS = {number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")}
 _LEAST_PAUSE = 1.0  # Seconds between two updates of the report.
 _WRITING_SHARE = 0.05  # A large report is updated less often, so as to take this share of the time.
-_PATIENCE = 3.0  # Seconds that the main and writing threads wait for each other after a signal.
+_PATIENCE = 3.0  # Seconds the main and report-writing threads await each other after a signal.
 _DEADLINE = 60.0  # Seconds to wait for the report after a signal or `os._exit`, before giving up.
 
 _exit, _set_handler, _get_handler = os._exit, signal.signal, signal.getsignal
@@ -64,7 +64,7 @@ class _Writer:
         return True
 
     def finish(self, seconds: float) -> None:
-        """Wait up to `seconds` for the final report, then die of any signal that was caught."""
+        """Wait up to `seconds` for the final report. If it is done, die of any caught signal."""
         self._stop.put(None)
         end = time.monotonic() + seconds
         while not self.is_done and time.monotonic() < end:
@@ -80,7 +80,7 @@ class _Writer:
         _die_of(number)
 
 
-# The writer and the signal handlers last as long as the process, through any `state.reset`.
+# The report-writing thread and signal handlers last as long as the process, despite `state.reset`.
 _writer: _Writer
 _never_handled = set(_SIGNALS)  # The signals for which the script has set no handler so far.
 _wakeup_pipe = -1
@@ -88,7 +88,7 @@ _mask_before_fork = PerThread[set[int]](set())
 
 
 def watch(new_reporter: Callable[[], Reporter]) -> None:
-    """Keep a report for this process, and a new one for each fork of it."""
+    """Keep a precision report for this process, and a new one for each fork of it."""
 
     def begin() -> None:
         global _writer
@@ -115,7 +115,7 @@ def watch(new_reporter: Callable[[], Reporter]) -> None:
 
 
 def finish(seconds: float = math.inf) -> bool:
-    """Write the last report, and return whether the run must fail."""
+    """Write the final accuracy report, waiting up to `seconds`. Return whether the run fails."""
     _wait_for_kernels()
     _writer.finish(seconds)
     return _writer.run_fails
@@ -138,7 +138,7 @@ def at_exit() -> None:
 @functools.wraps(os._exit)
 def _finish_and_exit(status: int) -> NoReturn:
     try:
-        run_fails = finish(_DEADLINE)  # A time limit, as a signal handler may be the caller.
+        run_fails = finish(_DEADLINE)  # Limit the wait, as a signal handler may be exiting.
         status = status or int(run_fails)
     finally:
         _exit(status)
@@ -183,13 +183,13 @@ def _catch_signals() -> None:
     inherited, (reading, _wakeup_pipe) = _wakeup_pipe, os.pipe()
     os.set_blocking(_wakeup_pipe, False)
     earlier = signal.set_wakeup_fd(_wakeup_pipe, warn_on_full_buffer=False)
-    if earlier not in (-1, inherited):  # Python has one wakeup descriptor, and the script uses it.
+    if earlier not in (-1, inherited):  # The user's script has Python's only wakeup fd: restore it.
         signal.set_wakeup_fd(earlier)
     _thread.start_new_thread(_listen, (reading,))
 
 
 def _listen(pipe: int) -> None:
-    with contextlib.suppress(OSError):  # A script that becomes a daemon closes this pipe.
+    with contextlib.suppress(OSError):  # A script that daemonises closes the wakeup `pipe`.
         while arrived := os.read(pipe, 1):
             if arrived[0] in _never_handled and _get_handler(arrived[0]) is _on_signal:
                 _writer.finish_and_die(arrived[0])

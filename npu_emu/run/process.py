@@ -28,7 +28,7 @@ def plan_reports(
             check_writable(path)
         except OSError as error:
             raise ValueError(f"The report cannot be written to {path}: {error.strerror}.") from None
-        if is_stream(path):  # Child processes' reports cannot be put beside /dev/stdout.
+        if is_stream(path):  # Children's reports are named after `path`, unless it is a stream.
             pattern = Path(f"npu-emu-report{path.suffix or '.json'}")
     return Reporting(
         path=str(path.absolute()) if path else None,

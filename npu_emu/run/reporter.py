@@ -55,15 +55,15 @@ class Reporter:
         return Path(pattern).with_stem(f"{Path(pattern).stem}.{name}") if pattern else None
 
     def before_exec(self) -> None:
-        """Save the report so far as if a child's, since the exec'd program reuses our pid."""
+        """Save the report so far as if from a child process: the exec'd program reuses our pid."""
         earlier = copy.copy(self)
         earlier._is_main, earlier._name = False, f"{self._name}-{time.time_ns()}"
         earlier._path = self._childs_path(earlier._name)
         earlier.finish()
 
     def update(self) -> None:
-        """Save the report so far, in case the process is killed. A pipe gets only the final one."""
-        with contextlib.suppress(Exception):  # `finish` reports an error that persists.
+        """Save the report so far, lest the process be killed, unless its path is a stream."""
+        with contextlib.suppress(Exception):  # If saving keeps failing, `finish` will say so.
             rows = self._report.ops
             if rows != self._saved and not (self._path and is_stream(self._path)):
                 self._save(rows)

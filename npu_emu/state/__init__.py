@@ -9,7 +9,7 @@ from npu_emu.state import observers, store
 
 
 def reset() -> None:
-    """Forget every setting, device, dump and option. Other modules reset on `observers.Reset`."""
+    """Forget every setting, device, dump and option, and tell other modules to reset too."""
     jax.effects_barrier()
     store.restore(store.DEFAULTS)
     observers.publish(observers.Reset())

@@ -23,7 +23,7 @@ class GraphFolder(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """What a report wants of each operator. `channel` is the id of the report's thread."""
+    """What an accuracy report measures of each operator. `channel` is its thread's id."""
 
     channel: int
     reference: bool = True
@@ -34,7 +34,7 @@ class Recording(NamedTuple):
 class Varying(NamedTuple):
     """Asks kernels to sum in random orders, to show how far rounding alone can move a result."""
 
-    channel: int  # The id of the sampling thread, under which its random seed is kept.
+    channel: int  # The id of the thread running the trials: the key to the current random seed.
     sequential: bool  # Whether sums round after every term.
 
 
@@ -47,11 +47,11 @@ class RunState(NamedTuple):
     autocast_format: DataType | None = None
     compatible_kernels: bool | None = None  # torch_npu's TORCH_NPU_USE_COMPATIBLE_IMPL.
 
-    event_channel: int | None = None  # Id of any thread counting overflows, NaNs and underflows.
+    event_channel: int | None = None  # Id of the thread counting overflows, NaNs and underflows.
     watchers: frozenset[str] = frozenset()  # Tools, such as "dump", that want operators' arrays.
     recording: Recording | None = None
     varying: Varying | None = None
-    silent: bool = False  # For a checker's rerun of an operator, which raises no overflow flag.
+    silent: bool = False  # If True, raise no overflow flag: an accuracy check is rerunning.
     # PyTorch has run the forward operators already. They are traced again only to be
     # differentiated, and must not be reported twice.
     replaying: bool = False
@@ -79,7 +79,7 @@ class RunState(NamedTuple):
 
     @property
     def graph_folders(self) -> list[GraphFolder]:
-        """Every folder that wants compiled graphs."""
+        """The folders into which compiled graphs are to be dumped."""
         return [f for f in (self.debug_graphs, self.tuning_graphs, self.saved_graphs) if f]
 
 
@@ -94,8 +94,8 @@ class Context(NamedTuple):
     run: RunState = RunState()
     source: str | None = None  # The user's "file:line", while a report is being recorded.
     backward: bool = False
-    in_order: bool = False  # Whether it must be reported in order with profiler (mstx) marks.
-    serial: int | None = None  # Pairs its report with that of the float64 run beside it.
+    in_order: bool = False  # Whether the call must be reported in order with mstx profiler marks.
+    serial: int | None = None  # An id that pairs this operator run with its float64 rerun.
 
     def lower(self, operator: str, origin: DataType, **traits: Any) -> Lowering:
         """Ask the precision policy which formats `operator` uses for operands of dtype `origin`."""
@@ -103,7 +103,7 @@ class Context(NamedTuple):
         return policy.lower(operator, origin, self.settings, call)
 
     def with_run(self, **changes: Any) -> "Context":
-        """This context, with some fields of `run` changed."""
+        """A copy of this context, with `changes` to its run-time switches (the field `run`)."""
         return self._replace(run=self.run._replace(**changes))
 
     def at(self, node: str | None, source: str | None) -> "Context":

@@ -14,7 +14,7 @@ listeners: dict[type, list[Listener[Any]]] = collections.defaultdict(list)
 
 
 class Reset:
-    """The message that asks each subscribed module to forget its state."""
+    """A broadcast that asks each subscribed module to return its global state to the defaults."""
 
 
 def subscribe(topic: type[Message], listener: Listener[Message]) -> None:

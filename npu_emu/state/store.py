@@ -1,6 +1,6 @@
-"""The store of settings and switches, from which each call takes its `Context`.
+"""The store of settings and switches, from which each operator call takes its `Context`.
 
-It holds what has been overridden, for the process, a thread and a scope. Each is a JAX user
+It holds overrides at three levels: process, thread and scope. Each level is a JAX user
 context and so part of `jit`'s cache key: a changed setting recompiles a caller's function.
 """
 
@@ -37,9 +37,9 @@ class StackNote(str):
     """Data for `emulate`, the jaxpr interpreter, left in the name stack of each traced equation.
 
     Attributes:
-        context: The context from here inwards, if it changes.
+        context: The settings for equations inside this name scope, or None to inherit them.
         internal: Whether the equations come from this package, and not from the user's program.
-        node: The name of the operator that `emulate` has made of them.
+        node: The name of the NPU operator that `emulate` has made of the equations.
     """
 
     context: Context | None
@@ -50,7 +50,7 @@ class StackNote(str):
     def __new__(
         cls, context: Context | None = None, internal: bool = False, node: str | None = None
     ) -> "StackNote":
-        """Every note has the same text, so that no note can clash with a user's scope name."""
+        """Make a JAX name-stack entry. All read "npu_emu", to avoid users' scope names."""
         mark = super().__new__(cls, "npu_emu")
         mark.context, mark.internal, mark.node = context, internal, node
         return mark
@@ -70,7 +70,7 @@ def current_settings() -> Settings:
 
 
 def current_context() -> Context:
-    """The context of a call that is made here and now."""
+    """The settings and debug switches that apply to an operator called now on this thread."""
     _threads_since_configure.add(threading.get_ident())
     return _resolved(_process.value[1], _thread.value, _scope.value)
 
@@ -109,7 +109,7 @@ def settings(**changes: object) -> Iterator[Settings]:
 
 @contextlib.contextmanager
 def node(name: str) -> Iterator[None]:
-    """Name a `with` block's operators, for reports and per-node settings. Names nest with "/".
+    """Give a `with` block's operators a `name`, for reports and settings. Names nest with "/".
 
     >>> with ne.settings(precision_mode="force_fp16", keep_dtype=["head/exp"]), ne.node("head"):
     ...     with ne.node("exp"):
@@ -125,14 +125,14 @@ def node(name: str) -> Iterator[None]:
 
 
 def call_without_store(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """Call a jitted function that has its own settings, keeping current ones out of `jit`'s key."""
+    """Call a jitted function with the current emulator settings hidden from `jit`'s cache key."""
     with _process(_UNSET), _thread(_NONE), _scope(_NONE), _fresh_trace(0):
         return function(*arguments)
 
 
 @contextlib.contextmanager
 def for_any_caller() -> Iterator[None]:
-    """Hide the settings and the mesh while a kernel is traced, so all callers share the trace."""
+    """Hide `ne.settings` and normalise JAX's mesh, so all callers share a kernel's trace."""
     # JAX tells having no mesh from having an empty one, and its transformations set the latter.
     mesh = jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh())
     with _process(_UNSET), _thread(_NONE), _scope(_NONE), _fresh_trace(0), _emulating(False), mesh:
@@ -149,13 +149,13 @@ def scoped(overrides: Mapping[str, object]) -> Iterator[Context]:
 
 
 def snapshot() -> Store:
-    """The settings overridden for the process, thread and scope, for `emulating` and `restore`."""
+    """Save the process, thread and `with`-block overrides of settings, to reapply them later."""
     return _process.value, _thread.value, _scope.value
 
 
 @contextlib.contextmanager
 def emulating(store: Store) -> Iterator[None]:
-    """A block in which `emulate` traces under saved settings, as JAX may trace much later."""
+    """Reinstate the saved settings `store` while `emulate` traces, which JAX may do much later."""
     process, thread, scope = store
     with _process(process), _thread(thread), _scope(scope), _emulating(True):
         yield
@@ -207,7 +207,7 @@ def configure(**changes: object) -> None:
 
 
 def set_for_process(**values: object) -> None:
-    """Override settings for all threads, with values that are checked. None restores a default."""
+    """Override settings for all threads with already parsed `values`. None restores a default."""
     _refuse_lasting_change(values)
     with _lock:
         generation, overrides = _process.value
@@ -262,11 +262,11 @@ def _resolved(process: Overrides, thread: Overrides, scope: Overrides) -> Contex
     run = RunState(**{name: given.pop(name) for name in RunState._fields if name in given})
     source, backward = given.pop("source", None), given.pop("backward", False)
     try:
-        # When PyTorch's calls are retraced for gradients, only JAX's transposition sets `backward`.
+        # When a PyTorch call is retraced for its gradient, the retrace is still a forward pass.
         return Context(resolve(given, _environment()), run, source, backward and not run.replaying)
     except ValueError:
         if not _resolved.cache_info().currsize:
-            _environment.cache_clear()  # No call has used the environment, so it can be fixed.
+            _environment.cache_clear()  # Never used yet, so reread the variables once corrected.
         raise
 
 

@@ -1,4 +1,4 @@
-"""Per-thread variables. Any that changes traced code belongs in `store.py`, in `jit`'s key."""
+"""Per-thread variables. Those that affect tracing go in `store.py`, to be in `jit`'s cache key."""
 
 import copy
 import threading
@@ -10,10 +10,10 @@ T = TypeVar("T")
 
 
 class PerThread(threading.local, Generic[T]):
-    """A `value` that starts in each thread as a copy of `initial`. A reset renews its caller's."""
+    """A thread-local `value`, first a copy of `initial`. `Reset` restores it in the sender only."""
 
     def __new__(cls, initial: T) -> "PerThread[T]":
-        """Subscribe to resets here, because `__init__` runs again in every thread."""
+        """Have an emulator reset restore `initial`. Not in `__init__`, which runs per thread."""
         variable = super().__new__(cls, initial)  # type: ignore[call-arg]
         observers.subscribe(observers.Reset, lambda _: PerThread.__init__(variable, initial))
         return variable

@@ -24,7 +24,7 @@ from npu_emu.torch.tensors.tensor import NAME, Tensor, device_types
 
 Change = Callable[[Any], Any]  # Makes a replacement from PyTorch's attribute (None if absent).
 Owner = type | types.ModuleType
-Reasons = dict[str, dict[Owner, Mapping[str, Change]]]  # Reason, then owner, then member's name.
+Reasons = dict[str, dict[Owner, Mapping[str, Change]]]  # Patches by purpose, owner and attribute.
 
 _LIKE = "empty_like zeros_like ones_like full_like rand_like randn_like randint_like normal"
 _FACTORIES = f"""{_LIKE} empty empty_permuted empty_strided zeros ones full scalar_tensor eye arange
@@ -88,7 +88,7 @@ def _for_the_device() -> Reasons:
         "PyTorch's C++ cannot make a generator for a Python backend.": {
             torch: _replaced_by(Generator=generators.Generator)
         },
-        # Storages
+        # Patches to PyTorch's storage classes, keyed by the reason for each
         "A storage's C++ would call an allocator that the device lacks, and crash.": {
             torch.UntypedStorage: {"__new__": storage_calls.constructor, "to": storage_calls.to}
         },
@@ -120,7 +120,7 @@ def _for_the_device() -> Reasons:
             module: _each(entries, transforms.entering) | _each(exits, transforms.leaving)
             for module, entries, exits in private.TRANSFORM_LEVELS
         },
-        # Compilers, and what cannot use the device
+        # Patches for compilers, and for PyTorch features that cannot work on NPU tensors
         "Dynamo cannot trace device tensors, so they fuse as their operators arrive.": {
             torch: _replaced_by(compile=compilation.compiled)
         },
@@ -196,7 +196,7 @@ def apply(for_cuda: bool = False) -> None:
         for name, change in patch.changes.items():
             original = inspect.getattr_static(patch.owner, name, None)
             member = change(original)
-            if builtin := private.find_script_builtin(original):  # TorchScript must know `member`.
+            if builtin := private.find_script_builtin(original):  # Keep the patch scriptable.
                 private.register_script_builtin(member, builtin)
             if isinstance(original, types.BuiltinFunctionType) and inspect.ismodule(patch.owner):
                 member.__module__, member.__qualname__ = patch.owner.__name__, name  # For pickle.

@@ -28,7 +28,7 @@ _C: Any = torch._C
 
 register_backend = torch.utils.backend_registration._setup_privateuseone_for_python_backend
 backend_name = _C._get_privateuse1_backend_name
-IS_IN_BAD_FORK, IS_INITIALIZED = "_is_in_bad_fork", "_initialized"  # Read from `torch.npu`.
+IS_IN_BAD_FORK, IS_INITIALIZED = "_is_in_bad_fork", "_initialized"  # Attributes of `torch.npu`.
 
 # The dispatcher. `include_key`, `set_key_excluded` and `without_*` make context managers.
 
@@ -67,7 +67,7 @@ def has_kernel(op: Operator, key: object) -> bool:
 
 
 def call_kernel(op: Operator, key: object, /, *args: object, **kwargs: object) -> Any:
-    """Run the kernel that an operator has under a key."""
+    """Run the kernel that `op` has registered for the PyTorch dispatch key `key`."""
     return op._op_dk(key, *args, **kwargs)
 
 
@@ -119,7 +119,7 @@ is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 is_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 unwrapped: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.get_unwrapped  # Unwraps once.
 is_batched_by_autograd = _C._functorch.is_legacy_batchedtensor  # For `is_grads_batched=True`.
-# How a transform runs an autograd function.
+# The function through which `torch.func` transforms apply a custom `autograd.Function`.
 apply_transformed = torch._functorch.autograd_function.custom_function_call
 # Each `torch.func` module, with its functions that begin a nested transform and those that end one.
 TRANSFORM_LEVELS = [
@@ -143,7 +143,7 @@ def is_functionalizing() -> bool:
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 METHODS_OF_LAZY_TENSORS = "_allowed_methods"
 DeviceContext = torch.utils._device.DeviceContext
-factories = torch.utils._device._device_constructors  # Cached at its first call.
+factories = torch.utils._device._device_constructors  # Gives a cached set: `torch.ones`, etc.
 
 # TorchScript and Dynamo
 
@@ -169,7 +169,7 @@ def default_backend() -> Any:
 
 
 def check_backend(backend: Any) -> None:
-    """Raise PyTorch's error for a name that no backend has."""
+    """Raise PyTorch's error if `backend` is a name that no `torch.compile` backend has."""
     from torch._dynamo.backends.registry import lookup_backend
 
     lookup_backend(backend)

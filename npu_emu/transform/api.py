@@ -33,7 +33,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _config: Any = jax.config
-_MOST_PROGRAMS = 64  # Traces kept for one function. Few, as each holds its closure's arrays.
+_MOST_PROGRAMS = 64  # Traced programs cached per function. Few, as each holds closed-over arrays.
 
 
 @overload
@@ -87,7 +87,7 @@ def emulate(
         static = static_keys(fn, static_argnums, static_argnames)
         # A model is a pytree. Its weights are arguments, so that they may change between calls.
         callee = Static(functools.partial(fn)) if jax.tree_util.all_leaves([fn]) else fn
-        # Each `emulate` has its own cache of traces, for they hold what `fn` closed over.
+        # A cache per decorated function, since its traces keep alive what `fn` closed over.
         compiled = functools.lru_cache(_MOST_PROGRAMS)(functools.partial(_compiled, _name(fn)))
 
         def prepared(x: Any, *keys: int | str) -> Any:
@@ -172,7 +172,7 @@ def _compiled(
 
     checks_results = _config.jax_debug_nans or _config.jax_debug_infs
     is_one_launch = checks_results or has_launch_options(options.context.run)
-    # Compile caches outlive this function, so closed-over arrays go in as operands, not to leak.
+    # Pass closed-over arrays as operands, or long-lived compile caches would keep them alive.
     return functools.partial(one_launch if is_one_launch else run, *constants)
 
 

@@ -25,7 +25,7 @@ class Static:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Skeleton:
-    """A pytree without its arrays. `identities` stands in for `others` when two are compared."""
+    """A pytree without its arrays. Its `others` (non-array leaves) compare by `identities`."""
 
     structure: Any
     is_array: tuple[bool, ...]

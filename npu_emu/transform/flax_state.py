@@ -19,7 +19,7 @@ def _is_object(x: object) -> bool:
 
 
 def detach(tree: Any) -> tuple[Any, Callable[[Any], None]]:
-    """Replace a pytree's NNX objects by their state. Also return a function that updates them."""
+    """Replace a pytree's NNX objects by their state; also return a function to write state back."""
     leaves, structure = jax.tree.flatten(tree, _is_object) if _nnx() else ([], None)
     flags = tuple(map(_is_object, leaves))
     if not any(flags):

@@ -44,7 +44,7 @@ def checker_of(environment: Mapping[str, str]) -> Checker | None:
     if backend not in _BACKENDS:
         raise ValueError(f"TORCHINDUCTOR_NPU_BACKEND takes default, mlir or dvm, not {backend!r}.")
     is_triton = backend in _BACKENDS[:2]
-    checks = bool(switch) if is_triton else switch == "1"  # For Triton, even "0" means on.
+    checks = bool(switch) if is_triton else switch == "1"  # Triton's backend treats even "0" as on.
     if not (checks or dumps):
         return None
     root = environment.get("INDUCTOR_ASCEND_FX_GRAPH_CACHE") or Path(
@@ -63,7 +63,7 @@ class CheckedKernel:
     checker: Checker
     name: str
     nodes: Sequence[str]
-    run_both: Callable[..., object]  # Pure: maps the inputs to the results and their references.
+    run_both: Callable[..., object]  # Pure: inputs to the kernel's results and reference results.
 
     def __post_init__(self) -> None:
         self._failures, self._lock = itertools.count(1), threading.Lock()
@@ -94,7 +94,7 @@ class CheckedKernel:
             shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
             exported = jax.export.export(jax.jit(self.run_both))(*shapes)
             script = _SCRIPT.format(name=self.name, nodes=list(self.nodes), limits=limits)
-            with mlir.make_ir_context():  # str() omits source locations, which vary by caller.
+            with mlir.make_ir_context():  # str(module) below drops caller-specific source lines.
                 program = str(exported.mlir_module(serialized=False))
             digest = hashlib.sha256((script + program).encode()).hexdigest()
             folder = self.checker.root / digest[:16]

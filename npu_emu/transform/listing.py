@@ -15,7 +15,7 @@ from precision.formats import BlockFormat, Format
 from precision.policy.config_files import Rules, reach
 from precision.policy.lowering import Lowering
 
-Reads = frozenset[int]  # The positions, in the list of operators, of a value's producers.
+Reads = frozenset[int]  # The list positions of the operators that a value was computed from.
 _RULE_SETTINGS = ("keep_dtype", "customize_dtypes", "op_precision_mode", "modify_mixlist")
 
 
@@ -56,7 +56,7 @@ def steps_of(program: Program) -> list[Step]:
 
 
 def _list(body: Body, place: Place, given: Sequence[Reads], steps: list[Step]) -> list[Reads]:
-    """Add the jaxpr's operators to `steps`. Return, for each output, its producers' positions."""
+    """Append the jaxpr's operators to `steps`. Return each output's producers, as indices there."""
     graph = Graph(body, place)
     reads: dict[Value, Reads] = dict(zip(graph.inputs, given, strict=True))
     for node in graph.nodes:
@@ -69,8 +69,8 @@ def _list(body: Body, place: Place, given: Sequence[Reads], steps: list[Step]) -
             inner = node.params["program"]
             results = _list(inner.compiled, inner.place, each, steps)
         elif bodies := jaxprs.bodies(node.equation):
-            # A sub-jaxpr takes the equation's last operands. A `while`'s condition is one too,
-            # but it has another number of results, and so is filtered out below.
+            # A sub-jaxpr's inputs are the equation's last operands. The sub-jaxpr of a `while`'s
+            # condition is dropped below, since its result count differs from the equation's.
             ends = [_list(b, node.place, each[len(each) - len(jaxprs.input_types(b)) :], steps)
                     for b in bodies]  # fmt: skip
             ends = [end for end in ends if len(end) == len(results)]
@@ -103,7 +103,7 @@ def unmatched_rules(program: Program) -> Iterator[str]:
         return
     steps = steps_of(program)
     types = {name for step in steps for name in (step.operator, step.lowering.operator)}
-    # Under `grad(emulate(f))` there is no backward pass yet, so rules for gradients are excused.
+    # `grad(emulate(f))` has no backward pass yet: don't warn of unmatched gradient settings.
     to_come = () if any(step.backward for step in steps) else ("Grad", "Backprop")
     for setting in _RULE_SETTINGS:
         rules: Rules[object] = getattr(settings, setting) or Rules()

@@ -15,5 +15,6 @@ class Options(NamedTuple):
     fuse: bool
     recognise: bool
     host_fallback: bool | frozenset[str]
-    unfused: frozenset[int] | None  # From `force_fallback_kernel_id`. None stands for "all".
+    # The ids of kernels not to fuse, from `force_fallback_kernel_id`. None stands for all.
+    unfused: frozenset[int] | None
     checker: Checker | None

@@ -34,7 +34,7 @@ emulated_p.multiple_results = True
 
 Flags = tuple[bool, ...]
 
-# After this many runs, dispatching operators singly has cost about as much as one XLA compilation.
+# After this many runs operator by operator, the overhead matches compiling the program whole.
 _RUNS_WORTH_JOINING = 500
 
 
@@ -68,7 +68,7 @@ class Program:
         return f"Program(on {self.options.context.settings.chip})"
 
     def __call__(self, *arguments: Array) -> list[Array]:
-        # `source` is a parameter because `jit` searches jaxpr parameters for the devices they use.
+        # Bind the original jaxpr too: `jit` searches jaxpr parameters for the devices they use.
         return emulated_p.bind(*arguments, program=self, source=self.source)
 
     @property
@@ -94,7 +94,7 @@ class Program:
 
     @functools.cached_property
     def with_reports(self) -> Body:
-        """`compiled`, plus a float64 reference run if a report wants accumulated errors."""
+        """The compiled jaxpr, plus a float64 run of it if a report wants accumulated errors."""
         return self._rewritten(with_shadow, self.compiled) if self.has_shadow else self.compiled
 
     @functools.cached_property
@@ -114,9 +114,10 @@ class Program:
     def run(self, arguments: Sequence[Any]) -> list[Array]:
         """Apply the program to concrete arrays."""
         self._runs += 1
-        # Reading `compiled` traces the program, which must happen in the caller's configuration.
+        # Reading `compiled` traces the program, so do it before changing the caller's JAX config.
         reports = bool(self.compiled.effects)
-        is_hot = self._runs > _RUNS_WORTH_JOINING and not reports  # XLA's callbacks are slow.
+        # Run as one XLA program once called often, unless it has callbacks, which XLA runs slowly.
+        is_hot = self._runs > _RUNS_WORTH_JOINING and not reports
         arrays = [x if isinstance(x, Array) else jax.device_put(x) for x in arguments]
         with self._config():
             if _is_on_first_device(arrays) and not is_hot and self._stepwise.stays_compiled:
@@ -148,7 +149,7 @@ class Program:
     def linearized(self, has_tangent: Flags) -> tuple["Program", "Program", list[int | None]]:
         """Split the JVP into a forward program that saves residuals, and a linear program.
 
-        The third result has, for each residual that is simply an argument, that one's position.
+        The third result gives each residual's argument index, or None if it is not an argument.
         """
         held: dict[str, Any] = {}
 
@@ -161,7 +162,7 @@ class Program:
                 floats, *selected(arguments, has_tangent), has_aux=True
             )
             residuals, held["tree"] = jax.tree.flatten(linear)
-            # An argument that the derivative needs is passed on, and not copied.
+            # A residual that is also an argument is noted by position, as returning it would copy.
             positions = {id(x): position for position, x in enumerate(arguments)}
             held["sources"] = [positions.get(id(x)) for x in residuals]
             held["types"] = list(map(jax.typeof, residuals))
@@ -219,7 +220,7 @@ class Program:
 
 
 def _is_on_first_device(arrays: Sequence[Array]) -> bool:
-    """Whether all arrays are unsharded on device 0. If not, only `jit` places results rightly."""
+    """Whether all arrays are unsharded on device 0. If not, `jit` must pick results' devices."""
     first = {jax.local_devices()[0]}
     return jax.sharding.get_abstract_mesh().empty and all(
         x.sharding.device_set == first and not isinstance(x.sharding, jax.NamedSharding)
@@ -294,5 +295,5 @@ emulated_p.def_effectful_abstract_eval(_abstract)
 mlir.register_lowering(emulated_p, _lower)
 ad.primitive_jvps[emulated_p] = _jvp
 ad.primitive_transposes[emulated_p] = _transpose
-batching.fancy_primitive_batchers[emulated_p] = _batch  # It is told the axis's name and size.
+batching.fancy_primitive_batchers[emulated_p] = _batch  # "Fancy" rules get the axis name and size.
 numpy_executor.OPENERS[emulated_p] = _opened

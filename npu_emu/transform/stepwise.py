@@ -28,12 +28,12 @@ from npu_emu.transform.graph.nodes import EMULATED, Environment, Graph, Node, Pl
 
 Function = Callable[..., Any]
 
-# Primitives that are bound eagerly, because compiling them would only add executables.
+# Graph nodes that run directly from Python: compiling each would only add an XLA executable.
 _IN_PYTHON = (EMULATED, "debug_callback")
-# These primitives may run in NumPy instead of XLA. Others, such as samplers, need XLA's own bits.
+# These primitives may run in NumPy. Others, such as random samplers, could differ there from XLA.
 _RESHAPING = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate")
 
-# Traced functions that programs share. The references are weak: compile caches keep recent ones.
+# Traced operators, shared by all programs. Held weakly, as compile caches keep recent ones alive.
 _kernels: weakref.WeakValueDictionary[Hashable, Function] = weakref.WeakValueDictionary()
 _copies: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
@@ -69,7 +69,7 @@ class Stepwise:
 
     @property
     def stays_compiled(self) -> bool:
-        """Whether the cache of XLA executables is big enough for all of this program's."""
+        """Whether all of this program's XLA executables fit in the cache at once."""
         return len(self._kernels) <= MOST_COMPILED
 
     def __call__(self, *arguments: Array) -> list[Array]:
@@ -120,7 +120,7 @@ class Stepwise:
         )
 
     def _ending(self, declared: Sequence[Any]) -> Iterator[_Launch]:
-        """Yield the final copies that make each result a new array of its type, like `jit`."""
+        """Yield copy operations that make each output a new array of its `declared` type."""
         seen = set()
         for position, (value, aval) in enumerate(zip(self._outputs, declared, strict=True)):
             if value.node is None or value in seen or aval.weak_type:
@@ -130,8 +130,8 @@ class Stepwise:
             seen.add(value)
 
     def _kernel(self, key: Hashable, run: Function, types: Any, suits_numpy: bool) -> Function:
-        """Trace `run`, or reuse an earlier trace. Equal keys must mean equal functions."""
-        # A frozenset caches its hash, which matters because JAX's types fail to hash at exit.
+        """A trace of `run`, cached by `key` and `types`. Equal keys must mean equal functions."""
+        # A frozenset caches its hash. The weak cache needs it at exit, when `types` cannot hash.
         key = frozenset([(key, *types)])
         if (kernel := _kernels.get(key)) is None:
             kernel = _kernels[key] = jaxprs.replaying(run, types)
@@ -173,7 +173,7 @@ def _without_retyped_numbers(nodes: Sequence[Node]) -> Iterator[Node]:
 def _runs_alone(node: Node) -> bool:
     if node.name != operator_p.name:
         return node.name in _IN_PYTHON
-    # Profilers and dumps need their callbacks inside compiled code, for true times and order.
+    # Profilers and dumps need callbacks in a jointly compiled program, for true times and order.
     return not node.params["call"].context.run.watchers
 
 
@@ -187,7 +187,7 @@ def _apply(node: Node, *operands: Array) -> list[Array]:
 
 
 def _operate(call: Call, kernel: Function, *operands: Array) -> Sequence[Array]:
-    """Run `kernel`, then report its overflows and such in Python, so nodes can share its code."""
+    """Run `kernel`, then report overflows from Python, so that like calls can share its code."""
     with jax.enable_x64(True):
         results, events, measured = kernel(*operands)
     if jax.tree.leaves((events, measured)):

@@ -21,7 +21,7 @@ CHIPS = (
     *(CPU, GPU, V100, A100, L40S, H100, B200),
 )
 DEFAULT_CHIP = ASCEND_910B
-# The kernels that each chip family takes over from another. None if `operators/table.py` has them.
+# Per chip family, whose operator kernels it inherits. None if `operators/table.py` lists its own.
 INHERITANCES = {chip.family: chip.inherits for chip in CHIPS}
 
 _NAMES: dict[str, tuple[Chip, str | None]] = {

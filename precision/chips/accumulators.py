@@ -87,22 +87,22 @@ class Accumulator:
         return self.block == 1 or self.rounding is not Rounding.NEAREST_EVEN
 
     def for_length(self, length: int) -> "Accumulator":
-        """A copy that sums `length` products to the same result, with `block` cut down to fit."""
-        block = -(-max(length, 2) // self.lanes) * self.lanes  # A block of 1 would mean FMAs.
+        """A copy with `block` (products per rounding) cut to fit `length`; its sum is the same."""
+        block = -(-max(length, 2) // self.lanes) * self.lanes  # A block of 1 would fuse mul-adds.
         return dataclasses.replace(self, block=min(self.block, block))
 
     def error_bound(self, length: int) -> float:
         """The worst error of a sum of `length` products, over the sum of their magnitudes."""
         is_nearest = self.rounding in (Rounding.NEAREST_EVEN, Rounding.NEAREST_AWAY)
         unit = 2.0 ** -(self.result_bits + is_nearest)
-        blocks = min(length, 2 * length // self.block + 2)  # Convolutions half-fill blocks.
+        blocks = min(length, 2 * length // self.block + 2)  # Conv blocks may be half empty.
         in_chains = self.block // self.lanes + self.lanes if self.lanes > 1 else 0
         bound = (blocks + in_chains) * unit
         if self.alignment_bits is not None:
             bound += (length + blocks) * 2.0**-self.alignment_bits
         if is_nearest or self.rounding is Rounding.TRUNC:
             return bound
-        # Rounding by floor, ceil or to odd can move a sum by more than the addend: errors compound.
+        # Floor, ceil or to-odd rounding can err by more than the term added, so errors compound.
         return math.expm1(min(bound, _LOG_OF_FLOAT32_RANGE))
 
     def describe(self) -> str:

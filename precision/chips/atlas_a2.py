@@ -1,4 +1,4 @@
-"""The Atlas A2 family: 910B and A3. The other families' entries start from parts of these."""
+"""The Atlas A2 chips: 910B and A3. Other chip families' definitions reuse parts of these."""
 
 import dataclasses
 

@@ -46,12 +46,12 @@ class Inheritance:
     """
 
     base: Family
-    # Kernels that every operator gains, unless it inherits one with the same input format.
+    # Kernels that every operator gains over family `base`, unless it has one for that input format.
     adds: tuple[Signature, ...] = ()
-    adds_on_cube: tuple[Signature, ...] = ()  # Like `adds`: extra kernels, for Cube operators.
-    lacks_formats: tuple[Format, ...] = ()  # Kernels with these input formats are not inherited.
+    adds_on_cube: tuple[Signature, ...] = ()  # Kernels that only Cube operators gain over `base`.
+    lacks_formats: tuple[Format, ...] = ()  # Drop the base chip family's kernels for these inputs.
     lacks_operators: tuple[str, ...] = ()  # Operator types that have no kernel at all.
-    keeps_details: bool = True  # Whether the base family's quirks in `kernel_details.py` apply.
+    keeps_details: bool = True  # Whether to inherit the quirks in `kernel_details.py` from `base`.
 
 
 class MatmulShape(NamedTuple):

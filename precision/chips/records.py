@@ -54,18 +54,18 @@ class Chip:
     precision_mode: PrecisionMode  # The chip's default precision mode.
 
     family: Family
-    # The kernels taken over from another chip family. None if `operators/table.py` lists them.
+    # Which family's operator kernels this chip inherits. None if `operators/table.py` has its own.
     inherits: Inheritance | None = None
     operator_table_fact: str  # The `facts.toml` key of the evidence for its operators' dtypes.
 
     overflow_modes: tuple[Overflow, ...]  # The default comes first.
-    reads_overflow_variables: bool = False  # Whether INF_NAN_MODE_* in the environment count.
+    reads_overflow_variables: bool = False  # Whether the chip obeys INF_NAN_MODE_* env vars.
     saturates_float32: bool = False
     float32_overflow_fact: str = "overflow.float32"
 
     hf32: Format | None = None
     accumulators: Mapping[int, Accumulator]  # Keyed by the most bits that an operand may have.
-    # Evidence for the summation order: (key in `facts.toml`, the most operand bits that it covers).
+    # Evidence for the Cube's order of summation: (key in `facts.toml`, widest operand in bits).
     order_facts: tuple[tuple[str, int], ...] = (("cube.order", 32),)
     cube_float32: bool = True
     cube_integers: Mapping[Pair, Integer]  # The type of the sums, for each pair of operand types.
@@ -73,7 +73,7 @@ class Chip:
     fixpipe_outputs: tuple[DataType, ...] = ()
     # How float32 matmuls are summed when aclnn's cubeMathType is USE_FP32_ADD.
     careful_float32: Literal["split_k", "vector"] | None = None
-    # Whether a matmul kernel may split K among its cores unasked. None means never.
+    # Whether the vendor's matmul may by default split the K axis among cores. None means never.
     may_split_k: Callable[[MatmulShape], bool] | None = None
     may_shuffle_k: bool = True  # Whether a matmul's cores may each start at another tile of K.
 
@@ -109,14 +109,14 @@ class Chip:
         return format.bits <= 16 or (self.saturates_float32 and format != f.FLOAT64)
 
     def accumulator(self, operand: DataType | BlockFormat) -> Accumulator:
-        """How the chip sums products of `operand`s: by the narrowest accumulator that fits."""
+        """The accumulator for products of `operand`s: that of the narrowest width that fits."""
         wide_enough = [bits for bits in self.accumulators if bits >= operand.bits]
         accumulator = self.accumulators[min(wide_enough, default=max(self.accumulators))]
         return Accumulator(accumulator.block) if isinstance(operand, Integer) else accumulator
 
     def accumulator_facts(self, operand: DataType | BlockFormat) -> tuple[str, ...]:
         """The `facts.toml` keys of the evidence for how the chip sums products of `operand`s."""
-        # Integers, like float32, escape a tensor core's truncation to the largest exponent.
+        # Treat integers as 32-bit: facts about GPUs' truncation of narrow floats do not apply.
         bits = 32 if isinstance(operand, Integer) else operand.bits
         return tuple(key for key, widest in self.order_facts if bits <= widest)
 

@@ -14,7 +14,7 @@ _SPECIALS = ("inf_nan", "nan", "none")
 
 
 class Band(NamedTuple):
-    """The bit patterns with one `prefix` in a format like HiFloat8, and their fields' widths."""
+    """In a tapered format like HiFloat8, the field widths of codes that start with `prefix`."""
 
     prefix: int
     exponent_bits: int

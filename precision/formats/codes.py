@@ -110,7 +110,7 @@ def encode(x: Array, format: Format) -> Array:
     significand = (magnitude & (leading_one - word(1))) | leading_one
     above_subnormal = exponent_of(magnitude, carrier) - format.min_exponent
     shift = jnp.minimum(spare_bits + jnp.maximum(-above_subnormal, 0), carrier.bits - 1)
-    # A normal value's leading one carries into the exponent field, which completes its bias.
+    # The exponent term is 1 too low for normal values: their significand's leading one adds that 1.
     code = (significand >> shift.astype(word)) + (
         jnp.maximum(above_subnormal, 0).astype(word) << format.fraction_bits
     )

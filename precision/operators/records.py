@@ -23,7 +23,7 @@ class Autocast(enum.Enum):
 
 
 def per_family(*, on_910a: T, on_310p: T, on_a2: T) -> Mapping[Family, T]:
-    """Map three chip families to values. The other families inherit theirs from these."""
+    """Map the 910A, 310P and A2 chip families to values. Other families inherit these."""
     return {Family.FIRST_TRAINING: on_910a, Family.FIRST_INFERENCE: on_310p, Family.A2: on_a2}
 
 

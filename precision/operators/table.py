@@ -28,7 +28,7 @@ _RESIZE = per_family(on_910a=(FP16, FP32, FP16_TO_FP32), on_310p=(FP16, FP32, FP
 _NLL_LOSS = per_family(on_910a=(FP32,), on_310p=(), on_a2=(BF16, FP32))
 _FLOAT32_ONLY = per_family(on_910a=(FP32,), on_310p=(FP32,), on_a2=(FP32,))
 
-# Mixed-precision lists. A vector operator that names none is grey on every chip.
+# Each family's mixed-precision list (white, black or grey). Vector operators default to grey.
 _WHITE = per_family(on_910a=MixList.WHITE, on_310p=MixList.WHITE, on_a2=MixList.WHITE)
 _MOSTLY_WHITE = per_family(on_910a=MixList.BLACK, on_310p=MixList.WHITE, on_a2=MixList.WHITE)
 _MOSTLY_BLACK = per_family(on_910a=MixList.BLACK, on_310p=MixList.GREY, on_a2=MixList.BLACK)

@@ -50,14 +50,14 @@ def lower_instruction(
     rounding: Rounding,
     unit: Unit = Unit.VECTOR,
 ) -> Lowering:
-    """Describe a cast or instruction from dtype `origin` to `output`; `fact_key` cites evidence."""
+    """Describe a cast or instruction from dtype `origin` to `output`, citing a `facts.toml` key."""
     reason = "its types are given, so no precision mode applies"
     plain = in_one_type(name, origin, settings, unit, reason)
     return with_overflow(amend(plain, fact_key, output=output, output_rounding=rounding), settings)
 
 
 def lower_to_host(name: str, origin: DataType, settings: Settings) -> Lowering:
-    """Describe an operator that the emulator lacks, which runs in the host's arithmetic."""
+    """The execution plan for an operator that is not emulated: the host's own arithmetic."""
     reason = "it is not emulated, so it runs in the host's arithmetic"
     return amend(in_one_type(name, origin, settings, Unit.HOST, reason), "pytorch.fallback")
 

@@ -51,7 +51,7 @@ class Rules(Generic[T]):
         return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
     def for_type(self, operator: str) -> T | None:
-        """The value for an operator type."""
+        """The value that these config-file rules give the operator type `operator`, or None."""
         return next((value for name, value in self.by_type if name == operator), None)
 
     def find(self, operator: str, node: str | None) -> T | None:

@@ -27,7 +27,7 @@ from precision.policy.steps import (
 from precision.rounding import check_rounding
 
 _LEAST_SPLIT_K = 2048
-_PIECE_BITS = 768 * 8  # When K is split among cores, each piece has this many bits of a row.
+_PIECE_BITS = 768 * 8  # The bits of an operand's row in each slice of a matmul's K, if split.
 _BIAS_FACTS = {
     Bias.FIRST: "cube.bias",
     Bias.AFTER_SUM: "gpu.bias",
@@ -71,7 +71,7 @@ def lower_mmad(
     accumulator: Accumulator | None,
     settings: Settings,
 ) -> Lowering:
-    """Decide how the `mmad` instruction runs. With an `accumulator`, the chip may lack `types`."""
+    """Choose `mmad`'s formats. Given an `accumulator`, `types` need not be ones the chip has."""
     chip, (first, second) = settings.hardware, types
     if not (operand_format or first == second or {first, second} == {E4M3, E5M2}):
         raise TypeError(
@@ -227,7 +227,7 @@ def _with_out_type(lowering: Lowering, out_type: DataType, chip: Chip) -> Loweri
             f"{lowering.operator} on {chip.name} cannot give {out_type} from {lowering.origin}. "
             f"Set out_dtype to {' or '.join(map(str, allowed))}; fixpipe quantises such a result."
         )
-    # A result that the precision mode narrows stays narrowed, and is cast afterwards.
+    # If the precision mode narrowed the output format, keep it; a cast to `out_type` follows.
     if lowering.output in (lowering.origin, lowering.compute):
         return amend(lowering, output=out_type)
     return lowering

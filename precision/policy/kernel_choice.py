@@ -58,13 +58,13 @@ _ON_CUBE = _OFF_CUBE | {
     Mode.CUBE_HIF8: _TO_HIF8,
 }
 
-# Mixed precision: the kernels that a white-list operator tries. Black-list ones keep their format.
+# Mixed precision: kernel dtypes that a white-list operator tries. Black-list ones keep their dtype.
 _WHITE = {
     Mode.ALLOW_MIX_PRECISION: Preference(float32=(FP16, FP32), bfloat16=(FP16, BF16, FP32)),
     Mode.ALLOW_MIX_PRECISION_BF16: Preference(float32=(BF16, FP32)),
     Mode.MIXED_HIF8: _TO_HIF8,
 }
-# Mixed precision: the kernels a grey-list operator tries, by the format of its first operand.
+# Mixed precision: kernel dtypes that a grey-list operator tries, by its first operand's format.
 _GREY_BY_PRODUCER = {
     FLOAT32: _for_any_format(FP32, FP16, BF16),
     FLOAT16: _for_any_format(FP16, FP32),
@@ -154,7 +154,7 @@ def by_cube_math_type(
             )
             _refuse(row, origin, settings, reason, advice)
 
-    # Where the Cube lacks float32, Conv2D gives float32 only if it bypasses aclnn, as by default.
+    # With no float32 Cube, Conv2D outputs float32 only on the default path, which bypasses aclnn.
     bypasses = settings.jit_compile or settings.allow_internal_format
     keeps_float32 = row.is_matmul or (bypasses and row.bypasses_aclnn)
     if lowered and keeps_float32 and not chip.cube_float32:
@@ -166,7 +166,7 @@ def by_cube_math_type(
 
 
 def for_reference(chip: Chip, origin: Format, hf32: bool = False) -> Chosen:
-    """A CPU or GPU profile's kernel: it keeps the operands' format, or with `hf32` takes TF32."""
+    """An emulated CPU or GPU's kernel: in the operands' format `origin`, or TF32 if `hf32`."""
     reason = "a reference profile lowers nothing"
     if hf32:
         reason += " but float32 operands under the switch"
@@ -186,7 +186,7 @@ def mix_list(row: OperatorRecord, settings: Settings) -> MixList:
 
 
 def _match(wanted: Signature, kernels: tuple[Signature, ...]) -> Signature | None:
-    """`wanted` if `kernels` has it, or else a kernel from `wanted.input` to float32, or None."""
+    """`wanted` if in `kernels`, else the one with that input format and float32 output, or None."""
     return next((k for k in (wanted, Signature(wanted.input, FLOAT32)) if k in kernels), None)
 
 
@@ -196,7 +196,7 @@ def _customized(
     inputs, outputs = ([t for t in types if isinstance(t, Format)] for types in custom)
     operand = inputs[0] if inputs else origin
     kernel = Signature(operand, outputs[0] if outputs else operand)
-    # After the two operands come biases and scales, which may have the result's type.
+    # `inputs[2:]` are biases and scales, which may have the result's dtype and not the operands'.
     consistent = set(inputs[:2]) <= {operand} and set(inputs + outputs) <= set(kernel)
     kernels = row.kernels[settings.hardware.family]
     if not ((inputs or outputs) and consistent and kernel in kernels):

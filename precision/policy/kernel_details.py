@@ -27,11 +27,11 @@ class Detail:
     families: tuple[Family, ...] = (*_BEFORE_A5, _A5)
     inputs: tuple[Format, ...] = (FLOAT16, BFLOAT16, FLOAT32)
     mode: ImplMode | None = None
-    least_sizes: tuple[int, ...] | None = None  # The smallest problem dimensions with this quirk.
-    fractal: bool = False  # Whether this quirk needs a first operand that is stored as NZ.
-    backward: bool = False  # Whether this quirk also applies when a derivative is computed.
+    least_sizes: tuple[int, ...] | None = None  # The least call sizes that get this kernel variant.
+    fractal: bool = False  # Whether this kernel quirk applies only if the first operand is NZ.
+    backward: bool = False  # Whether the kernel's special behaviour also applies to derivatives.
 
-    # The kernel's own formula, working format and result rounding. With none, only `fact` is cited.
+    # Overrides of the usual formula, working format and rounding. All None: only `fact` is cited.
     variant: Variant | None = None
     compute: Format | None = None
     rounding: Rounding | None = None
@@ -90,7 +90,7 @@ DETAILS = (
 def implementation(operator: str, settings: Settings, node: str | None) -> ImplMode:
     """The implementation mode of an operator type at the node named `node`, under `settings`."""
     listed = settings.optypelist_for_implmode
-    if settings.op_precision_mode is not None:  # This file outranks the two settings below.
+    if settings.op_precision_mode is not None:  # This config file outranks the other mode settings.
         mode = settings.op_precision_mode.find(operator, node) or ImplMode.HIGH_PRECISION
     elif listed:
         mode = settings.impl_mode if operator in listed else ImplMode.HIGH_PRECISION

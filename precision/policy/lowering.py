@@ -35,7 +35,7 @@ class Variant(enum.StrEnum):
 class CallTraits:
     """What, besides operator and dtype, can change the kernel and formats chosen for a call."""
 
-    derivative: bool = False  # If so, the forward kernel's dtypes apply, but not its quirks.
+    derivative: bool = False  # A derivative has the forward kernel's dtypes, not its inaccuracies.
     sizes: tuple[int, ...] | None = None  # (M, K, N) of a matmul; (rows, length) of a scan.
     left_transposed: bool = False
     fractal_operand: bool = False  # Whether the first operand is stored as NZ.
@@ -88,12 +88,12 @@ class Lowering:
     output_rounding: Rounding = Rounding.NEAREST_EVEN
     saturates: bool = False
     variant: Variant | None = None
-    accumulator: Accumulator | None = None  # None without products, or if the host sums them.
+    accumulator: Accumulator | None = None  # How products are summed. None: no matmul, or on host.
     reason: str
     facts: tuple[Fact, ...]  # The modelled behaviours relied on. The first supports `reason`.
-    # Internal: the call's details, for graph passes to redo the choice. None for bare instructions.
+    # Internal: call details, for graph passes to choose formats again. None outside an operator.
     traits: CallTraits | None = dataclasses.field(default=None, compare=False)
-    # Internal, for matrix products, and not saved: the second operand's type, and how K is split.
+    # Internal and not saved: a matrix product's second operand's type, and how K is split.
     second_input: DataType | None = dataclasses.field(default=None, compare=False)
     k_order: KOrder | None = dataclasses.field(default=None, compare=False)
 
@@ -114,7 +114,7 @@ class Lowering:
 
     @property
     def rounding(self) -> Rounding:
-        """The operands' rounding if they are narrowed, and otherwise the result's."""
+        """The operands' rounding mode if they are narrowed, and otherwise the result's mode."""
         return self.input_rounding if self.narrows_input else self.output_rounding
 
     @property

@@ -146,7 +146,8 @@ def parse_changes(changes: Mapping[str, object]) -> dict[str, object]:
 def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
     """Turn parsed `overrides` into `Settings`: fill in defaults, and refuse what conflicts."""
     given = {name: value for name, value in overrides.items() if value is not None}
-    given.pop("other_switches", None)  # The HF32 flags of MindSpore's inactive device target.
+    # Drop the HF32 flags that `set_context` saved for the `device_target` not now in use.
+    given.pop("other_switches", None)
     if given.pop("deterministic", False):
         given["accumulate"] = Accumulate.CUBE
     if profile := given.pop("reference_profile", None):  # A CPU or GPU profile outranks `chip`.

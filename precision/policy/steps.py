@@ -15,7 +15,7 @@ TENSOR_FORMATS = (FLOAT32, FLOAT16, BFLOAT16)
 
 
 def in_one_type(name: str, type: DataType, settings: Settings, unit: Unit, reason: str) -> Lowering:
-    """The lowering of an operator that takes, computes in and gives `type`. `amend` adds facts."""
+    """The dtype plan of an operator that takes, computes in and gives `type`. Cites no evidence."""
     return Lowering(
         operator=name,
         chip=settings.chip,
@@ -32,13 +32,13 @@ def in_one_type(name: str, type: DataType, settings: Settings, unit: Unit, reaso
 def from_choice(
     row: OperatorRecord, origin: Format, settings: Settings, chosen: Chosen
 ) -> Lowering:
-    """Record that operands of format `origin` run on the `chosen` kernel, computing in float32."""
+    """Describe an operator's run: `origin`-format operands, `chosen` kernel, float32 compute."""
     lowering = in_one_type(row.name, origin, settings, row.unit, chosen.reason)
     return amend(lowering, *chosen.facts, compute=FLOAT32, **chosen.kernel._asdict())
 
 
 def amend(lowering: Lowering, *fact_keys: str, **changes: Any) -> Lowering:
-    """Copy the record `lowering` with `changes`, adding the `facts.toml` evidence `fact_keys`."""
+    """Copy an operator's dtype plan with `changes`, also citing `fact_keys` from `facts.toml`."""
     facts = tuple(dict.fromkeys((*lowering.facts, *map(fact, fact_keys))))
     return dataclasses.replace(lowering, facts=facts, **changes)
 

@@ -15,7 +15,7 @@ from precision.policy.steps import TENSOR_FORMATS, amend, from_choice, with_accu
 def lower_vector(
     row: OperatorRecord, origin: DataType, settings: Settings, traits: CallTraits
 ) -> Lowering:
-    """Choose the kernel for operands of dtype `origin`, with any formula or rounding it has."""
+    """Choose a vector operator's kernel, formula and rounding, for operands of dtype `origin`."""
     chip = settings.hardware
     if not isinstance(origin, Format) or origin not in TENSOR_FORMATS:
         raise UnsupportedOnChip(

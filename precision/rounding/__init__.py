@@ -18,7 +18,7 @@ from precision.modes import Rounding
 
 # A format of whole numbers: its subnormals are the integers below 2**52, and the rest is float64.
 _INTEGRAL = Format("integral", 11, 52, bias=-51)
-# Nearly every operation rounds to one of these, so they use `_snap_by_adding`: less to compile.
+# The commonest formats. Rounding to them adds and subtracts a power of two: less code to compile.
 _OF_EVERY_STEP = (FLOAT32, FLOAT16, BFLOAT16)
 
 

@@ -25,7 +25,7 @@ _FILLS_FIRST_ARGUMENT = re.compile(
 
 
 class Difference(NamedTuple):
-    """One value of an operator in both runs. `cause` says why it diverges, if it does."""
+    """An operator's input or output, compared across two runs. `cause` explains any divergence."""
 
     name: str
     metrics: dict[str, float]
@@ -35,10 +35,10 @@ class Difference(NamedTuple):
 class Diff(NamedTuple):
     """Two runs, compared."""
 
-    # Tensors and floats that both runs have, and whatever else diverges, in the tested run's order.
+    # One for each tensor or float in both runs, and any other diverging value, in tested-run order.
     differences: Sequence[Difference]
     unpaired: Sequence[str]  # Names of operator calls that only one of the two runs has.
-    not_compared: Mapping[str, Sequence[str]]  # By reason, the values not compared in full.
+    not_compared: Mapping[str, Sequence[str]]  # Names of values not fully compared, by reason.
 
     @property
     def first(self) -> Difference | None:
@@ -89,7 +89,7 @@ def diff(target: Path, golden: Path, threshold: float = THRESHOLD) -> Diff:
         raise ValueError(f"The two have no entry of the same name. They begin with {examples}.")
 
     differences: list[Difference] = []
-    plain_results: list[Difference] = []  # Equal integers and texts: shown if nothing else is.
+    plain_results: list[Difference] = []  # Matching ints and strings, shown if nothing else is.
     unpaired = []
     not_compared = collections.defaultdict(list)
     with np.errstate(all="ignore"):
@@ -108,7 +108,7 @@ def diff(target: Path, golden: Path, threshold: float = THRESHOLD) -> Diff:
                     continue
                 if row.cause or isinstance(value, Tensor):
                     differences.append(row)
-                elif not _is_input(place):  # Equal arguments are not worth a row.
+                elif not _is_input(place):  # Don't list non-tensor inputs that both runs agree on.
                     (differences if row.metrics else plain_results).append(row)
 
     found = Diff(differences or plain_results, unpaired, not_compared)
@@ -155,6 +155,6 @@ def _is_input(place: Place) -> bool:
 
 
 def _fails(place: Place, value: Value) -> bool:
-    if place == ("is_nan",):  # The device's own flag, from msprobe's nan_check.
+    if place == ("is_nan",):  # The NaN flag that msprobe's `nan_check` read from the device.
         return isinstance(value, Constant) and bool(value.value)
     return not _is_input(place) and is_broken(value)

@@ -19,9 +19,9 @@ from npu_emu.accuracy.reports.rows import Row
 from npu_emu.npu.debugging import dump
 from precision.json_text import parse_json
 
-# A value's path within an operator's record, in msprobe's names, such as ("output", "0").
+# The keys to a value in one operator's entry of an msprobe dump, such as ("output", "0").
 Place = tuple[str, ...]
-Entry = dict[Place, Value]  # The values of one run of an operator.
+Entry = dict[Place, Value]  # An operator run's inputs and outputs, by their paths in a dump.
 _Run = tuple[str, str, bool, Entry]  # Node name, operator type, is backward, and the run's values.
 
 _INPUT_KEYS = ("input_args", "input_kwargs", "input")
@@ -58,7 +58,7 @@ def _of_row(row: Row) -> _Run:
 
 
 def _numbered(runs: Iterable[_Run]) -> dict[str, Entry]:
-    """Name runs as `msprobe_dump` does, so that reports and both kinds of dump can be paired."""
+    """Key operator runs by msprobe-style names, to pair them across reports and dump formats."""
     names = msprobe.EntryNames()
     return {names.next(node, operator, backward): entry for node, operator, backward, entry in runs}
 
@@ -94,7 +94,7 @@ def _of_msprobe(data: dict[str, Any], path: Path) -> dict[str, Entry]:
 
 
 def _is_tensor(item: dict[str, Any]) -> bool:
-    """Whether a dict describes a tensor, rather than arguments named like a tensor's keys."""
+    """Whether an msprobe dict describes a tensor, not keyword arguments with names like "shape"."""
     plain = {key for key, part in item.items() if not isinstance(part, dict | list)}
     return bool(plain.intersection(_TENSOR_KEYS)) or ("type" in plain and "shape" in item)
 

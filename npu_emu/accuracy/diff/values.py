@@ -36,16 +36,16 @@ class Constant(NamedTuple):
     """A value in a dump that is not a tensor, such as a scalar argument."""
 
     value: Any
-    may_differ: bool = False  # Devices, dtypes and process groups differ between runs by design.
+    may_differ: bool = False  # True for devices, dtypes and process groups, which vary by run.
 
 
 Value = Tensor | Constant
 
 
 class Finding(NamedTuple):
-    """How two values compare."""
+    """The result of comparing a tensor or constant in one run with the same one in another."""
 
-    metrics: dict[str, float] | None = None  # The two values' distances, or None if unknown.
+    metrics: dict[str, float] | None = None  # Error metrics by name, or None if not computable.
     cause: str | None = None  # Why the two values diverge, if they do.
     omission: str | None = None  # What was not compared, and why.
 

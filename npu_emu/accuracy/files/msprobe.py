@@ -35,13 +35,13 @@ def statistics_of(x: np.ndarray) -> dict[str, float]:
 
 
 class EntryNames:
-    """Names each operator run in a dump, such as "NPU.Exp.0.forward", counting runs per node."""
+    """Makes msprobe dump keys, such as "NPU.Exp.0.forward". Each operator numbers its own runs."""
 
     def __init__(self) -> None:
         self._counts: dict[object, Iterator[int]] = collections.defaultdict(itertools.count)
 
     def next(self, node: str | None, operator: str, backward: bool) -> str:
-        """The name of a node's next run, with which its tensors' files also begin."""
+        """The dump entry's name for an operator's next run, which prefixes its tensor files."""
         node = node or operator
         stem = safe_name(full := node if operator in node else f"{node}_{operator}")
         if stem != full.replace("/", "_"):  # A checksum keeps sanitised names distinct.

@@ -7,7 +7,7 @@ from types import ModuleType
 
 _OPERATORS = """activations arithmetic attention conversions convolution indexing losses matmul
 normalization optimizers pooling quantisation reductions sampling"""
-# For each module that a pickle may name, the module that has its classes and functions.
+# Maps module paths that saved pickles may name to the modules that now hold their contents.
 _MOVED = {
     **{f"npu_emu.ops.{name}": "npu_emu" for name in _OPERATORS.split()},
     "npu_emu.accuracy.band": "npu_emu.accuracy.measures.band",
@@ -36,7 +36,7 @@ _RENAMED = {"Queue": "StreamQueue", "Site": "CallTraits", "Trace": "Timeline"}
 
 
 class _Forwarder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Imports a name in `_MOVED` as a module that takes its members from the new one."""
+    """For old pickles: imports a module's former name, in `_MOVED`, as an alias of the new one."""
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         return importlib.machinery.ModuleSpec(name, self) if name in _MOVED else None

@@ -19,9 +19,9 @@ from npu_emu.state.store import scoped
 from precision.formats import data_type
 
 _LEAST_SAMPLES = _LEAST_NEIGHBOURS = 8
-_LEAST_REACH = 6.0  # Least half-width in standard deviations: a few in millions of values reach it.
-_MARGIN = 2.0  # The band is this much wider than the furthest sample, since samples are few.
-_STRAY_ROUNDINGS = 6.0  # Allows for a few values that round the other way, though no sample did.
+_LEAST_REACH = 6.0  # The band's least half-width in sigmas; a few values in millions reach it.
+_MARGIN = 2.0  # Accept this multiple of the largest sampled deviation, since samples are few.
+_STRAY_ROUNDINGS = 6.0  # Slack in the summed squared error, for roundings that no sample showed.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -52,8 +52,8 @@ class BandCheck:
 class _Spread:
     """How one output array scatters over runs that round differently.
 
-    Distances count in each element's `unit`: the largest of its standard deviation, that of its
-    neighbours, and its ULP. `reach` limits each distance, and `energy` the sum of their squares.
+    An element's distance from its mean is in `unit`s: the largest of its ULP and its own and its
+    neighbours' standard deviation. `reach` caps each distance, and `energy` their sum of squares.
     """
 
     def __init__(self, samples: Sequence[np.ndarray]) -> None:
@@ -94,7 +94,7 @@ class _Spread:
 
 
 def _pooled(variance: np.ndarray) -> np.ndarray:
-    """A floor for each element's variance, which may be 0: the least mean along a long axis."""
+    """A floor for sampled variances, which may be 0: the least of their means along long axes."""
     long = [axis for axis, length in enumerate(variance.shape) if length >= _LEAST_NEIGHBOURS]
     means = [variance.mean(axis, keepdims=True) for axis in long]
     return functools.reduce(np.minimum, means) if means else variance
@@ -124,7 +124,7 @@ class RoundingBand:
         )
 
     def check(self, output: object) -> BandCheck:
-        """Say whether rounding explains a device's `output`, and how far out it is. Printable."""
+        """Printable verdict on whether rounding explains a device's `output`, and its distance."""
         leaves = self._structure.flatten_up_to(plain(output))
         with np.errstate(all="ignore"):
             parts = zip(self._spreads, map(as_host_array, leaves), self._names, strict=True)

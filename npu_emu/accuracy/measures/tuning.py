@@ -28,7 +28,7 @@ _SETTINGS = {"type": "modify_mixlist", "node": "keep_dtype"}
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """What `tune_precision` found. If any one entry is dropped, the metric fails.
+    """Operators that `tune_precision` keeps in float32. Without any one, the user's metric fails.
 
     Attributes:
         entries: The operator types or node names to keep.
@@ -139,9 +139,9 @@ def _answer(given: object) -> bool:
 
 
 def _candidates(steps: Sequence[Step], setting: str) -> list[str]:
-    """Types or names of all float32 operators, as any may be narrowed if its input's dtype is."""
+    """The entries that `setting` could hold: types or names of all float32 operators in `steps`."""
     lowerable = [step for step in steps if step.lowering.traits and step.lowering.origin == FLOAT32]
-    if setting == "modify_mixlist":  # A black-listed operator with no float32 kernel is refused.
+    if setting == "modify_mixlist":  # Operators with no float32 kernel cannot be black-listed.
         lowerings = (step.lowering for step in lowerable)
         return list(dict.fromkeys(x.operator for x in lowerings if has_float32_kernel(x)))
     # A leading "/" keeps a top-level name from matching nodes of that name inside scopes.

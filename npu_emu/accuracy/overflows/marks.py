@@ -14,24 +14,24 @@ from npu_emu.accuracy.overflows.pending import Claim, TrackedOverflow
 from npu_emu.dispatch.observing import damage
 from npu_emu.dispatch.observing.damage import Damage, has_no_weight
 
-# Maps the operands' overflow flags to the result's, or to None if an overflowed element is used.
+# Maps operands' per-element overflow flags to the result's, or to None if an overflow did harm.
 Rule = Callable[..., np.ndarray | None]
 
 UNMARKED = np.zeros((), np.uint8)
-# Overflow severity d (a `Damage`) sets the lowest d bits, so that `|` keeps the worst.
+# An element's overflow severity d, 0 to 3, is stored as d low bits, so that `|` keeps the worst.
 _DAMAGE_BITS = np.array([0b000, 0b001, 0b011, 0b111], np.uint8)
-_UNABSORBED = np.uint8(1 << 3)  # No softmax has given this overflowed element a weight of 0.
-_UNREAD = np.uint8(1 << 4)  # An _UNABSORBED element that no operator has yet passed on or dropped.
-_SHIFTED = np.uint8(1 << 5)  # The element went through a subtraction, such as `x - max(x)`.
+_UNABSORBED = np.uint8(1 << 3)  # Flag: the element overflowed, and no softmax has zeroed it yet.
+_UNREAD = np.uint8(1 << 4)  # No operator has yet read this overflowed, still harmful element.
+_SHIFTED = np.uint8(1 << 5)  # Flag: the overflowed element was in a subtraction, as `x - max(x)`.
 
-# For each overflow, the flag arrays in which an element is _UNREAD. They outlive the data arrays.
+# Per overflow, the flag arrays with an overflowed element not yet read. They outlive the data.
 _unread: weakref.WeakKeyDictionary[TrackedOverflow, dict[int, np.ndarray]] = (
     weakref.WeakKeyDictionary()
 )
 
 
 class Marks:
-    """A flag byte for each element of one array: whether, and how, one overflow made it wrong."""
+    """A flag byte for each element of an array: whether, and how, a given overflow spoilt it."""
 
     def __init__(self, overflow: TrackedOverflow, shape: tuple[int, ...]) -> None:
         self.overflow, self.bits = overflow, np.zeros(shape, np.uint8)
@@ -47,7 +47,7 @@ class Marks:
 
 
 def first_marks(claim: Claim) -> np.ndarray:
-    """Per-element flags for the result that first overflowed, from the severities in `claim`."""
+    """Per-element overflow flags for the result where an overflow began, from `claim.damage`."""
     return np.where(claim.damage, _DAMAGE_BITS[claim.damage] | _UNABSORBED, UNMARKED)
 
 
@@ -76,12 +76,12 @@ def _update(overflow: TrackedOverflow) -> None:
 
 
 def copied(bits: np.ndarray) -> np.ndarray:
-    """Overflow flags for a copy of elements. The originals still await an operator's handling."""
+    """Overflow flags `bits` for a copy of the data. Only the original stays flagged as unread."""
     return np.asarray(bits & ~_UNREAD)
 
 
 def read(bits: np.ndarray) -> np.ndarray:
-    """Copy the overflow flags `bits`, and clear _UNREAD in the original: the caller takes over."""
+    """Note in per-element overflow flags `bits` that an operator has read them; return a copy."""
     if bits is not UNMARKED:
         bits[...] = bits & ~_UNREAD
     return bits.copy()
@@ -96,28 +96,28 @@ def _is_hidden_mask(bits: np.ndarray, is_hidden: np.ndarray) -> np.ndarray:
 
 
 def any_use(*marks: np.ndarray) -> None:
-    """The default overflow-tracking rule: any overflowed element in an operand does harm (None)."""
+    """Default overflow-tracking rule: return None, meaning any overflowed operand does harm."""
 
 
 def tolerating(tolerated: np.ndarray | Damage, *marks: np.ndarray) -> np.ndarray | None:
-    """None (harm) if an operand's overflow is worse than `tolerated`. No element is discarded."""
+    """Clear overflow flags for a result, or None if any operand's flag exceeds `tolerated`."""
     return None if any(_exceeds(bits, tolerated).any() for bits in marks) else UNMARKED
 
 
 def pointwise(*marks: np.ndarray) -> np.ndarray:
-    """Track overflow through an elementwise operator: the result gets all its operands' flags."""
+    """OR together `marks`, each operand's per-element overflow flags, for an elementwise result."""
     return functools.reduce(np.bitwise_or, map(read, marks))
 
 
 def selection(
     condition: np.ndarray, chosen: np.ndarray, other: np.ndarray, *of_condition: np.ndarray
 ) -> np.ndarray:
-    """Track overflow through `where`: the elements that it does not choose are discarded."""
+    """The per-element overflow flags of a `where`'s result, from those of its two branches."""
     return np.where(condition, read(chosen), read(other))
 
 
 def subtraction(*marks: np.ndarray) -> np.ndarray:
-    """Track overflow through a subtraction, flagging it as perhaps a softmax's `x - max(x)`."""
+    """Merge the operands' overflow flags, and note that this may be a softmax's `x - max(x)`."""
     bits = pointwise(*marks)
     return np.where(bits, bits | _SHIFTED, UNMARKED)
 
@@ -131,20 +131,22 @@ def exponential(x: np.ndarray, marks: np.ndarray) -> np.ndarray:
 
 
 def comparison(operands: Sequence[np.ndarray], *marks: np.ndarray) -> np.ndarray | None:
-    """Track overflow through a comparison or Inf/NaN test: None if harmful, else a clean result."""
+    """The per-element overflow flags of a comparison or Inf/NaN test, given operand flags `marks`:
+    all clear, or None if an overflow may have changed the answer.
+    """
     pairs = zip(map(damage.tolerated_by_comparison, operands), marks, strict=True)
     return None if any(_exceeds(bits, most).any() for most, bits in pairs) else UNMARKED
 
 
 def replacement(x: np.ndarray, marks: np.ndarray) -> np.ndarray | None:
-    """Track overflow through `nan_to_num(x)`, treated as a test for Inf and NaN and a `where`."""
+    """Update `marks`, flags on overflowed elements, for `nan_to_num(x)` as `isfinite` + `where`."""
     if comparison([x], np.where(np.isfinite(x), UNMARKED, marks)) is None:
         return None
     return np.where(np.isfinite(x), read(marks), UNMARKED)
 
 
 def maximum(x: np.ndarray, axes: tuple[int, ...], marks: np.ndarray) -> np.ndarray | None:
-    """Track overflow through `max`: only masks (like -1e9) far below the maximum are harmless."""
+    """Track overflow through `max`: it is harmless only in a mask (-1e9) far below the maximum."""
     return tolerating(has_no_weight(x, axes) * Damage.MASK.value, marks)
 
 
@@ -167,7 +169,7 @@ def _absorbing(
 
 
 def attention(mask: np.ndarray, visible: np.ndarray, *marks: np.ndarray) -> np.ndarray | None:
-    """Track overflow through attention: harmless only in entries of `mask` that get no weight."""
+    """Attention's per-element overflow flags; None (harm) unless only ignored `mask` overflowed."""
     is_ignored = damage.is_ignored_by_attention(mask, visible)
     return _absorbing(is_ignored, marks[3], marks[:3] + marks[4:])
 
@@ -175,7 +177,7 @@ def attention(mask: np.ndarray, visible: np.ndarray, *marks: np.ndarray) -> np.n
 def cross_entropy(
     scores: np.ndarray, labels: np.ndarray, marks: np.ndarray, *others: np.ndarray
 ) -> np.ndarray | None:
-    """Track overflow through cross-entropy: harmless only in masked classes that no label names."""
+    """Update `marks`, flags on overflowed scores. Harmless: masked classes that no label names."""
     axis = min(scores.ndim - 1, 1)  # The axis of classes.
     is_ignored = damage.is_ignored_by_loss(np.moveaxis(scores, axis, -1), labels)
     return _absorbing(np.moveaxis(is_ignored, -1, axis), marks, others)

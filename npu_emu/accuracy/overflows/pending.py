@@ -18,7 +18,8 @@ from npu_emu.dispatch.observing import messages
 from npu_emu.dispatch.observing.damage import Damage
 from npu_emu.state import observers
 
-# Under `emulate`, overflows are matched to arrays only as the program ends, so all must fit here.
+# Limits (count, bytes) on overflowed results not yet matched to a user's array. They are large
+# because `emulate` matches them only when its program ends.
 _MOST_UNCLAIMED, _MOST_BYTES = 1024, 1 << 28
 
 
@@ -28,23 +29,23 @@ class TrackedOverflow:
     def __init__(self, is_mask: bool) -> None:
         self.is_mask = is_mask  # Whether only masks (stand-ins for -Inf, such as -1e9) overflowed.
         self.is_dropped = False  # Whether every element that overflowed has been discarded.
-        self.did_harm = False  # Whether an overflowed element has been used. Never reset.
+        self.did_harm = False  # Whether a later operator used an overflowed element. Never reset.
         # The objects that still track overflowed elements, and may set `is_dropped` or `did_harm`.
         self.followers: weakref.WeakSet[object] = weakref.WeakSet()
 
     @property
     def is_harmless(self) -> bool:
-        """Whether every element that the overflow made wrong was discarded, and none used yet."""
+        """Whether every element that the overflow made wrong was discarded, and none was used."""
         return self.is_dropped and not self.did_harm
 
     @property
     def is_final(self) -> bool:
-        """Whether nothing can change `is_harmless` any more."""
+        """Whether it is settled if this overflow is harmless: it did harm, or no array holds it."""
         return self.did_harm or not self.followers
 
 
 class Claim:
-    """An overflow waiting to be matched to its result array, with each element's severity."""
+    """An overflow's severity in each element, held until the array that overflowed is known."""
 
     def __init__(self, damage: np.ndarray) -> None:
         self.damage = damage
@@ -86,7 +87,7 @@ class Unclaimed:
     def claim(self, values: np.ndarray, after: int = 0, call: Call | None = None) -> Claim | None:
         """Remove and return the latest overflow whose result equalled `values`, if there is one.
 
-        Only those added after the first `after` are searched, and if `call` is given, only its own.
+        Skip the first `after` overflows ever added and, if `call` is given, other operators'.
         """
         with self._lock:
             entries = [entry for entry in reversed(self._entries) if entry.number > after]

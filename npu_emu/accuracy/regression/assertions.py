@@ -123,7 +123,7 @@ def _problem(
         return judge(error, want, unit)
     rtol, atol = given.for_type(unit)
     if format is not None and unit.fraction_bits < FLOAT32.fraction_bits:
-        # The vendor's tolerance table lacks most narrow formats, so allow at least two ULPs.
+        # The vendor lists no tolerance for most narrow formats, so default to at least two ULPs.
         rtol = max(rtol, 2.0 ** (1 - unit.fraction_bits)) if given.rtol is None else rtol
         typical = np.median(np.abs(want[want != 0])) if want.any() else 0.0
         atol = atol + 2 * rtol * typical if given.atol is None else atol

@@ -50,15 +50,15 @@ def _current_key() -> Key:
 
 
 def _key_of(combination: Mapping[str, object]) -> Key:
-    """The settings that one `combination` of an npu marker fixes, spelt as baselines store them."""
+    """One `combination` of settings from `pytest.mark.npu`, spelt as baseline files store it."""
     decided = {}
-    # If the combination's chip refuses a setting, get its spelling from a chip that accepts it.
+    # Applying settings normalises their spelling. If the test's chip refuses one, try other chips.
     for stand_in in ({}, *({"chip": chip.name} for chip in CHIPS)):
         with contextlib.suppress(ValueError), settings(**{**combination, **stand_in}):
             decided = {name: x for name, x in _current_key().items() if name in combination}
             break
     if combination.get("chip") is not None:
-        decided["chip"] = str(combination["chip"])  # Kept if misspelt: only its own test fails.
+        decided["chip"] = str(combination["chip"])  # Keep a typo, so only that case fails.
         with contextlib.suppress(ValueError):
             decided["chip"] = find_chip(combination["chip"])[0].name
     elif current_settings().chip != DEFAULT_CHIP.name:
@@ -103,7 +103,7 @@ class Baseline:
     check = __call__
 
     def note_refusal(self) -> None:
-        """Flag this run's new baseline files as from a test that the chip then could not finish."""
+        """Note in new baseline files that their test then needed what the chip lacks."""
         for path, about, arrays in self._new:
             _write(path, about | {"refused_later": True}, arrays)
 
@@ -131,7 +131,7 @@ class Baseline:
         keys = {}
         for path in sorted(self._folder.glob(f"{self._stem()}-*-*.npz")):
             about = self._about(path)
-            # If a file lacks "refused_later", take that as true when this run has used the file.
+            # Skip a file if the chip could not finish its test or, that unknown, this run used it.
             if about["test"] == self._test and not about.get("refused_later", path in self._used):
                 keys[path] = about["settings"]
         return keys

@@ -59,7 +59,7 @@ def _has_own_accumulator(lowering: Lowering) -> bool:
 
 def _of_lowering(lowering: Lowering) -> dict[str, object]:
     def of_format(x: object) -> object:
-        if type(x) is Format and _NAMED.get(x.name) != x and not x.dtype:  # The user defined it.
+        if type(x) is Format and _NAMED.get(x.name) != x and not x.dtype:  # A user-defined format.
             return dataclasses.asdict(x)
         return str(x)
 

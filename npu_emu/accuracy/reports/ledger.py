@@ -1,4 +1,4 @@
-"""The rows of a report during recording, while later events may still change their verdicts."""
+"""An accuracy report's rows while it is recorded, when later operators may change a verdict."""
 
 import dataclasses
 import fnmatch
@@ -23,20 +23,21 @@ _LEAST_BEFORE_MERGING = 256
 
 
 class _Entry(NamedTuple):
-    """A row, and the overflows whose outcome may still change its verdict."""
+    """One operator's row of the accuracy report, and overflows that may yet change its verdict."""
 
     row: Row
-    overflow: TrackedOverflow | None = None  # The row's own overflow, which may prove harmless.
-    # If the run only made a NaN from an Inf: an earlier overflow that may have made the Inf.
+    overflow: TrackedOverflow | None = None  # Made by this row's operator; may prove harmless.
+    # If this row's operator only turned an Inf into NaN: the earlier overflow suspected of the Inf.
     cause: TrackedOverflow | None = None
-    if_caused: Verdict = Verdict.OK  # The verdict unless `cause` is harmless; excuses the NaN.
+    # The row's verdict, with its NaN excused, to use while `cause` exists and is not harmless.
+    if_caused: Verdict = Verdict.OK
 
     @property
     def is_final(self) -> bool:
         return all(x.is_final for x in (self.overflow, self.cause) if x)
 
     def judged(self) -> Row:
-        """The row, with the verdict that follows from what is known so far."""
+        """This entry's report row, with its verdict updated for overflows' outcomes so far."""
         if self.cause and not self.cause.is_harmless:
             return dataclasses.replace(self.row, verdict=self.if_caused)
         if not (self.overflow and self.overflow.is_harmless):
@@ -51,8 +52,8 @@ class Ledger:
 
     Args:
         rows: The rows so far.
-        every_run: If False, the first run of each node and verdict stands for all of them.
-        waive: Names or patterns of the nodes whose failures are only noted.
+        every_run: If False, keep one row for each named operator and verdict, from its first run.
+        waive: Names or patterns of the operators whose failures are listed but do not fail.
     """
 
     def __init__(self, rows: Iterable[Row], every_run: bool, waive: Sequence[str]) -> None:
@@ -64,13 +65,13 @@ class Ledger:
         self._overflow_of_step: TrackedOverflow | None = None
         # For each loss scaler: its history, and the report row of its last step.
         self._scalers: dict[Hashable, tuple[ScaleHistory, Row]] = {}
-        self._backward_step: int | None = None  # The latest step that had a backward pass.
+        self._backward_step: int | None = None  # The latest training step with a backward pass.
         self._runs: Counter[Hashable] = Counter()
-        # By operator call (`Context.serial`): positions of rows awaiting their `accumulated` error.
+        # By id of operator call: indices of rows still lacking their error against a float64 run.
         self._awaiting: dict[int, deque[int]] = defaultdict(deque)
 
     def rows(self) -> list[Row]:
-        """The rows with the verdicts that they have now."""
+        """The accuracy report's rows, each with its verdict as judged from the run so far."""
         with self._lock:
             entries = [_Entry(entry.judged()) for entry in self._entries]
             entries = entries if self._every_run else self._merged(entries, {self._step})
@@ -115,17 +116,19 @@ class Ledger:
             self._add(_Entry(host_row(context, lowering, self._step)))
 
     def add_accumulated(self, serial: int, error: float) -> None:
-        """Give the `error` against a float64 run to call `serial`'s first row that lacks one."""
+        """Record `error`, measured against a float64 run of the whole program, in the first
+        report row that still lacks it among those of the operator call numbered `serial`.
+        """
         with self._lock:
             if waiting := self._awaiting.get(serial):
                 self._change(waiting.popleft(), accumulated=error)
 
     def end_step(self, scaled: ScaledStep | None = None) -> None:
-        """End a training step, and mark its rows with what the loss scaler did, if there is one."""
+        """End a training step. If a loss scaler ran, note its scale and any skip in the report."""
         with self._lock:
             if scaled:
                 self._mark(self._step, loss_scale=scaled.scale, skipped=scaled.skipped)
-                # If several scalers update in turn, the first has already ended their shared step.
+                # Of several loss scalers, the first to update has already ended the training step.
                 has_others = bool(self._scalers.keys() - {scaled.scaler})
                 if scaled.skipped and has_others and self._backward_step is not None:
                     self._mark(self._backward_step, loss_scale=scaled.scale, skipped=True)

@@ -13,7 +13,7 @@ from precision.policy.lowering import Lowering
 
 
 class Verdict(enum.StrEnum):
-    """What an operator did to its numbers. The first four pass."""
+    """A report's judgement of an operator's run. OK, LOWERED, FALLBACK and NOTED pass."""
 
     OK = enum.auto()
     LOWERED = enum.auto()  # The error is within what running in a narrower format explains.
@@ -116,7 +116,7 @@ def host_row(context: Context, lowering: Lowering, step: int) -> Row:
 
 
 def verdict_of(measures: Measures, underflow_share: float) -> Verdict:
-    """The verdict on one operator run, before any waiver or later masking excuses a failure."""
+    """Judge one operator run, ignoring waivers and whether an overflow later proves harmless."""
     if measures.overflowed or measures.made_nan or measures.nan_from_inf:
         return Verdict.OVERFLOW
     if measures.lost > underflow_share:
@@ -127,7 +127,7 @@ def verdict_of(measures: Measures, underflow_share: float) -> Verdict:
 
 
 def row_of(call: Call, measures: Measures, step: int, underflow_share: float) -> Row:
-    """The row, with its verdict, of one run of an emulated operator."""
+    """The accuracy report's row, with its pass or fail verdict, for one run of an operator."""
     settings, has_reference = call.context.settings, not math.isnan(measures.error)
     recording, statistics = call.context.run.recording, tuple(measures[-4:])
     has_statistics = recording and recording.reference and not all(map(math.isnan, statistics))

@@ -72,7 +72,7 @@ def _cells(row: Row) -> list[str]:
 
 def _shown(rows: Sequence[Row], view: str) -> tuple[list[list[str]], list[str]]:
     """Table cells for as many rows as `view` shows, and a remark on the rest. Failures are chosen
-    first, then excused failures, then the largest errors.
+    first, then failures excused by the verdict "noted", then the largest errors.
     """
 
     def rank(position: int) -> tuple[bool, bool, float]:

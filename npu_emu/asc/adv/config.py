@@ -7,13 +7,13 @@ from precision.errors import suggestion
 
 # Each of these options, when off, disables some of Matmul's methods.
 _SWITCHES = "enable_set_bias enable_set_org_shape enable_set_tail enable_quant_vector"
-# Options that change no result: they choose buffers and loads, or concern unemulated methods.
+# Matmul options that change no result: they tune buffers and loads, or methods that we lack.
 _HINTS = """batch_mode batch_out_mode bmm_mode do_mte2_preload do_multi_data_load do_norm
 en_unit_flag en_vec_nd2nz enable_double_cache enable_end enable_get_tensor_c enable_init
 enable_l1_cache_ub enable_reuse enable_set_define_data enable_ub_reuse intrinsics_check
 intrinsics_limit is_bias_batch is_msg_reuse is_vec_nd2_nz iterate_mode iterate_order
 shared_co1_buffer_size"""
-# Refused options: they may change a sum's order, a tile's shape or place, or its core.
+# Matmul options that we refuse: they may change summation order, tiling, or which core runs a tile.
 _LACKING = """base_mn basic_k basic_m basic_n batch_loop do_basic_block do_ib_share_norm
 do_special_basic_block do_special_mdl enable_kdim_reorder_load enable_mix_dual_master
 enable_static_pad_zeros has_anti_quant_offset intra_block_part_sum is_a2b2_shared is_co1_shared

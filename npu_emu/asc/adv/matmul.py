@@ -55,7 +55,7 @@ class MatmulType:
     def offsets(
         self, rows: range, columns: range, height: int, width: int, strip: int
     ) -> np.ndarray:
-        """The offsets of a matrix's `rows` and `columns`. NZ layout has strips `strip` wide."""
+        """Element offsets of a matrix's `rows` and `columns`. An NZ strip has `strip` columns."""
         if self.format == CubeFormat.ND:
             return np.add.outer(np.array(rows) * width, np.array(columns))
         whole = nz_offsets(rows.stop, columns.stop, strip, round_up(height, FRACTAL) * strip, strip)
@@ -99,7 +99,7 @@ class Matmul:
         self._tensors: dict[str, tuple[BaseTensor, bool]] = {}
         self._is_registered = False
         self._tiling: dict[str, int] = {}
-        self._hf32 = (False, False)  # Whether operands round to HF32, and ties away from zero.
+        self._hf32 = (False, False)  # (Round operands to HF32?, round ties away from zero?)
         self._words: np.ndarray | BaseTensor | None = None
         self._tiles: Iterator[tuple[range, range]] | None = None
         self._tile: _Tile | None = None
@@ -119,7 +119,7 @@ class Matmul:
         for role, host in cube_tiling._operands.items():
             own = self._types[role]
             is_unused = role == "bias" and not self._tiling["is_bias"]
-            # A kernel's is_trans only allows transposing, so it may be set where the host's is not.
+            # In a kernel, is_trans only permits transposing, so the host's tiling need not set it.
             if not is_unused and (host._summary != own._summary or host.is_trans > own.is_trans):
                 tiled = host._summary + (", transposed" if host.is_trans else "")
                 problem = f"the host tiled it as {tiled}, and the kernel has {own._summary}"
@@ -294,7 +294,7 @@ class Matmul:
             height, width = t["single_core_m"], t["k_c"] or t["single_core_n"]
         to = self._types["c"].offsets(rows, columns, height, width, max(FRACTAL, tensor._per_block))
         cores.require(0 <= en_atomic < len(_ATOMICS), f"en_atomic is {en_atomic}, and 3 at most")
-        # A cube core would do this store, so the vector core's atomic mode does not apply.
+        # On chips with separate cube cores, those do this store: ignore a vector core's atomics.
         is_elsewhere = core.kind == "vector" and core.design.is_split
         atomic = _ATOMICS[en_atomic] or (Access.WRITE if is_elsewhere else None)
         paths.store(instruction, tensor, to, values, atomic=atomic)
@@ -346,7 +346,7 @@ def register_matmul(
     1 1
     """
     core = cores.current()
-    if not core.launch.expects_matmul:  # The launch picked its cores without seeing this call.
+    if not core.launch.expects_matmul:  # The pre-launch code scan found no `register_matmul`.
         raise not_emulated("register_matmul in a function that the kernel does not reach by name")
     core.has_matmul = matmul._is_registered = True
     if tiling is not None:

@@ -19,7 +19,7 @@ class TCubeTiling(Struct):
     share_l1_size share_l0c_size share_ub_size batch_m batch_n single_batch_m single_batch_n
     step_k_a step_k_b depth_a_l1_cache_ub depth_b_l1_cache_ub db_l0a
     db_l0b db_l0c batch_num""".split()  # noqa: SIM905
-    _operands: Mapping[str, Any] = {}  # The host's MatmulType for each of A, B, C and the bias.
+    _operands: Mapping[str, Any] = {}  # The MatmulType that host tiling code set for A, B, C, bias.
 
 
 for _name in TCubeTiling.FIELDS:

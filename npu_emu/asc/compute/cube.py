@@ -14,7 +14,7 @@ from npu_emu.core.layouts import FRACTAL, nz_offsets
 from precision.chips.memories import Buffer, round_up
 
 _RESULT_ALIGNMENT = 1024
-_SELF_ORDERED = 10  # A product with this many 16x16 result tiles needs no barrier before it.
+_SELF_ORDERED = 10  # An Mmad with at least this many 16x16 result tiles needs no barrier first.
 
 
 def accumulator_type(operand: DataType) -> DataType:
@@ -28,7 +28,7 @@ def _left_offsets(m: int, k: int, width: int) -> np.ndarray:
         return np.arange(k)[None]
     if cores.current().design.left_is_nz:
         return nz_offsets(m, k, width, round_up(m, FRACTAL) * width, width)
-    # Each band of 16 rows is an NZ matrix of its own.
+    # Otherwise L0A holds each band of 16 rows as a separate matrix in NZ layout.
     band, row = np.divmod(np.arange(m), FRACTAL)
     within = nz_offsets(FRACTAL, k, width, FRACTAL * width, width)
     return band[:, None] * FRACTAL * round_up(k, width) + within[row]

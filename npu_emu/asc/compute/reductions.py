@@ -56,7 +56,7 @@ def _store(
     writers: np.ndarray,
     results: np.ndarray,
 ) -> None:
-    """Write `results` at the offsets `to`. `writers` has the repeat that produces each."""
+    """Write `results` to `dst` at offsets `to`. `writers` says which repeat produces each."""
     dst._write(instruction, to, results)
     read = (given["src"], _sources(given, on), np.nonzero(on)[0])
     lanes.warn_of_feedback(instruction.name, dst, to, writers, *read)
@@ -120,7 +120,7 @@ def _scratch_size(how: str, given: dict[str, Any], repeats: int) -> int:
         return 0 if is_in_sequence else round_up(repeats, src._per_block)
     if not core.design.extremes_use_scratch:
         return 0
-    # Each repeat gives a value and an index. To trace an index back, all rounds' pairs are kept.
+    # Each repeat gives a (value, index) pair. Finding the index needs every reduction pass's pairs.
     rounds = [2 * repeats]
     while given.get("cal_index") and (len(rounds) == 1 or rounds[-1] > 2):
         rounds.append(2 * -(-rounds[-1] // src._per_repeat))
@@ -152,7 +152,7 @@ def _entire_tensor(how: str, name: str, args: Sequence[object], named: dict[str,
         result, place = _reduced(how, values.reshape(1, -1), on.reshape(1, -1))
     if given.get("cal_index"):
         result = np.concatenate([result, _as_bits(place, dst.dtype)])
-    if size := _scratch_size(how, given, repeats):  # The scratch becomes NaN, uninitialised.
+    if size := _scratch_size(how, given, repeats):  # Fill the scratch buffer with unwritten NaNs.
         scratch = given["shared_tmp_buffer"]._as(src.dtype)
         scratch._write(instruction, size, np.nan, np.zeros(size, bool))
         if scratch._address != src._address:

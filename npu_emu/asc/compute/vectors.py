@@ -42,7 +42,7 @@ def with_two_forms(function: Callable[..., None]) -> Callable[..., None]:
 def arguments(
     name: str, leading: str, args: Sequence[object], named: dict[str, Any]
 ) -> dict[str, Any]:
-    """Name an instruction's arguments: `leading`, then `count` or `mask` and the repeat options."""
+    """Map arguments to names: those in `leading`, then `count` or `mask` and the repeat options."""
     counted = Form(f"{leading} count", "is_set_mask")
     masked = Form(f"{leading} mask repeat_times repeat_params", "is_set_mask")
     given = lanes.bind(name, args, named, counted, masked)
@@ -60,7 +60,7 @@ def _strides(given: dict[str, Any], sources: int) -> list[Strides]:
 def _elements(
     given: dict[str, Any], tensors: Sequence[BaseTensor], strides: Sequence[Strides] = ()
 ) -> tuple[list[Where], np.ndarray | None]:
-    """Each tensor's accessed offsets ([] if none), and given a mask, each element's repeat."""
+    """The offsets accessed in each tensor ([] if none); if masked, also each element's repeat."""
     if "count" in given:
         count = operator.index(given["count"])
         cores.require(count >= 0, f"count is {count}")
@@ -98,7 +98,7 @@ def execute(
     sources: Sequence[BaseTensor],
     reads_dst: bool = False,
 ) -> None:
-    """Store `function` of the sources in `dst`, one repeat at a time if they overlap it."""
+    """Write `function(*sources)` to `given["dst"]`, repeat by repeat if sources overlap it."""
     dst = given["dst"]
     if not (instruction := lanes.issue(name, dst, *sources)):
         return
@@ -214,7 +214,7 @@ def _elements_and_bits(
 ) -> tuple[list[Where], np.ndarray]:
     """Each source's accessed offsets, and each element's bit index in a compare or select mask.
 
-    `skipped` is how many of the operands in `repeat_params` come before `sources`.
+    `given` has the call's arguments. Its `repeat_params` has `skipped` operands before `sources`.
     """
     if "count" in given:
         return _elements(given, sources)[0], np.arange(operator.index(given["count"]))
@@ -303,7 +303,7 @@ def select(*args: object, **named: object) -> None:
         sources = list(zip(tensors[1:], places[1:], strict=True))
         values = [src._read(instruction, where) for src, where in sources]
         other = values[1] if values[1:] else constant(given["src1"], tensors[0])
-        if mode == SelMode.VSEL_CMPMASK_SPR:  # Every repeat uses the first repeat's bits.
+        if mode == SelMode.VSEL_CMPMASK_SPR:  # All repeats reuse the first one's `sel_mask` bits.
             bits = bits % given["dst"]._per_repeat
         is_set = given["sel_mask"]._as(dtypes.uint8)._read(instruction, bits // 8) >> bits % 8 & 1
         tensors[0]._write(instruction, places[0], np.where(is_set, values[0], other))

@@ -1,4 +1,4 @@
-"""Tested examples for the docstrings of functions that need only one call to be shown."""
+"""A decorator that appends a one-call doctest to a function's docstring."""
 
 import inspect
 from collections.abc import Callable

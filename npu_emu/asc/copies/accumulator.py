@@ -140,7 +140,7 @@ def _destinations(dst: BaseTensor, p: FixpipeParamsV220, as_rows: bool) -> np.nd
     cores.require(not p.n_size % least, f"as NZ, n_size must be a multiple of {least}")
     width, stride = 2 * FRACTAL if dst.dtype in _BYTES else least, p.dst_stride * dst._per_block
     offsets = nz_offsets(p.m_size, p.n_size, width, stride, width)
-    if odd := p.n_size % width:  # NZ column strips of 8-bit data are 32 wide, an odd last one 16.
+    if odd := p.n_size % width:  # 8-bit NZ strips have 32 columns, but the last may have 16.
         offsets[:, -odd:] = offsets[0, -odd] + bursts(p.m_size, odd, 0)
     return offsets
 
@@ -163,7 +163,7 @@ def _run_fixpipe(
     where = nz_offsets(p.m_size, p.n_size, FRACTAL, p.src_stride * FRACTAL, FRACTAL)
     core = cores.current()
     is_paired = p.unit_flag and core.registers.unit_flag
-    if is_paired:  # With both unit flags set, the hardware orders this copy after the mmad.
+    if is_paired:  # If the mmad and this copy both set `unit_flag`, the hardware orders the two.
         core.pipes.wait("FIX", core.pipes.signal("M"))
     x = src._read(instruction, matrices * p.src_nd_stride * _SOURCE_STRIDE_UNIT + where)
 
@@ -248,14 +248,14 @@ def dequantise(
         scales = words.astype(np.uint16).view(np.float16) if is_half else _scales(words)
         x = x if is_half else _shifted(x, words)
         wide = arithmetic.elementwise(vector.cast, x, dtype="float32")
-        # Unlike Fixpipe, the vector unit uses every bit of the scale.
+        # Unlike Fixpipe, the vector unit uses every bit of the float32 dequantisation scale.
         x = arithmetic.instruction(vector.mul, wide, scales.astype(np.float32))
     x = np.where((p.is_relu_in | (_field(words, _RELU) == 1)) & (x < 0), x.dtype.type(0), x)
     if x.dtype != dst.dtype.numpy:
         x = _quantised(x, dst, False, np.ones(1, np.float32), words)
 
     to = bursts(len(x), x.shape[1], gap * dst._per_block)
-    if dst.dtype in _BYTES and p.sid_store_mode_in < 2:  # Each 16 results take half a block.
+    if dst.dtype in _BYTES and p.sid_store_mode_in < 2:  # 16 results per 32-byte block.
         places = np.arange(x.shape[1])
         to = to[:, :1] + np.arange(len(x))[:, None] * x.shape[1]
         to = to + places + (places // FRACTAL + p.sid_store_mode_in) * FRACTAL

@@ -80,7 +80,7 @@ def _copy_enhanced(
     p = cores.checked(repeat_params, DataCopyParams)
     enhanced = cores.checked(enhanced_params, DataCopyEnhancedParams)
     if Buffer.L0C not in (src._buffer, dst._buffer):
-        return _copy_blocks(dst, src, p)  # Off L0C, a device ignores enhanced_params.
+        return _copy_blocks(dst, src, p)  # A device ignores enhanced_params unless L0C is used.
     if enhanced.pad_mode_in != pad_t.PAD_NONE:
         raise not_emulated("pad_mode_in for a copy into or out of L0C")
     instruction = paths.start(_NAME, dst, src, "enhanced")
@@ -150,7 +150,7 @@ def _copy_slices(
         shape = [x.shape_value for x in axes] if lists[1][0].shape_value else tensor._shape.sizes
         return _slice_offsets(tensor, axes, shape)
 
-    if dst._buffer is Buffer.GM:  # Check the UB's slice first, as its size bounds the GM slice's.
+    if dst._buffer is Buffer.GM:  # Check the local slice first: its size bounds the GM slice's.
         where, to = offsets(src, lists[1]), offsets(dst, lists[0])
     else:
         to, where = offsets(dst, lists[0]), offsets(src, lists[1])

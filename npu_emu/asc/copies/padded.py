@@ -35,7 +35,7 @@ def _into_ub(
     values = src._as(dtypes.uint8)._read(instruction, where).view(dst.dtype.numpy)
 
     width, value = round_up(left + length + right, dst._per_block), core.registers.pad_value
-    rows = np.repeat(values[:, :1], width, axis=1)  # Unpadded rows end in their first value.
+    rows = np.repeat(values[:, :1], width, axis=1)  # With no padding, filler repeats element 0.
     written = np.full(rows.shape, not (left or right) or value is not None)
     if left or right:
         rows.view(np.uint8)[:] = 0xFF

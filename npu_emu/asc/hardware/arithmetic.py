@@ -26,7 +26,7 @@ _ON_INTEGERS: dict[object, Callable[..., np.ndarray]] = {
 
 
 def run(function: Callable[..., object], *arrays: np.ndarray, **options: object) -> np.ndarray:
-    """Call one of the emulator's functions on NumPy arrays, in this core's overflow mode."""
+    """Call the emulated operator `function` on NumPy arrays, in this core's overflow mode."""
     saturates = cores.current().registers.saturates
     mode = Overflow.SATURATION if saturates else Overflow.INF_NAN
     scope = contextlib.nullcontext() if saturates is None else scoped({"overflow": mode})

@@ -39,7 +39,7 @@ class Launch:
 class Registers:
     """A core's control state, as it is when a kernel starts."""
 
-    mask: int = 2**128 - 1  # A bit for each lane, or in counter mode a count.
+    mask: int = 2**128 - 1  # The vector mask: a bit per lane, or an element count in counter mode.
     mask_is_count: bool = False
     atomic: Access = Access.WRITE  # Whether a copy into global memory overwrites or combines.
     atomic_type: DataType | None = None
@@ -98,7 +98,7 @@ class Core:
         needed = "vector" if buffer is Buffer.UB else "cube"
         if self.kind in (None, needed) or not self.design.is_split:
             return True
-        if self.launch.is_mixed:  # Both kinds of core run the same code.
+        if self.launch.is_mixed:  # Cube and vector cores both run the kernel: the other does it.
             return False
         problem = f"{name} does nothing on a {self.kind} core. The kernel_type needs {needed} cores"
         raise self.fault("illegal path", problem, str(buffer))
@@ -171,7 +171,7 @@ def require(holds: object, problem: str, buffer: str = "") -> None:
 
 
 def checked(parameters: object, *kinds: type[Record]) -> Any:
-    """Return a copy of a parameter record with Python numbers. Check its class and ranges."""
+    """Check the class and ranges of an instruction's `parameters`; copy them as Python numbers."""
     core = current()
     if not isinstance(parameters, kinds):
         raise RuntimeError(f"Expected {kinds[0].__name__}, but got {parameters!r}.")

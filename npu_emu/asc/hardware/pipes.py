@@ -24,7 +24,7 @@ _OWN_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__
 
 
 class PipeStep(NamedTuple):
-    """One issued instruction, as `asc.trace` lists it. Numbers run from 1, across all cores."""
+    """One issued instruction, as `asc.trace` lists it. `number` counts from 1, over all cores."""
 
     number: int
     core: int
@@ -58,7 +58,7 @@ class Pipes:
     ) -> None:
         self._trace, self._core, self.inserts_sync = trace, core, inserts_sync
         self._auto_sync, self._syncs_scalars = auto_sync, auto_sync and kind != "cube"
-        self._first = len(trace.instructions) + 1  # Lower instruction numbers are earlier cores'.
+        self._first = len(trace.instructions) + 1  # The number of this core's first instruction.
         self._issued = dict.fromkeys(PIPES, 0)
         self._clocks = {pipe: dict(self._issued) for pipe in PIPES}
         self._reads: list[tuple[PipeStep, Memory, Places]] = []
@@ -90,10 +90,10 @@ class Pipes:
             self._clocks[pipe] = self.signal(pipe)
 
     def races(self, step: PipeStep, memory: Memory, cells: Places, access: Access) -> Iterator[str]:
-        """Yield a message for each earlier instruction that an access races with."""
+        """Yield a message per earlier instruction that races with `step`'s access to `cells`."""
         if self._reads and self._reads[0][0] is not step:
             self.record_reads()
-        # Latest first: to wait for an instruction is also to wait for all that it waited for.
+        # Races are checked latest first: waiting for an instruction covers all that it waited for.
         covered: list[Clock] = []
         for number, other in sorted(memory.conflicts(cells, access, self._first), reverse=True):
             earlier = self._trace.instructions[number - 1]
@@ -116,7 +116,7 @@ class Pipes:
             memory.record(cells, access, step.pipe, step.number)
 
     def record_reads(self) -> None:
-        """Record reads late, so that an in-place instruction still meets the earlier readers."""
+        """Log queued reads, delayed so that an in-place write is checked against older readers."""
         for step, memory, cells in self._reads:
             memory.record(cells, Access.READ, step.pipe, step.number)
         self._reads.clear()
@@ -129,7 +129,7 @@ class Pipes:
         if is_done or earlier is later or self.inserts_sync:
             return None
         if self._syncs_scalars and "S" in (earlier.pipe, later.pipe):
-            # With auto_sync, the compiler adds the flags to and from the scalar pipe.
+            # With auto_sync, the compiler adds waits between the scalar pipe and other pipes.
             self.wait(later.pipe, earlier.after | {earlier.pipe: earlier.number})
             return None
         if earlier.pipe == later.pipe:

@@ -42,7 +42,7 @@ class Memory:
         self._unit = unit  # Accesses are tracked in cells of this many bytes.
         self._written: np.ndarray | None = None  # Which bytes are initialised. None if all are.
         self._latest: dict[tuple[Access, str], np.ndarray] = {}
-        self._earliest: dict[Access, np.ndarray] = {}  # For races with cores that ran earlier.
+        self._earliest: dict[Access, np.ndarray] = {}  # First accesses, for races between cores.
 
     @classmethod
     def local(cls, buffer: Buffer, size: int) -> "Memory":
@@ -68,22 +68,22 @@ class Memory:
         return np.full(length, fill, dtype) if fill else np.zeros(length, dtype)
 
     def written(self, cells: Places) -> np.ndarray | None:
-        """Whether each of the byte groups `cells` has been written. None if all have."""
+        """Whether each of `cells`, indices of equal runs of bytes, is written. None if all are."""
         if self._written is None or (found := self._written[cells]).all():
             return None
         return found
 
     def set_written(self, cells: Places, written: bool) -> None:
-        """Mark the byte groups `cells` as initialised (`written`) or not."""
+        """Mark `cells`, indices of equal-sized runs of bytes, as initialised (`written`) or not."""
         if self._written is None and not written:
             self._written = self._per_cell(True, bool)
         if self._written is not None:
             self._written[cells] = written
 
     def conflicts(self, cells: Places, access: Access, first: int) -> Iterator[tuple[int, Access]]:
-        """Yield the number and access of earlier instructions that `access` may race with.
+        """Yield (serial number, kind of access) of earlier instructions that `access` may race.
 
-        `first` is the number of the running core's first instruction.
+        `first` is the serial number of the running core's first instruction.
         """
         for other, numbers in self._earliest.items():
             if access.conflicts_with(other) and (number := numbers[cells].min()) < first:
@@ -93,7 +93,7 @@ class Memory:
                 yield int(number), other
 
     def record(self, cells: Places, access: Access, pipe: str, number: int) -> None:
-        """Record that instruction `number`, on `pipe`, accessed the byte groups `cells`."""
+        """Log that instruction `number`, on `pipe`, accessed `cells` (indices of byte runs)."""
         if (access, pipe) not in self._latest:
             self._latest[access, pipe] = self._per_cell(0)
         self._latest[access, pipe][cells] = number

@@ -22,7 +22,7 @@ def _is_torch_tensor(x: object) -> bool:
 
 
 def is_array(x: object) -> bool:
-    """Whether an argument becomes a `GlobalAddress`."""
+    """Whether a kernel's argument is an array, and so is passed as a global-memory pointer."""
     return isinstance(x, np.ndarray | DeviceOperand) or _is_torch_tensor(x)
 
 
@@ -58,7 +58,7 @@ def _extent(x: Any) -> tuple[str, int, int]:
 
 
 def check_apart(arrays: Iterable["ArrayArgument"]) -> None:
-    """Refuse a write to an array that overlaps another, whose separate copy would not see it."""
+    """Raise if a kernel wrote to one of two overlapping arrays: each is passed as its own copy."""
     for a, b in itertools.permutations(arrays, 2):
         if a.address.memory.is_changed and _overlap(a._array, b._array):
             written, other = a.address.memory.name, b.address.memory.name

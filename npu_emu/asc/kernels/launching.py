@@ -24,11 +24,11 @@ from npu_emu.state.store import current_context, current_settings, scoped, witho
 from precision.errors import suggestion
 
 _MOST_CORES = 65535
-# Only the first four options change what runs here. The others concern pyasc's compiler.
+# Launch options. Only the first four have an effect here; the rest concern pyasc's compiler.
 _OPTIONS = """kernel_type matmul_cube_only auto_sync insert_sync always_compile verify_sync debug
 opt_level run_passes strip_loc print_ir_before_all auto_sync_log bisheng_options
 capture_exceptions ir_multithreading""".split()  # noqa: SIM905
-# For each type of kernel: how many cube cores and vector cores `kernel[1]` runs on.
+# For each kernel type: (cube cores, vector cores) used by a launch of one block, `kernel[1](...)`.
 _CORES = {
     "AIV_ONLY": (0, 1),
     "AIC_ONLY": (1, 0),
@@ -92,7 +92,7 @@ class JitKernel:
                     values = [space[name] for space in spaces for name in names & space.keys()]
                 for value in (x.__func__ if isinstance(x, staticmethod) else x for x in values):
                     if isinstance(value, type | types.FunctionType):
-                        names.add(value.__name__)  # Its own name, in case of `import ... as`.
+                        names.add(value.__name__)  # `value` may be imported under an alias.
                     is_holder = isinstance(value, JitKernel | type | types.ModuleType)
                     if is_holder and value not in reached:
                         reached.append(value)

@@ -71,10 +71,10 @@ class _Helpers:
 
     @staticmethod
     def after_branch(value: object, decider: object) -> object:
-        """Make `value` a C-typed `Scalar`, unless its loop or condition `decider` is static."""
+        """Make `value` a C-typed `Scalar`, unless the `if` or loop on `decider` is compile-time."""
         if isinstance(decider, _STATIC):
             return value
-        if type(value) is int and not -(2**31) <= value < 2**31:  # A mask or a packed scale, say.
+        if type(value) is int and not -(2**31) <= value < 2**31:  # Too big for int32, as a mask is.
             return Scalar(value, dtypes.int64 if value < 0 else dtypes.uint64)
         return as_scalar(value)
 
@@ -115,7 +115,9 @@ def _helper(name: str, argument: ast.expr) -> ast.expr:
 
 
 def _conversions(statements: list[ast.stmt], decider: str, at: ast.AST) -> list[ast.stmt]:
-    """Code that makes each variable set in `statements` a `Scalar`, unless `decider` is static."""
+    """Code that makes the variables set in a branch or loop `Scalar`s (C-typed numbers), unless
+    `decider`, its condition or range, is known at compile time.
+    """
     template = "try: {0} = {1}.after_branch({0}, {2})\nexcept (NameError, AttributeError): pass"
     return [_parsed(template.format(x, _HELPERS, decider), at) for x in _assigned(statements)]
 

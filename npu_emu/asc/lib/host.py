@@ -149,7 +149,7 @@ class MatmulApiTiling:
         return self._set(iterate_order=traverse is MatrixTraverse.FIRSTN)
 
     def _shares(self, axis: str, length: int) -> list[int]:
-        """The lengths along `axis` that a core's piece may have: equal parts of whole tiles."""
+        """The lengths that one core's share of `axis` may have: equal parts of whole tiles."""
         if fixed := self._sizes.get(f"single_core_{axis}"):
             return [fixed]
         unit, counts = self._sizes.get(f"base_{axis}", FRACTAL), range(2, self._sizes["dim"] + 1)
@@ -169,7 +169,7 @@ class MatmulApiTiling:
             for rows in self._shares("m", m)
             for columns in self._shares("n", n)
         )
-        # Prefer the split that uses the most cores, and then the one with the squarest pieces.
+        # Prefer the split of the result that uses the most cores, then the squarest share per core.
         used, _, rows, columns = max((s for s in splits if s[0] <= given["dim"]), default=(0,) * 4)
         capacity = current_settings().hardware.core.sizes[Buffer.L0C]
         sums = min(capacity, given.get("l0c", capacity)) // dtypes.float32.sizeof()
@@ -209,7 +209,7 @@ class MatmulApiTiling:
 
 
 def _tile_side(length: int, sums: int) -> int:
-    """The largest tile side, dividing `length` if one does, for an L0C of `sums` accumulators."""
+    """The largest tile side for an L0C of `sums` elements; a divisor of `length` if possible."""
     most = min(_USUAL_TILE, math.isqrt(max(sums, FRACTAL**2)) // FRACTAL * FRACTAL)
     dividing = (size for size in range(most, 0, -FRACTAL) if length and not length % size)
     return next(dividing, min(round_up(length, FRACTAL), most))

@@ -1,6 +1,7 @@
 """`TPipe`, and the queues and buffers that it gives memory to.
 
-A queue orders two pipes: `enque` and `free_tensor` set a flag, and `deque` and `alloc_tensor` wait.
+A queue synchronises two hardware pipelines, such as MTE2 and V: `enque` and `free_tensor` set an
+event flag, for which `deque` and `alloc_tensor` wait.
 """
 
 import collections
@@ -35,7 +36,7 @@ _PIPES = {
 class _Slot:
     tensor: LocalTensor
     state: str = "free"  # Then "allocated", "enqueued" and "dequeued".
-    flag: Clock = dataclasses.field(default_factory=dict)  # What the buffer's next user awaits.
+    flag: Clock = dataclasses.field(default_factory=dict)  # The pipe signal to wait for.
     allocated_at: Line = ("", 0)
     _tag: object = 0
 

@@ -60,7 +60,7 @@ class BaseTensor:
     _size = 0
     _shape = ShapeInfo()
     _slot: Any = None  # The queue's buffer that holds this tensor, if any.
-    _generation = 0  # How often the queue's buffer had been allocated, to detect use after free.
+    _generation = 0  # Its queue buffer's allocation count when made, to catch use after free.
 
     def __repr__(self) -> str:
         return f"<{self.dtype} {self._name}, from byte {self._address - self._bounds[0]}>"
@@ -99,7 +99,7 @@ class BaseTensor:
         return self._shape
 
     def set_shape_info(self, shape_info: ShapeInfo) -> None:
-        """Give the tensor the shape `shape_info`, which copies of slices read."""
+        """Give the tensor the shape `shape_info`, which `data_copy` needs to copy a slice of it."""
         self._shape = shape_info
 
     def numpy(self) -> np.ndarray:
@@ -161,7 +161,7 @@ class BaseTensor:
         return slice(start, start + where) if isinstance(where, int) else where + start
 
     def _access(self, instruction: PipeStep, where: Where, access: Access) -> tuple[Places, Places]:
-        """Check an access for faults and races. Return its element and byte-group indices."""
+        """Check for faults and races. Return indices of the elements and byte groups accessed."""
         core, places = cores.current(), self._places(instruction, where, access)
         cells = self._memory.cells(places, self.dtype.sizeof())
         if core.mode != "off":
@@ -391,7 +391,7 @@ def bursts(count: int, length: int, gap: int) -> np.ndarray:
 
 
 def check_volume(elements: int, *tensors: BaseTensor) -> None:
-    """Refuse a count of elements far beyond a local memory, before listing them exhausts RAM."""
+    """Refuse a count far beyond an on-chip buffer's size, before an index array exhausts RAM."""
     for tensor in tensors:
         size = elements * tensor.dtype.sizeof()
         if tensor._buffer is not Buffer.GM and size > 16 * len(tensor._memory.data):

@@ -29,7 +29,7 @@ U16 = Annotated[int, Within(0, 65535)]
 
 
 class Record:
-    """The base of the records. `ranges` collects the `Within` annotations of a record's fields."""
+    """Base of pyasc's parameter structs. `ranges` holds the limits annotated on each field."""
 
     ranges: ClassVar[dict[str, Within]] = {}
 
@@ -73,7 +73,7 @@ class DataCopyExtParams(Record):
 
 @dataclass
 class DataCopyPadParams(Record):
-    """How many elements `data_copy_pad` puts before and after each run, and their value."""
+    """How many elements `data_copy_pad` pads each copied row with on each side, and their value."""
 
     is_pad: bool = False
     left_padding: Annotated[int, Within(0, 32)] = 0
@@ -152,7 +152,7 @@ class Nz2NdParamsFull(Record):
 
 @dataclass
 class DataCopyCO12DstParams(Record):
-    """Copy a matrix out of L0C. `dst_stride` is in elements with `nz2nd_en`, else in blocks."""
+    """Options of a copy from L0C. `dst_stride` is in elements if `nz2nd_en`, else 32-byte units."""
 
     n_size: U12
     m_size: U16

@@ -62,9 +62,9 @@ def _method(
     def apply(self: "Scalar", other: Numeric) -> "Scalar":
         if not isinstance(other, Scalar | int | float | np.number):
             return NotImplemented
-        if self.dtype is bool_:  # As in C, a comparison's result takes the other operand's type.
+        if self.dtype is bool_:  # As in C, a bool operand is promoted to the other's type.
             self = self.cast(as_scalar(other).dtype)
-        a, b = self.value, converted(other, self.dtype)  # The first run-time operand's type wins.
+        a, b = self.value, converted(other, self.dtype)  # `other` is cast to this Scalar's type.
         return Scalar(function(b, a) if reflected else function(a, b), result or self.dtype)
 
     return apply

@@ -21,7 +21,7 @@ _COLUMNS = ("chip", "mode", "operands", "result", "bits", "max error", "L2 error
 
 
 def as_table(outcomes: list[Outcome], refusals: list[Refusal]) -> str:
-    """A row for each distinct way a chip computes the matmul, then duplicate or refused modes."""
+    """A table of errors: a row per distinct matmul on a chip. Notes list same or refused modes."""
     rows: list[tuple[str, ...]] = [_COLUMNS]
     notes: dict[str, list[str]] = collections.defaultdict(list)  # The chips for each footnote.
     for chip, (first, *rest), lowering, error in outcomes:

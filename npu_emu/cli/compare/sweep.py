@@ -30,7 +30,7 @@ MODES: dict[str, dict[str, object]] = {
 
 
 class Outcome(NamedTuple):
-    """A matmul's error on one chip, shared by all the `modes` in which it is computed alike."""
+    """A matmul's error on one chip, shared by all the precision `modes` that compute it alike."""
 
     chip: str
     modes: list[str]

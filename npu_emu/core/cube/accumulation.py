@@ -1,7 +1,7 @@
 """Matrix products in JAX: the definition of an `Accumulator`'s arithmetic, and XLA's own product.
 
-Arrays here are `[batch, rows, columns]` floats, and `initial` broadcasts. A product of two
-float32 values is exact in float64, so the compiler may fuse it with the next addition.
+Arrays here are `[batch, rows, columns]` floats; `initial`, where the sums start, broadcasts. A
+product of two float32 values is exact in float64, so XLA may fuse it with the next addition.
 """
 
 import functools
@@ -38,9 +38,9 @@ OperandFormats = tuple[DataType | BlockFormat, DataType | BlockFormat]
 def by_accumulator(
     a: Array, b: Array, start: Array, accumulator: Accumulator, formats: OperandFormats
 ) -> Array:
-    """`start + a @ b` in float32, for operands that hold values of `formats`."""
+    """`start + a @ b` in float32, summed as `accumulator` says. `a` and `b` fit `formats`."""
     a, b = casts.carrier(a), casts.carrier(b)
-    # Rounding to float64 first is harmless for a product of at most 24 bits.
+    # With products of at most 24 bits, rounding a sum to float64 before float32 does no harm.
     is_short = all(isinstance(x, Format) and x.fraction_bits <= 11 for x in formats)
     if not accumulator.is_plain or (accumulator.adds_exactly and not is_short):
         return _block_by_block(a, b, start, accumulator, least_exponents(formats))
@@ -52,7 +52,7 @@ def by_accumulator(
 
 
 def least_exponents(formats: OperandFormats) -> tuple[int, int]:
-    """For each operand, the exponent at which its subnormals are aligned. MX formats have none."""
+    """Each operand's least exponent when the accumulator aligns terms. MX formats have no limit."""
     left, right = (x.min_exponent if isinstance(x, Format) else _BELOW_ANY for x in formats)
     return left, right
 
@@ -103,7 +103,7 @@ def _rounded(accumulator: Accumulator, x: Array) -> Array:
 
 
 def _exponents(x: Array, least: int) -> Array:
-    """Each exponent, at least `least`. Zeros, Inf and NaN get one too low to be the largest."""
+    """`x`'s exponents, at least `least`. 0, Inf and NaN get a very low one, to lose any `max`."""
     exponents = jnp.maximum(codes.exponent_of(codes.split_sign(x)[1], FLOAT64), least)
     return jnp.where((x != 0) & jnp.isfinite(x), exponents, 4 * _BELOW_ANY).astype(jnp.float32)
 
@@ -127,7 +127,7 @@ def _add_unaligned(accumulator: Accumulator, sums: Array, products: Array) -> Ar
     products = jnp.moveaxis(products, 2, 0)
     if accumulator.lanes > 1:
         steps = products.reshape(-1, accumulator.lanes, *sums.shape)
-        # The barrier hides the zeros, or XLA might drop their addition and leave a -0.
+        # The barrier keeps XLA from optimising away `0 + product`, which turns -0 into +0.
         chains = fold(add, lax.optimization_barrier(jnp.zeros_like(steps[0])), steps)
         return add(sums, fold(add, chains[0], chains[1:]))
     total = fold(jnp.add, products[0], products[1:]) if accumulator.block > 1 else products[0]

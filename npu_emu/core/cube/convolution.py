@@ -45,7 +45,7 @@ def mirrored_weights(w: Array, groups: int) -> Array:
 def transposed(
     machine: Machine, lowering: Lowering, geometry: Geometry, y: Array, w: Array, bias: Array | None
 ) -> Array:
-    """The image's gradient: a convolution of the spread-out `y` with the mirrored `w`."""
+    """A convolution's input gradient: `y`, dilated by the stride, convolved with flipped `w`."""
     window, groups = geometry.window, geometry.groups
     lengths = y.shape[2:]
     axes = zip(window.reach, window.padding, window.stride, geometry.image, lengths, strict=True)
@@ -111,7 +111,7 @@ def _correlate(
     normal = product.products_are_normal(machine, lowering, x, w)
     depth = window.size[0] if len(window.size) == 3 else 1
     plane = math.prod(window.size) // depth
-    # Zero-pad channels to a 32-byte block or, if less, a multiple of the terms summed at once.
+    # Channels are zero-padded to 32 bytes or, if less, a multiple of the accumulator's block.
     lowering = _for_length(lowering, channels)
     block = channels
     if group := lowering.group:
@@ -145,7 +145,7 @@ def _for_length(lowering: Lowering, length: int) -> Lowering:
 
 
 def _chunks(images: Array, unfolded_size: int) -> Array:
-    """Split a batch into equal parts, each of which unfolds into `_WINDOW_ELEMENTS` or so."""
+    """Split a batch into equal parts, each of about `_WINDOW_ELEMENTS` elements after im2col."""
     most = max(_WINDOW_ELEMENTS // unfolded_size, 1)
     count = next((n for n in range(min(most, len(images)), 0, -1) if len(images) % n == 0), 1)
     return images.reshape(len(images) // count, count, *images.shape[1:])

@@ -1,4 +1,4 @@
-"""The Cube unit: operands in, a matrix product, and the result out."""
+"""A matrix product on the Cube unit: rounding its operands, summing, and rounding the result."""
 
 import dataclasses
 import math
@@ -22,9 +22,9 @@ from precision.policy.lowering import KOrder, Lowering, Variant
 
 Arrays = tuple[Array, ...]
 
-# A GPU's library may split K and add the parts in float32. `piece` is typical, not measured.
+# A GPU library may sum K in parts of `piece` terms (typical, not measured), added in float32.
 _GPU_SPLIT = KOrder(piece=128, cores=1, may_split=True, may_shuffle=False)
-_SHUFFLED_TILE = 128  # A core may start its sum at any multiple of this along K, and wrap round.
+_SHUFFLED_TILE = 128  # In elements: a core may start its sum over K at any multiple, and wrap.
 
 
 def take_operand(machine: Machine, lowering: Lowering, x: Array, k_axis: int) -> Array:
@@ -123,7 +123,7 @@ def dot_general(
 
 
 def as_matrices(a: Any, b: Any, dimensions: lax.DotDimensionNumbers) -> tuple[Any, Any, list[int]]:
-    """The operands of a `dot_general` as `[*batch, M, K]` and `[*batch, K, N]`, and its shape."""
+    """A `dot_general`'s operands as `[*batch, M, K]` and `[*batch, K, N]`; its result's shape."""
     (a_summed, b_summed), (a_batch, b_batch) = dimensions
     a_free = [axis for axis in range(a.ndim) if axis not in (*a_batch, *a_summed)]
     b_free = [axis for axis in range(b.ndim) if axis not in (*b_batch, *b_summed)]
@@ -137,7 +137,7 @@ def as_matrices(a: Any, b: Any, dimensions: lax.DotDimensionNumbers) -> tuple[An
 
 
 def products_are_normal(machine: Machine, lowering: Lowering, a: Array, b: Array) -> Bool:
-    """Whether no partial sum of `a @ b` can be subnormal. It is False where nothing reads it."""
+    """Whether no partial sum of `a @ b` can be subnormal. Just False if no caller needs that."""
     if lowering.accumulator and not machine.counting:
         return False
     return accumulation.sums_are_normal(lowering.input, a, b)
@@ -147,7 +147,7 @@ def _multiply(
     machine: Machine, lowering: Lowering, a: Array, b: Array, initial: Array | None, normal: Bool
 ) -> Array:
     accumulator = lowering.accumulator
-    # The barrier hides the zero, or XLA would drop its addition and leave a -0.
+    # The barrier keeps XLA from optimising away `0 + product`, which turns -0 into +0.
     start = (
         lax.optimization_barrier(jnp.zeros((1, 1, 1), jnp.float32)) if initial is None else initial
     )
@@ -173,16 +173,17 @@ def _multiply(
         )
     if machine.counting or machine.flagging:
         machine.raise_flag(broken := ranges.not_finite(sums))
-        # Finite sums that cannot be subnormal have not overflowed or underflowed: skip the count.
+        # Count overflows and underflows only if a sum is not finite, or could be subnormal.
         is_suspect = broken.any() | jnp.logical_not(normal)
         machine.count_if(is_suspect, _note_events, a, b, start, sums, normal)
     return sums
 
 
 def _for_variation(lowering: Lowering, variation: Variation, k: int) -> Lowering:
-    """`lowering` with the accumulator and split of K for a rerun with randomly varied rounding."""
+    """Adjust a matmul's summation order in `lowering`, for a rerun that perturbs its rounding."""
     accumulator, k_order = lowering.accumulator, lowering.k_order
-    # Only GPUs' tensor cores align terms to one exponent. How a GPU splits K is only a guess.
+    # Only GPUs' tensor cores align terms to one exponent, so such an accumulator means a GPU.
+    # How a GPU's matmul splits the K axis into partial sums is only a guess.
     is_gpu = accumulator is not None and accumulator.alignment_bits is not None
     if variation.sequential:
         accumulator = dataclasses.replace(accumulator or Accumulator(1), block=1, lanes=1)
@@ -200,7 +201,7 @@ def _varied(
     assert variation is not None
     lowering = _for_variation(lowering, variation, k)
 
-    # Sum K in a random order, or in one of those that the device may choose itself.
+    # Sum the matmul's K axis in a random order, or in an order that the device itself may choose.
     k_order, ways = lowering.k_order, ["random"]
     if k_order and k_order.may_shuffle:
         ways.append("shuffled")

@@ -1,8 +1,8 @@
 """How far rounding alone can take a formula from its exact value.
 
-This is running error analysis, to first order. Each step adds its own rounding, and passes on its
-operands' errors through its derivative. So a bound grows with cancellation, and for a product with
-K and the sum of the terms' magnitudes.
+This is running error analysis, to first order. Each operation adds its own rounding, and passes on
+its operands' errors through its derivative. So a bound grows with cancellation. A matmul's bound
+also grows with its inner dimension K, and with the sum of its terms' magnitudes.
 """
 
 import functools
@@ -30,12 +30,12 @@ _CHOICES = ("max", "min", "reduce_max", "reduce_min")
 class ErrorModel(NamedTuple):
     """How a kernel rounds, as far as a bound on its error needs to know."""
 
-    unit: float  # The relative error of one step.
-    floor: float  # The absolute error of one step near zero.
+    unit: float  # The relative error of one rounded arithmetic operation.
+    floor: float  # The absolute error of one rounded arithmetic operation near zero.
     accumulator: Accumulator
-    least_operand: float  # The size that a subnormal counts as, if the accumulator aligns terms.
-    operand_unit: float  # The relative error of a computed operand on its way to the Cube.
-    bias_in_accumulator: bool = False  # Whether a term added to a product starts its accumulator.
+    least_operand: float  # The magnitude a subnormal operand counts as when sums align exponents.
+    operand_unit: float  # The relative error of rounding an intermediate to the Cube's format.
+    bias_in_accumulator: bool = False  # Whether a matmul's bias is its accumulator's first value.
 
 
 class _Known(NamedTuple):
@@ -80,7 +80,7 @@ def _step(model: ErrorModel, equation: JaxprEqn, operands: list[_Known]) -> list
         return jax.jvp(along, [values[i] for i in errors], list(errors.values()))[1]
 
     results = apply(*values)
-    if numbers.is_number(equation):  # A traced float attribute has a constant's error.
+    if numbers.is_number(equation):  # A traced option such as eps is rounded like a literal.
         (number,) = results
         is_exact = number == round_float(number, FLOAT16).value
         return [_Known(number, jnp.where(is_exact, 0.0, jnp.abs(number) * model.unit))]
@@ -101,7 +101,7 @@ def _step(model: ErrorModel, equation: JaxprEqn, operands: list[_Known]) -> list
         sizes = [jnp.where(x == 0, 0.0, jnp.maximum(jnp.abs(x), least)) for x in values]
         (terms,) = apply(*sizes)
         floor = max(floor, model.accumulator.format.smallest)
-        # With a unit of 0 the product is of integers, whose sums are exact.
+        # A unit roundoff of 0 means an integer matmul, whose sums are exact.
         error = terms * (accumulator_error + model.unit if model.unit else 0.0)
         if errors:
             grown = [
@@ -124,7 +124,7 @@ def _step(model: ErrorModel, equation: JaxprEqn, operands: list[_Known]) -> list
         if in_accumulator and model.bias_in_accumulator:
             bias = sum(jnp.abs(x.value) for x in operands if not x.accumulator_error)
             error += bias * in_accumulator
-    # An infinite value, such as an attention mask's -Inf, is exact.
+    # Drop an Inf or NaN error bound: an infinite value, such as a mask's -Inf, counts as exact.
     error = jnp.where(error < jnp.inf, error, 0.0) + roundings * floor
     return [_Known(result, error, accumulator_error)]
 

@@ -43,7 +43,7 @@ _ROUNDED_ONCE = ("convert_element_type", "integer_pow", "square", "one_minus_squ
 
 @dataclasses.dataclass(frozen=True)
 class FormulaRunner:
-    """Runs `jnp` functions on an emulated chip, rounding each operation to `lowering.compute`."""
+    """Runs `jnp` functions on an emulated chip, rounding every operation to the compute format."""
 
     machine: Machine
     lowering: Lowering
@@ -83,7 +83,8 @@ class FormulaRunner:
     def _step(self, equation: JaxprEqn, operands: list[Array]) -> Any:
         primitive, name, params = equation.primitive, equation.primitive.name, equation.params
         machine, format = self.machine, self.format
-        if numbers.is_number(equation):  # A traced float attribute is rounded like a constant.
+        # A float option passed at run time (such as `eps`) is rounded as a constant would be.
+        if numbers.is_number(equation):
             (exact,) = primitive.bind(*operands, **params)
             return [self.silent.machine.convert(exact, format, saturate=False)]
         dtypes = (x.dtype for x in types_of(equation.outvars))
@@ -124,7 +125,7 @@ class FormulaRunner:
         raise NotImplementedError(f"{operator} uses {name}, which has no rounding rule.")
 
     def _dot(self, *operands: Array, dimensions: jax.lax.DotDimensionNumbers) -> Array:
-        """A product on the Cube. Its operands are first rounded as a kernel's output would be."""
+        """A matmul on the Cube, of operands first rounded to the operator's input format."""
         machine, lowering = self.machine, self.lowering
         assert isinstance(lowering.input, Format)
         a, b = (
@@ -138,12 +139,12 @@ class FormulaRunner:
 def traced_plainly(formula: Callable[..., Any], *arrays: Array) -> tuple[ClosedJaxpr, Any]:
     """A formula's jaxpr, and the shapes of its results.
 
-    `jnp` wraps most functions in `jit`, which takes several times as long to trace for a new shape.
+    `jit` is off: `jnp` wraps most functions in it, which makes tracing several times slower.
     """
     with jax.disable_jit():
         return jax.make_jaxpr(formula, return_shape=True)(*arrays)
 
 
 def inlined_body(equation: JaxprEqn) -> Body | None:
-    """The jaxpr that `equation` calls, or None if it calls none or yields a traced `Number`."""
+    """The jaxpr that `equation` calls, if any. None too if it only computes a scalar option."""
     return None if numbers.is_number(equation) else body_of_call(equation)

@@ -21,9 +21,9 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 Tree = TypeVar("Tree")
-_Operation = tuple[Callable[..., Array], float, bool]  # Function, float, whether float goes first.
+_Operation = tuple[Callable[..., Array], float, bool]  # (binary op, constant, is constant on left)
 
-_PLACE = type("RunTimeNumber", (), {})  # What `split` leaves where a float was.
+_PLACE = type("RunTimeNumber", (), {})  # Placeholder for a float that `split` has taken out.
 
 
 def _arithmetic(function: Callable[..., Array], reflected: bool = False) -> Any:
@@ -37,18 +37,18 @@ def _arithmetic(function: Callable[..., Array], reflected: bool = False) -> Any:
 
 
 class Number:
-    """A float attribute whose value is traced. The float that the user gave was neither 0 nor 1.
+    """An operator's float attribute, such as `alpha`, traced. The user gave neither 0 nor 1.
 
     Attributes:
-        words: Its float64 bits, and then its float32 bits. JAX may have no 64-bit types.
-        operations: The arithmetic with Python numbers that the formula has done on that float.
+        words: Its float64 bits, then its float32 bits, in 32-bit words: JAX's x64 may be off.
+        operations: The arithmetic with Python numbers that the operator has done on it so far.
     """
 
     def __init__(self, words: Array, operations: tuple[_Operation, ...] = ()) -> None:
         self.words, self.operations = words, operations
 
     def __jax_array__(self) -> Array:
-        with jax.disable_jit(False):  # Keep the `jit` equation, which `is_number` looks for.
+        with jax.disable_jit(False):  # A `jit` equation identifies this number in a jaxpr.
             return _exact_number(self.words, self.operations)
 
     def __eq__(self, other: object) -> bool:
@@ -67,13 +67,13 @@ class Number:
 def _exact_number(words: Array, operations: tuple[_Operation, ...]) -> Array:
     x = lax.bitcast_convert_type(words[:2], jnp.float64)
     for function, plain, reflected in operations:
-        other = jnp.where(jnp.isnan(x), x, plain)  # XLA would trade a divisor for its reciprocal.
+        other = jnp.where(jnp.isnan(x), x, plain)  # Not constant, so XLA won't use 1 / divisor.
         x = function(other, x) if reflected else function(x, other)
     return x
 
 
 def is_number(equation: JaxprEqn) -> bool:
-    """Whether `equation` computes a traced float attribute, which is host, not chip, arithmetic."""
+    """Whether `equation` computes an operator's traced scalar option, which is not emulated."""
     return equation.primitive.name == "jit" and equation.params["name"] == "_exact_number"
 
 
@@ -94,7 +94,7 @@ def split(tree: Tree, floats: bool = True) -> tuple[Tree, list[Any]]:
 
     With `floats` false, only `Number`s are taken out, and Python's floats stay.
     """
-    if type(tree) is dict and not tree:  # Most calls have no attributes.
+    if type(tree) is dict and not tree:  # Fast path: most operator calls have no attributes.
         return tree, []
     (leaves, structure), words = _flattened(tree), list[Any]()
     for place, leaf in enumerate(leaves):
@@ -114,12 +114,12 @@ def _words(value: float) -> np.ndarray:
 
 
 def count(tree: object) -> int:
-    """How many floats `split` has taken out of these attributes."""
+    """How many floats `split` has replaced by placeholders in `tree`, an operator's attributes."""
     return sum(leaf is _PLACE for leaf in _flattened(tree)[0])
 
 
 def joined(tree: Tree, operands: Sequence[Any]) -> tuple[Tree, Sequence[Any]]:
-    """Undo `split`: return `tree` refilled from the last `operands`, and the other operands."""
+    """Fill `tree`'s placeholders for numbers from the last `operands`; return it and the rest."""
     leaves, structure = _flattened(tree)
     end = len(operands) - count(tree)
     numbers = map(Number, operands[end:])

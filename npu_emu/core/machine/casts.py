@@ -78,7 +78,7 @@ def cast(
 
     source = codes.format_of(x)
     if target.bits >= 32 and target.holds(source):
-        return carriers.load(x, target)  # Widening keeps Inf and NaN in either mode.
+        return carriers.load(x, target)  # Widening keeps Inf and NaN even in saturation mode.
     pair = (source, target)  # A direct cast from float16 to bfloat16 never saturates.
     saturate = False if pair == (FLOAT16, BFLOAT16) and machine.chip.casts.get(pair) else None
     return carriers.store(round_values(machine, x, target, rounding, saturate), target)

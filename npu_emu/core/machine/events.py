@@ -13,13 +13,14 @@ from npu_emu.core.machine.instruction import Instruction
 
 _TALLY_BITS = 7  # The bits for each count (overflows, NaNs, ...) in an element's packed int32.
 MOST_TALLIED = (1 << _TALLY_BITS) - 1
-_MOST_SHAPES_TESTED = 4  # With more arrays of counts, testing each for zeros compiles too slowly.
+# Beyond this many arrays of overflow counts, a test for "all zero" compiles too slowly.
+_MOST_SHAPES_TESTED = 4
 
 
 class Masks(NamedTuple):
     """The elements that overflowed, became NaN or underflowed in one operation. False means none.
 
-    `fresh_nan` is the part of `invalid` that finite operands gave.
+    `invalid` marks the new NaNs, and `fresh_nan` those of them that came from finite operands.
     """
 
     overflow: Any = False
@@ -28,7 +29,7 @@ class Masks(NamedTuple):
     fresh_nan: Any = False
 
     def wanted(self, counting: bool, flagging: bool) -> list[Any]:
-        """Packed counts per element if `counting`, then an overflow-or-NaN mask if `flagging`."""
+        """List these masks packed as int32s if `counting`, and overflow-or-NaN if `flagging`."""
         tally = [self._tally()] if counting else []
         return [*tally, self.overflow | self.invalid] if flagging else tally
 
@@ -39,23 +40,23 @@ class Masks(NamedTuple):
 
 
 EVENT_KINDS = Masks._fields
-COUNTS = ((len(EVENT_KINDS),), np.dtype(np.int32))  # Shape and dtype of the totals, one per kind.
+COUNTS = ((len(EVENT_KINDS),), np.dtype(np.int32))  # Shape, dtype of overflow/NaN/underflow counts.
 
 
 class Events(NamedTuple):
     """A kernel's overflow, NaN and underflow counts, and overflow flag, each None if unwanted."""
 
-    counts: Any  # In the order of `EVENT_KINDS`.
+    counts: Any  # One total per kind of event (overflow, NaN, underflow), in `EVENT_KINDS` order.
     flag: Any  # Whether any operation overflowed or made a NaN.
 
     @classmethod
     def none_yet(cls, counting: bool, flagging: bool) -> "Events":
-        """Zero counts if `counting`, and a clear overflow flag if `flagging`. Otherwise None."""
+        """An empty record: zero overflow counts if `counting`, and a clear flag if `flagging`."""
         return cls(np.zeros(*COUNTS) if counting else None, np.False_ if flagging else None)
 
 
 def count_in(tally: Any, kind: str) -> Any:
-    """Unpack one `kind` of count, such as "overflow", from each int32 of `tally`."""
+    """Extract the count of `kind` ("overflow", say), a bit field of each int32 in `tally`."""
     return tally >> EVENT_KINDS.index(kind) * _TALLY_BITS & MOST_TALLIED
 
 
@@ -74,4 +75,5 @@ def _counted(*tallies: Array) -> Sequence[Array]:
     return [lax.cond(some, count, lambda: jnp.zeros(*COUNTS))]
 
 
-COUNT = Instruction("count", _counted, lambda *_: [COUNTS])  # Totals per-element packed counts.
+# Totals the overflows, new NaNs and underflows that are packed in an int32 for each element.
+COUNT = Instruction("count", _counted, lambda *_: [COUNTS])

@@ -1,4 +1,4 @@
-"""The chip's instructions as JAX primitives, so that a kernel traces as its few instructions.
+"""The chip's instructions as JAX primitives, so an operator's jaxpr has one equation for each.
 
 Each has a definition in JAX, which is what XLA compiles. The NumPy executor runs the same traced
 kernels without compiling, and has shortcuts for the usual cases of each instruction.
@@ -56,7 +56,7 @@ class Instruction(Primitive):
         return self.bind(*operands, **params)  # type: ignore[no-untyped-call]
 
     def use_on_cpu(self, kernel: Callable[..., Array], suits: Callable[..., bool]) -> None:
-        """On a CPU, have XLA call `kernel` instead, wherever `suits(*operands, **params)` holds."""
+        """On a CPU, compile this primitive as `kernel` if `suits(*operands, **params)` holds."""
 
         def lower(context: mlir.LoweringRuleContext, *operands: object, **params: object) -> Any:
             if _may_call_native_code(context.module_context) and suits(*context.avals_in, **params):

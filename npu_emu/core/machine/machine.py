@@ -19,7 +19,7 @@ from precision.modes import Rounding
 
 
 class Variation(NamedTuple):
-    """How one rerun varies its rounding: a random seed, and whether sums round after every term."""
+    """A rerun to sample rounding noise: its random seed, and if sums round after every term."""
 
     seed: Array
     sequential: bool
@@ -29,7 +29,7 @@ class Variation(NamedTuple):
         return jnp.argsort(self._hashed(jnp.arange(length, dtype=jnp.uint64)))
 
     def choice(self, count: int, question: int) -> Array:
-        """A random index below `count`. Each number `question` gives an independent draw."""
+        """A random index below `count`, fixed by the seed and independent for each `question`."""
         return (self._hashed(jnp.uint64(2**63 + question)) % count).astype(jnp.int64)
 
     def nudged(self, x: Array, format: Format) -> Array:
@@ -46,7 +46,7 @@ class Variation(NamedTuple):
 
 
 class Mode(NamedTuple):
-    """A `Machine`'s chip and switches, without its arrays, to be a JAX primitive's parameter."""
+    """A chip, and whether to saturate, count and flag overflows, as a JAX primitive's parameter."""
 
     chip: Chip
     saturation: bool
@@ -55,7 +55,7 @@ class Mode(NamedTuple):
 
     @property
     def no_events(self) -> Events:
-        """Zero overflow, NaN and underflow counts and a clear overflow flag, each None if off."""
+        """Overflow, NaN and underflow counts of 0 and a clear overflow flag; None if untracked."""
         return Events.none_yet(self.counting, self.flagging)
 
 
@@ -70,7 +70,7 @@ class Machine:
         self._counts, self._flag = events
         self.counting, self.flagging = self._counts is not None, self._flag is not None
         self._latest: tuple[object, object] = None, None  # The last result, and how it was rounded.
-        # Overflow masks of one shape are ORed together first, for reducing each costs far more.
+        # Overflow masks, ORed together by shape, since an `any` over each would cost far more.
         self._masks: dict[tuple[int, ...], Array] = {}
         self._tallies: dict[tuple[int, ...], list[Array]] = {}
 
@@ -88,7 +88,7 @@ class Machine:
     def tallies(self) -> list[Array]:
         """Each element's overflow, NaN and underflow counts since `events` was last read.
 
-        They are packed for `count_in`, in each operation's shape. Loops and branches are left out.
+        An int32 packs all three, in each operation's shape. Loops and branches are left out.
         """
         return [
             functools.reduce(operator.add, tallies[start : start + MOST_TALLIED])
@@ -101,7 +101,7 @@ class Machine:
         self._record(Masks(**kinds).wanted(self.counting, self.flagging))
 
     def _record(self, events: Sequence[Array]) -> None:
-        """Keep an operation's packed counts if `counting`, then its overflow mask if `flagging`."""
+        """Keep packed overflow/NaN/underflow counts if `counting`; flag overflow if `flagging`."""
         if self.counting:
             self._tallies.setdefault(events[0].shape, []).append(events[0])
         if self.flagging:
@@ -167,13 +167,13 @@ class Machine:
         saturate: bool | None = None,
         **rounding: Any,
     ) -> Array:
-        """Apply any `function`, round to `format`, and record overflows, NaNs and underflows."""
+        """Apply `function` if given, round to `format`, and record overflows, NaNs, underflows."""
         saturate = self.saturates(format) if saturate is None else saturate
         step = Step(function, format, saturate, self.counting, self.flagging, **rounding)
         latest, how = self._latest
         only_rounds_latest = function is None and len(operands) == 1 and operands[0] is latest
         if only_rounds_latest and how == (format, saturate):
-            return operands[0]  # The value has just been rounded in this very way.
+            return operands[0]  # Just rounded to this format with this saturation: skip it.
         value, *events = STEP(*operands, step=step)
         self._latest = value, (format, saturate)
         self._record(events)
@@ -236,9 +236,9 @@ class Machine:
 
 
 class Loop(Instruction):
-    """`function(machine, *operands, **parameters)` as one instruction, for `Machine.run`.
+    """Wraps `function(machine, *operands, **parameters)` as one JAX primitive, for `Machine.run`.
 
-    It gives a value like its first operand, then any overflow counts and flag that `mode` asks for.
+    It returns an array typed like its first operand, then overflow counts and a flag, if tracked.
     """
 
     def __init__(self, name: str, function: Callable[..., Array]) -> None:

@@ -13,9 +13,9 @@ from precision.formats import FLOAT32, codes
 
 
 def _least_exponent(x: Array) -> list[Array]:
-    # Subtracting 1 from the bits wraps 0 to the largest key, and lowers an exponent by at most 1.
+    # Subtract 1 from the bits: zeros wrap, so the minimum skips them. Exponents drop by 1 at most.
     keys = (codes.split_sign(x := casts.carrier(x))[1] - 1).ravel()
-    # XLA vectorises no reduction of integers, so fold them element by element, then reduce floats.
+    # XLA vectorises no integer reduction: take element-wise minima of slices, then reduce floats.
     keys = functools.reduce(jnp.minimum, jnp.split(keys, math.gcd(keys.size, 8)))
     exponents = codes.exponent_of(keys, codes.format_of(x))
     return [exponents.astype(jnp.float32).min().astype(jnp.int32)]
@@ -49,5 +49,5 @@ def least_exponent(x: Array) -> Array:
 
 
 def largest(x: Array, above: float = -math.inf) -> Array:
-    """The largest finite magnitude of the values `above` a level, as float64, or else 0."""
+    """The largest finite magnitude among the values greater than `above`, as float64, or 0."""
     return LARGEST(x, above=above)[0]

@@ -33,9 +33,9 @@ def _divide(a: Array, b: Array) -> Array:
 
 
 def kept_above_zero(numpy: ModuleType, result: AnyArray, x: AnyArray, *rest: AnyArray) -> AnyArray:
-    """Make a `result` that underflowed even float64 tiny but not 0, so rounding sees an underflow.
+    """Where `result` underflowed to 0 in float64, make it tiny, so rounding counts an underflow.
 
-    `numpy` is NumPy or `jax.numpy`.
+    `x` and `rest` are the operands that gave `result`. `numpy` is NumPy or `jax.numpy`.
     """
     lost = (result == 0) & (x != 0) & numpy.isfinite(sum(rest, x))
     return numpy.where(lost, numpy.copysign(_FAR_BELOW_FLOAT32, result), result)
@@ -123,13 +123,13 @@ class Step(NamedTuple):
 
     @property
     def event_dtypes(self) -> list[np.dtype]:
-        """The extra results' dtypes: int32 packed counts if `counting`, a mask if `flagging`."""
+        """Dtypes of the extra outputs: packed overflow/NaN/underflow counts, an overflow mask."""
         tally: list[np.dtype] = [np.dtype(np.int32)] if self.counting else []
         return [*tally, np.dtype(bool)] if self.flagging else tally
 
 
 def events_of(step: Step, exact: Any, operands: Sequence[Any], rounding: Masks) -> list[Any]:
-    """An operation's packed overflow, NaN and underflow counts and overflow mask, if asked for."""
+    """Per element, as `step` asks: overflow, NaN, underflow bit fields; an overflow-or-NaN mask."""
     masks = rounding
     if operands:
         finite = functools.reduce(operator.and_, (abs(x) < np.inf for x in operands))

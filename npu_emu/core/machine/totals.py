@@ -1,4 +1,4 @@
-"""Merging reductions into few loops, as XLA compiles each loop with a copy of its producers."""
+"""Merging reductions into few loops, as XLA recompiles the code for their inputs in each loop."""
 
 import collections
 
@@ -12,7 +12,7 @@ class Totals:
     """Collects named sums and maxima of arrays, and reduces arrays of one shape in one loop."""
 
     def __init__(self) -> None:
-        # For each shape, the name of each array, whether it is summed, and the array.
+        # Maps a shape to its arrays, each as (total's name, True for sum or False for max, array).
         self._terms = collections.defaultdict[tuple[int, ...], list[tuple[str, bool, Array]]](list)
 
     def sum(self, **arrays: Array) -> None:
@@ -21,7 +21,7 @@ class Totals:
             self._terms[x.shape].append((name, True, x.astype(jnp.float64)))
 
     def max(self, **arrays: Array) -> None:
-        """Take each array's elements into the maximum that is named by its keyword. NaN wins."""
+        """Fold each array into the running maximum that its keyword names. NaN propagates."""
         for name, x in arrays.items():
             self._terms[x.shape].append((name, False, x.astype(jnp.float64)))
 

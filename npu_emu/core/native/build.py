@@ -23,7 +23,7 @@ _X86 = {
 
 
 def build(target: Path, extra_flags: Sequence[str] = ()) -> None:
-    """Write the library with `$CXX`, or raise `OSError` or `subprocess.CalledProcessError`."""
+    """Compile the C++ kernels to `target` with `$CXX`, or raise OSError or CalledProcessError."""
     jaxlib = importlib.util.find_spec("jaxlib")
     if not (jaxlib and jaxlib.origin):
         raise FileNotFoundError("jaxlib, which has XLA's headers, is not installed.")

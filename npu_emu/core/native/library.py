@@ -50,7 +50,7 @@ def functions() -> ctypes.CDLL:
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, (_INT, *arguments)
-    jax.devices("cpu")  # Once the backend is up, XLA's refusal of a handler is raised here.
+    jax.devices("cpu")  # Start the backend, so that registering a bad FFI handler raises at once.
     for target, handler in ("cube", library.NpuEmuCube), ("tree", library.NpuEmuTree):
         jax.ffi.register_ffi_target(f"npu_emu_{target}", jax.ffi.pycapsule(handler), platform="cpu")
     return library
@@ -84,6 +84,6 @@ def choice() -> Choice:
 
 @functools.cache
 def kernel_in_use() -> int | None:
-    """The number of the chosen instruction set, or None without one."""
+    """The index in `instruction_sets()` of the C++ build in use, or None if none is."""
     chosen = choice().instruction_set
     return instruction_sets().index(chosen) if chosen else None

@@ -15,12 +15,12 @@ from precision.formats.codes import is_prefix
 from precision.modes import Rounding
 
 FORMATS = (FLOAT32, FLOAT16, BFLOAT16)
-# The bits in which `rounded` reports what it found, as in `vector_unit.h`.
+# Status bits that the C++ rounding loop returns about its values. They match `vector_unit.h`.
 NOT_FINITE, LOST_TO_ZERO, NEAR_TIE = 1, 2, 4
 
 
 class Narrowing(ctypes.Structure):
-    """The parameters of the C++ loop that rounds to nearest. `dtype` is that of its results."""
+    """Parameters for the C++ loop that rounds an array to nearest, giving an array of `dtype`."""
 
     dtype: np.dtype
     _fields_ = (
@@ -47,7 +47,7 @@ class Magnitudes(NamedTuple):
 
     least_above_zero: float
     largest_finite: float
-    largest: float  # NaN if the array holds a NaN.
+    largest: float  # The largest magnitude, including Inf. NaN if the array holds a NaN.
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """JAX's element-wise primitives and reductions, in NumPy.
 
-A kernel's rounded arithmetic is in its instructions. The rules here compare, select, work on bits,
-and compute the float64 references of accuracy reports.
+Arithmetic that rounds as the chip does uses separate primitives. The functions here only compare,
+select, work on bits, and compute the float64 references of accuracy reports.
 """
 
 import functools
@@ -76,7 +76,7 @@ def _round(x: ndarray, rounding_method: lax.RoundingMethod) -> ndarray:
 def _convert(x: ndarray, new_dtype: np.dtype, **_: object) -> ndarray:
     if not (jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(new_dtype, jnp.integer)):
         return x.astype(new_dtype)
-    limits, x = data_type(new_dtype), np.nan_to_num(x.astype(np.float64))  # XLA clamps.
+    limits, x = data_type(new_dtype), np.nan_to_num(x.astype(np.float64))  # Clamp, as XLA does.
     assert isinstance(limits, Integer)
     inside = np.maximum(x, limits.min).astype(new_dtype)
     return np.where(x >= limits.max, np.array(limits.max, new_dtype), inside)
@@ -110,7 +110,7 @@ EXACT: dict[str, Rule] = {
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "select_n": _select,
 }
-# NumPy's forms of `step.FUNCTIONS`, by name. They need none of the JAX primitives' parameters.
+# NumPy's forms of the chip's element-wise functions, by JAX primitive name. None takes parameters.
 FUNCTIONS: dict[str, Rule] = {
     "add": np.add,
     "sub": np.subtract,
@@ -128,7 +128,7 @@ FUNCTIONS: dict[str, Rule] = {
         atan2 asinh acosh atanh""".split()  # noqa: SIM905
     },
 }
-# Element-wise rules that need their operands in the traced dtypes, and the equation's parameters.
+# NumPy versions of element-wise primitives. Each takes operands in the jaxpr's dtypes, and params.
 ELEMENTWISE: dict[str, Rule] = {
     "add_any": np.add,
     "rem": _rem,
@@ -155,7 +155,7 @@ def _sum(ufunc: np.ufunc, x: ndarray, axes: Sequence[int], **_: object) -> ndarr
 
 
 def _choice(ufunc: np.ufunc, x: ndarray, axes: Sequence[int], **_: object) -> ndarray:
-    """Reduce with a `ufunc` that ignores repeats, such as max, so broadcast axes can be cut."""
+    """Reduce `x` by a `ufunc` such as max, for which one element of a broadcast axis suffices."""
     if ufunc.identity is not None:
         return ufunc.reduce(compact(x), tuple(axes))
     low, high = _limits(x.dtype)
@@ -234,7 +234,7 @@ def _reduce(*arrays: ndarray, jaxpr: Body, dimensions: Sequence[int], **_: objec
     return results
 
 
-# Rules that need their operands in both the traced dtypes and the traced shapes.
+# NumPy versions of JAX's reductions. Each needs operands in the jaxpr's dtypes and full shapes.
 REDUCTIONS: dict[str, Rule] = {
     "reduce_sum": functools.partial(_sum, np.add),
     "reduce_prod": functools.partial(_sum, np.multiply),

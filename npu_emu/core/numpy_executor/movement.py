@@ -151,7 +151,7 @@ def stack_rows(rows: Sequence[ndarray], stacked: ShapedArray) -> ndarray:
     return np.stack([spread(x, stacked.shape[1:]) for x in alike(*rows)])
 
 
-# Rules that need their operands in the traced shapes, but in no particular dtype.
+# Data-moving JAX primitives in NumPy. Operands need their traced shapes, but may have any dtype.
 MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,

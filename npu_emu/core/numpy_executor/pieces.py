@@ -11,7 +11,7 @@ from npu_emu.core.numpy_executor.values import alike
 
 Key = tuple[int | slice | EllipsisType, ...]
 
-# A few arrays of this size stay in a core's cache, and Python's own time for each is small.
+# Elements per array slice: few enough to stay in CPU cache, yet enough to hide Python's overhead.
 _MOST_ELEMENTS = 1 << 16
 
 
@@ -50,7 +50,7 @@ def piecewise(
         parts = function(*(x[_within(place, x.shape)] for x in operands))
         for position, part in enumerate(parts):
             if part.dtype.kind in "bi" and part.size == 1 and not part:
-                continue  # A scalar zero, as an overflow mask usually is, need not be written out.
+                continue  # Results start as zeros, so skip a lone 0 (the usual overflow mask).
             if position not in results:
                 results[position] = np.zeros(shape, part.dtype)
             results[position], part = alike(results[position], part)

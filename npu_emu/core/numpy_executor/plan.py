@@ -1,4 +1,4 @@
-"""A traced program as a function of NumPy arrays: each equation is given the rule that runs it."""
+"""Translating a jaxpr to a function of NumPy arrays, with one NumPy routine for each equation."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ Dtypes = tuple[np.dtype, ...]
 Shapes = tuple[tuple[int, ...], ...]
 
 _LOOPS = (MMAD, reductions.RUNNING_SUM, reductions.SCATTER_ADD)
-# With more iterations or elements, one of `_LOOPS` takes Python longer than XLA takes to compile.
+# Above these iteration or element counts, compiling with XLA beats running `_LOOPS` in Python.
 _MOST_TURNS, _MOST_ELEMENTS = 256, 1 << 16
 
 
@@ -43,10 +43,10 @@ def keeps_subnormals() -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A program that is ready to run. Its results may be views, even of its arguments.
+    """A jaxpr translated to NumPy calls. Its results may be views, even of its arguments.
 
     Attributes:
-        run: The program, on arrays that may be narrower and smaller than traced (see `values.py`).
+        run: The program. Its arrays may be unbroadcast, or of a narrower dtype (see `values.py`).
         dtypes: The dtype of each argument.
         results: The abstract value of each result.
         takes_any_shape: Whether the program is element-wise, so that it suits arrays of any shape.
@@ -66,7 +66,7 @@ class Plan:
         return cls(run, dtypes, types_of(program.jaxpr.outvars), takes_any_shape)
 
     def for_shape(self, shape: tuple[int, ...]) -> "Plan":
-        """This plan, which must have `takes_any_shape`, for operands that broadcast to `shape`."""
+        """This NumPy program for operands that broadcast to `shape`. Needs `takes_any_shape`."""
         results = [x.update(shape=shape) for x in self.results]
         return Plan(lambda *operands: piecewise(self.run, operands), self.dtypes, results, True)
 
@@ -137,7 +137,7 @@ def _rule(equation: JaxprEqn) -> tuple[Run, bool]:
 
 
 def _checked(function: Callable[..., Any], prepare: Callable[..., Any], equation: JaxprEqn) -> Run:
-    """A rule that calls `function` on prepared operands, and XLA if that returns NotImplemented."""
+    """Evaluate `equation` as `function(*prepare(operands))`, or by XLA if that's NotImplemented."""
     primitive, params = equation.primitive, equation.params
     by_xla = _by_xla(primitive, params, types_of(equation.invars))
 
@@ -193,7 +193,7 @@ def _is_long(x: ShapedArray) -> bool:
 @functools.lru_cache(1024)
 def _step(step: Step, dtypes: Dtypes) -> Run:
     def defined(wanted: Step, operands: Values) -> Values:
-        # If `wanted` is not `step`, it only rounds a result from NumPy, so is traced for float64.
+        # `wanted` differs from `step` when NumPy did the arithmetic, and only float64 is rounded.
         given = dtypes if wanted == step else (np.dtype(np.float64),) * len(operands)
         return _by_element(STEP, {"step": wanted}, given[: len(operands)], operands)
 
@@ -209,7 +209,7 @@ def _traced(instruction: Instruction, params: Params, shapes: Shapes, dtypes: Dt
 def _by_element(
     instruction: Instruction, params: Params, dtypes: Dtypes, operands: Values
 ) -> Values:
-    """Run an element-wise instruction's definition, traced for scalars so that any shape fits."""
+    """Run an element-wise primitive's JAX definition in NumPy, traced on scalars if possible."""
     key = (instruction, tuple(params.items()), dtypes)
     routine, not_elementwise = _definition(*key, ((),) * len(operands))
     if not_elementwise:

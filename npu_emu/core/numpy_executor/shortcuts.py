@@ -95,9 +95,10 @@ def _extreme(x: ndarray, *, name: str, axes: tuple[int, ...]) -> Results:
 
 
 def _if_uneventful(sums: ndarray, mode: Mode) -> Results:
-    """`sums` as a loop's results, or NotImplemented if one is not finite and `mode` heeds that.
+    """`sums`, then zero overflow, NaN and underflow counts and a clear flag, if `mode` keeps them.
 
-    Inf and NaN last to the end of a sum, so a finite sum has had no overflow or NaN on the way.
+    NotImplemented if a sum is not finite and `mode` saturates, counts or flags overflows. Inf and
+    NaN last to the end of a sum, so a finite sum has had no overflow or NaN on the way.
     """
     none = [x for x in mode.no_events if x is not None]
     if np.isfinite(sums).all():

@@ -31,7 +31,7 @@ def margin_of(function: str | None) -> float:
 
 
 def function_for(step: Step, defined: Defined) -> Callable[..., Sequence[ndarray]]:
-    """A quick NumPy function for the operation `step`. It falls back on the general `defined`."""
+    """A fast NumPy version of the rounded operation `step`. `defined` is its slow fallback."""
     name = step.function
     finish = _Rounding(step._replace(function=None), defined, margin_of(name))
     if name is None:
@@ -39,7 +39,7 @@ def function_for(step: Step, defined: Defined) -> Callable[..., Sequence[ndarray
     if name not in FUNCTIONS:
         return lambda *operands: defined(step, operands)
     function, is_float32 = FUNCTIONS[name], step.format == FLOAT32
-    # Where float32 underflows, only a wider result tells whether a value was lost.
+    # To count a float32 product's or quotient's underflows, a float64 result is needed as well.
     is_watched = step.counting and name in ("mul", "div")
 
     def basic(*operands: ndarray) -> Sequence[ndarray]:
@@ -64,12 +64,13 @@ def function_for(step: Step, defined: Defined) -> Callable[..., Sequence[ndarray
 
 
 class _Rounding:
-    """Rounds an exact result. Returns the value, then any overflow counts and mask asked for."""
+    """Rounds an instruction's exact result, and may also return overflow counts and a mask."""
 
     def __init__(self, step: Step, defined: Defined, margin: float) -> None:
         self._step, self._defined, self._margin = step, defined, margin
         self._no_events = [dtype.type(0) for dtype in step.event_dtypes]
-        self._eventful = 0  # The C++ loop's status bits that call for a look at each element.
+        # The C++ rounding loop's status bits (Inf or NaN, underflow) that force a slower recheck.
+        self._eventful = 0
         if step.counting or step.flagging or step.saturate:
             self._eventful = NOT_FINITE | (LOST_TO_ZERO if step.counting else 0)
         self._loops = {
@@ -82,7 +83,7 @@ class _Rounding:
     def __call__(
         self, exact: ndarray, operands: Sequence[ndarray], by_xla: ByXla | None = None
     ) -> Sequence[ndarray]:
-        """Round `exact`. Near a tie, round XLA's value, `by_xla(*operands)`, if that is given."""
+        """Round `exact`. Near a tie, where last bits matter, use XLA's `by_xla(*operands)`."""
         loop = self._loops.get((exact.dtype, by_xla is not None))
         value, found = vector_unit.rounded(exact, loop) if loop else (None, NEAR_TIE)
         if by_xla and found & NEAR_TIE:
@@ -101,7 +102,7 @@ class _Rounding:
         return [value, *(x if x.any() else x.dtype.type(0) for x in events)]
 
     def _settled(self, exact: ndarray, operands: Sequence[ndarray], by_xla: ByXla) -> ndarray:
-        """`exact`, with XLA's values wherever a last bit of float64 could change the rounding."""
+        """The float64 NumPy result `exact`, with XLA's values where it is near a rounding tie."""
         ends = (exact * (1 - self._margin), exact * (1 + self._margin))
         low, high = (computable(self(end, ())[0]) for end in ends)
         exact, is_near_tie = np.array(exact), abs(low) < abs(high)
@@ -114,7 +115,7 @@ class _Rounding:
 def _ask_xla(name: str, *operands: ndarray) -> ndarray:
     """XLA's float64 function `name`, in blocks of a fixed size so that it is compiled only once.
 
-    About one value in millions needs this.
+    Only about one value in millions, too near a rounding tie to trust NumPy's result, needs this.
     """
     count, function = len(operands[0]), compiled(definition.FUNCTIONS[name])
     blocks = (np.resize(x, (-(-count // _ASKED_AT_ONCE), _ASKED_AT_ONCE)) for x in operands)

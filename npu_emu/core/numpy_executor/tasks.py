@@ -11,7 +11,7 @@ from npu_emu.core.numpy_executor.pieces import is_large, piecewise
 
 
 class Task(NamedTuple):
-    """A call on values named by integer ids. `shape` is its results' if element-wise, else None."""
+    """One call, on arrays known by integer id. `shape` is the result shape, if element-wise."""
 
     run: Callable[..., Sequence[np.ndarray]]
     inputs: Sequence[int]
@@ -20,7 +20,7 @@ class Task(NamedTuple):
 
 
 class Routine:
-    """A function that runs tasks in order, and frees each value after its last reader."""
+    """A callable that runs NumPy operations (`tasks`) in order, freeing values after last use."""
 
     def __init__(
         self,
@@ -49,9 +49,9 @@ class Routine:
 
 
 def join_chains(tasks: Sequence[Task], outputs: Sequence[int]) -> list[Task]:
-    """Join each chain of large element-wise tasks into one, which takes a piece at a time.
+    """Fuse each chain of element-wise NumPy calls on large arrays into one that works in slices.
 
-    The values between them then never exist in full.
+    The chain's intermediate arrays then never exist in full.
     """
     readers = collections.Counter(itertools.chain(outputs, *(task.inputs for task in tasks)))
     done: list[Task] = []

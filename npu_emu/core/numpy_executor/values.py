@@ -58,7 +58,7 @@ def compact(x: ndarray) -> ndarray:
 
 
 def alike(*arrays: ndarray) -> list[ndarray]:
-    """Cast to one float dtype arrays that share a dtype in the jaxpr, but are stored in several."""
+    """Give `arrays` one float dtype: they share one in the jaxpr, but NumPy may hold them wider."""
     if len({x.dtype for x in arrays}) == 1:
         return list(arrays)
     dtype = np.float64 if any(x.dtype == np.float64 for x in arrays) else np.float32

@@ -15,7 +15,7 @@ _MOST_TRACES = 256
 
 @contextlib.contextmanager
 def kernel_config() -> Iterator[None]:
-    """The JAX configuration that kernels are written for, whatever the caller's is."""
+    """Set the JAX options that emulated operators assume, such as x64, over the caller's."""
     with (
         jax.enable_x64(True),
         jax.numpy_dtype_promotion("standard"),
@@ -29,7 +29,7 @@ def kernel_config() -> Iterator[None]:
 
 @functools.lru_cache(MOST_COMPILED)
 def compiled(function: Callable[..., object], signature: Hashable = None) -> Any:
-    """`jax.jit(function)` for one signature. JAX drops its code when this cache drops it."""
+    """`jax.jit(function)`, cached per `signature`, so that eviction frees the compiled code."""
     return jax.jit(functools.wraps(function)(lambda *operands: function(*operands)))
 
 

@@ -14,7 +14,7 @@ CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_j
 
 
 def opened(body: Body) -> tuple[Jaxpr, Sequence[Any]]:
-    """A body's jaxpr, and the values of its constants."""
+    """Split an open or closed jaxpr into the open jaxpr and the values of its constants."""
     return (body.jaxpr, body.consts) if isinstance(body, ClosedJaxpr) else (body, ())
 
 

@@ -53,10 +53,10 @@ def tree(machine: Machine, name: str, format: Format, x: Array, axes: Sequence[i
     saturates = machine.saturates(format)
     (total,) = TREE(x, name=name, format=format, saturate=saturates)
     if machine.flagging or machine.counting:
-        # Unsaturated, any node's Inf or NaN reaches the root. That spares a test at every level.
+        # Without saturation, a partial result's Inf or NaN reaches the total, so test only that.
         unsaturated = TREE(x, name=name, format=format, saturate=False)[0] if saturates else total
         machine.raise_flag(broken := ranges.not_finite(unsaturated))
-        # A sum needs counting only if it is not finite, but a product may also underflow.
+        # Count overflows and underflows only for a non-finite sum, or any product (may underflow).
         machine.count_if(
             name == "mul" or broken.any(),
             lambda inner, x: _pairwise(functools.partial(inner.step, name, format), name, x),
@@ -145,7 +145,7 @@ def _running_sum(
 
 
 def tree_scan(machine: Machine, format: Format, x: Array, axis: int) -> Array:
-    """Prefix sums by doubling: each round adds the partial sum that ends twice as far back."""
+    """Prefix sums by doubling (Hillis-Steele): round r adds `x[i - 2**r]` to each `x[i]`."""
     if machine.variation:
         return running_sum(machine, format, x, axis)
     x = jnp.moveaxis(x, axis, 0)

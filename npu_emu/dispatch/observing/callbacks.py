@@ -1,4 +1,4 @@
-"""The host callbacks through which a running kernel publishes its `messages`.
+"""Host callbacks by which a running kernel sends its measurements to reports and debug tools.
 
 What is reported is decided by the settings when a kernel is traced. Its listeners are looked up
 when it runs, perhaps on another thread. `jax.effects_barrier()` waits for a thread's reports.
@@ -25,13 +25,13 @@ from npu_emu.state import observers
 from npu_emu.state.context import RunState
 from precision.modes import Overflow
 
-seeds: dict[int, int] = {}  # By thread id, the seed of its rerun with randomly varied rounding.
+seeds: dict[int, int] = {}  # By thread id: the seed for rerunning code with randomised rounding.
 
 # An exception inside a callback would poison JAX's runtime, so it waits here for the host.
 _pending: dict[int, Exception] = {}
 
-# A placeholder for a call's "file:line", which `naming` fills in as the call runs. So all of a
-# model's layers share one compiled kernel.
+# A placeholder for the "file:line" of an operator call, which `naming` fills in at run time. With
+# no source line compiled in, all of a model's layers share one compiled kernel.
 NAMED_LATER = "(named when it runs)"
 _name: dict[str, Any] = {}
 _name_lock = threading.RLock()
@@ -39,7 +39,7 @@ _name_lock = threading.RLock()
 
 @contextlib.contextmanager
 def naming(node: str | None, source: str) -> Iterator[None]:
-    """In a `with` block, give a layer name and "file:line" to calls traced with `NAMED_LATER`."""
+    """In a `with` block, give a layer name and "file:line" to operators compiled without them."""
     with _name_lock:
         _name.update(node=node, source=source)
         try:
@@ -61,13 +61,13 @@ def raise_pending(device: int) -> None:
 
 
 def raise_any_pending() -> None:
-    """Raise an error that compiled code has met on any device."""
+    """Raise any error that a callback from compiled code has stored, for any device."""
     for device in list(_pending):
         raise_pending(device)
 
 
 def clock(call: Call, operands: Sequence[Array]) -> Array | None:
-    """From traced code: the time at which the operands are ready, if a timeline wants it."""
+    """In traced code, read the time once `operands` are ready. None if no profiler is running."""
     if "timeline" not in call.context.run.watchers:
         return None
     return jax.pure_callback(_now, jax.ShapeDtypeStruct((2,), np.uint32), operands)
@@ -81,7 +81,7 @@ def report(
     started: Array | None,
     measured: Measured | None,
 ) -> None:
-    """From traced code: send listeners the overflow flag, counts, errors and arrays they want."""
+    """From traced code, send the host an operator's overflow flag and counts, errors and arrays."""
     if call.is_replayed:
         return
     settings, runtime = call.context.settings, call.context.run
@@ -89,7 +89,7 @@ def report(
     counts = None if runtime.event_channel is None else events.counts
     if measured is not None:
         send = functools.partial(jax.debug.callback, functools.partial(_deliver_measures, call))
-        # Arrays are copied to the host only after an overflow.
+        # Send the result array to the host only if it overflowed. Otherwise send just statistics.
         lax.cond(
             measured.overflowed,
             lambda: send(measured.measures, results[0], measured.damage),
@@ -97,7 +97,7 @@ def report(
         )
     if wanted := [part for part in (counts, flag) if part is not None]:
         deliver = functools.partial(_deliver_events, call)
-        # A callback costs far more than the test that usually skips it.
+        # Call back to the host only after an overflow, NaN or underflow, as callbacks are slow.
         happened = wanted[0].any() | wanted[-1].any()
         lax.cond(happened, lambda: jax.debug.callback(deliver, counts, flag), lambda: None)
     if runtime.watchers and call.is_reported:
@@ -116,7 +116,9 @@ def report_accumulated(call: Call, error: Array) -> None:
 
 
 def report_uses(call: Call, result: Array, tolerated: Array) -> None:
-    """From traced code: publish the worst kind of overflow that is harmless in each element."""
+    """From traced code: tell listeners the worst overflow that each element of `result` may
+    hold without harm to later operators. `tolerated` has those severities.
+    """
 
     def deliver(result: Array, tolerated: Array) -> None:
         observers.publish(messages.UsesFound(call, np.asarray(result), np.asarray(tolerated)))
@@ -125,7 +127,7 @@ def report_uses(call: Call, result: Array, tolerated: Array) -> None:
 
 
 def variation(runtime: RunState) -> Variation | None:
-    """From traced code: how this run randomly varies its rounding. The seed is read at run time."""
+    """How a rerun randomly varies its rounding, or None. Traced code reads the seed at run time."""
     if (varying := runtime.varying) is None:
         return None
     result = jax.ShapeDtypeStruct((), np.uint32)

@@ -19,22 +19,22 @@ _NO_WEIGHT = -104.0  # Below this, exp gives 0 in float32.
 
 
 class Damage(enum.IntEnum):
-    """Kinds of overflow, mildest first. A use that tolerates one kind tolerates milder ones."""
+    """Kinds of overflow, mildest first. An operator unharmed by one is unharmed by milder ones."""
 
     NONE = 0
-    MASK = 1  # A finite stand-in for -Inf has overflowed downwards.
+    MASK = 1  # A finite stand-in for -Inf, such as an attention mask's -1e9, overflowed downwards.
     POLE = 2  # Exact arithmetic has no finite result either, as for log(0) or 0 / 0.
-    RANGE = 3  # The exact result is finite, and beyond the format.
+    RANGE = 3  # The exact result is finite, but too large for the format.
 
 
 def mask_level(x: Array) -> float:
-    """The level at or below which values of `x` stand for -Inf: -1e9, or its dtype's minimum."""
+    """The value at or below which `x` counts as a mask's -Inf: max(-1e9, the dtype's minimum)."""
     has_masks = jnp.issubdtype(x.dtype, jnp.floating) and format_of(x).bits >= 16
     return max(MASK_LEVEL, -format_of(x).max) if has_masks else -np.inf
 
 
 def is_mask_value(x: Array) -> Array:
-    """Where an array has a finite stand-in for -Inf."""
+    """Which elements are finite stand-ins for -Inf, such as an attention mask's -1e9."""
     if (level := mask_level(x)) == -np.inf:
         return jnp.zeros(x.shape, bool)
     values = casts.carrier(x)
@@ -53,15 +53,15 @@ def has_no_weight(scores: Values, axes: int | tuple[int, ...] | None = None) -> 
 def tolerated_by_comparison(x: Values) -> Values:
     """For each element of `x`, the worst kind of overflow that leaves a comparison's answer right.
 
-    A test for Inf or NaN is right about a POLE, such as log(0), unless saturation made it finite.
-    It is never right about RANGE, a finite exact result that is too large for the format.
+    A test for Inf or NaN is right about `Damage.POLE`, such as log(0), unless saturation made it
+    finite, and never about `Damage.RANGE`, a finite exact result too large for the format.
     """
     is_finite = abs(x) < jnp.inf
     return Damage.POLE.value - is_finite.astype("int8")
 
 
 def is_ignored_by_loss(scores: Values, labels: Values) -> Values:
-    """Where a cross-entropy gives a class no weight, and no label names it. Classes come last."""
+    """Mask of the logits (classes last) with negligible softmax weight that are not the label."""
     return has_no_weight(scores, -1) & (labels[..., None] != np.arange(scores.shape[-1]))
 
 

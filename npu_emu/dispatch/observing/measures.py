@@ -1,4 +1,4 @@
-"""An accuracy report's figures for one run of an operator, and code for those without float64."""
+"""An accuracy report's figures for one operator run. Computes those needing no float64 rerun."""
 
 import functools
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ _ABSORB_MASKS = {"SoftmaxV2": "axis", "LogSoftmaxV2": "axis", "ReduceMax": "axes
 
 
 class Run(NamedTuple):
-    """A kernel's run. Overflows, NaNs and underflows are in `counts`, and `tallies` by element."""
+    """One kernel run. `counts` totals overflows, NaNs and underflows; `tallies` is per element."""
 
     operands: Arrays
     results: Arrays
@@ -37,11 +37,11 @@ class Run(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """What a kernel sends to a report."""
+    """The error figures and overflows that one run of an operator sends to an accuracy report."""
 
-    measures: Array  # The `Measures`, as one float32 vector.
+    measures: Array  # A `Measures` tuple of error statistics, packed as one float32 vector.
     overflowed: Array  # Whether an overflow or a NaN began in this run.
-    damage: Array  # If so, each result element's kind of overflow. All NONE counts as harmful.
+    damage: Array  # Each result element's kind of overflow. If `overflowed`, all NONE is harmful.
 
 
 class Measures(NamedTuple):
@@ -55,15 +55,16 @@ class Measures(NamedTuple):
     underflows: Any  # How many elementary operations underflowed.
     made_nan: Any  # Whether finite values, or attention masks' stand-ins for -Inf, gave a NaN.
     nan_from_inf: Any  # Whether an operand that was already Inf gave NaN in Mul or a backward pass.
-    overflowed: Any  # Whether an overflow began here, and affects the result.
-    lost: Any  # The share of the result, or of an operand, that was lost to zero.
-    headroom: Any  # The bits between the largest magnitude and the end of its format's range.
+    overflowed: Any  # Whether an overflow began in this operator, and affects its result.
+    lost: Any  # The share of the result's or an operand's total magnitude that underflowed to 0.
+    headroom: Any  # log2(the format's largest finite value / the largest magnitude seen).
     error: Any = jnp.nan  # The relative L2 error against float64.
     max_error: Any = jnp.nan  # The largest absolute error.
-    excess: Any = jnp.nan  # The largest error over its rounding bound, for the declared dtype.
-    lowered_excess: Any = jnp.nan  # Error over bound, for the formats that the kernel really uses.
-    undamaged_excess: Any = jnp.nan  # The lesser excess, over elements that did not overflow.
-    max: Any = jnp.nan  # This and the next three are statistics of the first result.
+    excess: Any = jnp.nan  # Largest error / rounding-error bound of the result's dtype.
+    lowered_excess: Any = jnp.nan  # Largest error / rounding bound, for the formats computed in.
+    # The lesser of `excess` and `lowered_excess` (error / bound), ignoring overflowed elements.
+    undamaged_excess: Any = jnp.nan
+    max: Any = jnp.nan  # `max`, `min`, `mean` and `norm` describe the operator's first result.
     min: Any = jnp.nan
     mean: Any = jnp.nan
     norm: Any = jnp.nan
@@ -79,7 +80,7 @@ def _takes_masks(call: Call) -> bool:
 
 
 def is_mask(call: Call, x: Array) -> Array:
-    """Where `x` has a finite stand-in for -Inf, if `call` may be passing it on to a softmax."""
+    """Where `x` is a masking value such as -1e9, if `call` may be passing it on to a softmax."""
     return is_mask_value(x) if _takes_masks(call) else jnp.zeros(x.shape, bool)
 
 
@@ -90,20 +91,20 @@ def result_format(lowering: Lowering, result: Array) -> Format | None:
 
 
 def operand_format(lowering: Lowering) -> Format | None:
-    """The format that operands are narrowed to, if they are."""
+    """The float format that an operator's operands are narrowed to before it runs, or None."""
     return lowering.input if lowering.narrows_input and isinstance(lowering.input, Format) else None
 
 
 def share_lost(total: dict[str, Array]) -> Array:
-    """The largest share lost to zero: total["lost <part>"] / total["all <part>"], over parts."""
+    """The largest share of an array x that underflowed to 0: total["lost x"] / total["all x"]."""
     parts = [name.removeprefix("lost ") for name in total if name.startswith("lost ")]
     return jnp.nan_to_num(jnp.stack([total[f"lost {x}"] / total[f"all {x}"] for x in parts])).max()
 
 
 def range_measures(call: Call, run: Run, has_reference: bool) -> tuple[Measures, Array]:
-    """The figures that need no float64 run, and the first result's overflow kind by element.
+    """Overflow, NaN and underflow figures, and how each element of the first result overflowed.
 
-    Operands and results are scanned only if the kernel counted an overflow, a NaN or an underflow.
+    No float64 run is needed. Arrays are scanned only after an overflow, a NaN or an underflow.
     """
     arrays, structure = jax.tree.flatten(run)
 
@@ -119,7 +120,7 @@ def range_measures(call: Call, run: Run, has_reference: bool) -> tuple[Measures,
 
 
 def _judged(call: Call, run: Run, has_reference: bool) -> tuple[Array, ...]:
-    """`made_nan`, `nan_from_inf`, `overflowed`, `lost`, and each result element's overflow kind."""
+    """The `Measures` fields `made_nan` to `lost`, then each result element's overflow severity."""
     lowering, (operands, results, counts, _) = call.lowering, run
     overflows, invalids, underflows, fresh_nans = jnp.unstack(counts)
     inputs, narrow = list(filter(is_float, operands)), operand_format(lowering)
@@ -133,7 +134,7 @@ def _judged(call: Call, run: Run, has_reference: bool) -> tuple[Array, ...]:
         totals.max(nan=jnp.isnan(casts.carrier(y)))
     for position, x in enumerate(inputs):
         totals.max(infinite=casts.carrier(x) == jnp.inf)
-        if narrow and lowering.unit is Unit.CUBE:  # Elsewhere the result shows operand underflow.
+        if narrow and lowering.unit is Unit.CUBE:  # Vector ops' results show underflowed inputs.
             size = magnitude(casts.wide(x))
             lost = jnp.where(size <= narrow.smallest / 2, size, 0.0)
             totals.sum(**{f"lost {position}": lost, f"all {position}": size})
@@ -141,7 +142,7 @@ def _judged(call: Call, run: Run, has_reference: bool) -> tuple[Array, ...]:
     total = totals.finish()
     # The softmax of a row in which every score is masked out is NaN.
     emptied = (invalids > 0) & (total["infinite"] == 0) & _takes_masks(call)
-    # A NaN from an Inf operand mostly began earlier. But 0 x Inf is a mask or `where` gone wrong.
+    # Blame a NaN from an Inf operand on this call only in Mul or backward: 0 x Inf in masking.
     is_origin = call.context.backward or call.operator.name == "Mul"
     nan_from_inf = (invalids > 0) & (total["nan"] > 0) & is_origin
     if call.operator.pointwise:
@@ -150,7 +151,7 @@ def _judged(call: Call, run: Run, has_reference: bool) -> tuple[Array, ...]:
         overflowed = overflows > _absorbed(call, run)
         shows = has_reference | _result_shows(call, run, overflowed, total["beyond"] > 0)
         damage = _visible_damage(call, results[0], overflowed, shows)
-    if sum(map(is_float, results)) > 1:  # Overflowed elements are tracked only in a lone result.
+    if sum(map(is_float, results)) > 1:  # With several float results, track no overflow.
         damage = jnp.zeros_like(damage)
     return emptied | (fresh_nans > 0), nan_from_inf, overflowed, share_lost(total), damage
 
@@ -160,18 +161,18 @@ def _anywhere(masks: Iterable[Array], shape: tuple[int, ...]) -> Array:
 
 
 def _pointwise_damage(call: Call, run: Run) -> tuple[Array, Array]:
-    """Whether an overflow began in an elementwise operator, and its kind in each result element."""
+    """Whether an elementwise operator overflowed, and each element's cause (a `Damage` value)."""
     result, definition = run.results[0], call.operator.definition(call)
     shape, floats = result.shape, list(filter(is_float, run.operands))
     overflow, invalid = (
         _anywhere((count_in(tally, kind) > 0 for tally in run.tallies), shape)
         for kind in ("overflow", "invalid")
     )
-    # Saturation makes an operand that arrived infinite finite, and it may then overflow again.
+    # Ignore overflows where an operand was already Inf: saturated, it can simply overflow again.
     overflow &= ~_anywhere((jnp.isinf(casts.carrier(x)) for x in floats), shape)
     is_masked = _anywhere(map(is_mask_value, floats), shape) & (casts.carrier(result) < 0)
     exact = definition(*map(as_float64, run.operands))[0] if definition else jnp.zeros(())
-    # Poles lie at 0 and at 1 or -1. Elsewhere an infinite value is float64's own overflow.
+    # True poles, as of log or atanh, are at 0, 1 or -1. Elsewhere Inf means float64 overflowed.
     sizes = (jnp.abs(casts.wide(x)) for x in floats)
     is_pole = jnp.isinf(exact) & _anywhere(((size == 0) | (size == 1) for size in sizes), shape)
     damage = jnp.where(is_pole | jnp.isnan(exact), Damage.POLE, Damage.RANGE)
@@ -180,7 +181,7 @@ def _pointwise_damage(call: Call, run: Run) -> tuple[Array, Array]:
 
 
 def _absorbed(call: Call, run: Run) -> Array | int:
-    """How many of a softmax's or a maximum's overflows were in masked-out scores of no weight."""
+    """How many overflows in a softmax or maximum were at masked scores whose softmax is 0."""
     if (axes := call.options.get(_ABSORB_MASKS.get(call.operator.name, ""))) is None:
         return 0
     (x,) = run.operands
@@ -193,7 +194,7 @@ def _absorbed(call: Call, run: Run) -> Array | int:
 def _result_shows(call: Call, run: Run, overflowed: Array, operand_overflowed: Array) -> Array:
     """Whether every result element that an overflow or NaN affected is Inf, NaN or saturated.
 
-    A later step may hide an overflow, as when a norm divides by an infinite variance.
+    An operator may hide its own overflow, as when a norm divides by an infinite variance.
     """
     if not call.lowering.saturates:
         return ~overflowed | bool(call.operator.linear_in)
@@ -202,7 +203,7 @@ def _result_shows(call: Call, run: Run, overflowed: Array, operand_overflowed: A
 
 
 def _visible_damage(call: Call, result: Array, overflowed: Array, shows: Array) -> Array:
-    """Each element's kind of overflow. If `shows`, only Inf, NaN or saturated elements have one."""
+    """Label each element's overflow kind. If `shows`, spare those not Inf, NaN or saturated."""
     format = result_format(call.lowering, result)
     is_damaged = ~(jnp.abs(casts.carrier(result)) < (format.max if format else 0))
     is_damaged |= ~(shows & is_damaged.any())

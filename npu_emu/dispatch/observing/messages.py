@@ -35,14 +35,14 @@ class OperatorRan(NamedTuple):
 
 
 class DamagedResult(NamedTuple):
-    """A result in which an overflow began, and each element's kind of overflow, as a `Damage`."""
+    """An operator's result that newly overflowed, with a code for the cause in each element."""
 
     values: np.ndarray
     damage: np.ndarray
 
 
 class OperatorMeasured(NamedTuple):
-    """An operator ran during an accuracy report. `measures` are the fields of its `Measures`."""
+    """Message: an operator ran under an accuracy report. `measures` has its error figures, etc."""
 
     call: Call
     measures: Sequence[float]
@@ -50,7 +50,7 @@ class OperatorMeasured(NamedTuple):
 
 
 class UsesFound(NamedTuple):
-    """For each element of a result, the worst kind of overflow that is harmless to its uses."""
+    """Message: per element of `result`, the worst kind of overflow that later operators absorb."""
 
     call: Call
     result: np.ndarray

@@ -1,4 +1,4 @@
-"""Judging one run of an operator against float64. This is computed beside the kernel."""
+"""An operator's error against a float64 reference, computed in the same traced program."""
 
 from collections.abc import Callable
 
@@ -96,7 +96,7 @@ def _against_reference(
     if not definition:
         return found
 
-    # An intermediate may overflow on the way to the right result, as a softmax's x - max does.
+    # An overflow is harmless if the result is in range and accurate, as with softmax's x - max.
     harmed = (found.overflows > 0) & ((total["fill"] > 1) | (total["lowered_excess"] > 1))
     return found._replace(
         overflowed=harmed | (found.overflowed & (total["pole"] > 0)),
@@ -116,18 +116,19 @@ def _compare(
     run: Run,
     damage: Array,
 ) -> None:
-    """Add to `totals` the errors against float64, on both the given and the narrowed operands."""
+    """Add to `totals` the errors against float64, from operands as given and as the chip casts."""
     lowering, model, (operands, results, *_) = call.lowering, _error_model(call), run
     given = list(map(as_float64, operands))
     for position, x in enumerate(operands):
         if is_float(x):
             is_mask = measures.is_mask(call, x)
             given[position] = jnp.where(is_mask, -jnp.inf, given[position])
-            totals.max(pole=is_mask)  # float64 cannot show masked scores' overflow harmless.
+            # With masks set to -Inf, float64 cannot prove a masked score's overflow harmless.
+            totals.max(pole=is_mask)
     taken = _narrowed_operands(totals, call, given)
     lowered, bounds = bounded(definition, model, *taken)
     exact = definition(*given) if measures.operand_format(lowering) else lowered
-    # A bias may be rounded, and added to a product that has been rounded already.
+    # A Cube bias widens the error bound: it and the product may each be rounded before the add.
     bias = magnitude(given[2]).max() if lowering.unit is Unit.CUBE and given[2:] else None
 
     for position, (y, bound) in enumerate(zip(results, bounds, strict=True)):
@@ -139,7 +140,8 @@ def _compare(
         is_lost = (got == 0) & ((jnp.abs(want) > in_float32) | (bound < _NEAR_ZERO))
         _add_losses(totals, f"result {position}", want, is_lost)
         _add_fill(totals, want, measures.result_format(lowering, y))
-        # Saturation makes an operand that arrived infinite finite, and it may then overflow again.
+        # A non-finite exact result, as of 1 / 0, is a pole, unless saturation makes it finite by
+        # clamping an infinite operand: the clamped value may then truly overflow.
         totals.max(pole=~jnp.isfinite(want) & ~(jnp.isfinite(near) & lowering.saturates))
 
         size = jnp.abs(want) if bias is None else 2 * (jnp.abs(want) + bias)

@@ -1,1 +1,1 @@
-"""The base classes of operators: `jnp` formulas, Cube products, and casts or lone instructions."""
+"""Base classes of operators made of a `jnp` formula, a Cube product, a cast or one instruction."""

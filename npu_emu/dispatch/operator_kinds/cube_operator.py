@@ -33,7 +33,7 @@ class CubeOptions(NamedTuple):
     def parse(
         cls, allow_hf32: object, out_dtype: object, operand_format: object, rounding: object
     ) -> "CubeOptions":
-        """Parse the user's values. `lower` checks that they suit the operands and the chip."""
+        """Parse a Cube operator's options. The method `lower` checks them for operands and chip."""
         return cls(
             None if allow_hf32 is None else check_flag("allow_hf32", allow_hf32),
             None if out_dtype is None else data_type(out_dtype),

@@ -20,8 +20,8 @@ from precision.policy import lower_instruction
 class KernelOperator(Operator):
     """An operator that is one function, `kernel(machine, *operands, **attributes)`.
 
-    `fact` names its source in `facts.toml`. With `straight_through`, derivatives pass
-    through with only a cast, as in a framework's Cast. Otherwise it has no derivative.
+    `fact` is the `facts.toml` key of the evidence for its behaviour. With `straight_through`,
+    derivatives are only cast, as in a framework's Cast. Otherwise it has no derivative.
     """
 
     name: str
@@ -76,7 +76,7 @@ CAST = KernelOperator(
 
 
 def cast_untyped(context: Context, *operands: Array) -> list[Array]:
-    """Cast operands that were Python numbers or lists to the dtype of the first other operand."""
+    """Cast weakly typed operands (Python numbers, lists) to the first typed operand's dtype."""
     typed = [x for x in operands if not x.weak_type]
     if not typed or len(typed) == len(operands):
         return list(operands)

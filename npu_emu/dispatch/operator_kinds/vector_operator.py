@@ -102,7 +102,7 @@ class VectorOperator(Operator):
     linear_in: tuple[set[int], ...] = ()
 
     def __call__(self, context: Context, *operands: Array, **attributes: object) -> Any:
-        """Apply the operator. Float results have the dtype of the first `self.data` operands."""
+        """Apply the operator. Float results take the dtype of its leading (data) operands."""
         return self.apply(context, operands, attributes)
 
     def apply(
@@ -113,7 +113,7 @@ class VectorOperator(Operator):
         result_types: Sequence[DataType] | None = None,
         **traits: Any,
     ) -> Any:
-        """Apply the operator with given float result types. `traits` go to the precision policy."""
+        """Run the operator, giving floats of `result_types`. `traits` help choose its formats."""
         if any(x is None for x in operands):
             raise TypeError(f"{self.name} got None where it needs an array.")
         context, operands = autocast(context, self.name, *operands)
@@ -134,7 +134,7 @@ class VectorOperator(Operator):
         return results[0] if len(results) == 1 else tuple(results)
 
     def _origin(self, data: Sequence[Array]) -> DataType:
-        """The operator's dtype: that of its strongly typed operands, or float32 if they differ."""
+        """The dtype of the floats in `data`, ignoring JAX weak types, or float32 if mixed."""
         typed = [x for x in data if not x.weak_type]
         types = {type_of(x) for x in typed or data if is_float(x)}
         if not types:
@@ -143,7 +143,7 @@ class VectorOperator(Operator):
                 "Convert the operand with ne.cast or astype."
             )
         unsupported = [found for found in types if found not in TENSOR_FORMATS]
-        if unsupported:  # Such as float8. The precision policy then raises an error that says why.
+        if unsupported:  # Such as float8. Choosing a kernel for it later raises a clear error.
             return unsupported[0]
         return types.pop() if len(types) == 1 else FLOAT32
 
@@ -236,7 +236,7 @@ def _cast_in(machine: Machine, lowering: Lowering, x: Array) -> Array:
 def _cast_out(
     machine: Machine, lowering: Lowering, x: Array, type: DataType, saturate: bool | None
 ) -> Array:
-    """Narrow a result, and apply the Cast that a precision mode puts after the kernel."""
+    """Round `x` to the kernel's output format, then to `type`, as a precision mode's Cast does."""
     output, rounding = lowering.output, lowering.output_rounding
     assert isinstance(output, Format)
     assert isinstance(type, Format)
@@ -248,7 +248,7 @@ def _cast_out(
 
 
 def _derive(call: Call, operator: VectorOperator, row: str, types: tuple[DataType, ...]) -> Call:
-    """A call of `operator`, a derivative of `call`, in the formats of the operator named `row`."""
+    """A call of `operator`, which differentiates `call`, in the formats of operator type `row`."""
     lowering = call.context.lower(row, call.lowering.origin, derivative=True)
     return Call(operator, call.context, lowering, types, call.attributes)
 
@@ -299,10 +299,10 @@ def _gradient_operator(operator: VectorOperator, wanted: tuple[bool, ...]) -> Ve
 def _derived_operator(
     operator: VectorOperator, name: str, formula: Formula, count: int
 ) -> VectorOperator:
-    """A derivative of `operator`, whose first `count` operands are those of `operator`."""
+    """The derivative `formula` as an operator. Its first `count` operands are `operator`'s."""
     check = operator.valid
     valid = check and (lambda *arrays, **attributes: check(*arrays[:count], **attributes))
-    pointwise = operator.pointwise and count == 1  # Broadcast operands' gradients are sums.
+    pointwise = operator.pointwise and count == 1  # With 2+ operands, gradients may need sums.
     return VectorOperator(
         name, formula, valid=valid, moves_data=operator.moves_data, pointwise=pointwise
     )

@@ -118,8 +118,8 @@ class GradScaler:
 
         devices = self._flagged_devices(outputs)
         if overflow.is_compiling():
-            # Compiled code must ask for the scale each time, or it would keep the first for ever.
-            # The callback takes the loss, so that it runs after the forward pass has raised flags.
+            # Compiled code must fetch the scale on each run, or its first value would be baked in.
+            # The callback takes the loss, so it runs after the forward pass sets overflow flags.
             fetch, after = functools.partial(self._begin_backward, devices), jax.tree.leaves(losses)
             result = jax.ShapeDtypeStruct((), np.float32)
             with jax.named_scope(INTERNAL):
@@ -132,7 +132,7 @@ class GradScaler:
         return jax.tree.map(lambda loss: mul(loss, scale), outputs, is_leaf=_is_tensor)
 
     def _flagged_devices(self, tree: object) -> frozenset[int]:
-        """The devices of the arrays in `tree`, or none if overflow flags are not being used."""
+        """The devices of `tree`'s arrays; none unless scaling is dynamic and overflow saturates."""
         if not self._dynamic or overflow.is_support_inf_nan():
             return frozenset()
         return frozenset(map(self._device_of, jax.tree.leaves(tree, _is_tensor)))
@@ -142,7 +142,7 @@ class GradScaler:
         return device_index(x.device if _is_tensor(x) else None)
 
     def _begin_backward(self, devices: frozenset[int], *_: object) -> np.float32:
-        """Clear the overflow flags of `devices`, once in an iteration, and return the scale."""
+        """Clear each of `devices`' overflow flags once per training step. Return the loss scale."""
         RUNTIME.flags -= devices - self._cleared
         self._cleared |= devices
         return self._scale
@@ -173,7 +173,7 @@ class GradScaler:
         return unscaled
 
     def _check_unscalable(self, optimizer: object, halves: Sequence[bool]) -> None:
-        """Mark an optimiser as unscaled. `halves` says of each gradient whether it is float16."""
+        """Raise if gradients can't be unscaled, else note they are. `halves` flags float16 ones."""
         if stage := self._stages.get(id(optimizer)):
             raise invalid_parameter(
                 f"This optimizer's gradients are {stage} already: call update() first."
@@ -185,7 +185,7 @@ class GradScaler:
         self._stages[id(optimizer)] = "unscaled"
 
     def _took_flags(self, devices: frozenset[int]) -> bool:
-        """Whether a device in use has its overflow flag raised. If so, note that and clear it."""
+        """Clear the overflow flags of the devices in use. Record and return whether any was set."""
         raised = set(filter(overflow.flag_is_raised, self._cleared | devices))
         RUNTIME.flags -= raised
         self._overflowed |= bool(raised)

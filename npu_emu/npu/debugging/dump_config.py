@@ -45,7 +45,7 @@ class DumpConfig:
     overflow_only: bool
     statistics: Sequence[str]  # If empty, the tensors themselves are dumped.
     steps: Sequence[range]  # If empty, every step is dumped.
-    entries: Sequence[Mapping[str, Sequence[str]]]  # "dump_list". If empty, all operators match.
+    entries: Sequence[Mapping[str, Sequence[str]]]  # JSON "dump_list". Empty means all operators.
 
     def wants(self, step: int, operator: str, name: str) -> bool:
         """Whether to dump, at `step`, the node called `name` whose type is `operator`."""

@@ -53,7 +53,7 @@ class Timeline:
 
     def _add_operator(self, ran: OperatorRan) -> None:
         call, settings = ran.call, ran.call.context.settings
-        # In compiled code, operands may be ready before the mstx mark that precedes their operator.
+        # Compiled code may start an operator early: draw it after the mstx mark that precedes it.
         start = max(ran.start, self._last_mark) if call.context.in_order else ran.start
         about = {
             "node": settings.node,

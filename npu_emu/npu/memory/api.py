@@ -60,7 +60,7 @@ def caching_allocator_delete(mem_ptr: int) -> None:
     """
     if address := ints(mem_ptr, "mem_ptr", 1)[0]:
         owner = next((d for d in RUNTIME.devices if address in d.raw_addresses), None)
-        if owner is None:  # This also refuses the address of a tensor's memory.
+        if owner is None:  # Tensors' addresses fail too: only `caching_allocator_alloc`'s pass.
             raise RuntimeError(coded(f"invalid device pointer: {address:#x}", "invalid pointer"))
         owner.raw_addresses.remove(address)
         owner.allocator.free(address)

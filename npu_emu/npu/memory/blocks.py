@@ -64,7 +64,7 @@ class Pool:
         self.segments: dict[int, Block] = {}  # Each segment's first block, by address.
         self.holes: set[Block] = set()  # The unmapped blocks of the pool's expandable segment.
         self._sizes: list[int] = []
-        # For each size: its blocks by address, and a heap of addresses that may hold stale ones.
+        # For each size: free blocks by address, and a min-heap of their addresses, some stale.
         self._by_size: dict[int, tuple[dict[int, Block], list[int]]] = {}
 
     def __iter__(self) -> Iterator[Block]:

@@ -51,7 +51,7 @@ class CachingAllocator:
     def allocate(self, requested: int, stream: int, capacity: int, padding: int) -> int:
         """Return the address of a new block, on a device of `capacity` bytes."""
         size = self.config.block_size(requested + padding)
-        with self._lock:  # Not `_locked`, which is too slow for every operator call.
+        with self._lock:  # The `_locked` context manager is too slow to use once per operator.
             self._free_dropped()
             block = self._trim(self._take(size, stream, capacity), size)
             self._promised = None
@@ -139,7 +139,7 @@ class CachingAllocator:
     def _take_cached(self, pool: Pool, size: int) -> Block | None:
         block, limit = pool.best_fit(size), self.config.max_split_size
         ceiling = limit if size < limit else size + self.config.max_non_split_rounding
-        # A block that `check_room` reserved for this size is used even if otherwise too large.
+        # Skip an oversized cached block, unless `check_room` reserved it for this very size.
         if block is None or (block.size >= ceiling and (block, size) != self._promised):
             return None
         pool.remove(block)
@@ -248,7 +248,7 @@ class CachingAllocator:
         self._count_split(pool, merged.is_split - neighbours, split_bytes)
 
     def _merge(self, block: Block) -> tuple[Block, int]:
-        """Merge a block with neighbours in the same state. Return the result and their number."""
+        """Join `block` to its same-state neighbours. Return the new block and how many joined."""
         joined = [b for b in (block.after, block.before) if b and b.state == block.state]
         holder = block.pool if block.state == "inactive" else block.pool.holes
         for neighbour in joined:

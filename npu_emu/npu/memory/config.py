@@ -11,7 +11,7 @@ from precision.chips.socs import MIB
 
 T = TypeVar("T")
 
-BLOCK = 512  # Every block is a multiple of this size.
+BLOCK = 512  # Bytes. Every allocated block's size is a multiple of this.
 SMALL_REQUEST = MIB  # Blocks up to this size come from the small pool.
 SMALL_SEGMENT = 2 * MIB
 _MEDIUM_REQUEST = 10 * MIB
@@ -47,7 +47,7 @@ class AllocatorConfig:
     throw_on_oom: bool = False
 
     def block_size(self, padded: int) -> int:
-        """The size of the block that serves a request."""
+        """The bytes in the block that serves a request of `padded` bytes, padding included."""
         steps = next((count for bound, count in self.divisions if padded < bound), 1)
         if steps > 1 and padded > BLOCK * steps:
             return round_up(padded, (1 << (padded.bit_length() - 1)) // steps)
@@ -68,7 +68,7 @@ class AllocatorConfig:
 
 
 def _int(least: int, most: float = math.inf, unit: int = MIB) -> Callable[[str], int]:
-    """A parser of a count of units from `least` to `most`, which returns the size in bytes."""
+    """A parser of an integer from `least` to `most`, which returns it times `unit` bytes."""
     return lambda text: _checked(int(text), lambda n: least <= n <= most) * unit
 
 

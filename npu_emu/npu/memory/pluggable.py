@@ -56,7 +56,7 @@ class PluggedAllocator:
         return True
 
     def check_room(self, requested: int, stream: int, capacity: int, padding: int) -> None:
-        """Do nothing, since the user's library would see a trial as one more allocation."""
+        """Do nothing: probing for free memory would show in the user's allocator as a request."""
 
     def free(self, address: int) -> None:
         size, stream = self._live.pop(address)

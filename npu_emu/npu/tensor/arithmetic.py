@@ -40,7 +40,7 @@ def _exactly(function: Method, *operands: object) -> Any:
 
 
 def _broadcast_result(function: Method, operands: list[Any]) -> np.ndarray:
-    """A stand-in with the shape and dtype of an element-wise result."""
+    """An array with only the shape and dtype of `function(*operands)`, taking no memory."""
     nothing = [np.empty(0, np.asarray(x).dtype) if np.ndim(x) else x for x in operands]
     dtype = np.asarray(function(*nothing)).dtype
     return np.broadcast_to(np.empty((), dtype), np.broadcast(*operands).shape)
@@ -51,7 +51,7 @@ def _floated(x: Any) -> Any:
 
 
 def _binary(emulated: Method, exact: Method | None) -> tuple[Method, Method, Method]:
-    """Make three methods, such as `__add__`, `__radd__` and `__iadd__`. Integers use `exact`."""
+    """An operator's plain, reflected and in-place methods. Without floats they run `exact`."""
 
     def apply(a: Any, b: Any) -> Any:
         if exact and not any(is_float(typed(x)) for x in (a, b)):
@@ -76,7 +76,7 @@ def _binary(emulated: Method, exact: Method | None) -> tuple[Method, Method, Met
 
 def _unary(emulated: Method, exact: Method) -> Method:
     def apply(self: "TensorArithmetic", *args: object, **given: object) -> Any:
-        # PyTorch's names work too, and NumPy passes None for the options that it does not need.
+        # Accept PyTorch's keyword names too. NumPy passes None for options that it does not need.
         options = {_PYTORCH_NAMES.get(name, name): x for name, x in given.items() if x is not None}
         if is_float(self):
             return emulated(self, *args, **options)
@@ -94,7 +94,7 @@ def _exact_reduction(name: str) -> Method:
 
 
 def _arg_reduction(name: str) -> Method:
-    """Make `argmax` or `argmin`, which are exact for floats too."""
+    """Make the method `argmax` or `argmin`. It compares floats, like integers, without rounding."""
     exact = _exact_reduction(name)
     return _unary(lambda x, *args, **given: _exactly(lambda v: exact(v, *args, **given), x), exact)
 

@@ -135,7 +135,7 @@ class Tensor(TensorArithmetic):
         return jax.tree.map(wrap, results)
 
     def _check_room(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        if self._storage.data_ptr() or not self.size:  # A traced tensor has no address or limit.
+        if self._storage.data_ptr() or not self.size:  # Traced tensors take no device memory.
             self._storage.owner.check_room(bytes_for(shape, np.dtype(dtype)))
 
     def tree_flatten(self) -> tuple[tuple[Any], int]:

@@ -29,7 +29,7 @@ def element_type(spec: object) -> np.dtype:
     if spec is bool or str(getattr(spec, "__name__", spec)) == "bool":
         return np.dtype(bool)
     found = data_type(spec)
-    if found.bits < 64:  # A device stores float64, although it does not compute with it.
+    if found.bits < 64:  # 64-bit types can be stored even if the chip cannot compute in them.
         current_settings().hardware.require(found, "A tensor")
     return np.dtype(found.dtype)
 
@@ -46,7 +46,7 @@ def granted_layout(wanted: int, rank: int, dtype: np.dtype) -> Layout:
     if layout.is_nz and rank < 2:
         warn_once("NZ needs two axes, so this tensor stays ND.")
         return Layout.ND
-    # The 950 has no `allow_internal_format` switch, and its cast does not check for one.
+    # The 950 has no `allow_internal_format` switch, so its format cast always goes ahead.
     if not settings.allow_internal_format and settings.hardware.operator_compiler != "never":
         warn_once(
             "Internal formats are off, so the base format is used. "

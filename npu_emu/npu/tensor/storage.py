@@ -70,7 +70,7 @@ class Storage:
         return bytes_for(self.shape, self.dtype)
 
     def data_ptr(self) -> int:
-        """The block's address."""
+        """The address of this storage's device memory."""
         return self._address
 
     def record_stream(self, stream: BaseStream) -> None:

@@ -15,7 +15,7 @@ from npu_emu.npu.tensor.storage import Storage
 class FrontEnd(NamedTuple):
     """What legacy classes such as `FloatTensor` need to know of npu_emu's or PyTorch's tensors."""
 
-    module: str  # Where pickles find the classes.
+    module: str  # The module in which `pickle` looks up classes such as `FloatTensor`.
     advice: str  # What to tell users to call instead of a constructor such as `FloatTensor`.
     layout: object
     dtype: Callable[[str], object]  # Gives the framework's dtype for a dtype's name.
@@ -55,7 +55,7 @@ class _StorageClass(TypedClass):
 
 
 def classes(dtype: str, front_end: FrontEnd) -> tuple[TypedClass, TypedClass]:
-    """The tensor class and the storage class for the dtype of this name."""
+    """The legacy typed classes for `dtype`, such as `FloatTensor` and `FloatStorage`."""
 
     def make(kind: type[TypedClass], ending: str) -> TypedClass:
         name = TYPE_NAMES[dtype] + ending

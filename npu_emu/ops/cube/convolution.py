@@ -159,7 +159,7 @@ def _convolve(
             raise ValueError(
                 f"{name}: output_padding must be less than the stride or the dilation."
             )
-        # `output_padding` takes the place of far-edge padding, so the number of windows stays.
+        # Take `output_padding` off the far edge's padding, so that as many windows fit as before.
         edges = zip(window.padding, output_padding, strict=True)
         margins = tuple((low, high - extra) for (low, high), extra in edges)
         window = dataclasses.replace(window, padding=margins)

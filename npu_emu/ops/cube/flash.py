@@ -25,7 +25,7 @@ from precision.policy.lowering import Variant
 KEY_BLOCK = 512
 
 _Q, _V, _MASK = 0, 2, 4  # Positions in attention's operands, `(q, k, v, keep, mask)`.
-# Which of an array's axes run over the queries and over the keys.
+# For each kind of attention array: (its query axis, its key axis), with None for one it lacks.
 _BY_QUERY, _BY_KEY, _BY_SCORE = (-2, None), (None, -2), (-2, -1)
 
 
@@ -35,7 +35,7 @@ class Attention(NamedTuple):
     scale: float
     block: int = KEY_BLOCK
     dropout: float = 0.0
-    scales_mask: bool = False  # Whether the mask is added before the scaling.
+    scales_mask: bool = False  # Whether the mask is added to `q @ k.mT` before `scale` applies.
     statistics: bool = False  # Whether to return softmax's row maxima and sums of exponentials too.
 
 
@@ -76,7 +76,7 @@ def _softmax(how: Attention, q: Array, k: Array, keep: Array, *extra: Array) -> 
 
 
 def formula(q: Array, k: Array, v: Array, keep: Array, *extra: Array, how: Attention) -> Any:
-    """`dropout(softmax(scores)) @ v`, and with `how.statistics` softmax's row maxima and sums."""
+    """Attention: `dropout(softmax(scores)) @ v`; if `how.statistics`, also row maxima and sums."""
     p, *statistics = _softmax(how, q, k, keep, *extra)
     y = _dropped(how, p, *extra) @ v
     rows = (jnp.broadcast_to(x, (*y.shape[:-1], 1)) for x in statistics)
@@ -86,7 +86,7 @@ def formula(q: Array, k: Array, v: Array, keep: Array, *extra: Array, how: Atten
 def gradient(
     dy: Array, y: Array, q: Array, k: Array, v: Array, keep: Array, *extra: Array, how: Attention
 ) -> Any:
-    """The formula of attention's gradients: one entry for each operand, and None for `keep`."""
+    """Attention's gradients for `q`, `k`, `v` and `extra`, with None for the mask `keep`."""
     p = _softmax(how, q, k, keep, *extra)[0]
     d_scores = _score_gradient(how, p, _shift(dy, y), dy, v, *extra)
     return _operand_gradients(how, p, d_scores, dy, q, k, *extra)
@@ -121,7 +121,7 @@ def _shape_of_scores(q: Array, k: Array, *others: Array) -> tuple[int, ...]:
 
 
 def _laid_out(*operands: Array) -> list[tuple[Array, Layout]]:
-    """Pair q, k, v and each mask with its (query axis, key axis), where None means it has none."""
+    """Pair q, k, v and each mask with its (query axis, key axis), with None for a missing axis."""
     layouts = itertools.chain([_BY_QUERY, _BY_KEY, _BY_KEY], itertools.repeat(_BY_SCORE))
     return list(zip(operands, layouts, strict=False))
 
@@ -155,7 +155,7 @@ def _flash(
         narrow = inner.lowering.variant is Variant.FLOAT16_SCORES
         softmax = inner.computing_in(FLOAT16) if narrow else inner
         top, total, powers, rescale = softmax.run(softmax_step, top, total, q, k, *masks)
-        # The Cube rounds the exponentials to the operands' dtype; `total` summed them unrounded.
+        # The Cube rounds `powers` to the operands' dtype; the denominator `total` did not.
         weighted = inner.run(
             lambda old, rescale, p, v: old * rescale + p @ v, weighted, rescale, powers, v
         )
@@ -203,7 +203,7 @@ def backward(
     def gradients(machine: Machine, chosen: Sequence[int], *arrays: Array) -> Arrays:
         def formula(*arrays: Array) -> list[Array]:
             parts = _operand_gradients(how, *arrays)
-            # The mask's gradient has the scores' size, so sum its broadcast axes slice by slice.
+            # Sum the mask's gradient to the mask's shape per slice: unsummed, it is too large.
             return [
                 unbroadcast(parts[i], arrays[5].shape) if i == _MASK else parts[i] for i in chosen
             ]
@@ -214,7 +214,7 @@ def backward(
         q, k, v, keep, *extra = parts
         inner = FormulaRunner(machine, runner.lowering)
         p, top, total = inner.run(functools.partial(_softmax, how), q, k, keep, *extra)
-        # v's gradient alone uses neither value below, so don't count their overflows and the like.
+        # If only dV is wanted, `shift` and `d_scores` go unused: don't count their overflows.
         inner = inner.silent if places == [_V] else inner
         shift = inner.run(_shift, dy, y)
         d_scores = inner.run(functools.partial(_score_gradient, how), p, shift, dy, v, *extra)

@@ -53,7 +53,7 @@ class Bilinear(Operator):
 def accumulate(
     call: Call, machine: Machine, multiply: Callable[..., Array], bias: Arrays
 ) -> Arrays:
-    """Run `multiply(accumulator's first value)`, add `bias[0]` if given, and round the result."""
+    """Round `multiply(start)`, a product summed onto `start`, plus the bias `bias[0]` if given."""
     addend = bias[0] if bias else None
     return [product.with_bias(machine, call.lowering, multiply, addend, *call.result_types)]
 
@@ -133,7 +133,8 @@ class _MatMulOfTranspose(Operator):
     @staticmethod
     def suits(call: Call, a: Any, b: Any) -> bool:
         """Whether `a @ b` can run as `(b.T @ a.T).T`, and that is cheaper than copying `b`."""
-        if call.lowering.variant or call.context.run.watchers:  # Tensor dumps need the real `b`.
+        # Special kernels, and listeners such as tensor dumps, need `b` in its given orientation.
+        if call.lowering.variant or call.context.run.watchers:
             return False
         is_matrix = len(a.shape) == len(b.shape) == 2 and a.dtype == b.dtype
         return is_matrix and 2 * a.shape[0] < min(b.shape)
@@ -165,7 +166,7 @@ def multiply_accumulate(
         raise UnsupportedOnChip(f"Mmad cannot take float32 on {chip.name}. Cast to float16.")
     options = CubeOptions(hf32_rounding is not None, type_of(start), None, hf32_rounding)
     call = MATMUL.resolved(context, options, a, b, None)
-    # One instruction never splits the sum over K. Only the kernel that issues it can.
+    # Mmad is a single instruction, so it never splits K among cores as a MatMul kernel may.
     lowering = dataclasses.replace(call.lowering, variant=None, k_order=None)
     return dataclasses.replace(call, operator=_MMAD, lowering=lowering)(a, b, start)[0]
 

@@ -15,10 +15,10 @@ from jax import Array, lax
 from npu_emu.core.machine.machine import Machine
 from npu_emu.dispatch.call import as_float64
 
-# The size limit of a slice computed at once. It changes no result if sums take the Cube's order.
+# The most elements computed at once. Such slicing changes no result if sums take the Cube's order.
 MOST_ELEMENTS = 1 << 20
 
-# For each of a sliced computation's last two axes (as queries, keys), an array's own axis, or None.
+# The array's axes that match a sliced result's rows and columns (queries and keys), None if absent.
 Layout = tuple[int | None, int | None]
 _Spans = Mapping[int, tuple[Array | int, int]]  # For each sliced axis, one slice's (start, length).
 
@@ -29,7 +29,7 @@ def fits(shape: Sequence[int]) -> bool:
 
 
 def full_axes(x: Array, shape: Sequence[int], before: int = 0) -> list[int]:
-    """The negative axes below `before` along which `x` is as long as `shape`, not broadcast."""
+    """The axes in `range(-x.ndim, before)` on which `x` is as long as `shape`, not broadcast."""
     return [axis for axis in range(-x.ndim, before) if x.shape[axis] == shape[axis]]
 
 
@@ -41,7 +41,7 @@ def in_pieces(
     shape: Sequence[int],
     axes: Sequence[int],
 ) -> Sequence[Array]:
-    """Run `body(machine, *operands)` on float64 slices, cutting `axes` in turn to `MOST_ELEMENTS`.
+    """Run `body(machine, *operands)` on float64 slices, cutting along `axes` to bound their size.
 
     Every result must have those axes. So must any value that can overflow, underflow or become NaN,
     or each slice would count that event again. Likewise a last slice is short, and never padded.

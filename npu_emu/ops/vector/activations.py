@@ -149,7 +149,7 @@ def _log_normalised(shifted: Array, axis: int) -> Array:
 def _softmax_operator(
     name: str, finish: Formula, gradient: Formula, gradient_type: str
 ) -> VectorOperator:
-    """Softmax or its logarithm, whose formula is `finish(x - max(x), axis)`."""
+    """Build Softmax or LogSoftmax, as the operator that computes `finish(x - max(x), axis)`."""
 
     def shift_in_float16(runner: FormulaRunner, x: Array, *, axis: int) -> Array:
         shifted = runner.computing_in(FLOAT16).run(lambda x: x - _row_maximum(x, axis), x)

@@ -23,8 +23,8 @@ from npu_emu.state.context import Context
 from precision.policy.lowering import Variant
 
 elementwise = functools.partial(VectorOperator, broadcasts=True, pointwise=True)
-Lazy = Sequence[Callable[[], Array] | None]  # For each operand, what computes its gradient.
-_EITHER_OR_BOTH = ({0}, {1}, {0, 1})  # Operand sets in which a sum is linear: either, or both.
+Lazy = Sequence[Callable[[], Array] | None]  # Per operand, a function that gives its gradient.
+_EITHER_OR_BOTH = ({0}, {1}, {0, 1})  # An addition is linear in operand 0, in 1, and in both.
 
 
 def unary(name: str, formula: Formula, gradient: Formula, **fields: Any) -> VectorOperator:

@@ -148,7 +148,7 @@ def cast(x: ArrayLike, dtype: object, *, rounding: str | None = None) -> Array:
 
 
 def cast_rounding(rounding: object, target: DataType) -> Rounding:
-    """The Cast operator's mode: by default it truncates to integers, as frameworks do."""
+    """Cast's rounding mode. As in frameworks, the default is to truncate for an integer target."""
     default = Rounding.TRUNC if isinstance(target, Integer) else Rounding.NEAREST_EVEN
     return rounding_or(rounding, default)
 

@@ -43,7 +43,7 @@ def _avg_pool(x: Array, *, window: Window, counted: tuple[int, ...], divisor: in
     if divisor is not None:
         return total / divisor
 
-    # A window's divisor counts the input that it covers, and up to `counted` of padding per side.
+    # Each average divides by the elements in its window, with up to `counted` of padding per side.
     counts = []
     for axis, margin in enumerate(counted, start=-len(counted)):
         starts = np.arange(total.shape[axis]) * window.stride[axis] - window.padding[axis][0]

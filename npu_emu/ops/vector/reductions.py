@@ -78,7 +78,7 @@ def _reduction(operator: VectorOperator, x: ArrayLike, axis: Ints | None, keepdi
 
 
 def prefix_sums(context: Context, x: Array, *, axis: int) -> Array:
-    """Implements `cumsum`, passing on the sizes by which the chip picks its order of summation."""
+    """Run the Cumsum operator, giving it (rows, length), by which the chip picks its sum order."""
     (axis,) = axes_of(x, axis, "Cumsum")
     sizes = (math.prod(x.shape[:-1]), x.shape[-1]) if axis == -1 else None
     return CUMSUM.apply(context, [x], {"axis": axis}, sizes=sizes)

@@ -78,7 +78,7 @@ def _roi_align(
             values = pixels[image[:, None, None, None, None], down(row), across(column)]
             values = jnp.where((down(row_inside) & across(column_inside))[..., None], values, 0.0)
             terms.append((down(row_weight) * across(column_weight))[..., None] * values)
-    # Sum one axis at a time: unused samples are then trailing zeros, which change no rounding.
+    # Sum each sample axis separately: its padding is then trailing zeros, which change no rounding.
     total = jnp.sum(jnp.sum(terms[0] + terms[1] + terms[2] + terms[3], 4), 3)
     mean = total / jnp.maximum(counts[0] * counts[1], 1.0)[..., None]
     return jnp.moveaxis(mean, -1, 1)
@@ -87,7 +87,7 @@ def _roi_align(
 def _boxes_in_range(
     x: Array, boxes: Array, *, size: Sizes, scale: float, ratio: int, most: Sizes, **_: object
 ) -> Array:
-    """Whether each box names an image of `x`, and needs no more than `most` samples a cell."""
+    """Whether every RoI box indexes an image of `x`, and needs at most `most` samples per bin."""
     cells = (boxes[:, 4:2:-1] - boxes[:, 2:0:-1]) * scale / np.array(size)
     enough_samples = (ratio > 0) | (cells < np.array(most) - 0.5).all()
     return enough_samples & ((boxes[:, 0] >= 0) & (boxes[:, 0] < len(x))).all()

@@ -44,7 +44,7 @@ class _AliasLoader:
             return
         del sys.modules[name]
         _import_ours(_PROVIDERS[package])
-        if name not in sys.modules:  # `npu_emu.torch` registers `torch_npu` itself.
+        if name not in sys.modules:  # Importing `npu_emu.torch` adds `torch_npu` to `sys.modules`.
             sys.modules[name] = importlib.import_module(_PROVIDERS[package] + dot + rest)
 
 
@@ -87,7 +87,7 @@ class _Finder:
         spec = self._find_elsewhere(name)
         if then is None:
             if name == "torch_npu" and (spec or not self._find_elsewhere("torch")):
-                return None  # No torch, or a real torch_npu, which `import torch` will refuse.
+                return None  # No torch_npu alias if torch is missing or a real torch_npu exists.
             return Spec(name, _AliasLoader(), is_package=True)  # type: ignore[arg-type]
         if spec and spec.loader:
             spec.loader = _LoaderWithHook(spec.loader, then)  # type: ignore[assignment]

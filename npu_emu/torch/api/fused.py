@@ -77,7 +77,7 @@ def npu_swiglu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
 def npu_rotary_mul(
     input: torch.Tensor, r1: torch.Tensor, r2: torch.Tensor, rotary_mode: str = "half"
 ) -> torch.Tensor:
-    """RotaryMul: `r1 * x + r2 * rotated(x)`, which pairs halves, or with "interleave" neighbours.
+    """RotaryMul: `r1 * input + r2 * rotated(input)`, pairing halves or ("interleave") neighbours.
 
     >>> x = torch.tensor([1.0, 2.0, 3.0, 4.0]).npu()
     >>> torch_npu.npu_rotary_mul(x, torch.zeros_like(x), torch.ones_like(x))

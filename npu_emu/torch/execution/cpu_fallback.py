@@ -17,7 +17,7 @@ from npu_emu.torch.tensors.tensor import Tensor, dtype_name, storage_of, tensors
 from precision.formats import FLOAT32, FLOATS
 
 FORMATS = {format.dtype.name: format for format in FLOATS if format.dtype}
-write_count = PerThread(0)  # How many operators have written values, for `run_watched`.
+write_count = PerThread(0)  # Counts dispatched operators' writes, to spot unemulated C++ writes.
 
 
 class HostFallbackWarning(UserWarning):

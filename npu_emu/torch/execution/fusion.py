@@ -28,7 +28,7 @@ _StorageRef = weakref.ref[torch.UntypedStorage]
 
 
 class _Earlier(NamedTuple):
-    """An operand that a queued operator will produce: that result's index, and the view's shape."""
+    """A result of an operator awaiting fusion, as an operand: its index, and the shape to read."""
 
     position: int
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class _Earlier(NamedTuple):
 
 class _Step(NamedTuple):
     function: Function
-    operands: tuple[_Earlier | None, ...]  # None takes the fused program's next input.
+    operands: tuple[_Earlier | None, ...]  # Earlier results; None is the fused group's next input.
     node: str | None
     source: str | None
 
@@ -61,7 +61,7 @@ class _Group:
         return None
 
     def accepts(self, overrides: dict[str, object], operands: Sequence[torch.Tensor]) -> bool:
-        """Whether an operator can join the queue: same settings, and queued results used whole."""
+        """Whether an operator may join this fusion: same settings, and fused results read whole."""
         return overrides == self.overrides and all(
             x.is_contiguous()
             and x.nbytes == x.untyped_storage().nbytes()
@@ -120,7 +120,7 @@ def defer(function: Function, *operands: Any) -> Any:
 
 
 def is_waiting(x: torch.Tensor) -> bool:
-    """Whether the operator that makes `x` is queued for fusion. Call in `on_host_deferred`."""
+    """Whether the operator making `x` is queued for fusion. Use in `with on_host_deferred()`."""
     return isinstance(queued.value, _Group) and queued.value.find(x) is not None
 
 

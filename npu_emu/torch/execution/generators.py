@@ -96,7 +96,7 @@ class Generator(_HostGenerator, metaclass=_AnyGenerator):
 
 def source(generator: torch.Generator | None) -> random.Source:
     """The random state behind `generator`, or for None that of the running operator's device."""
-    if private.is_transforming():  # Only fused attention draws while a transform is active.
+    if private.is_transforming():  # Under `torch.func`, only attention's dropout gets here.
         raise NotImplementedError("npu-emu has no dropout in fused attention under torch.func.")
     if generator is None:
         return RUNTIME.device(origins.current().device)
@@ -111,7 +111,7 @@ def takes_generator(op: Operator) -> bool:
 
 
 def seeded_arguments(op: Operator, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """A call's arguments, with a CPU generator that is seeded from the device's."""
+    """`op`'s arguments, with `generator` replaced by a CPU one seeded from the NPU generator."""
     position = argument_names(op).index("generator")
     given = args[position] if position < len(args) else kwargs.get("generator")
     host = _HostGenerator().manual_seed(int(random.words(source(given), 1)[0]))

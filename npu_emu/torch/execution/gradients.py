@@ -63,7 +63,7 @@ def save_for_backward(ctx: Any, function: Function, operands: Args, results: Arg
     """Record on autograd's `ctx` what `KernelFunction.backward` needs."""
     ctx.function = function
     ctx.save_for_backward(*operands)
-    # A forward kernel's results after the first are statistics, which have no gradient.
+    # Unless `function` is a VJP, results after the first are statistics, with no gradient.
     ctx.count = len(results) if isinstance(function, Pullback) else 1
     ctx.mark_non_differentiable(*results[ctx.count :])
 
@@ -106,8 +106,8 @@ def differentiable(
 ) -> tuple[torch.Tensor, ...]:
     """Run a function of arrays on device tensors, and give it a node in autograd.
 
-    With `fuses`, `torch.compile` may queue it for fusion. For an operator that takes masks,
-    `rule()` says which elements of the result the operands' overflowed elements affect.
+    With `fuses`, `torch.compile` may fuse `function` with others. For operators that mask out
+    elements, as attention does, `rule()` maps overflowed operand elements to affected results.
     """
     return KernelFunction.apply(function, fuses, rule, *operands)  # type: ignore[no-untyped-call]
 

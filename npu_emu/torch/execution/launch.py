@@ -25,7 +25,7 @@ class _Bound:
         return self.function(*self.leading, *operands, **dict(self.attributes))
 
 
-# A pytree, so that float attributes are leaves, which `numbers.split` can make run-time arguments.
+# As pytree leaves, an operator's float options can be run-time arguments, which avoids recompiles.
 jax.tree_util.register_pytree_node(
     _Bound,
     lambda f: ([x for _, x in f.attributes], (f.function, f.leading, *dict(f.attributes))),
@@ -53,7 +53,7 @@ def dense(x: torch.Tensor) -> torch.Tensor:
 
 
 def launch(function: Function, *operands: object) -> Any:
-    """Run a function of arrays on tensors, numbers and Nones, and return CPU tensors."""
+    """Run `function` now on `operands`, with tensors passed as arrays; return CPU tensors."""
     cpu_fallback.write_count.value += 1
     checking_room = executors.checking_results(memory_check.check_room)
     with on_host(), origins.under_settings(), executors.for_numpy(), checking_room:

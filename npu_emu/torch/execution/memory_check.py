@@ -58,7 +58,7 @@ def _new_storages(op: Operator, args: Args, kwargs: Kwargs) -> list[int]:
         try:
             patterns, named = private.tree_map_only(torch.Tensor, pattern, (args, placed))
             results = list(tensors_in([op(*patterns, **named)]))
-        except Exception:  # The sizes depend on values, or the call is wrong and its kernel raises.
+        except Exception:  # Result sizes depend on values, or the call is bad and will fail later.
             return []
         held = [x.untyped_storage().nbytes() for x in outs] or [0] * len(results)
         shared = {private.address(x.untyped_storage()) for x in tensors_in(patterns)}
@@ -143,7 +143,7 @@ _BOUNDS: dict[str, Bound] = {
     "block_diag addr _cdist_forward _euclidean_dist": lambda xs, /, **rest: _joined(xs) ** 2,
 }
 _BY_NAME = {name: bound for names, bound in _BOUNDS.items() for name in names.split()}
-# Bounds on a result's size, by the argument that gives its (or each image's) shape. First one wins.
+# Upper bounds on a result's element count, by shape argument. The first that a call has is used.
 _BY_ARGUMENT: dict[str, Bound] = {
     "input_sizes": lambda _, /, input_sizes, **rest: math.prod(input_sizes),
     "input_size": lambda _, /, input_size, **rest: math.prod(input_size),

@@ -1,4 +1,4 @@
-"""An `Origin` records a call's settings, device, module and line, for its gradient to inherit."""
+"""An `Origin` holds a forward operator's settings, device, module and line for its gradient."""
 
 import contextlib
 import functools
@@ -32,14 +32,14 @@ class Origin(NamedTuple):
     """
 
     scope: Overrides = frozenset()  # The numerical settings of the enclosing `ne.settings` blocks.
-    node: str | None = None  # The `nn.Module`'s path, if a per-module rule or a report needs it.
+    node: str | None = None  # The calling `nn.Module`'s path, for reports and per-module settings.
     source: str | None = None  # The user's "file:line", if a per-module rule or a report is active.
     compiled: bool = False  # Whether the call is inside `torch.compile`.
     device: int = 0
     fractal_operand: bool = False  # Whether the first operand is tiled (NZ), where that matters.
 
     def overrides(self) -> dict[str, object]:
-        """The settings to override while this call runs, apart from module path and source line."""
+        """Settings to override for this operator call, except its layer name and source line."""
         return {
             **dict(self.scope),
             "device": self.device,
@@ -50,13 +50,13 @@ class Origin(NamedTuple):
         }
 
     def context(self) -> Context:
-        """The call's resolved settings, device, module path, source line and autograd direction."""
+        """An operator call's settings, device, `nn.Module` path, source line and backward flag."""
         with scoped(self.overrides()) as context:
             return context.at(self.node, self.source)
 
     @property
     def settings(self) -> Settings:
-        """The call's settings, ignoring its module's path. Quicker to get than `context()`."""
+        """The operator call's settings, less its `nn.Module`'s name. Quicker than `context()`."""
         return _within(self.scope).settings
 
 
@@ -77,7 +77,7 @@ def in_backward() -> bool:
 
 
 def here(device: int = 0) -> Origin:
-    """The caller's settings, module and line; in a backward pass, the forward operator's."""
+    """The current settings, `nn.Module` path and source line; in backward, the forward call's."""
     if node := private.current_node():
         origin: Origin = node.metadata.get(_KEY, _NOWHERE)
         # Activation checkpointing reruns modules inside the first autograd node that needs them.
@@ -94,7 +94,7 @@ def here(device: int = 0) -> Origin:
 def of_operands(
     tensors: Sequence[torch.Tensor], overwritten: object = None, touches_memory: bool = True
 ) -> Origin:
-    """The `Origin` of a call on `tensors`. All but `overwritten` must be readable on one device."""
+    """Where a call was made. `tensors`, except `overwritten`, must be readable on one device."""
     check_device_is_usable()
     ours = [x for x in tensors if isinstance(x, Tensor)]
     storages = list(map(storage_of, ours))
@@ -141,7 +141,7 @@ def under_settings() -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt:
-            RUNTIME.synchronize()  # A kernel may still be reading the operands' memory.
+            RUNTIME.synchronize()  # XLA may still be reading the operands' memory.
             raise
 
 

@@ -28,7 +28,7 @@ from npu_emu.torch.tensors.host import on_host_deferred
 from npu_emu.torch.tensors.tensor import Copying, Tensor, as_array, storage_of, tensors_in
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isposinf", "isneginf"}
-# Operators whose CPU kernel is also run on the per-element overflow flags, to move those alike.
+# Operators whose CPU kernel is rerun on the operands' overflow flags, so flags follow elements.
 _COPY_OR_DISCARD = {
     *("where", "masked_fill", "tril", "triu", "index_put", "index_fill", "copy", "fill", "zero"),
     *("clone", "cat", "stack", "flip", "roll", "repeat", "select_scatter", "slice_scatter"),
@@ -40,9 +40,9 @@ _READ_NO_VALUE = {"empty_like", "zeros_like", "ones_like", "full_like"}
 _ABS = torch.ops.aten.abs.default
 _TOLERATES_MASKS = functools.partial(marks.tolerating, Damage.MASK)
 
-# For each storage with overflowed elements: its element size, and their flags for each overflow.
+# For each storage with overflowed elements: (itemsize, per-element flags for each overflow).
 _marked: weakref.WeakKeyDictionary[object, tuple[int, list[Marks]]] = weakref.WeakKeyDictionary()
-_begun = PerThread(0)  # Counts operators. If it grows while one runs, that one called others.
+_begun = PerThread(0)  # Operators begun so far. A rise during one shows that it called others.
 
 
 def operator(op: Operator, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
@@ -52,14 +52,14 @@ def operator(op: Operator, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -
     read = {name: x for name, x in kwargs.items() if name not in schemas.out_names(op)}
     name = schemas.aten_name(op)
     operands = list(tensors_in([*args, *read.values()]))
-    # `isfinite` calls `abs` and drops the result, so overflowed elements there may go unread.
+    # `isfinite` calls `abs` and drops the result, so `abs`'s overflowed elements need no reader.
     return _follow(operands, lambda: _rule(op, name, args, kwargs), run, op is not _ABS)
 
 
 def kernel(
     operands: Sequence[torch.Tensor | None], rule: Callable[[], Rule] | None, run: Callable[[], Any]
 ) -> Any:
-    """Return `run()`, a `KernelFunction`'s kernel, and pass any marks on to it by `rule()`."""
+    """Return `run()`, carrying marks on overflowed operand elements to its result by `rule()`."""
     if not current_context().run.recording:
         return run()
     return _follow(operands, rule or _usual_rule, run, True)
@@ -73,14 +73,14 @@ def attention(mask: torch.Tensor | None, visible: torch.Tensor) -> Callable[[], 
 
 
 def cross_entropy(scores: torch.Tensor, target: torch.Tensor) -> Callable[[], Rule] | None:
-    """How overflowed `scores` spread to a loss on class indices, or None for soft targets."""
+    """A rule that says whether overflowed `scores` affect the loss. None for soft targets."""
     if target.is_floating_point():
         return None
     return lambda: functools.partial(marks.cross_entropy, _values(scores), _values(target))
 
 
 def _on_copy(message: Copying) -> None:
-    """Overflow tracking cannot follow a copy outside the dispatcher: count its source as read."""
+    """Count overflows in a tensor copied outside PyTorch's dispatcher as used: tracking ends."""
     if _marked and current_context().run.recording:
         marks.apply(_TOLERATES_MASKS, [_views(message.source)])
 
@@ -103,11 +103,12 @@ def _follow(
     must_be_read: bool,
 ) -> Any:
     given = [_views(x) for x in operands] if _marked else []
-    rule = choose_rule() if any(given) else marks.any_use  # Before `run` writes in place.
+    # Choose how overflows propagate now, because `run` may overwrite the operands' values.
+    rule = choose_rule() if any(given) else marks.any_use
     _begun.value += 1
     operators, overflows = _begun.value, UNCLAIMED.count
     result = run()
-    if _begun.value != operators:  # Nested operators have already tracked the overflows.
+    if _begun.value != operators:  # `run` called other operators, which tracked the overflows.
         return result
 
     found = marks.apply(rule, given)
@@ -131,10 +132,10 @@ def _view(x: torch.Tensor, bits: np.ndarray) -> np.ndarray:
 
 
 def _marks_beside(x: torch.Tensor) -> list[Marks]:
-    """The per-element flags on `x`'s storage, for each overflow not yet known to be harmful."""
+    """For each overflow not yet known to be harmful, which elements of `x`'s storage it reached."""
     storage = storage_of(x)
     itemsize, found = _marked.get(storage, (x.itemsize, []))
-    for own in found:  # Flags cannot follow a resize or a new dtype, so assume the worst.
+    for own in found:  # After a resize or dtype change the flags misalign: assume harm was done.
         own.overflow.did_harm |= (itemsize, own.bits.size * itemsize) != (x.itemsize, len(storage))
     found[:] = [own for own in found if not own.overflow.did_harm]
     if not found:
@@ -159,7 +160,7 @@ def _write(x: Tensor, found: Mapping[TrackedOverflow, np.ndarray], must_be_read:
 
 
 def _usual_rule() -> Rule:
-    # Scores that overflowed to a softmax mask get a gradient of 0, so backward may read them.
+    # Backward may use attention scores that overflowed only where masked: their gradient is 0.
     return _TOLERATES_MASKS if origins.in_backward() else marks.any_use
 
 

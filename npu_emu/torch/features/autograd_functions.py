@@ -30,7 +30,7 @@ def forward_pass(original: Any) -> Any:
 
 
 def backward_pass(original: Function) -> Function:
-    """Wrap a node's `apply`, so that each gradient first moves to its result's device."""
+    """Wrap an autograd node's `apply`, to move each gradient to its forward output's device."""
 
     def apply(node: private.Node, *gradients: Any) -> Any:
         pairs = itertools.zip_longest(gradients, node.metadata.get(_DEVICES, ()))

@@ -16,7 +16,7 @@ from npu_emu.torch.tensors.tensor import NAME, Tensor, without_the_device
 
 _compile = torch.compile
 _FUSING = ("inductor", NAME)
-_BACKENDS = (*_FUSING, "eager", "aot_eager")  # The emulated backends. Others need a graph.
+_BACKENDS = (*_FUSING, "eager", "aot_eager")  # torch.compile backends that need no FX graph.
 _WENT_TO_DYNAMO = (
     "This call went to PyTorch's own compiler, as it took only CPU tensors and the device was not "
     "in use. To use the device inside it, move a tensor there beforehand."
@@ -33,7 +33,7 @@ def state_of(fn: object, args: object) -> Iterator[torch.Tensor]:
 
 
 def compiled_function(fn: Function, options: Mapping[str, Any]) -> Function:
-    """`fn`, fused if the program uses a device, and otherwise compiled by PyTorch."""
+    """`torch.compile(fn)`: emulated operator fusion if an NPU is in use, else PyTorch's own."""
     for_cpu = functools.cache(lambda: _compile(fn, **options))
     backend = "eager" if options.get("disable") else options.get("backend") or "inductor"
 
@@ -79,7 +79,7 @@ def _compiled_module_class() -> type:
     """Dynamo's class for a compiled module, made at first use because Dynamo is slow to import."""
 
     class CompiledModule(private.compiled_module_base()):  # type: ignore[misc]
-        """A compiled module. It has the names that checkpoints expect, and runs our fusion."""
+        """`torch.compile`'s module: keeps Dynamo's `state_dict` keys, but emulates NPU fusion."""
 
         __qualname__ = "CompiledModule"
         make_forward = staticmethod(compiled_function)
@@ -88,6 +88,6 @@ def _compiled_module_class() -> type:
 
 
 def __getattr__(name: str) -> type:
-    if name != "CompiledModule":  # Pickles look the class up here.
+    if name != "CompiledModule":  # pickle finds this lazily built class as a module attribute.
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _compiled_module_class()

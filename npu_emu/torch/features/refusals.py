@@ -83,7 +83,7 @@ def _refuse(message: str, *args: object, **kwargs: object) -> NoReturn:
 
 
 def register() -> None:
-    """Refuse the factories that have no kernel for the device."""
+    """Make creating a sparse, quantised or file-mapped tensor on the NPU raise a clear error."""
     for kind, key in (("sparse", "Sparse"), ("sparse", "SparseCsr"), ("quantised", "Quantized")):
         refuse = functools.partial(_refuse, no_such_tensors(kind))
         _library.impl("empty.memory_format", refuse, f"{key}PrivateUse1")

@@ -21,7 +21,7 @@ from npu_emu.torch.tensors.transfers import REPLACED
 
 
 def _claim_wrappers(*values: object) -> bool:
-    """Set wrapped device tensors' class to our `Tensor`; say whether any value is on a device."""
+    """Give `torch.func`'s wrappers of NPU tensors our class; say if any value is on an NPU."""
     return bool({index_of(x) for x in tensors_in(values)} - {None})
 
 
@@ -32,17 +32,17 @@ class _Mode(torch.overrides.TorchFunctionMode):
         function, kwargs = REPLACED.get(function, function), kwargs or {}
         was_plain = bool(args) and type(args[0]) is torch.Tensor
         is_on_device = _claim_wrappers(*args, *kwargs.values())
-        if was_plain and isinstance(args[0], Tensor):  # `function` is a CPU tensor's member.
+        if was_plain and isinstance(args[0], Tensor):  # Its class changed: look `function` up anew.
             name = getattr(function, "__name__", "")
             if name == "__get__" and (attribute := getattr(function.__self__, "__name__", None)):
                 return getattr(args[0], attribute)
             if name in vars(Tensor) and function is getattr(torch.Tensor, name):
                 return getattr(Tensor, name)(*args, **kwargs)
         if function is private.apply_transformed:
-            with self:  # Keep the mode on for the calls inside the autograd function.
+            with self:  # Keep this TorchFunctionMode on inside the autograd function.
                 result = torch.overrides.redispatch_function(function, kinds, args, kwargs)
         elif is_on_device and function_calls.is_made_of_calls(function):
-            with self:  # Keep the mode on: inner calls also make `torch.func` wrappers.
+            with self:  # Stay in this mode, to see inner calls' `torch.func` wrapper tensors.
                 result = function_calls.call(Tensor, function, kinds, args, kwargs)
         else:
             result = function(*args, **kwargs)
@@ -54,7 +54,7 @@ _MODE: Any = _Mode()
 
 
 def _switching_mode(switch: Callable[[], object], original: Function) -> Function:
-    """Wrap a function that begins or ends a transform, so that it first calls `switch`."""
+    """Wrap a function that begins or ends a `torch.func` transform, to call `switch` first."""
 
     @functools.wraps(original)
     def call(*args: object) -> object:
@@ -86,7 +86,7 @@ class _Copy(CopyToDevice):
 class _Kernel(KernelFunction):
     @staticmethod
     def forward(function: Function, _: bool, __: object, *operands: torch.Tensor) -> Any:  # type: ignore[override]
-        # Omit `fuses`, unused in transforms, and `rule`, which holds `torch.func` wrapper tensors.
+        # Unused: the fusion flag, and the overflow rule, which holds `torch.func` wrapper tensors.
         return differentiable(function, *operands)
 
     @staticmethod
@@ -109,12 +109,12 @@ class _Kernel(KernelFunction):
         return tuple(map(torch.stack, zip(*map(sample, range(info.batch_size)), strict=True))), 0
 
 
-# Variants with `setup_context`, which `torch.func` needs but which would slow ordinary calls.
+# autograd.Functions' twins with `setup_context`, which `torch.func` needs but which slows calls.
 _TRANSFORMABLE: dict[type, type] = {CopyToDevice: _Copy, KernelFunction: _Kernel}
 
 
 def transformable(function: type) -> type:
-    """An autograd function, or its variant with `setup_context` while `torch.func` needs that."""
+    """The `autograd.Function` `function`, or under `torch.func` its `setup_context` variant."""
     if function not in _TRANSFORMABLE:
         return function
     if private.is_making_graph():  # `make_fx` would take our kernels' results for constants.

@@ -35,7 +35,7 @@ def converted(x: Tensor, dtype: torch.dtype, fuses: bool = False) -> Tensor:
         with on_host():
             return x.detach().to(dtype)
     if x.is_complex():
-        with on_host():  # `x` may view a real result that is still queued.
+        with on_host():  # Also runs operators queued for fusion, whose result `x` may view.
             if not dtype.is_complex:
                 return converted(x.real, dtype).clone()
             parts = converted(torch.view_as_real(x.resolve_conj()), dtype.to_real())
@@ -44,7 +44,7 @@ def converted(x: Tensor, dtype: torch.dtype, fuses: bool = False) -> Tensor:
         with on_host():
             return converted(x, dtype.to_real()).to(dtype)
     cast = bound(ne.cast, dtype=dtype_name(dtype))
-    # A fused program has no 64-bit values.
+    # Do not fuse a cast to or from a 64-bit dtype: fused operators cannot hold such values.
     is_wide = 8 in (x.itemsize, dtype.itemsize)
     with memory_check.in_workspace.set(True):
         return launch_or_defer(cast, x, fuses=fuses and not is_wide)
@@ -58,7 +58,7 @@ def may_have_overflowed(x: Tensor) -> bool:
 
 
 def cast_overflows(results: T) -> T:
-    """Replace, in place, infinities in the CPU's random draws by what the chip's Cast gives."""
+    """In place, replace Infs in CPU-drawn random `results` by the chip's Cast of a huge value."""
     with on_host():
         for x in tensors_in([results]):
             if may_have_overflowed(x) and (beyond := x.isinf()).any():

@@ -108,7 +108,7 @@ def _group_norm(
 
 
 def _are_vectors(*parameters: object) -> bool:
-    """Whether all the parameters are 1-D. PyTorch also takes other shapes of the same size."""
+    """Whether all the weights and biases are 1-D. PyTorch takes any shape of the right size."""
     return all(x.dim() == 1 for x in tensors_in(parameters))
 
 

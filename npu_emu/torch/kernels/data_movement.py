@@ -83,7 +83,7 @@ def only_moves_values(op: Operator, args: Args, kwargs: Kwargs) -> bool:
 
 
 def move(op: Operator, args: Args, kwargs: Kwargs, by_functional_form: Function) -> object:
-    """Run an operator that rounds nothing on the CPU, after casting its operands to one dtype."""
+    """Run a data-movement operator on the CPU, after casting its operands to one dtype."""
     kind, given = _kind(op), schemas.by_name(op, args, kwargs)
     if kind == "range":
         return _range(op, args, kwargs)
@@ -92,7 +92,7 @@ def move(op: Operator, args: Args, kwargs: Kwargs, by_functional_form: Function)
         return cpu_fallback.run(op, args, kwargs)
 
     made = _trial(op, args, kwargs)
-    # An in-place copy, or the parts of `cat(out=)`, are cast straight to the target's dtype.
+    # `copy_` and `cat(out=)` cast their inputs straight to the destination's dtype.
     is_direct = kind == "copy" and ("tensors" in given or not schemas.out_names(op))
     if schemas.written_names(op) and not is_direct:
         return by_functional_form(op, args, kwargs)
@@ -100,11 +100,11 @@ def move(op: Operator, args: Args, kwargs: Kwargs, by_functional_form: Function)
         dtype = made
     elif schemas.aten_name(op).startswith("logical_"):
         dtype = torch.bool
-    else:  # The operator compares two operands, and gives booleans or indices.
+    else:  # A comparison or search: compute in the operands' promoted dtype, not the result's.
         dtype = torch.result_type(*values)
 
     def cast(name: str, x: Tensor) -> Tensor:
-        # A 0-d CPU tensor is a scalar; PyTorch's C++ made any other in place of a device tensor.
+        # A 0-d CPU tensor is a scalar. Other CPU tensors here are device tensors made in C++.
         is_on_device = isinstance(x, DeviceTensor) or x.dim()
         return converted(x, dtype) if is_on_device and name not in _POSITIONS else x
 
@@ -124,7 +124,7 @@ def _trial(op: Operator, args: Args, kwargs: Kwargs) -> torch.dtype | None:
     def stand_in(name: str, x: Tensor) -> Tensor:
         if name in schemas.written_names(op):
             return x.clone()
-        # A CPU kernel reads a single value as a number, and refuses one that overflows.
+        # Use 0 for a one-element tensor: CPU kernels read it as a scalar, and raise on overflow.
         is_single = isinstance(x, DeviceTensor) and x.numel() == 1 and name not in _POSITIONS
         return torch.zeros_like(x) if is_single else x
 

@@ -16,7 +16,7 @@ from npu_emu.torch.tensors.tensor import tensors_in
 
 
 def _takes_draws(x: Tensor) -> bool:
-    """Whether our generator fills `x`: floats, not an expanded view. PyTorch's fills any other."""
+    """Whether our RNG, not PyTorch's, fills `x`: it must hold floats and not be `expand`ed."""
     is_expanded = any(n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True))
     return x.is_floating_point() and not is_expanded
 
@@ -44,7 +44,7 @@ def _uniform(
     _fill(x, random.uniform(generators.source(generator), tuple(x.shape)), low, high - low)
     for key, _ in pieces(tuple(x.shape)):
         part = x[key]
-        part.masked_fill_(part == high, low)  # Rounding must not produce `high`.
+        part.masked_fill_(part == high, low)  # The range excludes `high`; rounding can hit it.
     return x
 
 

@@ -31,10 +31,10 @@ def common_dtype(*operands: object) -> torch.dtype:
 
 
 def as_number(x: Operand) -> float:
-    """A number or a tensor of one value as a Python float, which `ne` takes as float32."""
+    """A number or one-element tensor as a Python float, which npu_emu operators take as float32."""
     if isinstance(x, DeviceTensor) and x.dtype == torch.float64:
         x = converted(x, torch.float32)
-    with on_host():  # `float` warns of a tensor that requires a gradient, so use `item`.
+    with on_host():  # `float(x)` warns if `x` requires a gradient, so use `item`.
         return float(x.item() if isinstance(x, Tensor) else x)
 
 
@@ -163,7 +163,7 @@ def _backward(choose: Function, dy: Tensor, x: Tensor, *args: object, **kwargs: 
     return launch_or_defer(Pullback(function), *torch.broadcast_tensors(x, dy))[0]
 
 
-# Each function maps an activation's attributes to its function of arrays.
+# By activation: a function from its options, such as `negative_slope`, to a function of arrays.
 _CHOOSERS: dict[str, Function] = {"gelu": _gelu, "leaky_relu": _leaky_relu, "softplus": _softplus}
 for _name, _choose in _CHOOSERS.items():
     fusing(_name)(functools.partial(_forward, _choose))

@@ -70,7 +70,7 @@ def _mm(a: Tensor, b: Tensor, out_dtype: object = None) -> Tensor:
 def _bmm(a: Tensor, b: Tensor) -> Tensor:
     _check((3, 3), a, b)
     (batch, m, k), n = a.shape, b.shape[2]
-    if not b.stride(0):  # One matrix, which `matmul` has repeated.
+    if not b.stride(0):  # `b` is one matrix, which `torch.matmul` broadcast over the batch.
         return _rows_times(a.reshape(-1, k), b[0]).view(batch, m, n)
     return _product(ne.matmul, a, b)
 
@@ -117,7 +117,7 @@ class _Geometry(NamedTuple):
     groups: int
 
     def convolution(self, x: Tensor, weight: Tensor) -> Function | None:
-        """`ne`'s convolution, or None for a case that only PyTorch's CPU kernels accept."""
+        """npu_emu's convolution function, or None for a case only PyTorch's CPU kernels accept."""
         fits = not self.transposed or all(
             more < max(step, gap)
             for more, step, gap in np.broadcast(self.output_padding, self.stride, self.dilation)
@@ -152,7 +152,7 @@ def _convolution_backward(dy: Tensor, x: Tensor, weight: Tensor, _: object, *res
 
 @composite("_trilinear")
 def _trilinear(*args: Any) -> Tensor:
-    """The product of three tensors, each with axes added, summed over some."""
+    """`aten._trilinear`: unsqueeze three tensors, multiply them, and sum over the given axes."""
     operands, added, summed = args[:3], args[3:6], args[6]
     axes = range(operands[0].dim() + len(added[0]))
     own = ([axis for axis in axes if axis not in new] for new in added)

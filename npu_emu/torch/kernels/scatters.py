@@ -84,7 +84,7 @@ def _embedding_backward(
 ) -> Tensor:
     if by_frequency:
         return NotImplemented
-    # Rows that no index names stay zero, so the kernel is given only the others.
+    # Embedding rows absent from `index` get zero gradient, so sum only into the other rows.
     named, places = np.unique(as_array(index).ravel(), return_inverse=True)
     terms = dy.reshape(len(places), -1).masked_fill(index.reshape(-1, 1) == frozen, 0)
     table = terms.new_zeros(min(len(places), rows), terms.shape[1])

@@ -16,7 +16,7 @@ from npu_emu.torch.tensors.storages import UntypedStorage, storage_on
 from npu_emu.torch.tensors.tensor import Tensor, index_of, npu_index
 from npu_emu.torch.tensors.transfers import may_name_a_device
 
-_LOADER_PRIORITY = 5  # Before PyTorch's own loaders, which would ask a C++ allocator.
+_LOADER_PRIORITY = 5  # Ahead of `torch.load`'s own loaders, which need a C++ allocator.
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -100,7 +100,7 @@ def register() -> None:
     """Give PyTorch the device's factories, and teach `torch.load` to put storages there."""
     _library.impl("empty.memory_format", _empty, "PrivateUse1")
     _library.impl("empty_strided", _empty_strided, "PrivateUse1")
-    for name in ("tril_indices", "triu_indices"):  # The other factories start from `empty`.
+    for name in ("tril_indices", "triu_indices"):  # Other tensor factories call `empty`.
         factory = getattr(torch.ops.aten, name).default
         _library.impl(name, functools.partial(_made_on_host, factory), "PrivateUse1")
     torch.serialization.register_package(_LOADER_PRIORITY, lambda storage: None, _loaded)

@@ -28,7 +28,7 @@ _ATTRIBUTES = frozenset(
     is_floating_point is_complex untyped_storage data_ptr requires_grad_
     _has_compatible_shallow_copy_type""".split()  # noqa: SIM905
 )
-# Functions that accept CPU tensors along with device tensors: as indices, lengths or shape models.
+# Functions that accept CPU tensors beside device tensors, as indices, lengths or a shape to match.
 _MIXED = frozenset(
     """__getitem__ __setitem__ index_put index_put_ copy_ _foreach_copy_ new new_tensor view_as
     reshape_as expand_as resize_as_ is_same_size is_set_to tensor_split ctc_loss
@@ -41,7 +41,7 @@ _INITIAL_GRADIENTS: dict[object, str] = {
     torch.autograd.grad: "grad_outputs",
 }
 _FACTORIES = ("new", "new_tensor")  # Methods whose results PyTorch's C++ puts on the CPU.
-_LENGTHS_AT = {"_pack_padded_sequence": 1, "_pad_packed_sequence": 1}  # Index of the CPU result.
+_LENGTHS_AT = {"_pack_padded_sequence": 1, "_pad_packed_sequence": 1}  # Result left on the CPU.
 _TENSOR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -51,7 +51,7 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
     if torch.is_autocast_enabled("cpu"):  # CPU autocast must not apply to device tensors.
         with private.set_key_excluded(private.DispatchKey.AutocastCPU, True):
             return call(cls, function, kinds, args, kwargs)
-    function = REPLACED.get(function, function)  # Undo our patches: C++ finds methods by name.
+    function = REPLACED.get(function, function)  # Unpatched, as C++ looks methods up by name.
     kwargs, name = kwargs or {}, getattr(function, "__name__", "")
     if is_made_of_calls(function):
         if key := _INITIAL_GRADIENTS.get(function):
@@ -60,14 +60,14 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
         return _on_inputs_devices(result, args[1]) if function is torch.autograd.grad else result
     with private.without_subclass_functions():
         is_placed = name in _FACTORIES or kwargs.get("device") is not None
-        # Run queued operators first: C++, or whoever gets an address, may read memory directly.
+        # Run operators queued for fusion first: PyTorch's C++ or the caller may read raw memory.
         if is_placed or name in ("untyped_storage", "data_ptr"):
             synchronize()
         if name in _ATTRIBUTES:
             return function(*args, **kwargs)
         tensors = list(tensors_in([*args, *kwargs.values()]))
         first = next((x for x in tensors if isinstance(x, Tensor)), None)
-        if first is None:  # The device tensor is inside an argument, such as a slice.
+        if first is None:  # Our tensor is nested in an argument, such as a `slice` object.
             return function(*args, **kwargs)
         if on_cpu := [x for x in tensors if not isinstance(x, Tensor)]:
             args = _with_cpu_operands(name, args, first, on_cpu)
@@ -103,7 +103,7 @@ def is_made_of_calls(function: object) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _unknown_definition(function: object) -> private.Operator | None:
-    """`function`'s operator, if it is a custom or fbgemm composite, which may skip emulation."""
+    """`function`'s custom or fbgemm CompositeImplicit operator, if any: it may evade emulation."""
     name = getattr(function, "__name__", "")
     is_fbgemm = name.startswith("fbgemm_")  # These `aten` operators compute in a CPU library.
     overloads = private.overloads(
@@ -138,7 +138,7 @@ def _on_inputs_devices(gradients: Args, inputs: Args) -> tuple[torch.Tensor | No
 
 
 def _with_cpu_operands(name: str, args: Args, first: Tensor, on_cpu: list[torch.Tensor]) -> Args:
-    """Raise for CPU operands that a device refuses, and move those that need gradients."""
+    """Raise for CPU operands that an NPU refuses. Move accepted ones that need gradients to it."""
     target = args[0] if args else None
     writes = name.endswith("_") and (name.startswith("__i") or not name.startswith("__"))
     for x in on_cpu:

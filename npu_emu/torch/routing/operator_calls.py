@@ -62,7 +62,7 @@ def route(cls: type, op: Operator, types: object, args: Args = (), kwargs: Any =
             result = overflow_tracking.operator(op, args, kwargs, run)
         if isinstance(written, Tensor):
             block = storage_of(written).block
-            block.epoch = block.owner.epoch  # Overwritten memory is valid after a device restart.
+            block.epoch = block.owner.epoch  # Rewritten, so no longer stale from a device restart.
         return result
 
 
@@ -81,7 +81,7 @@ def _composite_key(op: Operator) -> Any:
     """The dispatch key of PyTorch's own definition of `op`, if it only calls other operators."""
     name = schemas.aten_name(op)
     is_random_like = name.endswith("_like") and torch.Tag.nondeterministic_seeded in op.tags
-    keys = [DispatchKey.CompositeImplicitAutograd]  # Reaches us only with autograd off.
+    keys = [DispatchKey.CompositeImplicitAutograd]  # Such ops arrive whole only with autograd off.
     if name.startswith("_foreach_") or is_random_like or not name:
         keys.append(DispatchKey.CompositeExplicitAutograd)
     if not name:
@@ -134,7 +134,7 @@ def _computed(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.
     if _rounds_nothing(op, args, kwargs, floats):
         return cpu_fallback.run(op, args, kwargs)
     if not floats or _may_give_nothing(op, tensors):
-        # An integer or empty result is exact on the CPU too. Run the call to see what it gives.
+        # An integer or empty result needs no emulation, so run on the CPU and see if it is one.
         result = cpu_fallback.run(op, args, kwargs)
         if not any(is_inexact(x) and x.numel() for x in tensors_in([result])):
             return result
@@ -154,7 +154,7 @@ def _computed(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.
 
 
 def _has_kernel(op: Operator) -> bool:
-    """Whether the registry has a kernel for `op`, or for its functional form."""
+    """Whether npu-emu has an emulated kernel for `op`, or for its out-of-place form."""
     form = schemas.functional_form(op)
     return bool(registry.find(op) or (form and registry.find(form)))
 
@@ -162,7 +162,7 @@ def _has_kernel(op: Operator) -> bool:
 def _rounds_nothing(
     op: Operator, args: Args, kwargs: Kwargs, floats: Sequence[torch.Tensor]
 ) -> bool:
-    """Whether a call's floating-point operands, or its in-place target, are empty."""
+    """Whether `op`'s in-place target is empty, or if it has none, all its float inputs are."""
     outs = list(tensors_in(kwargs[name] for name in schemas.out_names(op)))
     read = [x for x in floats if not any(x is out for out in outs)]
     is_written = schemas.written_names(op) and not outs
@@ -170,14 +170,14 @@ def _rounds_nothing(
 
 
 def _may_give_nothing(op: Operator, tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether a call that returns its results has an empty operand."""
+    """Whether `op` has an empty operand and writes to no argument, so its result may be empty."""
     # The last tensor of `batch_norm_backward` is a workspace, which is always empty: ignore it.
     operands = tensors[:-1] if schemas.aten_name(op) == "batch_norm_backward" else tensors
     return not schemas.written_names(op) and not all(x.numel() for x in operands)
 
 
 def _refuse_float64(op: Operator, floats: Sequence[torch.Tensor], kwargs: Kwargs) -> None:
-    # Tensors without axes promote as numbers do.
+    # As in PyTorch's type promotion, 0-d tensors decide the dtype only if all operands are 0-d.
     deciding = [x for x in floats if x.dim()] or floats
     if {torch.float64, torch.complex128} & {kwargs.get("dtype"), *(x.dtype for x in deciding)}:
         chip = origins.current().settings.hardware
@@ -213,7 +213,7 @@ def _by_decomposition(op: Operator, args: Args, kwargs: Kwargs) -> object:
         return NotImplemented
 
     def placed(x: torch.Tensor) -> torch.Tensor:
-        # PyTorch's C++ makes its constants on the CPU, and its decompositions check the device.
+        # Move CPU constants made by PyTorch's C++ to the NPU, as decompositions check devices.
         stays = isinstance(x, Tensor) or schemas.written_names(op)
         return x if stays else adopt(x.clone(), origins.current().device)
 
@@ -242,7 +242,7 @@ def _by_functional_form(op: Operator, args: Args, kwargs: Kwargs) -> object:
     with memory_check.in_workspace.set(True):
         if key := _composite_key(form):
             values = private.call_kernel(form, key, *args, **given)
-        else:  # Not through the dispatcher, which would reserve device memory for the result.
+        else:  # Bypass PyTorch's dispatcher, which would reserve device memory for the result.
             values = _result(form, args, given, list(tensors_in([*args, *given.values()])))
 
     for target, value in zip(targets, tensors_in([values]), strict=True):
@@ -271,10 +271,10 @@ def _working_in(dtype: torch.dtype, name: str, args: Args, kwargs: Kwargs) -> tu
         return args, {**kwargs, "dtype": dtype}
     if name in ("var", "std", "logsumexp") and args[0].is_floating_point():
         x = args[0]
-        # `logsumexp` subtracts the maximum before it narrows.
+        # PyTorch's `logsumexp` subtracts the maximum of `x` before narrowing to `dtype`.
         wanted = torch.promote_types(x.dtype, dtype) if name == "logsumexp" else dtype
         return (x.to(wanted) if dtype.is_floating_point else x, *args[1:]), kwargs
-    if name == "normal":  # `normal` takes integer operands only because it draws into `out`.
+    if name == "normal":  # `normal` accepts integer operands only when given `out`: cast them.
         return private.tree_map_only(
             torch.Tensor, lambda x: x if x.is_floating_point() else x.to(dtype), args
         ), kwargs

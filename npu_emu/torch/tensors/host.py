@@ -9,7 +9,7 @@ from collections.abc import Callable
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
 
-# The queue, if there is one. Calling it computes the results, and writes them to their tensors.
+# The operators queued for fusion, if any. Calling this runs them and fills their result tensors.
 queued: PerThread[Callable[[], None] | None] = PerThread(None)
 
 
@@ -21,7 +21,7 @@ def synchronize() -> None:
 
 
 class on_host_deferred:
-    """`on_host` without running the queue, for code that reads no values and may add to it."""
+    """A block in which NPU tensors act as CPU ones. Fusion's queue is not run: read no values."""
 
     def __enter__(self) -> None:
         self._functions, self._dispatch = private.without_functions(), private.without_dispatch()

@@ -31,7 +31,7 @@ class UntypedStorage(torch.UntypedStorage):
 
     block: Block
     claimed: int  # The storage's size in bytes when its device memory was last reserved.
-    has_shrunk = False  # A storage that has shrunk may be too small for the tensors that view it.
+    has_shrunk = False  # Whether any storage has shrunk, and so may be too small for its views.
     is_npu = True
 
     @property
@@ -50,7 +50,7 @@ class UntypedStorage(torch.UntypedStorage):
             resized = allocate(self.block.owner.index, size)
             if kept := min(size, self.nbytes()):
                 resized[:kept].copy_(self[:kept])
-            # PyTorch cannot resize mapped pages, and swaps unequal storages only if one is empty.
+            # PyTorch cannot resize mmap memory, and swaps unequal storages only if one is empty.
             private.swap_bytes(self, torch.UntypedStorage())
             private.swap_bytes(self, resized)
             claim(self, self.block.owner.index, resized.block)
@@ -58,7 +58,8 @@ class UntypedStorage(torch.UntypedStorage):
 
     def check_holds(self, x: torch.Tensor) -> None:
         """Raise if this storage has shrunk too far to hold `x`: reading `x` would then crash."""
-        claim(self, self.block.owner.index)  # Recount the bytes: C++ may have resized the storage.
+        # Update the device's count of used memory: PyTorch's C++ may have resized this storage.
+        claim(self, self.block.owner.index)
         if self.has_shrunk:
             needed = bytes_spanned(x.shape, x.stride(), x.dtype, int(x.storage_offset()))
             if needed > self.nbytes():
@@ -94,7 +95,7 @@ def bytes_spanned(
 def reserve(
     index: int, shape: tuple[int, ...], dtype: np.dtype = _BYTE, layout: Layout = Layout.UNDEFINED
 ) -> Block:
-    """Reserve memory on device `index`. `Layout.UNDEFINED` means each tensor's base format."""
+    """Reserve memory on device `index`. `Layout.UNDEFINED` means the untiled (base) format."""
     try:
         return Block(RUNTIME.device(index), shape, dtype, layout)
     except npu.OutOfMemoryError as error:
@@ -110,7 +111,7 @@ def check_room_on(index: int, size: int) -> None:
 
 
 def claim(storage: Any, index: int, block: Block | None = None) -> UntypedStorage:
-    """Count a storage as a device's memory, or count it again if it has been resized."""
+    """Reserve memory on device `index` for a host storage, or reserve anew after a resize."""
     size = storage.nbytes()
     if type(storage) is UntypedStorage:
         if block is None and storage.claimed == size:
@@ -149,5 +150,5 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-# JAX warns of a deadlock, which our operators prevent by refusing to run in the child.
+# JAX warns that a forked child may deadlock, but emulated operators refuse to run in one.
 warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)

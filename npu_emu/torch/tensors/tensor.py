@@ -29,7 +29,7 @@ from npu_emu.torch.tensors.storages import UntypedStorage
 from precision.formats import data_type
 
 NAME = "npu"
-device_types = {NAME}  # `transfer_to_npu` adds "cuda".
+device_types = {NAME}  # The `torch.device` types that mean the NPU. `transfer_to_npu` adds "cuda".
 _NOT_ON_EVERY_CHIP = {
     getattr(torch, name): data_type(name) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 }
@@ -39,17 +39,17 @@ _has_refused = PerThread(False)
 
 @contextlib.contextmanager
 def without_the_device(refusal: str) -> Iterator[None]:
-    """A block in which any use of the NPU raises the message `refusal`, for PyTorch's compilers."""
+    """A `with` block for PyTorch's compilers, in which using the NPU raises the error `refusal`."""
     with _refusal.set(refusal), _has_refused.set(False):
         try:
             yield
         finally:
-            if _has_refused.value:  # The compiler may have reworded the error, or caught it.
+            if _has_refused.value:  # PyTorch's compiler may have caught or reworded the refusal.
                 raise NotImplementedError(refusal) from None
 
 
 def check_device_is_usable() -> None:
-    """Raise if the caller is inside a `without_the_device` block."""
+    """Raise NotImplementedError where device tensors are banned (in `without_the_device`)."""
     if _refusal.value:
         _has_refused.value = True
         raise NotImplementedError(_refusal.value)
@@ -61,7 +61,7 @@ def no_such_tensors(kind: str) -> str:
 
 
 class Copying(NamedTuple):
-    """The message that a tensor's values are being copied without PyTorch's dispatcher."""
+    """Tells overflow tracking that `source` is being copied outside PyTorch's dispatcher."""
 
     source: torch.Tensor
 
@@ -85,7 +85,7 @@ class Tensor(torch.Tensor):
     def _gradient(self) -> torch.Tensor | None:
         with private.without_functions():
             gradient = private.TensorBase.grad.__get__(self)
-        # PyTorch's C++ makes a gradient of zeros on the CPU.
+        # When PyTorch's C++ makes a gradient of zeros, it does so on the CPU: move it to the NPU.
         if gradient is not None and not isinstance(gradient, Tensor):
             self.grad = gradient = moved(gradient, self.get_device())
         return gradient
@@ -147,7 +147,7 @@ class Tensor(torch.Tensor):
             if not state:
                 return private.rebuild_parameter, parts
             return private.rebuild_parameter_with_state, (*parts, state)
-        with on_host():  # The plain tensor's storage still records the device.
+        with on_host():  # Pickle as a CPU tensor, whose storage still names the NPU.
             plain = self.detach().requires_grad_(self.requires_grad)
             vars(plain).update(state)
             return plain.__reduce_ex__(protocol)
@@ -324,7 +324,7 @@ def empty(
 
 
 class _Memory:
-    """A tensor's bytes, for NumPy. `numpy()` would forbid the storage ever to grow again."""
+    """Shows a tensor's bytes to NumPy. `Tensor.numpy()` would make the storage non-resizable."""
 
     def __init__(self, x: torch.Tensor) -> None:
         self.__array_interface__ = {

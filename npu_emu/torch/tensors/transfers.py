@@ -35,7 +35,7 @@ def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     switches = [x for x in args if isinstance(x, bool)]  # `non_blocking`, then `copy`.
     copies = kwargs.get("copy", any(switches[1:])) and index == source
     rest = {"dtype": dtype, "copy": copies, "memory_format": kwargs.get("memory_format")}
-    if source is None:  # From the CPU, the host converts the dtype, so nothing saturates.
+    if source is None:  # A CPU tensor is cast on the host, where nothing saturates.
         return moved(_Base.to(self, **rest), index)
     return _Base.to(moved(self, index), **rest, **({"device": device} if index is None else {}))
 

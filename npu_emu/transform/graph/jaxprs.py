@@ -29,7 +29,7 @@ CONTROL_FLOW = frozenset(_CONTROL)
 CUSTOM_CALLS = frozenset(("custom_jvp_call", "custom_vjp_call"))
 EMPTY_STACK = NameStack()
 _config: Any = jax.config
-RECOMPUTED = "rematted_computation"  # The scope of what `checkpoint` runs again.
+RECOMPUTED = "rematted_computation"  # JAX's name scope for what `jax.checkpoint` recomputes.
 
 
 @jax.tree_util.register_static
@@ -51,7 +51,7 @@ def trace(function: Callable[..., Any], avals: Sequence[object]) -> ClosedJaxpr:
 
 
 def replaying(function: Callable[..., Any], avals: Sequence[object]) -> Callable[..., Any]:
-    """Trace `function` once, and return a runner of its jaxpr that does not hold its closure."""
+    """Trace `function` once; return a function that runs the jaxpr, freeing the closure."""
     body, results = jax.make_jaxpr(function, return_shape=True)(*avals)
     structure = jax.tree.structure(results)
 
@@ -138,7 +138,7 @@ def rebind_bodies(equation: JaxprEqn, operands: Sequence[Any], run: Evaluate) ->
         def call(*arguments: Array) -> Sequence[Array]:
             return run(body, arguments)
 
-        if name == "remat2":  # A checkpoint's jaxpr cannot have constants, so a `jit` holds them.
+        if name == "remat2":  # `jax.checkpoint` allows no jaxpr constants: hide them in a `jit`.
             return opened(trace(jax.jit(call), input_types(body)))[0]
         return trace(call, input_types(body))
 
@@ -157,14 +157,14 @@ def scopes_and_transforms(stack: NameStack) -> Iterator[tuple[str, bool]]:
 
 @contextlib.contextmanager
 def standing_for(equation: JaxprEqn, stack: NameStack, traceback: Any) -> Iterator[None]:
-    """Give equations traced in this block the mesh of `equation`, and this stack and traceback."""
+    """Make equations traced in this block take `equation`'s mesh, and `stack` and `traceback`."""
     names = source_info_util.current_name_stack() + stack
     with source_info_util.user_context(traceback, name_stack=names), equation.ctx.manager:
         yield
 
 
 def is_library(body: Body) -> bool:
-    """Whether a jaxpr is JAX's or npu-emu's, and so is cached with its first caller's traceback."""
+    """Whether JAX or npu-emu defined the jaxpr, which is then cached with a stale traceback."""
     path = (opened(body)[0].debug_info.func_src_info or "").partition(" at ")[2]
     return path.startswith(OWN_FOLDERS)
 
@@ -195,7 +195,7 @@ def has_body_with_floats(equation: JaxprEqn) -> bool:
 def sharded_as(
     function: Callable[..., Sequence[Array]], results: Sequence[Any], operands: Sequence[Any]
 ) -> Callable[..., Sequence[Array]]:
-    """Let XLA shard inside `function`, if `results` or `operands` have explicit mesh axes."""
+    """Wrap `function` so XLA picks its inner shardings, if any value has explicit mesh axes."""
     meshes = (value.aval.sharding.mesh for value in (*results, *operands))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:

@@ -50,7 +50,7 @@ class Place(NamedTuple):
     node: str | None = None
 
     def within(self, stack: jaxprs.NameStack) -> "Place":
-        """This place, updated by the scopes and transformations in JAX's name stack `stack`."""
+        """A copy of this location in the program, with `stack`'s named scopes and transforms."""
         context, scopes, differentiated, internal, node = self
         backward = context.backward
         for name, is_transform in jaxprs.scopes_and_transforms(stack):
@@ -123,7 +123,7 @@ class Node:
     index: int
 
     def replaced(self) -> AbstractContextManager[None]:
-        """A context in which new equations get this node's scopes, source line and mesh."""
+        """A `with` block whose new jaxpr equations get this node's name scopes, source and mesh."""
         return jaxprs.standing_for(self.equation, self.stack, self.traceback)
 
     @property
@@ -189,7 +189,7 @@ class Graph:
             value.users.append(node)
         scalars = [value.scalar for value in node.inputs]
         is_known = node.name in _FOLDED and all(scalar is not None for scalar in scalars)
-        # Integer results are not constant-folded, as NumPy's arithmetic and casts are not JAX's.
+        # Constant-fold no integer arithmetic or casts: NumPy's results can differ from JAX's.
         if is_known and (node.output.is_float or node.name in ("gt", "pvary", "stage")):
             with np.errstate(all="ignore"):
                 folded = np.asarray(_FOLDED[node.name](*scalars))
@@ -203,7 +203,7 @@ class Graph:
         inputs_of: Callable[[Node], Iterable[Value]] = lambda node: node.inputs,
         must_run: Callable[[Node], bool] = lambda node: node.must_run,
     ) -> list[Node]:
-        """The nodes that `must_run` or that the outputs need, in order (tested last to first)."""
+        """The nodes, in order, that the outputs need or `must_run` (called last to first) picks."""
         return needed(self.nodes, self.outputs, inputs_of, lambda node: node.outputs, must_run)
 
 
@@ -250,7 +250,7 @@ def _constant(value: object, variable: Var | Literal) -> Value:
 
 
 def _name(equation: JaxprEqn) -> str | None:
-    """The name of an equation's node, mostly its primitive's, or None for a call to be inlined."""
+    """An equation's name in the graph (usually its primitive's), or None for a call to inline."""
     name, body = equation.primitive.name, jaxprs.called_body(equation)
     if body is None or name in jaxprs.CUSTOM_CALLS | jaxprs.CONTROL_FLOW:
         return str(name)

@@ -15,13 +15,13 @@ from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import Node, Value
 from precision.formats.codes import format_of
 
-Spans = tuple[int | None, ...]  # The result's axis for each axis of a value, or None for length 1.
-Found = dict[str, Any]  # What the patterns have captured, by name, and the result's "shape".
+Spans = tuple[int | None, ...]  # Per axis of a value, the axis it broadcasts to; None if length 1.
+Found = dict[str, Any]  # A pattern match's captures by name, plus the matched value's "shape".
 Pattern = Callable[[Value, Spans, Found], Iterator[Found]]
 
 
 def matches(pattern: Pattern, root: Value) -> Iterator[Found]:
-    """The captures of each way in which `root` is computed by the pattern's formula."""
+    """For each way in which `pattern` matches the computation of `root`, its captured values."""
     return pattern(root, _own_axes(root.shape), {"shape": root.shape})
 
 
@@ -52,7 +52,7 @@ def cast_from(value: Value, *, widening: bool) -> Value | None:
 
 
 def without_broadcasts(value: Value, spans: Spans) -> tuple[Value, Spans]:
-    """Look behind broadcasts, unit axes and constant selects. `spans` maps axes to the result's."""
+    """Trace `value` back past broadcasts and no-ops. `spans` maps its axes to a formula's axes."""
     while node := (value := without_copies(value)).node:
         source = node.inputs[0] if node.inputs else value
         if node.name == "broadcast_in_dim":
@@ -63,7 +63,7 @@ def without_broadcasts(value: Value, spans: Spans) -> tuple[Value, Spans]:
         elif node.name == "max" and source.scalar == -math.inf:
             source = node.inputs[1]
         elif _always_chooses_last(node):
-            source = node.inputs[-1]  # `jnp.var` has such a select, to give NaN for no elements.
+            source = node.inputs[-1]  # Skip a constant select, like `jnp.var`'s NaN-if-empty one.
         else:
             break
         value, spans = source, _where_long(spans, source.shape)
@@ -94,13 +94,13 @@ def _captured(found: Found, name: str, item: object) -> Iterator[Found]:
 
 
 def operand(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
-    """Match the formula's one input that has the result's shape, and capture it as "x"."""
+    """Match a float `value` of the whole pattern's result shape, and capture it as "x"."""
     if value.shape == found["shape"] and spans == _own_axes(value.shape) and value.is_float:
         yield from _captured(found, "x", without_copies(value))
 
 
 def parameter(name: str) -> Pattern:
-    """Match any array but a known scalar. Capture it, and the result axes it spans, as `name`."""
+    """Match an array that is no known scalar. Save it, and its axes in the result, as `name`."""
 
     def match(value: Value, spans: Spans, found: Found) -> Iterator[Found]:
         if value.scalar is None and in_order(spans):

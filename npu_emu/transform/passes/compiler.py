@@ -18,7 +18,7 @@ from npu_emu.transform.passes.kernel_checks import add_check
 
 
 class Compiler:
-    """Applies fusion and mixed precision's grey list to a jaxpr, and drops unused operators."""
+    """Fuses a jaxpr's operators, drops unused ones, and picks grey-list operators' dtypes."""
 
     def __init__(self, options: Options, *, in_order: bool) -> None:
         self.options, self.in_order = options, in_order
@@ -77,7 +77,7 @@ def without_unused(place: Place, body: Body, arguments: Sequence[Array]) -> list
 
 
 def _transposed_weights(node: Node, call: Call) -> Value | None:
-    """If a node computes `a @ b.T`, and is quicker without transposing `b` first, return `b`."""
+    """For a node `a @ b.T` that is quicker as `(b @ a.T).T`, return `b`. Otherwise return None."""
     if call.operator is not MATMUL:
         return None
     a, b, *bias = node.inputs

@@ -23,7 +23,7 @@ Calls = Mapping[Node, Call]
 
 
 class _Stage(NamedTuple):
-    """A node's pass, and how many Cube operators and loops lead to it. Fused nodes share both."""
+    """Forward or backward, and the Cube operators and loops before a node. Only equals fuse."""
 
     backward: bool
     depth: int
@@ -79,7 +79,7 @@ class FusedKernel:
         self._unrounded: dict[Value, Array] = {}
 
     def apply(self, node: Node, call: Call | None) -> Sequence[Array]:
-        """Evaluate `node`, and round its results to their dtypes, for nodes outside the kernel."""
+        """Evaluate `node`. Return its results rounded to their dtypes, for unfused nodes."""
         if call and _computes(call):
             return self._in_float32(node, call)
         stored = self._values.of(node.inputs)

@@ -21,8 +21,8 @@ class _Producer(NamedTuple):
     """What is known of the operator that made a value.
 
     Attributes:
-        format: The format in which it gave the value. None for an input.
-        backward: Whether it belongs to a backward pass.
+        format: The value's number format as the operator gave it. None for a program's input.
+        backward: Whether the operator belongs to a backward pass.
         constant: Whether the value is computed from constants alone.
     """
 
@@ -35,7 +35,7 @@ _CONSTANT = _Producer(constant=True)
 
 
 def calls_following_producers(nodes: Sequence[Node], inputs: Sequence[Value]) -> dict[Node, Call]:
-    """Each operator's call, with its formats chosen again from its input's producer's format."""
+    """Re-choose each operator's formats, as mixed precision's grey list follows its input's."""
     calls: dict[Node, Call] = {}
     origins = dict.fromkeys(inputs, _Producer())
     for node in nodes:
@@ -55,7 +55,7 @@ def calls_following_producers(nodes: Sequence[Node], inputs: Sequence[Value]) ->
 
 
 def _followed(operands: Sequence[_Producer], backward: bool) -> _Producer:
-    """The producer whose format to take: the first non-constant, or if `backward`, a gradient's."""
+    """The operand whose format to take: the first non-constant, or first gradient if `backward`."""
     if backward:
         return next((origin for origin in operands if origin.backward), _Producer())
     return min(
@@ -74,7 +74,7 @@ def _following(producer: Format | None, call: Call) -> Call:
 
 
 def _given(call: Call, operand: _Producer, result: Value) -> Format | None:
-    """The format that a result really has, which may be narrower than its declared dtype."""
+    """The format that `call` really gives `result` in, which may be narrower than its dtype."""
     given = call.lowering.output
     if widens(call) and mix_list(TABLE[CAST.name], call.context.settings) is not MixList.BLACK:
         given = operand.format or call.lowering.origin

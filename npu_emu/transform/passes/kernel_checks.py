@@ -37,7 +37,7 @@ class _Exact(Operator):
 
 
 def _silent(call: Call) -> Call:
-    """A copy of `call` with no reporting and no overflow flag, but with any injected faults."""
+    """A copy of `call` that reports nothing and sets no overflow flag. Injected faults remain."""
     run = call.context.run
     quiet = RunState(silent=True, device=run.device, corrupted_bits=run.corrupted_bits)
     return with_context(call, call.context._replace(run=quiet))
@@ -72,7 +72,7 @@ def add_check(
         return local.of(outputs)
 
     def reference(*arrays: Array) -> list[Array]:
-        if is_fused:  # The vendor's reference widens bfloat16 inputs to float32, but not float16.
+        if is_fused:  # The vendor checker's reference widens bfloat16 to float32, not float16.
             return run(BFLOAT16 in types and FLOAT16 not in types, arrays)
         (node,) = nodes
         given = dict(zip(inputs, arrays, strict=True))

@@ -35,7 +35,7 @@ def with_shadow(place: Place, body: Body, arguments: Sequence[Array]) -> list[Ar
 
 
 def _with_own_shadow(x: Array) -> Pair:
-    return x, x  # The reference copy becomes float64 only when read, so weights are held once.
+    return x, x  # (Value, reference). The latter is cast to float64 when read, to save memory.
 
 
 def _wide(pairs: Sequence[Pair]) -> list[Pair]:

@@ -50,8 +50,8 @@ class Translator:
 
     Args:
         options: `emulate`'s arguments, and the settings at its call.
-        final: Whether the result is to be run. If it is to be differentiated or batched, whatever
-            has its own rule for that is left as it is, to be rewritten afterwards.
+        final: Whether the new jaxpr will be run as it is. If JAX will first differentiate or batch
+            it, calls with custom rules for that are left alone, to be rewritten afterwards.
     """
 
     def __init__(self, options: Options, *, final: bool) -> None:
@@ -60,7 +60,7 @@ class Translator:
 
     def run(self, place: Place, body: Body, arguments: Sequence[Array]) -> list[Array]:
         """Run the jaxpr `body` on the chip's operators. Results have its declared types."""
-        # A checkpoint's recomputation is inlined, so that the gradients in it can be found.
+        # Inline what `jax.checkpoint` recomputes, so that its gradient operators can be found.
         graph = Graph(body, place, checkpoints=self.final, reruns=not place.context.backward)
         return _Pass(self, graph).run(place, arguments)
 
@@ -80,7 +80,7 @@ class _Pass:
     def __init__(self, translator: Translator, graph: Graph) -> None:
         self.translator, self.options, self.graph = translator, translator.options, graph
         self.values = Environment()
-        # Formulas such as softmax find their gradients first, or their primitives might take parts.
+        # Formulas (e.g. softmax) come first, so no lone primitive matches part of their gradient.
         last_first = graph.nodes[::-1]
         groups = {n: op for n in last_first if self.options.recognise and (op := recognised(n))}
         steps = {n: op for n in last_first if n not in groups and (op := self._operation(n))}
@@ -149,7 +149,7 @@ class _Pass:
         return jaxprs.rebind(node.equation, operands)
 
     def _declared(self, place: Place, values: Sequence[Value]) -> list[Array]:
-        """The arrays of `values`, cast back to their declared dtypes after any autocast."""
+        """The arrays computed for `values`, cast back to the jaxpr's dtypes after any autocast."""
 
         def conformed(value: Value) -> Array:
             x = self.values[value]
@@ -164,7 +164,7 @@ class _Pass:
     def _named(self, node: Node, place: Place, kind: str) -> tuple[Context, StackNote]:
         name = place.node or (self.translator.name(place, kind) if kind else None)
         source = None
-        if place.context.run.recording:  # The context may already name the user's source line.
+        if place.context.run.recording:  # For reports, find the user's line if it is unknown.
             source = node.place.context.source or jaxprs.source_line(node.traceback)
         context = place.context.at(name, source).without_unread_node()
         return context, StackNote(internal=True, node=name)

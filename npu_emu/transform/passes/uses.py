@@ -36,14 +36,14 @@ from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import Environment, Graph, Node, Place, Value
 from npu_emu.transform.rules import table
 
-# Each read of an element has a weight, indexed by the worst corruption (`Damage`) that is harmless
-# there. Light weights never add up to a heavier one, so a total identifies the strictest read.
+# A weight for each use of an element, indexed by the worst kind of overflow (`Damage`) that the use
+# tolerates. Light weights never add up to a heavier one, so their sum shows the least tolerant use.
 _WEIGHTS = (2.0**80, 2.0**40, 1.0, 0.0)
 _USED, _MASKED = _WEIGHTS[Damage.NONE], _WEIGHTS[Damage.MASK]
 _ADDITIVE_MASK = 4  # The mask's position among attention's operands.
 
 Weight = Array | float
-_LoopState = tuple[list[Array], list[Array]]  # A scan's carry, and its constants' importances.
+_LoopState = tuple[list[Array], list[Array]]  # Scan's carry; how much its constants matter.
 
 
 class _Reach(enum.IntEnum):
@@ -55,7 +55,7 @@ class _Reach(enum.IntEnum):
 
 
 class _Use(NamedTuple):
-    """One node's read of a value. `weight()` computes how much each element matters there."""
+    """A graph node's read of an array. `weight()` is how much each element matters to the node."""
 
     reach: _Reach
     weight: Callable[[], Weight]
@@ -71,7 +71,7 @@ def with_uses_reported(place: Place, body: Body, arguments: Sequence[Array]) -> 
 
 
 class _Uses:
-    """For each value of a jaxpr, how much its elements matter to the nodes that read it."""
+    """Weights for the elements of each value in a jaxpr: how much each affects its consumers."""
 
     def __init__(self, place: Place, body: Body, is_whole_program: bool = False) -> None:
         self.graph, self._is_whole_program = Graph(body, place), is_whole_program
@@ -213,7 +213,7 @@ class _Uses:
 
     def _before_softmax(self, node: Node, scores: Array, axis: int) -> Array:
         after = self._full_weight(node.output)
-        # A corrupt score with non-zero probability changes its whole row, so cannot pass as a mask.
+        # An overflowed score with non-zero softmax weight spoils its row, so counts as used.
         row = after.max(axis, keepdims=True, initial=0.0)
         row = jnp.where(row >= _MASKED, _USED, row)
         own = after if _operator(node) is LOG_SOFTMAX else 0.0

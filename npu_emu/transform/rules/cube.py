@@ -29,14 +29,14 @@ def takes_integers(node: Node) -> bool:
 def _prepared(
     context: Context, node: Node, operator: str, *operands: Array
 ) -> tuple[Context, CubeOptions, list[Array]]:
-    """Autocast a product's operands to one type. The options name any different result type."""
+    """Autocast a product's operands to one dtype. Any other result dtype goes in the options."""
     result = storable(node.output.dtype)
     if node.output.is_float:
         operands = tuple(x if is_float(x) else convert(context, x, result) for x in operands)
     context, operands = autocast(context, operator, *operands)
     types = {type_of(x) for x in operands}
     if len(types) > 1 and not types.isdisjoint(TENSOR_FORMATS):
-        # A backward product takes its gradient in the other operand's dtype, as ne.matmul's does.
+        # A backward matmul casts a float32 gradient to the other operand's dtype, like ne.matmul.
         narrowest = min(types.intersection(TENSOR_FORMATS), key=lambda format: format.bits)
         common = narrowest if context.backward and FLOAT32 in types else FLOAT32
         operands = tuple(convert(context, x, common) for x in operands)

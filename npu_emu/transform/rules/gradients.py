@@ -49,7 +49,7 @@ Slot = tuple[Node, int | None]
 
 
 def find_gradients(graph: Graph, operations: Mapping[Node, Operation]) -> dict[Slot, Gradient]:
-    """Find the backward nodes that are gradients of `operations`. The first to match one wins."""
+    """Find the backward nodes that are gradients of `operations`. Each goes to its first match."""
     if len({node.place.context.backward for node in graph.nodes}) < 2:
         return {}
     search = _Search(graph)
@@ -62,7 +62,7 @@ def find_gradients(graph: Graph, operations: Mapping[Node, Operation]) -> dict[S
 def _key(node: Node) -> Hashable:
     if node.name in jaxprs.CUSTOM_CALLS:
         body = jaxprs.called_body(node.equation)
-        function = jaxprs.function_of(body)  # The jaxpr is in the key for, say, a softmax's axis.
+        function = jaxprs.function_of(body)  # The key has the jaxpr too, for e.g. softmax's axis.
         return (function, str(body)) if function[1] else node
     params = tuple(item for item in sorted(node.params.items()) if item[0] not in _NOT_ARITHMETIC)
     return (node.name, params) if not node.equation.effects else node
@@ -78,7 +78,7 @@ def _constant_key(value: Value) -> Hashable:
 
 
 class _Numbering:
-    """Value numbering with random integers. A sum's number is its terms' total, in any order."""
+    """Hashes a graph's values, so equal expressions match. A sum's hash is its terms' total."""
 
     def __init__(self) -> None:
         draw = random.Random(0).getrandbits
@@ -134,7 +134,7 @@ class _Template:
         }
 
     def anchors(self) -> Iterator[tuple[Node, Value]]:
-        """Each node that first combines the cotangent with a forward value, and that value."""
+        """Each VJP node that first mixes the cotangent with a forward value, and that value."""
         unmixed = {self.cotangent}
         for node in self.nodes:
             if unmixed.intersection(node.inputs):
@@ -144,7 +144,7 @@ class _Template:
                     unmixed.update(node.outputs)
 
     def cotangent_of(self, anchor: Node, candidate: Node) -> Value | None:
-        """The cotangent that feeds `candidate`, if that node matches the pattern's `anchor`."""
+        """The cotangent feeding the graph node `candidate`, if it matches pattern node `anchor`."""
         while anchor.name == candidate.name and len(anchor.inputs) == len(candidate.inputs):
             position = next(i for i, x in enumerate(anchor.inputs) if x in self.dependent)
             ours = without_copies(anchor.inputs[position])
@@ -183,7 +183,7 @@ class _Search:
         self._numbering = _Numbering()
         self._numbers = self._numbering.extend({}, graph.nodes)
         self._templates: dict[Hashable, _Template] = {}
-        # By value number: the backward nodes that read the value, compute it, or add it to a sum.
+        # Keyed by a value's hash: the backward-pass nodes that read it, compute it, or add it up.
         self._readers: dict[Hashable, list[Node]] = collections.defaultdict(list)
         self._givers: dict[Hashable, list[list[Slot]]] = collections.defaultdict(list)
         self._sums: dict[int, list[list[Slot]]] = collections.defaultdict(list)
@@ -198,7 +198,7 @@ class _Search:
                         self._sums[self._numbers[_value_in(slot)]].append(terms)
 
     def look_for(self, root: Node, inputs: Sequence[Value]) -> None:
-        """Record which nodes are gradients of the operation from `inputs` to `root`."""
+        """Record which nodes are gradients of the subgraph that computes `root` from `inputs`."""
         template = self._template(root, inputs)
         if template is None:
             return
@@ -207,7 +207,7 @@ class _Search:
         result = (root.output.shape, root.output.dtype)
         for anchor, value in template.anchors():
             readers = self._readers[_scope(root), known[value]]
-            # Matched nodes leave the list, or the search is quadratic in a shared weight's uses.
+            # Drop nodes already matched to a gradient, or a weight used n times takes n**2 checks.
             readers[:] = [
                 reader
                 for reader in readers
@@ -227,7 +227,7 @@ class _Search:
         return len(self.gradients) > before
 
     def _claim(self, gradient: Gradient, terms: list[int]) -> None:
-        """Record `gradient` at the first unassigned values whose value numbers are `terms`."""
+        """Assign `gradient` to the first unassigned graph values with CSE value numbers `terms`."""
         after = max(node.index for node in (gradient.forward, gradient.cotangent.node) if node)
         scopes = _scope(gradient.forward)
         for slots in self._sums[terms[-1]] if terms[1:] else self._givers[scopes, terms[0]]:

@@ -39,7 +39,7 @@ def search(node: Node) -> Operation:
 
 
 def top_k(node: Node) -> Operation:
-    """The operation for `lax.top_k`."""
+    """The chip's operator that replaces a `lax.top_k` equation."""
     rank = len(node.output.shape)
     axis, count = node.params["axis"] % rank - rank, node.params["k"]
     return Operation(
@@ -93,7 +93,7 @@ def scatter(node: Node) -> Operation:
 def _rows_reached(
     params: dict[str, Any], shape: tuple[int, ...], indices: Array, updates: tuple[int, ...]
 ) -> tuple[Array, int]:
-    """The row that each row of updates goes to, or one past the last, and a row's length.
+    """Each scatter update row's target row (the row count if out of range), and the row length.
 
     A row is the trailing axes that every update covers whole. Gathering the rows' numbers with the
     scatter's own indices tells where each update lands.

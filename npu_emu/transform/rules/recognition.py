@@ -162,7 +162,7 @@ def _norm_operator(node: Node, pattern: Pattern, found: Found) -> VectorOperator
         per_channel = len(spans) == 1 and len(spans.pop()) == 1 and len(shape) > 1
         are_given = not _is_computed_from(found["mean"][0], found["x"])
         return normalization.BN_INFER if per_channel and are_given else None
-    # Weight and bias must vary along just the normalised axes, or a residual could pass as a bias.
+    # Weight and bias may vary only on the normalised axes, lest a residual be taken for a bias.
     if axes == tuple(range(len(shape) - len(axes), len(shape))) and spans <= {long & set(axes)}:
         if pattern is _STANDARDISED:
             return normalization.LAYER_NORM
@@ -174,7 +174,7 @@ def _norm_operator(node: Node, pattern: Pattern, found: Found) -> VectorOperator
 
 
 def _is_computed_from(value: Value, source: Value) -> bool:
-    """Whether `value` derives from `source` through first operands, as a batch's mean does."""
+    """Whether following each node's first input leads from `value` back to `source`."""
     while value is not source and value.node and value.node.inputs:
         value = value.node.inputs[0]
     return value is source
@@ -200,7 +200,7 @@ def _norm(node: Node, operator: VectorOperator, found: Found) -> Operation:
 
 
 def _unspread(value: Value) -> Value:
-    """The source of `value` if `keepdims` only gave that axes of length 1, or else `value`."""
+    """`value` from before `keepdims` inserted axes of length 1, or `value` itself if none were."""
     inner, spans = without_broadcasts(value, tuple(range(len(value.shape))))
     return inner if in_order(spans) and math.prod(inner.shape) == math.prod(value.shape) else value
 
@@ -255,7 +255,7 @@ def recognised(node: Node) -> Operation | None:
 
 
 def _may_run_as(root: Node, operation: Operation) -> bool:
-    """Whether the chip has `operation`, and all nodes that it replaces have the same settings."""
+    """Whether the chip has `operation`, and the primitives it would replace share settings."""
     nodes = nodes_between(operation.inputs, root) or [root]
     contexts = {node.place.context for node in nodes if node.output.scalar is None}
     alike = len({x.at(None, x.source)._replace(backward=False) for x in contexts}) < 2

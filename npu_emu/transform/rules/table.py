@@ -82,7 +82,7 @@ def _unchanged(node: Node, position: int = 0) -> Operation:
 def _mul(node: Node) -> Operation:
     if all(x.dtype == node.output.dtype for x in node.inputs):
         return single_operator(arithmetic.MUL, *node.inputs)
-    result = storable(node.output.dtype)  # The primitive has its own `out_dtype`.
+    result = storable(node.output.dtype)  # `lax.mul`'s `out_dtype` differs from its inputs'.
     return Operation(
         "Mul", node.inputs, lambda c, *xs: arithmetic.MUL(c, *(convert(c, x, result) for x in xs))
     )
@@ -198,7 +198,9 @@ _RULES: dict[str, Callable[[Node], Operation | None]] = {
 
 
 def operation_for(node: Node) -> Operation | None:
-    """The chip's operators for `node`. None if it has none, is complex, or is integer work."""
+    """The chip operators that replace `node`. None if no rule fits it or its dtypes (complex, or
+    integer outside the Cube's products).
+    """
     values = (*node.inputs, *node.outputs)
     if node.name not in _RULES or any(
         x.is_float and jnp.issubdtype(x.dtype, jnp.complexfloating) for x in values
