@@ -141,6 +141,7 @@ from npu_emu.transform.api import runs_as as runs_as
 from npu_emu.version import __version__ as __version__
 from precision.chips.accumulators import Accumulator as Accumulator
 from precision.chips.facts import facts as facts
+from precision.errors import RefusedOnDeviceWarning as RefusedOnDeviceWarning
 from precision.errors import UnsupportedOnChip as UnsupportedOnChip
 from precision.formats import Format as Format
 from precision.policy.lowering import Lowering as Lowering

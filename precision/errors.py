@@ -19,6 +19,19 @@ class UnsupportedOnChip(ValueError, RuntimeError):
     __module__ = "npu_emu"
 
 
+class RefusedOnDeviceWarning(UserWarning):
+    """The emulator ran a call that a device refuses, or that it silently gets wrong.
+
+    A report gets a failing `"refused"` row. Under the setting `strict` the call raises
+    `UnsupportedOnChip` instead.
+
+    >>> import warnings
+    >>> warnings.simplefilter("ignore", ne.RefusedOnDeviceWarning)  # Reports still get their rows.
+    """
+
+    __module__ = "npu_emu"
+
+
 class NoRule(UnsupportedOnChip, NotImplementedError):
     """Raised where the emulator, not the chip, lacks a feature. Tests must fail, and not skip."""
 

@@ -113,6 +113,7 @@ class Unit(Choice):
     CUBE = "cube"
     VECTOR = "vector"
     CUBE_AND_VECTOR = "cube+vector"
+    AI_CPU = "ai_cpu"  # The chip's general-purpose cores, for dtypes that the other units lack.
     HOST = "host"  # For an operator that the emulator lacks, and runs on the host's CPU.
 
 

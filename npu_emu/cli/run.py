@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", help=text)
     for kind in ("matmul", "conv"):
         add(f"--{kind}-allow-hf32", action=argparse.BooleanOptionalAction, help="an HF32 switch")
+    strict_help = "stop at the first call that a device refuses, and do not just warn"
+    add("--strict", action="store_true", default=None, help=strict_help)
     add("--report", type=Path, metavar="FILE", help="write a report: .html, or JSON")
     reference_help = "in the report, also compare every run of every operator with float64"
     add("--reference", action="store_true", help=reference_help)
@@ -50,7 +52,7 @@ def execute(args: argparse.Namespace) -> NoReturn:
     elif args.reference or args.waive:
         flag = "--reference" if args.reference else "--waive"
         raise ValueError(f"{flag} is for a verdict, so give --report or --fail-on-verdict too.")
-    names = (*SETTINGS_HELP, "matmul_allow_hf32", "conv_allow_hf32")
+    names = (*SETTINGS_HELP, "matmul_allow_hf32", "conv_allow_hf32", "strict")
     changes = {name: value for name in names if (value := getattr(args, name)) is not None}
     # The script may change its working directory before these files are read.
     changes |= {name: os.path.abspath(changes[name]) for name in _FILES if name in changes}

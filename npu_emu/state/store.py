@@ -98,6 +98,7 @@ def settings(**changes: object) -> Iterator[Settings]:
         keep_dtype: Operators that no precision mode lowers: the vendor's file, or a list.
         customize_dtypes: Dtypes for single operators: the vendor's file, its lines, or a mapping.
         accumulate: `"cube"` for the modelled order, `"host"` for speed.
+        strict: Raise `UnsupportedOnChip` for a call that a device refuses, and do not just warn.
 
     >>> with ne.settings(chip="910A"):
     ...     ne.exp(np.float16(12)).item()

@@ -1,4 +1,4 @@
-"""Each modelled behaviour of the chips, its source and how well it is known, from `facts.toml`."""
+"""Each modelled behaviour, with its grade and source, from `facts.toml` and `adapter/*.toml`."""
 
 import dataclasses
 import functools
@@ -29,10 +29,14 @@ class Fact:
 
 @functools.cache
 def _load() -> dict[str, Fact]:
-    data = tomllib.loads(resources.files(__package__).joinpath("facts.toml").read_text("utf-8"))
-    sources = data.pop("sources")
+    package = resources.files("precision")
+    adapter = (x for x in (package / "adapter").iterdir() if x.name.endswith(".toml"))
+    topics = sorted(adapter, key=str)
+    files = [tomllib.loads(x.read_text("utf-8")) for x in (package / "chips/facts.toml", *topics)]
+    sources = files[0].pop("sources")
     facts = (
         Fact(f"{topic}.{name}", statement, Grade(grade), source.format(**sources))
+        for data in files
         for topic, entries in data.items()
         for name, (grade, statement, source) in entries.items()
     )

@@ -62,6 +62,11 @@ def lower_to_host(name: str, origin: DataType, settings: Settings) -> Lowering:
     return amend(in_one_type(name, origin, settings, Unit.HOST, reason), "pytorch.fallback")
 
 
+def lower_refused(name: str, origin: DataType, settings: Settings, fact: str) -> Lowering:
+    """Describe a call that would not work on a device, for the reason in the fact `fact`."""
+    return amend(in_one_type(name, origin, settings, Unit.HOST, "a device refuses it"), fact)
+
+
 def has_kernel(operator: str, chip: Chip) -> bool:
     """Whether the chip has the operator at all."""
     return bool(TABLE[operator].kernels[chip.family])

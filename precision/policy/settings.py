@@ -59,6 +59,7 @@ class Settings:
     keep_dtype: Rules[bool] | None = None
     customize_dtypes: Rules[CustomDtypes] | None = None
     accumulate: Accumulate = Accumulate.CUBE
+    strict: bool = False
     node: str | None = None
 
     # The remaining fields are internal.
@@ -124,6 +125,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "keep_dtype": config_files.read_keep_dtype,
     "customize_dtypes": config_files.read_customize_dtypes,
     "accumulate": Accumulate.parse,
+    "strict": functools.partial(check_flag, "strict"),
 }
 
 

@@ -16,10 +16,10 @@ from precision.formats import FLOATS, MX_FORMATS, Format, data_type
 from precision.modes import Rounding, Unit
 from precision.policy.lowering import Lowering, Variant
 
-FORMAT, VERSION = "npu-emu report", 3
+FORMAT, VERSION = "npu-emu report", 4
 # A file gets the lowest version that can hold it. Version 3 adds a row's note, and operators whose
 # accumulator is not described by the `group` field in their record of formats (`Lowering`).
-_FIRST_VERSION = {Verdict.FALLBACK: 2, Verdict.NOTED: 3, Verdict.UNSETTLED: 3}
+_FIRST_VERSION = {Verdict.FALLBACK: 2, Verdict.NOTED: 3, Verdict.UNSETTLED: 3, Verdict.REFUSED: 4}
 
 _NAMED = {format.name: format for format in (*FLOATS, *MX_FORMATS)}
 _FORMAT_FIELDS = ("origin", "input", "compute", "output")
@@ -33,7 +33,7 @@ saturates variant group reason""".split()  # noqa: SIM905
 def dumps(rows: Sequence[Row]) -> str:
     """Strict JSON: Inf and NaN are strings. Each row indexes a shared list of operator formats."""
     lowerings = {x: i for i, x in enumerate(dict.fromkeys(row.lowering for row in rows))}
-    versions = [_FIRST_VERSION.get(row.verdict, 1) for row in rows]
+    versions = list(map(_version_needed, rows))
     version = max(versions + [3 for lowering in lowerings if _has_own_accumulator(lowering)] or [1])
 
     def of_row(row: Row) -> dict[str, object]:
@@ -51,6 +51,12 @@ def dumps(rows: Sequence[Row]) -> str:
         "ops": list(map(of_row, rows)),
     }
     return json.dumps(document, allow_nan=False)
+
+
+def _version_needed(row: Row) -> int:
+    if row.lowering.unit is Unit.AI_CPU:
+        return 4
+    return max(_FIRST_VERSION.get(row.verdict, 1), 3 if row.note else 1)
 
 
 def _has_own_accumulator(lowering: Lowering) -> bool:

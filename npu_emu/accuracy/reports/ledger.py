@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 
 from npu_emu.accuracy.overflows.loss_scale import ScaleHistory
 from npu_emu.accuracy.overflows.pending import TrackedOverflow
-from npu_emu.accuracy.reports.rows import Row, Verdict, host_row, noted, row_of, verdict_of
+from npu_emu.accuracy.reports.rows import Row, Verdict, noted, row_of, unmeasured_row, verdict_of
 from npu_emu.dispatch.call import Call
 from npu_emu.dispatch.observing.measures import Measures
-from npu_emu.dispatch.observing.messages import ScaledStep
-from npu_emu.state.context import Context
+from npu_emu.dispatch.observing.messages import ScaledStep, UnmeasuredCall
 from npu_emu.state.store import current_context
 from precision.formats import FLOAT32
 from precision.policy import lower_to_host
-from precision.policy.lowering import Lowering
 
 _LEAST_BEFORE_MERGING = 256
 
@@ -110,10 +108,10 @@ class Ledger:
                 self._awaiting[call.context.serial].append(len(self._entries))
             self._add(entry)
 
-    def add_fallback(self, context: Context, lowering: Lowering) -> None:
-        """Add a row for an operator that was not emulated, but ran on the host."""
+    def add_unmeasured(self, call: UnmeasuredCall) -> None:
+        """Add a row for a call that no kernel measured, such as a fallback or a refusal."""
         with self._lock:
-            self._add(_Entry(host_row(context, lowering, self._step)))
+            self._add(_Entry(unmeasured_row(call, self._step)))
 
     def add_accumulated(self, serial: int, error: float) -> None:
         """Record `error`, measured against a float64 run of the whole program, in the first
@@ -208,5 +206,5 @@ def _scaler_row(step: int, scaled: ScaledStep) -> Row:
     context = current_context().at(None, None)
     lowering = lower_to_host("GradScaler", FLOAT32, context.settings)
     lowering = dataclasses.replace(lowering, reason="it decides on the host", facts=())
-    row = host_row(context, lowering, step)
+    row = unmeasured_row(UnmeasuredCall(context, lowering, Verdict.FALLBACK), step)
     return dataclasses.replace(row, loss_scale=scaled.scale, skipped=scaled.skipped)

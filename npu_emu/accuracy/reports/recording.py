@@ -20,7 +20,6 @@ from npu_emu.dispatch.observing.measures import Measures
 from npu_emu.state import observers
 from npu_emu.state.context import Context, Recording
 from npu_emu.state.store import current_context, is_emulating, scoped, set_for_process
-from precision.policy import lower_to_host
 from precision.policy.settings import check_flag
 from precision.tolerances import Tolerance, inductor_tolerance
 
@@ -160,10 +159,9 @@ def _on_accumulated(accumulated: messages.ErrorAccumulated) -> None:
         report._ledger.add_accumulated(context.serial or 0, accumulated.error)
 
 
-def _on_fallback(fallback: messages.HostFallback) -> None:
-    context, operator, type = fallback
-    for report, _ in _reports_of(context):
-        report._ledger.add_fallback(context, lower_to_host(operator, type, context.settings))
+def _on_unmeasured(call: messages.UnmeasuredCall) -> None:
+    for report, _ in _reports_of(call.context):
+        report._ledger.add_unmeasured(call)
 
 
 def _on_step(scaled: messages.ScaledStep) -> None:
@@ -174,5 +172,5 @@ def _on_step(scaled: messages.ScaledStep) -> None:
 
 observers.subscribe(messages.OperatorMeasured, _on_measures)
 observers.subscribe(messages.ErrorAccumulated, _on_accumulated)
-observers.subscribe(messages.HostFallback, _on_fallback)
+observers.subscribe(messages.UnmeasuredCall, _on_unmeasured)
 observers.subscribe(messages.ScaledStep, _on_step)

@@ -7,8 +7,8 @@ import os
 
 from npu_emu.dispatch.call import Call
 from npu_emu.dispatch.observing.measures import Measures
+from npu_emu.dispatch.observing.messages import UnmeasuredCall
 from npu_emu.dispatch.observing.range_events import Counts
-from npu_emu.state.context import Context
 from precision.policy.lowering import Lowering
 
 
@@ -22,6 +22,7 @@ class Verdict(enum.StrEnum):
     OVERFLOW = enum.auto()
     UNDERFLOW = enum.auto()
     MISMATCH = enum.auto()
+    REFUSED = enum.auto()  # A device would not run the call. The note says why, and what to do.
     UNSETTLED = enum.auto()  # The loss scale never settled. Only then does the scaler get a row.
 
     def __repr__(self) -> str:
@@ -44,8 +45,8 @@ class Row:
         skipped: Whether the scaler skipped that step.
         lowering: The formats in which the operator ran, and why.
         verdict: `"ok"`, `"lowered"`, `"fallback"` or `"noted"`, which pass; or `"overflow"`,
-            `"underflow"`, `"mismatch"` or `"unsettled"`.
-        note: For `"noted"` and `"unsettled"`, the reason.
+            `"underflow"`, `"mismatch"`, `"refused"` or `"unsettled"`.
+        note: What else there is to say, such as why a row is `"noted"` or `"refused"`.
         error: The operator's own relative L2 error, against float64 on the same inputs.
         max_error: The largest absolute error.
         excess: The largest error as a multiple of its bound. Above 1 is a mismatch.
@@ -86,12 +87,14 @@ class Row:
         if self.verdict is Verdict.UNSETTLED:
             return f"{self.name}: {self.note}, with the scale at {self.loss_scale:g}"
         what = self.name if self.operator in self.name else f"{self.name} ({self.operator})"
-        outcome = f"{self.note}," if self.note else self.verdict
+        outcome = f"{self.note}," if self.verdict is Verdict.NOTED else self.verdict
         format = self.lowering.output if self.operator == "Cast" else self.lowering.input
         when = f"{'backward' if self.backward else 'forward'} pass of step {self.step}"
         skipped = ", which the scaler skipped" if self.skipped else ""
         where = f", {os.path.basename(self.source)}" if self.source else ""
-        return f"{what}: {outcome} in {format}, {when}{skipped}{where}"
+        how = "" if self.verdict is Verdict.REFUSED else f" in {format}"
+        note = f". {self.note}" if self.note and self.verdict is not Verdict.NOTED else ""
+        return f"{what}: {outcome}{how}, {when}{skipped}{where}{note}"
 
 
 def noted(row: Row, note: str) -> Row:
@@ -99,8 +102,9 @@ def noted(row: Row, note: str) -> Row:
     return dataclasses.replace(row, verdict=Verdict.NOTED, note=note)
 
 
-def host_row(context: Context, lowering: Lowering, step: int) -> Row:
-    """The row of an operator that was not emulated, but ran on the host."""
+def unmeasured_row(call: UnmeasuredCall, step: int) -> Row:
+    """The row of a call that no kernel measured, such as a fallback or a refusal."""
+    context, lowering, verdict, note = call
     return Row(
         name=context.settings.node or lowering.operator,
         operator=lowering.operator,
@@ -108,7 +112,8 @@ def host_row(context: Context, lowering: Lowering, step: int) -> Row:
         backward=context.backward,
         step=step,
         lowering=lowering,
-        verdict=Verdict.FALLBACK,
+        verdict=Verdict(verdict),
+        note=note,
         events=Counts(),
         lost=0.0,
         headroom=math.inf,

@@ -4,10 +4,11 @@ import collections
 import html
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from npu_emu.accuracy.reports.rows import Row, Verdict
 from precision.display import aligned, html_table
+from precision.modes import Unit
 
 _COLUMNS = (
     *("node", "type", "source", "pass", "verdict", "runs in", "step", "scale"),
@@ -15,6 +16,7 @@ _COLUMNS = (
 )
 _FIRST_NUMBER = _COLUMNS.index("step")
 _MOST_ROWS = {"text": 40, "notebook": 200, "page": 20_000}
+_MOST_PROBLEMS = 50
 _COLOURS = {
     Verdict.OK: "#999999",
     Verdict.LOWERED: "#56b4e9",
@@ -23,6 +25,7 @@ _COLOURS = {
     Verdict.OVERFLOW: "#d55e00",
     Verdict.UNDERFLOW: "#e69f00",
     Verdict.MISMATCH: "#cc79a7",
+    Verdict.REFUSED: "#882255",
     Verdict.UNSETTLED: "#000000",
 }
 _STYLE = "body{font:14px sans-serif}td,th{padding:2px 8px}tr:nth-child(even){background:#eee}"
@@ -43,15 +46,38 @@ def summary(rows: Sequence[Row]) -> list[str]:
         if not row.passed:
             firsts.setdefault(row.verdict, row)
     tally = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in Verdict if counts[verdict])
-    on_host = dict.fromkeys(row.operator for row in rows if row.verdict is Verdict.FALLBACK)
-    unmeasured = sum(row.runs for row in rows if row.error is None)
-    if unmeasured := unmeasured - counts[Verdict.FALLBACK] - counts[Verdict.UNSETTLED]:
+    by_events = (row for row in rows if row.error is None and row.lowering.unit is not Unit.HOST)
+    if unmeasured := sum(row.runs for row in by_events):
         tally += f" ({unmeasured:,} judged by range events alone)"
     lines = [f"{'FAILED' if firsts or set(counts) == {Verdict.FALLBACK} else 'PASSED'}: {tally}"]
     lines += [f"First {verdict}: {row}" for verdict, row in firsts.items()]
-    if on_host:
-        lines.append(f"Not emulated, but run on the host: {', '.join(on_host)}")
+    lines += _porting_problems(rows, firsts.values())
+    places: dict[str, dict[str, None]] = {}
+    for row in rows:
+        if place := _place_off_the_ai_core(row):
+            places.setdefault(place, {})[row.operator] = None
+    lines += [f"{place}: {', '.join(operators)}" for place, operators in places.items()]
     return lines + [f"Noted: {row}" for row in notes.values()]
+
+
+def _porting_problems(rows: Sequence[Row], listed: Collection[Row]) -> list[str]:
+    """A line for each failure with a note, such as a refusal, once for each line of the script."""
+    problems = {(row.source, row.note): row for row in listed if row.note}
+    count = len(problems)
+    for row in rows:
+        if row.note and not row.passed:
+            problems.setdefault((row.source, row.note), row)
+    lines = [f"Also {row.verdict}: {row}" for row in list(problems.values())[count:]]
+    left_out = [f"{len(lines) - _MOST_PROBLEMS:,} more such problems are in the report's rows."]
+    return lines if len(lines) <= _MOST_PROBLEMS else lines[:_MOST_PROBLEMS] + left_out
+
+
+def _place_off_the_ai_core(row: Row) -> str | None:
+    """The summary's heading for a row that ran on a CPU. A device's own fallback has a note."""
+    if row.verdict is Verdict.FALLBACK:
+        ours, devices = "Not emulated, but run on the host", "Run on the host, as on a device"
+        return devices if row.note else ours
+    return "Run on the chip's AI CPU" if row.lowering.unit is Unit.AI_CPU else None
 
 
 def _cells(row: Row) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from npu_emu.dispatch.call import Call
 from npu_emu.state.context import Context
-from precision.formats import DataType
+from precision.policy.lowering import Lowering
 
 
 class FlagRaised(NamedTuple):
@@ -73,12 +73,13 @@ class DirectCall(NamedTuple):
     result: Any
 
 
-class HostFallback(NamedTuple):
-    """An operator is not emulated, and ran in the host's arithmetic."""
+class UnmeasuredCall(NamedTuple):
+    """A call that gets a report row without running as a kernel: a host fallback or a refusal."""
 
     context: Context
-    operator: str
-    type: DataType
+    lowering: Lowering
+    verdict: str  # A value of the report's `Verdict`.
+    note: str | None = None
 
 
 class ScaledStep(NamedTuple):

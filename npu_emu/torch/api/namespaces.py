@@ -18,7 +18,8 @@ from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.tensor import typed
 from npu_emu.npu.tensor.rules import TYPE_NAMES
 from npu_emu.torch import private
-from npu_emu.torch.api import formats, fused
+from npu_emu.torch.api import formats
+from npu_emu.torch.api.operators.registry import OPERATORS
 from npu_emu.torch.api.scaler import GradScaler
 from npu_emu.torch.execution import generators
 from npu_emu.torch.routing import autocast
@@ -27,9 +28,8 @@ from npu_emu.torch.tensors.host import synchronize
 from npu_emu.torch.tensors.storages import OutOfMemoryError, UntypedStorage
 from npu_emu.torch.tensors.tensor import NAME, Tensor
 
-_FUSED = (fused.npu_fusion_attention, fused.npu_rms_norm, fused.npu_swiglu, fused.npu_rotary_mul)
 _FORMATS = (formats.npu_format_cast, formats.npu_format_cast_, formats.get_npu_format)
-_FUNCTIONS = {function.__name__: function for function in (*_FUSED, *_FORMATS)}
+_FUNCTIONS = OPERATORS | {function.__name__: function for function in _FORMATS}
 _AS_IN_THE_ACCELERATOR = """synchronize current_stream set_stream empty_cache memory_stats
 memory_allocated max_memory_allocated memory_reserved max_memory_reserved reset_peak_memory_stats
 reset_accumulated_memory_stats"""

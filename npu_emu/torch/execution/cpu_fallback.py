@@ -15,6 +15,7 @@ from npu_emu.torch.schemas import Args, Function, Kwargs
 from npu_emu.torch.tensors.host import on_host, synchronize
 from npu_emu.torch.tensors.tensor import Tensor, dtype_name, storage_of, tensors_in
 from precision.formats import FLOAT32, FLOATS
+from precision.policy import lower_to_host
 
 FORMATS = {format.dtype.name: format for format in FLOATS if format.dtype}
 write_count = PerThread(0)  # Counts dispatched operators' writes, to spot unemulated C++ writes.
@@ -53,7 +54,8 @@ def name_fallback(name: str, tensors: Sequence[torch.Tensor]) -> None:
     write_count.value += 1
     dtype = next((dtype_name(x.dtype) for x in tensors if is_inexact(x)), "")
     context = origins.current().context()
-    observers.publish(messages.HostFallback(context, name, FORMATS.get(dtype, FLOAT32)))
+    lowering = lower_to_host(name, FORMATS.get(dtype, FLOAT32), context.settings)
+    observers.publish(messages.UnmeasuredCall(context, lowering, "fallback"))
     warnings.warn(
         f"The operator {name} is not emulated, and falls back to the host. Its results are "
         "PyTorch's on a CPU.",

@@ -17,6 +17,7 @@ from npu_emu.state.store import Overrides, current_context, scoped, snapshot
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
 from npu_emu.torch.tensors.tensor import Tensor, check_device_is_usable, layers, storage_of
+from precision.policy import has_kernel
 from precision.policy.settings import Settings
 
 _KEY = "npu_emu.origin"
@@ -184,3 +185,9 @@ def _module_path(recomputing: bool = False) -> str:
         _paths[root] = weakref.WeakKeyDictionary({m: name for name, m in root.named_modules()})
     path = next(_paths[root][module] for module in modules if module in _paths[root])
     return ".".join(part for part in path.split(".") if part != private.COMPILED_CHILD)
+
+
+def chip_has(operator: str) -> bool:
+    """Whether the chip that a call made now would run on has a kernel for the operator type."""
+    settings = here().settings if in_backward() else current_context().settings
+    return has_kernel(operator, settings.hardware)

@@ -26,6 +26,7 @@ from npu_emu.torch.kernels import (  # noqa: F401  (they register themselves)
     products,
     reductions,
     scatters,
+    sdpa,
     training,
     windows,
 )

@@ -13,41 +13,18 @@ from jax import Array
 from torch import Tensor
 
 import npu_emu as ne
-from npu_emu.ops.cube.attention import TRAINING, Attention, attend, default_scale
 from npu_emu.ops.vector.normalization import RMS_NORM
-from npu_emu.state.store import current_settings
 from npu_emu.torch import private
-from npu_emu.torch.execution import origins, overflow_tracking
+from npu_emu.torch.execution import overflow_tracking
 from npu_emu.torch.execution.gradients import differentiable
-from npu_emu.torch.execution.launch import bound, dispatched
-from npu_emu.torch.kernels.draws import survivors
+from npu_emu.torch.execution.launch import bound
+from npu_emu.torch.execution.origins import chip_has
 from npu_emu.torch.kernels.registry import instead_of
 from npu_emu.torch.schemas import Function
-from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import tensors_in
-from precision.policy import has_kernel
 
 Shape = int | Sequence[int]
 _REDUCTIONS = ("none", "mean", "sum")
-
-
-def _chip_has(operator: str) -> bool:
-    settings = origins.here().settings if origins.in_backward() else current_settings()
-    return has_kernel(operator, settings.hardware)
-
-
-@instead_of(private.nn.linear)
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if bias is None or weight.dim() != 2 or bias.dim() != 1:
-        return NotImplemented
-    # PyTorch fuses the bias into the matmul only for some input layouts; `addmm` always does.
-    rows = torch.addmm(bias, input.reshape(-1, input.shape[-1]), weight.t())
-    return private.unsafe_view(rows, (*input.shape[:-1], len(weight)))
-
-
-@instead_of(torch.dropout)
-def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
-    return torch.native_dropout(input, p, train)[0] if train and 0 < p < 1 else NotImplemented
 
 
 def _by_rows(norm: Function, x: Array, *affine: object, eps: float) -> Array:
@@ -83,7 +60,7 @@ def _layer_norm(
 def _rms_norm(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    if not _chip_has(RMS_NORM.name):
+    if not chip_has(RMS_NORM.name):
         return NotImplemented
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     return _trailing_norm(ne.rms_norm, input, normalized_shape, eps, weight)
@@ -235,59 +212,3 @@ def _with_logits(
     x: Tensor, target: Tensor, weight: Tensor | None, positive: Tensor | None, reduction: int
 ) -> Tensor:
     return _paired_loss(_of_logits, reduction, x, target, weight, positive)
-
-
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    additive: Tensor | None,
-    visible: Tensor | None,
-    how: Attention,
-    grouped: bool,
-) -> tuple[Tensor, ...]:
-    """Run attention as one kernel. `additive` is added to the scores; `visible` masks keys."""
-    lengths = (q.shape[-2], k.shape[-2])
-    kept = None
-    with origins.running(origins.of_operands([q, k, v])), on_host():
-        # The mask of visible keys may be a CPU tensor.
-        visible = torch.ones(1, 1, dtype=torch.bool) if visible is None else visible
-        visible = visible.expand(*visible.shape[:-2], *lengths)
-        if how.dropout:
-            kept = survivors((*q.shape[:-1], lengths[1]), how.dropout)
-    function = dispatched(attend, how=how, causal=False, grouped=grouped)
-    operands = (q, k, v, additive, visible, kept)
-    if k.shape[-2] != v.shape[-2]:
-        raise ValueError(f"There are {k.shape[-2]} keys, but {v.shape[-2]} values.")
-    return differentiable(function, *operands, rule=overflow_tracking.attention(additive, visible))
-
-
-@instead_of(private.nn.scaled_dot_product_attention)
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    is_boolean = attn_mask is not None and attn_mask.dtype == torch.bool
-    if not _chip_has(TRAINING.name):
-        if attn_mask is not None and is_boolean:
-            attn_mask = torch.where(attn_mask, query.new_zeros(()), -math.inf)
-        return private.attention_math(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )[0]
-    has_one_group_size = not enable_gqa or key.shape[-3:-2] == value.shape[-3:-2]
-    if not (0 <= dropout_p <= 1 and has_one_group_size):
-        return NotImplemented
-    visible, additive = (attn_mask, None) if is_boolean else (None, attn_mask)
-    if is_causal:
-        earlier = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device="cpu")
-        earlier.tril_()
-        visible = earlier if visible is None else visible & earlier.to(visible.device)
-    how = Attention(default_scale(query) if scale is None else scale, dropout=dropout_p)
-    return attention(query, key, value, additive, visible, how, enable_gqa)[0]

@@ -11,7 +11,7 @@ from npu_emu.npu import random
 from npu_emu.torch.execution import generators
 from npu_emu.torch.kernels.casts import cast_overflows
 from npu_emu.torch.kernels.pointwise import Operand, pointwise
-from npu_emu.torch.kernels.registry import composite, kernel
+from npu_emu.torch.kernels.registry import composite, instead_of, kernel
 from npu_emu.torch.tensors.tensor import tensors_in
 
 
@@ -93,3 +93,8 @@ def _random_relu(
 
 
 composite("rrelu_with_noise_")(lambda x, *rest: x.copy_(_random_relu(x, *rest)))
+
+
+@instead_of(torch.dropout)
+def _as_native_dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    return torch.native_dropout(input, p, train)[0] if train and 0 < p < 1 else NotImplemented

@@ -15,10 +15,11 @@ from npu_emu.dispatch.operator_kinds.cube_operator import CubeOptions
 from npu_emu.npu.tensor.rules import product_layout
 from npu_emu.ops.cube.matmul import MATMUL
 from npu_emu.state.context import Context
+from npu_emu.torch import private
 from npu_emu.torch.execution import memory_check, origins
 from npu_emu.torch.execution.gradients import Pullback
 from npu_emu.torch.execution.launch import bound, dispatched, launch
-from npu_emu.torch.kernels.registry import composite, kernel
+from npu_emu.torch.kernels.registry import composite, instead_of, kernel
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.tensor import lay_out
 
@@ -176,3 +177,12 @@ def _grouped(
         return _grouped(b.mT, a.mT, ends).mT
     products = [a[span] @ weight for span, weight in zip(spans, b, strict=True)]
     return torch.cat([*products, a.new_zeros(len(a) - spans[-1].stop, b.shape[-1])])
+
+
+@instead_of(private.nn.linear)
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is None or weight.dim() != 2 or bias.dim() != 1:
+        return NotImplemented
+    # PyTorch fuses the bias into the matmul only for some input layouts; `addmm` always does.
+    rows = torch.addmm(bias, input.reshape(-1, input.shape[-1]), weight.t())
+    return private.unsafe_view(rows, (*input.shape[:-1], len(weight)))
