@@ -22,6 +22,7 @@ from npu_emu.state.store import is_emulating
 from npu_emu.state.threads import PerThread
 
 FORMAT_VERSION = 1
+TIMES_NOTE = "The times are those of the emulator on this host, and not a device's."
 _HOST, _DEVICES = 0, 1  # The ids of the two "processes" that Perfetto shows.
 
 
@@ -31,27 +32,30 @@ class Timeline:
     def __init__(self) -> None:
         self.events: list[dict[str, Any]] = [
             {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
-            for pid, name in ((_HOST, "mstx"), (_DEVICES, "operators, by device"))
+            for pid, name in ((_HOST, "mstx"), (_DEVICES, "operators, by device (host times)"))
         ]
+        self.metadata: dict[str, object] = {}
         self.open_ranges: dict[tuple[int, str], str] = {}
         self._start = self._last_mark = time.perf_counter_ns()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the events to `path`, as JSON."""
-        about = {"npu_emu_trace_version": FORMAT_VERSION}
+        """Write the events and the metadata to `path`, as JSON."""
+        about = {**self.metadata, "npu_emu_trace_version": FORMAT_VERSION, "times": TIMES_NOTE}
         document = {"traceEvents": self.events, "otherData": about}
         Path(path).write_text(json.dumps(document), "utf-8")
 
     def _microseconds(self, nanoseconds: int) -> float:
         return (nanoseconds - self._start) / 1000
 
-    def _add(self, phase: str, name: str, domain: str, **fields: object) -> None:
+    def add_mark(self, phase: str, name: str, domain: str, **fields: object) -> None:
+        """Add an event of this thread, now. `phase` and `fields` are the Trace Event Format's."""
         self._last_mark = time.perf_counter_ns()
         now = self._microseconds(self._last_mark)
         event = {"ph": phase, "name": name, "cat": domain, "ts": now}
         self.events.append({**event, "pid": _HOST, "tid": threading.get_native_id(), **fields})
 
-    def _add_operator(self, ran: OperatorRan) -> None:
+    def add_operator(self, ran: OperatorRan, **notes: object) -> None:
+        """Add the event of an operator that `ran`, with `notes` among its details."""
         call, settings = ran.call, ran.call.context.settings
         # Compiled code may start an operator early: draw it after the mstx mark that precedes it.
         start = max(ran.start, self._last_mark) if call.context.in_order else ran.start
@@ -69,7 +73,7 @@ class Timeline:
             "dur": (ran.end - start) / 1000,
             "pid": _DEVICES,
             "tid": call.context.run.device,
-            "args": about,
+            "args": about | notes,
         }
         self.events.append(event)
 
@@ -86,30 +90,41 @@ observers.subscribe(observers.Reset, lambda _: _Profiler.__init__(_PROFILER))
 
 
 @contextlib.contextmanager
-def profile(path: str | os.PathLike[str] | None = None) -> Iterator[Timeline]:
-    """Record mstx marks, ranges and operators, and save them to `path` for Perfetto.
-
-    It stands in for torch_npu's profiler. The times are the emulator's, and not a device's.
-
-    >>> with ne.npu.profile("trace.json") as trace:
-    ...     ne.npu.mstx.mark("start"); _ = ne.exp(1.0)
-    >>> [event["name"] for event in trace.events if event["ph"] != "M"]
-    ['start', 'Exp']
-    """
+def recording(timeline: Timeline) -> Iterator[None]:
+    """A block whose operators and mstx marks, in all threads, are added to `timeline`."""
     if _PROFILER.timeline:
         raise RuntimeError("A profile is being recorded already.")
-    if path is not None and not Path(path).parent.is_dir():
-        raise FileNotFoundError(f"The folder of {path} does not exist.")
-    timeline = _PROFILER.timeline = Timeline()
-    watch_operators("timeline", timeline._add_operator)
+    _PROFILER.timeline = timeline
+    watch_operators("timeline", timeline.add_operator)
     try:
-        yield timeline
+        yield
     finally:
         jax.effects_barrier()
         for range_id, domain in list(timeline.open_ranges):
             mstx.range_end(range_id, domain)
         watch_operators("timeline", None)
         _PROFILER.timeline = None
+
+
+@contextlib.contextmanager
+def profile(path: str | os.PathLike[str] | None = None) -> Iterator[Timeline]:
+    """Record mstx marks, ranges and operators, and save them to `path` for Perfetto.
+
+    `torch_npu.profiler` writes the same trace. The times are the emulator's, and not a device's.
+
+    >>> with ne.npu.profile("trace.json") as trace:
+    ...     ne.npu.mstx.mark("start"); _ = ne.exp(1.0)
+    >>> [event["name"] for event in trace.events if event["ph"] != "M"]
+    ['start', 'Exp']
+    """
+    if path is not None and not Path(path).parent.is_dir():
+        raise FileNotFoundError(f"The folder of {path} does not exist.")
+    timeline, stack = Timeline(), contextlib.ExitStack()
+    stack.enter_context(recording(timeline))
+    try:
+        yield timeline
+    finally:
+        stack.close()
         if path is not None:
             timeline.save(path)
 
@@ -117,7 +132,7 @@ def profile(path: str | os.PathLike[str] | None = None) -> Iterator[Timeline]:
 def _mark(phase: str, name: str, domain: str, **fields: object) -> None:
     def add() -> None:
         if timeline := _PROFILER.timeline:
-            timeline._add(phase, name, domain, **fields)
+            timeline.add_mark(phase, name, domain, **fields)
 
     if is_emulating():  # Python runs only while tracing, but each compiled run must add the event.
         jax.debug.callback(add, ordered=True)

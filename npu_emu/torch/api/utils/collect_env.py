@@ -1,0 +1,12 @@
+"""`torch_npu.utils.collect_env`: what a bug report says of the installation."""
+
+__all__ = ["get_cann_version"]
+
+
+def get_cann_version() -> str:
+    """CANN's version, or "not known".
+
+    >>> isinstance(torch_npu.utils.collect_env.get_cann_version(), str)
+    True
+    """
+    return "not known"
