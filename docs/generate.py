@@ -65,7 +65,13 @@ def accumulators() -> str:
 
 
 # Functions of `ne.npu` that return what a device would, although nothing is emulated behind them.
-_ONLY_ANSWER = ("utilization", "current_blas_handle", "get_device_capability")
+_ONLY_ANSWER = (
+    "utilization",
+    "current_blas_handle",
+    "get_device_capability",
+    "get_cann_version",
+    "ipc_collect",
+)
 
 
 def _statuses(rows: Iterable[tuple[str, bool, str]]) -> str:

@@ -14,6 +14,15 @@ from npu_emu.npu.amp.autocast_mode import get_autocast_dtype as get_autocast_dty
 from npu_emu.npu.amp.autocast_mode import is_autocast_enabled as is_autocast_enabled
 from npu_emu.npu.amp.autocast_mode import set_autocast_dtype as set_autocast_dtype
 from npu_emu.npu.amp.autocast_mode import set_autocast_enabled as set_autocast_enabled
+from npu_emu.npu.backends import are_compatible_impl_enabled as are_compatible_impl_enabled
+from npu_emu.npu.backends import enable_flash_sdp as enable_flash_sdp
+from npu_emu.npu.backends import enable_math_sdp as enable_math_sdp
+from npu_emu.npu.backends import enable_mem_efficient_sdp as enable_mem_efficient_sdp
+from npu_emu.npu.backends import flash_sdp_enabled as flash_sdp_enabled
+from npu_emu.npu.backends import math_sdp_enabled as math_sdp_enabled
+from npu_emu.npu.backends import mem_efficient_sdp_enabled as mem_efficient_sdp_enabled
+from npu_emu.npu.backends import sdp_kernel as sdp_kernel
+from npu_emu.npu.backends import use_compatible_impl as use_compatible_impl
 from npu_emu.npu.debugging.compiler_files import set_aoe as set_aoe
 from npu_emu.npu.debugging.dump import finalize_dump as finalize_dump
 from npu_emu.npu.debugging.dump import init_dump as init_dump
@@ -34,6 +43,7 @@ from npu_emu.npu.devices import current_device as current_device
 from npu_emu.npu.devices import device as device
 from npu_emu.npu.devices import device_count as device_count
 from npu_emu.npu.devices import device_of as device_of
+from npu_emu.npu.devices import get_cann_version as get_cann_version
 from npu_emu.npu.devices import get_device_capability as get_device_capability
 from npu_emu.npu.devices import get_device_name as get_device_name
 from npu_emu.npu.devices import get_device_properties as get_device_properties
@@ -53,6 +63,10 @@ from npu_emu.npu.memory.api import caching_allocator_delete as caching_allocator
 from npu_emu.npu.memory.api import change_current_allocator as change_current_allocator
 from npu_emu.npu.memory.api import empty_cache as empty_cache
 from npu_emu.npu.memory.api import get_allocator_backend as get_allocator_backend
+from npu_emu.npu.memory.api import (
+    get_per_process_memory_fraction as get_per_process_memory_fraction,
+)
+from npu_emu.npu.memory.api import ipc_collect as ipc_collect
 from npu_emu.npu.memory.api import max_memory_allocated as max_memory_allocated
 from npu_emu.npu.memory.api import max_memory_cached as max_memory_cached
 from npu_emu.npu.memory.api import max_memory_reserved as max_memory_reserved
@@ -88,7 +102,9 @@ from npu_emu.npu.random import seed_all as seed_all
 from npu_emu.npu.random import set_rng_state as set_rng_state
 from npu_emu.npu.random import set_rng_state_all as set_rng_state_all
 from npu_emu.npu.streams import Event as Event
+from npu_emu.npu.streams import ExternalStream as ExternalStream
 from npu_emu.npu.streams import Stream as Stream
+from npu_emu.npu.streams import StreamContext as StreamContext
 from npu_emu.npu.streams import SyncLaunchStream as SyncLaunchStream
 from npu_emu.npu.streams import current_stream as current_stream
 from npu_emu.npu.streams import default_stream as default_stream

@@ -6,7 +6,6 @@ import os
 import re
 import uuid
 import warnings
-from collections.abc import Iterator
 
 from npu_emu.dispatch.observing import callbacks
 from npu_emu.npu.errors import invalid_parameter
@@ -16,6 +15,8 @@ from precision.chips.socs import MIB
 from precision.formats import BFLOAT16
 
 _SYNC_DEBUG_MODES = ("default", "warn", "error")
+_CANN_VERSION = "9.1.0"
+_CANN_MODULES = ("CANN", "RUNTIME", "COMPILER", "HCCL", "TOOLKIT", "OPP", "OPP_KERNEL")
 
 
 class DeviceName(str):
@@ -108,28 +109,50 @@ def set_device(device: DeviceLike) -> None:
         set_for_thread(device=RUNTIME.device(device, problem="Invalid device ID (107001)").index)
 
 
-@contextlib.contextmanager
-def device(device: DeviceLike) -> Iterator[None]:
-    """Make `device` this thread's current device within a `with` block.
+class device(contextlib.ContextDecorator):
+    """Make `device` this thread's current device within a `with` block, unless it is negative.
+
+    `idx` is its index, and `prev_idx` that of the device which was current as the block began.
 
     >>> with ne.npu.device(3):
     ...     ne.tensor([1.0]).device
     'npu:3'
     """
-    with for_thread(device=current_context().run.device):
-        set_device(device)
-        yield
+
+    def __init__(self, device: DeviceLike) -> None:
+        self.idx, self.prev_idx = device_index(device), -1
+        self._given = device
+        self._blocks: list[contextlib.ExitStack] = []
+
+    def __index__(self) -> int:
+        return self.idx
+
+    def __enter__(self) -> None:
+        self.prev_idx = current_context().run.device
+        with contextlib.ExitStack() as block:
+            block.enter_context(for_thread(device=self.prev_idx))
+            set_device(self.idx)
+            self._blocks.append(block.pop_all())
+
+    def __exit__(self, *error: object) -> None:
+        self._blocks.pop().close()
+
+    def _recreate_cm(self) -> "device":
+        """A new block for each call of a decorated function, which may run in any thread."""
+        return device(self._given)
 
 
-def device_of(obj: object) -> contextlib.AbstractContextManager[None]:
-    """Use the device of `obj` within a `with` block, if `obj` is a tensor or a storage.
+class device_of(device):
+    """Use the device of `obj` within a `with` block, if `obj` is an NPU's tensor or storage.
 
     >>> with ne.npu.device_of(ne.tensor([1.0], device=2)):
     ...     ne.npu.current_device()
     2
     """
-    place = getattr(obj, "device", None)
-    return device(place if isinstance(place, DeviceName) else -1)
+
+    def __init__(self, obj: object) -> None:
+        place = getattr(obj, "device", None)
+        super().__init__(place if getattr(place, "type", None) == DeviceName.type else -1)
 
 
 def synchronize(device: DeviceLike = None) -> None:
@@ -172,6 +195,18 @@ def get_soc_version() -> int:
     220
     """
     return current_soc().code
+
+
+def get_cann_version(module: str = "CANN") -> str:
+    """The release of CANN, the vendor's software, that libraries are told is installed.
+
+    `module` is "CANN", or a part of it such as "RUNTIME". For "DRIVER" or an unknown name, the
+    result is empty, as it is when torch_npu finds no version.
+
+    >>> ne.npu.get_cann_version()
+    '9.1.0'
+    """
+    return _CANN_VERSION if module in _CANN_MODULES else ""
 
 
 def is_bf16_supported() -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from npu_emu.npu.backends import use_compatible_impl
 from npu_emu.npu.debugging import compiler_files, dump
 from npu_emu.npu.errors import invalid_parameter, invalid_type, invalid_value
 from npu_emu.npu.runtime import RUNTIME
@@ -129,8 +130,7 @@ OPTIONS = {
     "NPU_FUZZY_COMPILE_BLACKLIST": Option(_NO_COMPILER),
     "FORCE_ACLNN_OP_LIST": Option(_NO_OTHER_KERNEL),
     "TORCH_NPU_USE_COMPATIBLE_IMPL": Option(
-        "When off, PyTorch's GELU is always the tanh form",
-        lambda _, value: set_for_process(compatible_kernels=_is_on(value)),
+        "As `use_compatible_impl`", lambda _, value: use_compatible_impl(_is_on(value))
     ),
     "bmmv2_enable": Option("BatchMatMul and its V2 share one row of the operator table"),
     "OP_HOOK_ENABLE": Option("It calls Python hooks, and changes no number"),

@@ -27,6 +27,8 @@ from precision.chips.socs import Soc, find_soc
 
 _DEFAULT_DEVICES, _MOST_DEVICES = 8, 64
 _SYNC_LAUNCH_STREAMS = 4
+# The id of the first stream of each kind. The default stream's is 0.
+_SYNC_LAUNCH_IDS, _NORMAL_IDS, _HIGH_PRIORITY_IDS, _EXTERNAL_IDS = 64, 96, 128, 160
 _BAD_ID = "Invalid device id"
 _FORKED = (
     "Cannot re-initialize NPU in forked subprocess: its parent had used a device or JAX. "
@@ -50,7 +52,9 @@ class StreamQueue:
 
     device: int
     handle: int
+    id: int = 0  # torch_npu's `stream_id`.
     blocking: bool = False
+    external: bool = False
 
 
 @dataclasses.dataclass
@@ -78,14 +82,17 @@ class Device:
 
         handles = itertools.count(0x5500_0000 + (index << 16), 0x40)
         self.default_queue = StreamQueue(index, next(handles))
+        self.queues = {0: self.default_queue}  # Every stream, by its id.
 
-        def pool(size: int, blocking: bool = False) -> Iterator[StreamQueue]:
-            queues = [StreamQueue(index, next(handles), blocking) for _ in range(size)]
+        def pool(first: int, size: int, blocking: bool = False) -> Iterator[StreamQueue]:
+            queues = [StreamQueue(index, next(handles), first + i, blocking) for i in range(size)]
+            self.queues |= {queue.id: queue for queue in queues}
             return itertools.cycle(queues)
 
         # New streams are taken from these pools in turn, while holding `lock`.
-        self.normal_queues, self.high_priority_queues = pool(streams), pool(streams)
-        self.blocking_queues = pool(_SYNC_LAUNCH_STREAMS, blocking=True)
+        self.normal_queues = pool(_NORMAL_IDS, streams)
+        self.high_priority_queues = pool(_HIGH_PRIORITY_IDS, streams)
+        self.blocking_queues = pool(_SYNC_LAUNCH_IDS, _SYNC_LAUNCH_STREAMS, blocking=True)
         self._thread = threading.local()
 
     @property
@@ -96,6 +103,13 @@ class Device:
     @queue.setter
     def queue(self, queue: StreamQueue) -> None:
         self._thread.queue = queue
+
+    def external_queue(self, handle: int) -> StreamQueue:
+        """The stream for another library's `handle`. The same handle gives the same stream."""
+        with self.lock:
+            known = {queue.handle: queue for queue in self.queues.values() if queue.external}
+            new = StreamQueue(self.index, handle, _EXTERNAL_IDS + len(known), external=True)
+            return known.get(handle) or self.queues.setdefault(new.id, new)
 
     def allocate(self, size: int, stream: int | None = None) -> int:
         """Allocate `size` bytes, and return their address, which is 0 if `size` is 0."""

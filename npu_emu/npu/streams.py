@@ -6,12 +6,16 @@ result. Streams still matter: each has its own pools of memory.
 
 import contextlib
 import time
-from collections.abc import Iterator
-from typing import NoReturn
+from typing import NoReturn, Self
 
+from npu_emu.dispatch.arguments import ints
 from npu_emu.npu import devices
 from npu_emu.npu.errors import coded, invalid_parameter, invalid_type
 from npu_emu.npu.runtime import RUNTIME, DeviceLike, StreamQueue
+from npu_emu.state.threads import PerThread
+
+# The blocks of `with some_stream:` that this thread is inside, outermost first.
+_entered: PerThread[tuple["StreamContext", ...]] = PerThread(())
 
 
 class Event:
@@ -73,6 +77,16 @@ class BaseStream:
     """What `Stream` and `SyncLaunchStream` share. As in torch_npu, neither is the other's base."""
 
     _queue: StreamQueue
+    device_type = 20  # PyTorch's number for an added kind of device, PrivateUse1.
+
+    def __enter__(self) -> Self:
+        (block := StreamContext(self)).__enter__()
+        _entered.value = (*_entered.value, block)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        block, _entered.value = _entered.value[-1], _entered.value[:-1]
+        block.__exit__(*error)
 
     def __repr__(self) -> str:
         kind = type(self).__name__
@@ -88,6 +102,16 @@ class BaseStream:
     def device(self) -> devices.DeviceName:
         """The stream's device, such as "npu:0"."""
         return devices.DeviceName(f"npu:{self._queue.device}")
+
+    @property
+    def device_index(self) -> int:
+        """The index of the stream's device."""
+        return self._queue.device
+
+    @property
+    def stream_id(self) -> int:
+        """The number that tells the stream from the others of its device. The default's is 0."""
+        return self._queue.id
 
     @property
     def npu_stream(self) -> int:
@@ -121,28 +145,66 @@ class BaseStream:
 
     def query(self) -> bool:
         """Wait for the stream's work, and return True to say that it is done."""
+        self._refuse_external("Cannot query")
         RUNTIME.synchronize()
         return True
 
     def synchronize(self) -> None:
         """Wait for the stream's work."""
+        self._refuse_external("NPUStream::synchronize cannot wait for")
         RUNTIME.note_synchronizing()
         devices.synchronize(self._queue.device)
+
+    def _refuse_external(self, opening: str) -> None:
+        if self._queue.external:
+            message = f"{opening} an external stream. Use npu.synchronize()."
+            raise RuntimeError(coded(message, "feature not supported"))
 
 
 class Stream(BaseStream):
     """A stream of `device`, taken in turn from a pool of 32, or 8 with `STREAMS_PER_DEVICE=8`.
 
-    A negative `priority` takes it from a second pool, of high-priority streams.
+    A negative `priority` takes it from a second pool, of high-priority streams. Given the
+    `stream_id`, `device_index` and `device_type` of another stream, it is that stream.
 
     >>> ne.npu.Stream()
     <torch_npu.npu.Stream device=npu:0 npu_stream=0x...>
     """
 
-    def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
-        owner = RUNTIME.device(device)
-        with owner.lock:
-            self._queue = next(owner.high_priority_queues if priority < 0 else owner.normal_queues)
+    def __init__(
+        self,
+        device: DeviceLike = None,
+        priority: int = 0,
+        *,
+        stream_id: int | None = None,
+        device_index: int | None = None,
+        device_type: int = BaseStream.device_type,
+    ) -> None:
+        owner = RUNTIME.device(device if device_index is None else device_index)
+        if device_type != self.device_type:
+            raise invalid_parameter(f"An NPU's device_type is {self.device_type}.")
+        if stream_id is None:
+            pool = owner.high_priority_queues if priority < 0 else owner.normal_queues
+            with owner.lock:
+                self._queue = next(pool)
+        elif stream_id in owner.queues:
+            self._queue = owner.queues[stream_id]
+        else:
+            raise invalid_parameter(f"npu:{owner.index} has no stream with the id {stream_id}.")
+
+
+class ExternalStream(Stream):
+    """The stream with the handle `stream_ptr` that another library made on `device`.
+
+    As on a device, its `query` and `synchronize` raise.
+
+    >>> ne.npu.ExternalStream(0x1000)
+    <torch_npu.npu.ExternalStream device=npu:0 npu_stream=0x1000>
+    """
+
+    def __init__(self, stream_ptr: int, device: DeviceLike = None) -> None:
+        (handle,) = ints(stream_ptr, "stream_ptr", 1, least=1)
+        self._queue = RUNTIME.device(device).external_queue(handle)
 
 
 class SyncLaunchStream(BaseStream):
@@ -204,18 +266,39 @@ def set_stream(stream: BaseStream | None) -> None:
         RUNTIME.device().queue = queue
 
 
-@contextlib.contextmanager
-def stream(stream: BaseStream | None) -> Iterator[None]:
+class StreamContext(contextlib.ContextDecorator):
+    """The `with` block that the function `stream` returns, in which `stream` is current.
+
+    >>> with ne.npu.StreamContext(side := ne.npu.Stream()):
+    ...     ne.npu.current_stream() == side
+    True
+    """
+
+    def __init__(self, stream: BaseStream | None) -> None:
+        self.stream = stream
+        self._blocks: list[contextlib.ExitStack] = []
+
+    def __enter__(self) -> None:
+        index = -1 if self.stream is None else queue_of(self.stream).device
+        with contextlib.ExitStack() as block:
+            block.enter_context(devices.device(index))
+            block.callback(set_stream, current_stream())
+            set_stream(self.stream)
+            self._blocks.append(block.pop_all())
+
+    def __exit__(self, *error: object) -> None:
+        self._blocks.pop().close()
+
+    def _recreate_cm(self) -> "StreamContext":
+        """A new block for each call of a decorated function, which may run in any thread."""
+        return StreamContext(self.stream)
+
+
+def stream(stream: BaseStream | None) -> StreamContext:
     """Make `stream`, and its device, current within a `with` block. None changes nothing.
 
     >>> with ne.npu.stream(ne.npu.Stream()):
     ...     ne.npu.current_stream() == ne.npu.default_stream()
     False
     """
-    with devices.device(-1 if stream is None else queue_of(stream).device):
-        before = current_stream()
-        set_stream(stream)
-        try:
-            yield
-        finally:
-            set_stream(before)
+    return StreamContext(stream)

@@ -5,6 +5,7 @@ All of it can change traced code, so it is immutable, and part of `jit`'s cache 
 
 import dataclasses
 import functools
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ class RunState(NamedTuple):
     autocast_enabled: bool = False
     autocast_format: DataType | None = None
     compatible_kernels: bool | None = None  # torch_npu's TORCH_NPU_USE_COMPATIBLE_IMPL.
+    disabled_sdp: frozenset[str] = frozenset()  # Attention backends switched off, such as "flash".
 
     event_channel: int | None = None  # Id of the thread counting overflows, NaNs and underflows.
     watchers: frozenset[str] = frozenset()  # Tools, such as "dump", that want operators' arrays.
@@ -71,6 +73,13 @@ class RunState(NamedTuple):
         """Raise if `device` has been stopped or has failed."""
         if message := dict(self.halted).get(device):
             raise RuntimeError(message)
+
+    @property
+    def is_compatible(self) -> bool:
+        """Whether torch_npu's compatible mode is on: as last set, or else by its variable."""
+        if self.compatible_kernels is None:
+            return os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1"
+        return self.compatible_kernels
 
     @property
     def is_watched(self) -> bool:

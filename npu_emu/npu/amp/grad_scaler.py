@@ -232,14 +232,15 @@ class GradScaler:
         return jax.tree.map(_updated, params, updates, is_leaf=lambda x: x is None), opt_state
 
     def update(self, new_scale: ArrayLike | None = None) -> None:
-        """End an iteration: adjust the scale to whether it overflowed, or set it to `new_scale`."""
+        """End an iteration: adjust the scale to whether it overflowed, or set it to `new_scale`.
+
+        An iteration without a `step` counts as one without an overflow.
+        """
         if not self._enabled:
             return
         used = float(self._scale)
         if new_scale is not None:
             self._scale = _given_scale(new_scale)
-        elif not self._stages:
-            raise invalid_parameter("No inf checks were recorded prior to update.")
         elif self._overflowed:
             self._scale, self._tracker = np.float32(float(self._scale) * self._backoff), 0
             print(f"Loss scaler reducing loss scale to {self.get_scale()}")

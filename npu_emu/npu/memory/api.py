@@ -81,6 +81,23 @@ def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) 
     _allocator(device).fraction = fraction
 
 
+def get_per_process_memory_fraction(device: DeviceLike = None) -> float:
+    """The share of the memory of `device` that the allocator may reserve.
+
+    >>> ne.npu.set_per_process_memory_fraction(0.5); ne.npu.get_per_process_memory_fraction()
+    0.5
+    """
+    return _allocator(device).fraction
+
+
+def ipc_collect() -> None:
+    """Free memory that other processes have stopped sharing: none, since they are given copies.
+
+    >>> ne.npu.ipc_collect()
+    """
+    RUNTIME.initialize()
+
+
 def empty_cache() -> None:
     """Release the cached memory segments that hold no live block, on every device.
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,8 @@ BLOCK = 512  # Bytes. Every allocated block's size is a multiple of this.
 SMALL_REQUEST = MIB  # Blocks up to this size come from the small pool.
 SMALL_SEGMENT = 2 * MIB
 _MEDIUM_REQUEST = 10 * MIB
+_LARGE_SEGMENT = 20 * MIB
+_SLOTS = 16  # `roundup_power2_divisions` holds a number for this many ranges of sizes.
 
 # Keys that tune host memory and timing, which are not modelled.
 IGNORED_KEYS = (
@@ -34,13 +37,13 @@ class AllocatorConfig:
     """The allocator's options, with sizes in bytes."""
 
     max_split_size: float = math.inf
-    max_non_split_rounding: int = 20 * MIB
+    max_non_split_rounding: int = _LARGE_SEGMENT
     garbage_collection_threshold: float | None = None
-    # Ascending (bound, n): sizes below the bound round up to one of n steps between powers of two.
-    divisions: tuple[tuple[float, int], ...] = ()
+    # For each `_slot`, n: its sizes round up to one of n steps between powers of two, if n > 1.
+    divisions: tuple[int, ...] = ()
     expandable_segments: bool = False
-    large_segment: int = 20 * MIB
-    expandable_page: int | None = None
+    large_segment: int = _LARGE_SEGMENT
+    expandable_page: int = _LARGE_SEGMENT
     base_alignment: int = 16 << 10
     large_multiple: int = 2 * MIB
     fraction: float = 1.0
@@ -48,7 +51,7 @@ class AllocatorConfig:
 
     def block_size(self, padded: int) -> int:
         """The bytes in the block that serves a request of `padded` bytes, padding included."""
-        steps = next((count for bound, count in self.divisions if padded < bound), 1)
+        steps = self.divisions[_slot(padded)] if self.divisions else 0
         if steps > 1 and padded > BLOCK * steps:
             return round_up(padded, (1 << (padded.bit_length() - 1)) // steps)
         return round_up(padded, BLOCK)
@@ -63,8 +66,13 @@ class AllocatorConfig:
 
     def page_size(self, small: bool) -> int:
         """The step in which an expandable segment grows."""
-        large = self.expandable_page or self.large_segment
+        large = self.expandable_page if self.large_segment == _LARGE_SEGMENT else self.large_segment
         return SMALL_SEGMENT if small else max(large, self.large_multiple)
+
+
+def _slot(size: int) -> int:
+    """The i for which `size` bytes are from 2^i up to 2^(i+1) MiB. The end slots take the rest."""
+    return min(max((size // MIB).bit_length() - 1, 0), _SLOTS - 1)
 
 
 def _int(least: int, most: float = math.inf, unit: int = MIB) -> Callable[[str], int]:
@@ -86,14 +94,22 @@ def _power_of_two(text: str) -> int:
     return _checked(int(text), lambda n: n >= 0 and n & (n - 1) == 0)
 
 
-def _divisions(text: str) -> tuple[tuple[float, int], ...]:
-    """Parse "4" or "[256:1,>:8]" into pairs of a bound in bytes and a number of divisions."""
+def _divisions(text: str) -> tuple[int, ...]:
+    """Parse "4" or "[256:1,>:8]" into the number of divisions for each `_slot`.
+
+    A key sets the slot that starts at that many MiB. The first also sets the slots below it, and
+    ">" those above the key before it. Slots between two keys stay 0.
+    """
     items = text[1:-1].split(",") if text.startswith("[") else [f">:{text}"]
-    bounds = [
-        (math.inf if bound == ">" else _power_of_two(bound) * MIB, _power_of_two(n))
-        for bound, n in (item.split(":") for item in items)
-    ]
-    return tuple(sorted(bounds))
+    slots, last = [0] * _SLOTS, -1
+    for key, count in (item.split(":") for item in items):
+        if key == ">":
+            chosen = range(last + 1, _SLOTS)
+        else:
+            slot = _slot(_power_of_two(key) * MIB)
+            chosen, last = range(0 if last < 0 else slot, slot + 1), slot
+        slots[chosen.start : chosen.stop] = [_power_of_two(count)] * len(chosen)
+    return tuple(slots)
 
 
 _boolean = {"True": True, "False": False}.__getitem__
@@ -107,7 +123,7 @@ class _Key(NamedTuple):
 
 
 _KEYS = {
-    "max_split_size_mb": _Key("max_split_size", _int(21), "an int above 20"),
+    "max_split_size_mb": _Key("max_split_size", _int(1), "a positive int"),
     "max_non_split_rounding_mb": _Key("max_non_split_rounding", _int(1), "a positive int"),
     "garbage_collection_threshold": _Key(
         "garbage_collection_threshold", _float(lambda x: 0 < x < 1), "a number between 0 and 1"
@@ -150,10 +166,21 @@ def read_config(environment: Mapping[str, str]) -> AllocatorConfig:
             except (KeyError, ValueError):
                 raise ValueError(f"{variable}: {key} takes {expected}, not {text!r}.") from None
 
+    return _reconciled(fields)
+
+
+def _reconciled(fields: Mapping[str, Any]) -> AllocatorConfig:
+    """Check the given fields against each other, and fill in the defaults."""
     conflicts = fields.keys() & {"max_split_size", "garbage_collection_threshold"}
     if fields.get("expandable_segments") and conflicts:
         raise ValueError(
             "expandable_segments cannot be set with max_split_size_mb "
             "or garbage_collection_threshold."
         )
-    return AllocatorConfig(**fields)
+    floor = fields.get("large_segment", _LARGE_SEGMENT)
+    for key in ("max_split_size_mb", "max_non_split_rounding_mb"):
+        if fields.get(_KEYS[key].field, floor) < floor:
+            raise ValueError(f"{key} must be at least large_segment_size_mb, {floor // MIB}.")
+    if fields.keys() >= {"large_segment", "expandable_page"}:
+        warnings.warn("large_segment_size_mb, unless 20, overrides segment_size_mb.", stacklevel=1)
+    return AllocatorConfig(**{"max_non_split_rounding": floor, **fields})

@@ -11,7 +11,7 @@ from npu_emu.core.layouts import Layout, Tiling
 from npu_emu.dispatch.call import is_float
 from npu_emu.npu.devices import DeviceName
 from npu_emu.npu.errors import coded
-from npu_emu.npu.runtime import Device
+from npu_emu.npu.runtime import RUNTIME, Device, DeviceLike
 from npu_emu.npu.streams import BaseStream, queue_of
 from precision.formats import data_type
 
@@ -35,6 +35,7 @@ class Storage:
     ) -> None:
         self.owner, self.dtype, self.layout = device, dtype, layout
         self.epoch = device.epoch
+        self.unpadded_shape = shape
         self._tiling = Tiling(layout, shape, dtype.itemsize) if layout.is_internal else None
         self.shape = self._tiling.shape if self._tiling else shape
         self._stored: Any = None
@@ -72,6 +73,14 @@ class Storage:
     def data_ptr(self) -> int:
         """The address of this storage's device memory."""
         return self._address
+
+    def npu(self, device: DeviceLike = None) -> "Storage":
+        """The storage on `device`, by default the current one. It is copied if it is on another."""
+        if (owner := RUNTIME.device(device)) is self.owner:
+            return self
+        copy = Storage(owner, self.unpadded_shape, self.dtype, self.layout)
+        copy.write_raw(self.raw())
+        return copy
 
     def record_stream(self, stream: BaseStream) -> None:
         """Note that `stream` uses the storage too, which delays the reuse of its memory."""

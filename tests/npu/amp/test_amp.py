@@ -211,7 +211,6 @@ def test_state_survives_json_and_a_bad_state_changes_nothing():
         (lambda s: s.step(SGD, F(1), F(1), (), closure=print), RuntimeError),
         (lambda s: jax.jit(lambda g: s.unscale_(SGD, g))(F(1)), RuntimeError),
         (lambda s: [s.unscale_(SGD, g := F([1])), s.step(SGD, g, g, SGD.init(g))], RuntimeError),
-        (lambda s: s.update(), RuntimeError),
         (lambda s: s.update(2), TypeError),
         (lambda s: s.update(F([1, 2])), ValueError),
     ],

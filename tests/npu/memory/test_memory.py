@@ -192,7 +192,7 @@ def test_a_tensor_in_a_cycle_is_freed_by_the_collector():
     ("options", "size", "allocated", "reserved"),
     [
         ("roundup_power2_divisions:4", 1100 * KIB, 1280 * KIB, 20 * MIB),
-        ("roundup_power2_divisions:[256:1, 512:2, >:8]", 300 * MIB, 384 * MIB, 384 * MIB),
+        ("roundup_power2_divisions:[256:1, 512:2, >:8]", 300 * MIB, 300 * MIB + 512, 302 * MIB),
         (
             " expandable_segments:True, pinned_mem_register:True ,",
             30 * MIB,
@@ -244,7 +244,7 @@ def test_throwing_skips_the_retry(conf):
     ("options", "message"),
     [
         ("colour:red", "Unrecognized key"),
-        ("max_split_size_mb:20", "above 20"),
+        ("max_split_size_mb:19", "at least large_segment_size_mb"),
         ("roundup_power2_divisions:3", "power of two"),
         ("expandable_segments:yes", "True or False"),
         ("expandable_segments:True,max_split_size_mb:32", "cannot be set with"),
