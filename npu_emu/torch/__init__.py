@@ -29,6 +29,7 @@ tensor.Tensor.__torch_dispatch__ = classmethod(operator_calls.route)  # type: ig
 for _part in (factories, autocast, refusals, programs):
     _part.register()
 patches.apply()
+sys.meta_path.insert(0, namespaces.SubmoduleFinder())
 sys.meta_path.append(patches.CudaRedirector())
 if _redirects_cuda:
     patches.redirect_cuda()

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from npu_emu.torch import private
-from npu_emu.torch.api import cuda, namespaces
+from npu_emu import npu
+from npu_emu.torch import private, private_api
+from npu_emu.torch.api import cuda, namespaces, weights
+from npu_emu.torch.api.packets import OperatorPacket
 from npu_emu.torch.execution import generators
-from npu_emu.torch.features import autograd_functions, compilation, refusals, transforms
+from npu_emu.torch.features import autograd_functions, compilation, foreach, refusals, transforms
 from npu_emu.torch.routing import autocast, factories
 from npu_emu.torch.tensors import storage_calls, transfers
 from npu_emu.torch.tensors.storages import UntypedStorage
@@ -61,6 +63,9 @@ def _for_the_device() -> Reasons:
         },
         "A module moves by assigning `data`, which must change a parameter's class in place.": {
             torch.Tensor: {"data": lambda original: property(original.__get__, transfers.set_data)}
+        },
+        "torch_npu stores some of a module's weights in the Cube's formats as it moves them.": {
+            torch.nn.Module: {"npu": weights.module_npu, "to": weights.module_to}
         },
         "The C++ constructors take 'npu' for 'npu:0', and a device tensor's device for 'cpu'.": {
             torch: _each("tensor as_tensor asarray", factories.constructor)
@@ -120,6 +125,23 @@ def _for_the_device() -> Reasons:
             module: _each(entries, transforms.entering) | _each(exits, transforms.leaving)
             for module, entries, exits in private.TRANSFORM_LEVELS
         },
+        # Optimisers, and torch_npu's operators
+        "Only tensors of the listed classes are given to foreach operators by default.": {
+            module: {private_api.FOREACH_TYPES: foreach.with_device_classes}
+            for module in (private_api.OPTIMIZER, private_api.FOREACH_UTILS)
+        },
+        "Optimisers default to foreach only on some chips.": {
+            private_api.OPTIMIZER: {private_api.FOREACH_DEVICES: foreach.devices_by_chip}
+        },
+        "PyTorch's C++ would put the tensors of all devices in one group, that of the CPU.": {
+            module: {private_api.GROUP_TENSORS: foreach.grouping}
+            for module in private_api.GROUPING_MODULES
+        },
+        "torch_npu's operators are Python functions here, which the dispatcher does not know.": {
+            torch.ops.npu: _replaced_by(
+                **{name: OperatorPacket(x) for name, x in namespaces.FUNCTIONS.items()}
+            )
+        },
         # Patches for compilers, and for PyTorch features that cannot work on NPU tensors
         "Dynamo cannot trace device tensors, so they fuse as their operators arrive.": {
             torch: _replaced_by(compile=compilation.compiled)
@@ -153,6 +175,10 @@ def _for_cuda() -> Reasons:
     take_a_device: dict[Owner, str] = {
         torch: " ".join({*_FACTORIES.split(), *pytorchs_factories, *_AUTOCAST_QUERIES}),
         torch.Tensor: f"{transfers.FACTORY_METHODS} new_tensor",
+        torch.fft: "fftfreq rfftfreq",
+        npu.device: "__init__",
+        npu.Stream: "__init__",
+        npu.ExternalStream: "__init__",
         torch.autocast: "__init__",
         torch.amp.GradScaler: "__init__",
         private.DeviceContext: "__init__",
@@ -168,6 +194,9 @@ def _for_cuda() -> Reasons:
         },
         "PyTorch's C++ would start CUDA for a type such as 'torch.cuda.FloatTensor'.": {
             torch: _replaced_by(set_default_tensor_type=cuda.set_default_tensor_type)
+        },
+        "torch_npu switches TorchScript off.": {
+            torch.jit: _replaced_by(script=cuda.unscripted, script_method=cuda.unscripted)
         },
         "`.cuda()` is `.npu()`.": {
             owner: _replaced_by(cuda=cuda.redirected(getattr(owner, NAME)))

@@ -3,13 +3,14 @@
 It imports nothing heavy, so a child process that uses no NPU stays as quick as it was.
 """
 
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +18,7 @@ Spec = importlib.machinery.ModuleSpec
 
 # Each of the vendor's packages, and the npu-emu package that stands in for it.
 _PROVIDERS = {"torch_npu": "npu_emu.torch", "asc": "npu_emu.asc"}
+_METADATA = os.path.join(os.path.dirname(__file__), "..", "..", "torch", "distribution.py")
 
 
 def _import_ours(name: str) -> None:
@@ -74,6 +76,14 @@ def _after_npu_emu() -> None:
         importlib.import_module("npu_emu.run.process").join()
 
 
+@functools.cache
+def _load_metadata() -> ModuleType:
+    """Load `npu_emu.torch.distribution` alone. Importing it would import JAX and PyTorch too."""
+    loader = importlib.machinery.SourceFileLoader("torch_npu_metadata", _METADATA)
+    loader.exec_module(module := ModuleType(loader.name))
+    return module
+
+
 class _Finder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> Spec | None:
         then = {"torch": _after_torch, "npu_emu": _after_npu_emu}.get(name)
@@ -86,12 +96,23 @@ class _Finder:
             return None
         spec = self._find_elsewhere(name)
         if then is None:
-            if name == "torch_npu" and (spec or not self._find_elsewhere("torch")):
-                return None  # No torch_npu alias if torch is missing or a real torch_npu exists.
+            if name == "torch_npu" and not self._provides_torch_npu():
+                return None
             return Spec(name, _AliasLoader(), is_package=True)  # type: ignore[arg-type]
         if spec and spec.loader:
             spec.loader = _LoaderWithHook(spec.loader, then)  # type: ignore[assignment]
         return spec
+
+    def find_distributions(self, *context: object) -> Iterable[object]:
+        """Give `importlib.metadata` the entry of `torch_npu`, until `npu_emu.torch` does so."""
+        if "torch_npu" in sys.modules or not self._provides_torch_npu():
+            return ()
+        return _load_metadata().find_distributions(*context)
+
+    def _provides_torch_npu(self) -> bool:
+        """Whether npu-emu and PyTorch are installed, and a real torch_npu is not."""
+        found = self._find_elsewhere
+        return bool(found("npu_emu") and found("torch") and not found("torch_npu"))
 
     def _find_elsewhere(self, name: str) -> Spec | None:
         specs = (finder.find_spec(name, None) for finder in sys.meta_path if finder is not self)

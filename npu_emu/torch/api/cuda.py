@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from npu_emu.npu.errors import warn_once
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.tensor import NAME, Tensor, as_type
 
@@ -46,11 +47,22 @@ def set_default_tensor_type(legacy: str | type) -> None:
     torch.set_default_device(NAME if isinstance(pattern, Tensor) else None)
 
 
+def unscripted(obj: object, *args: object, **kwargs: object) -> object:
+    """Stands in for `torch.jit.script` and `script_method`, and returns `obj` as it is."""
+    warn_once("transfer_to_npu switches torch.jit.script off: it returns its argument.")
+    return obj
+
+
 def counterparts() -> Iterator[tuple[ModuleType, dict[str, Any]]]:
     """`torch.cuda` and its modules, each with the members that it takes from `torch.npu`."""
     ours = _public(sys.modules["torch.npu"])
     shared = {name: x for name, x in ours.items() if name in vars(torch.cuda)}
-    for name in ("amp", "memory", "random", "streams"):
+    shared["DoubleTensor"] = ours["FloatTensor"]
+    amp = _public(shared.pop("amp"))
+    for name in ("autocast_mode", "grad_scaler"):
+        yield getattr(torch.cuda.amp, name), _public(amp.pop(name))
+    yield torch.cuda.amp, amp
+    for name in ("memory", "random", "streams"):
         yield getattr(torch.cuda, name), _public(shared.pop(name))
     functions = {name: x for name, x in shared.items() if callable(x) and not isinstance(x, type)}
     yield torch.cuda, shared | {name: redirected(x) for name, x in functions.items()}

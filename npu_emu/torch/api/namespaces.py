@@ -1,24 +1,24 @@
 """`torch.npu` and `torch_npu`: `ne.npu`'s functions, adapted where they take torch's types."""
 
-import contextlib
 import functools
+import importlib.abc
 import importlib.machinery
 import importlib.util
 import sys
 import types
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from npu_emu import npu
-from npu_emu.npu import random, streams
+from npu_emu.npu import backends, random, streams
 from npu_emu.npu.memory import api as memory
 from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.tensor import typed
 from npu_emu.npu.tensor.rules import TYPE_NAMES
-from npu_emu.torch import private
-from npu_emu.torch.api import formats
+from npu_emu.torch import api, distribution, private
+from npu_emu.torch.api import dtypes, formats
 from npu_emu.torch.api.operators.registry import OPERATORS
 from npu_emu.torch.api.scaler import GradScaler
 from npu_emu.torch.execution import generators
@@ -27,9 +27,11 @@ from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.host import synchronize
 from npu_emu.torch.tensors.storages import OutOfMemoryError, UntypedStorage
 from npu_emu.torch.tensors.tensor import NAME, Tensor
+from precision.errors import suggestion
 
 _FORMATS = (formats.npu_format_cast, formats.npu_format_cast_, formats.get_npu_format)
-_FUNCTIONS = OPERATORS | {function.__name__: function for function in _FORMATS}
+FUNCTIONS = OPERATORS | {function.__name__: function for function in _FORMATS}
+_SUBMODULES = ("optim", "profiler", "utils")  # Packages in `api/`, imported on their first use.
 _AS_IN_THE_ACCELERATOR = """synchronize current_stream set_stream empty_cache memory_stats
 memory_allocated max_memory_allocated memory_reserved max_memory_reserved reset_peak_memory_stats
 reset_accumulated_memory_stats"""
@@ -80,10 +82,6 @@ def _synchronizing(function: Function) -> Function:
     return call
 
 
-def _device_of(x: object) -> contextlib.AbstractContextManager[None]:
-    return npu.device(x.device) if isinstance(x, Tensor | UntypedStorage) else npu.device_of(x)
-
-
 def _typed_tensor(kind: typed.TypedClass, args: tuple[Any, ...], device: Any) -> torch.Tensor:
     options = {"dtype": kind.dtype, "device": NAME if device is None else device}
     if all(isinstance(arg, int) for arg in args) or isinstance(args[0], torch.Size):
@@ -118,7 +116,6 @@ _WITH_TORCH_TYPES = {
     "npu_check_overflow": _synchronizing(_check_overflow),
     "get_npu_overflow_flag": _synchronizing(npu.get_npu_overflow_flag),
     "clear_npu_overflow_flag": _synchronizing(npu.clear_npu_overflow_flag),
-    "device_of": _device_of,
     "default_generators": _DefaultGenerators(),
     "is_bf16_supported": lambda including_emulation=True: npu.is_bf16_supported(),
     # PyTorch looks up the next three names on every device backend's module.
@@ -138,42 +135,76 @@ def _module(name: str, members: Mapping[str, object]) -> types.ModuleType:
     return module
 
 
-def _lacking(name: str) -> NoReturn:
+class SubmoduleFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports `torch_npu.optim` and its like from `api/`, and finds `torch_npu`'s metadata."""
+
+    find_distributions = staticmethod(distribution.find_distributions)
+
+    def find_spec(self, name: str, *unused: object) -> importlib.machinery.ModuleSpec | None:
+        package, _, rest = name.partition(".")
+        if package != "torch_npu" or rest.partition(".")[0] not in _SUBMODULES:
+            return None
+        ours = importlib.util.find_spec(f"{api.__name__}.{rest}")
+        return ours and importlib.machinery.ModuleSpec(name, self, origin=ours.origin)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        ours = module.__name__.replace("torch_npu", api.__name__, 1)
+        sys.modules[module.__name__] = importlib.import_module(ours)
+
+
+def _missing_attribute(name: str) -> types.ModuleType:
+    """`torch_npu`'s `__getattr__`: import the submodule `name`, or say that there is none."""
+    if name in _SUBMODULES:
+        return importlib.import_module(f"torch_npu.{name}")
     if name == "transfer_to_npu" or name.startswith("_"):
         raise AttributeError(name)
-    raise AttributeError(
-        f"npu-emu does not emulate torch_npu.{name}. It has {', '.join(_FUNCTIONS)}."
-    )
+    raise AttributeError(f"npu-emu does not emulate torch_npu.{name}.{suggestion(name, FUNCTIONS)}")
+
+
+def _npu_module(name: str, members: Mapping[str, object]) -> types.ModuleType:
+    """Make the module `torch_npu.npu.NAME`, which is `torch.npu.NAME` too."""
+    module = sys.modules[f"torch.npu.{name}"] = _module(f"torch_npu.npu.{name}", members)
+    return module
+
+
+def _amp_module() -> types.ModuleType:
+    casting = {
+        "autocast": _Autocast,
+        "custom_fwd": functools.partial(torch.amp.custom_fwd, device_type=NAME),
+        "custom_bwd": functools.partial(torch.amp.custom_bwd, device_type=NAME),
+    }
+    scaling = {"GradScaler": GradScaler, "OptState": torch.amp.grad_scaler.OptState}
+    inner = {
+        "autocast_mode": _npu_module("amp.autocast_mode", casting),
+        "grad_scaler": _npu_module("amp.grad_scaler", scaling),
+    }
+    return _npu_module("amp", {**casting, **inner, "GradScaler": GradScaler})
 
 
 def device_module() -> types.ModuleType:
     """Make the module `torch_npu`, and return `torch_npu.npu`, which becomes `torch.npu`."""
     names = {name: getattr(npu, name) for name in npu.__all__} | _WITH_TORCH_TYPES
-    amp = {
-        "autocast": _Autocast,
-        "GradScaler": GradScaler,
-        "custom_fwd": functools.partial(torch.amp.custom_fwd, device_type=NAME),
-        "custom_bwd": functools.partial(torch.amp.custom_bwd, device_type=NAME),
-    }
-
-    def defined_in(module: types.ModuleType) -> dict[str, object]:
-        return {name: names[name] for name in vars(module) if name in names}
-
     inner = {
-        "amp": amp,
-        "utils": defined_in(npu.utils),
-        "memory": defined_in(memory),
-        "random": defined_in(random),
-        "streams": defined_in(streams),
+        "backends": backends,
+        "memory": memory,
+        "random": random,
+        "streams": streams,
+        "utils": npu.utils,
     }
-    for name, members in inner.items():
-        names[name] = sys.modules[f"torch.npu.{name}"] = _module(f"torch_npu.npu.{name}", members)
+    modules = {
+        name: _npu_module(name, {key: names[key] for key in vars(module) if key in names})
+        for name, module in inner.items()
+    }
+    version = {"__version__": distribution.version_for(torch.__version__)}
     top = {
-        **_FUNCTIONS,
-        "npu": _module("torch_npu.npu", names),
+        **FUNCTIONS,
+        **dtypes.CONSTANTS,
+        **version,
+        "npu": _module("torch_npu.npu", {**names, **modules, "amp": _amp_module()}),
         "contrib": _module("torch_npu.contrib", {}),
+        "version": _module("torch_npu.version", version),
         "Format": npu.Format,
-        "__version__": f"{torch.__version__.partition('+')[0]}+emulated",
-        "__getattr__": _lacking,
+        "__file__": api.__file__,
+        "__getattr__": _missing_attribute,
     }
     return _module("torch_npu", top).npu

@@ -1,5 +1,6 @@
 """Device storages: the bytes are in host memory, and the emulated allocator only counts them."""
 
+import math
 import mmap
 import operator
 import os
@@ -42,7 +43,14 @@ class UntypedStorage(torch.UntypedStorage):
         return allocate(self.block.owner.index, 0)
 
     def clone(self) -> "UntypedStorage":
-        return storage_on(self.block.owner.index, self)
+        """A copy on the same device. It keeps the storage format, unless this is only a slice."""
+        block = self.block
+        index, shape = block.owner.index, block.unpadded_shape
+        if math.prod(shape) * block.dtype.itemsize != self.nbytes():
+            return storage_on(index, self)
+        copy = allocate(index, self.nbytes(), reserve(index, shape, block.dtype, block.layout))
+        copy.copy_(self)
+        return copy
 
     def resize_(self, size: int) -> "UntypedStorage":
         """Resize to `size` bytes. As on a device, the new block is reserved before the old goes."""
@@ -123,11 +131,11 @@ def claim(storage: Any, index: int, block: Block | None = None) -> UntypedStorag
     return storage
 
 
-def allocate(index: int, size: int) -> UntypedStorage:
-    """A new storage. A large one takes host memory only where it is written."""
+def allocate(index: int, size: int, block: Block | None = None) -> UntypedStorage:
+    """A new storage, in `block` if given. A large one takes host memory only where written."""
     if size < 0:
         raise RuntimeError(f"A storage cannot have the negative size {size}.")
-    block = reserve(index, (size,))
+    block = reserve(index, (size,)) if block is None else block
     if size < _MAPPED_FROM or not hasattr(mmap, "MAP_PRIVATE"):
         return claim(torch.UntypedStorage(size), index, block)
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)  # `mmap` has this name from Python 3.13.
