@@ -1,18 +1,25 @@
 """Calls that the emulator can run, but that would not work on a device."""
 
 import warnings
+from collections.abc import Sequence
 
 from npu_emu.dispatch.observing import messages
 from npu_emu.dispatch.sources import calling_line
 from npu_emu.state import observers
 from npu_emu.state.context import Context
+from npu_emu.state.store import is_emulating
+from npu_emu.state.threads import PerThread
+from precision.adapter.refusals import MOST_AXES
 from precision.errors import RefusedOnDeviceWarning, UnsupportedOnChip
 from precision.formats import FLOAT32, DataType
+from precision.modes import Execution
 from precision.policy import lower_refused
 
 # Python's record of the warnings that it has shown, so that each line of a script warns once.
 _shown: dict[str, dict[str | tuple[str, type[Warning], int], int]] = {}
 observers.subscribe(observers.Reset, lambda _: _shown.clear())
+# Whether a front end has checked the user's own call, of which `ne`'s operators are only steps.
+is_checked = PerThread(False)
 
 
 def refuse(
@@ -44,3 +51,29 @@ def refuse(
     file, _, line = (context.source or "").rpartition(":")
     shown = _shown.setdefault(file, {})
     warnings.warn_explicit(message, RefusedOnDeviceWarning, file, int(line or 0), registry=shown)
+
+
+def check_rank(context: Context, operator: str, operands: Sequence[object]) -> None:
+    """Refuse a call of `operator` if one of its `operands` has more axes than a device takes."""
+    rank = max((getattr(x, "ndim", 0) for x in operands), default=0)
+    if rank > (most := MOST_AXES.on(context.settings.hardware)):
+        problem = f"A device takes at most {most} axes, but an operand has {rank}."
+        remedy = "Merge axes that stay side by side, or drop those of size 1, before this call."
+        refuse(context, operator, problem, remedy, MOST_AXES.fact)
+
+
+def check_direct_call(context: Context, operator: str, operands: Sequence[object]) -> None:
+    """Refuse a user's call of an `ne` operator that aclnn would refuse. Graphs do not use aclnn."""
+    for x in operands:
+        if getattr(x, "ndim", 0) > MOST_AXES.ascend:
+            is_eager = context.settings.execution is Execution.EAGER and not is_emulating()
+            if is_eager and not is_checked.value:
+                check_rank(context, operator, operands)
+            return
+
+
+def refuse_channels_last(context: Context, function: str) -> None:
+    """Refuse a call of PyTorch's `function` that asks for a channels_last memory format."""
+    problem = "A device has no channels_last memory format."
+    remedy = "Leave memory_format out: a device chooses its own layouts."
+    refuse(context, function, problem, remedy, "refusals.channels_last")

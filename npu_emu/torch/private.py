@@ -112,6 +112,12 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
+
+def gradient_dtypes(node: Node) -> list[torch.dtype]:
+    """The dtypes of the gradients that a node of autograd's graph passes on."""
+    return [after._input_metadata[i].dtype for after, i in node.next_functions if after]
+
+
 # `torch.func`
 
 without_transforms = _C._DisableFuncTorch

@@ -1,5 +1,6 @@
 """Running PyTorch's CPU kernels on device tensors, and reporting the kernels that round."""
 
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,15 +15,23 @@ from npu_emu.torch.execution import origins
 from npu_emu.torch.schemas import Args, Function, Kwargs
 from npu_emu.torch.tensors.host import on_host, synchronize
 from npu_emu.torch.tensors.tensor import Tensor, dtype_name, storage_of, tensors_in
-from precision.formats import FLOAT32, FLOATS
+from precision.adapter.refusals import HostRule
+from precision.errors import UnsupportedOnChip
+from precision.formats import FLOAT32, FLOATS, INTEGERS, DataType
+from precision.modes import Unit
 from precision.policy import lower_to_host
+from precision.policy.steps import amend, in_one_type
 
 FORMATS = {format.dtype.name: format for format in FLOATS if format.dtype}
+_TYPES = {type.dtype.name: type for type in (*FLOATS, *INTEGERS) if type.dtype}
+_FORBIDS_FALLBACKS = "TORCH_NPU_FALLBACK_CPU_DISABLE"
 write_count = PerThread(0)  # Counts dispatched operators' writes, to spot unemulated C++ writes.
 
 
 class HostFallbackWarning(UserWarning):
-    """An operator is not emulated, and ran in PyTorch's CPU arithmetic.
+    """An operator ran in PyTorch's CPU arithmetic.
+
+    The message says whether a device would send it to its host too, or it is only not emulated.
 
     >>> with pytest.warns(npu_emu.torch.HostFallbackWarning, match="aten::lgamma"):
     ...     _ = torch.ones(1).npu().lgamma()
@@ -34,6 +43,11 @@ class HostFallbackWarning(UserWarning):
 def is_inexact(x: torch.Tensor) -> bool:
     """Whether a tensor holds floating-point values, real or complex."""
     return x.is_floating_point() or x.is_complex()
+
+
+def element_format(dtype: torch.dtype) -> DataType:
+    """The format that a row shows for `dtype`: its parts' if complex, and float32 if unknown."""
+    return _TYPES.get(dtype_name(dtype.to_real()), FLOAT32)
 
 
 def run(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -62,6 +76,29 @@ def name_fallback(name: str, tensors: Sequence[torch.Tensor]) -> None:
         HostFallbackWarning,
         stacklevel=1,  # Always this location, so that Python warns once for each operator.
     )
+
+
+def run_as_device_does(op: private.Operator, args: Args, kwargs: Kwargs, rule: HostRule) -> Any:
+    """Run an operator that a device sends to its host because of `rule`, and report that."""
+    context, name = origins.current().context(), private.schema(op).name
+    absence = f"The operator {name} has no kernel on {context.settings.chip}"
+    if not rule.is_silent and os.environ.get(_FORBIDS_FALLBACKS) == "1":
+        raise UnsupportedOnChip(
+            f"{absence}, and {_FORBIDS_FALLBACKS}=1 forbids running it on the host. "
+            "Compute it on .cpu() copies, or unset that variable."
+        )
+    write_count.value += 1
+    result = run(op, args, kwargs)
+    type = element_format(next(tensors_in([*args, *kwargs.values()])).dtype)
+    lowering = in_one_type(name, type, context.settings, Unit.HOST, "a device runs it on its host")
+    note = f"A device {'silently ' * rule.is_silent}runs it on the host too."
+    observers.publish(
+        messages.UnmeasuredCall(context, amend(lowering, rule.fact), "fallback", note)
+    )
+    if not rule.is_silent:
+        message = f"{absence}, and falls back to the host. A device does the same, which is slow."
+        warnings.warn(message, HostFallbackWarning, stacklevel=1)  # Once for each operator.
+    return result
 
 
 def run_watched(

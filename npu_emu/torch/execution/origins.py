@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from npu_emu.dispatch import refusals
 from npu_emu.dispatch.observing import callbacks
 from npu_emu.dispatch.sources import calling_line
 from npu_emu.npu.runtime import RUNTIME
@@ -77,6 +78,12 @@ def in_backward() -> bool:
     return private.current_node() is not None
 
 
+def owes_float64_gradient() -> bool:
+    """Whether autograd is running a node that must give the gradient of a float64 tensor."""
+    node = private.current_node()
+    return node is not None and torch.float64 in private.gradient_dtypes(node)
+
+
 def here(device: int = 0) -> Origin:
     """The current settings, `nn.Module` path and source line; in backward, the forward call's."""
     if node := private.current_node():
@@ -138,7 +145,7 @@ def under_settings() -> Iterator[None]:
     if context.run.is_watched:
         overrides["source"] = callbacks.NAMED_LATER
         naming = callbacks.naming(origin.node, origin.source or "")
-    with scoped(overrides), naming:
+    with scoped(overrides), naming, refusals.is_checked.set(True):
         try:
             yield
         except KeyboardInterrupt:

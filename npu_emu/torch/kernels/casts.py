@@ -11,14 +11,15 @@ from npu_emu.npu.errors import warn_once
 from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.tensor.rules import NO_DOUBLE
 from npu_emu.state.threads import PerThread
-from npu_emu.torch.execution import memory_check
+from npu_emu.torch.execution import memory_check, origins
 from npu_emu.torch.execution.launch import bound, launch_or_defer
 from npu_emu.torch.kernels.registry import kernel
 from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import Tensor as DeviceTensor
 from npu_emu.torch.tensors.tensor import dtype_name, tensors_in
+from npu_emu.torch.tensors.transfers import device_converts
 
-# Whether a copy to or from a CPU tensor is the user's own, so that the host converts its dtype.
+# Whether a copy to or from a CPU tensor is the user's own, so that the host may convert its dtype.
 # Any other CPU tensor in a copy was made by PyTorch's C++, in the place of a device tensor.
 in_transfer = PerThread(False)
 T = TypeVar("T")
@@ -71,7 +72,7 @@ def cast_overflows(results: T) -> T:
 def _to_copy(
     x: Tensor, *, dtype: torch.dtype | None = None, memory_format: Any = None, **_: object
 ) -> Tensor:
-    if dtype == torch.float64 != x.dtype:
+    if dtype == torch.float64 != x.dtype and not origins.owes_float64_gradient():
         warn_once(NO_DOUBLE)
         dtype = torch.float32
     dtype = dtype or x.dtype
@@ -87,7 +88,11 @@ def _to_copy(
 @kernel("copy_", takes_any_dtype=True)
 def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
     is_within_devices = isinstance(target, DeviceTensor) and isinstance(source, DeviceTensor)
-    if isinstance(source, Tensor) and (is_within_devices or not in_transfer.value):
+    if isinstance(source, Tensor) and (
+        is_within_devices
+        or not in_transfer.value
+        or (non_blocking and device_converts(source.dtype, target.dtype))
+    ):
         source = converted(source, target.dtype)
     return target.copy_(source)
 

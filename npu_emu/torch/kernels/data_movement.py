@@ -74,6 +74,12 @@ def is_blank(op: Operator) -> bool:
     return _kind(op) == "blank"
 
 
+def makes_values(op: Operator) -> bool:
+    """Whether an operator only allocates or fills a tensor, and reads none of its old values."""
+    is_fill = schemas.aten_name(op) in ("fill", "uniform", "normal", "random")
+    return is_fill or _kind(op) in ("blank", "constant", "range")
+
+
 def only_moves_values(op: Operator, args: Args, kwargs: Kwargs) -> bool:
     """Whether a call only copies, selects, compares or creates values, with no accumulation."""
     if not _kind(op):

@@ -9,6 +9,7 @@ import torch
 
 from npu_emu.torch import private
 from npu_emu.torch.execution import memory_check
+from npu_emu.torch.routing import device_rules
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors import tensor
 from npu_emu.torch.tensors.host import synchronize
@@ -79,6 +80,7 @@ def _empty_strided(size: Any, stride: Any, *, dtype: Any = None, device: str, **
 
 
 def _empty(size: list[int], *, memory_format: Any = None, **options: Any) -> torch.Tensor:
+    device_rules.check_memory_format("empty", None, memory_format)
     with private.without_functions():
         pattern = torch.empty(size, device="meta", memory_format=memory_format)
     return _empty_strided(size, pattern.stride(), **options)

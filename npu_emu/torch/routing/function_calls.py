@@ -14,12 +14,13 @@ from npu_emu.torch import private, schemas
 from npu_emu.torch.execution import cpu_fallback, origins
 from npu_emu.torch.kernels.casts import in_transfer
 from npu_emu.torch.kernels.registry import REPLACEMENTS
-from npu_emu.torch.routing import autocast
+from npu_emu.torch.routing import autocast, device_rules
 from npu_emu.torch.schemas import Args, Function, Kwargs
 from npu_emu.torch.tensors import tensor
 from npu_emu.torch.tensors.host import synchronize
 from npu_emu.torch.tensors.tensor import Tensor, moved, npu_index, tensors_in
 from npu_emu.torch.tensors.transfers import REPLACED
+from precision.adapter.refusals import WHOLE_FUNCTIONS
 from precision.errors import UnsupportedOnChip
 
 # Functions that only read or set a tensor's attributes.
@@ -42,6 +43,10 @@ _INITIAL_GRADIENTS: dict[object, str] = {
 }
 _FACTORIES = ("new", "new_tensor")  # Methods whose results PyTorch's C++ puts on the CPU.
 _LENGTHS_AT = {"_pack_padded_sequence": 1, "_pad_packed_sequence": 1}  # Result left on the CPU.
+# For each name of a function that a device runs as one operator, that operator.
+_WHOLE = {name: name for name in WHOLE_FUNCTIONS} | dict.fromkeys(
+    ("__matmul__", "linalg_matmul"), "matmul"
+)
 _TENSOR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -71,6 +76,8 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
             return function(*args, **kwargs)
         if on_cpu := [x for x in tensors if not isinstance(x, Tensor)]:
             args = _with_cpu_operands(name, args, first, on_cpu)
+        if "memory_format" in kwargs:
+            device_rules.check_memory_format(name, first, kwargs["memory_format"])
         if is_placed:
             return _placed(function, args, kwargs, first)
 
@@ -82,6 +89,10 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
             run = functools.partial(_run, function, name, args, kwargs, tensors)
             writes = bool(schemas.written_names(definition))
             result = cpu_fallback.run_watched(private.schema(definition).name, run, tensors, writes)
+        elif whole := _WHOLE.get(name):
+            device_rules.check_function(whole, function, args, kwargs, tensors)
+            with device_rules.within_operator.set(True):
+                result = _run(function, name, args, kwargs, tensors)
         else:
             result = _run(function, name, args, kwargs, tensors)
         if not on_cpu or name in _LENGTHS_AT:

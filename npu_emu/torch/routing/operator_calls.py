@@ -9,6 +9,7 @@ import torch
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private, schemas
 from npu_emu.torch.execution import (
+    ai_cpu,
     cpu_fallback,
     generators,
     memory_check,
@@ -19,10 +20,12 @@ from npu_emu.torch.execution.cpu_fallback import is_inexact
 from npu_emu.torch.kernels import data_movement, registry
 from npu_emu.torch.kernels.casts import cast_overflows, converted
 from npu_emu.torch.private import DispatchKey, Operator
+from npu_emu.torch.routing import device_rules
 from npu_emu.torch.schemas import Args, Function, Kwargs
 from npu_emu.torch.tensors import storage_calls
 from npu_emu.torch.tensors.host import on_host, on_host_deferred
 from npu_emu.torch.tensors.tensor import Tensor, adopt, dtype_name, storage_of, tensors_in
+from precision.adapter.refusals import Treatment
 from precision.errors import UnsupportedOnChip
 
 _META = torch.device("meta")
@@ -52,9 +55,13 @@ def route(cls: type, op: Operator, types: object, args: Args = (), kwargs: Any =
         written = args[0] if op is _COPY else None
         origin = origins.of_operands(tensors, written, storage_calls.touches_memory(op))
         memory_check.check_operator(origin.device, op, args, kwargs, tensors)
+        host_rule = device_rules.check_operator(op, args, kwargs, tensors, origin)
 
         def run() -> object:
-            result = _result(op, args, kwargs, tensors)
+            if host_rule:
+                result = cpu_fallback.run_as_device_does(op, *_seeded(op, args, kwargs), host_rule)
+            else:
+                result = _result(op, args, kwargs, tensors)
             with on_host_deferred():
                 return _adopted(result, origin.device, tensors)
 
@@ -114,31 +121,41 @@ def _result(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Te
     elif kernel and kernel.takes_any_dtype:
         result = _by_kernel(op, args, kwargs)
     elif generators.takes_generator(op) and not _has_kernel(op):
-        result = cast_overflows(
-            cpu_fallback.run(op, *generators.seeded_arguments(op, args, kwargs))
-        )
+        result = cast_overflows(cpu_fallback.run(op, *_seeded(op, args, kwargs)))
     elif data_movement.only_moves_values(op, args, kwargs):
         result = data_movement.move(op, args, kwargs, _by_functional_form)
     else:
         result = _computed(op, args, kwargs, tensors)
     if result is NotImplemented:
-        if generators.takes_generator(op):
-            args, kwargs = generators.seeded_arguments(op, args, kwargs)
-        result = cpu_fallback.run(op, args, kwargs)
-        cpu_fallback.name_fallback(private.schema(op).name, tensors)
+        result = cpu_fallback.run(op, *_seeded(op, args, kwargs))
+        # A sparse result has no place on a device, so the caller raises for it instead.
+        if all(x.layout is torch.strided for x in tensors_in([result])):
+            cpu_fallback.name_fallback(private.schema(op).name, tensors)
     return result
+
+
+def _seeded(op: Operator, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """A call's arguments for PyTorch's CPU kernel, with a CPU generator if it draws from one."""
+    draws = generators.takes_generator(op)
+    return generators.seeded_arguments(op, args, kwargs) if draws else (args, kwargs)
 
 
 def _computed(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]) -> object:
     floats = list(filter(is_inexact, tensors))
     if _rounds_nothing(op, args, kwargs, floats):
         return cpu_fallback.run(op, args, kwargs)
+    placed = device_rules.placement(op, args, kwargs, tensors)
+    if placed and placed.treatment in ai_cpu.UNITS:
+        return _in_own_dtype(op, args, kwargs, placed)
     if not floats or _may_give_nothing(op, tensors):
         # An integer or empty result needs no emulation, so run on the CPU and see if it is one.
         result = cpu_fallback.run(op, args, kwargs)
         if not any(is_inexact(x) and x.numel() for x in tensors_in([result])):
             return result
-    _refuse_float64(op, floats, kwargs)
+    if placed and placed.treatment is Treatment.UNSUPPORTED:
+        raise device_rules.unsupported(op, placed)
+    if placed and placed.treatment is Treatment.IN_FLOAT32:
+        return _in_float32(op, args, kwargs)
 
     has_complex_number = any(isinstance(x, complex) for x in (*args, *kwargs.values()))
     if not (has_complex_number or any(x.is_complex() for x in floats)):
@@ -176,16 +193,23 @@ def _may_give_nothing(op: Operator, tensors: Sequence[torch.Tensor]) -> bool:
     return not schemas.written_names(op) and not all(x.numel() for x in operands)
 
 
-def _refuse_float64(op: Operator, floats: Sequence[torch.Tensor], kwargs: Kwargs) -> None:
-    # As in PyTorch's type promotion, 0-d tensors decide the dtype only if all operands are 0-d.
-    deciding = [x for x in floats if x.dim()] or floats
-    if {torch.float64, torch.complex128} & {kwargs.get("dtype"), *(x.dtype for x in deciding)}:
-        chip = origins.current().settings.hardware
-        why = "it is not emulated" if chip.is_reference else "the chip has no such arithmetic"
-        raise UnsupportedOnChip(
-            f"{op.name()} cannot take float64 on {chip.name}: {why}. "
-            "Convert the operands with .float(), or compute on .cpu() copies."
-        )
+def _in_own_dtype(
+    op: Operator, args: Args, kwargs: Kwargs, placed: device_rules.Placement
+) -> object:
+    """Run an operator in a dtype that has no emulated kernel. A narrower target gets a Cast."""
+    if (result := _by_functional_form(op, args, kwargs)) is not NotImplemented:
+        return result
+    fact = placed.rule.treatment.fact
+    return ai_cpu.run(op, *_seeded(op, args, kwargs), placed.dtype, placed.treatment, fact)
+
+
+def _in_float32(op: Operator, args: Args, kwargs: Kwargs) -> object:
+    """Run a float64 reduction of `args[0]` in float32, and widen its result."""
+    if (result := _by_functional_form(op, args, kwargs)) is not NotImplemented:
+        return result
+    named = {**kwargs, "dtype": torch.float32} if kwargs.get("dtype") else kwargs
+    with device_rules.within_operator.set(True):
+        return converted(op(args[0].float(), *args[1:], **named), torch.float64)
 
 
 def _on_host_for(kernel: registry.Kernel | None) -> on_host_deferred:
@@ -221,8 +245,9 @@ def _by_decomposition(op: Operator, args: Args, kwargs: Kwargs) -> object:
         args, kwargs = private.tree_map_only(torch.Tensor, placed, (args, kwargs))
     _decomposing.value.append(op)
     try:
-        results = (f(*args, **kwargs) for f in (*ours, theirs) if f)
-        return next((x for x in results if x is not NotImplemented), NotImplemented)
+        with device_rules.within_operator.set(True):
+            results = (f(*args, **kwargs) for f in (*ours, theirs) if f)
+            return next((x for x in results if x is not NotImplemented), NotImplemented)
     finally:
         _decomposing.value.pop()
 
@@ -265,10 +290,10 @@ def _by_functional_form(op: Operator, args: Args, kwargs: Kwargs) -> object:
 
 def _working_in(dtype: torch.dtype, name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """A call's arguments, changed for the operators that compute in the `dtype` of `out`."""
-    if dtype == torch.float64:  # The chip can store float64, but cannot compute in it.
-        return args, kwargs
     if name in _REDUCE_IN_OUT_DTYPE and kwargs.get("dtype") is None:
         return args, {**kwargs, "dtype": dtype}
+    if dtype == torch.float64:  # A device's `to` would give float32.
+        return args, kwargs
     if name in ("var", "std", "logsumexp") and args[0].is_floating_point():
         x = args[0]
         # PyTorch's `logsumexp` subtracts the maximum of `x` before narrowing to `dtype`.

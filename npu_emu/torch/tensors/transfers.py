@@ -5,18 +5,48 @@ from typing import Any
 import torch
 from torch.types import Device
 
+from npu_emu.dispatch import refusals
+from npu_emu.state.store import current_context
 from npu_emu.torch import private
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors import tensor
 from npu_emu.torch.tensors.host import on_host_deferred
-from npu_emu.torch.tensors.tensor import Tensor, device_class, index_of, moved, npu_index
+from npu_emu.torch.tensors.tensor import (
+    Tensor,
+    device_class,
+    dtype_name,
+    index_of,
+    moved,
+    npu_index,
+)
+from precision.adapter.refusals import DEVICE_CASTS_NON_BLOCKING_COPIES
 
 _Base = private.TensorBase
+CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
 def may_name_a_device(x: object) -> bool:
     """Whether an argument has a type that can name a device."""
     return isinstance(x, str | int | torch.device | Tensor) and not isinstance(x, bool)
+
+
+def device_converts(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether the device's Cast, and not the host, converts in a `non_blocking` transfer.
+
+    If the chip lacks one of the dtypes, this reports a refusal, and leaves it to the host.
+    """
+    context, rule = current_context(), DEVICE_CASTS_NON_BLOCKING_COPIES
+    chip = context.settings.hardware
+    # Widening to float64 rounds nothing, and `to` on a device would give float32 instead.
+    if target in (source, torch.float64) or not rule.on(chip):
+        return False
+    held = {type.dtype.name for type in chip.types if type.dtype}
+    for dtype in (source, target):
+        if dtype.is_floating_point and dtype.itemsize < 4 and dtype_name(dtype) not in held:
+            problem = f"A non_blocking copy casts on the device, which lacks {dtype_name(dtype)}."
+            refusals.refuse(context, "copy_", problem, "Convert on the CPU instead.", rule.fact)
+            return False
+    return True
 
 
 def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -35,6 +65,14 @@ def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     switches = [x for x in args if isinstance(x, bool)]  # `non_blocking`, then `copy`.
     copies = kwargs.get("copy", any(switches[1:])) and index == source
     rest = {"dtype": dtype, "copy": copies, "memory_format": kwargs.get("memory_format")}
+    if None in (source, index):
+        if rest["memory_format"] in CHANNELS_LAST:
+            refusals.refuse_channels_last(current_context(), "to")
+        is_non_blocking = kwargs.get("non_blocking", any(switches[:1]))
+        if is_non_blocking and dtype and device_converts(self.dtype, dtype):
+            if source is None:
+                return _Base.to(moved(_Base.to(self, **rest | {"dtype": None}), index), dtype)
+            self = _Base.to(self, dtype)
     if source is None:  # A CPU tensor is cast on the host, where nothing saturates.
         return moved(_Base.to(self, **rest), index)
     return _Base.to(moved(self, index), **rest, **({"device": device} if index is None else {}))
@@ -60,7 +98,7 @@ def to_device(
     """`Tensor.npu`: the tensor on an NPU, by default the current one."""
     if npu_index(device := tensor.NAME if device is None else device) is None:
         raise RuntimeError(f"Invalid device, must be npu device: {device}")
-    return to(self, device, **kwargs)
+    return to(self, device, non_blocking=non_blocking, **kwargs)
 
 
 # Maps each of our replacements for a `torch.Tensor` method to PyTorch's original.

@@ -6,6 +6,7 @@ With names as arguments, it runs only those, and prints what differs.
 import argparse
 import collections
 import concurrent.futures
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -25,7 +26,8 @@ import npu_emu as ne
 import npu_emu.torch
 from npu_emu.npu import errors
 from npu_emu.npu.tensor.rules import NO_DOUBLE
-from npu_emu.torch.execution import generators, origins
+from npu_emu.torch.execution import ai_cpu, cpu_fallback, generators, origins
+from precision.adapter.refusals import Treatment
 
 SAMPLES = 6
 LEAST_PASSING = 300
@@ -41,7 +43,10 @@ OUTCOMES = {
     "moved": "Pass, and only move or choose values",
     "computed": "Pass, through the dispatcher",
     "random": "Run, but draw random numbers or leave memory unwritten",
+    "ai_cpu": "Pass, but use the AI CPU, for some arguments or in the backward pass",
+    "host": "Pass, but run on the host, as they do on a device",
     "fallback": "Pass, but fall back to the host, for some arguments or in the backward pass",
+    "warned": "Pass, but warn that a device would not take some arguments",
     "refused": "Are refused, for they need float64 or a sparse layout",
     "differs": "Differ from the CPU, or fail",
 }
@@ -99,20 +104,52 @@ def placed(op, arguments):
 
 
 def is_refusal(error):
-    """Whether the device says that it has no float64 arithmetic, or no such layout."""
+    """Whether the device says that the operator takes no float64, or that it has no such layout."""
     if isinstance(error, ne.UnsupportedOnChip):
         return "cannot take float64" in str(error)
     return isinstance(error, NotImplementedError) and "sparse" in str(error).lower()
 
 
-def fallbacks(caught):
-    """The operators that some warnings name."""
-    named = (w for w in caught if w.category is npu_emu.torch.HostFallbackWarning)
-    return [str(w.message).split()[2] for w in named]
+@contextlib.contextmanager
+def detours():
+    """Gives a dict. When the block ends, it has a reason for each detour that calls took.
+
+    The keys are some of the `OUTCOMES`, and "narrowed" if float32 was given in place of float64.
+    """
+    found = {}
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        _watched(ai_cpu, "run") as in_own_dtype,
+        _watched(cpu_fallback, "run_as_device_does") as on_devices_host,
+        _watched(cpu_fallback, "name_fallback") as on_our_host,
+    ):
+        warnings.simplefilter("always")
+        errors._warned.clear()
+        yield found
+    for call in in_own_dtype.call_args_list:
+        if Treatment.AI_CPU in call.args[3:]:
+            found["ai_cpu"] = call.args[0].name()
+    if on_devices_host.called:
+        found["host"] = on_devices_host.call_args.args[0].name()
+    if on_our_host.called:
+        found["fallback"] = on_our_host.call_args.args[0]
+    for warning in caught:
+        if warning.category is ne.RefusedOnDeviceWarning:
+            found["warned"] = str(warning.message)
+        elif NO_DOUBLE in str(warning.message):
+            found["narrowed"] = NO_DOUBLE
+
+
+def _watched(module, name):
+    return mock.patch.object(module, name, wraps=getattr(module, name))
 
 
 def _narrowed(x):
     return x.float() if x.dtype == torch.float64 else x
+
+
+def _worst(outcomes):
+    return max(outcomes, key=lambda outcome: list(OUTCOMES).index(outcome[0]))
 
 
 def _outcome(op, sample):
@@ -121,26 +158,24 @@ def _outcome(op, sample):
         given = placed(op, arguments)
         expected = _results(op, arguments)
         with (
-            warnings.catch_warnings(record=True) as caught,
-            mock.patch.object(origins, "under_settings", wraps=origins.under_settings) as launches,
-            mock.patch.object(generators, "source", wraps=generators.source) as draws,
+            detours() as taken,
+            _watched(origins, "under_settings") as launches,
+            _watched(generators, "source") as draws,
         ):
-            warnings.simplefilter("always")
-            errors._warned.clear()
             actual = _results(op, given)
     except Exception as error:
         return "refused" if is_refusal(error) else "differs", repr(error)
 
     is_random = draws.called or "empty" in op.name
-    if any(NO_DOUBLE in str(w.message) for w in caught):  # It has said that it gives float32.
+    if taken.pop("narrowed", None):
         expected = tree_map_only(torch.Tensor, _narrowed, expected)
     try:
         for parts in () if is_random else zip(actual, expected, strict=True):
             _assert_close(*parts)
     except AssertionError as error:
         return "differs", str(error)
-    if fallen := fallbacks(caught):
-        return "fallback", fallen[0]
+    if taken:
+        return _worst(taken.items())
     if is_random:
         return "random", ""
     if _is_view(expected[0], sample.input):
@@ -157,7 +192,7 @@ def check(name, samples=SAMPLES):
         found = list(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd))
         chosen = random.Random(0).sample(found, min(samples, len(found)))
         outcomes = [_outcome(op, sample) for sample in chosen]
-    return max(outcomes, key=lambda outcome: list(OUTCOMES).index(outcome[0]))
+    return _worst(outcomes)
 
 
 def _check_and_forget(check, name):
@@ -186,7 +221,8 @@ def sweep(check, args):
 def listing(by_outcome):
     """The part of the manual that names each operator."""
     sections = []
-    for outcome in ("differs", "refused", "fallback", "random", "view", "moved", "computed"):
+    plain = ("view", "moved", "computed")
+    for outcome in (*(x for x in reversed(OUTCOMES) if x not in plain), *plain):
         if names := by_outcome[outcome]:
             words = textwrap.fill(" ".join(sorted(names)), 120, break_on_hyphens=False)
             sections.append(f"## {OUTCOMES[outcome]}: {len(names)}\n\n```\n{words}\n```\n")

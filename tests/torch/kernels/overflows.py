@@ -18,6 +18,7 @@ import npu_emu as ne
 from tests.torch.kernels import opinfo
 
 SAMPLES = 2
+OFF_THE_AI_CORE = ("fallback", "host", "ai_cpu")  # Nothing saturates there.
 # Each with the dtype of its samples. The others have no kernel outside CUDA.
 OPERATORS = {
     op.full_name: (op, dtypes[0])
@@ -172,16 +173,16 @@ def _verdict(op, form, arguments):
     """What came of one call, and for a fault, the reason."""
     torch.npu.clear_npu_overflow_flag()
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with opinfo.detours() as taken:
             results, gradients = _results(op, form, opinfo.placed(op, arguments))
     except Exception as error:
         if isinstance(error, ne.UnsupportedOnChip) or opinfo.is_refusal(error):
             return "refused", ""
         is_valid = _on_cpu(op, form, arguments) is not None
         return ("fault", f"raises {error!r}") if is_valid else ("invalid", "")
-    if opinfo.fallbacks(caught):
-        return "fallback", ""
+    if detour := next((x for x in OFF_THE_AI_CORE if x in taken), None):
+        return detour, ""
+    # A call that a device refuses still runs here, so it is checked as any other.
     if "empty" in op.name or op.name.startswith("resize"):  # They leave memory unwritten.
         return "in range", ""
 
@@ -189,7 +190,7 @@ def _verdict(op, form, arguments):
     if not all(y.isfinite().all() for y in results):
         return "fault", "gives an Inf or NaN"
     if torch.npu.get_npu_overflow_flag():
-        return "flagged", ""
+        return "warned" if "warned" in taken else "flagged", ""
     for y, exact in zip(results, _on_cpu(op, form, arguments, True, gradients) or (), strict=False):
         exact = _parts(exact)
         if y.is_floating_point() and y.shape == exact.shape:
@@ -197,7 +198,7 @@ def _verdict(op, form, arguments):
             is_beyond = exact.double().abs() > 1.01 * torch.finfo(y.dtype).max
             if (is_beyond & y.isfinite()).any():
                 return "fault", "overflows without raising the flag"
-    return "in range", ""
+    return "warned" if "warned" in taken else "in range", ""
 
 
 def _smallest(op, dtype, count):
@@ -219,16 +220,15 @@ def _smallest(op, dtype, count):
     return [fullest, *(x for x in samples if x is not fullest)][:count]
 
 
-def _falls_back(op, sample):
-    """Such operators may give anything, and some would take hours on large values."""
+def _host_detour(op, sample):
+    """Which host, if any, runs a sample. It may give anything, and take hours on large values."""
     arguments = (sample.input, sample.args, sample.kwargs)
-    with warnings.catch_warnings(record=True) as caught, torch.no_grad():
-        warnings.simplefilter("always")
+    with opinfo.detours() as taken, torch.no_grad():
         try:
             _results(op, Form(PLAIN), opinfo.placed(op, arguments))
         except Exception:  # The forms will say why.
-            return False
-    return bool(opinfo.fallbacks(caught))
+            return None
+    return next((x for x in ("fallback", "host") if x in taken), None)
 
 
 def check(name, samples=SAMPLES, forms=tuple(FORMS)):
@@ -242,8 +242,8 @@ def check(name, samples=SAMPLES, forms=tuple(FORMS)):
             if getattr(sample.input, "layout", torch.strided) is not torch.strided:
                 counts["refused"] += 1
                 continue
-            if _falls_back(op, sample):
-                counts["fallback"] += 1
+            if detour := _host_detour(op, sample):
+                counts[detour] += 1
                 continue
             for title in forms:
                 if arguments := _arguments(op, sample, FORMS[title]):

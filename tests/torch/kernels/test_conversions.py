@@ -63,9 +63,6 @@ NARROWINGS = {
     "as_strided_scatter": lambda h: h.as_strided_scatter(big(), [2], [1]),
     "where": lambda h: torch.where(true(), big()[0], h),
     "where of integers": lambda h: torch.where(true(), big(torch.int64), h),
-    "fmax": lambda h: torch.fmax(h, big()[0]),
-    "fmax into out": lambda h: torch.fmax(big(), h.clone(), out=h),
-    "copysign of integers": lambda h: torch.copysign(big(torch.int64), h),
     "clamp": lambda h: h.clamp(min=big()[0]),
     "clamp_": lambda h: h.clamp_(min=big()),
     "add_": lambda h: h.add_(big()),
@@ -74,7 +71,7 @@ NARROWINGS = {
     "the real part": lambda h: h.copy_(big(torch.complex64)),
     "complex32": lambda h: torch.view_as_real(big().chalf())[:, 0],
     "logspace": lambda h: torch.logspace(6, 7, 2, out=h),
-    "log_normal_": lambda h: h.log_normal_(20, 1),
+    "exponential_": lambda h: h.exponential_(1e-12),
     "normal_": lambda h: h.normal_(1e6, 1),
     "normal of integers": lambda h: torch.normal(big(torch.int64), 1.0, out=h),
     "prims": lambda h: torch.ops.prims.convert_element_type(big(), torch.half),
@@ -122,7 +119,7 @@ def test_float8_goes_through_the_cast():
 
 def test_what_is_not_stored_raises_no_flag():
     small, out = half(1, 2), torch.empty(0).npu()
-    assert torch.fmin(big(), small, out=half(0, 0)).tolist() == [1, 2]
+    assert torch.minimum(big(), small, out=half(0, 0)).tolist() == [1, 2]
     assert torch.cat([big(torch.int32), small], out=out).tolist() == [1e6, 1e6, 1, 2]
     assert big(torch.int32).clamp(small, big() * 2).tolist() == [1e6, 1e6]
     assert big(torch.int32).logical_and(small).all()

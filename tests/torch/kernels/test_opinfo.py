@@ -21,14 +21,14 @@ KINDS = {
     "product": ("through the dispatcher", r"(add|b)?m[mv]|v?dot"),
     "window": ("through the dispatcher", r".*\.(conv|avg_pool|max_pool)[12]d"),
     "normalisation": ("through the dispatcher", r"(log_)?softmax|.*\.(group|instance)_norm"),
-    "loss": ("through the dispatcher", r".*\.(mse|l1|smooth_l1|huber)_loss"),
+    "loss": ("through the dispatcher", r".*\.(mse|l1|smooth_l1)_loss"),
     "indexed sum": ("through the dispatcher", r"(index|scatter)_add|index_put|put"),
     "joining": ("only move", r"cat|.?stack"),
     "copying into": ("only move", r".*_scatter"),
     "constant": ("only move", r"(zeros|ones|full)(_like)?|l..space"),
     "view": ("Views", r".*"),
     "random": ("random numbers", r"bernoulli|cauchy|exponential|log_normal|uniform"),
-    "fallback": ("fall back", r"special\..*|.*gamma|i0"),
+    "fallback": ("fall back", r"fft\.i?fft2?"),
     "refused": ("refused", r"to_sparse|linalg.*"),
 }
 
@@ -72,6 +72,15 @@ def test_no_overflow_escapes(overflows, kind):
     counts, faults = overflows.check(name, samples=1)
     assert counts.total() > counts["invalid"], name
     assert not faults, name
+
+
+def test_the_sweeps_count_a_devices_detours_apart(opinfo, overflows):
+    assert opinfo.check("hypot", samples=1)[0] == "host"
+    assert overflows.check("hypot", 1) == ({"host": 1}, [])
+    x = torch.ones(2, 2, dtype=torch.int16).npu()
+    with opinfo.detours() as taken:
+        (x + x) @ x
+    assert set(taken) == {"ai_cpu", "warned"}
 
 
 def test_the_sweep_finds_a_conversion_on_the_host(overflows, monkeypatch):

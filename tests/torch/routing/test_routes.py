@@ -162,15 +162,16 @@ def test_a_fused_optimiser_follows_the_cpu(kind, options):
         return [x.cpu() for x in (w, w.grad, *optimizer.state[w].values())]
 
     start = torch.randn(5)
-    torch.testing.assert_close(train("npu"), train("cpu"))
+    # An Ascend chip sends fused Adam and Adagrad to its host, so only a GPU has kernels for them.
+    with ne.settings(chip="gpu" if kind in ("Adam", "Adagrad") else "910B"):
+        torch.testing.assert_close(train("npu"), train("cpu"))
 
 
-@pytest.mark.parametrize(("kind", "options"), [("AdamW", {"amsgrad": True}), ("Adagrad", {})])
-def test_a_fused_optimisers_state_saturates(kind, options):
+def test_a_fused_optimisers_state_saturates():
     w = half(1).requires_grad_()
     w.grad = half(6e4)
     with ne.settings(overflow="saturation"):
-        optimizer = getattr(torch.optim, kind)([w], 0.25, weight_decay=0, fused=True, **options)
+        optimizer = torch.optim.AdamW([w], 0.25, weight_decay=0, fused=True, amsgrad=True)
         optimizer.step()
         assert torch.npu.get_npu_overflow_flag()
     assert w.item() == 0.75

@@ -237,7 +237,7 @@ def test_what_the_chip_lacks_fails():
     stored = torch.ones(1, dtype=torch.float64).npu()
     assert stored.type() == "torch.npu.DoubleTensor"
     with pytest.raises(RuntimeError, match="float64"):
-        stored + 1
+        stored @ stored
     with pytest.warns(UserWarning, match="double dtype"):
         assert stored.float().double().dtype == torch.float32
 
@@ -247,7 +247,7 @@ def test_a_fallback_is_named_in_a_warning_and_in_the_report():
         assert torch.tensor([3.0]).npu().lgamma().is_npu
     report.save("report.json")
     assert [row.operator for row in ne.Report.load("report.json").fallbacks] == ["aten::lgamma"]
-    assert "on the host: aten::lgamma" in repr(report)
+    assert "on the host, as on a device: aten::lgamma" in repr(report)
 
 
 def test_files_keep_devices_and_sharing_and_need_nothing_of_ours():
