@@ -15,9 +15,11 @@ from npu_emu.dispatch.call import is_float, type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, check_broadcast
 from npu_emu.ops.cube import flash
-from npu_emu.ops.cube.flash import KEY_BLOCK
+from npu_emu.ops.cube.flash import KEY_BLOCK, Extras
 from npu_emu.ops.cube.flash import Attention as Attention
 from npu_emu.state.context import Context
+from precision.adapter.attention import HIDDEN_SCORE, PROMPT_GROUPS_HEADS
+from precision.errors import UnsupportedOnChip
 from precision.formats import FLOAT32
 from precision.modes import ImplMode
 from precision.policy.lowering import Variant
@@ -36,6 +38,14 @@ _operator = functools.partial(
 TRAINING, PROMPT, INCREMENTAL = map(
     _operator, ("FlashAttentionScore", "PromptFlashAttention", "IncreFlashAttention")
 )
+_GRADIENT_FROM_STATISTICS = VectorOperator(
+    "FlashAttentionScoreGrad",
+    flash.gradient_from_statistics,
+    data=3,
+    kernels={None: flash.backward_from_statistics},
+    widens_late=True,
+    broadcasts=True,
+)
 
 
 def attend(
@@ -46,6 +56,8 @@ def attend(
     mask: Array | None,
     visible: Array | None = None,
     survivors: Array | None = None,
+    sink: Array | None = None,
+    averaged: Array | None = None,
     *,
     how: Attention,
     causal: bool,
@@ -56,8 +68,8 @@ def attend(
     """The code that all attention functions share: check the shapes, and run `operator`.
 
     `mask` is boolean or additive, `visible` is a boolean mask beside an additive one, and
-    `survivors` marks what dropout keeps. With `grouped`, several heads of `q` share one of `k` and
-    `v`.
+    `survivors`, `sink` and `averaged` are as in `flash.Extras`. With `grouped`, several heads of
+    `q` share one of `k` and `v`.
     """
     name, shapes = operator.name, f"query {q.shape}, key {k.shape} and value {v.shape}"
     for x in (q, k, v):
@@ -72,7 +84,7 @@ def attend(
 
     lengths = (q.shape[-2], k.shape[-2])
     keep = _earlier_keys(*lengths) if causal else jnp.ones((1, 1), bool)
-    additive = []
+    additive = None
     if mask is not None:
         if mask.dtype != bool and not is_float(mask):
             raise TypeError(f"{name} takes a boolean or floating-point mask, not {mask.dtype}.")
@@ -80,29 +92,72 @@ def attend(
             raise ValueError(f"{name}'s mask of {mask.shape} does not fit scores of {lengths}.")
         mask = jnp.atleast_2d(mask)
         if is_float(mask):
-            additive = [mask]
+            additive = mask
         else:
             visible = mask if visible is None else _both(mask, visible)
 
     if visible is not None:
         keep = _both(keep, visible) if causal else jnp.atleast_2d(visible)
-    operands = [q, k, v, keep, *additive, *([] if survivors is None else [survivors])]
+    how, operands = _with_extras(how, [q, k, v, keep], Extras(additive, sink, averaged, survivors))
     if grouped:
         heads, shared = q.shape[-3], k.shape[-3]
         if heads % shared or v.shape[-3] != shared:
             raise ValueError(f"{name}: the heads of {shapes} do not form groups.")
+        chip = context.settings.hardware
+        if operator is PROMPT and heads != shared and not PROMPT_GROUPS_HEADS.on(chip):
+            raise UnsupportedOnChip(
+                f"{name} on {chip.name} needs equal numbers of heads, unlike {shapes}. "
+                "Repeat the heads of key and value."
+            )
         if mask is not None and mask.ndim > 2 and mask.shape[-3] not in (1, heads):
             raise ValueError(f"{name}'s mask of {mask.shape} must have 1 or {heads} heads.")
         operands = [_split_heads(x, heads, shared) for x in operands]
     check_broadcast(f"{name} of {shapes}", *(x.shape[:-2] for x in operands))
 
-    types = [type_of(q), FLOAT32, FLOAT32] if how.statistics else None
+    types = [type_of(q), *[FLOAT32] * how.statistic_count] if how.statistics else None
     results = operator.apply(context, operands, {"how": how}, types, impl_mode=mode)
 
     def with_heads_joined(x: Array) -> Array:
         return x.reshape(*x.shape[:-4], q.shape[-3], *x.shape[-2:])
 
     return jax.tree.map(with_heads_joined, results) if grouped else results
+
+
+def attend_backward(
+    context: Context,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    visible: Array,
+    survivors: Array | None,
+    sink: Array | None,
+    averaged: Array | None,
+    *rows: Array,
+    how: Attention,
+) -> list[Array]:
+    """The gradients of `q`, `k`, `v`, and of the additive `mask` and `sink` where there are any.
+
+    The operands are those of `attend`, with grouped heads. `rows` are the result's cotangent, the
+    result, and softmax's row maxima and sums. The last three may come from more keys than `k`.
+    """
+    if averaged is not None:  # A higher maximum shows that the query sees some of those other keys.
+        _, _, top, _ = rows
+        averaged = _both(averaged, top <= HIDDEN_SCORE)
+    how, operands = _with_extras(how, [q, k, v, visible], Extras(mask, sink, averaged, survivors))
+    floats = list(filter(is_float, operands))
+    arrays = [_split_heads(x, q.shape[-3], k.shape[-3]) for x in (*operands, *rows)]
+    types = list(map(type_of, floats))
+    found = _GRADIENT_FROM_STATISTICS.apply(context, arrays, {"how": how}, types, derivative=True)
+    return [part.reshape(x.shape) for part, x in zip(found, floats, strict=True)]
+
+
+def _with_extras(
+    how: Attention, operands: list[Array], extras: Extras
+) -> tuple[Attention, list[Array]]:
+    """Append the `extras` that are given to `operands`, and note in `how` which those are."""
+    how = how._replace(has_sink=extras.sink is not None, has_averaged=extras.averaged is not None)
+    return how, [*operands, *(x for x in extras if x is not None)]
 
 
 def _earlier_keys(queries: int, keys: int) -> Array:
