@@ -6,9 +6,9 @@ import io
 import numpy as np
 import pytest
 import torch
+from torch_npu.optim import NpuFusedAdam, NpuFusedAdamW, NpuFusedSGD
 
 import npu_emu as ne
-from npu_emu.torch.api.optim import NpuFusedAdam, NpuFusedAdamW, NpuFusedSGD
 
 SHAPES = [(2, 3), (), (4,)]
 CASES = [

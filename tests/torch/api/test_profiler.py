@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-
-from npu_emu.torch.api import profiler
+from torch_npu import profiler
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not a device's")
 

@@ -4,16 +4,16 @@ import os
 
 import pytest
 import torch
+import torch_npu
+from torch_npu import utils
 
-from npu_emu.torch.api import utils
-from npu_emu.torch.api.dtypes import CONSTANTS, dtype_argument
+from npu_emu.torch.api.dtypes import dtype_argument
 
 
 def test_dtype_constants():
-    names = (
-        "int4 hifloat8 float8_e5m2 float8_e4m3fn float8_e8m0fnu float4_e2m1fn_x2 float4_e1m2fn_x2"
-    )
-    assert [CONSTANTS[name] for name in names.split()] == [285, 290, 291, 292, 293, 296, 297]
+    codes = {"int4": 285, "hifloat8": 290, "float8_e5m2": 291, "float8_e4m3fn": 292}
+    codes |= {"float8_e8m0fnu": 293, "float4_e2m1fn_x2": 296, "float4_e1m2fn_x2": 297}
+    assert {name: getattr(torch_npu, name) for name in codes} == codes
     assert [dtype_argument(x, "x") for x in (258, 1, torch.int8)] == ["int8"] * 3
     for wrong, error in (("int8", TypeError), (999, ValueError), (torch.qint32, ValueError)):
         with pytest.raises(error, match="dst_type"):
@@ -64,3 +64,10 @@ def test_the_corruption_detector_says_that_it_is_absent(monkeypatch):
     monkeypatch.setenv("NPU_ASD_ENABLE", "1")
     with pytest.warns(UserWarning, match="checks nothing"):
         utils.register_asd_hook(torch.ones(1).npu(), torch.ones(1).npu())
+
+
+def test_cann_has_one_version():
+    from torch_npu.utils.collect_env import get_cann_version
+
+    assert utils.get_cann_version() == torch_npu.npu.utils.get_cann_version()
+    assert get_cann_version() == (utils.get_cann_version() or "not known")

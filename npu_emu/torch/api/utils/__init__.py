@@ -1,5 +1,6 @@
 """`torch_npu.utils`."""
 
+from npu_emu.npu.utils import get_cann_version
 from npu_emu.torch.api.utils import collect_env
 from npu_emu.torch.api.utils.affinity import reset_thread_affinity, set_thread_affinity
 from npu_emu.torch.api.utils.asd_detector import register_asd_hook
@@ -10,6 +11,7 @@ from npu_emu.torch.api.utils.serialization import save_async
 __all__ = [
     "FlopsCounter",
     "collect_env",
+    "get_cann_version",
     "npu_combine_tensors",
     "register_asd_hook",
     "reset_thread_affinity",

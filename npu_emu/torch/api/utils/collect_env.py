@@ -1,5 +1,7 @@
 """`torch_npu.utils.collect_env`: what a bug report says of the installation."""
 
+from npu_emu.npu import utils
+
 __all__ = ["get_cann_version"]
 
 
@@ -9,4 +11,4 @@ def get_cann_version() -> str:
     >>> isinstance(torch_npu.utils.collect_env.get_cann_version(), str)
     True
     """
-    return "not known"
+    return utils.get_cann_version() or "not known"

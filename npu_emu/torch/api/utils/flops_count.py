@@ -33,8 +33,8 @@ class _Counts:
         if (flops := flops_of(ran)) is not None:
             self.total += flops
             self.outside_pauses += 0 if self.is_paused else flops
-        elif ran.call.lowering.unit == Unit.CUBE:
-            warn_once(f"FlopsCounter counts matrix products, but not {ran.call.operator.name}.")
+        elif ran.call.lowering.unit in (Unit.CUBE, Unit.CUBE_AND_VECTOR):
+            warn_once(f"FlopsCounter counts plain matmuls, but not {ran.call.operator.name}.")
 
     def clear(self) -> None:
         self.is_paused, self.outside_pauses, self.total = False, 0, 0

@@ -1,0 +1,1 @@
+"""Operators that quantise values, or that multiply quantised ones. None has a derivative."""
