@@ -1,7 +1,7 @@
 """`Operator`, an operator's definition, and `Call`, one use of it with its settings and formats."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from npu_emu.core.formulas import numbers
 from npu_emu.core.machine import casts
 from npu_emu.core.machine.machine import Machine
 from npu_emu.dispatch.arguments import Flags
+from npu_emu.dispatch.python_numbers import NumberUses, RoundedNumber, rounded_numbers
 from npu_emu.state.context import Context
 from precision.formats import DataType, data_type
 from precision.policy.lowering import Lowering
@@ -91,6 +92,7 @@ class Call:
     lowering: Lowering
     result_types: tuple[DataType, ...]
     attributes: tuple[tuple[str, Any], ...] = ()
+    numbers: NumberUses = ()
 
     def __repr__(self) -> str:
         return f"{self.operator.name}({self.lowering.input} on {self.lowering.chip})"
@@ -112,6 +114,10 @@ class Call:
     def options(self) -> dict[str, Any]:
         """The operator's attributes (its non-array arguments, such as `axis`), by name."""
         return dict(self.attributes)
+
+    def rounded_numbers(self, operands: Arrays) -> Iterator[RoundedNumber]:
+        """Those `operands` that are Python numbers, and are rounded before the kernel runs."""
+        return rounded_numbers(self.numbers, operands, self.lowering.origin, self.context.settings)
 
     def tensors(self, operands: Sequence[Any]) -> Sequence[Any]:
         """`operands` without the trailing ones, which only carry the values of float attributes."""

@@ -6,12 +6,14 @@ from npu_emu.dispatch.arguments import ints
 from npu_emu.dispatch.operator_kinds.cube_operator import CubeOptions
 from npu_emu.ops.vector.conversions import cast_rounding
 from npu_emu.state.store import current_context, settings
+from precision.adapter.numbers import USUAL_RULES
 from precision.errors import choose
 from precision.formats import DataType, data_type
 from precision.modes import Unit
 from precision.operators import SPELLINGS
 from precision.policy import lower_instruction
 from precision.policy.lowering import Lowering
+from precision.policy.numbers import citing
 from precision.policy.settings import Settings
 
 # Functions whose operator type is not just their name in CamelCase.
@@ -94,4 +96,6 @@ def explain_operator(
     sizes = (
         None if sizes is None else ints(sizes, "sizes", 3 if row.unit is Unit.CUBE else 2, least=0)
     )
-    return context.lower(row.name, data_type(dtype), sizes=sizes, **options._asdict())
+    lowering = context.lower(row.name, data_type(dtype), sizes=sizes, **options._asdict())
+    rule = USUAL_RULES.get(row.name)
+    return citing(lowering, rule, context.settings) if rule else lowering

@@ -16,6 +16,7 @@ from precision.policy.cube import lower_cube
 from precision.policy.cube import lower_mmad as lower_mmad
 from precision.policy.cube import lower_mx as lower_mx
 from precision.policy.lowering import CallTraits, Lowering
+from precision.policy.numbers import following
 from precision.policy.settings import Settings
 from precision.policy.steps import TENSOR_FORMATS as TENSOR_FORMATS
 from precision.policy.steps import amend, in_one_type, with_overflow
@@ -28,6 +29,8 @@ def lower(operator: str, origin: DataType, settings: Settings, traits: CallTrait
     settings.hardware.require(origin, operator)
     lower_on_unit = lower_cube if row.unit is Unit.CUBE else lower_vector
     lowering = lower_on_unit(row, origin, settings, traits)
+    for rule in traits.numbers:
+        lowering = following(lowering, rule, settings)
     return amend(with_overflow(lowering, settings), traits=traits)
 
 
@@ -36,7 +39,8 @@ def lower_fused(lowering: Lowering, settings: Settings) -> Lowering:
     plain = dataclasses.replace(
         settings, precision_mode=PrecisionMode.MUST_KEEP_ORIGIN_DTYPE, customize_dtypes=None
     )
-    wide = lower(lowering.operator, FLOAT32, plain, lowering.traits or CallTraits())
+    traits = dataclasses.replace(lowering.traits or CallTraits(), numbers=())
+    wide = lower(lowering.operator, FLOAT32, plain, traits)
     facts = (fact("modes.fusion"), *wide.facts[1:])
     return dataclasses.replace(wide, reason="it is fused with its neighbours", facts=facts)
 

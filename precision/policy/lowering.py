@@ -5,6 +5,7 @@ import enum
 import textwrap
 from typing import NamedTuple
 
+from precision.adapter.numbers import Handling, NumberRule
 from precision.chips.accumulators import Accumulator
 from precision.chips.facts import Fact, Grade
 from precision.display import html_rows
@@ -47,6 +48,7 @@ class CallTraits:
     operand_format: Format | BlockFormat | None = None
     rounding: Rounding | None = None
     producer: Format | None = None  # In a graph, the format of the first operand's producer.
+    numbers: tuple[NumberRule, ...] = ()  # The rules for the operands that are Python numbers.
 
 
 class KOrder(NamedTuple):
@@ -96,6 +98,8 @@ class Lowering:
     # Internal and not saved: a matrix product's second operand's type, and how K is split.
     second_input: DataType | None = dataclasses.field(default=None, compare=False)
     k_order: KOrder | None = dataclasses.field(default=None, compare=False)
+    # Not saved, as `facts` says it too: what is done with a Python number, if a rule applies.
+    number: Handling | None = dataclasses.field(default=None, compare=False)
 
     @property
     def group(self) -> int | None:
@@ -139,6 +143,7 @@ class Lowering:
         rows = [
             ("unit", self.unit),
             ("operands", operands),
+            ("number", f"a Python number {self.number}" if self.number else ""),
             ("compute", compute),
             ("order", self._order()),
             ("result", result),

@@ -18,6 +18,7 @@ from npu_emu.ops.vector.arithmetic import EXP, SUB
 from npu_emu.ops.vector.conversions import cast_to
 from npu_emu.ops.vector.indexing import select
 from npu_emu.ops.vector.losses import classify
+from npu_emu.ops.vector.numbers import WithNumbers
 from npu_emu.ops.vector.reductions import REDUCE_MAX
 from npu_emu.state import observers
 
@@ -30,7 +31,7 @@ def _rule(body: object, attributes: Mapping[str, Any], operands: Sequence[Any]) 
     def values(position: int) -> np.ndarray:
         return np.asarray(operands[position], np.float32)
 
-    operator = attributes.get("operator", body)
+    operator = body.operator if isinstance(body, WithNumbers) else attributes.get("operator", body)
     if operator in (SOFTMAX, LOG_SOFTMAX):
         is_logarithm = operator is LOG_SOFTMAX
         return functools.partial(marks.softmax, values(0), attributes["axis"], is_logarithm)

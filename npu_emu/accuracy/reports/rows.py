@@ -6,6 +6,7 @@ import math
 import os
 
 from npu_emu.dispatch.call import Call
+from npu_emu.dispatch.observing.lost_numbers import note_on
 from npu_emu.dispatch.observing.measures import Measures
 from npu_emu.dispatch.observing.messages import UnmeasuredCall
 from npu_emu.dispatch.observing.range_events import Counts
@@ -136,6 +137,7 @@ def row_of(call: Call, measures: Measures, step: int, underflow_share: float) ->
     settings, has_reference = call.context.settings, not math.isnan(measures.error)
     recording, statistics = call.context.run.recording, tuple(measures[-4:])
     has_statistics = recording and recording.reference and not all(map(math.isnan, statistics))
+    position = int(measures.lost_operand) - 1
     return Row(
         name=settings.node or call.operator.name,
         operator=call.operator.name,
@@ -144,6 +146,7 @@ def row_of(call: Call, measures: Measures, step: int, underflow_share: float) ->
         step=step,
         lowering=call.lowering,
         verdict=verdict_of(measures, underflow_share),
+        note=note_on(call, position, measures.lost_number) if position >= 0 else None,
         error=measures.error if has_reference else None,
         max_error=measures.max_error if has_reference else None,
         excess=min(measures.excess, measures.lowered_excess) if has_reference else None,

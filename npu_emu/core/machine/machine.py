@@ -100,6 +100,11 @@ class Machine:
         """Record overflows, new NaNs and underflows from same-shaped masks, named as in `Masks`."""
         self._record(Masks(**kinds).wanted(self.counting, self.flagging))
 
+    def count(self, **kinds: Array) -> None:
+        """As `note`, but never raise the overflow flag. Call it only if `counting`."""
+        (tally,) = Masks(**kinds).wanted(counting=True, flagging=False)
+        self._tallies.setdefault(tally.shape, []).append(tally)
+
     def _record(self, events: Sequence[Array]) -> None:
         """Keep packed overflow/NaN/underflow counts if `counting`; flag overflow if `flagging`."""
         if self.counting:

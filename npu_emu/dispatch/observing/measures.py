@@ -15,6 +15,7 @@ from npu_emu.core.machine.instruction import ZEROS_UNLESS
 from npu_emu.core.machine.totals import Totals
 from npu_emu.dispatch.call import Arrays, Call, as_float64, is_float, type_of
 from npu_emu.dispatch.observing.damage import Damage, has_no_weight, is_mask_value, mask_level
+from npu_emu.dispatch.observing.lost_numbers import loss_of, with_numbers
 from precision.formats import FLOAT32, Format
 from precision.modes import Unit
 from precision.policy.lowering import Lowering
@@ -22,7 +23,7 @@ from precision.policy.lowering import Lowering
 # Masks (stand-ins for -Inf, such as -1e9) pass through these operators on their way to a softmax,
 # so they are left out of these operators' headroom and error.
 _TAKE_MASKS = """Add AddN Sub Maximum ReduceMax Exp SoftmaxV2 LogSoftmaxV2 Cast Select Transpose
-ConcatD GatherV2""".split()  # noqa: SIM905
+ConcatD GatherV2 MaskedFill""".split()  # noqa: SIM905
 # Operators that ignore values far below a row's maximum, each with the option that names its axes.
 _ABSORB_MASKS = {"SoftmaxV2": "axis", "LogSoftmaxV2": "axis", "ReduceMax": "axes"}
 
@@ -57,6 +58,10 @@ class Measures(NamedTuple):
     nan_from_inf: Any  # Whether an operand that was already Inf gave NaN in Mul or a backward pass.
     overflowed: Any  # Whether an overflow began in this operator, and affects its result.
     lost: Any  # The share of the result's or an operand's total magnitude that underflowed to 0.
+    # The position, from 1, of a Python number that became Inf or 0 as it was rounded. Otherwise 0.
+    lost_operand: Any
+    lost_number: Any  # The value of that Python number.
+    number_vanished: Any  # Whether a Python number became 0.
     headroom: Any  # log2(the format's largest finite value / the largest magnitude seen).
     error: Any = jnp.nan  # The relative L2 error against float64.
     max_error: Any = jnp.nan  # The largest absolute error.
@@ -112,7 +117,9 @@ def range_measures(call: Call, run: Run, has_reference: bool) -> tuple[Measures,
         return _judged(call, jax.tree.unflatten(structure, arrays), has_reference)
 
     flag, share = ((), np.dtype(bool)), ((), np.dtype(np.float64))
-    types = (flag, flag, flag, share, (run.results[0].shape, np.dtype(np.int8)))
+    number = ((), np.dtype(np.float32))
+    damage_type = (run.results[0].shape, np.dtype(np.int8))
+    types = (flag, flag, flag, share, number, number, flag, damage_type)
     *found, damage = ZEROS_UNLESS(run.counts.any(), *arrays, function=judged, types=types)
     overflows, invalids, underflows, _ = jnp.unstack(run.counts)
     headroom = _headroom(call, list(filter(is_float, run.operands)), run.results)
@@ -120,7 +127,7 @@ def range_measures(call: Call, run: Run, has_reference: bool) -> tuple[Measures,
 
 
 def _judged(call: Call, run: Run, has_reference: bool) -> tuple[Array, ...]:
-    """The `Measures` fields `made_nan` to `lost`, then each result element's overflow severity."""
+    """The `Measures` fields `made_nan` to `number_vanished`, then each element's `Damage`."""
     lowering, (operands, results, counts, _) = call.lowering, run
     overflows, invalids, underflows, fresh_nans = jnp.unstack(counts)
     inputs, narrow = list(filter(is_float, operands)), operand_format(lowering)
@@ -145,23 +152,31 @@ def _judged(call: Call, run: Run, has_reference: bool) -> tuple[Array, ...]:
     # Blame a NaN from an Inf operand on this call only in Mul or backward: 0 x Inf in masking.
     is_origin = call.context.backward or call.operator.name == "Mul"
     nan_from_inf = (invalids > 0) & (total["nan"] > 0) & is_origin
+    loss = loss_of(call, operands)
     if call.operator.pointwise:
-        overflowed, damage = _pointwise_damage(call, run)
+        overflowed, damage = _pointwise_damage(call, run, loss.overflowed)
     else:
         overflowed = overflows > _absorbed(call, run)
         shows = has_reference | _result_shows(call, run, overflowed, total["beyond"] > 0)
         damage = _visible_damage(call, results[0], overflowed, shows)
     if sum(map(is_float, results)) > 1:  # With several float results, track no overflow.
         damage = jnp.zeros_like(damage)
-    return emptied | (fresh_nans > 0), nan_from_inf, overflowed, share_lost(total), damage
+    # A number that vanished is all of an operand. In a comparison or a fill it may change nothing.
+    is_moot = bool(call.numbers) and call.operator.moves_data
+    lost = jnp.where(loss.vanished, 1.0, 0.0 if is_moot else share_lost(total))
+    of_numbers = (loss.operand, loss.number, loss.vanished)
+    return emptied | (fresh_nans > 0), nan_from_inf, overflowed, lost, *of_numbers, damage
 
 
 def _anywhere(masks: Iterable[Array], shape: tuple[int, ...]) -> Array:
     return functools.reduce(jnp.logical_or, masks, jnp.zeros(shape, bool))
 
 
-def _pointwise_damage(call: Call, run: Run) -> tuple[Array, Array]:
-    """Whether an elementwise operator overflowed, and each element's cause (a `Damage` value)."""
+def _pointwise_damage(call: Call, run: Run, by_number: Array) -> tuple[Array, Array]:
+    """Whether an elementwise operator overflowed, and each element's cause (a `Damage` value).
+
+    `by_number` marks the elements that the overflow of a Python number reached.
+    """
     result, definition = run.results[0], call.operator.definition(call)
     shape, floats = result.shape, list(filter(is_float, run.operands))
     overflow, invalid = (
@@ -170,8 +185,12 @@ def _pointwise_damage(call: Call, run: Run) -> tuple[Array, Array]:
     )
     # Ignore overflows where an operand was already Inf: saturated, it can simply overflow again.
     overflow &= ~_anywhere((jnp.isinf(casts.carrier(x)) for x in floats), shape)
-    is_masked = _anywhere(map(is_mask_value, floats), shape) & (casts.carrier(result) < 0)
-    exact = definition(*map(as_float64, run.operands))[0] if definition else jnp.zeros(())
+    if call.numbers:  # A comparison or a fill has no arithmetic of its own to overflow.
+        overflow = (overflow & (not call.operator.moves_data)) | by_number
+    given, _ = with_numbers(call, list(map(as_float64, run.operands)), run.operands)
+    masks = [*floats, *(given[i] for i, use in enumerate(call.numbers) if use and use.exact)]
+    is_masked = _anywhere(map(is_mask_value, masks), shape) & (casts.carrier(result) < 0)
+    exact = definition(*given)[0] if definition else jnp.zeros(())
     # True poles, as of log or atanh, are at 0, 1 or -1. Elsewhere Inf means float64 overflowed.
     sizes = (jnp.abs(casts.wide(x)) for x in floats)
     is_pole = jnp.isinf(exact) & _anywhere(((size == 0) | (size == 1) for size in sizes), shape)

@@ -12,6 +12,7 @@ from npu_emu.core.machine.totals import Totals
 from npu_emu.dispatch.call import Arrays, Call, as_float64, is_float, type_of
 from npu_emu.dispatch.observing import measures
 from npu_emu.dispatch.observing.damage import MASK_LEVEL, Damage
+from npu_emu.dispatch.observing.lost_numbers import with_numbers
 from npu_emu.dispatch.observing.measures import Measured, Measures, Run, magnitude
 from npu_emu.state.context import Recording
 from precision.chips.accumulators import Accumulator
@@ -98,9 +99,10 @@ def _against_reference(
 
     # An overflow is harmless if the result is in range and accurate, as with softmax's x - max.
     harmed = (found.overflows > 0) & ((total["fill"] > 1) | (total["lowered_excess"] > 1))
+    lost = jnp.where(found.underflows > 0, measures.share_lost(total), 0.0)
     return found._replace(
-        overflowed=harmed | (found.overflowed & (total["pole"] > 0)),
-        lost=jnp.where(found.underflows > 0, measures.share_lost(total), 0.0),
+        overflowed=harmed | (found.overflowed & ((total["pole"] > 0) | (found.lost_operand > 0))),
+        lost=jnp.where(found.number_vanished, 1.0, lost),
         headroom=-jnp.log2(total["fill"]),
         error=_relative(total),
         undamaged_excess=jnp.minimum(total["undamaged excess"], total["undamaged lowered_excess"]),
@@ -118,16 +120,19 @@ def _compare(
 ) -> None:
     """Add to `totals` the errors against float64, from operands as given and as the chip casts."""
     lowering, model, (operands, results, *_) = call.lowering, _error_model(call), run
-    given = list(map(as_float64, operands))
+    given, rounded = with_numbers(call, list(map(as_float64, operands)), operands)
+    rounds_numbers = any(x is not y for x, y in zip(given, rounded, strict=True))
     for position, x in enumerate(operands):
         if is_float(x):
             is_mask = measures.is_mask(call, x)
             given[position] = jnp.where(is_mask, -jnp.inf, given[position])
+            if rounds_numbers:
+                rounded[position] = jnp.where(is_mask, -jnp.inf, rounded[position])
             # With masks set to -Inf, float64 cannot prove a masked score's overflow harmless.
             totals.max(pole=is_mask)
-    taken = _narrowed_operands(totals, call, given)
+    taken = _narrowed_operands(totals, call, rounded if rounds_numbers else given)
     lowered, bounds = bounded(definition, model, *taken)
-    exact = definition(*given) if measures.operand_format(lowering) else lowered
+    exact = definition(*given) if measures.operand_format(lowering) or rounds_numbers else lowered
     # A Cube bias widens the error bound: it and the product may each be rounded before the add.
     bias = magnitude(given[2]).max() if lowering.unit is Unit.CUBE and given[2:] else None
 

@@ -29,6 +29,7 @@ from npu_emu.dispatch.call import (
 )
 from npu_emu.dispatch.observing import callbacks
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
+from npu_emu.dispatch.python_numbers import NumberOperand, rules_of, unwrapped, wrapped
 from npu_emu.state.context import Context
 from precision.formats import FLOAT32, DataType, Format, codes
 from precision.modes import Rounding
@@ -101,25 +102,28 @@ class VectorOperator(Operator):
     pointwise: bool = False
     linear_in: tuple[set[int], ...] = ()
 
-    def __call__(self, context: Context, *operands: Array, **attributes: object) -> Any:
+    def __call__(
+        self, context: Context, *operands: Array | NumberOperand, **attributes: object
+    ) -> Any:
         """Apply the operator. Float results take the dtype of its leading (data) operands."""
         return self.apply(context, operands, attributes)
 
     def apply(
         self,
         context: Context,
-        operands: Sequence[Array],
+        given: Sequence[Array | NumberOperand],
         attributes: Mapping[str, object],
         result_types: Sequence[DataType] | None = None,
         **traits: Any,
     ) -> Any:
         """Run the operator, giving floats of `result_types`. `traits` help choose its formats."""
-        if any(x is None for x in operands):
+        if any(x is None for x in given):
             raise TypeError(f"{self.name} got None where it needs an array.")
+        operands, uses = unwrapped(given)
         context, operands = autocast(context, self.name, *operands)
         data, rest = list(operands[: self.data]), operands[len(operands[: self.data]) :]
         origin = self._origin(data)
-        lowering = context.lower(self.name, origin, **traits)
+        lowering = context.lower(self.name, origin, numbers=rules_of(uses), **traits)
         for x in filter(is_float, operands):
             context.settings.hardware.require(type_of(x), self.name)
         if self.broadcasts and self.data is None:
@@ -129,7 +133,8 @@ class VectorOperator(Operator):
             for x in data
         ]
         static, scalars = numbers.split(dict(attributes), floats=False)
-        call = Call(self, context, lowering, tuple(result_types or [origin]), tuple(static.items()))
+        types = tuple(result_types or [origin])
+        call = Call(self, context, lowering, types, tuple(static.items()), uses)
         results = call(*data, *map(_widened_index, rest), *scalars)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -151,6 +156,9 @@ class VectorOperator(Operator):
         runner = FormulaRunner(machine, call.lowering)
         options, operands = numbers.joined(call.options, arrays)
         values = [_cast_in(machine, call.lowering, x) if is_float(x) else x for x in operands]
+        for number in call.rounded_numbers(operands):
+            number.note(machine, raises_flag=not self.moves_data)
+            values[number.position] = number.taken
         special = self.kernels.get(call.lowering.variant)
         values = values if special and self.widens_late else list(map(as_float64, values))
         if special:
@@ -194,7 +202,8 @@ class VectorOperator(Operator):
         options, tensors = numbers.joined(call.options, operands)
         scalars, own = operands[len(tensors) :], tuple(wanted[: len(tensors)])
         if self.backward:
-            parts = self.backward(call.context, cotangents[0], results[0], *tensors, **options)
+            given = wrapped(tensors, call.numbers)
+            parts = self.backward(call.context, cotangents[0], results[0], *given, **options)
             pairs = zip(selected(parts, own), selected(tensors, own), strict=True)
             return scattered([fit(call.context, part(), x) for part, x in pairs], wanted)
         operator = _gradient_operator(self, own)
@@ -250,7 +259,7 @@ def _cast_out(
 def _derive(call: Call, operator: VectorOperator, row: str, types: tuple[DataType, ...]) -> Call:
     """A call of `operator`, which differentiates `call`, in the formats of operator type `row`."""
     lowering = call.context.lower(row, call.lowering.origin, derivative=True)
-    return Call(operator, call.context, lowering, types, call.attributes)
+    return Call(operator, call.context, lowering, types, call.attributes, call.numbers)
 
 
 def _along(formula: Formula, operands: Arrays, flags: Flags, **attributes: object) -> Formula:

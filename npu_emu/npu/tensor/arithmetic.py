@@ -1,4 +1,4 @@
-"""A tensor's Python operators. Float arithmetic is emulated; integers and comparisons are exact."""
+"""A tensor's Python operators. Float arithmetic is emulated; integer arithmetic is exact."""
 
 import abc
 import operator
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from npu_emu.dispatch.arguments import typed
-from npu_emu.dispatch.call import is_float
+from npu_emu.dispatch.call import is_float, type_of
 from npu_emu.dispatch.executors import check_results
 from npu_emu.dispatch.operands import DeviceOperand, on_their_device
 from npu_emu.npu.tensor.indexing import is_traced
@@ -18,7 +18,12 @@ from npu_emu.npu.tensor.storage import numpy_unless_traced
 from npu_emu.ops.cube.matmul import matmul
 from npu_emu.ops.vector import arithmetic, reductions
 from npu_emu.ops.vector.conversions import cast
+from npu_emu.ops.vector.elementary import COMPARISONS
+from npu_emu.ops.vector.numbers import comparand, dispatch_by_rules
 from npu_emu.state.store import current_context
+from precision.adapter.numbers import COMPARED, PROMOTES_TO_COMPARE
+from precision.policy import TENSOR_FORMATS
+from precision.policy.numbers import rules_apply
 
 Method = Callable[..., Any]
 _PYTORCH_NAMES = {"dim": "axis", "keepdim": "keepdims"}
@@ -89,6 +94,33 @@ def _exact(function: Method) -> Method:
     return lambda *operands: _exactly(function, *operands)
 
 
+def _comparison(function: Method) -> Method:
+    """Make a comparison method. Only a number or a tensor without axes may be rounded first."""
+    name = function.__name__
+
+    def compare(self: "TensorArithmetic", other: Any) -> Any:
+        settings = current_context().settings
+        if not (is_float(self) and rules_apply(settings)):
+            return _exactly(function, self, other)
+        format = type_of(self)
+        if isinstance(other, int | float) and format in TENSOR_FORMATS:
+            found = comparand(name, other, format, settings)
+            if found.is_lost:  # The operator rounds it again, so that reports hear of the loss.
+                return dispatch_by_rules(COMPARISONS[name], (None, COMPARED), self, other)
+            return _exactly(function, self, np.float32(found.value))
+        if isinstance(other, TensorArithmetic) and not PROMOTES_TO_COMPARE.on(settings.hardware):
+            return _exactly(function, _narrowed(self, other), _narrowed(other, self))
+        return _exactly(function, self, other)
+
+    return compare
+
+
+def _narrowed(x: "TensorArithmetic", other: "TensorArithmetic") -> Any:
+    """`x`, cast to the dtype of `other` if both hold floats and only `other` has axes."""
+    is_scalar = other.shape and not x.shape and is_float(x) and is_float(other)
+    return cast(x, other.dtype) if is_scalar and x.dtype != other.dtype else x
+
+
 def _exact_reduction(name: str) -> Method:
     return lambda x, axis=None, keepdims=False: getattr(x, name)(axis=axis, keepdims=keepdims)
 
@@ -131,9 +163,9 @@ class TensorArithmetic(DeviceOperand):
     __neg__ = _unary(arithmetic.neg, operator.neg)
     __abs__ = _unary(arithmetic.abs, operator.abs)
 
-    __eq__, __ne__ = _exact(operator.eq), _exact(operator.ne)
-    __lt__, __le__ = _exact(operator.lt), _exact(operator.le)
-    __gt__, __ge__ = _exact(operator.gt), _exact(operator.ge)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __and__, __or__ = _exact(operator.and_), _exact(operator.or_)
     __invert__ = _exact(operator.invert)
     __hash__ = object.__hash__

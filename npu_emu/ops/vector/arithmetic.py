@@ -19,7 +19,9 @@ from npu_emu.dispatch.operator_kinds.vector_operator import (
     as_kernel,
     fit,
 )
+from npu_emu.ops.vector.numbers import dispatch_by_rules, divisor_rule
 from npu_emu.state.context import Context
+from precision.adapter.numbers import ADDEND, DIVIDEND, EXPONENT, FACTOR
 from precision.policy.lowering import Variant
 
 elementwise = functools.partial(VectorOperator, broadcasts=True, pointwise=True)
@@ -82,7 +84,13 @@ erfc.defjvps(lambda dx, y, x: -dx * _erf_slope(x))
 ADD = elementwise("Add", jnp.add, backward=_add_backward, linear_in=_EITHER_OR_BOTH)
 SUB = elementwise("Sub", jnp.subtract, backward=_sub_backward, linear_in=_EITHER_OR_BOTH)
 MUL = elementwise("Mul", jnp.multiply, backward=_mul_backward, linear_in=({0}, {1}))
-DIV = elementwise("RealDiv", jnp.divide, backward=_div_backward, linear_in=({0},))
+DIV = elementwise(
+    "RealDiv",
+    jnp.divide,
+    backward=_div_backward,
+    linear_in=({0},),
+    kernels={Variant.TIMES_RECIPROCAL: as_kernel(lambda a, b: a * (1 / b))},
+)
 NEG: VectorOperator = elementwise(
     "Neg", jnp.negative, backward=lambda c, dy, y, x: [lambda: NEG(c, dy)], linear_in=({0},)
 )
@@ -142,48 +150,58 @@ def bias_add(input: ArrayLike, bias: ArrayLike, axis: int = -1) -> Array:
 def add(input: ArrayLike, other: ArrayLike) -> Array:
     """Add: `input + other`, computed in float32 and rounded once to their dtype.
 
-    As in PyTorch, a Python number is kept in float32, and does not decide the dtype.
+    A Python number does not decide the dtype. In eager execution it is first rounded to that
+    dtype, but on the 950 only if that moves it by at most 1.2e-7.
 
-    >>> ne.add(np.float16([2048, 65504]), 1).tolist()
-    [2048.0, 65504.0]
+    >>> ne.add(np.float16([2048, 65504]), 1).tolist(), ne.add(np.float16([1]), 2049).tolist()
+    ([2048.0, 65504.0], [2048.0])
     """
-    return dispatch(ADD, input, other)
+    return dispatch_by_rules(ADD, (ADDEND, ADDEND), input, other)
 
 
 def sub(input: ArrayLike, other: ArrayLike) -> Array:
     """Sub: `input - other`, computed in float32 and rounded once to their dtype.
 
+    A Python number is treated as in `add`.
+
     >>> ne.sub([3.0], 1).tolist()
     [2.0]
     """
-    return dispatch(SUB, input, other)
+    return dispatch_by_rules(SUB, (ADDEND, ADDEND), input, other)
 
 
 def mul(input: ArrayLike, other: ArrayLike) -> Array:
     """Mul: `input * other`, computed in float32 and rounded once to their dtype.
 
-    >>> ne.mul(np.float16([2, 300]), 300).tolist()
-    [600.0, inf]
+    In eager execution, chips before the 950 first round a Python number beside float16.
+
+    >>> ne.mul(np.float16([2, 300]), 300).tolist(), ne.mul(np.float16([0.25]), 65536).tolist()
+    ([600.0, inf], [inf])
     """
-    return dispatch(MUL, input, other)
+    return dispatch_by_rules(MUL, (FACTOR, FACTOR), input, other)
 
 
 def div(input: ArrayLike, other: ArrayLike) -> Array:
     """RealDiv: `input / other`, computed in float32 and rounded once to their dtype.
 
-    >>> ne.div([1.0, 1.0], [4.0, 0.0]).tolist()
-    [0.25, inf]
+    In eager execution, chips before the 950 first round a Python number beside float16, and an
+    int divisor beside bfloat16. The 950 multiplies by a Python float's reciprocal.
+
+    >>> ne.div([1.0, 1.0], [4.0, 0.0]).tolist(), ne.div(np.float16([35000]), 70000).tolist()
+    ([0.25, inf], [0.0])
     """
-    return dispatch(DIV, input, other)
+    return dispatch_by_rules(DIV, (DIVIDEND, divisor_rule(other)), input, other)
 
 
 def pow(input: ArrayLike, exponent: ArrayLike) -> Array:
     """Pow: `input ** exponent`, computed in float32 and rounded once to their dtype.
 
+    In eager execution, an `exponent` that is a Python number is first rounded to that dtype.
+
     >>> ne.pow([2.0, 9.0], [3.0, 0.5]).tolist()
     [8.0, 3.0]
     """
-    return dispatch(POW, input, exponent)
+    return dispatch_by_rules(POW, (None, EXPONENT), input, exponent)
 
 
 def maximum(input: ArrayLike, other: ArrayLike) -> Array:

@@ -79,4 +79,8 @@ AXPY = elementwise("Axpy", lambda a, b, alpha: a + alpha * b)
 ADDCMUL = elementwise("Addcmul", lambda a, b, c, value: a + value * b * c)
 ADDCDIV = elementwise("Addcdiv", lambda a, b, c, value: a + value * b / c)
 LERP = elementwise("Lerp", _lerp)
+DROPOUT = elementwise("DropOutDoMask", jnp.divide)  # Its operand holds 0 for each dropped element.
+MASKED_FILL = elementwise(
+    "MaskedFill", lambda x, value, mask: jnp.where(mask, value, x), data=2, moves_data=True
+)
 ROTARY = VectorOperator("RotaryMul", _rotary, broadcasts=True)

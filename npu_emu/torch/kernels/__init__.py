@@ -19,6 +19,7 @@ reaches those bindings. Replace the function itself, and return `NotImplemented`
 """
 
 from npu_emu.torch.kernels import (  # noqa: F401  (they register themselves)
+    arithmetic,
     casts,
     composites,
     draws,

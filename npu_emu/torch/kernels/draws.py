@@ -5,14 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-import npu_emu as ne
 from npu_emu.core.numpy_executor.pieces import pieces
 from npu_emu.npu import random
-from npu_emu.torch.execution import generators
+from npu_emu.ops.vector.arithmetic import MUL
+from npu_emu.ops.vector.elementary import DROPOUT
+from npu_emu.torch.execution import generators, origins
+from npu_emu.torch.execution.launch import dispatched
+from npu_emu.torch.kernels.arithmetic import with_rules
 from npu_emu.torch.kernels.casts import cast_overflows
+from npu_emu.torch.kernels.numbers import goes_through_aclnn
 from npu_emu.torch.kernels.pointwise import Operand, pointwise
 from npu_emu.torch.kernels.registry import composite, instead_of, kernel
 from npu_emu.torch.tensors.tensor import tensors_in
+from precision.adapter.numbers import DROPOUT_DIVIDES, KEEP_PROBABILITY
 
 
 def _takes_draws(x: Tensor) -> bool:
@@ -57,9 +62,20 @@ def _normal(
     return _fill(x, random.normal(generators.source(generator), tuple(x.shape)), mean, std)
 
 
+def _times_scale(x: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return pointwise(dispatched(MUL), x.where(mask, 0), scale)
+
+
+def _over_probability(x: Tensor, mask: Tensor, keep: float) -> Tensor:
+    """The elements of `x` that `mask` keeps, divided by the probability `keep`, once rounded."""
+    return with_rules(DROPOUT, (x.where(mask, 0), None), (keep, KEEP_PROBABILITY))
+
+
 @kernel("native_dropout_backward")
-def _scaled_survivors(x: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return pointwise(ne.mul, x.where(mask, 0), scale)
+def _dropout_backward(dy: Tensor, mask: Tensor, scale: float) -> Tensor:
+    if scale and goes_through_aclnn():
+        return _over_probability(dy, mask, 1 / scale)
+    return _times_scale(dy, mask, scale)
 
 
 @kernel("native_dropout")
@@ -67,7 +83,9 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     mask = survivors(x.shape, p)
-    return _scaled_survivors(x, mask, 1 / (1 - p) if p < 1 else 0), mask
+    if p < 1 and goes_through_aclnn() and DROPOUT_DIVIDES.on(origins.current().settings.hardware):
+        return _over_probability(x, mask, 1 - p), mask
+    return _times_scale(x, mask, 1 / (1 - p) if p < 1 else 0), mask
 
 
 @composite("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")

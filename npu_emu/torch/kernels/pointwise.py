@@ -1,7 +1,6 @@
 """Element-wise operators, and their backward kernels."""
 
 import functools
-import os
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from npu_emu.torch.kernels.registry import composite, fusing
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import Tensor as DeviceTensor
+from precision.adapter.numbers import HEEDS_APPROXIMATE
 from precision.policy import has_kernel
 
 Operand = Tensor | float
@@ -31,7 +31,7 @@ def common_dtype(*operands: object) -> torch.dtype:
 
 
 def as_number(x: Operand) -> float:
-    """A number or one-element tensor as a Python float, which npu_emu operators take as float32."""
+    """A number or one-element tensor as a Python float, which a kernel gets in float32."""
     if isinstance(x, DeviceTensor) and x.dtype == torch.float64:
         x = converted(x, torch.float32)
     with on_host():  # `float(x)` warns if `x` requires a gradient, so use `item`.
@@ -39,7 +39,7 @@ def as_number(x: Operand) -> float:
 
 
 def pointwise(function: Function, *operands: Operand) -> Tensor:
-    """Run an element-wise function on operands promoted to one dtype; scalars stay float32."""
+    """Run an element-wise function on operands promoted to one dtype. Scalars become floats."""
     dtype = common_dtype(*operands)
     has_dtype = any(getattr(x, "dtype", None) == dtype for x in operands)
 
@@ -56,21 +56,18 @@ def pointwise(function: Function, *operands: Operand) -> Tensor:
 # Functions of arrays that each implement the PyTorch operator of the same name.
 _SAME_NAME: tuple[Function, ...] = (
     ne.abs, ne.neg, ne.sqrt, ne.rsqrt, ne.reciprocal, ne.exp, ne.expm1, ne.log, ne.log1p, ne.sin,
-    ne.cos, ne.erf, ne.tanh, ne.sigmoid, ne.relu, ne.silu, ne.mish, ne.mul, ne.pow, ne.maximum,
-    ne.minimum,
+    ne.cos, ne.erf, ne.tanh, ne.sigmoid, ne.relu, ne.silu, ne.mish, ne.maximum, ne.minimum,
 )  # fmt: skip
 _ELEMENTARY = "tan asin acos atan sinh cosh asinh acosh atanh floor ceil erfc atan2"
 DIRECT: dict[str, Function] = {
     **{function.__name__: function for function in _SAME_NAME},
     **{name: dispatched(elementary.FUNCTIONS[name]) for name in _ELEMENTARY.split()},
-    "div.Tensor div.Scalar": ne.div,
     "erfinv": dispatched(elementary.FUNCTIONS["erf_inv"]),
     "fmod": dispatched(elementary.FUNCTIONS["rem"]),
     "remainder": dispatched(elementary.FLOOR_MOD),
     "log2": dispatched(elementary.LOG2),
     "log10": dispatched(elementary.LOG10),
     "trunc": dispatched(elementary.TRUNC),
-    "lerp": dispatched(elementary.LERP),
     "round.default": dispatched(elementary.ROUND, method=lax.RoundingMethod.TO_NEAREST_EVEN),
     "clamp_min": ne.maximum,
     "clamp_max": ne.minimum,
@@ -79,40 +76,7 @@ for _names, _function in DIRECT.items():
     fusing(_names)(functools.partial(pointwise, _function))
 
 
-def _compare(function: Function, *operands: Any) -> Tensor:
-    dtype = torch.result_type(*operands)  # In a comparison, a number takes the tensor's dtype.
-
-    def alike(x: Operand) -> Tensor:
-        if not isinstance(x, Tensor):
-            return torch.tensor(x, dtype=dtype)
-        if x.dim():
-            return x
-        with on_host():
-            return converted(x, dtype) if isinstance(x, DeviceTensor) else x.to(dtype)
-
-    return pointwise(function, *map(alike, operands))
-
-
-for _name, _operator in elementary.COMPARISONS.items():
-    fusing(_name)(functools.partial(_compare, dispatched(_operator)))
-
-
-@fusing("add")
-def _add(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
-    if alpha == 1:
-        return pointwise(ne.add, a, b)
-    return pointwise(dispatched(elementary.AXPY), a, b, alpha)
-
-
-@fusing("sub")
-def _sub(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
-    return pointwise(ne.sub, a, b) if alpha == 1 else _add(a, b, -alpha)
-
-
-fusing("rsub")(lambda a, b, alpha=1: _sub(b, a, alpha))
 fusing("exp2")(lambda x: pointwise(ne.pow, 2, x))
-fusing("addcmul")(lambda *xs, value=1: pointwise(dispatched(elementary.ADDCMUL), *xs, value))
-fusing("addcdiv")(lambda *xs, value=1: pointwise(dispatched(elementary.ADDCDIV), *xs, value))
 
 
 @fusing("clamp")
@@ -132,11 +96,11 @@ def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
 
 def _gelu(approximate: str = "none") -> Function:
     context = origins.current().context()
-    settings, is_compatible = context.settings, context.run.compatible_kernels
-    if is_compatible is None:
-        is_compatible = os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") != "0"
-    has_erf_form = is_compatible and has_kernel(activations.GELU_ERF.name, settings.hardware)
-    return bound(ne.gelu, approximate=approximate if has_erf_form else "tanh")
+    chip = context.settings.hardware
+    is_heeded = HEEDS_APPROXIMATE.on(chip) or context.run.is_compatible
+    has_erf_form = is_heeded and has_kernel(activations.GELU_ERF.name, chip)
+    is_ignored = approximate == "none" and not has_erf_form
+    return bound(ne.gelu, approximate="tanh" if is_ignored else approximate)
 
 
 def _leaky_relu(slope: float = 0.01, is_result: bool = False) -> Function:

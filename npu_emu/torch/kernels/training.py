@@ -12,15 +12,18 @@ from jax import Array
 from torch import Tensor
 
 import npu_emu as ne
+from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.observing import messages
 from npu_emu.npu import overflow
+from npu_emu.ops.vector.arithmetic import DIV, MUL
 from npu_emu.state import observers
 from npu_emu.state.store import without_lowering
 from npu_emu.torch import private
 from npu_emu.torch.execution import origins
 from npu_emu.torch.execution.gradients import through_autograd
-from npu_emu.torch.execution.launch import launch, launch_or_defer
+from npu_emu.torch.execution.launch import dispatched, launch, launch_or_defer
 from npu_emu.torch.kernels.casts import converted
+from npu_emu.torch.kernels.numbers import within_kernel
 from npu_emu.torch.kernels.pointwise import as_number, pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.schemas import Function
@@ -42,7 +45,7 @@ def _narrow(x: Tensor) -> Tensor:
 
 def _unlowered_mul(x: Array, factor: float) -> Array:
     with without_lowering():
-        return ne.mul(x, factor)
+        return dispatch(MUL, x, factor)
 
 
 def unscale(gradients: Tensors, inverse: float) -> bool:
@@ -86,23 +89,24 @@ def _amsgrad(w: Array, dw: Array, mean: Array, square: Array, peak: Array, *rule
     # With a learning rate of zero, `_adamw` only updates the moments.
     _, mean, square = _adamw(w, dw, mean, square, step, 0.0, beta1, beta2, eps, 0.0)
     peak = ne.maximum(peak, square)
-    divisor = ne.add(ne.div(ne.sqrt(peak), math.sqrt(1 - beta2**step)), eps)
+    divisor = ne.add(dispatch(DIV, ne.sqrt(peak), math.sqrt(1 - beta2**step)), eps)
     change = ne.mul(ne.div(mean, divisor), lr / (1 - beta1**step))
     new = (ne.sub(ne.mul(w, 1 - lr * decay), change), mean, square, peak)
     return [ne.cast(x, like.dtype) for x, like in zip(new, old, strict=True)]
 
 
-def _unless_overflowed(update: Function) -> Function:
-    """Wrap an optimiser's step, to skip it if the loss scaler's `found_inf` is set."""
+def _fused_step(update: Function) -> Function:
+    """Wrap an optimiser's step as one kernel, which does nothing if `found_inf` is set."""
 
     def step(*args: object, found_inf: Tensor | None = None, **options: object) -> None:
         if not found_inf:
-            update(*args, **options)
+            with within_kernel():
+                update(*args, **options)
 
     return step
 
 
-@_unless_overflowed
+@_fused_step
 def _adam(
     decoupled: bool,
     *lists: Tensors,
@@ -123,11 +127,12 @@ def _adam(
             continue
         (weight, *moments), gradient = map(_narrow, state), _narrow(stored)
         if grad_scale is not None:
-            gradient = launch(ne.div, gradient, as_number(grad_scale))
+            gradient = launch(dispatched(DIV), gradient, as_number(grad_scale))
             stored.copy_(gradient)
         gradient = pointwise(ne.neg, gradient) if maximize else gradient
         if weight_decay and not decoupled:
-            gradient = pointwise(ne.add, gradient, pointwise(ne.mul, weight, weight_decay))
+            decay = pointwise(dispatched(MUL), weight, weight_decay)
+            gradient = pointwise(ne.add, gradient, decay)
         rule = map(as_number, (step, lr, beta1, beta2, eps, weight_decay if decoupled else 0))
         update = _amsgrad if amsgrad else _adamw
         new = launch_or_defer(update, weight, gradient, *moments, *rule, fuses=not amsgrad)
@@ -145,7 +150,7 @@ def _value(lr: float | Tensor) -> float:
 
 
 @composite("_fused_sgd_")
-@_unless_overflowed
+@_fused_step
 def _sgd(
     weights: Tensors,
     gradients: Tensors,
@@ -172,7 +177,7 @@ def _sgd(
 
 
 @composite("_fused_adagrad_")
-@_unless_overflowed
+@_fused_step
 def _adagrad(
     weights: Tensors,
     gradients: Tensors,

@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from npu_emu.core.tracing.walker import CALLS, Body, opened, types_of
 from npu_emu.dispatch.sources import OWN_FOLDERS, users_line
+from npu_emu.transform.graph.literals import keep_lossy_conversions
 
 NameStack = source_info_util.NameStack
 Evaluate = Callable[[Body, Sequence[Array]], Sequence[Array]]
@@ -65,6 +66,7 @@ def with_constants_first(
     function: Callable[..., Any], avals: Sequence[object]
 ) -> tuple[ClosedJaxpr, Sequence[Any]]:
     """A function's program, with what it closed over as leading arguments, and those values."""
+    keep_lossy_conversions()
     jaxpr, constants = opened(closed := trace(function, avals))
     count, types = len(constants), [*types_of(jaxpr.constvars), *avals]
     if not count:
@@ -85,7 +87,8 @@ def evaluate(body: Body, arguments: Sequence[Any]) -> list[Array]:
 def rebind(equation: JaxprEqn, operands: Sequence[Any], **changes: object) -> list[Array]:
     """Apply an equation's primitive to other operands."""
     primitive = equation.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
+    with np.errstate(over="ignore"):  # JAX may fold a conversion that `literals.py` has kept.
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
     return list(results) if primitive.multiple_results else [results]
 
 

@@ -10,9 +10,12 @@ from jax.typing import DTypeLike
 from npu_emu.dispatch.call import is_float, scalar, type_of
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
+from npu_emu.dispatch.python_numbers import NumberOperand, NumberUse, is_lost, rounded_on_host
+from npu_emu.ops.vector.arithmetic import ADD, DIV, MUL, POW, SUB
 from npu_emu.state.context import Context
 from npu_emu.transform.graph.nodes import Value
 from precision.formats import FLOAT32, DataType, data_type
+from precision.formats.codes import format_of
 
 
 class Operation(NamedTuple):
@@ -39,13 +42,32 @@ def single_operator(operator: VectorOperator, *inputs: Value, **attributes: Any)
     def apply(context: Context, *arrays: Array) -> Any:
         remaining = iter(arrays)
         operands = (
-            scalar(float(x.scalar)) if number else next(remaining)
+            _number(operator, x) if number else next(remaining)
             for x, number in zip(inputs, is_number, strict=True)
         )
         return operator(context, *operands, **attributes)
 
     arrays = [x for x, number in zip(inputs, is_number, strict=True) if not number]
     return Operation(operator.name, arrays, apply)
+
+
+def _number(operator: VectorOperator, literal: Value) -> Array | NumberOperand:
+    """A scalar `literal` as an operand. Arithmetic rounds a lost number itself, to report it."""
+    written = _lost_number(literal) if operator in (ADD, SUB, MUL, DIV, POW) else None
+    if written is None:
+        return scalar(float(literal.scalar))
+    exact = written if is_lost(written, FLOAT32) else None
+    use = NumberUse(format_of(literal), exact)
+    return NumberOperand(scalar(rounded_on_host(written, FLOAT32)), use)
+
+
+def _lost_number(literal: Value) -> float | None:
+    """The Python number that became `literal`, if it overflowed or vanished in a 16-bit dtype."""
+    conversion = literal.made_by("convert_element_type")
+    if not (conversion and conversion.inputs[0].aval.weak_type and literal.dtype.itemsize == 2):
+        return None
+    number = float(conversion.inputs[0].scalar)
+    return number if is_lost(number, format_of(literal)) else None
 
 
 def from_the_end(axes: Sequence[int], rank: int) -> tuple[int, ...]:

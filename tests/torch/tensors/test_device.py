@@ -313,6 +313,7 @@ def test_a_format_keeps_the_values_and_counts_its_padding():
 def test_gelu_is_the_tanh_form_where_torch_npu_has_no_other():
     x = torch.linspace(-3, 3, 50, device="npu")
     tanh_form = F.gelu(x, approximate="tanh")
+    torch.npu.set_option({"TORCH_NPU_USE_COMPATIBLE_IMPL": "enable"})
     assert not torch.equal(F.gelu(x), tanh_form)
     torch.npu.set_option({"TORCH_NPU_USE_COMPATIBLE_IMPL": "disable"})
     assert torch.equal(F.gelu(x), tanh_form)
