@@ -22,11 +22,11 @@ from precision.policy import TENSOR_FORMATS
 
 def takes_integers(node: Node) -> bool:
     """Whether a product of integers is the quantised kind that the Cube runs."""
-    operands = {value.dtype for value in node.inputs}
+    operands = {value.dtype for value in node.inputs[:2]}
     return operands == {np.dtype(np.int8)} and node.output.dtype == np.int32
 
 
-def _prepared(
+def prepared(
     context: Context, node: Node, operator: str, *operands: Array
 ) -> tuple[Context, CubeOptions, list[Array]]:
     """Autocast a product's operands to one dtype. Any other result dtype goes in the options."""
@@ -40,21 +40,28 @@ def _prepared(
         narrowest = min(types.intersection(TENSOR_FORMATS), key=lambda format: format.bits)
         common = narrowest if context.backward and FLOAT32 in types else FLOAT32
         operands = tuple(convert(context, x, common) for x in operands)
-    follows = all(x.dtype == node.output.dtype for x in node.inputs) and result in TENSOR_FORMATS
+    follows = (
+        all(x.dtype == node.output.dtype for x in node.inputs[:2]) and result in TENSOR_FORMATS
+    )
     return context, CubeOptions(out_type=None if follows else result), list(operands)
 
 
 def dot_general(node: Node) -> Operation:
     """A MatMul, or with batch axes a BatchMatMul. K runs over the summed axes in their order."""
-    _, (batch_axes, _) = dimensions = node.params["dimension_numbers"]
+    return whole_product(node, node.params["dimension_numbers"])
+
+
+def whole_product(node: Node, dimensions: lax.DotDimensionNumbers) -> Operation:
+    """The product of the first two inputs of `node`, over the axes that `dimensions` names."""
+    _, (batch_axes, _) = dimensions
     operator = BATCH_MATMUL if batch_axes else MATMUL
 
     def apply(context: Context, a: Array, b: Array) -> Array:
-        context, options, (a, b) = _prepared(context, node, operator.name, a, b)
+        context, options, (a, b) = prepared(context, node, operator.name, a, b)
         a, b, shape = as_matrices(a, b, dimensions)
         return operator(context, options, a, b).reshape(shape)
 
-    return Operation(operator.name, node.inputs, apply)
+    return Operation(operator.name, node.inputs[:2], apply)
 
 
 def conv_general_dilated(node: Node) -> Operation:
@@ -74,7 +81,7 @@ def conv_general_dilated(node: Node) -> Operation:
     operator = convolution_operator(rank, *(("x", "Transpose") if transposed else ("y", "")))
 
     def apply(context: Context, x: Array, w: Array) -> Array:
-        context, options, (x, w) = _prepared(context, node, "Conv2D", x, w)
+        context, options, (x, w) = prepared(context, node, "Conv2D", x, w)
         if 0 in (x.size, w.size, *shape):
             return jnp.zeros(node.output.shape, node.output.dtype)
         x, w = (x.transpose(image_axes), w.transpose(weight_axes))

@@ -17,7 +17,7 @@ from npu_emu.ops.vector.conversions import cast_rounding, check_cast
 from npu_emu.ops.vector.elementary import COMPARISONS, FUNCTIONS, ROUND, SCANS
 from npu_emu.state.context import Context
 from npu_emu.transform.graph.nodes import Node, Value
-from npu_emu.transform.rules import collectives, cube, indexing, windows
+from npu_emu.transform.rules import collectives, cube, indexing, ragged, windows
 from npu_emu.transform.rules.operation import Operation, from_the_end, single_operator, storable
 from precision.formats.codes import format_of
 from precision.policy import TENSOR_FORMATS
@@ -183,6 +183,7 @@ _RULES: dict[str, Callable[[Node], Operation | None]] = {
     "convert_element_type": _cast,
     "reduce_precision": _reduce_precision,
     "dot_general": cube.dot_general,
+    "ragged_dot_general": ragged.ragged_dot_general,
     "conv_general_dilated": cube.conv_general_dilated,
     "reduce_window_sum": windows.sum_pool,
     **dict.fromkeys(("reduce_window_max", "reduce_window_min"), windows.extreme_pool),
@@ -206,7 +207,7 @@ def operation_for(node: Node) -> Operation | None:
         x.is_float and jnp.issubdtype(x.dtype, jnp.complexfloating) for x in values
     ):
         return None
-    is_product = node.name in ("dot_general", "conv_general_dilated")
+    is_product = node.name in ("dot_general", "ragged_dot_general", "conv_general_dilated")
     if any(x.is_float for x in values) or (is_product and cube.takes_integers(node)):
         return _RULES[node.name](node)
     return None

@@ -1,0 +1,110 @@
+"""torch_npu's own AdamW step and cross-entropy."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from npu_emu.core.formulas import numbers
+from npu_emu.dispatch.arguments import Flags
+from npu_emu.dispatch.call import Arrays, Call, Partials, scattered, type_of
+from npu_emu.dispatch.operator_kinds.kernel_operator import convert
+from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
+from npu_emu.ops.vector.activations import LOG_SOFTMAX
+from npu_emu.ops.vector.losses import NLL
+from npu_emu.state.context import Context
+from precision.adapter.fused import ROUNDS_ADAMW_NUMBERS
+
+
+def _adamw(var: Array, m: Array, v: Array, grad: Array, *rest: Array, maximize: bool) -> Arrays:
+    beta1_power, beta2_power, lr, decay, beta1, beta2, eps, *largest = rest
+    grad = -grad if maximize else grad
+    m = m * beta1 + (1 - beta1) * grad
+    v = v * beta2 + (1 - beta2) * grad * grad
+    second = jnp.maximum(largest[0], v) if largest else v
+    denominator = jnp.sqrt(second / (1 - beta2_power * beta2)) + eps
+    return var * (1 - lr * decay) - lr * m / (1 - beta1_power * beta1) / denominator, m, v
+
+
+_ADAMW = VectorOperator("NpuApplyAdamW", _adamw, data=1)
+
+
+def adamw_step(
+    context: Context,
+    var: Array,
+    m: Array,
+    v: Array,
+    grad: Array,
+    largest: Array | None,
+    hyperparameters: Array,
+    *,
+    maximize: bool,
+) -> Arrays:
+    """The new `var`, `m` and `v`, each in its own dtype.
+
+    Args:
+        context: The call's context.
+        var, m, v, grad: The parameter, its two moments and its gradient.
+        largest: For AMSGrad, the largest `v` so far.
+        hyperparameters: In float32: both betas to the power of the steps before this one, the
+            learning rate, the weight decay, both betas, and epsilon.
+        maximize: Whether to climb the gradient.
+    """
+    is_rounded = ROUNDS_ADAMW_NUMBERS.on(context.settings.hardware)
+    type = type_of(grad if is_rounded else hyperparameters)
+    given = [convert(context, number, type) for number in jnp.unstack(hyperparameters)]
+    operands = [var, m, v, grad, *given, *([] if largest is None else [largest])]
+    types = [type_of(x) for x in (var, m, v)]
+    return _ADAMW.apply(context, operands, {"maximize": maximize}, types)
+
+
+def _cross_entropy(x: Array, weight: Array, target: Array, **options: object) -> Arrays:
+    log_p = LOG_SOFTMAX.formula(x, axis=-1)
+    return NLL.formula(log_p, weight, target, **options).reshape(-1), log_p
+
+
+def _cross_entropy_gradient(
+    log_p: Array,
+    dy: Array,
+    weight: Array,
+    target: Array,
+    *,
+    reduction: str,
+    ignored: int,
+    smoothing: float,
+) -> Array:
+    counted = (target != ignored)[:, None]
+    wanted = jnp.where(counted & (target[:, None] == jnp.arange(len(weight))), weight, 0.0)
+    if reduction == "mean":
+        total = jnp.sum(jnp.sum(wanted, -1))
+        dy = dy / jnp.where(counted.any(), total, 1.0)
+    if smoothing:
+        spread = jnp.where(counted, smoothing / len(weight) * weight, 0.0)
+        wanted = (1 - smoothing) * wanted + spread
+    return (jnp.exp(log_p) * jnp.sum(wanted, -1, keepdims=True) - wanted) * dy[:, None]
+
+
+class _CrossEntropy(VectorOperator):
+    """A loss whose backward kernel reads its second result, the rounded log-probabilities."""
+
+    def pullback(
+        self, call: Call, operands: Arrays, results: Arrays, cotangents: Arrays, wanted: Flags
+    ) -> Partials:
+        if wanted[1]:
+            raise NotImplementedError(f"{self.name} has no gradient for its weight. Detach it.")
+        options, (_, weight, target) = numbers.joined(call.options, operands)
+        given = (results[1], cotangents[0], weight, target)
+        return scattered([_CROSS_ENTROPY_GRADIENT(call.context, *given, **options)], wanted)
+
+
+_CROSS_ENTROPY = _CrossEntropy("CrossEntropyLoss", _cross_entropy, data=1, valid=NLL.valid)
+_CROSS_ENTROPY_GRADIENT = VectorOperator("CrossEntropyLossGrad", _cross_entropy_gradient, data=1)
+
+
+def cross_entropy(
+    context: Context, x: Array, target: Array, weight: Array | None, **options: object
+) -> Arrays:
+    """The loss of `[N, C]` logits as a vector, and their log-probabilities.
+
+    `options` are `reduction`, the `ignored` label and `smoothing`. A label out of range gives NaN.
+    """
+    weight = jnp.ones(x.shape[-1], jnp.float32) if weight is None else weight
+    return _CROSS_ENTROPY(context, x, weight, target, **options)
