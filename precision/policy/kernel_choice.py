@@ -1,16 +1,19 @@
 """Which of an operator's kernels runs: the precision modes, and aclnn's `cubeMathType`."""
 
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeVar
 
+from precision.adapter import Rule
 from precision.chips import CHIPS, Chip
 from precision.chips.kernels import BF16, FP16, FP16_TO_FP32, FP32, HIF8_TO_FP32, Signature
 from precision.errors import UnsupportedOnChip
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, HIFLOAT8, Format
-from precision.modes import CubeMathType, MixList, Unit
+from precision.modes import CubeMathType, Execution, MixList, Unit
 from precision.modes import PrecisionMode as Mode
 from precision.operators import OperatorRecord
 from precision.policy.config_files import CustomDtypes
 from precision.policy.settings import Settings
+
+T = TypeVar("T")
 
 
 class Chosen(NamedTuple):
@@ -163,6 +166,11 @@ def by_cube_math_type(
     kernel = _match(Signature(operand, operand), row.kernels[chip.family])
     assert kernel is not None
     return Chosen(kernel, reason, facts, hf32)
+
+
+def by_adapter(rule: Rule[T], settings: Settings) -> T:
+    """What `rule` chooses under `settings`. A graph bypasses aclnn, so it gets `rule.pytorch`."""
+    return rule.on(settings.hardware) if settings.execution is Execution.EAGER else rule.pytorch
 
 
 def for_reference(chip: Chip, origin: Format, hf32: bool = False) -> Chosen:

@@ -5,7 +5,7 @@ import functools
 
 from precision.chips import INHERITANCES, Family
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, Format
-from precision.modes import ImplMode, Rounding
+from precision.modes import Execution, ImplMode, Rounding
 from precision.operators import TABLE
 from precision.policy.lowering import CallTraits, Variant
 from precision.policy.settings import Settings
@@ -15,6 +15,7 @@ _FAST = ImplMode.HIGH_PERFORMANCE
 _910A, _310P, _A2, _A5 = Family.FIRST_TRAINING, Family.FIRST_INFERENCE, Family.A2, Family.A5
 _BEFORE_A5 = (_910A, _310P, _A2)
 _INFERENCE_ATTENTION = ("PromptFlashAttention", "IncreFlashAttention")
+_BATCH_NORM_BY_SUMS = ("BNTrainingReduce", "BNTrainingUpdate")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Detail:
     least_sizes: tuple[int, ...] | None = None  # The least call sizes that get this kernel variant.
     fractal: bool = False  # Whether this kernel quirk applies only if the first operand is NZ.
     backward: bool = False  # Whether the kernel's special behaviour also applies to derivatives.
+    eager_only: bool = False  # Whether it is aclnn's doing, so that a graph does not have it.
 
     # Overrides of the usual formula, working format and rounding. All None: only `fact` is cited.
     variant: Variant | None = None
@@ -38,6 +40,7 @@ class Detail:
 
 
 _in_float16 = functools.partial(Detail, inputs=(FLOAT16,), compute=FLOAT16)
+_of_aclnn = functools.partial(Detail, eager_only=True)
 
 # fmt: off
 DETAILS = (
@@ -83,6 +86,19 @@ DETAILS = (
     Detail("kernels.cumsum_tree", ("Cumsum",), families=(_A5,), variant=Variant.TREE_SCAN),
     Detail("kernels.cumsum_cube", ("Cumsum",), families=(_A2,), least_sizes=(12800, 512),
            variant=Variant.CUBE_SCAN),
+
+    _of_aclnn("norms.variance", ("ReduceStdWithMean", "ReduceVar")),
+    _of_aclnn("norms.layer_norm", ("LayerNorm",)),
+    _of_aclnn("norms.group_norm", ("GroupNorm", "GroupNormGrad"), backward=True),
+    _of_aclnn("norms.batch_norm", ("BatchNorm", "BatchNormV3", *_BATCH_NORM_BY_SUMS)),
+    _of_aclnn("norms.batch_norm_sums", _BATCH_NORM_BY_SUMS, families=_BEFORE_A5),
+    _of_aclnn("norms.rms_norm", ("RmsNorm",)),
+    _of_aclnn("norms.nll_loss", ("NLLLoss",)),
+    _of_aclnn("norms.cross_entropy", ("CrossEntropyLoss", "NLLLoss")),
+    _of_aclnn("norms.topk", ("TopK", "TopKAiCpu"), families=(_910A,)),
+    _of_aclnn("norms.index_add", ("ScatterAdd", "InplaceIndexAdd")),
+    _in_float16("norms.index_add_steps", ("InplaceIndexAdd",), families=_BEFORE_A5),
+    _of_aclnn("norms.bilinear", ("ResizeBilinearV2",), families=(_910A, _310P)),
 )
 # fmt: on
 
@@ -124,6 +140,7 @@ def details_of(
         and operator in detail.operators
         and _has_detail(settings.hardware.family, detail)
         and input in detail.inputs
+        and (settings.execution is Execution.EAGER or not detail.eager_only)
         and detail.mode in (None, mode)
         and (traits.fractal_operand or not detail.fractal)
         and (not detail.least_sizes or _is_at_least(traits.sizes, detail.least_sizes))

@@ -220,10 +220,12 @@ CASES = {
         (X, PROBABILITY),
     ),
     "nll_loss": Case(
-        lambda x: ne.nll_loss(x, LABELS, WEIGHT), lambda x: twin.nll(x, LABELS, WEIGHT, -100), (X,)
+        lambda x: ne.nll_loss(x, LABELS, WEIGHT.tolist()),
+        lambda x: twin.nll(x, LABELS, WEIGHT, -100),
+        (X,),
     ),
     "cross_entropy": Case(
-        lambda x: ne.cross_entropy(x, LABELS, WEIGHT, label_smoothing=0.25),
+        lambda x: ne.cross_entropy(x, LABELS, WEIGHT.tolist(), label_smoothing=0.25),
         lambda x: twin.nll(twin.log_softmax(x), LABELS, WEIGHT, -100, 0.25),
         (X,),
     ),

@@ -25,9 +25,8 @@ def test_bfloat16_norms_break_ties_away_but_rms_norm_does_not():
     x, weight, bias = np.array([[1, -1]], B), np.ones(2, B), np.array([2**-8, -(2**-8)], B)
     away, even = np.array([[1 + 2**-7, -1 - 2**-7]], B), np.array([[1, -1]], B)
     check(ne.layer_norm(x, 2, weight, bias, eps=0), away, F(x) + F(bias))
-    same_bits(
-        ne.batch_norm(np.concatenate([x, -x]), None, None, weight, bias, True, eps=0)[:1], away
-    )
+    batch, *affine = (np.tile(part, 32) for part in (np.concatenate([x, -x]), weight, bias))
+    same_bits(ne.batch_norm(batch, None, None, *affine, True, eps=0)[:1], np.tile(away, 32))
     same_bits(ne.rms_norm(x, 2, F([1 + 2**-8] * 2), eps=0), even)
     same_bits(ne.layer_norm(H(x), 2, None, H([2**-11, 0]), eps=0), H(even))
     for chip in ("950", "cpu"):

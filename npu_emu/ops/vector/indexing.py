@@ -22,11 +22,13 @@ from npu_emu.dispatch.arguments import (
     ints,
     length_along,
 )
-from npu_emu.dispatch.call import Arrays, Call, scalar
+from npu_emu.dispatch.call import Arrays, Call, scalar, type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, check_broadcast
 from npu_emu.ops.vector.arithmetic import Lazy
+from npu_emu.ops.vector.eager_rules import choice
 from npu_emu.state.context import Context
+from precision.adapter.norms import INDEX_ADD, IndexAdd, IndexAddKernels
 
 
 def _rows(table: Array, index: Array, *, frozen: int | None = None) -> Array:
@@ -91,6 +93,7 @@ def _select_backward(
 
 
 SCATTER_ADD = _scatter_operator("ScatterAdd")
+INDEX_ADD_IN_FLOAT16 = _scatter_operator("InplaceIndexAdd")
 GATHER = _gather_operator(SCATTER_ADD)
 EMBEDDING = _gather_operator(_scatter_operator("EmbeddingDenseGrad"))
 TRANSPOSE = VectorOperator(
@@ -148,25 +151,36 @@ def index_select(input: ArrayLike, axis: int, index: ArrayLike) -> Array:
     return dispatch(_index_select, input, index, axis=axis)
 
 
-def _index_add(context: Context, x: Array, source: Array, index: Array, *, axis: int) -> Array:
+def _index_add(
+    context: Context, x: Array, source: Array, index: Array, *, axis: int, kernels: IndexAddKernels
+) -> Array:
     check_rank(index, (1,), "index_add", "a vector of indices")
     axis %= x.ndim
     check_shape(source, (*x.shape[:axis], len(index), *x.shape[axis + 1 :]), "index_add's source")
     table, rows = jnp.moveaxis(x, axis, 0), jnp.moveaxis(source, axis, 0)
-    return jnp.moveaxis(SCATTER_ADD(context, table, rows, index), 0, axis)
+    is_narrow = kernels.given(type_of(x), axis) is IndexAdd.EVERY_STEP
+    operator = INDEX_ADD_IN_FLOAT16 if is_narrow else SCATTER_ADD
+    return jnp.moveaxis(operator(context, table, rows, index), 0, axis)
+
+
+def add_at(
+    input: ArrayLike, index: ArrayLike, source: ArrayLike, *, axis: int, kernels: IndexAddKernels
+) -> Array:
+    """`index_add`, with sums that are rounded as `kernels` say."""
+    index = indices(index, "index", length_along(input, axis, "index_add"))
+    return dispatch(_index_add, input, source, index, axis=axis, kernels=kernels)
 
 
 def index_add(input: ArrayLike, axis: int, index: ArrayLike, source: ArrayLike) -> Array:
     """ScatterAdd: add slices of `source` to `input` at `index` along `axis`, in order, in float32.
 
-    An index out of range is an error, or makes the result NaN when traced.
+    In eager execution, float16 sums are instead each rounded to float16 on 910A and 310P, and along
+    any axis but 0 on 910B and A3. An index out of range is an error, or gives NaN when traced.
 
     >>> ne.index_add(np.float16([2048, 0]), 0, [0, 0], [1.0, 1.0]).tolist()
     [2050.0, 0.0]
     """
-    axis = integer(axis, "axis")
-    index = indices(index, "index", length_along(input, axis, "index_add"))
-    return dispatch(_index_add, input, source, index, axis=axis)
+    return add_at(input, index, source, axis=integer(axis, "axis"), kernels=choice(INDEX_ADD))
 
 
 def _permute(context: Context, x: Array, *, axes: tuple[int, ...]) -> Array:

@@ -19,8 +19,11 @@ from npu_emu.dispatch.arguments import (
 from npu_emu.dispatch.call import Arrays, is_float
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import Formula, VectorOperator, check_broadcast
+from npu_emu.ops.vector import loss_steps
 from npu_emu.ops.vector.activations import LOG_SOFTMAX
+from npu_emu.ops.vector.eager_rules import check_parameters, choice
 from npu_emu.state.context import Context
+from precision.adapter import norms
 from precision.errors import choose
 from precision.policy import has_kernel
 
@@ -239,13 +242,21 @@ def classify(
     return operator(context, x, weight, target, ignored=ignored, **attributes)
 
 
-def _class_loss(
+def _checked_target(x: object, target: object, ignored: int, logits: bool) -> Any:
+    """`target`, which must hold class indices unless `x` is `logits`: then it may hold floats."""
+    axis = loss_steps.class_axis(np.ndim(typed(x)))
+    classes = length_along(x, axis, "The input of a class loss")
+    if logits and is_float(typed(target)):
+        return target
+    return indices(target, "target", classes, also=ignored)
+
+
+def class_loss(
     x: object, target: object, weight: object, ignore_index: int, reduction: str, **attributes: Any
 ) -> Array:
+    """Check the labels and options of `nll_loss` or `cross_entropy`, and dispatch `classify`."""
     ignored = integer(ignore_index, "ignore_index")
-    classes = length_along(x, 0 if np.ndim(typed(x)) < 2 else 1, "The input of a class loss")
-    if not (attributes["logits"] and is_float(typed(target))):
-        target = indices(target, "target", classes, also=ignored)
+    target = _checked_target(x, target, ignored, attributes["logits"])
     reduction = choose("reduction", reduction, _REDUCTIONS)
     return dispatch(classify, x, weight, target, ignored=ignored, reduction=reduction, **attributes)
 
@@ -261,12 +272,14 @@ def nll_loss(
     """NLLLoss: minus the log-probabilities `input`, `[N, C, ...]`, at the class indices `target`.
 
     `weight` has a factor for each class, and labels equal to `ignore_index` do not count.
-    `reduction` is `"mean"`, `"sum"` or `"none"`. A traced label out of range gives NaN.
+    `reduction` is `"mean"`, `"sum"` or `"none"`. A traced label out of range gives NaN. A device
+    refuses a `weight` of another dtype than `input`'s.
 
     >>> ne.nll_loss([[-1.0, -2.0], [-3.0, -4.0]], [1, 0]).item()
     2.5
     """
-    return _class_loss(input, target, weight, ignore_index, reduction, logits=False)
+    check_parameters("nll_loss", norms.CLASS_WEIGHTS, input, (weight,))
+    return class_loss(input, target, weight, ignore_index, reduction, logits=False)
 
 
 def cross_entropy(
@@ -280,10 +293,12 @@ def cross_entropy(
 ) -> Array:
     """Cross-entropy of the logits `input`, `[N, C, ...]`, against `target`.
 
-    With class indices it is CrossEntropyLoss, or on chips without one, `log_softmax` and then
-    `nll_loss`. With probabilities it is SoftmaxCrossEntropyWithLogits. `weight`, `ignore_index` and
-    `reduction` are `nll_loss`'s. `label_smoothing` is the share of the target that is spread evenly
-    over all classes.
+    In eager execution it is PyTorch's steps, as on a device: `log_softmax` in the dtype of `input`,
+    even under autocast, and then `nll_loss`. In a graph it is CrossEntropyLoss where the chip has
+    that, or with probabilities as `target`, SoftmaxCrossEntropyWithLogits.
+
+    `weight`, `ignore_index` and `reduction` are `nll_loss`'s. `label_smoothing` is the share of the
+    target that is spread evenly over all classes.
 
     >>> ne.cross_entropy([[0.0, -200.0]], [1]).item()
     200.0
@@ -291,6 +306,22 @@ def cross_entropy(
     smoothing = real(label_smoothing, "label_smoothing")
     if isinstance(smoothing, float) and not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
-    return _class_loss(
-        input, target, weight, ignore_index, reduction, logits=True, smoothing=smoothing
+    if not choice(norms.CROSS_ENTROPY_IN_STEPS):
+        return class_loss(
+            input, target, weight, ignore_index, reduction, logits=True, smoothing=smoothing
+        )
+
+    ignored = integer(ignore_index, "ignore_index")
+    target = _checked_target(input, target, ignored, logits=True)
+    reduction = choose("reduction", reduction, _REDUCTIONS)
+    log_p = loss_steps.log_probabilities(input)
+    if is_float(typed(target)):
+        return loss_steps.against_probabilities(
+            log_p, target, weight, reduction=reduction, smoothing=smoothing
+        )
+    nll = nll_loss(log_p, target, weight, ignore_index=ignored, reduction=reduction)
+    if not smoothing:
+        return nll
+    return loss_steps.smoothed(
+        nll, log_p, target, weight, ignored=ignored, reduction=reduction, smoothing=smoothing
     )

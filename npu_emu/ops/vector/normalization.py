@@ -20,58 +20,36 @@ from npu_emu.dispatch.arguments import (
     ints,
     real,
 )
+from npu_emu.dispatch.autocast import autocast
 from npu_emu.dispatch.call import Arrays, type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, as_kernel
+from npu_emu.ops.vector import statistics
+from npu_emu.ops.vector.eager_rules import check_parameters, choice
+from npu_emu.ops.vector.statistics import moments, one_over_n, scaled_sum
 from npu_emu.state.context import Context
+from precision.adapter import norms
 from precision.chips import Chip
+from precision.formats import FLOAT32
 from precision.policy import has_kernel
 from precision.policy.lowering import Variant
 
 _WITH_CHANNELS, _WITH_SPACE = range(2, 33), range(3, 33)  # Ranks of [N, C, ...] and [N, C, L, ...].
 
 
-def _one_over_n(x: Array, axes: Axes) -> float:
-    return 1 / max(math.prod(x.shape[axis] for axis in axes), 1)
-
-
-def _mean(x: Array, axes: Axes) -> Array:
-    # Scaling each term first keeps a sum of large values from overflowing.
-    return jnp.sum(x * _one_over_n(x, axes), axes, keepdims=True)
-
-
-def _moments(x: Array, axes: Axes, refine: bool = True) -> tuple[Array, Array, Array]:
-    """The mean of `x` over `axes`, `x` minus that mean, and the variance."""
-    mean = _mean(x, axes)
-    if refine:  # Take out the first mean's rounding error, as Welford's method would.
-        mean = mean + _mean(x - mean, axes)
-    centred = x - mean
-    return mean, centred, _mean(centred * centred, axes)
-
-
-def _standardised(x: Array, axes: Axes, eps: float, refine: bool = True) -> tuple[Array, Array]:
-    _, centred, variance = _moments(x, axes, refine)
-    scale = 1 / jnp.sqrt(variance + eps)
-    return centred * scale, scale
-
-
-def _norm(
-    x: Array, weight: Array, bias: Array, *, axes: Axes, eps: float, refine: bool = True
-) -> Array:
-    return _standardised(x, axes, eps, refine)[0] * weight + bias
+def _norm(*operands: Array, **attributes: Any) -> Array:
+    return statistics.norm_and_statistics(*operands, **attributes)[0]
 
 
 def _norm_gradient(
     dy: Array, y: Array, x: Array, weight: Array, bias: Array, *, axes: Axes, eps: float
 ) -> Arrays:
-    unit, scale = _standardised(x, axes, eps)
-    weighted = dy * weight
-    dx = scale * (weighted - _mean(weighted, axes) - unit * _mean(weighted * unit, axes))
-    return dx, dy * unit, dy
+    unit, _, scale = statistics.standardised(x, axes, eps)
+    return statistics.norm_gradients(dy, unit, scale, weight, axes)
 
 
 def _rms_scale(x: Array, axes: Axes, eps: float) -> Array:
-    return 1 / jnp.sqrt(jnp.sum(x * x, axes, keepdims=True) * _one_over_n(x, axes) + eps)
+    return 1 / jnp.sqrt(jnp.sum(x * x, axes, keepdims=True) * one_over_n(x, axes) + eps)
 
 
 def _rms(x: Array, weight: Array, *, axes: Axes, eps: float) -> Array:
@@ -83,7 +61,7 @@ def _rms_gradient(
 ) -> Arrays:
     scale = _rms_scale(x, axes, eps)
     unit, weighted = x * scale, dy * weight
-    return scale * (weighted - unit * _mean(weighted * unit, axes)), dy * unit
+    return scale * (weighted - unit * scaled_sum(weighted * unit, axes)), dy * unit
 
 
 def _add_rms(a: Array, b: Array, weight: Array, *, axes: Axes, eps: float) -> tuple[Array, Array]:
@@ -100,10 +78,8 @@ def _infer(
 
 def _running(x: Array, old_mean: Array, old_var: Array, *, axes: Axes, momentum: float) -> Arrays:
     """Batch norm's new running mean and variance. The batch's variance is the unbiased one."""
-    mean, _, variance = _moments(x, axes)
-    unbiased = variance * (1 / (1 - _one_over_n(x, axes)))
-    pairs = ((old_mean, mean), (old_var, unbiased))
-    return [old * (1 - momentum) + new.reshape(old.shape) * momentum for old, new in pairs]
+    mean, _, variance = moments(x, axes)
+    return statistics.moved_averages(x, (old_mean, old_var), (mean, variance), axes, momentum)
 
 
 def _lrn(x: Array, *, size: int, alpha: float, beta: float, k: float) -> Array:
@@ -160,12 +136,17 @@ def _trailing_axes(name: str, x: Array, shape: Sizes) -> Axes:
     return tuple(range(-len(shape), 0))
 
 
-def _layer_norm(
-    context: Context, x: Array, weight: Array | None, bias: Array | None, shape: Sizes, eps: float
-) -> Array:
-    axes = _trailing_axes("layer_norm", x, shape)
-    affine = _affine("layer_norm", weight, bias, shape, shape)
-    return LAYER_NORM(context, x, *affine, axes=axes, eps=eps)
+def normalise_layer(
+    context: Context, x: Array, *parameters: Array | None, shape: Sizes, eps: float, saves: bool
+) -> Array | Arrays:
+    """Implements `layer_norm`. If it `saves`, the float32 mean and 1/std follow the result."""
+    weight, bias = parameters
+    attributes = {"axes": _trailing_axes("layer_norm", x, shape), "eps": eps}
+    operands = [x, *_affine("layer_norm", weight, bias, shape, shape)]
+    if saves:
+        types = [type_of(x), FLOAT32, FLOAT32]
+        return statistics.SAVING_LAYER_NORM.apply(context, operands, attributes, types)
+    return LAYER_NORM.apply(context, operands, attributes)
 
 
 def layer_norm(
@@ -179,13 +160,14 @@ def layer_norm(
 
     Statistics are taken over the last axes, whose shape is `normalized_shape`, as is that of
     `weight` and `bias`. The result is rounded once. On 910B and A3, bfloat16 ties go away from
-    zero.
+    zero. A device refuses a `weight` and `bias` unless both are float32 or both like `input`.
 
     >>> ne.layer_norm([1.0, 3.0], 2, eps=0).tolist()
     [-1.0, 1.0]
     """
-    shape = ints(normalized_shape, "normalized_shape")
-    return dispatch(_layer_norm, input, weight, bias, shape=shape, eps=real(eps, "eps"))
+    shape, eps = ints(normalized_shape, "normalized_shape"), real(eps, "eps")
+    check_parameters("layer_norm", norms.LAYER_NORM_PARAMETERS, input, (weight, bias))
+    return dispatch(normalise_layer, input, weight, bias, shape=shape, eps=eps, saves=False)
 
 
 def _rms_norm(context: Context, *operands: Array, shape: Sizes, eps: float) -> Array | Arrays:
@@ -203,6 +185,7 @@ def rms_norm(
     """RmsNorm: `input / sqrt(mean(input ** 2) + eps) * weight` in float32, rounded once.
 
     The mean is over the last axes, of shape `normalized_shape`. The default `eps` is the vendor's.
+    This is `npu_rms_norm`'s operator: on a device, PyTorch's `rms_norm` runs as separate steps.
 
     >>> ne.rms_norm([2.0, -2.0], 2, eps=0).tolist()
     [1.0, -1.0]
@@ -227,20 +210,37 @@ def add_rms_norm(
     return dispatch(_rms_norm, input, residual, weight, shape=shape, eps=real(eps, "eps"))
 
 
-def _group_norm(
-    context: Context, x: Array, *parameters: Array | None, groups: int | None, eps: float
-) -> Array:
-    weight, bias = parameters
-    operator = INSTANCE_NORM if groups is None else GROUP_NORM
-    check_rank(x, _WITH_SPACE if groups is None else _WITH_CHANNELS, operator.name, "[N, C, ...]")
+def _in_groups(
+    name: str, x: Array, weight: Array | None, bias: Array | None, groups: int
+) -> Arrays:
+    """The operands of the operator `name`, shaped to `[N, groups, channels of a group, rest]`."""
     channels = x.shape[1]
-    groups = channels if groups is None else groups
     if groups < 1 or channels % groups:
-        raise ValueError(f"{operator.name} cannot divide {channels} channels into {groups} groups.")
+        raise ValueError(f"{name} cannot divide {channels} channels into {groups} groups.")
     shape = (groups, channels // groups)
     grouped = x.reshape(len(x), *shape, math.prod(x.shape[2:]))
-    affine = _affine(operator.name, weight, bias, (channels,), (*shape, 1))
-    return operator(context, grouped, *affine, axes=(-2, -1), eps=eps).reshape(x.shape)
+    return grouped, *_affine(name, weight, bias, (channels,), (*shape, 1))
+
+
+def group_norm_and_statistics(
+    context: Context, x: Array, weight: Array | None, bias: Array | None, *, groups: int, eps: float
+) -> Arrays:
+    """GroupNorm's result, and each group's mean and 1/std, `[N, groups]`, in the dtype of `x`."""
+    operands = _in_groups(GROUP_NORM.name, x, weight, bias, groups)
+    y, *saved = statistics.SAVING_GROUP_NORM(context, *operands, axes=(-2, -1), eps=eps)
+    return y.reshape(x.shape), *(part.reshape(len(x), groups) for part in saved)
+
+
+def normalise_groups(
+    context: Context, *operands: Any, groups: int, eps: float, narrows_statistics: bool
+) -> Array:
+    """Implements `group_norm`. With `narrows_statistics`, backward reads them in `x`'s dtype."""
+    context, (x, weight, bias) = autocast(context, GROUP_NORM.name, *operands)
+    check_rank(x, _WITH_CHANNELS, GROUP_NORM.name, "[N, C, ...]")
+    if narrows_statistics and type_of(x) != FLOAT32:
+        return group_norm_and_statistics(context, x, weight, bias, groups=groups, eps=eps)[0]
+    grouped = _in_groups(GROUP_NORM.name, x, weight, bias, groups)
+    return GROUP_NORM(context, *grouped, axes=(-2, -1), eps=eps).reshape(x.shape)
 
 
 def group_norm(
@@ -253,12 +253,26 @@ def group_norm(
     """GroupNorm: standardise each of `num_groups` groups of channels of `input`, `[N, C, ...]`.
 
     `weight` and `bias` are `[C]`, and `eps` is added to the variance. It computes in float32.
+    A device refuses a `weight` or `bias` of another dtype than `input`'s. In eager execution, the
+    gradient uses a mean and a standard deviation that were saved in that dtype too.
 
     >>> ne.group_norm([[1.0, 3.0, 0.0, 8.0]], 2, eps=0).tolist()
     [[-1.0, 1.0, -1.0, 1.0]]
     """
-    groups = integer(num_groups, "num_groups")
-    return dispatch(_group_norm, input, weight, bias, groups=groups, eps=real(eps, "eps"))
+    groups, eps = integer(num_groups, "num_groups"), real(eps, "eps")
+    check_parameters("group_norm", norms.GROUP_NORM_PARAMETERS, input, (weight, bias))
+    narrows = choice(norms.GROUP_NORM_SAVES_INPUT_DTYPE)
+    return dispatch(
+        normalise_groups, input, weight, bias, groups=groups, eps=eps, narrows_statistics=narrows
+    )
+
+
+def _instance_norm(
+    context: Context, x: Array, weight: Array | None, bias: Array | None, *, eps: float
+) -> Array:
+    check_rank(x, _WITH_SPACE, INSTANCE_NORM.name, "[N, C, ...]")
+    grouped = _in_groups(INSTANCE_NORM.name, x, weight, bias, x.shape[1])
+    return INSTANCE_NORM(context, *grouped, axes=(-2, -1), eps=eps).reshape(x.shape)
 
 
 def instance_norm(
@@ -275,7 +289,7 @@ def instance_norm(
     >>> ne.instance_norm([[[1.0, 3.0]]], eps=0).tolist()
     [[[-1.0, 1.0]]]
     """
-    return dispatch(_group_norm, input, weight, bias, groups=None, eps=real(eps, "eps"))
+    return dispatch(_instance_norm, input, weight, bias, eps=real(eps, "eps"))
 
 
 def training_batch_norm(chip: Chip) -> VectorOperator:
@@ -291,6 +305,7 @@ def _batch_norm(
     momentum: float,
     eps: float,
     return_stats: bool,
+    one_kernel_channels: int | None,
 ) -> Array | Arrays:
     mean, variance, weight, bias = parameters
     check_rank(x, _WITH_CHANNELS, "batch_norm", "[N, C, ...]")
@@ -306,9 +321,14 @@ def _batch_norm(
         return (y, mean, variance) if return_stats else y
 
     axes = (-x.ndim, *range(2 - x.ndim, 0))
-    if _one_over_n(x, axes) == 1:
+    if one_over_n(x, axes) == 1:
         raise ValueError(
             f"batch_norm needs more than one value per channel to train, but has {x.shape}."
+        )
+    if one_kernel_channels is None or x.shape[1] < one_kernel_channels:
+        running = (mean, variance) if return_stats else ()
+        return statistics.batch_norm_by_sums(
+            context, x, affine, running, axes=axes, momentum=momentum, eps=eps
         )
     operator = training_batch_norm(context.settings.hardware)
     y = operator(context, x, *affine, axes=axes, eps=eps)
@@ -334,7 +354,8 @@ def batch_norm(
     """Standardise each channel of `input`, `[N, C, ...]`, in float32, and round once.
 
     Inference is BNInfer. Training is BatchNormV3 where the chip has it: on 910B and A3, its
-    bfloat16 ties go away from zero.
+    bfloat16 ties go away from zero. Eager training on 910A and 310P, and below 64 channels on 910B
+    and A3, instead takes the variance from sums of squares, which cancel if the mean is large.
 
     Args:
         input: The batch.
@@ -355,6 +376,7 @@ def batch_norm(
         momentum=real(momentum, "momentum"),
         eps=real(eps, "eps"),
         return_stats=bool(return_stats),
+        one_kernel_channels=choice(norms.ONE_KERNEL_CHANNELS),
     )
 
 

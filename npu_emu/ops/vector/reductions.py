@@ -10,7 +10,9 @@ from npu_emu.core.vector import reductions
 from npu_emu.dispatch.arguments import ArrayLike, Axes, Ints, axes_of, integer, ints
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import REDUCE_SUM, VectorOperator, as_kernel
+from npu_emu.ops.vector.eager_rules import choice
 from npu_emu.state.context import Context
+from precision.adapter.norms import FLOAT32_TOP_K, TopKLimits
 from precision.policy.lowering import Variant
 
 
@@ -60,6 +62,7 @@ CUMSUM = VectorOperator(
 )
 SORT = VectorOperator("Sort", _sorted, moves_data=True)
 TOP_K = VectorOperator("TopK", _sorted, moves_data=True)
+TOP_K_IN_FLOAT32 = VectorOperator("TopKAiCpu", _sorted, moves_data=True)
 
 
 def _reduce(
@@ -96,13 +99,21 @@ def cumsum(input: ArrayLike, axis: int = -1) -> Array:
 
 
 def _order(
-    context: Context, x: Array, *, k: int | None, axis: int, descending: bool
+    context: Context,
+    x: Array,
+    *,
+    k: int | None,
+    axis: int,
+    descending: bool,
+    limits: TopKLimits | None = None,
 ) -> tuple[Array, Array]:
     operator = SORT if k is None else TOP_K
     (axis,) = axes_of(x, axis, operator.name)
     if k is not None and not 0 <= k <= x.shape[axis]:
         raise ValueError(f"TopK cannot take {k} of {x.shape[axis]} values.")
     count = x.shape[axis] if k is None else k
+    if limits and x.dtype == jnp.float32 and limits.cover(count, x.size):
+        operator = TOP_K_IN_FLOAT32
     return operator(context, x, axis=axis, descending=descending, count=count)
 
 
@@ -122,14 +133,14 @@ def sort(input: ArrayLike, axis: int = -1, descending: bool = False) -> tuple[Ar
 def topk(input: ArrayLike, k: int, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
     """The `k` `largest` (or else smallest) values of `input` along `axis`, and their indices.
 
-    They are the first `k` that `sort` would give.
+    They are the first `k` that `sort` would give. But in eager execution, 910A keeps float32 if `k`
+    is below 8 and `input` has over 32,768 elements.
 
     >>> [part.tolist() for part in ne.topk([1.0, 3.0, 2.0], 2)]
     [[3.0, 2.0], [1, 2]]
     """
-    return dispatch(
-        _order, input, k=integer(k, "k"), axis=integer(axis, "axis"), descending=bool(largest)
-    )
+    k, axis, limits = integer(k, "k"), integer(axis, "axis"), choice(FLOAT32_TOP_K)
+    return dispatch(_order, input, k=k, axis=axis, descending=bool(largest), limits=limits)
 
 
 def sum(

@@ -21,7 +21,9 @@ from npu_emu.dispatch.arguments import (
 )
 from npu_emu.dispatch.dispatcher import as_host_array, dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
+from npu_emu.ops.vector.eager_rules import choice
 from npu_emu.state.context import Context
+from precision.adapter.norms import BILINEAR_HEEDS_FACTORS
 from precision.errors import choose
 
 
@@ -113,6 +115,7 @@ def _interpolate(
     factors: tuple[float, ...],
     align_corners: bool,
     nearest: bool,
+    heeds_factors: bool,
 ) -> Array:
     check_rank(x, (4,), "interpolate", "[N, C, H, W]")
     space = x.shape[2:]
@@ -121,7 +124,7 @@ def _interpolate(
         raise ValueError(f"interpolate cannot resize {space} to {size}.")
     if align_corners:
         steps = tuple((n - 1) / max(m - 1, 1) for n, m in zip(space, size, strict=True))
-    elif factors:
+    elif factors and heeds_factors:
         steps = tuple(1 / factor for factor in factors)
     else:
         steps = tuple(n / m for n, m in zip(space, size, strict=True))
@@ -140,7 +143,8 @@ def interpolate(
     """Resize `input`, `[N, C, H, W]`, to the height and width `size`, or by `scale_factor`.
 
     `mode` is `"nearest"`, which only moves data, or `"bilinear"`, which is ResizeBilinearV2 and
-    computes in float32. With `align_corners`, the centres of the corner pixels stay in place.
+    computes in float32. With `align_corners`, the centres of the corner pixels stay in place. In
+    eager execution on 910A and 310P, a bilinear `scale_factor` decides only the result's size.
 
     >>> ne.interpolate([[[[0.0, 4.0]]]], size=(1, 4), mode="bilinear").tolist()
     [[[[0.0, 1.0, 3.0, 4.0]]]]
@@ -158,6 +162,7 @@ def interpolate(
         factors=tuple(real(factor, "scale_factor") for factor in factors),
         align_corners=bool(align_corners),
         nearest=nearest,
+        heeds_factors=nearest or choice(BILINEAR_HEEDS_FACTORS),
     )
 
 

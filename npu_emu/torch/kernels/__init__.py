@@ -26,6 +26,7 @@ from npu_emu.torch.kernels import (  # noqa: F401  (they register themselves)
     pointwise,
     products,
     reductions,
+    saving,
     scatters,
     sdpa,
     training,

@@ -10,12 +10,16 @@ from torch import Tensor
 
 import npu_emu as ne
 from npu_emu.ops.vector import activations, elementary
+from npu_emu.ops.vector.statistics import row_variances
+from npu_emu.torch.execution import origins
 from npu_emu.torch.execution.gradients import through_autograd
 from npu_emu.torch.execution.launch import bound, dense, dispatched, launch, launch_or_defer
 from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.registry import composite, fusing, kernel
 from npu_emu.torch.schemas import Function
-from npu_emu.torch.tensors.host import on_host
+from npu_emu.torch.tensors.host import on_host, on_host_deferred
+from precision.adapter.norms import VARIANCE, Variance
+from precision.policy.kernel_choice import by_adapter
 
 Dims = int | Sequence[int] | None
 Pair = tuple[Tensor, Tensor]  # Values and their indices.
@@ -34,6 +38,12 @@ def _as_rows(x: Tensor, axes: list[int]) -> Tensor:
     return dense(moved).view(-1, math.prod(x.shape[axis] for axis in axes))
 
 
+def _reduced_shape(x: Tensor, axes: list[int], keepdim: bool) -> list[int]:
+    return [
+        1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes
+    ]
+
+
 def _reduce(
     function: Function,
     x: Tensor,
@@ -47,9 +57,7 @@ def _reduce(
         axis_arguments = () if dim is None else (dim, keepdim)
         with on_host():
             return getattr(torch, function.__name__)(x, *axis_arguments, dtype=dtype)
-    sizes = [
-        1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes
-    ]
+    sizes = _reduced_shape(x, axes, keepdim)
     return launch_or_defer(bound(function, axis=-1), _as_rows(x, axes)).view(sizes)
 
 
@@ -124,14 +132,44 @@ def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool =
     return _ordered(bound(ne.topk, k=k, axis=dim, largest=largest), x)
 
 
-@composite("var.correction")
-def _var(
-    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
-) -> Tensor:
-    axes, wide = _axes(x, dim), x.float()
-    centred = wide - wide.mean(axes, keepdim=True)
-    count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    return ((centred * centred).sum(axes, keepdim) / max(count, 0)).to(x.dtype)
+def _variance(
+    x: Tensor,
+    dim: Dims = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+    root: bool = False,
+    with_mean: bool = False,
+) -> Tensor | tuple[Tensor, ...]:
+    """`var`, or with `root`, `std`. With `with_mean`, `var_mean` or `std_mean`."""
+    way = by_adapter(VARIANCE, origins.current().settings)
+    if not x.is_floating_point() or (way is Variance.FLOAT32_STEPS and (root or with_mean)):
+        return NotImplemented
+    try:
+        axes = _axes(x, dim)
+    except ValueError:
+        return NotImplemented  # PyTorch's decomposition raises its own error.
+    count = math.prod(x.shape[axis] for axis in axes)
+    degrees = max(count - (1 if correction is None else correction), 0)
+    if way is Variance.FLOAT32_STEPS:
+        wide = x.float()
+        centred = wide - wide.mean(axes, keepdim=True)
+        return ((centred * centred).sum(axes, keepdim) / degrees).to(x.dtype)
+
+    how = {"stores_mean": way is Variance.STORED_MEAN, "root": root, "with_mean": with_mean}
+    function = dispatched(row_variances, degrees=float(degrees), **how)
+    with on_host_deferred():
+        results = launch_or_defer(function, _as_rows(x, axes))
+        results = tuple(y.view(_reduced_shape(x, axes, keepdim)) for y in results)
+    return results if with_mean else results[0]
+
+
+composite("var.correction", fuses=True)(_variance)
+composite("std.correction", fuses=True)(functools.partial(_variance, root=True))
+composite("var_mean.correction", fuses=True)(functools.partial(_variance, with_mean=True))
+composite("std_mean.correction", fuses=True)(
+    functools.partial(_variance, root=True, with_mean=True)
+)
 
 
 @composite("_cdist_forward")

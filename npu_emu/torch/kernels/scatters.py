@@ -6,15 +6,17 @@ from jax import Array
 from torch import Tensor
 
 import npu_emu as ne
+from npu_emu.ops.vector.indexing import add_at
+from npu_emu.torch.execution import origins
+from npu_emu.torch.execution.cpu_fallback import FORMATS
 from npu_emu.torch.execution.gradients import Pullback
 from npu_emu.torch.execution.launch import bound, launch
+from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.pointwise import pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
-from npu_emu.torch.tensors.tensor import as_array
-
-
-def _adding(axis: int, table: Array, index: Array, source: Array) -> Array:
-    return ne.index_add(table, axis, index, source)
+from npu_emu.torch.tensors.tensor import as_array, dtype_name
+from precision.adapter.norms import INDEX_ADD, IndexAdd
+from precision.policy.kernel_choice import by_adapter
 
 
 def accumulated(x: Tensor, places: Tensor, values: Tensor) -> Tensor:
@@ -22,11 +24,20 @@ def accumulated(x: Tensor, places: Tensor, values: Tensor) -> Tensor:
     if values.dtype != x.dtype:
         raise TypeError("The dtypes differ.")
     flat = (t.ravel() for t in (x, places, values.expand(places.shape)))
-    return launch(bound(_adding, 0), *flat).view(x.shape)
+    return launch(bound(add_at, axis=0, kernels=INDEX_ADD.pytorch), *flat).view(x.shape)
 
 
 def _places(x: Tensor) -> Tensor:
     return torch.arange(x.numel()).view(x.shape)
+
+
+def _scaled(source: Tensor, alpha: float, rounded: IndexAdd) -> Tensor:
+    """`alpha * source`, in float32 unless `index_add` rounds its products."""
+    if rounded in (IndexAdd.PRODUCTS, IndexAdd.EVERY_STEP):
+        return pointwise(ne.mul, source, alpha)
+    if rounded is IndexAdd.ALPHA:
+        alpha = converted(torch.tensor(alpha, dtype=torch.float32), source.dtype).item()
+    return pointwise(ne.mul, converted(source, torch.float32), alpha)
 
 
 @kernel("index_add")
@@ -35,8 +46,11 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: flo
         raise TypeError("The dtypes differ.")
     if not (x.dim() and source.dim()):
         return NotImplemented
-    source = source if alpha == 1 else pointwise(ne.mul, source, alpha)
-    return launch(bound(_adding, dim), x, torch.atleast_1d(index), source)
+    kernels = by_adapter(INDEX_ADD, origins.current().settings)
+    if alpha != 1:
+        source = _scaled(source, alpha, kernels.given(FORMATS[dtype_name(x.dtype)], dim % x.dim()))
+    sums = launch(bound(add_at, axis=dim, kernels=kernels), x, torch.atleast_1d(index), source)
+    return converted(sums, x.dtype)
 
 
 @kernel("scatter_add")

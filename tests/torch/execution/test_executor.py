@@ -53,5 +53,5 @@ def test_a_forward_event_is_not_counted_again_in_the_backward_pass():
         loss = F.cross_entropy(x, torch.tensor([0], device="npu"))
         forward = events.by_operator
         loss.backward()
-    assert forward["CrossEntropyLoss"].underflow == 1
-    assert events.by_operator["CrossEntropyLoss"] == forward["CrossEntropyLoss"]
+    assert forward["LogSoftmaxV2"].underflow == 1
+    assert events.by_operator["LogSoftmaxV2"] == forward["LogSoftmaxV2"]
