@@ -32,19 +32,21 @@ from npu_emu.explanation.functions import explain as explain
 from npu_emu.npu.tensor import Tensor as Tensor
 from npu_emu.npu.tensor import empty as empty
 from npu_emu.npu.tensor import tensor as tensor
+from npu_emu.ops.cube.addmm import addmm as addmm
+from npu_emu.ops.cube.addmm import linear as linear
 from npu_emu.ops.cube.attention import incre_flash_attention as incre_flash_attention
 from npu_emu.ops.cube.attention import prompt_flash_attention as prompt_flash_attention
-from npu_emu.ops.cube.attention import scaled_dot_product_attention as scaled_dot_product_attention
+from npu_emu.ops.cube.attention_routing import (
+    scaled_dot_product_attention as scaled_dot_product_attention,
+)
 from npu_emu.ops.cube.convolution import conv1d as conv1d
 from npu_emu.ops.cube.convolution import conv2d as conv2d
 from npu_emu.ops.cube.convolution import conv3d as conv3d
 from npu_emu.ops.cube.convolution import conv_transpose1d as conv_transpose1d
 from npu_emu.ops.cube.convolution import conv_transpose2d as conv_transpose2d
 from npu_emu.ops.cube.convolution import conv_transpose3d as conv_transpose3d
-from npu_emu.ops.cube.matmul import addmm as addmm
-from npu_emu.ops.cube.matmul import linear as linear
 from npu_emu.ops.cube.matmul import matmul as matmul
-from npu_emu.ops.cube.matmul import mmad as mmad
+from npu_emu.ops.cube.mmad import mmad as mmad
 from npu_emu.ops.cube.quantisation import MXArray as MXArray
 from npu_emu.ops.cube.quantisation import fixpipe as fixpipe
 from npu_emu.ops.cube.quantisation import mx_matmul as mx_matmul

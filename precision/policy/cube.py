@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import TypeVar
 
+from precision.adapter import Rule, products
 from precision.chips import CHIPS, Chip
 from precision.chips.accumulators import Accumulator
 from precision.chips.facts import fact
@@ -10,7 +12,7 @@ from precision.chips.kernels import TILE, MatmulShape
 from precision.chips.socs import find_soc
 from precision.errors import UnsupportedOnChip
 from precision.formats import E4M3, E5M2, FLOAT32, HIFLOAT8, BlockFormat, DataType, Format, Integer
-from precision.modes import Bias, CubeMathType, Execution, ImplMode, Rounding, Unit
+from precision.modes import Bias, CubeMathType, Execution, ImplMode, PrecisionMode, Rounding, Unit
 from precision.operators import TABLE, OperatorRecord
 from precision.policy import kernel_choice
 from precision.policy.kernel_details import implementation
@@ -26,6 +28,8 @@ from precision.policy.steps import (
 )
 from precision.rounding import check_rounding
 
+T = TypeVar("T")
+
 _LEAST_SPLIT_K = 2048
 _PIECE_BITS = 768 * 8  # The bits of an operand's row in each slice of a matmul's K, if split.
 _BIAS_FACTS = {
@@ -33,6 +37,7 @@ _BIAS_FACTS = {
     Bias.AFTER_SUM: "gpu.bias",
     Bias.AFTER_NARROWING: "cube.bias_after",
 }
+_LOWERING_MATH_TYPES = (CubeMathType.ALLOW_FP32_DOWN_PRECISION, CubeMathType.USE_FP16)
 _HF32_MODES = {
     ImplMode.ENABLE_HI_FLOAT_32_EXECUTION: True,
     ImplMode.ENABLE_FLOAT_32_EXECUTION: False,
@@ -42,12 +47,18 @@ _HF32_MODES = {
 def lower_cube(
     row: OperatorRecord, origin: DataType, settings: Settings, traits: CallTraits
 ) -> Lowering:
-    """Decide how a matmul or a convolution runs, given a first operand of type `origin`."""
+    """Decide how a matmul or a convolution runs, given a first operand of type `origin`.
+
+    A matmul of two float dtypes is given as float32, with a 16-bit `traits.second_type`.
+    """
     chip = settings.hardware
     second = traits.second_type or origin
     chip.require(second, row.name)
     if isinstance(origin, Format) and origin in TENSOR_FORMATS and second == origin:
         lowering = _lower_float_cube(row, origin, settings, traits)
+    elif row.is_matmul and origin == FLOAT32 and second in TENSOR_FORMATS:
+        lowering = _lower_float_cube(row, FLOAT32, settings, traits)
+        lowering = amend(lowering, products.PROMOTES_TWO_DTYPES.fact)
     else:
         lowering = _lower_quantised_cube(row, origin, second, settings)
 
@@ -57,6 +68,8 @@ def lower_cube(
         lowering = _with_callers_format(row, lowering, chip, traits)
     if traits.has_bias:
         lowering = amend(lowering, _BIAS_FACTS[chip.cube_bias])
+    if row.is_matmul:
+        lowering = _citing_addmm(lowering, settings, traits)
     if lowering.unit is Unit.VECTOR:
         return lowering
     lowering = with_accumulator(lowering, settings)
@@ -114,6 +127,21 @@ def lower_mx(formats: Sequence[BlockFormat], settings: Settings, out_type: DataT
     return with_overflow(with_accumulator(lowering, settings), settings)
 
 
+def eager_choice(rule: Rule[T], settings: Settings) -> T:
+    """What `rule` chooses on the chip. Graphs bypass the adapter, and get PyTorch's choice."""
+    return rule.on(settings.hardware) if settings.execution is Execution.EAGER else rule.pytorch
+
+
+def keeps_product_wide(type: DataType, settings: Settings) -> bool:
+    """Whether addmm keeps a product of `type` in float32 until it has added the addend."""
+    if settings.cube_math_type is None:
+        may_lower = settings.precision_mode is PrecisionMode.ALLOW_FP32_TO_FP16
+    else:
+        may_lower = settings.cube_math_type in _LOWERING_MATH_TYPES
+    is_narrow = type in TENSOR_FORMATS and type != FLOAT32
+    return is_narrow and not may_lower and eager_choice(products.KEEPS_PRODUCT_WIDE, settings)
+
+
 def adds_in_float32(settings: Settings) -> bool:
     """Whether aclnn's cubeMathType USE_FP32_ADD, a more careful float32 sum, is in force."""
     eager = settings.execution is Execution.EAGER
@@ -136,7 +164,10 @@ def _lower_float_cube(
             chosen = chosen._replace(reason=f"{chosen.reason}, and HF32 is allowed", hf32=True)
 
     lowering = from_choice(row, origin, settings, chosen)
-    if chosen.hf32:
+    if _is_vector_multiply(row, lowering, settings, traits):
+        key = products.OUTER_PRODUCTS[row.name].fact
+        lowering = amend(lowering, key, unit=Unit.VECTOR, variant=Variant.VECTOR_PRODUCTS)
+    elif chosen.hf32:
         rounding = _operand_rounding(row, chip, chip.hf32)
         lowering = amend(lowering, input=chip.hf32, input_rounding=rounding)
         if not chip.is_reference:
@@ -148,6 +179,28 @@ def _lower_float_cube(
         unit = Unit.VECTOR if variant is Variant.VECTOR_PRODUCTS else Unit.CUBE
         keys = ("eager.fp32_add", "eager.fp32_add_order", "eager.fp32_add_details")
         lowering = amend(lowering, *keys, variant=variant, unit=unit)
+    return lowering
+
+
+def _is_vector_multiply(
+    row: OperatorRecord, lowering: Lowering, settings: Settings, traits: CallTraits
+) -> bool:
+    """Whether this is a matmul with K = 1 that aclnn replaces by an element-wise multiply."""
+    rule = products.OUTER_PRODUCTS.get(row.name)
+    limits = eager_choice(rule, settings) if rule else None
+    if limits is None or not traits.sizes or traits.sizes[1] != 1:
+        return False
+    is_widened = traits.out_type == FLOAT32 != lowering.origin
+    is_plain = not (traits.has_bias or traits.operand_format or traits.rounding or is_widened)
+    return is_plain and limits.take(lowering.origin, traits.sizes[0], traits.sizes[2])
+
+
+def _citing_addmm(lowering: Lowering, settings: Settings, traits: CallTraits) -> Lowering:
+    """Cite the rule of addmm that gives a matmul its bias, or its float32 result."""
+    if traits.has_bias and eager_choice(products.ADDS_BY_AXPY, settings):
+        return amend(lowering, products.FLOAT16_BIAS_DEPTH.fact)
+    if traits.out_type == FLOAT32 and keeps_product_wide(lowering.origin, settings):
+        return amend(lowering, products.KEEPS_PRODUCT_WIDE.fact, products.ADDS_BY_AXPY.fact)
     return lowering
 
 

@@ -52,7 +52,7 @@ def test_forward_mode():
 
 def test_per_example_gradients():
     each = jax.vmap(lambda x, dy: jax.vjp(lambda w: layer(x, w, BIAS), W)[1](dy)[0])(X, DY)
-    same_bits(each, hf32_product(X[:, :, None], DY[:, None, :]))
+    same_bits(each, X[:, :, None] * DY[:, None, :])  # K is 1, so HF32 does not apply.
 
 
 @pytest.mark.parametrize(

@@ -236,7 +236,7 @@ def test_attention_breaks_ties_away():
     # exp(mask) is exactly a tie of float16, and the second key is the only one with a value.
     candidates = F(np.log(0.5 + 2**-12)) + np.arange(-4, 5, dtype=F) * F(2**-24)
     mask = F([[0, candidates[step(np.exp, candidates) == 0.5 + 2**-12][0]]])
-    result = ne.scaled_dot_product_attention(zeros[:1], zeros, H([[0], [1]]), mask)
+    result = ne.scaled_dot_product_attention(zeros[:1], zeros, H([[0], [1]]), mask, key_block=16)
     check(result, H([[(0.5 + 2**-11) / (1.5 + 2**-12)]]), [[0.5 / (1.5 + 2**-12)]])
 
 

@@ -9,7 +9,8 @@ from npu_emu.dispatch.call import Arrays, Call, is_float, type_of
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.state.context import Context
 from npu_emu.state.store import current_settings
-from precision.formats import BlockFormat, DataType, Format, Integer, data_type
+from precision.errors import UnsupportedOnChip
+from precision.formats import FLOAT32, BlockFormat, DataType, Format, Integer, data_type
 from precision.modes import Rounding
 from precision.policy import TENSOR_FORMATS
 from precision.policy.lowering import Lowering
@@ -47,12 +48,36 @@ class CubeOptions(NamedTuple):
         """The formats that the precision settings give `operator`, and its result's type."""
         if a is None or b is None or bool in (a.dtype, b.dtype):
             raise TypeError(f"{operator} takes two arrays of numbers.")
+        if are_mixed_floats(a, b):
+            raise UnsupportedOnChip(
+                f"{operator} cannot take {a.dtype} with {b.dtype} on {context.settings.chip}. "
+                "Cast both operands to one of float32, float16 and bfloat16."
+            )
         traits |= self._asdict() | {"second_type": type_of(b), "has_bias": bias is not None}
         lowering = context.lower(operator, type_of(a), **traits)
         if bias is not None:
             check_bias(context, lowering, bias)
         default_type = lowering.origin if lowering.origin in TENSOR_FORMATS else lowering.compute
         return lowering, self.out_type or default_type
+
+    def lower_promoted(
+        self, context: Context, operator: str, a: Array, b: Array, bias: Array | None, **traits: Any
+    ) -> tuple[Lowering, DataType]:
+        """As `lower`, for two float dtypes: both become float32, and the result has `a`'s."""
+        for x in (a, b):
+            context.settings.hardware.require(type_of(x), operator)
+        result, narrow = self.out_type or type_of(a), type_of(b if type_of(a) == FLOAT32 else a)
+        traits |= self._replace(out_type=result)._asdict()
+        traits |= {"second_type": narrow, "has_bias": bias is not None}
+        lowering = context.lower(operator, FLOAT32, **traits)
+        if bias is not None:
+            check_bias(context, lowering, bias)
+        return lowering, result
+
+
+def are_mixed_floats(a: Array, b: Array) -> bool:
+    """Whether `a` and `b` have two different dtypes among float32, float16 and bfloat16."""
+    return a.dtype != b.dtype and all(is_float(x) and type_of(x) in TENSOR_FORMATS for x in (a, b))
 
 
 def with_exact_bias(call: Call, product: Callable[..., Array]) -> Callable[..., Arrays] | None:

@@ -12,26 +12,32 @@ from jax import Array
 from npu_emu.core.cube import product
 from npu_emu.core.machine import casts
 from npu_emu.core.machine.machine import Machine
-from npu_emu.dispatch.arguments import ArrayLike, Flags, check_rank, check_shape, real
+from npu_emu.core.vector import arithmetic
+from npu_emu.dispatch.arguments import ArrayLike, Flags
 from npu_emu.dispatch.autocast import autocast
-from npu_emu.dispatch.call import Arrays, Call, Operator, Partials, is_float, scalar, type_of
+from npu_emu.dispatch.call import Arrays, Call, Operator, Partials, is_float, type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.cube_operator import (
     CubeOptions,
+    are_mixed_floats,
     cotangent_operand,
-    parse_operand_format,
     with_exact_bias,
 )
 from npu_emu.dispatch.operator_kinds.kernel_operator import cast_untyped, convert
-from npu_emu.dispatch.operator_kinds.vector_operator import BIAS_ADD_GRAD, check_broadcast, fit
-from npu_emu.ops.vector.arithmetic import ADD, MUL
+from npu_emu.dispatch.operator_kinds.vector_operator import (
+    BIAS_ADD_GRAD,
+    VectorOperator,
+    check_broadcast,
+    fit,
+)
+from npu_emu.ops.vector.arithmetic import ADD, MUL, Lazy
 from npu_emu.state.context import Context
-from precision.chips.accumulators import Accumulator
+from precision.adapter.products import HAS_DOT_KERNEL, OUTER_PRODUCTS, PROMOTES_TWO_DTYPES
 from precision.errors import UnsupportedOnChip
-from precision.formats import FLOAT32, BlockFormat, Format
-from precision.formats.codes import format_of
-from precision.modes import Rounding
-from precision.policy import TENSOR_FORMATS, adds_in_float32, lower_mmad
+from precision.formats import FLOAT32
+from precision.modes import Rounding, Unit
+from precision.policy import TENSOR_FORMATS
+from precision.policy.cube import eager_choice
 
 
 class Bilinear(Operator):
@@ -64,12 +70,18 @@ def _rounded_operands(call: Call, machine: Machine, a: Array, b: Array) -> tuple
 
 
 class _MatMul(Bilinear):
-    """`a @ b + bias`, for operands of two or more axes."""
+    """`a @ b + bias`, for operands of two or more axes.
+
+    Args:
+        name: The operator type.
+        through_library: Whether the call passes through aclnn, the vendor's operator library. In
+            eager execution that takes operands of two float dtypes, and multiplies if K is 1.
+    """
 
     broadcasts = True
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, *, through_library: bool = False) -> None:
+        self.name, self.through_library = name, through_library
 
     def __call__(
         self,
@@ -86,14 +98,36 @@ class _MatMul(Bilinear):
     def resolved(
         self, context: Context, options: CubeOptions, a: Array, b: Array, bias: Any, **traits: Any
     ) -> Call:
-        sizes = (math.prod(a.shape[:-1]), *b.shape[-2:])
-        lowering, result = options.lower(context, self.name, a, b, bias, sizes=sizes, **traits)
+        traits["sizes"] = self._sizes(context, a, b)
+        lower = options.lower
+        if self._promotes(context, a, b):
+            lower = options.lower_promoted
+        lowering, result = lower(context, self.name, a, b, bias, **traits)
         return Call(self, context, lowering, (result,), (("options", options),))
 
+    def _promotes(self, context: Context, a: Array, b: Array) -> bool:
+        promotes = self.through_library and eager_choice(PROMOTES_TWO_DTYPES, context.settings)
+        return promotes and are_mixed_floats(a, b)
+
+    def _sizes(self, context: Context, a: Array, b: Array) -> tuple[int, ...] | None:
+        """(M, K, N) for the policy, or None if K is 1 but the product must stay on the Cube."""
+        if b.shape[-2] == 1:
+            limits = eager_choice(OUTER_PRODUCTS[self.name], context.settings)
+            batches = max(math.prod(x.shape[:-2]) for x in (a, b))
+            if not (self.through_library and limits and batches <= limits.most_batches):
+                return None
+        return (math.prod(a.shape[:-1]), *b.shape[-2:])
+
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
-        a, b = _rounded_operands(call, machine, *operands[:2])
+        a, b, *bias = operands
+        if are_mixed_floats(a, b):
+            a, b = casts.carrier(a), casts.carrier(b)
+        a, b = _rounded_operands(call, machine, a, b)
+        if call.lowering.unit is Unit.VECTOR and a.shape[-1] == 1:
+            outer = arithmetic.execute(machine, "mul", FLOAT32, casts.wide(a), casts.wide(b))
+            return accumulate(call, machine, lambda _: outer, bias)
         multiply = functools.partial(product.matmul, machine, call.lowering, a, b)
-        return accumulate(call, machine, multiply, operands[2:])
+        return accumulate(call, machine, multiply, bias)
 
     def definition(self, call: Call) -> Callable[..., Arrays] | None:
         return with_exact_bias(call, jnp.matmul)
@@ -103,7 +137,10 @@ class _MatMul(Bilinear):
     ) -> Partials:
         context, (a, b, *bias) = call.context, operands
         options = call.options["options"]._replace(out_type=None)
-        dy = cotangent_operand(call, cotangents[0])
+        if are_mixed_floats(a, b):
+            dy = convert(context, cotangents[0], type_of(a))
+        else:
+            dy = cotangent_operand(call, cotangents[0])
         gradients: list[Array | None] = [None] * len(operands)
         if wanted[0]:
             gradients[0] = fit(context, self(context, options, dy, b.mT), a)
@@ -168,11 +205,33 @@ def multiply_accumulate(
     call = MATMUL.resolved(context, options, a, b, None)
     # Mmad is a single instruction, so it never splits K among cores as a MatMul kernel may.
     lowering = dataclasses.replace(call.lowering, variant=None, k_order=None)
-    return dataclasses.replace(call, operator=_MMAD, lowering=lowering)(a, b, start)[0]
+    return dataclasses.replace(call, operator=MMAD, lowering=lowering)(a, b, start)[0]
 
 
 MATMUL, BATCH_MATMUL = _MatMul("MatMul"), _MatMul("BatchMatMul")
-MATMUL_OF_TRANSPOSE, _MMAD = _MatMulOfTranspose(), _Mmad()
+LIBRARY_MATMUL = _MatMul("MatMul", through_library=True)
+LIBRARY_BATCH_MATMUL = _MatMul("BatchMatMul", through_library=True)
+MATMUL_OF_TRANSPOSE, MMAD = _MatMulOfTranspose(), _Mmad()
+
+
+def _dot_backward(context: Context, dy: Array, y: Array, a: Array, b: Array) -> Lazy:
+    return lambda: MUL(context, dy[..., None], b), lambda: MUL(context, dy[..., None], a)
+
+
+DOT = VectorOperator(
+    "Dot",
+    lambda a, b: jnp.sum(a * b, -1),
+    backward=_dot_backward,
+    broadcasts=True,
+    linear_in=({0}, {1}),
+)
+
+
+def _suits_dot(context: Context, a: Array, b: Array) -> bool:
+    """Whether `a` and `b` are two vectors that the Dot kernel takes."""
+    are_vectors = all(x.ndim == 1 and x.size and is_float(x) for x in (a, b))
+    has_kernel = are_vectors and eager_choice(HAS_DOT_KERNEL, context.settings)
+    return has_kernel and {type_of(a), type_of(b)} <= set(TENSOR_FORMATS)
 
 
 def _matmul(
@@ -183,7 +242,7 @@ def _matmul(
         raise ValueError(
             f"MatMul cannot multiply {shapes}: each operand needs an axis. Use ne.mul."
         )
-    operator = BATCH_MATMUL if b.ndim > 2 else MATMUL
+    operator = LIBRARY_BATCH_MATMUL if b.ndim > 2 else LIBRARY_MATMUL
     context, (a, b, bias) = autocast(context, operator.name, a, b, bias)
     a, b = cast_untyped(context, a, b)
     left, right = jnp.atleast_2d(a), b[:, None] if b.ndim == 1 else b
@@ -191,6 +250,8 @@ def _matmul(
         raise ValueError(
             f"MatMul cannot multiply {shapes}: K is {left.shape[-1]} and {right.shape[-2]}."
         )
+    if bias is None and options == CubeOptions() and _suits_dot(context, a, b):
+        return DOT.apply(context, (a, b), {}, [type_of(a)])
     batch = check_broadcast(f"MatMul of {shapes}", left.shape[:-2], right.shape[:-2])
     columns = b.shape[-1:] if b.ndim > 1 else ()
     shape = (*batch, *a.shape[-2:-1], *columns)
@@ -202,6 +263,17 @@ def _matmul(
         bias = bias[..., None] if b.ndim == 1 else bias
         bias = bias[..., None, :] if a.ndim == 1 and bias.ndim else bias
     return operator(context, options, left, right, bias).reshape(shape)
+
+
+def product_of(
+    context: Context,
+    a: Array,
+    b: Array,
+    bias: Array | None = None,
+    options: CubeOptions | None = None,
+) -> Array:
+    """What `matmul` runs, for use inside a function that is given to `dispatch`."""
+    return _matmul(context, a, b, bias, options=options or CubeOptions())
 
 
 def matmul(
@@ -216,9 +288,13 @@ def matmul(
 ) -> Array:
     """The matrix product on the Cube, with NumPy's rules for vectors and batches.
 
-    Operands are both float32, float16 or bfloat16, or 8-bit floats, or int8 or int4, as the chip
-    allows. Their products are exact, the chip's accumulator adds them, and the sum is rounded once
-    to the result's dtype. The backward pass uses the same arguments.
+    Operands are float32, float16 or bfloat16, or 8-bit floats, or int8 or int4, as the chip allows.
+    Their products are exact, the chip's accumulator adds them, and the sum is rounded once to the
+    result's dtype. The backward pass uses the same arguments.
+
+    In eager execution, operands of two float dtypes are multiplied as float32, and the result has
+    `a`'s dtype. Two kinds of product run on the vector unit, where HF32 does not apply: most with
+    K = 1 and no bias, and that of two vectors, if no keyword is given.
 
     Args:
         a: `[..., M, K]` or `[K]`.
@@ -229,139 +305,9 @@ def matmul(
         operand_format: For studies: round the operands to this format, whatever the chip has.
         rounding: For studies: round the operands in this mode.
 
-    >>> a, b = [[1 + 2**-12]], [[1.0]]
+    >>> a, b = [[1 + 2**-12, 0.0]], [[1.0], [1.0]]
     >>> ne.matmul(a, b).item(), ne.matmul(a, b, allow_hf32=True).item()
     (1.000244140625, 1.00048828125)
     """
     options = CubeOptions.parse(allow_hf32, out_dtype, operand_format, rounding)
     return dispatch(_matmul, a, b, bias, options=options)
-
-
-def _linear(
-    context: Context, x: Array, weight: Array, bias: Array | None, *, options: CubeOptions
-) -> Array:
-    check_rank(weight, (1, 2), "linear's weight", "[out, in]")
-    if x.shape[-1:] != weight.shape[-1:]:
-        raise ValueError(
-            f"linear cannot apply a weight of {weight.shape}, [out, in], to {x.shape}."
-        )
-    if bias is not None and bias.ndim:
-        check_shape(bias, weight.shape[:-1], "linear's bias")
-    return _matmul(context, x, weight.T, bias, options=options)
-
-
-def linear(
-    input: ArrayLike,
-    weight: ArrayLike,
-    bias: ArrayLike | None = None,
-    *,
-    allow_hf32: bool | None = None,
-    out_dtype: object = None,
-    operand_format: object = None,
-    rounding: str | None = None,
-) -> Array:
-    """`input @ weight.T + bias`, as one `matmul`.
-
-    `allow_hf32`, `out_dtype`, `operand_format` and `rounding` are as in `matmul`.
-
-    >>> ne.linear([1.0, 2.0], [[3.0, 4.0]], [0.5]).tolist()
-    [11.5]
-    """
-    options = CubeOptions.parse(allow_hf32, out_dtype, operand_format, rounding)
-    return dispatch(_linear, input, weight, bias, options=options)
-
-
-def _addmm(
-    context: Context, addend: Array, a: Array, b: Array, *, beta: float, alpha: float
-) -> Array:
-    if (beta, alpha) == (1, 1) and a.ndim == b.ndim == 2 and addend.shape == (1, b.shape[1]):
-        addend = addend[0]
-    if (beta, alpha) == (1, 1) and addend.ndim == 1:
-        return _matmul(context, a, b, addend, options=CubeOptions())
-
-    context, (addend, a, b) = autocast(context, MATMUL.name, addend, a, b)
-    a, b = cast_untyped(context, a, b)
-
-    def scaled(x: Array, factor: float) -> Array:
-        return x if factor == 1 else MUL(context, x, scalar(factor))
-
-    widen = adds_in_float32(context.settings) and type_of(a) in TENSOR_FORMATS
-    options = CubeOptions(out_type=FLOAT32 if widen else None)
-    total = scaled(_matmul(context, a, b, None, options=options), alpha)
-    if beta != 0:
-        total = ADD(context, total, scaled(convert(context, addend, type_of(total)), beta))
-    return convert(context, total, type_of(a)) if widen else total
-
-
-def addmm(
-    input: ArrayLike, mat1: ArrayLike, mat2: ArrayLike, *, beta: float = 1, alpha: float = 1
-) -> Array:
-    """`beta * input + alpha * (mat1 @ mat2)`.
-
-    An unscaled `input` of one row, `[N]` or `[1, N]`, is the Cube's bias. Any other is added after
-    the product is rounded to its dtype, unless `cube_math_type` is `USE_FP32_ADD`.
-
-    >>> ne.addmm([[1.0]], [[2.0]], [[3.0]], alpha=2).tolist()
-    [[13.0]]
-    """
-    return dispatch(_addmm, input, mat1, mat2, beta=real(beta, "beta"), alpha=real(alpha, "alpha"))
-
-
-def _mmad(
-    context: Context,
-    a: Array,
-    b: Array,
-    c: Array | None,
-    *,
-    operand_format: Format | BlockFormat | None,
-    accumulator: Accumulator | None,
-) -> Array:
-    if a is None or b is None or min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
-        raise ValueError(
-            f"mmad takes [..., M, K] and [..., K, N], not {jnp.shape(a)} and {jnp.shape(b)}."
-        )
-    c = jnp.zeros((), jnp.float32) if c is None else c
-    if not all(map(is_float, (a, b, c))):
-        raise TypeError("mmad takes floating-point arrays. For integers, use matmul.")
-    batch = check_broadcast("mmad", a.shape[:-2], b.shape[:-2], c.shape[:-2])
-    shape = (*batch, a.shape[-2], b.shape[-1])
-    if check_broadcast("mmad's c", c.shape, shape) != shape:
-        raise ValueError(f"mmad's c of the shape {c.shape} does not fit a result of {shape}.")
-    a, b = (a, b) if operand_format else cast_untyped(context, a, b)
-    formats = (format_of(a), format_of(b))
-    lowering = lower_mmad(formats, operand_format, accumulator, context.settings)
-    return Call(_MMAD, context, lowering, (FLOAT32,))(a, b, c)[0]
-
-
-def mmad(
-    a: ArrayLike,
-    b: ArrayLike,
-    c: ArrayLike | None = None,
-    *,
-    operand_format: object = None,
-    accumulator: Accumulator | None = None,
-) -> Array:
-    """The matrix unit's bare instruction: `c + a @ b` in float32, summed over K in order.
-
-    No precision mode, HF32 switch, autocast or `accumulate` setting reaches it, and it has no
-    derivative. Leading axes broadcast.
-
-    Args:
-        a: `[..., M, K]`, of floating-point numbers.
-        b: `[..., K, N]`.
-        c: The accumulator's first value, which is 0 by default. It broadcasts to the result.
-        operand_format: What the operands are rounded to, such as `"tf32"`. By default they keep
-            their dtype.
-        accumulator: How the products are added. By default it is the chip's for that format.
-
-    >>> a, b = np.float16([[2**-12, 2**-13]]), np.float16([[2**-12], [2**-12]])
-    >>> for chip in "910B", "A100":
-    ...     with ne.settings(chip=chip):
-    ...         print(ne.mmad(a, b, 1.0).item())
-    1.0000001192092896
-    1.0
-    """
-    if not isinstance(accumulator, Accumulator | None):
-        raise TypeError(f"accumulator takes an ne.Accumulator, not {accumulator!r}.")
-    format = parse_operand_format(operand_format)
-    return dispatch(_mmad, a, b, c, operand_format=format, accumulator=accumulator)

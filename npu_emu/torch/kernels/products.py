@@ -1,5 +1,6 @@
 """Matrix products and convolutions."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import npu_emu as ne
 from npu_emu.dispatch.call import scattered
 from npu_emu.dispatch.operator_kinds.cube_operator import CubeOptions
 from npu_emu.npu.tensor.rules import product_layout
-from npu_emu.ops.cube.matmul import MATMUL
+from npu_emu.ops.cube.matmul import LIBRARY_MATMUL
 from npu_emu.state.context import Context
 from npu_emu.torch import private
 from npu_emu.torch.execution import memory_check, origins
@@ -22,19 +23,30 @@ from npu_emu.torch.execution.launch import bound, dispatched, launch
 from npu_emu.torch.kernels.registry import composite, instead_of, kernel
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.tensor import lay_out
+from precision.adapter.products import PROMOTES_TWO_DTYPES
+from precision.modes import Execution
+from precision.policy.cube import eager_choice
 
 # `ne`'s convolutions, by the number of axes of the weight.
 _FORWARD: dict[int, Function] = {3: ne.conv1d, 4: ne.conv2d, 5: ne.conv3d}
 _TRANSPOSED = {3: ne.conv_transpose1d, 4: ne.conv_transpose2d, 5: ne.conv_transpose3d}
 
 
-def _check(ranks: tuple[int, ...], *operands: Tensor) -> None:
+def _check(ranks: tuple[int, ...], a: Tensor, b: Tensor) -> None:
     """Raise for the ranks, sizes and dtypes that PyTorch refuses, but `ne` would accept."""
-    a, b = operands[-2:]
-    batches, dtypes = {len(x) for x in (a, b) if x.dim() == 3}, {x.dtype for x in operands}
-    is_alike = (a.dim(), b.dim()) == ranks and len(batches) <= 1 and len(dtypes) == 1
+    batches = {len(x) for x in (a, b) if x.dim() == 3}
+    is_alike = (a.dim(), b.dim()) == ranks and len(batches) <= 1
     if not is_alike or a.shape[-1] != b.shape[-2 if ranks[1] > 1 else 0]:
         raise ValueError("The operands do not agree.")
+    if a.dtype != b.dtype:
+        promotes = eager_choice(PROMOTES_TWO_DTYPES, origins.current().settings)
+        if not (promotes and all(x.is_floating_point() and x.itemsize > 1 for x in (a, b))):
+            raise TypeError("The dtypes differ.")
+
+
+def _check_one_dtype(*operands: object) -> None:
+    if len({x.dtype for x in operands if isinstance(x, Tensor)}) > 1:
+        raise TypeError("The dtypes differ.")
 
 
 def _product(function: Function, *operands: Tensor) -> Tensor:
@@ -46,19 +58,15 @@ def _product(function: Function, *operands: Tensor) -> Tensor:
     return y if layout is None else lay_out(y, origin.device, layout)
 
 
-def _with_bias(a: Array, b: Array, bias: Array | None = None) -> Array:
-    return ne.matmul(a, b, bias=bias)
-
-
 def _weight_gradient(context: Context, a: Array, b: Array) -> Array:
-    return MATMUL(context, CubeOptions(), a, b, left_transposed=True)
+    return LIBRARY_MATMUL(context, CubeOptions(), a, b, left_transposed=True)
 
 
-def _rows_times(a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
+def _rows_times(a: Tensor, b: Tensor) -> Tensor:
     is_transposed = a.T.is_contiguous() and not a.is_contiguous()
-    if origins.in_backward() and is_transposed and not bias:
+    if origins.in_backward() and is_transposed:
         return _product(dispatched(_weight_gradient), a, b)
-    return _product(_with_bias, a, b, *bias)
+    return _product(ne.matmul, a, b)
 
 
 @kernel("mm")
@@ -85,16 +93,27 @@ kernel("mv")(lambda a, b: _vectors((2, 1), a, b))
 kernel("dot vdot")(lambda a, b: _vectors((1, 1), a, b))
 
 
+def _with_one_dtype(function: Function, *operands: Tensor, **named: Tensor) -> Tensor:
+    _check_one_dtype(*operands, *named.values())
+    return function(*operands, **named)
+
+
+# `matmul` takes two dtypes, and PyTorch hands its vectors to these operators. Called by their own
+# names, they refuse two dtypes.
+for _function in (torch.mv, torch.dot, torch.vdot, Tensor.mv, Tensor.dot, Tensor.vdot):
+    instead_of(_function)(functools.partial(_with_one_dtype, _function))
+
+
 def _added(
     ranks: tuple[int, int], addend: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
 ) -> Tensor:
-    _check(ranks, addend, a, b)
+    _check_one_dtype(addend, a, b)
+    _check(ranks, a, b)
     shape = (*a.shape[:-1], b.shape[-1]) if b.dim() > 1 else a.shape[:-1]
     if torch.broadcast_shapes(addend.shape, shape) != shape:
         raise ValueError("The addend is larger than the product.")
-    if ranks == (2, 2) and beta == alpha == 1 and addend.shape == b.shape[1:]:
-        return _rows_times(a, b, addend)
-    return _product(bound(ne.addmm, beta=beta, alpha=alpha), addend, a, b)
+    function = ne.addmm if beta == alpha == 1 else bound(ne.addmm, beta=beta, alpha=alpha)
+    return _product(function, addend, a, b)
 
 
 kernel("addmm.default")(lambda *xs, **factors: _added((2, 2), *xs, **factors))
@@ -136,8 +155,7 @@ class _Geometry(NamedTuple):
 
 @kernel("convolution _convolution")
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    if any(other is not None and other.dtype != x.dtype for other in (weight, bias)):
-        raise TypeError("The dtypes differ.")
+    _check_one_dtype(x, weight, bias)
     function = _Geometry(*rest[:6]).convolution(x, weight)
     return launch(function, x, weight, bias) if function else NotImplemented
 
@@ -181,8 +199,11 @@ def _grouped(
 
 @instead_of(private.nn.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    is_strided = input.dim() != 2 and not input.is_contiguous()
     if bias is None or weight.dim() != 2 or bias.dim() != 1:
-        return NotImplemented
-    # PyTorch fuses the bias into the matmul only for some input layouts; `addmm` always does.
+        return private.nn.linear(input, weight, bias)
+    # PyTorch adds the bias after the matmul for a strided input. A graph has no strides.
+    if is_strided and origins.here().settings.execution is Execution.EAGER:
+        return private.nn.linear(input, weight, bias)
     rows = torch.addmm(bias, input.reshape(-1, input.shape[-1]), weight.t())
     return private.unsafe_view(rows, (*input.shape[:-1], len(weight)))

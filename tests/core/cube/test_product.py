@@ -108,13 +108,15 @@ def test_zeros_and_special_values():
     for rows in (a[:5], a):
         same_bits(ne.matmul(rows, b), cube.matmul(rows, b, 4))
     same_bits(ne.matmul(a[:1], b[:, :1], bias=[-0.0]), np.float32([[-0.0]]))
-    same_bits(ne.matmul(np.float16([-0.0]), np.float16([1])), np.float16(0))
+    same_bits(ne.matmul(np.float16([[-0.0, -0.0]]), np.float16([1, 1])), np.float16([0]))
 
 
 def test_an_accumulator_that_overflows_stays_infinite():
-    a = np.float32([3e38, 3e38, 0, 0, -3e38, -3e38, 0, 0, 1e-44])
+    a = np.float32([[3e38, 3e38, 0, 0, -3e38, -3e38, 0, 0, 1e-44]])
     assert (
-        ne.matmul(a[:8], np.ones(8, np.float32)) == ne.matmul(a, np.ones(9, np.float32)) == np.inf
+        ne.matmul(a[:, :8], np.ones(8, np.float32))
+        == ne.matmul(a, np.ones(9, np.float32))
+        == np.inf
     )
 
 
@@ -216,9 +218,10 @@ def test_use_fp32_add_takes_a_vector_product_off_the_950s_cube():
 
 def test_use_fp32_add_makes_addmm_add_in_float32():
     addend, a, b = np.float16([[1], [1]]), np.float16([[2048, 1]] * 2), np.float16([[1], [1]])
-    assert ne.addmm(addend, a, b).tolist() == [[2048]] * 2
-    assert ne.addmm(addend[:1], a, b).tolist() == [[2050]] * 2  # A row is the bias.
-    with ne.settings(cube_math_type=4):
+    with ne.settings(chip="950"):
+        assert ne.addmm(addend, a, b).tolist() == [[2048]] * 2
+        assert ne.addmm(addend[:1], a, b).tolist() == [[2050]] * 2  # A row is the bias.
+    with ne.settings(chip="950", cube_math_type=4):
         assert ne.addmm(addend, a, b).tolist() == [[2050]] * 2
 
 
@@ -240,7 +243,7 @@ def test_the_program_and_its_memory_do_not_grow_with_k():
         (normal(2, 2, 3), normal(3, 3, 5), {}, ValueError, "broadcast"),
         (1.0, [1.0], {}, ValueError, "needs an axis"),
         (normal(2, 2), normal(2, 2), {"bias": normal(3)}, ValueError, "bias"),
-        (np.float16([1]), np.float32([1]), {}, ValueError, "float16 with float32"),
+        (np.float16([1]), np.int8([1]), {}, ValueError, "float16 with int8"),
         (np.int32([1]), np.int32([1]), {}, ne.UnsupportedOnChip, "int8 with int8"),
         (np.uint8([1]), np.int8([1]), {}, ne.UnsupportedOnChip, "910A, 310P"),
         (np.int8([1]), np.int8([1]), {"out_dtype": "float16"}, ne.UnsupportedOnChip, "fixpipe"),

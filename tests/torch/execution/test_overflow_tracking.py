@@ -40,13 +40,18 @@ def attention(mask=(0, 0, -1e9, -1e9), **options):
     functional.scaled_dot_product_attention(x[:, :1], x, x, mask, **options).backward(x[:, :1])
 
 
+def causal_attention():
+    with ne.settings(execution="graph"):  # Eager execution refuses a mask beside `is_causal`.
+        attention((-1e9, 0, 0, 0), is_causal=True)
+
+
 MASKS = {
     "softmax": (lambda: masked().softmax(-1), True),
     "through views and copies": (lambda: masked().T.clone().flip(0).softmax(0).cpu(), True),
     "in place": (lambda: masked().add_(half(0, 0, 0, 0)).softmax(-1), True),
     "written out": (lambda: written_out(masked()), True),
     "attention": (attention, True),
-    "all that a query sees": (lambda: attention((-1e9, 0, 0, 0), is_causal=True), False),
+    "all that a query sees": (causal_attention, False),
     "times zero": (lambda: masked().log_softmax(-1) * half(1, 0, 0, 0), False),
     "another class": (lambda: functional.cross_entropy(masked(), label(1)), True),
     "its own class": (lambda: functional.cross_entropy(masked(), label(2)), False),
