@@ -11,6 +11,7 @@ import jax
 from jax import Array
 
 from npu_emu.dispatch.launch import has_launch_options, launcher
+from npu_emu.ops.cube.attention_routing import always_fused
 from npu_emu.state.store import emulating, is_emulating, scoped, snapshot, tracing_afresh
 from npu_emu.transform import flax_state
 from npu_emu.transform.arguments import (
@@ -21,6 +22,7 @@ from npu_emu.transform.arguments import (
     static_keys,
     with_floats_traced,
 )
+from npu_emu.transform.fused_attention import fusing_attention
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.inductor import checker_of
 from npu_emu.transform.listing import unmatched_rules
@@ -46,6 +48,7 @@ def emulate(
     *,
     fuse: bool = False,
     recognise: bool = True,
+    fuse_attention: bool = False,
     host_fallback: bool | Iterable[str] = False,
     force_fallback_kernel_id: str | Iterable[int] = (),
     static_argnums: int | Sequence[int] = (),
@@ -63,6 +66,8 @@ def emulate(
         fuse: Keep float32 between consecutive vector-unit operators.
         recognise: Run softmax, GELU, the norms and the like as the single operators that a chip
             has. If False, each primitive is an operator.
+        fuse_attention: Run each `jax.nn.dot_product_attention` as one FlashAttentionScore, on chips
+            that have it. A query that may see no key then gives zeros, not the values' mean.
         host_fallback: The names of JAX primitives with no emulation that may run on the host,
             with a warning, or True for all. By default they raise `UnsupportedOnChip`.
         force_fallback_kernel_id: The numbers of kernels to leave unfused and unchecked, as in the
@@ -77,7 +82,11 @@ def emulate(
     >>> total(x).item(), ne.emulate(total, chip="910A")(x).item()
     (inf, 65504.0)
     """
-    switches = (check_flag("fuse", fuse), check_flag("recognise", recognise))
+    switches = (
+        check_flag("fuse", fuse),
+        check_flag("recognise", recognise),
+        check_flag("fuse_attention", fuse_attention),
+    )
     fallback, changes = _fallback(host_fallback), _parsed(settings)
     how = (*switches, fallback, _kernel_numbers(force_fallback_kernel_id))
 
@@ -140,8 +149,8 @@ def _parsed(settings: dict[str, Any]) -> dict[str, object]:
         return parse_changes(settings)
     except TypeError as error:
         error.add_note(
-            "emulate also takes fuse, recognise, host_fallback, static_argnums and "
-            "static_argnames. Give the function's own keywords with functools.partial."
+            "emulate also takes fuse, recognise, fuse_attention, host_fallback, static_argnums "
+            "and static_argnames. Give the function's own keywords with functools.partial."
         )
         raise
 
@@ -163,7 +172,7 @@ def _compiled(
 
     flat.__name__ = flat.__qualname__ = run.__name__ = name
     one_launch = launcher(run, options.context, only_operators=False)
-    with emulating(options.store), tracing_afresh():
+    with emulating(options.store), fusing_attention(options.fuse_attention), tracing_afresh():
         source, closed_over = jaxprs.with_constants_first(flat, types)
     program = Program(source, options, len(closed_over))
     constants = list(map(frozen_copy, closed_over, program.input_types))
@@ -180,7 +189,8 @@ def runs_as(replacement: Callable[..., Any]) -> Callable[[Callable[P, R]], Calla
     """Mark a function as one that the chip runs differently, such as attention in one kernel.
 
     Under `emulate`, `replacement` is called in place of the decorated function, with the same
-    arguments. Everywhere else the function runs unchanged.
+    arguments. Everywhere else the function runs unchanged. Within a replacement,
+    `ne.scaled_dot_product_attention` is the fused kernel whatever its arguments.
 
     >>> @ne.runs_as(ne.swiglu)
     ... def gate(x):
@@ -198,7 +208,10 @@ def runs_as(replacement: Callable[..., Any]) -> Callable[[Callable[P, R]], Calla
 
         @functools.wraps(fn)
         def marked(*args: P.args, **kwargs: P.kwargs) -> R:
-            return (replacement if is_emulating() else fn)(*args, **kwargs)
+            if not is_emulating():
+                return fn(*args, **kwargs)
+            with always_fused():
+                return replacement(*args, **kwargs)
 
         return marked
 

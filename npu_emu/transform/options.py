@@ -14,6 +14,7 @@ class Options(NamedTuple):
     store: Store
     fuse: bool
     recognise: bool
+    fuse_attention: bool
     host_fallback: bool | frozenset[str]
     # The ids of kernels not to fuse, from `force_fallback_kernel_id`. None stands for all.
     unfused: frozenset[int] | None

@@ -20,6 +20,7 @@ from npu_emu.core.tracing.walker import Body
 from npu_emu.dispatch import executors
 from npu_emu.dispatch.call import is_float, scattered, selected
 from npu_emu.state.store import emulating
+from npu_emu.transform.fused_attention import fusing_attention
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import EMULATED, Place
 from npu_emu.transform.options import Options
@@ -131,7 +132,8 @@ class Program:
         return self._trace(lambda *xs: run(self.place, body, xs))
 
     def _trace(self, function: Callable[..., Any], types: Sequence[Any] | None = None) -> Any:
-        with emulating(self.options.store):
+        # JAX traces a function's custom derivative rules only here, and they may hold attention.
+        with emulating(self.options.store), fusing_attention(self.options.fuse_attention):
             return jaxprs.trace(function, self.input_types if types is None else types)
 
     def _transformable(self, *arguments: Array) -> list[Array]:
