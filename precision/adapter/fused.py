@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from precision.adapter import Rule
+from precision.adapter.numbers import ByDtype, Handling
 from precision.chips import Family
 from precision.formats import FLOAT16, Format
 
@@ -55,4 +56,6 @@ ROTARY_FORMS = Rule[RotaryForms | None](
     pytorch=None,
     families={Family.A2: RotaryForms("BSND", "half", 128), Family.A5: None},
 )
-ROUNDS_ADAMW_NUMBERS = Rule("fused.adamw_numbers", ascend=True, pytorch=False)
+ADAMW_NUMBERS = Rule(
+    "fused.adamw_numbers", ascend=ByDtype(Handling.ROUNDED, Handling.ROUNDED), pytorch=ByDtype()
+)

@@ -6,15 +6,15 @@ from jax import Array
 from npu_emu.core.formulas import numbers
 from npu_emu.dispatch.arguments import Flags
 from npu_emu.dispatch.call import Arrays, Call, Partials, scattered, type_of
-from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
+from npu_emu.dispatch.python_numbers import NumberOperand, NumberUse
 from npu_emu.ops.vector.activations import LOG_SOFTMAX
 from npu_emu.ops.vector.losses import NLL
 from npu_emu.state.context import Context
-from precision.adapter.fused import ROUNDS_ADAMW_NUMBERS
+from precision.adapter.fused import ADAMW_NUMBERS
 
 
-def _adamw(var: Array, m: Array, v: Array, grad: Array, *rest: Array, maximize: bool) -> Arrays:
+def _adamw(grad: Array, var: Array, m: Array, v: Array, *rest: Array, maximize: bool) -> Arrays:
     beta1_power, beta2_power, lr, decay, beta1, beta2, eps, *largest = rest
     grad = -grad if maximize else grad
     m = m * beta1 + (1 - beta1) * grad
@@ -48,10 +48,10 @@ def adamw_step(
             learning rate, the weight decay, both betas, and epsilon.
         maximize: Whether to climb the gradient.
     """
-    is_rounded = ROUNDS_ADAMW_NUMBERS.on(context.settings.hardware)
-    type = type_of(grad if is_rounded else hyperparameters)
-    given = [convert(context, number, type) for number in jnp.unstack(hyperparameters)]
-    operands = [var, m, v, grad, *given, *([] if largest is None else [largest])]
+    given = [NumberOperand(x, NumberUse(ADAMW_NUMBERS)) for x in jnp.unstack(hyperparameters)]
+    # The gradient leads, as its dtype is the one to which the numbers are rounded.
+    operands: list[Array | NumberOperand] = [grad, var, m, v, *given]
+    operands += [] if largest is None else [largest]
     types = [type_of(x) for x in (var, m, v)]
     return _ADAMW.apply(context, operands, {"maximize": maximize}, types)
 

@@ -267,7 +267,16 @@ def test_an_epsilon_that_vanishes_in_float16_fails_the_report():
     with ne.record(reference=False) as report:
         torch_npu.npu_apply_adam_w(*numbers, grad, None, False, False, out=(var, m, v))
     assert var.isnan().all()
-    assert next(row.verdict for row in report.ops if not row.passed) == "underflow"
+    (row,) = report.ops
+    assert not row.passed
+    assert "1e-08 becomes 0 in float16" in row.note
+
+
+def test_apply_adam_w_keeps_float32_state_beside_a_float16_gradient():
+    var, m, v = torch.ones(3, 1).npu()
+    torch_npu.npu_apply_adam_w(*[0.9] * 7, half(3), None, False, False, out=(var, m, v))
+    beta = np.float32(np.float16(0.9))
+    assert_bits(m, np.float32([beta + (1 - beta) * np.float32(3)]))
 
 
 def test_apply_adam_w_needs_its_tensors():
