@@ -1,6 +1,7 @@
 """Moving a module to the device, where torch_npu stores some weights in the Cube's formats."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +19,7 @@ def module_npu(original: Function) -> Function:
     """Wrap `Module.npu`, to prepare the weights that it has moved."""
 
     @functools.wraps(original)
-    def move(self: nn.Module, *args: object, **kwargs: object) -> nn.Module:
+    def move(self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         return _prepared(original(self, *args, **kwargs))
 
     return move
@@ -28,7 +29,7 @@ def module_to(original: Function) -> Function:
     """Wrap `Module.to`, to prepare the weights if it is told to move them to an NPU."""
 
     @functools.wraps(original)
-    def move(self: nn.Module, *args: object, **kwargs: object) -> nn.Module:
+    def move(self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         moved = original(self, *args, **kwargs)
         given = (x.device if isinstance(x, Tensor) else x for x in (*args, *kwargs.values()))
         device = next(filter(may_name_a_device, given), None)
