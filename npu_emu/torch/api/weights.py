@@ -30,9 +30,10 @@ def module_to(original: Function) -> Function:
 
     @functools.wraps(original)
     def move(self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        if args and isinstance(args[0], Tensor):  # PyTorch's C++ would read its device as the CPU.
+            args = (args[0].device, args[0].dtype, *args[1:])
         moved = original(self, *args, **kwargs)
-        given = (x.device if isinstance(x, Tensor) else x for x in (*args, *kwargs.values()))
-        device = next(filter(may_name_a_device, given), None)
+        device = next(filter(may_name_a_device, (*args, *kwargs.values())), None)
         return moved if npu_index(device) is None else _prepared(moved)
 
     return move

@@ -97,6 +97,11 @@ def test_without_jit_weights_stay_as_they_are(chip):
     assert (layer.npu().weight.tolist(), formats(layer.weight)) == (values, ["NCDHW"])
 
 
+def test_a_module_moves_to_the_device_and_dtype_of_a_tensor():
+    weight = nn.Linear(1, 1).to(torch.ones(1).half().npu(1)).weight
+    assert (str(weight.device), weight.dtype) == ("npu:1", torch.float16)
+
+
 def test_linear_weights_become_nz_on_request():
     torch.npu.config.allow_internal_format = True
     torch.npu.set_mm_bmm_format_nd(False)
