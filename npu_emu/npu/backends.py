@@ -1,4 +1,4 @@
-"""Compatible mode, and the switches that choose a backend for PyTorch's attention."""
+"""Compatible mode, and the switches that choose a backend for attention."""
 
 import contextlib
 import warnings
@@ -45,7 +45,7 @@ def _switch(**backends: bool) -> None:
 def sdp_kernel(
     enable_flash: bool = True, enable_math: bool = True, enable_mem_efficient: bool = True
 ) -> Iterator[None]:
-    """Choose the backends of PyTorch's `scaled_dot_product_attention` within a `with` block.
+    """Choose the backends of `scaled_dot_product_attention` within a `with` block.
 
     In compatible mode, attention runs as separate operators if `enable_math` is on, and both
     `enable_flash` and `enable_mem_efficient` are off. Otherwise a device ignores the switches.

@@ -64,8 +64,7 @@ def test_what_is_lacking_says_so():
 
 def test_constants_and_submodules_are_attributes():
     assert (torch_npu.hifloat8, torch_npu.int4) == (290, 285)
-    assert torch_npu.utils.collect_env.get_cann_version()
-    assert torch_npu.npu.utils.get_cann_version() == "9.1.0"
+    assert torch_npu.utils.get_cann_version() == torch_npu.npu.utils.get_cann_version() == "9.1.0"
 
 
 def test_every_operator_is_in_torch_ops():
