@@ -55,17 +55,19 @@ def _uniform_loss(
     labels: Array,
     *,
     ignored: int,
-    reduction: str,
+    is_summed: bool,
 ) -> Array:
     """The loss against a target of 1 for every class, on the samples whose label counts."""
-    counted = labels != ignored
     losses = _minus_class_sum(context, _weighted(context, log_p, weight))
-    losses = SELECT(context, losses, scalar(0), counted)
-    if reduction == "none":
-        return losses
-    total = _total(context, losses)
-    if reduction == "sum":
-        return total
+    losses = SELECT(context, losses, scalar(0), labels != ignored)
+    return _total(context, losses) if is_summed else losses
+
+
+def _per_label(
+    context: Context, total: Array, weight: Array | None, labels: Array, *, ignored: int
+) -> Array:
+    """`total` over the number of labels that count, or over the sum of their weights."""
+    counted = labels != ignored
     if weight is None:
         return DIV(context, total, convert(context, counted.sum(dtype=jnp.int32), type_of(total)))
     count = _total(context, jnp.where(counted, weight.at[labels].get(mode="clip"), 0))
@@ -84,7 +86,10 @@ def smoothed(
     smoothing: float,
 ) -> Array:
     """Mix `nll`, the `nll_loss` of `log_p`, with a share `smoothing` of a uniform target's loss."""
-    uniform = dispatch(_uniform_loss, log_p, weight, labels, ignored=ignored, reduction=reduction)
+    is_summed = reduction != "none"
+    uniform = dispatch(_uniform_loss, log_p, weight, labels, ignored=ignored, is_summed=is_summed)
+    if reduction == "mean":
+        uniform = dispatch(_per_label, uniform, weight, labels, ignored=ignored)
     classes = log_p.shape[class_axis(log_p.ndim)]
     return add(mul(nll, 1 - smoothing), mul(uniform, smoothing / classes))
 
