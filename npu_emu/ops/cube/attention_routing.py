@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from npu_emu.dispatch.call import scalar, type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
+from npu_emu.dispatch.python_numbers import NumberOperand
 from npu_emu.dispatch.refusals import refuse
 from npu_emu.ops.cube.attention import TRAINING, Attention, attend, default_scale
 from npu_emu.ops.cube.flash import KEY_BLOCK
@@ -98,15 +100,15 @@ class _SeparateSteps(VectorOperator):
     def apply(
         self,
         context: Context,
-        operands: Sequence[Array],
+        operands: Sequence[Array | NumberOperand],
         attributes: Mapping[str, object],
         result_types: Sequence[DataType] | None = None,
         **traits: object,
     ) -> Array:
-        how, (keep, *masks) = attributes["how"], operands[3:]
+        how, (q, k, v, keep, *masks) = attributes["how"], cast(Sequence[Array], operands)
         assert isinstance(how, Attention)
-        context.lower(SOFTMAX.name, result := type_of(operands[0]))  # Raises for other dtypes.
-        q, k, v = (convert(context, x, FLOAT32) for x in operands[:3])
+        context.lower(SOFTMAX.name, result := type_of(q))  # Raises for other dtypes.
+        q, k, v = (convert(context, x, FLOAT32) for x in (q, k, v))
         root = scalar(how.scale)
         q = MUL(context, NEG(context, q) if self.negates else q, root)
         # A head of `k` that is shared is scaled once for each head of `q`, and so is its gradient.
