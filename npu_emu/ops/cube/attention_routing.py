@@ -100,12 +100,12 @@ class _SeparateSteps(VectorOperator):
     def apply(
         self,
         context: Context,
-        operands: Sequence[Array | NumberOperand],
+        given: Sequence[Array | NumberOperand],
         attributes: Mapping[str, object],
         result_types: Sequence[DataType] | None = None,
         **traits: object,
     ) -> Array:
-        how, (q, k, v, keep, *masks) = attributes["how"], cast(Sequence[Array], operands)
+        how, (q, k, v, keep, *masks) = attributes["how"], cast(Sequence[Array], given)
         assert isinstance(how, Attention)
         context.lower(SOFTMAX.name, result := type_of(q))  # Raises for other dtypes.
         q, k, v = (convert(context, x, FLOAT32) for x in (q, k, v))
