@@ -26,6 +26,7 @@ import npu_emu as ne
 import npu_emu.torch
 from npu_emu.npu import errors
 from npu_emu.npu.tensor.rules import NO_DOUBLE
+from npu_emu.state.store import scoped
 from npu_emu.torch.execution import ai_cpu, cpu_fallback, generators, origins
 from precision.adapter.refusals import Treatment
 
@@ -186,7 +187,9 @@ def _outcome(op, sample):
 def check(name, samples=SAMPLES):
     """An operator's outcome on seeded samples, and the reason for it."""
     op = OPERATORS[name]
-    with warnings.catch_warnings(), ne.settings(conv_allow_hf32=False):
+    # A device's GELU is PyTorch's only in compatible mode.
+    as_pytorch = scoped({"compatible_kernels": True} if name == "nn.functional.gelu" else {})
+    with warnings.catch_warnings(), ne.settings(conv_allow_hf32=False), as_pytorch:
         warnings.simplefilter("ignore")
         torch.manual_seed(0)
         found = list(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd))

@@ -90,7 +90,6 @@ def test_a_narrowing_saturates_and_raises_the_flag(name):
 @pytest.mark.parametrize(
     "compare",
     [
-        lambda h: h == big()[0],
         lambda h: h >= big(torch.int32)[0],
         lambda h: h == big(torch.int32),
         lambda h: torch.isin(h, big(torch.int32)),
@@ -100,6 +99,11 @@ def test_a_narrowing_saturates_and_raises_the_flag(name):
 def test_a_comparison_sees_the_saturated_operand(compare):
     assert compare(half(LARGEST, LARGEST)).tolist() == [True, True]
     assert torch.npu.get_npu_overflow_flag()
+
+
+def test_a_comparison_does_not_narrow_a_float_without_axes():
+    assert (half(LARGEST, LARGEST) == big()[0]).tolist() == [False, False]
+    assert not torch.npu.get_npu_overflow_flag()
 
 
 def test_a_report_has_a_row_for_a_narrowing_and_for_a_widening():
