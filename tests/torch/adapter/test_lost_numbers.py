@@ -117,7 +117,7 @@ def test_ordinary_training_raises_no_alarm(chip, foreach, mode):
     with ne.settings(chip=chip), ne.record() as report:
         model = torch.nn.Sequential(*layers).to("npu", dtype)
         optimiser = torch.optim.AdamW(model.parameters(), foreach=foreach)
-        scaler = torch.amp.GradScaler("npu", init_scale=1024.0, enabled=mode == "autocast")
+        scaler = torch.npu.amp.GradScaler(init_scale=1024.0, enabled=mode == "autocast")
         for _ in range(2):
             with torch.autocast("npu", enabled=mode == "autocast"):
                 loss = (model(torch.randn(4, 8).to("npu", dtype)) * 0.3 - 0.7).square().mean()
