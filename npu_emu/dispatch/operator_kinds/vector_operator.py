@@ -29,7 +29,7 @@ from npu_emu.dispatch.call import (
 )
 from npu_emu.dispatch.observing import callbacks
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
-from npu_emu.dispatch.python_numbers import NumberOperand, NumberUses, rules_of, unwrapped, wrapped
+from npu_emu.dispatch.python_numbers import NumberOperand, rules_of, unwrapped, wrapped
 from npu_emu.state.context import Context
 from precision.formats import FLOAT32, DataType, Format, codes
 from precision.modes import Rounding
@@ -106,25 +106,20 @@ class VectorOperator(Operator):
         self, context: Context, *operands: Array | NumberOperand, **attributes: object
     ) -> Any:
         """Apply the operator. Float results take the dtype of its leading (data) operands."""
-        arrays, uses = unwrapped(operands)
-        return self.apply(context, arrays, attributes, uses=uses)
+        return self.apply(context, operands, attributes)
 
     def apply(
         self,
         context: Context,
-        operands: Sequence[Array],
+        given: Sequence[Array | NumberOperand],
         attributes: Mapping[str, object],
         result_types: Sequence[DataType] | None = None,
-        *,
-        uses: NumberUses = (),
         **traits: Any,
     ) -> Any:
-        """Run the operator, giving floats of `result_types`. `traits` help choose its formats.
-
-        `uses` say how the operands that were Python numbers are rounded.
-        """
-        if any(x is None for x in operands):
+        """Run the operator, giving floats of `result_types`. `traits` help choose its formats."""
+        if any(x is None for x in given):
             raise TypeError(f"{self.name} got None where it needs an array.")
+        operands, uses = unwrapped(given)
         context, operands = autocast(context, self.name, *operands)
         data, rest = list(operands[: self.data]), operands[len(operands[: self.data]) :]
         origin = self._origin(data)
