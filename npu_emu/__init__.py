@@ -47,10 +47,10 @@ from npu_emu.ops.cube.convolution import conv_transpose2d as conv_transpose2d
 from npu_emu.ops.cube.convolution import conv_transpose3d as conv_transpose3d
 from npu_emu.ops.cube.matmul import matmul as matmul
 from npu_emu.ops.cube.mmad import mmad as mmad
-from npu_emu.ops.cube.quantisation import MXArray as MXArray
-from npu_emu.ops.cube.quantisation import fixpipe as fixpipe
-from npu_emu.ops.cube.quantisation import mx_matmul as mx_matmul
-from npu_emu.ops.cube.quantisation import mx_quantize as mx_quantize
+from npu_emu.ops.quantised.fixpipe import fixpipe as fixpipe
+from npu_emu.ops.quantised.mx import MXArray as MXArray
+from npu_emu.ops.quantised.mx import mx_matmul as mx_matmul
+from npu_emu.ops.quantised.mx import mx_quantize as mx_quantize
 from npu_emu.ops.vector.activations import elu as elu
 from npu_emu.ops.vector.activations import fast_gelu as fast_gelu
 from npu_emu.ops.vector.activations import gelu as gelu

@@ -18,6 +18,7 @@ from npu_emu.dispatch.launch import launcher
 from npu_emu.dispatch.observing import callbacks, messages
 from npu_emu.dispatch.operands import DeviceOperand, on_their_device, readable
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
+from npu_emu.dispatch.refusals import check_direct_call
 from npu_emu.dispatch.sources import calling_line
 from npu_emu.state import observers
 from npu_emu.state.context import Context
@@ -77,6 +78,7 @@ def _launch(
     attributes: Mapping[str, Any],
     arrays: Sequence[Any],
 ) -> Any:
+    check_direct_call(context, _name(attributes.get("operator", body)), arrays)
     # Except under `emulate`, float options (e.g. eps) are traced, so a new value needs no retrace.
     static, words = numbers.split(attributes, floats=not is_emulating())
     is_pointwise = getattr(body, "pointwise", False) and not words

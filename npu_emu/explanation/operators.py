@@ -18,6 +18,7 @@ from precision.policy.settings import Settings
 
 # Functions whose operator type is not just their name in CamelCase.
 FUNCTION_TYPES = {
+    **dict.fromkeys(("var", "std"), "ReduceStdWithMean"),
     "linear": "MatMul",
     "addmm": "MatMul",
     "conv1d": "Conv2D",

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from npu_emu import npu
-from npu_emu.torch import private, private_api
+from npu_emu.torch import private
 from npu_emu.torch.api import cuda, namespaces, weights
 from npu_emu.torch.api.packets import OperatorPacket
 from npu_emu.torch.execution import generators
@@ -127,15 +127,14 @@ def _for_the_device() -> Reasons:
         },
         # Optimisers, and torch_npu's operators
         "Only tensors of the listed classes are given to foreach operators by default.": {
-            module: {private_api.FOREACH_TYPES: foreach.with_device_classes}
-            for module in (private_api.OPTIMIZER, private_api.FOREACH_UTILS)
+            module: {private.FOREACH_TYPES: foreach.with_device_classes}
+            for module in (private.OPTIMIZER, private.FOREACH_UTILS)
         },
         "Optimisers default to foreach only on some chips.": {
-            private_api.OPTIMIZER: {private_api.FOREACH_DEVICES: foreach.devices_by_chip}
+            private.OPTIMIZER: {private.FOREACH_DEVICES: foreach.devices_by_chip}
         },
         "PyTorch's C++ would put the tensors of all devices in one group, that of the CPU.": {
-            module: {private_api.GROUP_TENSORS: foreach.grouping}
-            for module in private_api.GROUPING_MODULES
+            module: {private.GROUP_TENSORS: foreach.grouping} for module in private.GROUPING_MODULES
         },
         "torch_npu's operators are Python functions here, which the dispatcher does not know.": {
             torch.ops.npu: _replaced_by(
@@ -143,7 +142,7 @@ def _for_the_device() -> Reasons:
             )
         },
         # Patches for compilers, and for PyTorch features that cannot work on NPU tensors
-        "Dynamo cannot trace device tensors, so they fuse as their operators arrive.": {
+        "Dynamo cannot trace device tensors, so operators are fused as they are called.": {
             torch: _replaced_by(compile=compilation.compiled)
         },
         "An exported graph has PyTorch's operators, and not the device's.": {

@@ -3,6 +3,7 @@
 No other module writes such a name, which `tests/torch/test_versions.py` checks.
 """
 
+import importlib
 import operator
 import sys
 from collections.abc import Callable
@@ -190,3 +191,12 @@ def compiled_module_base() -> Any:
             self.forward = self.make_forward(self._orig_mod, self.dynamo_ctx)
 
     return Base
+
+
+# What optimisers and gradient clipping read to choose their foreach forms.
+OPTIMIZER = importlib.import_module("torch.optim.optimizer")  # `torch.optim` hides this module.
+FOREACH_UTILS = importlib.import_module("torch.utils._foreach_utils")
+FOREACH_TYPES = "_foreach_supported_types"  # In both modules: the classes that may use foreach.
+FOREACH_DEVICES = "_get_foreach_kernels_supported_devices"  # In `OPTIMIZER`.
+GROUP_TENSORS = "_group_tensors_by_device_and_dtype"  # In each of `GROUPING_MODULES`.
+GROUPING_MODULES = (OPTIMIZER, FOREACH_UTILS, torch.nn.utils.clip_grad, torch.optim.swa_utils)

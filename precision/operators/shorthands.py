@@ -17,7 +17,6 @@ FILTER_GRADIENT = per_family(on_910a=(FP16_TO_FP32,), on_310p=(FP16_TO_FP32,),
 BIAS_GRADIENT = per_family(on_910a=(FP16_TO_FP32, FP32), on_310p=(FP16_TO_FP32, FP32),
                             on_a2=(FP16_TO_FP32, BF16_TO_FP32, FP32))
 FROM_A2 = per_family(on_910a=(), on_310p=(), on_a2=(FP16, BF16, FP32))
-HALVES_FROM_A2 = per_family(on_910a=(), on_310p=(), on_a2=(FP16, BF16))
 FROM_310P = per_family(on_910a=(), on_310p=(FP16, FP32), on_a2=(FP16, BF16, FP32))
 NO_BFLOAT16 = per_family(on_910a=(FP16, FP32), on_310p=(FP16, FP32), on_a2=(FP16, FP32))
 MAX_POOL = per_family(on_910a=(FP16,), on_310p=(FP16,), on_a2=(FP16, FP32))

@@ -134,6 +134,8 @@ def by_cube_math_type(
 ) -> Chosen:
     """The kernel that aclnn, the eager operator library, chooses for a Cube operator."""
     chip = settings.hardware
+    if not row.kernels[chip.family]:
+        _refuse(row, origin, settings, "", "")
     allow_fp16 = settings.precision_mode is Mode.ALLOW_FP32_TO_FP16
     if row.is_matmul and settings.cube_math_type is not None:
         math_type, cause = settings.cube_math_type, "cube_math_type is"

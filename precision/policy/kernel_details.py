@@ -81,6 +81,16 @@ DETAILS = (
     Detail("kernels.layer_norm", ("LayerNorm",), families=(_A2,), variant=Variant.TWO_PASSES),
     Detail("kernels.layer_norm", ("RmsNorm", "AddRmsNorm"), families=(_A2,)),
 
+    _of_aclnn("products.dot", ("Dot",)),
+    _of_aclnn("products.attention", ("FlashAttentionScore",)),
+    Detail("fused.add_rms_norm", ("AddRmsNorm",)),
+    Detail("fused.rotary_mul", ("RotaryMul", "RotaryPositionEmbeddingV2")),
+    Detail("fused.apply_rotary_forms", ("ApplyRotaryPosEmb",), families=(_A2,)),
+    Detail("fused.unpermute", ("MoeTokenUnpermute",)),
+    Detail("fused.gating", ("MoeGatingTopKSoftmax",)),
+    Detail("fused.cross_entropy_backward", ("CrossEntropyLossGrad",)),
+    Detail("fused.adamw_numbers", ("NpuApplyAdamW",)),
+
     Detail("kernels.rsqrt", ("Rsqrt",), families=(_A5,), variant=Variant.ROOT_THEN_DIVIDE),
     Detail("kernels.mean", ("ReduceMean",), families=(_A5,), variant=Variant.TIMES_RECIPROCAL),
     Detail("kernels.cumsum_tree", ("Cumsum",), families=(_A5,), variant=Variant.TREE_SCAN),

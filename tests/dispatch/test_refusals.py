@@ -48,3 +48,14 @@ def test_the_summary_lists_each_problem_once_and_the_file_keeps_them():
     assert json.loads(Path("report.json").read_text())["version"] == 4
     summary = repr(ne.Report.load("report.json"))
     assert (summary.count("One. Merge some."), summary.count("Two. Merge some.")) == (1, 1)
+
+
+def test_eager_operators_refuse_nine_axes_but_graphs_do_not():
+    x = np.ones([1] * 9, np.float32)
+    for call in (lambda: ne.add(x, 1), lambda: ne.cast(x, "float16"), lambda: ne.sum(x)):
+        with pytest.warns(ne.RefusedOnDeviceWarning, match="has 9"):
+            call()
+    with ne.settings(strict=True):
+        ne.add(x[0], 1), ne.emulate(lambda x: x + 1)(x)
+    with ne.settings(strict=True, execution="graph"):
+        ne.add(x, 1)

@@ -33,7 +33,7 @@ def assert_near(actual, expected, tolerance):
 
 def test_every_operator_has_a_case():
     homes = {name: getattr(getattr(ne, name), "__module__", "") for name in ne.__all__}
-    elsewhere = ("conversions", "events", "explain", "quantisation")
+    elsewhere = ("conversions", "events", "explain", "mx", "fixpipe")
     operators = {
         name
         for name, home in homes.items()

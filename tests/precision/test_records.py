@@ -5,8 +5,8 @@ from precision.chips import CHIPS, INHERITANCES, Family
 from precision.chips.kernels import BF16, FP16, FP16_TO_FP32, FP32, Inheritance
 from precision.formats import BFLOAT16
 from precision.modes import MixList
-from precision.operators import SPELLINGS, TABLE
-from precision.operators.table import PYTORCH_ONLY_AUTOCAST, RECORDS
+from precision.operators import RECORDS, SPELLINGS, TABLE
+from precision.operators.table import PYTORCH_ONLY_AUTOCAST
 
 
 def test_no_two_chips_answer_to_one_name():

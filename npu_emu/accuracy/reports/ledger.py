@@ -1,4 +1,4 @@
-"""An accuracy report's rows while it is recorded, when later operators may change a verdict."""
+"""A report's rows during recording, while later operators may still turn a failure into a pass."""
 
 import dataclasses
 import fnmatch

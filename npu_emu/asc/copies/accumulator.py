@@ -25,7 +25,7 @@ from npu_emu.asc.values.parameters import (
 )
 from npu_emu.core.layouts import FRACTAL, nz_offsets
 from npu_emu.dispatch.dispatcher import dispatch
-from npu_emu.ops.cube.quantisation import check_offset, scaled_accumulator
+from npu_emu.ops.quantised.fixpipe import check_offset, scaled_accumulator
 from precision.chips.memories import Buffer
 from precision.formats import data_type
 

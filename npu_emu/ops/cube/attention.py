@@ -202,42 +202,6 @@ def _call(
     )
 
 
-def scaled_dot_product_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    attn_mask: ArrayLike | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    *,
-    key_block: int = KEY_BLOCK,
-) -> Array:
-    """FlashAttentionScore: `softmax(query @ key.mT * scale) @ value`. 910A and 310P lack it.
-
-    Scores and the online softmax are float32. The unnormalised probabilities are rounded to the
-    operands' dtype, with ties away from zero, before they multiply `value`.
-
-    Args:
-        query, key, value: `[..., heads, length, features]`, of one dtype.
-        attn_mask: Floats to add to the scores, or booleans in which True keeps a key.
-        dropout_p: Must be 0, as dropout is not modelled.
-        is_causal: Let query i see only keys 0 to i.
-        scale: By default `1 / sqrt(features)`.
-        enable_gqa: Let groups of query heads share one head of `key` and `value`.
-        key_block: How many keys are taken at a time. A device chooses it by shape.
-
-    >>> q, v = np.zeros((2, 4), np.float16), np.float16([[2.0], [4.0]])
-    >>> ne.scaled_dot_product_attention(q, q, v, is_causal=True).tolist()
-    [[2.0], [3.0]]
-    """
-    if dropout_p != 0:
-        raise ValueError("Dropout inside attention is not modelled: dropout_p must be 0.")
-    operands = (query, key, value, attn_mask)
-    return _call(TRAINING, operands, is_causal, scale, enable_gqa, key_block, None)
-
-
 def prompt_flash_attention(
     query: ArrayLike,
     key: ArrayLike,

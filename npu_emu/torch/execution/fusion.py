@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import torch
 
-from npu_emu.dispatch import executors
+from npu_emu.dispatch import executors, refusals
 from npu_emu.state.store import scoped
 from npu_emu.torch import private
 from npu_emu.torch.execution import origins
@@ -105,7 +105,7 @@ def defer(function: Function, *operands: Any) -> Any:
             private.after_backward(synchronize)
 
     arrays, earlier = list(map(as_array, operands)), tuple(map(group.find, operands))
-    with scoped(overrides):
+    with scoped(overrides), refusals.is_checked.set(True):
         shapes = jax.eval_shape(function, *arrays)
         results = jax.tree.map(lambda x: empty_for(x.shape, x.dtype), shapes)
     group.steps.append(_Step(function, earlier, origin.node, origin.source))

@@ -130,7 +130,8 @@ def _trial(op: Operator, args: Args, kwargs: Kwargs) -> torch.dtype | None:
     def stand_in(name: str, x: Tensor) -> Tensor:
         if name in schemas.written_names(op):
             return x.clone()
-        # Use 0 for a one-element tensor: CPU kernels read it as a scalar, and raise on overflow.
+        # A CPU kernel raises if a one-element operand is beyond the result's range. A device
+        # converts it instead, and this trial needs no values, so zeros stand in for it.
         is_single = isinstance(x, DeviceTensor) and x.numel() == 1 and name not in _POSITIONS
         return torch.zeros_like(x) if is_single else x
 

@@ -17,7 +17,7 @@ from npu_emu.torch.execution import (
     overflow_tracking,
 )
 from npu_emu.torch.execution.cpu_fallback import is_inexact
-from npu_emu.torch.kernels import data_movement, registry
+from npu_emu.torch.kernels import data_movement, numbers, registry
 from npu_emu.torch.kernels.casts import cast_overflows, converted
 from npu_emu.torch.private import DispatchKey, Operator
 from npu_emu.torch.routing import device_rules
@@ -231,7 +231,7 @@ def _by_kernel(op: Operator, args: Args, kwargs: Kwargs) -> object:
 
 def _by_decomposition(op: Operator, args: Args, kwargs: Kwargs) -> object:
     kernel = registry.find(op)
-    ours = [kernel.function] if kernel and kernel.is_composite else []
+    ours = kernel.function if kernel and kernel.is_composite else None
     theirs: Function | None = private.decompositions.get(op)
     if not (ours or theirs) or _decomposing.value.count(op) >= _DEEPEST_DECOMPOSITION:
         return NotImplemented
@@ -246,8 +246,10 @@ def _by_decomposition(op: Operator, args: Args, kwargs: Kwargs) -> object:
     _decomposing.value.append(op)
     try:
         with device_rules.within_operator.set(True):
-            results = (f(*args, **kwargs) for f in (*ours, theirs) if f)
-            return next((x for x in results if x is not NotImplemented), NotImplemented)
+            if ours and (result := ours(*args, **kwargs)) is not NotImplemented:
+                return result
+            with numbers.within_kernel():  # On a device, the operator is one kernel.
+                return theirs(*args, **kwargs) if theirs else NotImplemented
     finally:
         _decomposing.value.pop()
 

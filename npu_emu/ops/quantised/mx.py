@@ -18,9 +18,6 @@ from npu_emu.dispatch.operator_kinds.cube_operator import check_bias
 from npu_emu.dispatch.operator_kinds.kernel_operator import KernelOperator
 from npu_emu.dispatch.operator_kinds.vector_operator import check_broadcast
 from npu_emu.ops.cube.matmul import accumulate
-from npu_emu.ops.quantised.fixpipe import check_offset as check_offset
-from npu_emu.ops.quantised.fixpipe import fixpipe as fixpipe
-from npu_emu.ops.quantised.fixpipe import scaled_accumulator as scaled_accumulator
 from npu_emu.state.context import Context
 from precision.errors import choose
 from precision.formats import (
