@@ -33,7 +33,8 @@ for variable in list(os.environ):
 
 # PyTorch is an extra.
 HAS_TORCH = bool(importlib.util.find_spec("torch"))
-collect_ignore = [] if HAS_TORCH else ["npu_emu/torch", "tests/torch", "docs/pytorch.md"]
+TORCH_PAGES = ["docs/pytorch.md", "docs/adapter.md", "docs/torch_npu.md"]
+collect_ignore = [] if HAS_TORCH else ["npu_emu/torch", "tests/torch", *TORCH_PAGES]
 # These take seconds to import, and have no examples.
 collect_ignore += ["tests/torch/kernels/opinfo.py", "tests/torch/kernels/overflows.py"]
 collect_ignore += ["docs/site_hooks.py"]  # It needs MkDocs, which is an extra too.

@@ -29,6 +29,8 @@ nav:
   - docs/glossary.md
   - Run your code:
       - docs/pytorch.md
+      - docs/adapter.md
+      - docs/torch_npu.md
       - docs/emulate.md
       - docs/asc.md
       - docs/command.md
@@ -36,6 +38,7 @@ nav:
   - Check its accuracy:
       - docs/accuracy.md
       - docs/testing.md
+      - docs/upgrading.md
   - The arithmetic:
       - docs/settings.md
       - docs/formats.md
