@@ -11,12 +11,11 @@ from npu_emu.dispatch.observing import callbacks
 from npu_emu.npu.errors import invalid_parameter
 from npu_emu.npu.runtime import RUNTIME, DeviceLike, current_soc, device_index
 from npu_emu.state.store import current_context, current_settings, for_thread, set_for_thread
+from precision.adapter.frontend import CANN_MODULES, CANN_VERSION
 from precision.chips.socs import MIB
 from precision.formats import BFLOAT16
 
 _SYNC_DEBUG_MODES = ("default", "warn", "error")
-_CANN_VERSION = "9.1.0"
-_CANN_MODULES = ("CANN", "RUNTIME", "COMPILER", "HCCL", "TOOLKIT", "OPP", "OPP_KERNEL")
 
 
 class DeviceName(str):
@@ -206,7 +205,7 @@ def get_cann_version(module: str = "CANN") -> str:
     >>> ne.npu.get_cann_version()
     '9.1.0'
     """
-    return _CANN_VERSION if module in _CANN_MODULES else ""
+    return CANN_VERSION if module in CANN_MODULES else ""
 
 
 def is_bf16_supported() -> bool:

@@ -1,7 +1,10 @@
-"""What torch_npu changes in PyTorch's Python code: its optimisers, and moving a module."""
+"""What torch_npu changes in PyTorch's optimisers and modules, and the version that it reports."""
 
 from precision.adapter import Rule
 from precision.chips import Family
+
+CANN_VERSION = "9.1.0"  # The release of the vendor's software that libraries are told is installed.
+CANN_MODULES = ("CANN", "RUNTIME", "COMPILER", "HCCL", "TOOLKIT", "OPP", "OPP_KERNEL")
 
 _FIRST_GENERATION = (Family.FIRST_TRAINING, Family.FIRST_INFERENCE)
 

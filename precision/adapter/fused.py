@@ -1,4 +1,4 @@
-"""How torch_npu's fused layers and mixture-of-experts operators differ between chips."""
+"""The limits of torch_npu's fused layers and mixtures of experts, and how chips differ in them."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,43 @@ from precision.adapter import Rule
 from precision.adapter.numbers import ByDtype, Handling
 from precision.chips import Family
 from precision.formats import FLOAT16, Format
+
+ROTARY_WIDTH_BOUND = 896  # The last axis of `npu_rotary_mul`'s operands is shorter than this.
+MOST_CROSS_ENTROPY_ROWS = 200_000
+
+
+class GroupedLimits(NamedTuple):
+    """The largest sizes that `npu_grouped_matmul` takes.
+
+    Attributes:
+        groups: The entries of `group_list`.
+        tensors: The tensors in one list.
+        inner_axis: The length of an operand's axis that is innermost in memory.
+        axes: The axes of a tensor of `x`.
+    """
+
+    groups: int
+    tensors: int
+    inner_axis: int
+    axes: int
+
+
+class RoutingLimits(NamedTuple):
+    """The largest sizes that the operators which route tokens take.
+
+    Attributes:
+        gated: The experts that gating chooses for one token.
+        permuted: The experts to which a permutation sends one token.
+        sort_key: An expert's number, and the number of indices. A device sorts them as float32.
+    """
+
+    gated: int
+    permuted: int
+    sort_key: int
+
+
+GROUPED_LIMITS = GroupedLimits(groups=1024, tensors=128, inner_axis=65_535, axes=6)
+ROUTING_LIMITS = RoutingLimits(gated=1024, permuted=512, sort_key=2**24 - 2)
 
 
 class GroupedForms(NamedTuple):

@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 LONGEST_AXIS = 65535  # Of a quantised product's operands.
 MOST_EXPERTS = 1024  # The rows of DynamicQuant's smoothing factors.
+PRODUCT_RANKS, MX_RANKS = range(2, 7), range(1, 8)  # Of QuantBatchMatmulV3 and DynamicMxQuant.
 MX_BLOCKS = range(32, 1024 + 1, 32)
 GROUP_MULTIPLE = 32  # The rows of a weight that share a scale are a multiple of this.
 _FLOAT8 = (E4M3, E5M2, HIFLOAT8)

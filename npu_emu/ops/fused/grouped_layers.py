@@ -8,7 +8,6 @@ from jax import Array
 
 from npu_emu.core.machine import carriers, casts
 from npu_emu.core.machine.machine import Machine
-from npu_emu.core.vector import arithmetic
 from npu_emu.dispatch.call import type_of
 from npu_emu.dispatch.operator_kinds.cube_operator import CubeOptions
 from npu_emu.dispatch.operator_kinds.kernel_operator import KernelOperator
@@ -16,6 +15,7 @@ from npu_emu.ops.fused.grouped_matmul import BY_DEPTH, BY_ROWS
 from npu_emu.ops.fused.groups import for_each_row
 from npu_emu.ops.quantised.fixpipe import scaled_accumulator
 from npu_emu.ops.quantised.parameters import scale_and_offset
+from npu_emu.ops.quantised.product import float32_step
 from npu_emu.state.context import Context
 from precision.formats import FLOAT32, INT8, DataType, Format
 from precision.modes import Rounding
@@ -42,13 +42,13 @@ class Experts(NamedTuple):
 def _scaled(machine: Machine, sums: Array, *factors: Array, target: Format) -> Array:
     value = casts.wide(casts.cast(machine, sums, FLOAT32, Rounding.NEAREST_EVEN))
     for factor in factors:
-        value = arithmetic.execute(machine, "mul", FLOAT32, value, casts.wide(factor))
+        value = float32_step(machine)("mul", value, casts.wide(factor))
     return carriers.store(machine.convert(value, target), target)
 
 
 def _restored(machine: Machine, weight: Array, scale: Array, offset: Array) -> Array:
-    shifted = arithmetic.execute(machine, "add", FLOAT32, casts.wide(weight), casts.wide(offset))
-    value = arithmetic.execute(machine, "mul", FLOAT32, shifted, casts.wide(scale))
+    step = float32_step(machine)
+    value = step("mul", step("add", casts.wide(weight), casts.wide(offset)), casts.wide(scale))
     target = type_of(scale)
     assert isinstance(target, Format)
     return carriers.store(machine.convert(value, target), target)

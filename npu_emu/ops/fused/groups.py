@@ -59,9 +59,8 @@ class Tiles(NamedTuple):
         tile = jnp.arange((len(groups) + count * (height - 1)) // height)
         needed = (sizes + height - 1) // height
         ends = jnp.cumsum(needed)
-        shifts = (
-            ends - needed
-        ) * height - starts  # From a row's place in `order` to its tiled one.
+        # For each group, how much later its rows lie in the stacked tiles than in `order`.
+        shifts = (ends - needed) * height - starts
 
         owners = jnp.minimum(jnp.sum(tile[:, None] >= ends, 1), count - 1)
         ranks = (tile * height - take(shifts, owners))[:, None] + jnp.arange(height)

@@ -15,7 +15,7 @@ from npu_emu.dispatch.call import Arrays, Call, Operator, type_of
 from npu_emu.ops.quantised import storage
 from npu_emu.ops.quantised.checks import Checks
 from npu_emu.state.context import Context
-from precision.adapter.quantised import MOST_EXPERTS, MX_BLOCKS, QUANTISING
+from precision.adapter.quantised import MOST_EXPERTS, MX_BLOCKS, MX_RANKS, QUANTISING
 from precision.formats import (
     E2M1,
     E8M0,
@@ -38,7 +38,6 @@ _MX_ROUNDINGS = {
     "floor": Rounding.FLOOR,
     "round": Rounding.NEAREST_AWAY,
 }
-_MX_RANKS = range(1, 8)
 
 
 def _unwatched(machine: Machine) -> Machine:
@@ -168,11 +167,8 @@ def dynamic_mx_quant(
     checks.one_of("dst_type", target, _MX_BY_ELEMENT)
     is_fp8 = target.bits == 8
     checks.one_of(f"round_mode for {target}", round_mode, ["rint"] if is_fp8 else _MX_ROUNDINGS)
-    facts, rounding = (
-        ("quantised.mx", "formats.mx", *storage.facts(target)),
-        _MX_ROUNDINGS[round_mode],
-    )
-    name = _DYNAMIC_MX_QUANT.name
+    facts = ("quantised.mx", "formats.mx", *storage.facts(target))
+    name, rounding = _DYNAMIC_MX_QUANT.name, _MX_ROUNDINGS[round_mode]
     lowering = lower_from_floats(
         name, type_of(x), target, context.settings, *facts, rounding=rounding
     )
@@ -186,7 +182,7 @@ def dynamic_mx_quant(
     checks.require(block_size in MX_BLOCKS, rule)
     if type_of(x) == FLOAT32:
         checks.one_of("block_size for float32", block_size, MX_BLOCKS[:1])
-    checks.one_of("the rank of input", x.ndim, _MX_RANKS)
+    checks.one_of("the rank of input", x.ndim, MX_RANKS)
     storage.check_packable(checks, x, target)
 
     options = {

@@ -18,7 +18,13 @@ from npu_emu.ops.quantised.checks import Checks
 from npu_emu.ops.quantised.product import QuantisedProduct, Step, exact_step, float32_step
 from npu_emu.ops.quantised.storage import Stored
 from npu_emu.state.context import Context
-from precision.adapter.quantised import LONGEST_AXIS, PRODUCTS, RESULTS_OF_FLOAT_PRODUCTS, Products
+from precision.adapter.quantised import (
+    LONGEST_AXIS,
+    PRODUCT_RANKS,
+    PRODUCTS,
+    RESULTS_OF_FLOAT_PRODUCTS,
+    Products,
+)
 from precision.formats import (
     BFLOAT16,
     E2M1,
@@ -39,7 +45,6 @@ from precision.modes import Rounding
 from precision.policy.quantised import lower_quantised_product
 from precision.rounding import blocks
 
-_RANKS = range(2, 7)
 _MX_ELEMENTS = (E4M3, E5M2, E2M1)
 _MX = MX_FORMATS[0]  # All MX formats have its length of block.
 
@@ -133,7 +138,7 @@ def _matrices(
     checks.one_of("the type of x2", second, (E4M3, E5M2) if first in (E4M3, E5M2) else [first])
     checks.require(first != INT4 or types.a.axis == -1, "an int4 x1 must not be transposed.")
     for name, x in (("x1", a), ("x2", b)):
-        checks.one_of(f"the rank of {name}", x.ndim, _RANKS)
+        checks.one_of(f"the rank of {name}", x.ndim, PRODUCT_RANKS)
         checks.require(x.size, f"{name} must not be empty, but is {x.shape}.")
     a, b = storage.unpacked(a, types.a), storage.unpacked(b, types.b)
     shapes = f"{a.shape} by {b.shape}"

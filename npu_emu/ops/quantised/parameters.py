@@ -18,8 +18,8 @@ from precision.formats import FLOAT32, INT64, TF32
 from precision.modes import Rounding
 from precision.rounding import round_float
 
-_OFFSET_SHIFT = 37 - 32  # Within the high half, as the next is.
-_SIGNED_RESULT = 1 << (46 - 32)
+# Bits 37 to 45 of a parameter hold its offset, and bit 46 asks for a signed result.
+_OFFSET_SHIFT, _SIGNED_RESULT = 37 - 32, 1 << (46 - 32)  # Counted within the high half.
 _OFFSET_MASK = (1 << OFFSET.bits) - 1
 
 

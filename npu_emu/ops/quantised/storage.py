@@ -30,9 +30,8 @@ def elements_per_word(type: DataType) -> int:
 def packed(nibbles: Array, type: DataType) -> Array:
     """Join int4 values or FP4 bit patterns along the last axis, the first in the lowest bits."""
     count, word = elements_per_word(type), jnp.int32 if type == INT4 else jnp.uint8
-    runs = (nibbles.astype(word) & 0xF).reshape(
-        *nibbles.shape[:-1], nibbles.shape[-1] // count, count
-    )
+    *rows, width = nibbles.shape
+    runs = (nibbles.astype(word) & 0xF).reshape(*rows, width // count, count)
     return sum((runs[..., i] << (_NIBBLE * i) for i in range(1, count)), runs[..., 0])
 
 

@@ -100,10 +100,8 @@ def weight_only_matmul(
     `npu_trans_quant_param`, as pairs of int32.
     """
     settings, format, rule = context.settings, type_of(x), WEIGHT_ONLY_PRODUCTS
-    checks, takes = (
-        Checks("npu_weight_quant_batchmatmul", settings.chip),
-        rule.on(settings.hardware),
-    )
+    checks = Checks("npu_weight_quant_batchmatmul", settings.chip)
+    takes = rule.on(settings.hardware)
     result = format if result_scale is None else INT8
     facts = [rule.fact, "quantised.weight_only_rounding", *storage.facts(form.type)]
     facts += () if result_scale is None else ("quantised.matmul_scale", "cube.fixpipe")

@@ -5,6 +5,8 @@ import torch
 from npu_emu.npu.errors import invalid_type, invalid_value
 from npu_emu.torch.tensors.tensor import dtype_name
 
+DtypeArgument = int | torch.dtype | None
+
 _ACL_CODES = {
     "float32": 0, "float16": 1, "int8": 2, "int32": 3, "uint8": 4, "int16": 6, "uint16": 7,
     "uint32": 8, "int64": 9, "uint64": 10, "float64": 11, "bool": 12, "string": 13,

@@ -262,3 +262,19 @@ def test_older_chips():
             grouped(np.float32(X), np.float32(WEIGHT))
         with pytest.raises(ne.UnsupportedOnChip, match="310P cannot take group_type=2"):
             grouped(to_torch(X).T, X, group_type=2)
+
+
+@pytest.mark.parametrize("is_one_tensor", [True, False])
+def test_pairs_of_group_and_count_choose_the_weight_in_every_form(is_one_tensor):
+    x, weights = int8(3, 4), [int8(4, 2), int8(4, 5)]
+    rows = [to_torch(x)] if is_one_tensor else [to_torch(x[:1]), to_torch(x[1:])]
+    first, second = torch_npu.npu_grouped_matmul(
+        rows,
+        list(map(to_torch, weights)),
+        group_list=torch.tensor([[1, 1], [0, 2]]).npu(),
+        group_list_type=2,
+        group_type=0,
+        output_dtype=torch.int32,
+    )
+    assert_bits(first, x[:1].astype(np.int32) @ weights[1])
+    assert_bits(second, x[1:].astype(np.int32) @ weights[0])

@@ -257,7 +257,10 @@ def test_porting_bugs(words):
 
 def test_there_is_no_gradient():
     q, k, v = (placed(x).requires_grad_() for x in operands())
-    assert not call(FUSED, q, k, v).requires_grad
+    y = call(FUSED, q, k, v)
+    y += 1
+    with pytest.raises(NotImplementedError, match="attention_score has no gradient"):
+        y.sum().backward()
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from torch_npu import npu_fusion_attention, npu_fusion_attention_grad
 
 import npu_emu as ne
 from npu_emu.ops.cube import pieces
-from npu_emu.torch.api.attention import masks
+from npu_emu.torch.api.operators.attention import masks
 from tests.oracles.attention import LAYOUTS, ahead, flash, flash_gradients, plain, scores
 from tests.torch.helpers import to_numpy
 
@@ -346,8 +346,8 @@ def test_masks_that_are_used_on_purpose_raise_no_alarm():
 
 
 def test_a_compressed_mask_is_read_again_only_when_it_changes(monkeypatch):
-    reads, values = [], masks._values
-    monkeypatch.setattr(masks, "_values", lambda mask: reads.append(1) or values(mask))
+    reads, values = [], masks.view_of
+    monkeypatch.setattr(masks, "view_of", lambda mask: reads.append(1) or values(mask))
     mask = TRIANGLE.npu()
     for _ in range(3):
         attend(atten_mask=mask, sparse_mode=2)

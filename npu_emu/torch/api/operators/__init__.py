@@ -1,7 +1,12 @@
-"""torch_npu's own operators, such as `npu_rms_norm`. Each is one function on `ne`'s kernels."""
+"""torch_npu's own operators, such as `npu_rms_norm`, which check and reshape their arguments.
+
+The operators are in `layers`, `attention`, `experts`, `quantisation` and `allocation`. All of them
+read their `arguments`, make their `checks`, start their kernels by `running`, and enter themselves
+in the `registry`.
+"""
 
 import importlib
 import pkgutil
 
-for _module in pkgutil.iter_modules(__path__):  # Each module registers its operators.
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):  # Each registers its operators.
+    importlib.import_module(_module.name)

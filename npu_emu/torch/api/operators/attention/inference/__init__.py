@@ -1,0 +1,1 @@
+"""The three attention operators for inference, with their caches and their one kind of call."""

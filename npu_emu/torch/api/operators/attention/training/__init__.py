@@ -1,0 +1,1 @@
+"""`npu_fusion_attention` and its gradient, with their batches, biases and dropout."""

@@ -1,0 +1,1 @@
+"""Mixtures of experts: routing tokens, and the grouped matmul with its helpers."""

@@ -1,0 +1,1 @@
+"""Quantising values, and products of quantised matrices."""
