@@ -147,7 +147,7 @@ def set_option(option: dict[str, Any]) -> None:
     keys then apply in sorted order, so those before an unknown key stay set.
 
     >>> ne.npu.set_option({"ACL_PRECISION_MODE": "allow_fp32_to_fp16"})
-    >>> ne.matmul([1.0001], [1.0]).item()
+    >>> ne.matmul([[1.0001, 0.0]], [[1.0], [0.0]]).item()
     1.0
     """
     if not isinstance(option, dict):

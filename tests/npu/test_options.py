@@ -14,8 +14,13 @@ TIE, ONE = np.float32([[1 + 2**-12]]), np.float32([[1]])
 HF32, FLOAT16 = 1 + 2**-11, 1
 
 
+def on_the_cube(a):
+    """`a @ 1`, with a second term of zero, since a device gives K = 1 to the vector unit."""
+    return ne.matmul(jax.numpy.pad(a, ((0, 0), (0, 1))), np.float32([[1], [0]]))
+
+
 def product():
-    return ne.matmul(TIE, ONE).item()
+    return on_the_cube(TIE).item()
 
 
 def convolved():
@@ -50,7 +55,7 @@ def suffixes(folder):
     ],
 )
 def test_every_spelling_reaches_the_numbers_of_compiled_code(switch, expected):
-    compiled = jax.jit(lambda a: ne.matmul(a, ONE))
+    compiled = jax.jit(lambda a: on_the_cube(a))
     assert compiled(TIE) == TIE
     switch()
     assert compiled(TIE) == product() == expected

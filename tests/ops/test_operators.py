@@ -119,10 +119,11 @@ def test_operands_may_be_lists_numbers_or_either_kind_of_array():
     same_bits(ne.add(np.float16([1]), np.float32([2**-20])), np.float32([1 + 2**-20]))
 
 
-def test_a_python_number_keeps_float32_precision_but_not_its_dtype(run):
+def test_a_python_number_keeps_float32_precision_in_a_graph_but_never_its_dtype(run):
     x = np.float16([1e-3, 0])
-    same_bits(run(ne.mul)(x, 65536.0), np.float16(np.float32(x) * 65536))
-    same_bits(run(ne.div)(np.float16([1024]), 65536), np.float16([2**-6]))
+    with ne.settings(execution="graph", precision_mode="must_keep_origin_dtype"):
+        same_bits(run(ne.mul)(x, 65536.0), np.float16(np.float32(x) * 65536))
+        same_bits(run(ne.div)(np.float16([1024]), 65536), np.float16([2**-6]))
     same_bits(jax.grad(lambda x: ne.mul(x, 1e-8 * 2**24))(x[0]), np.float16(1e-8 * 2**24))
     assert ne.addmm(x[None, 1:], np.float16([[2**-10]]), [[1]], alpha=2**17) == 128
     assert ne.add(x, jax.numpy.full(2, 1.0)).dtype == np.float32
