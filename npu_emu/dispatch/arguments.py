@@ -120,3 +120,8 @@ def check_rank(x: Array, ranks: Sequence[int], name: str, layout: str) -> None:
     """Raise unless `x.ndim` is in `ranks`. The message says that `name` takes `layout`."""
     if x.ndim not in ranks:
         raise ValueError(f"{name} takes {layout}, not the shape {x.shape}.")
+
+
+def operand_dtype(dtype: object) -> str:
+    """The name of a NumPy or PyTorch dtype, as an operator gets it: float64 arrives as float32."""
+    return str(dtype).removeprefix("torch.").replace("float64", "float32")

@@ -23,6 +23,7 @@ from npu_emu.dispatch.sources import calling_line
 from npu_emu.state import observers
 from npu_emu.state.context import Context
 from npu_emu.state.store import INTERNAL, call_without_store, current_context, is_emulating
+from precision.adapter.refusals import MOST_AXES
 from precision.formats import FLOAT32, data_type
 
 Body = Callable[..., Any]
@@ -78,7 +79,10 @@ def _launch(
     attributes: Mapping[str, Any],
     arrays: Sequence[Any],
 ) -> Any:
-    check_direct_call(context, _name(attributes.get("operator", body)), arrays)
+    for x in arrays:
+        if getattr(x, "ndim", 0) > MOST_AXES.ascend:
+            check_direct_call(context, _name(attributes.get("operator", body)), arrays)
+            break
     # Except under `emulate`, float options (e.g. eps) are traced, so a new value needs no retrace.
     static, words = numbers.split(attributes, floats=not is_emulating())
     is_pointwise = getattr(body, "pointwise", False) and not words

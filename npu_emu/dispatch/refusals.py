@@ -1,19 +1,23 @@
 """Calls that the emulator can run, but that would not work on a device."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from npu_emu.dispatch.arguments import operand_dtype
 from npu_emu.dispatch.observing import messages
 from npu_emu.dispatch.sources import calling_line
 from npu_emu.state import observers
 from npu_emu.state.context import Context
-from npu_emu.state.store import is_emulating
+from npu_emu.state.store import current_context, is_emulating
 from npu_emu.state.threads import PerThread
+from precision.adapter import Rule
+from precision.adapter.norms import Parameters
 from precision.adapter.refusals import MOST_AXES
 from precision.errors import RefusedOnDeviceWarning, UnsupportedOnChip
 from precision.formats import FLOAT32, DataType
-from precision.modes import Execution
-from precision.policy import lower_refused
+from precision.policy import TENSOR_FORMATS_BY_NAME, lower_refused
+from precision.policy.kernel_choice import eager_choice
+from precision.policy.numbers import rules_apply
 
 # Python's record of the warnings that it has shown, so that each line of a script warns once.
 _shown: dict[str, dict[str | tuple[str, type[Warning], int], int]] = {}
@@ -64,12 +68,8 @@ def check_rank(context: Context, operator: str, operands: Sequence[object]) -> N
 
 def check_direct_call(context: Context, operator: str, operands: Sequence[object]) -> None:
     """Refuse a user's call of an `ne` operator that aclnn would refuse. Graphs do not use aclnn."""
-    for x in operands:
-        if getattr(x, "ndim", 0) > MOST_AXES.ascend:
-            is_eager = context.settings.execution is Execution.EAGER and not is_emulating()
-            if is_eager and not is_checked.value:
-                check_rank(context, operator, operands)
-            return
+    if rules_apply(context.settings) and not (is_checked.value or is_emulating()):
+        check_rank(context, operator, operands)
 
 
 def refuse_channels_last(context: Context, function: str) -> None:
@@ -77,3 +77,34 @@ def refuse_channels_last(context: Context, function: str) -> None:
     problem = "A device has no channels_last memory format."
     remedy = "Leave memory_format out: a device chooses its own layouts."
     refuse(context, function, problem, remedy, "refusals.channels_last")
+
+
+def check_parameters(
+    function: str,
+    rule: Rule[Parameters],
+    x: object,
+    parameters: Sequence[object],
+    find_context: Callable[[], Context] = current_context,
+) -> None:
+    """Refuse a call of `function` on `x` if `rule` forbids the dtypes of its `parameters`.
+
+    The operands are arrays or PyTorch's tensors. Those without a dtype, such as None or a list,
+    always fit. `find_context()` gives the call's context, and is called only if the dtypes differ.
+    """
+    dtypes = {part.dtype for part in parameters if hasattr(part, "dtype")}
+    if not hasattr(x, "dtype") or dtypes <= {x.dtype} or is_emulating():
+        return
+    context = find_context()
+    allowed = eager_choice(rule, context.settings)
+    if allowed is Parameters.ANY or context.run.autocast_enabled:  # Autocast widens them all.
+        return
+    own, given = operand_dtype(x.dtype), set(map(operand_dtype, dtypes))
+    fitting = {own, FLOAT32.name} if allowed is Parameters.LIKE_INPUT_OR_FLOAT32 else {own}
+    if own not in TENSOR_FORMATS_BY_NAME or (len(given) == 1 and given <= fitting):
+        return
+    problem = (
+        f"With {own} input, a device takes parameters of one dtype, "
+        f"{' or '.join(sorted(fitting))}, but these are {' and '.join(sorted(given))}."
+    )
+    remedy = "Convert the parameters to the input's dtype, or use autocast."
+    refuse(context, function, problem, remedy, rule.fact, TENSOR_FORMATS_BY_NAME[own])

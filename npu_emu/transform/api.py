@@ -67,7 +67,7 @@ def emulate(
         recognise: Run softmax, GELU, the norms and the like as the single operators that a chip
             has. If False, each primitive is an operator.
         fuse_attention: Run each `jax.nn.dot_product_attention` as one FlashAttentionScore, on chips
-            that have it. A query that may see no key then gives zeros, not the values' mean.
+            that have it.
         host_fallback: The names of JAX primitives with no emulation that may run on the host,
             with a warning, or True for all. By default they raise `UnsupportedOnChip`.
         force_fallback_kernel_id: The numbers of kernels to leave unfused and unchecked, as in the

@@ -7,7 +7,7 @@ acts only inside `fusing_attention(True)`, which is part of `jit`'s cache key.
 
 import contextlib
 import functools
-import sys
+import inspect
 from collections.abc import Callable
 
 import jax
@@ -36,13 +36,14 @@ def fusing_attention(enabled: bool) -> contextlib.AbstractContextManager[None]:
 
 @functools.cache
 def _wrap_jax() -> None:
-    module = sys.modules[jax.nn.dot_product_attention.__module__]
-    if not hasattr(module, _PRIVATE_NAME):
+    public = inspect.unwrap(jax.nn.dot_product_attention)
+    steps = public.__globals__.get(_PRIVATE_NAME)
+    is_called = steps is not None and _PRIVATE_NAME in public.__code__.co_names
+    if not is_called or _parameters(steps) != _parameters(_fused):
         raise NoRule(
             f"fuse_attention does not work with JAX {jax.__version__}. Mark your attention "
             "function with ne.runs_as instead."
         )
-    steps: Callable[..., Result] = getattr(module, _PRIVATE_NAME)
 
     @functools.wraps(steps)
     def attention(query: Array, key: Array, *args: object, **kwargs: object) -> Result:
@@ -50,7 +51,11 @@ def _wrap_jax() -> None:
         function: Callable[..., Result] = _fused if is_fused else steps
         return function(query, key, *args, **kwargs)
 
-    setattr(module, _PRIVATE_NAME, attention)
+    public.__globals__[_PRIVATE_NAME] = attention
+
+
+def _parameters(function: Callable[..., Result]) -> list[str]:
+    return list(inspect.signature(function).parameters)
 
 
 def _suits_kernel(query: Array, key: Array) -> bool:
@@ -83,6 +88,11 @@ def _fused(
         if lengths is not None:
             conditions.append(positions < lengths[:, None, None, None])
     visible = functools.reduce(jnp.logical_and, conditions) if conditions else None
+    averaged = None
+    if visible is not None:
+        averaged = ~(visible & (keys <= queries) if is_causal else visible).any(-1, keepdims=True)
+        if q_seqlen is not None:  # A query beyond its sequence's length gives zeros.
+            averaged &= queries < q_seqlen[:, None, None, None]
 
     dtype = query.dtype
     if isinstance(scale, jax.core.Tracer):  # The kernel's own scale must be known in advance.
@@ -94,16 +104,22 @@ def _fused(
         *(x.swapaxes(1, 2) for x in (query, key, value)),
         bias,
         visible,
+        None,
+        None,
+        averaged,
         how=Attention(float(scale), statistics=bool(return_residual)),
         causal=bool(is_causal),
         grouped=query.shape[2] != key.shape[2],
     )
     if not return_residual:
         return results.swapaxes(1, 2)
-    y, top, total = (x.swapaxes(1, 2) for x in results)
-    return y, _log_sum_exp(*lax.stop_gradient((top[..., 0], total[..., 0]))).astype(dtype)
+    y, top, total = results
+    if averaged is not None:
+        total = jnp.where(averaged, 0, total)
+    residual = _log_sum_exp(*lax.stop_gradient((top[..., 0], total[..., 0])))
+    return y.swapaxes(1, 2), residual.swapaxes(1, 2).astype(dtype)
 
 
 def _log_sum_exp(top: Array, total: Array) -> Array:
-    """From each row's largest score and sum of exponentials. A row that sees no key gives -Inf."""
+    """From each row's largest score and sum of exponentials. A `total` of 0 gives -Inf."""
     return jnp.where(total == 0, -jnp.inf, top + jnp.log(jnp.where(total == 0, 1, total)))

@@ -30,6 +30,21 @@ class ByDtype(NamedTuple):
 
 NumberRule = Rule[ByDtype]
 
+
+class ForeachRules(NamedTuple):
+    """The rules of a `_foreach_` function, which replace those of the plain operator.
+
+    Attributes:
+        one: For a single number.
+        several: For a list of numbers, or for tensors. None: a device loops over plain operators.
+        position: Where that number or list stands among the arguments.
+    """
+
+    one: NumberRule
+    several: NumberRule | None
+    position: int = 1
+
+
 _950 = Family.A5
 _KEPT = ByDtype()
 _IN_FLOAT16 = ByDtype(float16=Handling.ROUNDED)
@@ -59,11 +74,19 @@ COMPARED = _rule("compare", _ROUNDED, _ROUNDED)
 # A float in `>` or `>=`. If it is not rounded, it is compared exactly, in float64.
 LOWER_BOUND = _rule("greater", ByDtype(*[Handling.ROUNDED_IF_CLOSE] * 3), _ROUNDED)
 
-# For kernels that take lists of tensors, in the place of the rules above.
-FOREACH_SCALAR = _rule("foreach", _IN_FLOAT16)  # The one number of add, mul and addcmul.
-FOREACH = _rule("foreach", _IN_FLOAT16, _IN_FLOAT16)
-FOREACH_ALIKE = _rule("foreach_alike", _IN_FLOAT16, _IN_FLOAT16)
-FOREACH_WEIGHT = _rule("foreach_lerp", _KEPT)
+_FOREACH_SCALAR = _rule("foreach", _IN_FLOAT16)
+_FOREACH = _rule("foreach", _IN_FLOAT16, _IN_FLOAT16)
+_FOREACH_ASSUMED = _rule("foreach_alike", _IN_FLOAT16, _IN_FLOAT16)
+_FOREACH_WEIGHT = _rule("foreach_lerp", _KEPT)
+FOREACH_RULES = {
+    "add": ForeachRules(_FOREACH_SCALAR, _FOREACH),
+    "mul": ForeachRules(_FOREACH_SCALAR, _FOREACH),
+    "addcmul": ForeachRules(_FOREACH_SCALAR, _FOREACH, position=3),
+    "div": ForeachRules(_FOREACH, _FOREACH),
+    "sub": ForeachRules(_FOREACH_ASSUMED, _FOREACH_ASSUMED),
+    "addcdiv": ForeachRules(_FOREACH_ASSUMED, None, position=3),
+    "lerp": ForeachRules(_FOREACH_WEIGHT, _FOREACH_WEIGHT),
+}
 # For the steps that the emulator takes in the place of one kernel of a device's.
 WITHIN_KERNEL = _rule("within_kernel", _KEPT)
 

@@ -98,3 +98,5 @@ FUSED_ATTENTION: Rule[AttentionLimits | None] = Rule(
     pytorch=None,
 )
 CHECKS_ATTENTION_MASK = Rule("products.attention_mask", ascend=True, pytorch=False)
+# Whether a fused kernel gives the mean of the values, not zeros, to a query that sees no key.
+AVERAGES_HIDDEN_ROWS = Rule("attention.hidden_rows", ascend=True, pytorch=False)

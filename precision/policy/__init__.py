@@ -19,6 +19,7 @@ from precision.policy.lowering import CallTraits, Lowering
 from precision.policy.numbers import following
 from precision.policy.settings import Settings
 from precision.policy.steps import TENSOR_FORMATS as TENSOR_FORMATS
+from precision.policy.steps import TENSOR_FORMATS_BY_NAME as TENSOR_FORMATS_BY_NAME
 from precision.policy.steps import amend, in_one_type, with_overflow
 from precision.policy.vector import lower_vector
 

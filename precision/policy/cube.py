@@ -2,9 +2,8 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TypeVar
 
-from precision.adapter import Rule, products
+from precision.adapter import products
 from precision.chips import CHIPS, Chip
 from precision.chips.accumulators import Accumulator
 from precision.chips.facts import fact
@@ -15,8 +14,10 @@ from precision.formats import E4M3, E5M2, FLOAT32, HIFLOAT8, BlockFormat, DataTy
 from precision.modes import Bias, CubeMathType, Execution, ImplMode, PrecisionMode, Rounding, Unit
 from precision.operators import TABLE, OperatorRecord
 from precision.policy import kernel_choice
+from precision.policy.kernel_choice import eager_choice
 from precision.policy.kernel_details import implementation
 from precision.policy.lowering import CallTraits, KOrder, Lowering, Variant
+from precision.policy.numbers import rules_apply
 from precision.policy.settings import Settings
 from precision.policy.steps import (
     TENSOR_FORMATS,
@@ -27,8 +28,6 @@ from precision.policy.steps import (
     with_overflow,
 )
 from precision.rounding import check_rounding
-
-T = TypeVar("T")
 
 _LEAST_SPLIT_K = 2048
 _PIECE_BITS = 768 * 8  # The bits of an operand's row in each slice of a matmul's K, if split.
@@ -127,11 +126,6 @@ def lower_mx(formats: Sequence[BlockFormat], settings: Settings, out_type: DataT
     return with_overflow(with_accumulator(lowering, settings), settings)
 
 
-def eager_choice(rule: Rule[T], settings: Settings) -> T:
-    """What `rule` chooses on the chip. Graphs bypass the adapter, and get PyTorch's choice."""
-    return rule.on(settings.hardware) if settings.execution is Execution.EAGER else rule.pytorch
-
-
 def keeps_product_wide(type: DataType, settings: Settings) -> bool:
     """Whether addmm keeps a product of `type` in float32 until it has added the addend."""
     if settings.cube_math_type is None:
@@ -197,7 +191,7 @@ def _is_vector_multiply(
 
 def _citing_addmm(lowering: Lowering, settings: Settings, traits: CallTraits) -> Lowering:
     """Cite the rule of addmm that gives a matmul its bias, or its float32 result."""
-    if traits.has_bias and eager_choice(products.ADDS_BY_AXPY, settings):
+    if traits.has_bias and rules_apply(settings):
         return amend(lowering, products.FLOAT16_BIAS_DEPTH.fact)
     if traits.out_type == FLOAT32 and keeps_product_wide(lowering.origin, settings):
         return amend(lowering, products.KEEPS_PRODUCT_WIDE.fact, products.ADDS_BY_AXPY.fact)

@@ -170,7 +170,7 @@ def by_cube_math_type(
     return Chosen(kernel, reason, facts, hf32)
 
 
-def by_adapter(rule: Rule[T], settings: Settings) -> T:
+def eager_choice(rule: Rule[T], settings: Settings) -> T:
     """What `rule` chooses under `settings`. A graph bypasses aclnn, so it gets `rule.pytorch`."""
     return rule.on(settings.hardware) if settings.execution is Execution.EAGER else rule.pytorch
 

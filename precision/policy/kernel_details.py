@@ -83,6 +83,7 @@ DETAILS = (
 
     _of_aclnn("products.dot", ("Dot",)),
     _of_aclnn("products.attention", ("FlashAttentionScore",)),
+    _of_aclnn("attention.hidden_rows", ("FlashAttentionScore", *_INFERENCE_ATTENTION)),
     Detail("fused.add_rms_norm", ("AddRmsNorm",)),
     Detail("fused.rotary_mul", ("RotaryMul", "RotaryPositionEmbeddingV2")),
     Detail("fused.apply_rotary_forms", ("ApplyRotaryPosEmb",), families=(_A2,)),

@@ -9,7 +9,7 @@ from precision.policy.steps import TENSOR_FORMATS, amend
 
 
 def rules_apply(settings: Settings) -> bool:
-    """Whether operators go through aclnn, whose rules say how a Python number is rounded."""
+    """Whether operators go through aclnn: on an Ascend chip, in eager execution."""
     return settings.execution is Execution.EAGER and not settings.hardware.is_reference
 
 

@@ -12,6 +12,7 @@ from precision.policy.lowering import Lowering
 from precision.policy.settings import Settings
 
 TENSOR_FORMATS = (FLOAT32, FLOAT16, BFLOAT16)
+TENSOR_FORMATS_BY_NAME = {format.name: format for format in TENSOR_FORMATS}
 
 
 def in_one_type(name: str, type: DataType, settings: Settings, unit: Unit, reason: str) -> Lowering:

@@ -8,6 +8,7 @@ import pytest
 from jax.nn import dot_product_attention
 
 import npu_emu as ne
+from npu_emu.transform import fused_attention
 from tests.oracles import differs, normal, same_bits
 
 KERNEL = "FlashAttentionScore"
@@ -112,3 +113,19 @@ def test_flax_and_reports():
     assert [row.operator for row in report.ops].count(KERNEL) == 1
     assert differs(fused(layer)(x), ne.emulate(layer)(x))
     np.testing.assert_allclose(fused(layer)(x), layer(x), atol=1e-5)
+
+
+def test_a_query_that_sees_no_key_gives_what_jax_gives():
+    options = {"mask": ~np.eye(5, 6, dtype=bool), "query_seq_lengths": np.int32([0, 4])}
+    attention = functools.partial(dot_product_attention, is_causal=True, **options)
+    y = fused(attention)(Q, K, V)
+    np.testing.assert_allclose(y, attention(Q, K, V), atol=2e-6)
+    np.testing.assert_allclose(y[1, 0], V[1].mean(0).repeat(2, 0), atol=2e-6)
+
+
+@pytest.mark.parametrize("name", ["_moved_away", "_dot_product_attention_core", "_get_causal_mask"])
+def test_a_jax_whose_private_function_differs_is_refused(monkeypatch, name):
+    monkeypatch.setattr(fused_attention, "_PRIVATE_NAME", name)
+    monkeypatch.setattr(fused_attention, "_wrap_jax", fused_attention._wrap_jax.__wrapped__)
+    with pytest.raises(NotImplementedError, match="does not work with JAX"):
+        fused(lambda q: q + 1)(Q)

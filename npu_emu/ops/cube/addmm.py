@@ -16,7 +16,9 @@ from precision.adapter import products as rules
 from precision.errors import UnsupportedOnChip
 from precision.formats import FLOAT16, FLOAT32
 from precision.policy import TENSOR_FORMATS
-from precision.policy.cube import adds_in_float32, eager_choice, keeps_product_wide
+from precision.policy.cube import adds_in_float32, keeps_product_wide
+from precision.policy.kernel_choice import eager_choice
+from precision.policy.numbers import rules_apply
 
 
 def _linear(
@@ -86,7 +88,7 @@ def _is_bias(context: Context, addend: Array, a: Array, b: Array) -> bool:
     """Whether an unscaled `addend` of `a @ b` becomes the Cube's bias."""
     is_row = a.ndim == b.ndim == 2 and addend.shape in (b.shape[1:], (1, b.shape[1]))
     is_quantised = not is_float(a) or type_of(a) not in TENSOR_FORMATS
-    if is_quantised or not eager_choice(rules.ADDS_BY_AXPY, context.settings):
+    if is_quantised or not rules_apply(context.settings):
         return is_row or addend.ndim == 1
     return is_row and not _is_too_deep_for_bias(context, a, b)
 

@@ -19,9 +19,11 @@ from npu_emu.ops.cube.flash import KEY_BLOCK, Extras
 from npu_emu.ops.cube.flash import Attention as Attention
 from npu_emu.state.context import Context
 from precision.adapter.attention import HIDDEN_SCORE, PROMPT_GROUPS_HEADS
+from precision.adapter.products import AVERAGES_HIDDEN_ROWS
 from precision.errors import UnsupportedOnChip
 from precision.formats import FLOAT32
 from precision.modes import ImplMode
+from precision.policy.kernel_choice import eager_choice
 from precision.policy.lowering import Variant
 
 _operator = functools.partial(
@@ -64,12 +66,14 @@ def attend(
     grouped: bool,
     operator: VectorOperator = TRAINING,
     mode: ImplMode | None = None,
+    may_average: bool = False,
 ) -> Any:
     """The code that all attention functions share: check the shapes, and run `operator`.
 
     `mask` is boolean or additive, `visible` is a boolean mask beside an additive one, and
     `survivors`, `sink` and `averaged` are as in `flash.Extras`. With `grouped`, several heads of
-    `q` share one of `k` and `v`.
+    `q` share one of `k` and `v`. With `may_average`, the adapter's rule decides whether the queries
+    that a boolean mask leaves no key are `averaged`.
     """
     name, shapes = operator.name, f"query {q.shape}, key {k.shape} and value {v.shape}"
     for x in (q, k, v):
@@ -98,6 +102,8 @@ def attend(
 
     if visible is not None:
         keep = _both(keep, visible) if causal else jnp.atleast_2d(visible)
+        if may_average and eager_choice(AVERAGES_HIDDEN_ROWS, context.settings):
+            averaged = ~keep.any(-1, keepdims=True)
     how, operands = _with_extras(how, [q, k, v, keep], Extras(additive, sink, averaged, survivors))
     if grouped:
         heads, shared = q.shape[-3], k.shape[-3]
@@ -196,10 +202,9 @@ def _call(
     how = Attention(scale, ints(block, "key_block", 1, least=1)[0])
     modes = (ImplMode.HIGH_PRECISION, ImplMode.HIGH_PERFORMANCE)
     mode = None if inner_precise is None else modes[inner_precise & 1]
-    causal, grouped = bool(causal), bool(grouped)
-    return dispatch(
-        attend, *arrays, operator=operator, causal=causal, how=how, grouped=grouped, mode=mode
-    )
+    may_average = inner_precise not in (2, 3)
+    flags = {"causal": bool(causal), "grouped": bool(grouped), "may_average": may_average}
+    return dispatch(attend, *arrays, operator=operator, how=how, mode=mode, **flags)
 
 
 def prompt_flash_attention(
@@ -220,7 +225,8 @@ def prompt_flash_attention(
         query, key, value, attn_mask, is_causal, scale, enable_gqa, key_block: As in
             `scaled_dot_product_attention`.
         inner_precise: From 0 to 3. Bit 0 selects the high-performance mode, which keeps float16
-            scores and their softmax in float16. By default `impl_mode` selects it.
+            scores and their softmax in float16. By default `impl_mode` selects it. With bit 1, a
+            query that sees no key gives zeros, and not the mean of `value`.
 
     >>> q, v = np.full((1, 1), 300, np.float16), np.float16([[1.0]])
     >>> [ne.prompt_flash_attention(q, q, v, inner_precise=bit).item() for bit in (0, 1)]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from npu_emu.dispatch.arguments import ArrayLike, Sizes, ints, real, typed
+from npu_emu.dispatch.arguments import ArrayLike, Sizes, ints, operand_dtype, real, typed
 from npu_emu.dispatch.call import scalar, type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.kernel_operator import convert
@@ -28,13 +28,12 @@ from npu_emu.state.context import Context
 from npu_emu.state.store import current_context
 from precision.adapter.products import CHECKS_ATTENTION_MASK, FUSED_ATTENTION, AttentionLimits
 from precision.formats import FLOAT16, FLOAT32, DataType
-from precision.policy import TENSOR_FORMATS, has_kernel
-from precision.policy.cube import eager_choice
+from precision.policy import TENSOR_FORMATS_BY_NAME, has_kernel
+from precision.policy.kernel_choice import eager_choice
 
 # The backends that the sdp switches must turn off, leaving "math" on, to avoid the kernel.
 _FUSED_BACKENDS = frozenset(("flash", "mem_efficient"))
 _NAME = "scaled_dot_product_attention"
-_FORMATS = {str(format): format for format in TENSOR_FORMATS}
 _always_fused = jax.make_user_context(False)
 
 
@@ -71,10 +70,11 @@ def is_fused(context: Context, shapes: Sequence[Sizes], dtype: str, mask_dtype: 
 
 def check_mask(context: Context, dtype: str, mask_dtype: str, is_causal: bool) -> None:
     """Report a mask that a device refuses beside a query of `dtype`. The call may still run."""
-    if dtype not in _FORMATS or not eager_choice(CHECKS_ATTENTION_MASK, context.settings):
+    format = TENSOR_FORMATS_BY_NAME.get(dtype)
+    if not (format and eager_choice(CHECKS_ATTENTION_MASK, context.settings)):
         return
-    about = (CHECKS_ATTENTION_MASK.fact, _FORMATS[dtype])
-    if mask_dtype in _FORMATS and mask_dtype != dtype:
+    about = (CHECKS_ATTENTION_MASK.fact, format)
+    if mask_dtype in TENSOR_FORMATS_BY_NAME and mask_dtype != dtype:
         problem = f"A device refuses a {mask_dtype} mask with a {dtype} query."
         refuse(context, _NAME, problem, f"Cast the mask to {dtype}, or give a boolean one.", *about)
     if is_causal:
@@ -130,8 +130,8 @@ def _separate_steps(negates: bool, hides_keys: bool) -> VectorOperator:
 
 def _dtype_name(context: Context, x: ArrayLike) -> str:
     """The name of the dtype that the array `x` has on the device, after any autocast."""
-    name = np.dtype(getattr(x, "dtype", object)).name.replace("float64", "float32")
-    is_cast = context.run.autocast_enabled and name in _FORMATS
+    name = operand_dtype(getattr(x, "dtype", None))
+    is_cast = context.run.autocast_enabled and name in TENSOR_FORMATS_BY_NAME
     return str(context.run.autocast_format or FLOAT16) if is_cast else name
 
 
@@ -160,7 +160,8 @@ def scaled_dot_product_attention(
     `value`. 910A and 310P lack it, and run separate operators on float32 copies of the operands.
 
     So do the other chips in eager execution, given a float mask, over 2,048 heads, or a head size
-    that is over 512, or in float32 is no multiple of 4.
+    that is over 512, or in float32 is no multiple of 4. And if a boolean mask hides every key
+    from a query, their kernel gives that query the mean of `value`.
 
     Args:
         query, key, value: `[..., heads, length, features]`, of one dtype.
@@ -199,4 +200,5 @@ def scaled_dot_product_attention(
     else:
         operator = _separate_steps(scale < 0, causal or mask_dtype == "bool")
         how = Attention(math.sqrt(abs(scale)))
-    return dispatch(attend, *operands, operator=operator, causal=causal, how=how, grouped=grouped)
+    options = {"causal": causal, "grouped": grouped, "may_average": operator is TRAINING}
+    return dispatch(attend, *operands, operator=operator, how=how, **options)

@@ -37,7 +37,7 @@ from precision.errors import UnsupportedOnChip
 from precision.formats import FLOAT32
 from precision.modes import Rounding, Unit
 from precision.policy import TENSOR_FORMATS
-from precision.policy.cube import eager_choice
+from precision.policy.kernel_choice import eager_choice
 
 
 class Bilinear(Operator):

@@ -26,9 +26,10 @@ from npu_emu.dispatch.call import Arrays, Call, scalar, type_of
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, check_broadcast
 from npu_emu.ops.vector.arithmetic import Lazy
-from npu_emu.ops.vector.eager_rules import choice
 from npu_emu.state.context import Context
+from npu_emu.state.store import current_settings
 from precision.adapter.norms import INDEX_ADD, IndexAdd, IndexAddKernels
+from precision.policy.kernel_choice import eager_choice
 
 
 def _rows(table: Array, index: Array, *, frozen: int | None = None) -> Array:
@@ -180,7 +181,8 @@ def index_add(input: ArrayLike, axis: int, index: ArrayLike, source: ArrayLike) 
     >>> ne.index_add(np.float16([2048, 0]), 0, [0, 0], [1.0, 1.0]).tolist()
     [2050.0, 0.0]
     """
-    return add_at(input, index, source, axis=integer(axis, "axis"), kernels=choice(INDEX_ADD))
+    kernels = eager_choice(INDEX_ADD, current_settings())
+    return add_at(input, index, source, axis=integer(axis, "axis"), kernels=kernels)
 
 
 def _permute(context: Context, x: Array, *, axes: tuple[int, ...]) -> Array:

@@ -19,13 +19,15 @@ from npu_emu.dispatch.arguments import (
 from npu_emu.dispatch.call import Arrays, is_float
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import Formula, VectorOperator, check_broadcast
+from npu_emu.dispatch.refusals import check_parameters
 from npu_emu.ops.vector import loss_steps
 from npu_emu.ops.vector.activations import LOG_SOFTMAX
-from npu_emu.ops.vector.eager_rules import check_parameters, choice
 from npu_emu.state.context import Context
+from npu_emu.state.store import current_settings
 from precision.adapter import norms
 from precision.errors import choose
 from precision.policy import has_kernel
+from precision.policy.kernel_choice import eager_choice
 
 _REDUCTIONS = {name: name for name in ("mean", "sum", "none")}
 _LOG_FLOOR = -100.0  # PyTorch's floor under the logarithms of binary cross-entropy.
@@ -306,7 +308,7 @@ def cross_entropy(
     smoothing = real(label_smoothing, "label_smoothing")
     if isinstance(smoothing, float) and not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
-    if not choice(norms.CROSS_ENTROPY_IN_STEPS):
+    if not eager_choice(norms.CROSS_ENTROPY_IN_STEPS, current_settings()):
         return class_loss(
             input, target, weight, ignore_index, reduction, logits=True, smoothing=smoothing
         )

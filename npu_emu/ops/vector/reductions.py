@@ -10,9 +10,9 @@ from npu_emu.core.vector import reductions
 from npu_emu.dispatch.arguments import ArrayLike, Axes, Ints, axes_of, integer, ints
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import REDUCE_SUM, VectorOperator, as_kernel
-from npu_emu.ops.vector.eager_rules import choice
 from npu_emu.state.context import Context
-from precision.adapter.norms import FLOAT32_TOP_K, TopKLimits
+from precision.adapter.norms import FLOAT32_TOP_K
+from precision.policy.kernel_choice import eager_choice
 from precision.policy.lowering import Variant
 
 
@@ -99,19 +99,14 @@ def cumsum(input: ArrayLike, axis: int = -1) -> Array:
 
 
 def _order(
-    context: Context,
-    x: Array,
-    *,
-    k: int | None,
-    axis: int,
-    descending: bool,
-    limits: TopKLimits | None = None,
+    context: Context, x: Array, *, k: int | None, axis: int, descending: bool
 ) -> tuple[Array, Array]:
     operator = SORT if k is None else TOP_K
     (axis,) = axes_of(x, axis, operator.name)
     if k is not None and not 0 <= k <= x.shape[axis]:
         raise ValueError(f"TopK cannot take {k} of {x.shape[axis]} values.")
     count = x.shape[axis] if k is None else k
+    limits = None if k is None else eager_choice(FLOAT32_TOP_K, context.settings)
     if limits and x.dtype == jnp.float32 and limits.cover(count, x.size):
         operator = TOP_K_IN_FLOAT32
     return operator(context, x, axis=axis, descending=descending, count=count)
@@ -139,8 +134,8 @@ def topk(input: ArrayLike, k: int, axis: int = -1, largest: bool = True) -> tupl
     >>> [part.tolist() for part in ne.topk([1.0, 3.0, 2.0], 2)]
     [[3.0, 2.0], [1, 2]]
     """
-    k, axis, limits = integer(k, "k"), integer(axis, "axis"), choice(FLOAT32_TOP_K)
-    return dispatch(_order, input, k=k, axis=axis, descending=bool(largest), limits=limits)
+    k, axis = integer(k, "k"), integer(axis, "axis")
+    return dispatch(_order, input, k=k, axis=axis, descending=bool(largest))
 
 
 def sum(

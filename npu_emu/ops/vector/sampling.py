@@ -21,10 +21,10 @@ from npu_emu.dispatch.arguments import (
 )
 from npu_emu.dispatch.dispatcher import as_host_array, dispatch
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
-from npu_emu.ops.vector.eager_rules import choice
 from npu_emu.state.context import Context
 from precision.adapter.norms import BILINEAR_HEEDS_FACTORS
 from precision.errors import choose
+from precision.policy.kernel_choice import eager_choice
 
 
 def _neighbours(position: Array, length: int) -> list[tuple[Array, Array]]:
@@ -115,7 +115,6 @@ def _interpolate(
     factors: tuple[float, ...],
     align_corners: bool,
     nearest: bool,
-    heeds_factors: bool,
 ) -> Array:
     check_rank(x, (4,), "interpolate", "[N, C, H, W]")
     space = x.shape[2:]
@@ -124,7 +123,7 @@ def _interpolate(
         raise ValueError(f"interpolate cannot resize {space} to {size}.")
     if align_corners:
         steps = tuple((n - 1) / max(m - 1, 1) for n, m in zip(space, size, strict=True))
-    elif factors and heeds_factors:
+    elif factors and (nearest or eager_choice(BILINEAR_HEEDS_FACTORS, context.settings)):
         steps = tuple(1 / factor for factor in factors)
     else:
         steps = tuple(n / m for n, m in zip(space, size, strict=True))
@@ -162,7 +161,6 @@ def interpolate(
         factors=tuple(real(factor, "scale_factor") for factor in factors),
         align_corners=bool(align_corners),
         nearest=nearest,
-        heeds_factors=nearest or choice(BILINEAR_HEEDS_FACTORS),
     )
 
 

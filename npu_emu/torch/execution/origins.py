@@ -18,7 +18,6 @@ from npu_emu.state.store import Overrides, current_context, scoped, snapshot
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
 from npu_emu.torch.tensors.tensor import Tensor, check_device_is_usable, layers, storage_of
-from precision.policy import has_kernel
 from precision.policy.settings import Settings
 
 _KEY = "npu_emu.origin"
@@ -194,7 +193,6 @@ def _module_path(recomputing: bool = False) -> str:
     return ".".join(part for part in path.split(".") if part != private.COMPILED_CHILD)
 
 
-def chip_has(operator: str) -> bool:
-    """Whether the chip that a call made now would run on has a kernel for the operator type."""
-    settings = here().settings if in_backward() else current_context().settings
-    return has_kernel(operator, settings.hardware)
+def settings_here() -> Settings:
+    """The settings for a call made now; in backward, the forward call's. Quicker than `here()`."""
+    return here().settings if in_backward() else current_context().settings

@@ -1,7 +1,7 @@
 """PyTorch's operators, in terms of `ne`'s. No arithmetic is defined here.
 
-To bind an element-wise operator, add a line to `pointwise.DIRECT`. For any other, write a function
-of the arguments in its `torch.ops.aten` schema, and `launch` a function of arrays:
+To bind an element-wise operator, add a line to `elementwise.pointwise.DIRECT`. For any other, write
+a function of the arguments in its `torch.ops.aten` schema, and `launch` a function of arrays:
 
     @kernel("cumsum")
     def _cumsum(x: Tensor, dim: int) -> Tensor:
@@ -18,17 +18,7 @@ reaches those bindings. Replace the function itself, and return `NotImplemented`
         return differentiable(softsign, input)[0] if input.is_floating_point() else NotImplemented
 """
 
-from npu_emu.torch.kernels import (  # noqa: F401  (they register themselves)
-    arithmetic,
-    casts,
-    composites,
-    draws,
-    pointwise,
-    products,
-    reductions,
-    saving,
-    scatters,
-    sdpa,
-    training,
-    windows,
-)
+# ruff: noqa: F401  (the modules register themselves)
+from npu_emu.torch.kernels import casts, draws, products, reductions, scatters, training, windows
+from npu_emu.torch.kernels.composites import losses, norms, saving, sdpa
+from npu_emu.torch.kernels.elementwise import arithmetic, pointwise

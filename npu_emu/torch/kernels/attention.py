@@ -27,6 +27,7 @@ def attention(
     averaged: Tensor | None = None,
     operator: VectorOperator = TRAINING,
     mode: ImplMode | None = None,
+    may_average: bool = False,
 ) -> tuple[Tensor, ...]:
     """Run attention as one kernel. `additive` is added to the scores; `visible` masks keys.
 
@@ -38,9 +39,8 @@ def attention(
         visible = _spanning(visible, lengths)
         if how.dropout and kept is None:
             kept = survivors((*q.shape[:-1], lengths[1]), how.dropout)
-    function = dispatched(
-        attend, how=how, causal=False, grouped=grouped, operator=operator, mode=mode
-    )
+    flags = {"causal": False, "grouped": grouped, "may_average": may_average}
+    function = dispatched(attend, how=how, operator=operator, mode=mode, **flags)
     operands = (q, k, v, additive, visible, kept, sink, averaged)
     if k.shape[-2] != v.shape[-2]:
         raise ValueError(f"There are {k.shape[-2]} keys, but {v.shape[-2]} values.")

@@ -25,7 +25,7 @@ from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.tensor import lay_out
 from precision.adapter.products import PROMOTES_TWO_DTYPES
 from precision.modes import Execution
-from precision.policy.cube import eager_choice
+from precision.policy.kernel_choice import eager_choice
 
 # `ne`'s convolutions, by the number of axes of the weight.
 _FORWARD: dict[int, Function] = {3: ne.conv1d, 4: ne.conv2d, 5: ne.conv3d}
@@ -199,11 +199,11 @@ def _grouped(
 
 @instead_of(private.nn.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    is_strided = input.dim() != 2 and not input.is_contiguous()
-    if bias is None or weight.dim() != 2 or bias.dim() != 1:
+    if bias is None or not input.dim() or (weight.dim(), bias.dim()) != (2, 1):
         return private.nn.linear(input, weight, bias)
     # PyTorch adds the bias after the matmul for a strided input. A graph has no strides.
-    if is_strided and origins.here().settings.execution is Execution.EAGER:
+    is_strided = input.dim() != 2 and not input.is_contiguous()
+    if is_strided and origins.settings_here().execution is Execution.EAGER:
         return private.nn.linear(input, weight, bias)
-    rows = torch.addmm(bias, input.reshape(-1, input.shape[-1]), weight.t())
+    rows = torch.addmm(bias, input.reshape(input.shape[:-1].numel(), input.shape[-1]), weight.t())
     return private.unsafe_view(rows, (*input.shape[:-1], len(weight)))

@@ -19,7 +19,7 @@ from npu_emu.torch.kernels.registry import composite, fusing, kernel
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.host import on_host, on_host_deferred
 from precision.adapter.norms import VARIANCE, Variance
-from precision.policy.kernel_choice import by_adapter
+from precision.policy.kernel_choice import eager_choice
 
 Dims = int | Sequence[int] | None
 Pair = tuple[Tensor, Tensor]  # Values and their indices.
@@ -142,7 +142,7 @@ def _variance(
     with_mean: bool = False,
 ) -> Tensor | tuple[Tensor, ...]:
     """`var`, or with `root`, `std`. With `with_mean`, `var_mean` or `std_mean`."""
-    way = by_adapter(VARIANCE, origins.current().settings)
+    way = eager_choice(VARIANCE, origins.current().settings)
     if not x.is_floating_point() or (way is Variance.FLOAT32_STEPS and (root or with_mean)):
         return NotImplemented
     try:

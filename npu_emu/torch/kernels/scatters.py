@@ -12,11 +12,11 @@ from npu_emu.torch.execution.cpu_fallback import FORMATS
 from npu_emu.torch.execution.gradients import Pullback
 from npu_emu.torch.execution.launch import bound, launch
 from npu_emu.torch.kernels.casts import converted
-from npu_emu.torch.kernels.pointwise import pointwise
+from npu_emu.torch.kernels.elementwise.pointwise import pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.tensors.tensor import as_array, dtype_name
 from precision.adapter.norms import INDEX_ADD, IndexAdd
-from precision.policy.kernel_choice import by_adapter
+from precision.policy.kernel_choice import eager_choice
 
 
 def accumulated(x: Tensor, places: Tensor, values: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: flo
         raise TypeError("The dtypes differ.")
     if not (x.dim() and source.dim()):
         return NotImplemented
-    kernels = by_adapter(INDEX_ADD, origins.current().settings)
+    kernels = eager_choice(INDEX_ADD, origins.current().settings)
     if alpha != 1:
         source = _scaled(source, alpha, kernels.given(FORMATS[dtype_name(x.dtype)], dim % x.dim()))
     sums = launch(bound(add_at, axis=dim, kernels=kernels), x, torch.atleast_1d(index), source)

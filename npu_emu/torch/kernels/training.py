@@ -23,8 +23,8 @@ from npu_emu.torch.execution import origins
 from npu_emu.torch.execution.gradients import through_autograd
 from npu_emu.torch.execution.launch import dispatched, launch, launch_or_defer
 from npu_emu.torch.kernels.casts import converted
-from npu_emu.torch.kernels.numbers import within_kernel
-from npu_emu.torch.kernels.pointwise import as_number, pointwise
+from npu_emu.torch.kernels.elementwise.numbers import within_kernel
+from npu_emu.torch.kernels.elementwise.pointwise import as_number, pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.host import on_host

@@ -17,8 +17,9 @@ from npu_emu.torch.execution import (
     overflow_tracking,
 )
 from npu_emu.torch.execution.cpu_fallback import is_inexact
-from npu_emu.torch.kernels import data_movement, numbers, registry
+from npu_emu.torch.kernels import data_movement, registry
 from npu_emu.torch.kernels.casts import cast_overflows, converted
+from npu_emu.torch.kernels.elementwise import numbers
 from npu_emu.torch.private import DispatchKey, Operator
 from npu_emu.torch.routing import device_rules
 from npu_emu.torch.schemas import Args, Function, Kwargs

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from npu_emu.torch.api.operators.training_attention import npu_fusion_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import npu_emu as ne
@@ -164,3 +165,41 @@ def test_runs_as_keeps_the_kernel():
     marked = ne.runs_as(ne.scaled_dot_product_attention)(lambda *arrays: None)
     steps = ne.explain(marked, *operands(1, 2, 3, 4), np.eye(3, dtype=S))
     assert [step.operator for step in steps] == [KERNEL]
+
+
+@pytest.mark.parametrize(
+    ("settings", "keys", "averages"),
+    [
+        ({}, 4, True),
+        ({"chip": "A100"}, 4, False),
+        pytest.param({}, 600, True, marks=pytest.mark.slow),
+        pytest.param({"chip": "950"}, 4, True, marks=pytest.mark.slow),
+        pytest.param({"execution": "graph"}, 4, False, marks=pytest.mark.slow),
+    ],
+)
+def test_the_kernel_averages_the_values_for_a_query_that_sees_no_key(settings, keys, averages):
+    q, (_, k, v) = normal(1, 4, 3, 8, dtype=H), operands(1, 2, keys, 8)
+    visible = np.arange(keys) < np.array([[2], [0], [keys]])
+    mean = np.float64(v).mean(2).repeat(2, 1)
+    with ne.settings(**settings):
+        y = to_numpy(sdpa(*map(to_torch, (q, k, v, visible)), enable_gqa=True))
+        same_bits(ne.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True), y)
+    np.testing.assert_allclose(y[:, :, 1], mean * averages, rtol=1e-3, atol=1e-6)
+
+
+def test_that_query_is_treated_as_npu_fusion_attention_treats_it():
+    tensors = [to_torch(x).requires_grad_() for x in operands(1, 2, 3, 4)]
+    visible, dy = to_torch(np.tri(3, k=-1, dtype=bool)), to_torch(normal(1, 2, 3, 4, dtype=H))
+    fused = npu_fusion_attention(*tensors, 2, "BNSD", atten_mask=~visible, scale=0.5)[0]
+    ours, theirs = (
+        (y, *torch.autograd.grad(y, tensors, dy)) for y in (sdpa(*tensors, visible), fused)
+    )
+    for got, want in zip(ours, theirs, strict=True):
+        same_bits(to_numpy(got), to_numpy(want))
+
+
+@pytest.mark.parametrize(("inner_precise", "expected"), [(None, 3), (2, 0)])
+def test_bit_1_of_inner_precise_gives_that_query_zeros(inner_precise, expected):
+    k, v, visible = np.zeros((2, 4), H), H([[2], [4]]), np.zeros((1, 2), bool)
+    y = ne.prompt_flash_attention(k[:1], k, v, visible, inner_precise=inner_precise)
+    assert y.item() == expected

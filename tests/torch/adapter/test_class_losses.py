@@ -40,9 +40,17 @@ def test_without_aclnn_it_is_one_float32_kernel_under_autocast(settings):
     assert loss.item() == pytest.approx(expected, rel=1e-6)
 
 
-def test_emulate_keeps_the_fused_operator():
-    steps = ne.explain(lambda x: ne.cross_entropy(x, LABELS), LOGITS)
-    assert [step.operator for step in steps] == ["CrossEntropyLoss"]
+@pytest.mark.parametrize(
+    ("execution", "operators"),
+    [("eager", ["LogSoftmaxV2", "NLLLoss"]), ("graph", ["CrossEntropyLoss"])],
+)
+def test_explain_and_emulate_take_the_steps_of_a_direct_call(execution, operators):
+    def loss(x):
+        return ne.cross_entropy(x, LABELS)
+
+    with ne.settings(execution=execution):
+        assert [step.operator for step in ne.explain(loss, LOGITS)] == operators
+        same_bits(ne.emulate(loss)(LOGITS), loss(LOGITS))
 
 
 def test_the_gradient_comes_from_the_rounded_log_probabilities():

@@ -49,7 +49,8 @@ def test_ne_index_add_follows_the_same_rule():
         return ne.index_add(x, 1, [0, 0], F16([[1, 1]]))
 
     assert total(F16([[2048]])).item() == 2048
-    assert ne.emulate(total)(F16([[2048]])).item() == 2050
+    assert ne.emulate(total)(F16([[2048]])).item() == 2048
+    assert ne.emulate(total, execution="graph")(F16([[2048]])).item() == 2050
 
 
 @pytest.mark.parametrize("chip", ["910B", "910A"])

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import npu_emu as ne
+from npu_emu.transform.graph import literals
 from tests.torch.helpers import half
 
 with_and_without_reference = pytest.mark.parametrize("reference", [True, False])
@@ -163,3 +164,12 @@ def test_a_mask_still_passes_under_emulate(bias):
         return jax.nn.softmax(x + jnp.triu(jnp.ones_like(x) * bias, 1))
 
     assert ne.check_accuracy(attend, np.ones((2, 2), np.float16)).passed
+
+
+def test_a_jax_that_hides_lost_numbers_gives_a_warning_only_for_a_report(monkeypatch):
+    monkeypatch.setattr(literals, "_MODULE", "jax.moved_away")
+    monkeypatch.setattr(literals, "_wrap_jax", literals._wrap_jax.__wrapped__)
+    monkeypatch.setattr(literals, "is_lost", lambda *_: False)  # Disables any earlier wrapper.
+    assert ne.emulate(lambda x: x * 2.0)(np.float16([1])).item() == 2
+    with ne.record(), pytest.warns(RuntimeWarning, match="cannot see a Python number"):
+        ne.emulate(lambda x: x * 2.0)(np.float16([1]))

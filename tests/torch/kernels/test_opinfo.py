@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from npu_emu.torch.execution import cpu_fallback
-from npu_emu.torch.kernels import data_movement, pointwise
+from npu_emu.torch.kernels import data_movement
+from npu_emu.torch.kernels.elementwise import pointwise
 
 PAGE = (Path(__file__).parents[3] / "docs" / "pytorch_operators.md").read_text()
 # Each kind of operator: words from its heading in the manual, and a pattern for its names.

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 import npu_emu as ne
 from npu_emu.torch import HostFallbackWarning
-from npu_emu.torch.kernels import composites, pointwise
+from npu_emu.torch.kernels import composites
+from npu_emu.torch.kernels.elementwise import pointwise
 from npu_emu.torch.tensors.host import on_host
 from tests.torch.helpers import half
 

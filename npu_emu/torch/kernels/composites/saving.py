@@ -1,6 +1,6 @@
 """The `aten` forms of norms and `nll_loss`, which also return what their backward kernels read.
 
-Most calls never reach them, for `composites.py` replaces the functions that PyTorch builds on them.
+Most calls never reach them, for `norms.py` and `losses.py` replace the functions that call them.
 """
 
 import math
@@ -9,19 +9,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from npu_emu.ops.vector.eager_rules import check_parameters
-from npu_emu.ops.vector.normalization import group_norm_and_statistics, normalise_layer
+from npu_emu.dispatch.refusals import check_parameters
+from npu_emu.ops.vector.normalization.channels import group_norm_and_statistics
+from npu_emu.ops.vector.normalization.rows import normalise_layer
 from npu_emu.torch.execution import origins
 from npu_emu.torch.execution.gradients import Pullback
 from npu_emu.torch.execution.launch import dispatched, launch
-from npu_emu.torch.kernels.composites import class_loss_of_arrays
+from npu_emu.torch.kernels.composites.losses import class_loss_of_arrays
 from npu_emu.torch.kernels.registry import kernel
 from precision.adapter import Rule, norms
-from precision.policy.kernel_choice import by_adapter
+from precision.policy.kernel_choice import eager_choice
+from precision.policy.numbers import rules_apply
 
 
 def _holds(rule: Rule[bool]) -> bool:
-    return by_adapter(rule, origins.current().settings)
+    return eager_choice(rule, origins.current().settings)
 
 
 @kernel("native_layer_norm")
@@ -57,7 +59,7 @@ def _group_norm(
 
 def _suits_nll_loss(x: Tensor, target: Tensor, weight: Tensor | None) -> bool:
     has_vector = weight is None or weight.dim() == 1
-    return has_vector and target.dim() == x.dim() - 1 and _holds(norms.CROSS_ENTROPY_IN_STEPS)
+    return has_vector and target.dim() == x.dim() - 1 and rules_apply(origins.current().settings)
 
 
 @kernel("nll_loss_forward nll_loss2d_forward")

@@ -14,8 +14,8 @@ from npu_emu.ops.vector.numbers import comparand, dispatch_by_rules, divisor_rul
 from npu_emu.torch.execution import origins
 from npu_emu.torch.execution.launch import bound, dispatched, launch
 from npu_emu.torch.kernels.casts import converted
-from npu_emu.torch.kernels.numbers import goes_through_aclnn, in_force
-from npu_emu.torch.kernels.pointwise import Operand, pointwise
+from npu_emu.torch.kernels.elementwise.numbers import goes_through_aclnn, in_force
+from npu_emu.torch.kernels.elementwise.pointwise import Operand, pointwise
 from npu_emu.torch.kernels.registry import fusing, kernel
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.host import on_host

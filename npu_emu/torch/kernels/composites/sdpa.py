@@ -52,7 +52,8 @@ def _attention(
         visible = earlier if visible is None else visible & earlier.to(visible.device)
     how = Attention(default_scale(query) if scale is None else scale, dropout=dropout_p)
     grouped = enable_gqa or (fusion_limits(context) is not None and query.size(1) != key.size(1))
-    return attention(query, key, value, additive, visible, how, grouped)[0]
+    may_average = mask_dtype == "bool"
+    return attention(*operands, additive, visible, how, grouped, may_average=may_average)[0]
 
 
 def _context_here() -> Context:

@@ -1,0 +1,1 @@
+"""Element-wise operators, and the rules for their Python numbers."""
