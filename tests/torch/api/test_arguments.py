@@ -65,3 +65,9 @@ def test_a_fraction_in_a_list_of_lengths_is_not_cut_off():
         torch_npu.npu_incre_flash_attention(x, x, x, actual_seq_lengths=[0.5])
     with pytest.raises(TypeError, match="group_list must be an int"):
         torch_npu.npu_grouped_matmul([x[:, 0]], [x[0].T] * 2, group_list=[1.5, 4])
+
+
+def test_a_padding_size_without_lengths_is_a_porting_problem():
+    x = torch.ones(1, 4, 8).half().npu()
+    with pytest.warns(ne.RefusedOnDeviceWarning, match="ignores a padding size"):
+        torch_npu.npu_incre_flash_attention(x[:, :1], x, x, kv_padding_size=torch.tensor([1]).npu())

@@ -59,6 +59,9 @@ def spans(checks: Checks, x: Tensor, layout: str, given: Lengths, may_overrun: b
         lengths = from_totals(checks, given.name, given.values, tokens, INFERENCE_LIMITS.sequences)
         return Spans(list(itertools.accumulate(lengths[:-1], initial=0)), lengths, True)
     lengths = per_batch(checks, given.name, given.values, len(x), tokens)
+    if given.padding is not None and given.values is None:
+        problem = f"A device ignores a padding size without {given.name}."
+        checks.warn(problem, "Give each sequence's length too.", "attention.lengths")
     if given.padding is None or given.values is None:
         return Spans([0] * len(x), lengths, False)
     end = tokens - max(int(values_of(given.padding).item()), 0)
