@@ -22,6 +22,17 @@ class DeviceName(str):
     """A tensor's device. It is a string such as "npu:0", with torch.device's attributes."""
 
     type = "npu"
+    __hash__ = str.__hash__
+
+    def _named(self, other: object) -> object:
+        """The name of `other` if it is an NPU's `torch.device`, and otherwise `other` itself."""
+        return str(other) if str(getattr(other, "type", "")) == self.type else other
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(self._named(other))
+
+    def __ne__(self, other: object) -> bool:
+        return super().__ne__(self._named(other))
 
     @property
     def index(self) -> int:  # type: ignore[override]

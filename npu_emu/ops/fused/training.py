@@ -3,9 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from npu_emu.core.formulas import numbers
-from npu_emu.dispatch.arguments import Flags
-from npu_emu.dispatch.call import Arrays, Call, Partials, scattered, type_of
+from npu_emu.dispatch.call import Arrays, type_of
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
 from npu_emu.dispatch.python_numbers import NumberOperand, NumberUse
 from npu_emu.ops.vector.activations import LOG_SOFTMAX
@@ -82,20 +80,7 @@ def _cross_entropy_gradient(
     return (jnp.exp(log_p) * jnp.sum(wanted, -1, keepdims=True) - wanted) * dy[:, None]
 
 
-class _CrossEntropy(VectorOperator):
-    """A loss whose backward kernel reads its second result, the rounded log-probabilities."""
-
-    def pullback(
-        self, call: Call, operands: Arrays, results: Arrays, cotangents: Arrays, wanted: Flags
-    ) -> Partials:
-        if wanted[1]:
-            raise NotImplementedError(f"{self.name} has no gradient for its weight. Detach it.")
-        options, (_, weight, target) = numbers.joined(call.options, operands)
-        given = (results[1], cotangents[0], weight, target)
-        return scattered([_CROSS_ENTROPY_GRADIENT(call.context, *given, **options)], wanted)
-
-
-_CROSS_ENTROPY = _CrossEntropy("CrossEntropyLoss", _cross_entropy, data=1, valid=NLL.valid)
+_CROSS_ENTROPY = VectorOperator("CrossEntropyLoss", _cross_entropy, data=1, valid=NLL.valid)
 _CROSS_ENTROPY_GRADIENT = VectorOperator("CrossEntropyLossGrad", _cross_entropy_gradient, data=1)
 
 
@@ -106,5 +91,21 @@ def cross_entropy(
 
     `options` are `reduction`, the `ignored` label and `smoothing`. A label out of range gives NaN.
     """
-    weight = jnp.ones(x.shape[-1], jnp.float32) if weight is None else weight
-    return _CROSS_ENTROPY(context, x, weight, target, **options)
+    return _CROSS_ENTROPY(context, x, _class_weights(x, weight), target, **options)
+
+
+def cross_entropy_gradient(
+    context: Context,
+    dy: Array,
+    log_p: Array,
+    target: Array,
+    weight: Array | None,
+    **options: object,
+) -> Array:
+    """The gradient of `cross_entropy`'s logits, from that of its loss and its second result."""
+    weight = _class_weights(log_p, weight)
+    return _CROSS_ENTROPY_GRADIENT(context, log_p, dy, weight, target, **options)
+
+
+def _class_weights(x: Array, weight: Array | None) -> Array:
+    return jnp.ones(x.shape[-1], jnp.float32) if weight is None else weight

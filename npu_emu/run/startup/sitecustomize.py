@@ -18,7 +18,9 @@ Spec = importlib.machinery.ModuleSpec
 
 # Each of the vendor's packages, and the npu-emu package that stands in for it.
 _PROVIDERS = {"torch_npu": "npu_emu.torch", "asc": "npu_emu.asc"}
-_METADATA = os.path.join(os.path.dirname(__file__), "..", "..", "torch", "distribution.py")
+_TORCH = os.path.normpath(os.path.join(os.path.dirname(__file__), "..", "..", "torch"))
+_METADATA = os.path.join(_TORCH, "distribution.py")
+_ORIGINS = {"torch_npu": os.path.join(_TORCH, "api", "__init__.py")}
 
 
 def _import_ours(name: str) -> None:
@@ -98,7 +100,8 @@ class _Finder:
         if then is None:
             if name == "torch_npu" and not self._provides_torch_npu():
                 return None
-            return Spec(name, _AliasLoader(), is_package=True)  # type: ignore[arg-type]
+            loader: Any = _AliasLoader()
+            return Spec(name, loader, origin=_ORIGINS.get(name), is_package=True)
         if spec and spec.loader:
             spec.loader = _LoaderWithHook(spec.loader, then)  # type: ignore[assignment]
         return spec

@@ -127,9 +127,8 @@ _WITH_TORCH_TYPES = {
 
 def _module(name: str, members: Mapping[str, object]) -> types.ModuleType:
     """Make a module with these members, and enter it in `sys.modules` to be importable."""
-    module = importlib.util.module_from_spec(
-        importlib.machinery.ModuleSpec(name, None, is_package=True)
-    )
+    spec = importlib.machinery.ModuleSpec(name, None, origin=api.__file__, is_package=True)
+    module = importlib.util.module_from_spec(spec)
     vars(module).update(members)
     sys.modules[name] = module
     return module

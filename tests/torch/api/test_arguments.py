@@ -71,3 +71,59 @@ def test_a_padding_size_without_lengths_is_a_porting_problem():
     x = torch.ones(1, 4, 8).half().npu()
     with pytest.warns(ne.RefusedOnDeviceWarning, match="ignores a padding size"):
         torch_npu.npu_incre_flash_attention(x[:, :1], x, x, kv_padding_size=torch.tensor([1]).npu())
+
+
+def test_none_for_a_number_names_the_operator_and_the_argument():
+    x = torch.ones(1, 4, 8).half().npu()
+    with pytest.raises(TypeError, match="npu_fusion_attention needs a number for the scale"):
+        torch_npu.npu_fusion_attention(x, x, x, 1, "BSH", scale=None)
+    with pytest.raises(TypeError, match="npu_prompt_flash_attention needs a number for the scale"):
+        torch_npu.npu_prompt_flash_attention(x, x, x, scale_value=None)
+    with pytest.raises(TypeError, match="npu_rms_norm needs a number for epsilon"):
+        torch_npu.npu_rms_norm(x, x[0, 0], None)
+
+
+@pytest.mark.parametrize("label", [-1, 4])
+def test_a_label_out_of_range_is_named(label):
+    x, target = torch.ones(3, 4).npu(), torch.tensor([-100, 3, label]).npu()
+    with pytest.raises(IndexError, match=f"target holds {label}, but there are 4 classes"):
+        torch_npu.npu_cross_entropy_loss(x, target)
+
+
+KEEP_NO_INPUT = {
+    "loss": lambda x, index: torch_npu.npu_cross_entropy_loss(x, index.long())[0],
+    "permute": lambda x, index: torch_npu.npu_moe_token_permute(x, index)[0],
+    "unpermute": torch_npu.npu_moe_token_unpermute,
+}
+
+
+@pytest.mark.parametrize("name", KEEP_NO_INPUT)
+def test_an_input_that_the_gradient_does_not_read_may_be_freed(name):
+    x, index = torch.randn(3, 4).npu().requires_grad_(), torch.tensor([2, 0, 1]).int().npu()
+
+    def loss(x):
+        return KEEP_NO_INPUT[name](x, index).square().sum()
+
+    expected, total = torch.func.grad(loss)(x), loss(copy := x * 1)
+    assert torch.equal(torch.vmap(torch.func.grad(loss))(x[None])[0], expected)
+    copy.untyped_storage().resize_(0)
+    assert torch.equal(*torch.autograd.grad(total, x), expected)
+
+
+def test_a_second_derivative_is_right_or_raises():
+    x, index = torch.randn(3, 4).npu().requires_grad_(), torch.tensor([2, 0, 1]).int().npu()
+
+    def second(name):
+        y = KEEP_NO_INPUT[name](x, index).square().sum()
+        return torch.autograd.grad(torch.autograd.grad(y, x, create_graph=True)[0].sum(), x)[0]
+
+    assert second("permute").tolist() == [[2] * 4] * 3
+    with pytest.raises(NotImplementedError, match="only a first derivative"):
+        second("loss")
+
+
+def test_torch_func_says_that_an_operator_has_no_gradient():
+    with pytest.raises(NotImplementedError, match="softmax has no gradient"):
+        torch.func.grad(lambda x: torch_npu.npu_moe_gating_top_k_softmax(x)[0].sum())(
+            torch.ones(1, 2).npu()
+        )

@@ -261,6 +261,14 @@ def test_apply_adam_w_rounds_its_numbers_to_the_dtype_of_the_gradient(dtype):
         assert_bits(got, want.astype(dtype))
 
 
+def test_a_beta_that_becomes_1_in_bfloat16_is_a_porting_problem():
+    *out, grad = torch.ones(4, 2).bfloat16().npu()
+    numbers = (1, 1, 0.1, 0, 0.9, 0.999, 1e-8)
+    with pytest.warns(ne.RefusedOnDeviceWarning, match=r"rounds beta2=0\.999 to 1 in bfloat16"):
+        torch_npu.npu_apply_adam_w(*numbers, grad * 8, None, False, False, out=out)
+    assert out[2].tolist() == [1, 1]
+
+
 def test_an_epsilon_that_vanishes_in_float16_fails_the_report():
     var, m, v, grad = torch.zeros(4, 2).half().npu()
     numbers = (1, 1, 0.1, 0, 0.9, 0.99, 1e-8)

@@ -14,12 +14,14 @@ import torch_npu
 from npu_emu.torch.api.namespaces import FUNCTIONS
 
 BEFORE_ANY_IMPORT = """
-import importlib.metadata as metadata, sys
+import importlib.metadata as metadata, importlib.util, sys
+origin = importlib.util.find_spec("torch_npu").origin
 version = metadata.version("torch_npu")
 assert not {"torch", "jax"} & set(sys.modules)
 from torch_npu.profiler import profile
 import torch_npu.optim, torch
 assert version == metadata.version("torch-npu") == torch_npu.__version__
+assert origin == torch_npu.__file__
 assert metadata.packages_distributions()["torch_npu"] == ["torch_npu"]
 
 from torch_npu.contrib import transfer_to_npu
@@ -37,6 +39,7 @@ def test_torch_npu_looks_installed():
     assert importlib.metadata.version("torch_npu") == torch_npu.version.__version__
     assert torch_npu.__version__.partition("+")[0] == torch.__version__.partition("+")[0]
     assert Path(torch_npu.__file__).is_file()
+    assert importlib.util.find_spec("torch_npu").origin == torch_npu.__file__
     assert not importlib.metadata.distribution("torch_npu").entry_points
     assert list(importlib.metadata.distributions(name="torch_npu", path=["."])) == []
 
@@ -102,3 +105,9 @@ def test_device_of_takes_tensors_and_storages():
     storage = torch.ones(2).untyped_storage().npu(2)
     given = (storage, torch.ones(2, device="npu:1"), torch.ones(2))
     assert [torch.npu.device_of(x).idx for x in given] == [2, 1, -1]
+
+
+def test_the_device_of_a_stream_equals_that_of_a_tensor():
+    ours, same, other = torch.npu.Stream(1).device, torch.device("npu:1"), torch.device("npu:0")
+    assert [ours == same, same == ours, ours != other, other != ours, ours == "npu:1"] == [True] * 5
+    assert [ours != same, same != ours, ours == other, ours == torch.device("cpu")] == [False] * 4

@@ -1,4 +1,4 @@
-"""Reading the operators' arguments: tensors' values, lists of integers, and axes."""
+"""Reading the operators' arguments: tensors' values, numbers, lists of integers, and axes."""
 
 from collections.abc import Sequence
 
@@ -34,6 +34,14 @@ def integers(values: Sequence[int] | Tensor | None, argument: str) -> list[int]:
     """The entries of the list called `argument`, or none for None. A float among them raises."""
     entries = values.tolist() if isinstance(values, Tensor) else values
     return [] if entries is None else [integer(x, f"Each entry of {argument}") for x in entries]
+
+
+def number(name: str, argument: str, value: float) -> float:
+    """`value`, the operator `name`'s `argument`, as a float. A tensor of one element counts."""
+    try:
+        return float(value)
+    except TypeError:
+        raise TypeError(f"{name} needs a number for {argument}, not {value!r}.") from None
 
 
 def self_or_input(name: str, self: Tensor | None, input: Tensor | None) -> Tensor:

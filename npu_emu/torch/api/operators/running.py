@@ -9,9 +9,10 @@ from torch import Tensor
 
 import npu_emu as ne
 from npu_emu.dispatch.refusals import refuse
+from npu_emu.torch import private
 from npu_emu.torch.api.operators.checks import check_operands
 from npu_emu.torch.execution import origins
-from npu_emu.torch.execution.gradients import differentiable
+from npu_emu.torch.execution.gradients import Pullback, differentiable
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.tensor import NAME, index_of, tensors_in
 
@@ -23,6 +24,55 @@ def one_kernel(name: str, function: Function, *operands: Tensor | None) -> Tenso
     """Run the operator `name`, a `function` of arrays. Its first result has a gradient."""
     check_operands(name, *operands)
     return differentiable(function, *operands)
+
+
+class _WithOwnBackward(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(name: str, function: Function, _: Function, *operands: Tensor | None) -> Tensors:
+        return differentiable(function, *operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        ctx.operator, _, ctx.gradient, _, *others = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*output[1:], *others)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, *later: Tensor | None) -> tuple[Tensor | None, ...]:
+        of_others = ctx.needs_input_grad[4:]
+        if any(of_others) or any(x is not None for x in later):
+            raise NotImplementedError(
+                f"{ctx.operator} has only a first derivative, for its first operand. Detach its "
+                "other operands, or use PyTorch's operators."
+            )
+        dx = None if dy is None else ctx.gradient(dy, *ctx.saved_tensors)
+        return None, None, None, dx, *(None for _ in of_others)
+
+
+def with_own_backward(
+    name: str, function: Function, backward: Function, x: Tensor, *others: Tensor | None
+) -> Tensors:
+    """Run the operator `name`, a `function` of arrays, without keeping `x` for its gradient.
+
+    That gradient is `backward(dy, *later, *others)`, where `dy` is the gradient of the first
+    result, and `later` are the other results. All are tensors.
+    """
+    apply: Callable[..., Tensors] = _WithOwnBackward.apply
+    first, *later = apply(name, function, backward, x, *others)
+    return first, *(y.detach() for y in later)
+
+
+def linear_kernel(name: str, function: Function, x: Tensor, *others: Tensor) -> Tensors:
+    """`with_own_backward` for a `function` that is linear in `x`, and takes `others` too."""
+    pullback, shape = Pullback(function, (True, *(False for _ in others))), x.shape
+
+    def backward(dy: Tensor, *saved: Tensor) -> Tensor:
+        anything = dy.new_zeros(()).expand(shape)  # The gradient does not depend on `x`.
+        return differentiable(pullback, anything, *saved[-len(others) :], dy)[0]
+
+    return with_own_backward(name, function, backward, x, *others)
 
 
 class _WithoutGradient(torch.autograd.Function):
@@ -46,6 +96,8 @@ def without_gradient(
     """The results of `run()`, which reads `operands`. A backward pass through them raises."""
     if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)):
         return tuple(run())
+    if private.is_transforming():
+        raise NotImplementedError(f"{name} has no gradient. In torch.func, detach its operands.")
     return _WithoutGradient.apply(name, run, *operands)  # type: ignore[no-untyped-call]
 
 

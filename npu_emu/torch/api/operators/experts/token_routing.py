@@ -16,7 +16,7 @@ from npu_emu.torch.api.operators.checks import (
     current_chip,
 )
 from npu_emu.torch.api.operators.registry import operator
-from npu_emu.torch.api.operators.running import Tensors, without_gradient
+from npu_emu.torch.api.operators.running import Tensors, linear_kernel, without_gradient
 from npu_emu.torch.execution.gradients import differentiable
 from npu_emu.torch.execution.launch import dispatched
 from precision.adapter.fused import ROUTING_LIMITS
@@ -103,7 +103,7 @@ def npu_moe_token_permute(
     check_limit(name, "a number of indices", count, ROUTING_LIMITS.sort_key, "Split the batch.")
     check_limit(name, "an index", largest, ROUTING_LIMITS.sort_key, "Number the experts from 0.")
     kept = len(range(count)[: num_out_tokens or None])
-    return differentiable(dispatched(routing.PERMUTE, kept=kept), tokens, experts)
+    return linear_kernel(name, dispatched(routing.PERMUTE, kept=kept), tokens, experts)
 
 
 @operator
@@ -145,4 +145,7 @@ def npu_moe_token_unpermute(
             f"{name}: sorted_indices holds {least}. To drop a row, give it an index past the last."
         )
     places = sorted_indices.reshape(probs.shape)
-    return differentiable(dispatched(routing.UNPERMUTE), permuted_tokens, probs, places)[0]
+    function = dispatched(routing.UNPERMUTE)
+    if probs.requires_grad:  # Only their gradient reads the tokens.
+        return differentiable(function, permuted_tokens, probs, places)[0]
+    return linear_kernel(name, function, permuted_tokens, probs, places)[0]

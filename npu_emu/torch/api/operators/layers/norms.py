@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from npu_emu.ops.fused import layers
+from npu_emu.torch.api.operators.arguments import number
 from npu_emu.torch.api.operators.checks import FLOATS, check_dtype
 from npu_emu.torch.api.operators.registry import operator
 from npu_emu.torch.api.operators.running import (
@@ -23,7 +24,9 @@ def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Tensors:
     >>> torch_npu.npu_rms_norm(torch.tensor([2.0, -2.0]).npu(), torch.ones(2).npu(), 0)
     (tensor([ 1., -1.], device='npu:0'), tensor([0.5000], device='npu:0'))
     """
-    return one_kernel("npu_rms_norm", dispatched(layers.rms_norm, eps=float(epsilon)), self, gamma)
+    name = "npu_rms_norm"
+    function = dispatched(layers.rms_norm, eps=number(name, "epsilon", epsilon))
+    return one_kernel(name, function, self, gamma)
 
 
 @operator
@@ -43,7 +46,8 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-
     if x1.shape != x2.shape or not x1.numel():
         shapes = f"{tuple(x1.shape)} and {tuple(x2.shape)}"
         raise ValueError(f"{name} takes x1 and x2 of one shape that is not empty, not {shapes}.")
-    return forward_kernel(name, dispatched(layers.add_rms_norm, eps=float(epsilon)), x1, x2, gamma)
+    function = dispatched(layers.add_rms_norm, eps=number(name, "epsilon", epsilon))
+    return forward_kernel(name, function, x1, x2, gamma)
 
 
 @operator

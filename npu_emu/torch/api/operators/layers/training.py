@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from npu_emu.dispatch.arguments import integer
+from npu_emu.dispatch.python_numbers import rounded_on_host
 from npu_emu.ops.fused import training
+from npu_emu.torch.api.operators.arguments import number, view_of
 from npu_emu.torch.api.operators.checks import (
     FLOATS,
     check_dtype,
@@ -15,12 +17,16 @@ from npu_emu.torch.api.operators.checks import (
     warn_of,
 )
 from npu_emu.torch.api.operators.registry import operator
-from npu_emu.torch.api.operators.running import Tensors, one_kernel
+from npu_emu.torch.api.operators.running import Tensors, with_own_backward
+from npu_emu.torch.execution import origins
 from npu_emu.torch.execution.gradients import differentiable
 from npu_emu.torch.execution.launch import dispatched
-from npu_emu.torch.tensors.tensor import NAME
-from precision.adapter.fused import MOST_CROSS_ENTROPY_ROWS
+from npu_emu.torch.tensors.tensor import NAME, dtype_name
+from precision.adapter.fused import ADAMW_NUMBERS, MOST_CROSS_ENTROPY_ROWS
+from precision.adapter.numbers import Handling
 from precision.errors import UnsupportedOnChip, choose
+from precision.formats import Format, data_type
+from precision.policy.numbers import handling_of
 
 _REDUCTIONS = {name: name for name in ("mean", "sum", "none")}
 _DEFAULT_IGNORED = -100
@@ -61,7 +67,7 @@ def npu_cross_entropy_loss(
 
     Args:
         input: Logits, `[N, C]`.
-        target: int64 labels, `[N]`. One that is out of range gives NaN.
+        target: int64 labels, `[N]`. One that is out of range raises.
         weight: A float32 factor for each class.
         reduction: "mean", "sum" or "none".
         ignore_index: A label that does not count.
@@ -77,7 +83,10 @@ def npu_cross_entropy_loss(
     check_dtype(name, [torch.int64], target=target)
     check_dtype(name, [torch.float32], weight=weight)
     _check_classes(input, target, weight)
-    if not 0 <= label_smoothing <= 1:
+    ignored = integer(ignore_index, "ignore_index")
+    _check_labels(target, input.shape[1], ignored)
+    smoothing = number(name, "label_smoothing", label_smoothing)
+    if not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
     if lse_square_scale_for_zloss or return_zloss:
         raise UnsupportedOnChip(
@@ -85,12 +94,16 @@ def npu_cross_entropy_loss(
             "lse_square_scale_for_zloss and return_zloss, and compute it with torch.logsumexp."
         )
 
-    options = {"reduction": reduction, "ignored": integer(ignore_index, "ignore_index")}
-    function = dispatched(training.cross_entropy, smoothing=float(label_smoothing), **options)
-    loss, log_prob = one_kernel(name, function, input, target, weight)
-    is_weighted = weight is not None or ignore_index != _DEFAULT_IGNORED
-    if loss.requires_grad and (label_smoothing or (reduction == "mean" and is_weighted)):
-        loss.register_hook(_warn_of_undocumented_gradient)
+    options = {"reduction": reduction, "ignored": ignored, "smoothing": smoothing}
+    is_weighted = weight is not None or ignored != _DEFAULT_IGNORED
+
+    def backward(dy: Tensor, *saved: Tensor | None) -> Tensor:
+        if smoothing or (reduction == "mean" and is_weighted):
+            _warn_of_undocumented_gradient(dy)
+        return differentiable(dispatched(training.cross_entropy_gradient, **options), dy, *saved)[0]
+
+    function = dispatched(training.cross_entropy, **options)
+    loss, log_prob = with_own_backward(name, function, backward, input, target, weight)
     return loss, log_prob, input.new_empty(0), input.new_empty(0)
 
 
@@ -101,6 +114,17 @@ def _check_classes(x: Tensor, target: Tensor, weight: Tensor | None) -> None:
         shapes = ", ".join(str(tuple(y.shape)) for y in (x, target, weight) if y is not None)
         raise ValueError(f"{name} takes input [N, C], target [N] and weight [C], not {shapes}.")
     check_limit(name, "an N", len(x), MOST_CROSS_ENTROPY_ROWS, "Split the batch.")
+
+
+def _check_labels(target: Tensor, classes: int, ignored: int) -> None:
+    if (labels := view_of(target)) is None:
+        return
+    stray = labels[(labels != ignored) & ((labels < 0) | (labels >= classes))]
+    if stray.size:
+        raise IndexError(
+            f"npu_cross_entropy_loss: target holds {stray[0]}, but there are {classes} classes. "
+            "To leave a label out, give it as ignore_index."
+        )
 
 
 def _warn_of_undocumented_gradient(gradient: Tensor) -> None:
@@ -159,9 +183,27 @@ def npu_apply_adam_w(
     if len(set(shapes)) > 1:
         raise ValueError(f"{name} takes tensors of one shape, not {', '.join(map(str, shapes))}.")
 
-    numbers = (beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon)
-    hyperparameters = torch.tensor(list(map(float, numbers)), dtype=torch.float32, device="cpu")
+    given = (beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon)
+    numbers = [number(name, "each of its first seven arguments", x) for x in given]
+    _check_betas(grad, beta1=float(beta1), beta2=float(beta2))
+    hyperparameters = torch.tensor(numbers, dtype=torch.float32, device="cpu")
     function = dispatched(training.adamw_step, maximize=bool(maximize))
     with torch.no_grad():
         results = differentiable(function, *out, grad, largest, hyperparameters)
         return tuple(old.copy_(new) for old, new in zip(out, results, strict=True))
+
+
+def _check_betas(grad: Tensor, **betas: float) -> None:
+    """Report each of the `betas` that is rounded up to 1, beside the gradient `grad`."""
+    format = data_type(dtype_name(grad.dtype))
+    assert isinstance(format, Format)
+    if handling_of(ADAMW_NUMBERS, format, origins.here().settings) is not Handling.ROUNDED:
+        return
+    for argument, beta in betas.items():
+        if beta < 1 == rounded_on_host(beta, format):
+            problem = (
+                f"A device rounds {argument}={beta:g} to 1 in {format}, so its moment never "
+                "changes, and the first step divides 0 by 0."
+            )
+            remedy = "Give the gradient in float32."
+            warn_of("npu_apply_adam_w", grad, problem, remedy, ADAMW_NUMBERS.fact)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
 from npu_emu.ops.cube.attention import INCREMENTAL, Attention
+from npu_emu.torch.api.operators.arguments import number
 from npu_emu.torch.api.operators.attention import layouts, masks
 from npu_emu.torch.api.operators.attention.checks import Checks
 from npu_emu.torch.api.operators.attention.inference import caches
@@ -185,7 +186,8 @@ class Inference:
         if mask is not None and not SPARSE_MODES[self.sparsity.mode].compressed:
             mask = own_part(mask)
         sight = self.sparsity.sight(self.heads.checks, mask, *sizes)
-        how = Attention(float(self.scale), statistics=self.wants_lse, joins_statistics=True)
+        scale = number(self.heads.checks.name, "the scale", self.scale)
+        how = Attention(scale, statistics=self.wants_lse, joins_statistics=True)
         y, *lse = attention(
             *(q, k, v, pse, sight.visible, how),
             grouped=True,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from npu_emu.ops.cube.attention import Attention
+from npu_emu.torch.api.operators.arguments import number
 from npu_emu.torch.api.operators.attention import layouts
 from npu_emu.torch.api.operators.attention.checks import Checks
 from npu_emu.torch.api.operators.attention.masks import NO_LIMIT, Sparsity
@@ -19,10 +20,11 @@ from npu_emu.torch.kernels.attention import attention, attention_gradients
 from precision.adapter.attention import COMMON_MODES, HIDDEN_SCORE
 
 
-def _options(scale: float, keep_prob: float) -> Attention:
+def _options(name: str, scale: float, keep_prob: float) -> Attention:
+    scale, keep_prob = number(name, "the scale", scale), number(name, "keep_prob", keep_prob)
     if not 0 < keep_prob <= 1:
         raise ValueError(f"keep_prob must be above 0 and at most 1, not {keep_prob}.")
-    return Attention(float(scale), dropout=1 - float(keep_prob), scales_mask=True, statistics=True)
+    return Attention(scale, dropout=1 - keep_prob, scales_mask=True, statistics=True)
 
 
 def _forward(part: Part, how: Attention, sink: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -116,7 +118,7 @@ def npu_fusion_attention(
     """
     tensors = (query, key, value, pse, atten_mask, sink, dropout_mask)
     checks = Checks.of("npu_fusion_attention", *tensors, is_lenient=sparse_mode in COMMON_MODES)
-    how = _options(scale, keep_prob)
+    how = _options(checks.name, scale, keep_prob)
     batch = batch_of(
         checks,
         (query, key, value),
@@ -198,7 +200,8 @@ def npu_fusion_attention_grad(
     """
     saved = (attention_in, softmax_max, softmax_sum)
     tensors = (query, key, value, dy, pse, atten_mask, sink, *saved)
-    checks, how = Checks.of("npu_fusion_attention_grad", *tensors), _options(scale_value, keep_prob)
+    checks = Checks.of("npu_fusion_attention_grad", *tensors)
+    how = _options(checks.name, scale_value, keep_prob)
     if attention_in is None or softmax_max is None or softmax_sum is None:
         raise checks.error("Pass attention_in, softmax_max and softmax_sum from the forward pass.")
     if softmax_in is not None and softmax_in.numel():
