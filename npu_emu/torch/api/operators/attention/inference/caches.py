@@ -61,7 +61,7 @@ def spans(checks: Checks, x: Tensor, layout: str, given: Lengths, may_overrun: b
     lengths = per_batch(checks, given.name, given.values, len(x), tokens)
     if given.padding is not None and given.values is None:
         problem = f"A device ignores a padding size without {given.name}."
-        checks.warn(problem, "Give each sequence's length too.", "attention.lengths")
+        checks.warn(problem, "Give each sequence's length too.", "attention.padding_size")
     if given.padding is None or given.values is None:
         return Spans([0] * len(x), lengths, False)
     end = tokens - max(int(values_of(given.padding).item()), 0)
