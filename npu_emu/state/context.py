@@ -87,6 +87,11 @@ class RunState(NamedTuple):
         return bool(self.watchers or self.recording)
 
     @property
+    def counts_events(self) -> bool:
+        """Whether a report or `range_events` wants to know of overflows, NaNs and underflows."""
+        return self.recording is not None or self.event_channel is not None
+
+    @property
     def graph_folders(self) -> list[GraphFolder]:
         """The folders into which compiled graphs are to be dumped."""
         return [f for f in (self.debug_graphs, self.tuning_graphs, self.saved_graphs) if f]

@@ -69,6 +69,7 @@ VALUE = _rule("addcmul", _ROUNDED)  # The `value` of addcmul and addcdiv.
 INTEGER_VALUE = _rule("addcmul_integer", _ROUNDED, _ROUNDED)
 WEIGHT = _rule("lerp", _ROUNDED)
 FILL = _rule("masked_fill", _ROUNDED, _ROUNDED)
+STORED = _rule("fill", _ROUNDED, _ROUNDED)  # In `where`, `fill_`, an assignment and their kin.
 KEEP_PROBABILITY = _rule("dropout", _ROUNDED, _ROUNDED)
 COMPARED = _rule("compare", _ROUNDED, _ROUNDED)
 # A float in `>` or `>=`. If it is not rounded, it is compared exactly, in float64.

@@ -193,6 +193,7 @@ RECORDS = (
     vector("RotaryMul", inferred=True),
     vector("DropOutDoMask", inferred=True),
     vector("MaskedFill", inferred=True),
+    vector("Fill", inferred=True),
     vector("Dot", inferred=True),
 )
 

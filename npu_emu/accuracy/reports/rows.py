@@ -10,6 +10,7 @@ from npu_emu.dispatch.observing.lost_numbers import note_on
 from npu_emu.dispatch.observing.measures import Measures
 from npu_emu.dispatch.observing.messages import UnmeasuredCall
 from npu_emu.dispatch.observing.range_events import Counts
+from precision.policy import TENSOR_FORMATS
 from precision.policy.lowering import Lowering
 
 
@@ -84,16 +85,23 @@ class Row:
         """Whether the verdict is `"ok"`, `"lowered"`, `"fallback"` or `"noted"`."""
         return self.verdict in (Verdict.OK, Verdict.LOWERED, Verdict.FALLBACK, Verdict.NOTED)
 
+    @property
+    def _named_format(self) -> object:
+        """The operands' format, or the result's for a Cast or a quantised operator out of range."""
+        is_out_of_range = self.verdict in (Verdict.OVERFLOW, Verdict.UNDERFLOW)
+        is_quantised = self.lowering.origin not in TENSOR_FORMATS
+        names_result = self.operator == "Cast" or (is_out_of_range and is_quantised)
+        return self.lowering.output if names_result else self.lowering.input
+
     def __repr__(self) -> str:
         if self.verdict is Verdict.UNSETTLED:
             return f"{self.name}: {self.note}, with the scale at {self.loss_scale:g}"
         what = self.name if self.operator in self.name else f"{self.name} ({self.operator})"
         outcome = f"{self.note}," if self.verdict is Verdict.NOTED else self.verdict
-        format = self.lowering.output if self.operator == "Cast" else self.lowering.input
         when = f"{'backward' if self.backward else 'forward'} pass of step {self.step}"
         skipped = ", which the scaler skipped" if self.skipped else ""
         where = f", {os.path.basename(self.source)}" if self.source else ""
-        how = "" if self.verdict is Verdict.REFUSED else f" in {format}"
+        how = "" if self.verdict is Verdict.REFUSED else f" in {self._named_format}"
         note = f". {self.note}" if self.note and self.verdict is not Verdict.NOTED else ""
         return f"{what}: {outcome}{how}, {when}{skipped}{where}{note}"
 

@@ -23,7 +23,7 @@ from precision.policy.lowering import Lowering
 # Masks (stand-ins for -Inf, such as -1e9) pass through these operators on their way to a softmax,
 # so they are left out of these operators' headroom and error.
 _TAKE_MASKS = """Add AddN Sub Maximum ReduceMax Exp SoftmaxV2 LogSoftmaxV2 Cast Select Transpose
-ConcatD GatherV2 MaskedFill""".split()  # noqa: SIM905
+ConcatD GatherV2 MaskedFill Fill""".split()  # noqa: SIM905
 # Operators that ignore values far below a row's maximum, each with the option that names its axes.
 _ABSORB_MASKS = {"SoftmaxV2": "axis", "LogSoftmaxV2": "axis", "ReduceMax": "axes"}
 

@@ -1,5 +1,7 @@
 """Operators with no function in `ne`. Only `ne.emulate` and the PyTorch device call them."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -83,4 +85,5 @@ DROPOUT = elementwise("DropOutDoMask", jnp.divide)  # Its operand holds 0 for ea
 MASKED_FILL = elementwise(
     "MaskedFill", lambda x, value, mask: jnp.where(mask, value, x), data=2, moves_data=True
 )
+FILL = dataclasses.replace(MASKED_FILL, name="Fill")  # Its mask is all true.
 ROTARY = VectorOperator("RotaryMul", _rotary, broadcasts=True)

@@ -9,7 +9,7 @@ from jax import Array
 
 from npu_emu.dispatch.arguments import Axes
 from npu_emu.dispatch.call import Arrays
-from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
+from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, as_kernel
 from npu_emu.ops.vector.reductions import REDUCE_MEAN
 from npu_emu.state.context import Context
 
@@ -53,7 +53,14 @@ def _spread_and_mean(x: Array, *, degrees: float, root: bool, with_mean: bool) -
     return [_spread(x, mean, degrees=degrees, root=root), mean][: 1 + with_mean]
 
 
-STD_WITH_MEAN = VectorOperator("ReduceStdWithMean", _spread, data=1)
+def _spread_about_own_mean(x: Array, stored_mean: Array, *, degrees: float, root: bool) -> Array:
+    return _spread_and_mean(x, degrees=degrees, root=root, with_mean=False)[0]
+
+
+# Only the kernel reads the stored mean, so that reports charge it with the effect of its rounding.
+STD_WITH_MEAN = VectorOperator(
+    "ReduceStdWithMean", _spread_about_own_mean, data=1, kernels={None: as_kernel(_spread)}
+)
 REDUCE_VAR = VectorOperator("ReduceVar", _spread_and_mean)
 
 

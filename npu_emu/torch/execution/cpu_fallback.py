@@ -11,7 +11,7 @@ from npu_emu.dispatch.observing import messages
 from npu_emu.state import observers
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
-from npu_emu.torch.execution import origins
+from npu_emu.torch.execution import new_faults, origins
 from npu_emu.torch.schemas import Args, Function, Kwargs
 from npu_emu.torch.tensors.host import on_host, synchronize
 from npu_emu.torch.tensors.tensor import Tensor, dtype_name, storage_of, tensors_in
@@ -88,13 +88,15 @@ def run_as_device_does(op: private.Operator, args: Args, kwargs: Kwargs, rule: H
             "Compute it on .cpu() copies, or unset that variable."
         )
     write_count.value += 1
-    result = run(op, args, kwargs)
+    if context.run.recording:
+        result, overflowed = new_faults.run_and_find(op, args, kwargs)
+    else:
+        result, overflowed = run(op, args, kwargs), False
     type = element_format(next(tensors_in([*args, *kwargs.values()])).dtype)
     lowering = in_one_type(name, type, context.settings, Unit.HOST, "a device runs it on its host")
     note = f"A device {'silently ' * rule.is_silent}runs it on the host too."
-    observers.publish(
-        messages.UnmeasuredCall(context, amend(lowering, rule.fact), "fallback", note)
-    )
+    verdict = "overflow" if overflowed else "fallback"
+    observers.publish(messages.UnmeasuredCall(context, amend(lowering, rule.fact), verdict, note))
     if not rule.is_silent:
         message = f"{absence}, and falls back to the host. A device does the same, which is slow."
         warnings.warn(message, HostFallbackWarning, stacklevel=1)  # Once for each operator.

@@ -21,4 +21,4 @@ reaches those bindings. Replace the function itself, and return `NotImplemented`
 # ruff: noqa: F401  (the modules register themselves)
 from npu_emu.torch.kernels import casts, draws, products, reductions, scatters, training, windows
 from npu_emu.torch.kernels.composites import losses, norms, saving, sdpa
-from npu_emu.torch.kernels.elementwise import arithmetic, pointwise
+from npu_emu.torch.kernels.elementwise import arithmetic, fills, pointwise

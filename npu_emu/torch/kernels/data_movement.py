@@ -11,6 +11,7 @@ from torch import Tensor
 from npu_emu.torch import private, schemas
 from npu_emu.torch.execution import cpu_fallback
 from npu_emu.torch.kernels.casts import converted, may_have_overflowed
+from npu_emu.torch.kernels.elementwise import fills
 from npu_emu.torch.private import Operator
 from npu_emu.torch.schemas import Args, Function, Kwargs
 from npu_emu.torch.tensors.host import on_host
@@ -95,7 +96,9 @@ def move(op: Operator, args: Args, kwargs: Kwargs, by_functional_form: Function)
         return _range(op, args, kwargs)
     values = list(tensors_in(x for name, x in given.items() if name not in _POSITIONS))
     if kind not in ("copy", "choice") or not _would_convert(op, values):
-        return cpu_fallback.run(op, args, kwargs)
+        result = cpu_fallback.run(op, args, kwargs)
+        fills.report_if_lost(given.get("value", given.get("fill_value")), result)
+        return result
 
     made = _trial(op, args, kwargs)
     # `copy_` and `cat(out=)` cast their inputs straight to the destination's dtype.

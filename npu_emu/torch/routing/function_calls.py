@@ -13,6 +13,7 @@ from npu_emu.state.store import current_context
 from npu_emu.torch import private, schemas
 from npu_emu.torch.execution import cpu_fallback, origins
 from npu_emu.torch.kernels.casts import in_transfer
+from npu_emu.torch.kernels.elementwise import fills
 from npu_emu.torch.kernels.registry import REPLACEMENTS
 from npu_emu.torch.routing import autocast, device_rules
 from npu_emu.torch.schemas import Args, Function, Kwargs
@@ -70,6 +71,8 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
             synchronize()
         if name in _ATTRIBUTES:
             return function(*args, **kwargs)
+        if name in fills.ROUND_EARLY:
+            args, kwargs = fills.with_lost_numbers_filled(name, args, kwargs)
         tensors = list(tensors_in([*args, *kwargs.values()]))
         first = next((x for x in tensors if isinstance(x, Tensor)), None)
         if first is None:  # Our tensor is nested in an argument, such as a `slice` object.

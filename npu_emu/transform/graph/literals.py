@@ -36,8 +36,7 @@ def keep_lossy_conversions() -> None:
 
 def _are_wanted() -> bool:
     """Whether `emulate` is tracing for a report or for `range_events`."""
-    run = current_context().run
-    return is_emulating() and (run.recording is not None or run.event_channel is not None)
+    return is_emulating() and current_context().run.counts_events
 
 
 @functools.cache

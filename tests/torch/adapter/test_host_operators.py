@@ -14,7 +14,7 @@ from tests.torch.helpers import half
 
 X = torch.tensor([[3.0, 0.1], [0.7, 4.0]])
 WARNED = {
-    "hypot": lambda x: torch.hypot(x.half() * 15000, x.T.half() * 15000),
+    "hypot": lambda x: torch.hypot(x.half() * 10000, x.T.half() * 10000),
     "hypot_": lambda x: x.clone().hypot_(x),
     "fmax out=": lambda x: torch.fmax(x, x.T, out=x.new_empty(0)),
     "copysign": lambda x: x.copysign(-1),
@@ -143,3 +143,16 @@ def test_a_non_blocking_copy_keeps_float64_and_needs_both_dtypes_on_the_chip():
     assert LARGE.to("npu", torch.float64, non_blocking=True).dtype == torch.float64
     with ne.settings(chip="910A"), pytest.warns(ne.RefusedOnDeviceWarning, match="bfloat16"):
         assert torch.ones(1).bfloat16().to("npu", torch.float16, non_blocking=True).item() == 1
+
+
+@pytest.mark.filterwarnings("ignore::npu_emu.torch.HostFallbackWarning")
+@pytest.mark.parametrize(
+    "function", [lambda x: F.huber_loss(x, -x), lambda x: x.hypot(x), torch.Tensor.lgamma_]
+)
+def test_a_new_inf_on_the_host_fails_the_report(function):
+    for value, verdict in ((6e4, "overflow"), (torch.inf, "fallback"), (2.0, "fallback")):
+        x = torch.full((2,), value).half().npu()
+        expected = function(x.cpu())
+        with ne.settings(chip="910A"), ne.record() as report:  # Even this chip's host gives Inf.
+            torch.testing.assert_close(function(x).cpu(), expected, rtol=0, atol=0, equal_nan=True)
+        assert [row.verdict for row in report.ops if row.note] == [verdict]

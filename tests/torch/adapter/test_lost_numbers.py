@@ -173,3 +173,63 @@ def test_a_jax_that_hides_lost_numbers_gives_a_warning_only_for_a_report(monkeyp
     assert ne.emulate(lambda x: x * 2.0)(np.float16([1])).item() == 2
     with ne.record(), pytest.warns(RuntimeWarning, match="cannot see a Python number"):
         ne.emulate(lambda x: x * 2.0)(np.float16([1]))
+
+
+def assigned(x, index, value):
+    x = x.clone()
+    x[index] = value
+    return x
+
+
+FIRST_SET_TO = {
+    "where": lambda x, n: torch.where(x > 1, x, n),
+    "where, on the left": lambda x, n: torch.where(x < 2, n, x),
+    "where, by keyword": lambda x, n: x.where(x > 1, other=n),
+    "where, a CPU tensor": lambda x, n: torch.where(x > 1, x, torch.tensor(n)),
+    "a mask": lambda x, n: assigned(x, x < 2, n),
+    "a CPU mask": lambda x, n: assigned(x, torch.tensor([True, False, False]), n),
+    "a slice": lambda x, n: assigned(x, slice(1), n),
+    "an index": lambda x, n: assigned(x, 0, n),
+}
+
+
+@pytest.mark.parametrize("way", FIRST_SET_TO)
+def test_a_mask_is_named_however_it_is_stored(way):
+    store, x = FIRST_SET_TO[way], half(1.0, 2.0, 3.0)
+    with ne.record() as report:
+        y = store(x, -1e9)
+        y.sum()
+    assert y.tolist() == store(x, -1e9).tolist() == [-np.inf, 2, 3]
+    assert "-1e+09 becomes -Inf in float16" in report.first_overflow.note
+    with ne.record() as report:
+        store(x, -1e9).softmax(0)
+        store(x, -1e4).sum()
+    assert report.passed, report
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        *FIRST_SET_TO.values(),
+        torch.Tensor.fill_,
+        torch.full_like,
+        lambda x, n: x.new_full((2,), n),
+        lambda x, n: x.index_fill(0, torch.tensor([0]).npu(), n),
+        lambda x, n: torch.nn.functional.pad(x, (1, 0), value=n),
+        lambda x, n: torch.full((2,), n, dtype=x.dtype, device="npu"),
+    ],
+)
+def test_a_stored_number_that_vanishes_is_named(store):
+    with ne.record() as report:
+        assert store(half(1.0, 2.0, 3.0), 1e-8)[0].item() == 0
+    (row,) = report.failures
+    assert (row.verdict, row.source.rpartition(":")[0]) == ("underflow", __file__)
+    assert "1e-08 becomes 0" in row.note
+
+
+def test_a_mask_that_where_never_takes_is_harmless():
+    x = half(1.0, 2.0).requires_grad_()
+    with ne.record() as report:
+        torch.where(x > 0, x, -1e9).sum().backward()
+    assert report.passed
+    assert x.grad.tolist() == [1, 1]

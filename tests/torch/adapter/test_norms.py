@@ -266,3 +266,19 @@ def test_explain_cites_each_rule_where_it_holds(operator, chip, fact):
     assert cites(chip=chip)
     assert not cites(chip=chip, execution="graph")
     assert not cites(chip="gpu")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_report_fails_a_batch_variance_that_cancels(seed):
+    x = normal(64, 2, seed=seed)
+    for offset, passes in ((0, True), (4, True), (1e4, False)):
+        with ne.record() as report:
+            ne.batch_norm(x + F32(offset), [0, 0], [1, 1], training=True, return_stats=True)
+        assert report.passed == passes, report
+
+
+def test_a_report_fails_a_variance_that_its_stored_mean_spoils():
+    for values, passes in (((2048.0, 2050.0), False), ((1.1, 2.3, 0.7), True)):
+        with ne.record() as report:
+            half(*values).var()
+        assert report.passed == passes, report

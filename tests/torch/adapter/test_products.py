@@ -206,3 +206,10 @@ def test_dot_rounds_once_and_its_gradients_are_multiplies():
     for got, ours, other in zip(theirs, jax.vjp(ne.matmul, a, b)[1](dy), (b, a), strict=True):
         same_bits(to_numpy(got), other * dy)
         same_bits(ours, other * dy)
+
+
+def test_an_overflow_in_a_quantised_product_names_the_results_dtype():
+    x, scale = torch.full((32, 32), 100, dtype=torch.int8).npu(), torch.ones(32).npu()
+    with ne.record() as report:
+        torch.ops.npu.npu_quant_matmul(x, x, scale, output_dtype=torch.float16)
+    assert "overflow in float16" in repr(report.first_overflow)

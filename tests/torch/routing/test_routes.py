@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import npu_emu as ne
 from npu_emu.torch import HostFallbackWarning
-from npu_emu.torch.kernels import composites
+from npu_emu.torch.kernels.composites import losses, norms
 from npu_emu.torch.kernels.elementwise import pointwise
 from npu_emu.torch.tensors.host import on_host
 from tests.torch.helpers import half
@@ -79,7 +79,8 @@ def test_a_bug_in_a_kernel_raises(monkeypatch, error):
         raise error("a bug")
 
     monkeypatch.setattr(pointwise, "launch_or_defer", broken)
-    monkeypatch.setattr(composites, "differentiable", broken)
+    monkeypatch.setattr(losses, "differentiable", broken)
+    monkeypatch.setattr(norms, "differentiable", broken)
     x = half(1, 2)
     for call in (x.sigmoid, x.sigmoid_, lambda: F.layer_norm(x, [2]), lambda: F.mse_loss(x, x)):
         with pytest.raises(error, match="a bug"):

@@ -14,10 +14,11 @@ from npu_emu.dispatch.arguments import (
 )
 from npu_emu.dispatch.call import Arrays, type_of
 from npu_emu.dispatch.dispatcher import dispatch
-from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
+from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, as_kernel
 from npu_emu.ops.vector.normalization.shared import (
     WITH_CHANNELS,
     affine_operands,
+    norm_and_statistics,
     norm_gradients,
     norm_operator,
 )
@@ -89,11 +90,30 @@ def _running_by_sums(x: Array, *statistics: Array, axes: Axes, momentum: float) 
     return _moved_averages(x, (mean, variance), batch, axes, momentum)
 
 
+def _norm_without_sums(x: Array, weight: Array, bias: Array, *sums: Array, **how: Any) -> Array:
+    return norm_and_statistics(x, weight, bias, **how)[0]
+
+
+def _running_without_sums(
+    x: Array, mean: Array, variance: Array, *sums: Array, **how: Any
+) -> Arrays:
+    return _running(x, mean, variance, **how)
+
+
 BN_REDUCE = VectorOperator("BNTrainingReduce", _sums, broadcasts=True)
+# Only the kernels read the sums. The formulas, by which reports judge them, start again from `x`,
+# so that a variance which cancels is an error.
 BN_BY_SUMS = VectorOperator(
-    "BNTrainingUpdate", _norm_by_sums, data=1, gradient=_norm_by_sums_gradient, broadcasts=True
+    "BNTrainingUpdate",
+    _norm_without_sums,
+    data=1,
+    kernels={None: as_kernel(_norm_by_sums)},
+    gradient=_norm_by_sums_gradient,
+    broadcasts=True,
 )
-BN_RUNNING_BY_SUMS = VectorOperator("BNTrainingUpdate", _running_by_sums, data=1)
+BN_RUNNING_BY_SUMS = VectorOperator(
+    "BNTrainingUpdate", _running_without_sums, data=1, kernels={None: as_kernel(_running_by_sums)}
+)
 
 
 def _batch_norm_by_sums(

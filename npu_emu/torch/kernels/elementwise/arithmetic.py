@@ -1,4 +1,4 @@
-"""Element-wise operators whose Python numbers a device rounds: arithmetic, fills, comparisons."""
+"""Element-wise operators whose Python numbers a device rounds: arithmetic and comparisons."""
 
 import functools
 from typing import Any
@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator
-from npu_emu.dispatch.python_numbers import is_lost
 from npu_emu.ops.vector import elementary
 from npu_emu.ops.vector.arithmetic import ADD, DIV, MUL, POW, SUB
 from npu_emu.ops.vector.numbers import comparand, dispatch_by_rules, divisor_rule, float32_stand_in
 from npu_emu.torch.execution import origins
-from npu_emu.torch.execution.launch import bound, dispatched, launch
+from npu_emu.torch.execution.launch import bound, dispatched
 from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.elementwise.numbers import goes_through_aclnn, in_force
 from npu_emu.torch.kernels.elementwise.pointwise import Operand, pointwise
-from npu_emu.torch.kernels.registry import fusing, kernel
+from npu_emu.torch.kernels.registry import fusing
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import Tensor as DeviceTensor
@@ -24,22 +23,24 @@ from precision.adapter import numbers
 from precision.adapter.numbers import NumberRule
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32
 
-_FORMATS = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, torch.float32: FLOAT32}
+FORMATS = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, torch.float32: FLOAT32}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
 @functools.lru_cache(maxsize=256)
-def _by_rules(operator: VectorOperator, *rules: NumberRule | None) -> Function:
+def by_rules(operator: VectorOperator, *rules: NumberRule | None) -> Function:
+    """`operator` as a function of arrays. `rules` has the rule for a number in each position."""
     return bound(dispatch_by_rules, operator, rules)
 
 
 def with_rules(operator: VectorOperator, *operands: tuple[Operand, NumberRule | None]) -> Tensor:
     """Run `operator` on `operands`, each paired with its rule in case it is a Python number."""
     rules = (None if isinstance(x, Tensor) else in_force(rule) for x, rule in operands)
-    return pointwise(_by_rules(operator, *rules), *(x for x, _ in operands))
+    return pointwise(by_rules(operator, *rules), *(x for x, _ in operands))
 
 
-def _item(x: Tensor) -> float:
+def item_of(x: Tensor) -> float:
+    """The value of a tensor of one element."""
     with on_host():
         return x.item()
 
@@ -49,7 +50,7 @@ def _right(a: Operand, b: Operand) -> Operand:
     if isinstance(b, DeviceTensor) or not isinstance(b, Tensor) or b.dim():
         return b
     is_number = isinstance(a, Tensor) and torch.result_type(a, b) == a.dtype
-    return _item(b) if is_number and goes_through_aclnn() else b
+    return item_of(b) if is_number and goes_through_aclnn() else b
 
 
 def _sum(a: Operand, b: Operand, alpha: float, rule: NumberRule) -> Tensor:
@@ -113,54 +114,15 @@ fusing("addcmul")(functools.partial(_with_value, elementary.ADDCMUL))
 fusing("addcdiv")(functools.partial(_with_value, elementary.ADDCDIV))
 
 
-@kernel("masked_fill", takes_any_dtype=True)
-def _masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
-    value = _fill_value(x, value)
-    if not _loses(x, value):
-        return x.masked_fill(mask, value)
-    result = x.masked_fill(mask, 0)  # PyTorch checks the mask, and lays out the result.
-    fill = _by_rules(elementary.MASKED_FILL, None, numbers.FILL, None)
-    return result.copy_(launch(fill, x, value, mask)) if result.numel() else result
-
-
-@kernel("masked_fill_", takes_any_dtype=True)
-def _masked_fill_in_place(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
-    value = _fill_value(x, value)
-    if not _loses(x, value):
-        return x.masked_fill_(mask, value)
-    x.masked_fill_(mask, 0)  # PyTorch checks that `x` can take the result.
-    return x.copy_(_masked_fill(x, mask, value))
-
-
-def _fill_value(x: Tensor, value: Operand) -> Operand:
-    """`value` for filling `x`: a device tensor is Cast to its dtype, and a CPU one is a number."""
-    if not isinstance(value, Tensor) or value.dim():
-        return value
-    if not isinstance(value, DeviceTensor):
-        return _item(value)
-    return (
-        converted(value, x.dtype) if x.is_floating_point() or value.is_floating_point() else value
-    )
-
-
-def _loses(x: Tensor, value: Operand) -> bool:
-    """Whether a device takes the number `value` for `x`, though it is beyond the dtype's range."""
-    format = _FORMATS.get(x.dtype)
-    if not (format and isinstance(value, int | float)):
-        return False
-    is_beyond = format.max < abs(value) < torch.inf or is_lost(value, format)
-    return is_beyond and not origins.current().settings.hardware.is_reference
-
-
 def _compare(name: str, a: Any, b: Any) -> Tensor:
     if goes_through_aclnn():
         b = _right(a, b)
-        if not isinstance(b, Tensor) and a.dtype in _FORMATS:
+        if not isinstance(b, Tensor) and a.dtype in FORMATS:
             return _compare_with_number(name, a, b)
         if _joins_promotion(b, a):
-            return _compare_exactly(name, a, _item(b))
+            return _compare_exactly(name, a, item_of(b))
         if _joins_promotion(a, b):
-            return _compare_exactly(_MIRRORED[name], b, _item(a))
+            return _compare_exactly(_MIRRORED[name], b, item_of(a))
     dtype = torch.result_type(a, b)  # In PyTorch's comparisons, a number takes the tensor's dtype.
 
     def alike(x: Operand) -> Tensor:
@@ -176,15 +138,15 @@ def _compare(name: str, a: Any, b: Any) -> Tensor:
 
 def _compare_with_number(name: str, x: Tensor, number: float) -> Tensor:
     operator = elementary.COMPARISONS[name]
-    found = comparand(name, number, _FORMATS[x.dtype], origins.current().settings)
+    found = comparand(name, number, FORMATS[x.dtype], origins.current().settings)
     if found.is_lost:  # The kernel rounds the number again, so that reports hear of the loss.
-        return pointwise(_by_rules(operator, None, numbers.COMPARED), x, number)
+        return pointwise(by_rules(operator, None, numbers.COMPARED), x, number)
     return pointwise(dispatched(operator), x, found.value)
 
 
 def _joins_promotion(scalar: Operand, x: Operand) -> bool:
     """Whether `scalar` is a device tensor without axes that widens its comparison with `x`."""
-    if not (isinstance(scalar, DeviceTensor) and isinstance(x, Tensor) and x.dtype in _FORMATS):
+    if not (isinstance(scalar, DeviceTensor) and isinstance(x, Tensor) and x.dtype in FORMATS):
         return False
     differs = scalar.is_floating_point() and scalar.dtype != x.dtype and x.dim() > scalar.dim() == 0
     return differs and numbers.PROMOTES_TO_COMPARE.on(origins.current().settings.hardware)
