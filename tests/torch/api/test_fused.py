@@ -116,7 +116,7 @@ def test_operators_that_the_chip_runs_as_one_stay_one():
         y = F.gelu(F.layer_norm(F.conv2d(x, torch.ones(2, 2, 1, 1).npu()), [4])).softmax(-1)
         F.scaled_dot_product_attention(y, y.detach(), y.detach()).backward(x.detach())
     assert [row.operator for row in report.ops] == [
-        *("Conv2D", "LayerNorm", "GeluV2", "SoftmaxV2", "FlashAttentionScore"),
-        *("FlashAttentionScoreGrad", "SoftmaxGrad", "GeluV2Grad", "LayerNormGrad"),
+        *("Conv2D", "LayerNorm", "Gelu", "SoftmaxV2", "FlashAttentionScore"),
+        *("FlashAttentionScoreGrad", "SoftmaxGrad", "GeluGrad", "LayerNormGrad"),
         "Conv2DBackpropInput",
     ]
