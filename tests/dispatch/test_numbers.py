@@ -65,9 +65,6 @@ def test_a_new_value_traces_nothing_and_gives_a_constant_s_bits(name, traced):
     assert differs(first[0], second[0])
     # In a whole program the numbers are the formula's own constants.
     constant = ne.emulate(lambda x: with_gradient(CALLS[name], x, 0.9))(X)
-    if name in ("labels", "probabilities", "momentum"):  # Eager calls take other kernels.
-        with ne.settings(execution="graph"):
-            second = with_gradient(CALLS[name], X, 0.9)
     for got, want in zip(second, constant, strict=True):
         same_bits(got, want)
 
