@@ -137,6 +137,7 @@ QUICK = "exp|by a number|gelu|softmax 1|sum 0|linear|conv2d|layer_norm|attention
 
 def compare(name, dtype, with_gradients):
     theirs, ours, shapes, same_backward = CASES[name]
+    torch.npu.use_compatible_impl(name == "gelu by erf")  # Otherwise a device takes the tanh form.
     rng = np.random.default_rng(0)
     arrays = [(rng.standard_normal(shape) * 3).astype(dtype) for shape in shapes]
     tensors = [to_torch(x).requires_grad_() for x in arrays]
