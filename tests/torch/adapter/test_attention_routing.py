@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from npu_emu.torch.api.operators.training_attention import npu_fusion_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import npu_emu as ne
 from npu_emu.npu.backends import sdp_kernel
+from npu_emu.torch.api.operators.attention.training.fusion_attention import npu_fusion_attention
 from tests.oracles import cube, differs, normal, same_bits
 from tests.torch.helpers import to_numpy, to_torch
 
