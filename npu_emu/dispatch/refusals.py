@@ -57,7 +57,7 @@ def refuse(
     warnings.warn_explicit(message, RefusedOnDeviceWarning, file, int(line or 0), registry=shown)
 
 
-def check_rank(context: Context, operator: str, operands: Sequence[object]) -> None:
+def refuse_too_many_axes(context: Context, operator: str, operands: Sequence[object]) -> None:
     """Refuse a call of `operator` if one of its `operands` has more axes than a device takes."""
     rank = max((getattr(x, "ndim", 0) for x in operands), default=0)
     if rank > (most := MOST_AXES.on(context.settings.hardware)):
@@ -69,7 +69,7 @@ def check_rank(context: Context, operator: str, operands: Sequence[object]) -> N
 def check_direct_call(context: Context, operator: str, operands: Sequence[object]) -> None:
     """Refuse a user's call of an `ne` operator that aclnn would refuse. Graphs do not use aclnn."""
     if rules_apply(context.settings) and not (is_checked.value or is_emulating()):
-        check_rank(context, operator, operands)
+        refuse_too_many_axes(context, operator, operands)
 
 
 def refuse_channels_last(context: Context, function: str) -> None:

@@ -64,7 +64,8 @@ def accumulate(
     return [product.with_bias(machine, call.lowering, multiply, addend, *call.result_types)]
 
 
-def _rounded_operands(call: Call, machine: Machine, a: Array, b: Array) -> tuple[Array, Array]:
+def rounded_operands(call: Call, machine: Machine, a: Array, b: Array) -> tuple[Array, Array]:
+    """The operands of `a @ b`, rounded to the formats in which `call`'s Cube kernel takes them."""
     take = functools.partial(product.take_operand, machine, call.lowering)
     return take(a, -1), take(b, -2)
 
@@ -122,7 +123,7 @@ class _MatMul(Bilinear):
         a, b, *bias = operands
         if are_mixed_floats(a, b):
             a, b = casts.carrier(a), casts.carrier(b)
-        a, b = _rounded_operands(call, machine, a, b)
+        a, b = rounded_operands(call, machine, a, b)
         if call.lowering.unit is Unit.VECTOR and a.shape[-1] == 1:
             outer = arithmetic.execute(machine, "mul", FLOAT32, casts.wide(a), casts.wide(b))
             return accumulate(call, machine, lambda _: outer, bias)
@@ -184,7 +185,7 @@ class _Mmad(Operator):
     broadcasts = True
 
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
-        (a, b), start = _rounded_operands(call, machine, *operands[:2]), operands[2]
+        (a, b), start = rounded_operands(call, machine, *operands[:2]), operands[2]
         initial = casts.carrier(start) if is_float(start) else start.astype(jnp.float64)
         return accumulate(
             call, machine, lambda _: product.matmul(machine, call.lowering, a, b, initial), []

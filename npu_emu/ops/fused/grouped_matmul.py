@@ -17,7 +17,7 @@ from npu_emu.dispatch.arguments import Flags
 from npu_emu.dispatch.call import Arrays, Call, Operator, Partials
 from npu_emu.dispatch.operator_kinds.cube_operator import CubeOptions, cotangent_operand
 from npu_emu.dispatch.operator_kinds.vector_operator import fit
-from npu_emu.ops.cube.matmul import MATMUL, accumulate
+from npu_emu.ops.cube.matmul import MATMUL, accumulate, rounded_operands
 from npu_emu.ops.fused.groups import Runs, Tiles, for_each_row, take
 from npu_emu.ops.vector.arithmetic import ADD
 from npu_emu.state.context import Context
@@ -94,11 +94,6 @@ class _Grouped(Operator):
         raise NotImplementedError
 
 
-def _rounded_operands(call: Call, machine: Machine, a: Array, b: Array) -> tuple[Array, Array]:
-    rounded = functools.partial(product.take_operand, machine, call.lowering)
-    return rounded(a, -1), rounded(b, -2)
-
-
 class _ByRows(_Grouped):
     """`a[row] @ b[group] + bias[group]`: `[M, K]` by `[count, K, N]` gives `[M, N]`.
 
@@ -117,7 +112,7 @@ class _ByRows(_Grouped):
         return self._run(context, options, a, b, bias, groups, len(b))
 
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
-        (a, b), (bias, groups) = _rounded_operands(call, machine, *operands[:2]), operands[2:]
+        (a, b), (bias, groups) = rounded_operands(call, machine, *operands[:2]), operands[2:]
         carrier = jnp.float64 if isinstance(call.lowering.compute, Integer) else jnp.float32
 
         def multiply(start: Array | None) -> Array:
@@ -168,7 +163,7 @@ class _ByDepth(_Grouped):
         return self._run(context, options, a, b, None, groups, count)
 
     def compute(self, call: Call, machine: Machine, *operands: Array) -> Arrays:
-        (a, b), count = _rounded_operands(call, machine, *operands[:2]), call.options["count"]
+        (a, b), count = rounded_operands(call, machine, *operands[:2]), call.options["count"]
 
         def multiply(_: Array | None) -> Array:
             if not (a.size and b.size and count):

@@ -53,7 +53,7 @@ def check_operator(
     if _may_be_refused(name, tensors):
         title = private.schema(op).name
         if not (data_movement.makes_values(op) or in_transfer.value):
-            refusals.check_rank(origin.context(), title, tensors)
+            refusals.refuse_too_many_axes(origin.context(), title, tensors)
         _check_dtypes(name, title, op, args, kwargs, origin)
     return None
 
@@ -64,7 +64,7 @@ def check_function(
     """Report what a device would refuse in a call of one of the `WHOLE_FUNCTIONS`."""
     if not within_operator.value and _may_be_refused(name, tensors):
         origin, title = origins.here(), f"aten::{name}"
-        refusals.check_rank(origin.context(), title, tensors)
+        refusals.refuse_too_many_axes(origin.context(), title, tensors)
         _check_dtypes(name, title, function, args, kwargs, origin)
 
 
