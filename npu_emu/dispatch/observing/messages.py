@@ -88,3 +88,14 @@ class ScaledStep(NamedTuple):
     scaler: int
     scale: float
     skipped: bool
+
+
+class RanksMet(NamedTuple):
+    """This process, of global rank `rank`, began collective `number` (from 0) of a process group.
+
+    `group` is the group's name, which is the same on all of its ranks.
+    """
+
+    group: str
+    number: int
+    rank: int
