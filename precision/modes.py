@@ -2,7 +2,7 @@
 
 import enum
 import numbers
-from typing import Self
+from typing import Literal, Self, get_args
 
 from precision.errors import choose
 
@@ -63,6 +63,21 @@ class Accumulate(Choice):
 
     CUBE = "cube"
     HOST = "host"
+
+
+# The operator types that reduce across ranks, and what they can compute.
+Collective = Literal["HcclAllReduce", "HcclReduceScatter", "HcclReduce"]
+COLLECTIVES: tuple[Collective, ...] = get_args(Collective)
+Reduction = Literal["sum", "prod", "min", "max"]
+
+
+class CollectiveOrder(Choice):
+    """The order in which a collective adds its ranks' values. `collectives.py` has the trees."""
+
+    MESH = "mesh"
+    RING = "ring"
+    RHD = "rhd"  # Recursive halving and doubling.
+    STRICT = "strict"
 
 
 class PrecisionMode(Choice):
@@ -154,6 +169,7 @@ _VENDOR_SPELLINGS: dict[type[Choice], dict[str, str]] = {
         "NEAREST_ZERO": Rounding.NEAREST_AWAY,  # Ties go away from zero, despite the name.
         **{f"CAST_{name}": mode for name, mode in _CAST_ROUNDING.items()},
     },
+    CollectiveOrder: {"H-D_R": CollectiveOrder.RHD},
     PrecisionMode: {
         "allow_mix_precision_fp16": PrecisionMode.ALLOW_MIX_PRECISION,
         "cube_fp16in_fp32out": PrecisionMode.FORCE_FP32,
@@ -168,6 +184,7 @@ _NAMES_IN_MESSAGES: dict[type[Choice], str] = {
     Overflow: "overflow mode",
     Execution: "execution",
     Accumulate: "accumulation order",
+    CollectiveOrder: "collective order",
     ImplMode: "implementation mode",
     PrecisionMode: "precision mode",
 }

@@ -18,6 +18,7 @@ SETTINGS_HELP = {
     "optypelist_for_implmode": "operator types, separated by commas",
     **dict.fromkeys(_FILES, "the vendor's file"),
     "accumulate": "cube or host",
+    "collective_order": "mesh, ring, rhd or strict",
 }
 
 

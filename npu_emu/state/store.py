@@ -15,6 +15,7 @@ from typing import Any
 import jax
 
 from npu_emu.state.context import Context, RunState
+from precision.policy.hccl_variables import HcclVariables
 from precision.policy.settings import ENVIRONMENT_VARIABLES, Settings, parse_changes, resolve
 
 Overrides = frozenset[tuple[str, Any]]
@@ -98,6 +99,8 @@ def settings(**changes: object) -> Iterator[Settings]:
         keep_dtype: Operators that no precision mode lowers: the vendor's file, or a list.
         customize_dtypes: Dtypes for single operators: the vendor's file, its lines, or a mapping.
         accumulate: `"cube"` for the modelled order, `"host"` for speed.
+        collective_order: How ranks' values are added: `"mesh"`, `"ring"`, `"rhd"` or `"strict"`.
+            It outranks HCCL_DETERMINISTIC and HCCL_ALGO. If set, `emulate`'s `psum` follows it.
         strict: Raise `UnsupportedOnChip` for a call that a device refuses, and do not just warn.
 
     >>> with ne.settings(chip="910A"):
@@ -220,6 +223,12 @@ def set_for_process(**values: object) -> None:
         shared = bool(_threads_since_configure - {threading.get_ident()})
         _threads_since_configure.clear()
         _process.set_global((generation + shared, merged))
+
+
+def read_hccl_variables() -> None:
+    """Read HCCL's variables again, as a script may set them just before it makes its groups."""
+    if (variables := HcclVariables.read(os.environ)) != current_settings().hccl:
+        set_for_process(hccl=variables)
 
 
 def process_overrides() -> dict[str, Any]:

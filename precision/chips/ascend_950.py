@@ -5,10 +5,11 @@ import functools
 from precision import formats as f
 from precision.chips.accumulators import Accumulator
 from precision.chips.atlas_a2 import ASCEND_910B, EVEN_ONLY, FIVE_MODES, NARROW_ACCUMULATORS
+from precision.chips.hccl import Hccl, StrictLimits
 from precision.chips.kernels import BF16, FP16, FP32, HIF8_TO_FP32, Family, Inheritance, MatmulShape
 from precision.chips.memories import BT, FB, GM, L0C, L1, UB, CoreDesign, Path, kibibytes
 from precision.chips.records import Casts, Chip, Pair, Soc
-from precision.modes import Overflow, PrecisionMode
+from precision.modes import CollectiveOrder, Overflow, PrecisionMode
 
 _CASTS: Casts = {
     **ASCEND_910B.casts,
@@ -92,6 +93,7 @@ ASCEND_950 = Chip(
     counted_sum="elementwise",
     casts=_CASTS,
     modeless_casts=frozenset(_MODELESS_CASTS),
+    hccl=Hccl(CollectiveOrder.MESH, algorithms=(), strict=StrictLimits(least_ranks=3)),
     allocation_padding=0,
     operator_compiler="never",
 )

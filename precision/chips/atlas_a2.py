@@ -4,10 +4,11 @@ import dataclasses
 
 from precision import formats as f
 from precision.chips.accumulators import Accumulator
+from precision.chips.hccl import Hccl, StrictLimits
 from precision.chips.kernels import Family, MatmulShape
 from precision.chips.memories import BT, FB, GM, L0A, L0B, L0C, L1, UB, CoreDesign, Path, kibibytes
 from precision.chips.records import Casts, Chip, Pair, Soc
-from precision.modes import Overflow, PrecisionMode, Rounding
+from precision.modes import CollectiveOrder, Overflow, PrecisionMode, Rounding
 
 NO_CAST: frozenset[Rounding] = frozenset()
 EVEN_ONLY = frozenset({Rounding.NEAREST_EVEN})
@@ -109,6 +110,7 @@ ASCEND_910B = Chip(
     counted_sum="sequence",
     casts=_CASTS,
     modeless_casts=frozenset(_MODELESS_CASTS),
+    hccl=Hccl(CollectiveOrder.MESH, strict=StrictLimits(), repeats=False),
 )
 
 ASCEND_A3 = dataclasses.replace(
@@ -119,4 +121,9 @@ ASCEND_A3 = dataclasses.replace(
     soc="Ascend910_9391",
     socs=_A3_SOCS,
     operator_table_fact="table.assumed",
+    hccl=Hccl(
+        CollectiveOrder.RING,
+        strict=StrictLimits(3, ("sum",), (f.FLOAT16, f.BFLOAT16, f.FLOAT32)),
+        repeats=False,
+    ),
 )

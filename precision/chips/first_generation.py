@@ -4,10 +4,11 @@ import dataclasses
 
 from precision import formats as f
 from precision.chips.atlas_a2 import ASCEND_910B, EVEN_ONLY, NARROW_ACCUMULATORS, NO_CAST
+from precision.chips.hccl import Hccl
 from precision.chips.kernels import Family, MatmulShape
 from precision.chips.memories import GM, L0A, L0B, L0C, L1, UB, CoreDesign, Path, kibibytes
 from precision.chips.records import Casts, Chip, Pair, Soc
-from precision.modes import Bias, Overflow, PrecisionMode, Rounding
+from precision.modes import Bias, CollectiveOrder, Overflow, PrecisionMode, Rounding
 
 _910A_CASTS: Casts = {
     **ASCEND_910B.casts,
@@ -81,6 +82,7 @@ ASCEND_910A = Chip(
     reduction_types=(f.FLOAT16,),
     casts=_910A_CASTS,
     modeless_casts=frozenset(_910A_MODELESS_CASTS),
+    hccl=Hccl(CollectiveOrder.RING),
     operator_compiler="on",
 )
 
@@ -103,4 +105,5 @@ ASCEND_310P = dataclasses.replace(
     reduction_types=(f.FLOAT16, f.FLOAT32),
     casts={**_910A_CASTS, (f.FLOAT16, f.INT16): EVEN_ONLY, (f.FLOAT16, f.INT4): EVEN_ONLY},
     modeless_casts=ASCEND_910A.modeless_casts | {(f.INT32, f.INT16)},
+    hccl=Hccl(CollectiveOrder.RING, algorithms=()),
 )

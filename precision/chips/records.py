@@ -6,6 +6,7 @@ from typing import Literal
 
 from precision import formats as f
 from precision.chips.accumulators import Accumulator
+from precision.chips.hccl import Hccl
 from precision.chips.kernels import Family, Inheritance, MatmulShape
 from precision.chips.memories import CoreDesign
 from precision.errors import UnsupportedOnChip
@@ -91,6 +92,8 @@ class Chip:
     # that the chip has no such cast. A pair that is not listed is not checked.
     casts: Casts = dataclasses.field(default_factory=dict)
     modeless_casts: frozenset[Pair] = frozenset()  # The casts that take the mode CAST_NONE.
+
+    hccl: Hccl | None = None  # None for CPU and GPU profiles.
 
     allocation_padding: int = 32  # Bytes that the caching allocator adds to each request.
     # Whether torch_npu's operator compiler and internal formats are on, off, or cannot be on.

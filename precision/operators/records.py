@@ -46,6 +46,7 @@ class OperatorRecord:
         fast_only_by_name: Whether impl_mode high_performance skips it unless a setting names it.
         is_matmul: Whether it obeys `matmul_allow_hf32`. Other Cube operators are convolutions.
         bypasses_aclnn: Whether it bypasses aclnn while JIT compilation or internal formats are on.
+        is_collective: Whether it reduces across ranks. No precision mode or fusion changes it.
     """
 
     name: str
@@ -64,6 +65,7 @@ class OperatorRecord:
     fast_only_by_name: bool = False
     is_matmul: bool = False
     bypasses_aclnn: bool = False
+    is_collective: bool = False
 
     def table_fact(self, chip: Chip) -> str:
         """The `facts.toml` key for this operator's kernels and mixed-precision list on `chip`."""

@@ -195,6 +195,10 @@ RECORDS = (
     vector("MaskedFill", inferred=True),
     vector("Fill", inferred=True),
     vector("Dot", inferred=True),
+
+    vector("HcclAllReduce", inferred=True, is_collective=True),
+    vector("HcclReduceScatter", inferred=True, is_collective=True),
+    vector("HcclReduce", inferred=True, is_collective=True),
 )
 
 # The entries of torch_npu's autocast lists that no record above names. They apply to PyTorch alone:

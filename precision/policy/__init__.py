@@ -1,6 +1,7 @@
 """The policy: from an operator, its dtype and the settings to a `Lowering`, which says how it runs.
 
-`cube` and `vector` lower each unit's operators. `settings` and `config_files` hold user choices.
+`cube` and `vector` lower each unit's operators, and `collectives` those that add across ranks.
+`settings`, `config_files` and `hccl_variables` hold user choices.
 """
 
 import dataclasses
@@ -11,6 +12,7 @@ from precision.chips.kernels import FP32
 from precision.formats import FLOAT32, DataType
 from precision.modes import PrecisionMode, Rounding, Unit
 from precision.operators import TABLE
+from precision.policy.collectives import lower_collective
 from precision.policy.cube import adds_in_float32 as adds_in_float32
 from precision.policy.cube import lower_cube
 from precision.policy.cube import lower_mmad as lower_mmad
@@ -29,7 +31,9 @@ def lower(operator: str, origin: DataType, settings: Settings, traits: CallTrait
     row = TABLE[operator]
     settings.hardware.require(origin, operator)
     lower_on_unit = lower_cube if row.unit is Unit.CUBE else lower_vector
-    lowering = lower_on_unit(row, origin, settings, traits)
+    lowering = (lower_collective if row.is_collective else lower_on_unit)(
+        row, origin, settings, traits
+    )
     for rule in traits.numbers:
         lowering = following(lowering, rule, settings)
     return amend(with_overflow(lowering, settings), traits=traits)

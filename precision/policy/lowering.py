@@ -10,7 +10,7 @@ from precision.chips.accumulators import Accumulator
 from precision.chips.facts import Fact, Grade
 from precision.display import html_rows
 from precision.formats import BlockFormat, DataType, Format
-from precision.modes import ImplMode, Rounding, Unit
+from precision.modes import CollectiveOrder, ImplMode, Reduction, Rounding, Unit
 
 
 class Variant(enum.StrEnum):
@@ -49,6 +49,8 @@ class CallTraits:
     rounding: Rounding | None = None
     producer: Format | None = None  # In a graph, the format of the first operand's producer.
     numbers: tuple[NumberRule, ...] = ()  # The rules for the operands that are Python numbers.
+    ranks: int | None = None  # The size of a collective's group.
+    reduction: Reduction = "sum"  # What a collective computes.
 
 
 class KOrder(NamedTuple):
@@ -100,6 +102,8 @@ class Lowering:
     k_order: KOrder | None = dataclasses.field(default=None, compare=False)
     # Not saved, as `facts` says it too: what is done with a Python number, if a rule applies.
     number: Handling | None = dataclasses.field(default=None, compare=False)
+    # Not saved, as `reason` says it too: the order in which a collective adds its ranks.
+    rank_order: CollectiveOrder | None = dataclasses.field(default=None, compare=False)
 
     @property
     def group(self) -> int | None:
@@ -154,6 +158,8 @@ class Lowering:
         return [(label, text) for label, text in rows if text]
 
     def _order(self) -> str:
+        if self.rank_order:
+            return f"{self.rank_order}, rounded after every rank"
         if (order := self.k_order) is None:
             return ""
         split = f"in pieces of {order.piece} across up to {order.cores} cores"

@@ -14,6 +14,7 @@ from precision.formats import BFLOAT16, HIFLOAT8
 from precision.modes import (
     EAGER_PRECISION_MODES,
     Accumulate,
+    CollectiveOrder,
     CubeMathType,
     Execution,
     ImplMode,
@@ -24,8 +25,14 @@ from precision.modes import (
 from precision.operators import TABLE
 from precision.policy import config_files
 from precision.policy.config_files import CustomDtypes, ListChange, Rules
+from precision.policy.hccl_variables import HCCL_VARIABLES, HcclVariables
 
-ENVIRONMENT_VARIABLES = ("NPU_EMU_CHIP", "INF_NAN_MODE_ENABLE", "INF_NAN_MODE_FORCE_DISABLE")
+ENVIRONMENT_VARIABLES = (
+    "NPU_EMU_CHIP",
+    "INF_NAN_MODE_ENABLE",
+    "INF_NAN_MODE_FORCE_DISABLE",
+    *HCCL_VARIABLES,
+)
 
 _COMPILER_FILES = ("modify_mixlist", "keep_dtype", "customize_dtypes")
 _TYPE_NEEDED = {
@@ -59,6 +66,7 @@ class Settings:
     keep_dtype: Rules[bool] | None = None
     customize_dtypes: Rules[CustomDtypes] | None = None
     accumulate: Accumulate = Accumulate.CUBE
+    collective_order: CollectiveOrder
     strict: bool = False
     node: str | None = None
 
@@ -69,6 +77,10 @@ class Settings:
     # torch_npu's `jit_compile` and `allow_internal_format`, as set. None takes the chip's default.
     chosen_jit_compile: bool | None = dataclasses.field(default=None, repr=False)
     chosen_internal_format: bool | None = dataclasses.field(default=None, repr=False)
+    # If the user gave no `collective_order`, `hccl` may outrank the chip's default for a call.
+    collective_order_is_set: bool = dataclasses.field(default=False, repr=False)
+    hccl: HcclVariables = dataclasses.field(default=HcclVariables(), repr=False)
+    deterministic: bool = dataclasses.field(default=False, repr=False)
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -125,6 +137,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "keep_dtype": config_files.read_keep_dtype,
     "customize_dtypes": config_files.read_customize_dtypes,
     "accumulate": Accumulate.parse,
+    "collective_order": CollectiveOrder.parse,
     "strict": functools.partial(check_flag, "strict"),
 }
 
@@ -150,7 +163,7 @@ def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Set
     given = {name: value for name, value in overrides.items() if value is not None}
     # Drop the HF32 flags that `set_context` saved for the `device_target` not now in use.
     given.pop("other_switches", None)
-    if given.pop("deterministic", False):
+    if given.get("deterministic"):
         given["accumulate"] = Accumulate.CUBE
     if profile := given.pop("reference_profile", None):  # A CPU or GPU profile outranks `chip`.
         given |= {"chip": find_chip(profile), "overflow": None}
@@ -184,6 +197,7 @@ def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Set
         if "mix" not in mode:
             warnings.warn(f"modify_mixlist has no effect under {mode}.", stacklevel=2)
         _warn_of_idle_removals(given["modify_mixlist"], chip)
+    order = given.pop("collective_order", None)
     return Settings(
         chip=chip.name,
         soc=soc,
@@ -193,6 +207,9 @@ def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Set
         overflow=overflow,
         precision_mode=mode,
         execution=execution,
+        collective_order=order or (chip.hccl.order if chip.hccl else CollectiveOrder.MESH),
+        collective_order_is_set=order is not None,
+        hccl=given.pop("hccl", None) or HcclVariables.read(environment),
         hf32_switches_set=frozenset(name for name in given if name.endswith("allow_hf32")),
         **given,
     )

@@ -44,6 +44,8 @@ def _as_json(value: object) -> object:
 def _current_key() -> Key:
     context = current_context()
     key = {name: _as_json(getattr(context.settings, name)) for name in _KEY}
+    if context.settings.collective_order_is_set:
+        key["collective_order"] = str(context.settings.collective_order)
     if context.run.autocast_enabled:
         key["autocast"] = str(context.run.autocast_format or "float16")
     return key
