@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import npu_emu as ne
-import npu_emu.torch  # noqa: F401
+import npu_emu.torch
 
 PATIENCE = 240  # Seconds. Only a deadlock takes so long.
 
