@@ -50,8 +50,6 @@ FUNCTION_TYPES = {
     "permute": "Transpose",
     "cat": "ConcatD",
     "where": "Select",
-    "all_reduce": "HcclAllReduce",
-    "reduce_scatter": "HcclReduceScatter",
 }
 
 

@@ -1,7 +1,7 @@
 """Importing this gives PyTorch the device "npu", with `torch.npu` and `torch_npu`.
 
-Each of these imports only the ones before it: `tensors`, `execution`, `kernels`, `routing`,
-`features`, `api`, `patches`. To add an operator, read `kernels/__init__.py`.
+Each of these imports only the ones before it: `tensors`, `execution`, `kernels`, `distributed`,
+`routing`, `features`, `api`, `patches`. To add an operator, read `kernels/__init__.py`.
 
 >>> import torch, npu_emu.torch
 >>> with ne.settings(chip="910A"):
@@ -15,6 +15,7 @@ import sys
 
 from npu_emu.torch import patches, private, programs
 from npu_emu.torch.api import cuda, namespaces
+from npu_emu.torch.distributed import backend
 from npu_emu.torch.execution.cpu_fallback import HostFallbackWarning
 from npu_emu.torch.features import refusals
 from npu_emu.torch.routing import autocast, factories, function_calls, operator_calls
@@ -26,7 +27,7 @@ _redirects_cuda = cuda.is_asked_for()
 private.register_backend(tensor.NAME, namespaces.device_module())
 tensor.Tensor.__torch_function__ = classmethod(function_calls.call)  # type: ignore[assignment]
 tensor.Tensor.__torch_dispatch__ = classmethod(operator_calls.route)  # type: ignore[assignment]
-for _part in (factories, autocast, refusals, programs):
+for _part in (factories, autocast, refusals, programs, backend):
     _part.register()
 patches.apply()
 sys.meta_path.insert(0, namespaces.SubmoduleFinder())

@@ -15,8 +15,9 @@ import torch
 
 from npu_emu import npu
 from npu_emu.torch import private
-from npu_emu.torch.api import cuda, namespaces, weights
+from npu_emu.torch.api import cuda, distributed, namespaces, weights
 from npu_emu.torch.api.packets import OperatorPacket
+from npu_emu.torch.distributed import backend, work
 from npu_emu.torch.execution import generators
 from npu_emu.torch.features import autograd_functions, compilation, foreach, refusals, transforms
 from npu_emu.torch.routing import autocast, factories
@@ -141,6 +142,19 @@ def _for_the_device() -> Reasons:
                 **{name: OperatorPacket(x) for name, x in namespaces.FUNCTIONS.items()}
             )
         },
+        # Process groups
+        "With any backend added, a group of several has no default, or one that it lacks.": {
+            private.C10D: {private.MAKE_GROUP: backend.with_default_backend}
+        },
+        "A `Work` made from a future takes no timeout, and drops errors.": {
+            torch.distributed.Work: {"wait": work.waiting}
+        },
+        "torch_npu adds to `torch.distributed`, and its operators know a group by a name.": {
+            torch.distributed: _replaced_by(is_hccl_available=distributed.is_hccl_available),
+            private.C10D.ProcessGroupGloo: _replaced_by(
+                get_hccl_comm_name=backend.get_hccl_comm_name
+            ),
+        },
         # Patches for compilers, and for PyTorch features that cannot work on NPU tensors
         "Dynamo cannot trace device tensors, so operators are fused as they are called.": {
             torch: _replaced_by(compile=compilation.compiled)
@@ -187,6 +201,10 @@ def _for_cuda() -> Reasons:
     return {
         "A device named 'cuda' is the NPU.": {
             owner: _each(names, cuda.redirected) for owner, names in take_a_device.items()
+        },
+        "A backend named 'nccl' is 'hccl'.": {
+            torch.distributed: _each("init_process_group new_group", cuda.on_hccl)
+            | _replaced_by(is_nccl_available=distributed.is_hccl_available)
         },
         "With no argument, `is_autocast_enabled` asks about CUDA.": {
             torch: {"is_autocast_enabled": lambda ask: lambda device_type=NAME: ask(device_type)}

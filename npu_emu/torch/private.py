@@ -15,6 +15,7 @@ import torch._functorch.autograd_function
 import torch._functorch.eager_transforms
 import torch._functorch.vmap
 import torch._subclasses.meta_utils
+import torch.distributed
 import torch.jit._builtins
 import torch.utils._device
 import torch.utils._pytree
@@ -200,3 +201,23 @@ FOREACH_TYPES = "_foreach_supported_types"  # In both modules: the classes that 
 FOREACH_DEVICES = "_get_foreach_kernels_supported_devices"  # In `OPTIMIZER`.
 GROUP_TENSORS = "_group_tensors_by_device_and_dtype"  # In each of `GROUPING_MODULES`.
 GROUPING_MODULES = (OPTIMIZER, FOREACH_UTILS, torch.nn.utils.clip_grad, torch.optim.swa_utils)
+
+# `torch.distributed`
+
+C10D = torch.distributed.distributed_c10d
+MAKE_GROUP = "_new_process_group_helper"  # In `C10D`.
+group_named = _C._distributed_c10d._resolve_process_group
+work_from_future = _C._distributed_c10d._create_work_from_future
+backend_of = _C._distributed_c10d.ProcessGroup._get_backend
+set_default_backend = _C._distributed_c10d.ProcessGroup._set_default_backend
+WRAP_COLLECTIVE_RESULT = "_wrap_tensor_autograd"  # The operator that ends a functional collective.
+wait_tensor = torch.ops._c10d_functional.wait_tensor.default
+
+
+def is_made_from_a_future(work: Any) -> bool:
+    """Whether a `Work` came from `work_from_future`. Only its error messages name its class."""
+    try:
+        work._source_rank()
+    except (RuntimeError, ValueError) as error:
+        return "FutureWrappingWork" in str(error)
+    return False

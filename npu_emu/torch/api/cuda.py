@@ -2,14 +2,16 @@
 
 import functools
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from npu_emu.npu.errors import warn_once
+from npu_emu.torch.distributed.backend import HCCL
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.tensor import NAME, Tensor, as_type
 
@@ -30,14 +32,26 @@ def _renamed(x: object) -> object:
     return name if isinstance(x, str) else torch.device(name)
 
 
-def redirected(function: Function) -> Function:
-    """Wrap a function, so that it is given "npu" wherever its caller says "cuda"."""
+def redirected(function: Function, rename: Callable[[object], object] = _renamed) -> Function:
+    """Wrap a function, so that its arguments pass through `rename`: "cuda" becomes "npu"."""
 
     @functools.wraps(function)
     def call(*args: object, **kwargs: object) -> object:
-        return function(*map(_renamed, args), **{name: _renamed(x) for name, x in kwargs.items()})
+        return function(*map(rename, args), **{name: rename(x) for name, x in kwargs.items()})
 
     return call
+
+
+def on_hccl(function: Function) -> Function:
+    """Wrap a maker of process groups, so that it gets "hccl" wherever its caller says "nccl"."""
+
+    def renamed(x: object) -> object:
+        is_nccl = isinstance(x, str) and re.search(r"(^|cuda:)nccl(,|$)", x.lower())
+        return (
+            str(x).lower().replace("nccl", HCCL).replace("cuda", NAME) if is_nccl else _renamed(x)
+        )
+
+    return redirected(function, renamed)
 
 
 def set_default_tensor_type(legacy: str | type) -> None:

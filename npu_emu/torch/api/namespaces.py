@@ -31,7 +31,7 @@ from precision.errors import suggestion
 
 _FORMATS = (formats.npu_format_cast, formats.npu_format_cast_, formats.get_npu_format)
 FUNCTIONS = OPERATORS | {function.__name__: function for function in _FORMATS}
-_SUBMODULES = ("optim", "profiler", "utils")  # Packages in `api/`, imported on their first use.
+_SUBMODULES = ("distributed", "optim", "profiler", "utils")  # In `api/`, imported on first use.
 _AS_IN_THE_ACCELERATOR = """synchronize current_stream set_stream empty_cache memory_stats
 memory_allocated max_memory_allocated memory_reserved max_memory_reserved reset_peak_memory_stats
 reset_accumulated_memory_stats"""

@@ -11,6 +11,7 @@ import torch
 
 from npu_emu.state.store import current_context
 from npu_emu.torch import private, schemas
+from npu_emu.torch.distributed import operators as collectives
 from npu_emu.torch.execution import cpu_fallback, origins
 from npu_emu.torch.kernels.casts import in_transfer
 from npu_emu.torch.kernels.elementwise import fills
@@ -62,6 +63,9 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
     if is_made_of_calls(function):
         if key := _INITIAL_GRADIENTS.get(function):
             kwargs = kwargs | {key: _initial_gradients(args[0], kwargs.get(key))}
+        if "async_op" in kwargs:
+            with collectives.asked.set(kwargs):
+                return torch.overrides.redispatch_function(function, kinds, args, kwargs)
         result = torch.overrides.redispatch_function(function, kinds, args, kwargs)
         return _on_inputs_devices(result, args[1]) if function is torch.autograd.grad else result
     with private.without_subclass_functions():

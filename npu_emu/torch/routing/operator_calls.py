@@ -8,6 +8,7 @@ import torch
 
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private, schemas
+from npu_emu.torch.distributed import operators as collectives
 from npu_emu.torch.execution import (
     ai_cpu,
     cpu_fallback,
@@ -45,6 +46,8 @@ def route(cls: type, op: Operator, types: object, args: Args = (), kwargs: Any =
             with on_host_deferred():
                 return op(*args, **kwargs)
         tensors = list(tensors_in([*args, *kwargs.values()]))
+        if op.namespace in collectives.NAMESPACES:
+            return collectives.run(op, args, kwargs, tensors)
         storage_calls.prepare(op, args)
         if data_movement.is_view(op):
             device = next(x for x in tensors if isinstance(x, Tensor)).get_device()

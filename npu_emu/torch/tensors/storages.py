@@ -1,5 +1,6 @@
 """Device storages: the bytes are in host memory, and the emulated allocator only counts them."""
 
+import concurrent.futures
 import math
 import mmap
 import operator
@@ -33,6 +34,8 @@ class UntypedStorage(torch.UntypedStorage):
     block: Block
     claimed: int  # The storage's size in bytes when its device memory was last reserved.
     has_shrunk = False  # Whether any storage has shrunk, and so may be too small for its views.
+    # The bytes that collectives on other threads are still to write, and when each has done so.
+    arriving: Sequence[tuple[range, concurrent.futures.Future[None]]] = ()
     is_npu = True
 
     @property
@@ -55,6 +58,7 @@ class UntypedStorage(torch.UntypedStorage):
     def resize_(self, size: int) -> "UntypedStorage":
         """Resize to `size` bytes. As on a device, the new block is reserved before the old goes."""
         if (size := operator.index(size)) != self.nbytes():
+            self._await_values(range(self.nbytes()))
             resized = allocate(self.block.owner.index, size)
             if kept := min(size, self.nbytes()):
                 resized[:kept].copy_(self[:kept])
@@ -64,8 +68,20 @@ class UntypedStorage(torch.UntypedStorage):
             claim(self, self.block.owner.index, resized.block)
         return self
 
+    def expect_values(self, x: torch.Tensor, written: concurrent.futures.Future[None]) -> None:
+        """Have any use of the memory of `x` wait until another thread has `written` it."""
+        self.arriving = [*self.arriving, (_byte_range(x), written)]
+
+    def _await_values(self, needed: range) -> None:
+        for span, written in self.arriving:
+            if max(span.start, needed.start) < min(span.stop, needed.stop):
+                written.result()
+        self.arriving = [(s, f) for s, f in self.arriving if not f.done() or f.exception()]
+
     def check_holds(self, x: torch.Tensor) -> None:
-        """Raise if this storage has shrunk too far to hold `x`: reading `x` would then crash."""
+        """Wait for the values of `x`. Raise if this storage has shrunk too far to hold them."""
+        if self.arriving:
+            self._await_values(_byte_range(x))
         # Update the device's count of used memory: PyTorch's C++ may have resized this storage.
         claim(self, self.block.owner.index)
         if self.has_shrunk:
@@ -98,6 +114,12 @@ def bytes_spanned(
     """The size of the least storage that holds a tensor."""
     last = offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
     return 0 if 0 in size else (last + 1) * dtype.itemsize
+
+
+def _byte_range(x: torch.Tensor) -> range:
+    """The bytes of a tensor's storage from its first element to its last."""
+    offset = int(x.storage_offset())
+    return range(offset * x.itemsize, bytes_spanned(x.shape, x.stride(), x.dtype, offset))
 
 
 def reserve(

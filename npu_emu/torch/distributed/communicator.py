@@ -1,0 +1,92 @@
+"""Moving the bytes of CPU tensors between the ranks of one process group."""
+
+import concurrent.futures
+import itertools
+import weakref
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+
+from npu_emu.dispatch.observing import messages
+from npu_emu.state import observers
+from npu_emu.torch.distributed import backend
+
+_TAG = 2**31 - 2  # Keeps a collective's messages apart from those of a script's own `send`.
+_DESCRIPTION_BYTES = 256
+
+
+def as_bytes(x: torch.Tensor) -> torch.Tensor:
+    """A view of a contiguous tensor's bytes."""
+    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+
+
+class Communicator:
+    """One rank's end of a process group. A rank here is a position in that group.
+
+    Attributes:
+        transport: The backend that carries the bytes.
+        others: Every rank but this one.
+        stream: The thread that runs the group's asynchronous collectives, one after another.
+        last_queued: The latest of those.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.rank, self.size, self.name = group.rank(), group.size(), group.group_name
+        self.backend_name, self.transport = backend.name_of(group), backend.transport_of(group)
+        self.others = [rank for rank in range(self.size) if rank != self.rank]
+        self.stream = concurrent.futures.ThreadPoolExecutor(1, f"hccl-{self.name}")
+        self.last_queued: concurrent.futures.Future[None] | None = None
+        self._global_ranks = dist.get_process_group_ranks(group)
+        self._numbers = itertools.count()
+
+    def exchange(
+        self, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]
+    ) -> None:
+        """Send contiguous tensors to some ranks, and fill others from some. Both may have ours."""
+        transfers = [
+            start([as_bytes(x)], rank, _TAG)
+            for start, tensors in ((self.transport.recv, receives), (self.transport.send, sends))
+            for rank, x in tensors.items()
+            if rank != self.rank and x.numel()
+        ]
+        if self.rank in sends and self.rank in receives:
+            as_bytes(receives[self.rank]).copy_(as_bytes(sends[self.rank]))
+        for transfer in transfers:
+            transfer.wait()
+
+    def to_all(self, x: torch.Tensor) -> dict[int, torch.Tensor]:
+        """The `sends` that give every rank `x`."""
+        return dict.fromkeys(range(self.size), x)
+
+    def gathered(self, x: torch.Tensor) -> torch.Tensor:
+        """Every rank's small tensor `x`, stacked."""
+        stacked = torch.stack([x] * self.size)
+        self.exchange(self.to_all(x), dict(enumerate(stacked)))
+        return stacked
+
+    def meet(self, description: str) -> None:
+        """Begin a collective: wait for all ranks, and raise unless all give one `description`.
+
+        A device would hang, or mix up bytes, if its ranks disagreed.
+        """
+        encoded = description.encode().ljust(_DESCRIPTION_BYTES)[:_DESCRIPTION_BYTES]
+        found = self.gathered(torch.tensor(list(encoded), dtype=torch.uint8))
+        if (found != found[0]).any():
+            calls = (bytes(row).decode(errors="replace").rstrip() for row in found.tolist())
+            listed = "; ".join(map("rank {} calls {}".format, self._global_ranks, calls))
+            raise RuntimeError(f"The ranks of a group must make the same call, but {listed}.")
+        met = messages.RanksMet(self.name, next(self._numbers), self._global_ranks[self.rank])
+        observers.publish(met)
+
+
+_communicators: weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def communicator_of(group: dist.ProcessGroup) -> Communicator:
+    """This rank's end of `group`."""
+    if group not in _communicators:
+        _communicators[group] = Communicator(group)
+    return _communicators[group]
