@@ -1,7 +1,8 @@
 """Importing this gives PyTorch the device "npu", with `torch.npu` and `torch_npu`.
 
 Each of these imports only the ones before it: `tensors`, `execution`, `kernels`, `distributed`,
-`routing`, `features`, `api`, `patches`. To add an operator, read `kernels/__init__.py`.
+`routing`, `features` and `parallel`, `api`, `patches`. To add an operator, read
+`kernels/__init__.py`.
 
 >>> import torch, npu_emu.torch
 >>> with ne.settings(chip="910A"):

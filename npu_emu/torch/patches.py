@@ -7,6 +7,7 @@ import functools
 import importlib.abc
 import importlib.machinery
 import inspect
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from npu_emu import npu
-from npu_emu.torch import private
+from npu_emu.torch import imports, private
 from npu_emu.torch.api import cuda, distributed, namespaces, weights
 from npu_emu.torch.api.packets import OperatorPacket
 from npu_emu.torch.distributed import backend, work
@@ -26,7 +27,8 @@ from npu_emu.torch.tensors.storages import UntypedStorage
 from npu_emu.torch.tensors.tensor import NAME, Tensor, device_types
 
 Change = Callable[[Any], Any]  # Makes a replacement from PyTorch's attribute (None if absent).
-Owner = type | types.ModuleType
+# A name, as "module" or "module:Class", is patched when the script imports that module.
+Owner = type | types.ModuleType | str
 Reasons = dict[str, dict[Owner, Mapping[str, Change]]]  # Patches by purpose, owner and attribute.
 
 _LIKE = "empty_like zeros_like ones_like full_like rand_like randn_like randint_like normal"
@@ -239,14 +241,25 @@ def apply(for_cuda: bool = False) -> None:
     """Apply the import-time patches to PyTorch, or with `for_cuda` those of `transfer_to_npu`."""
     private.factories()  # Fill PyTorch's cached list of tensor factories before they are patched.
     for patch in (patch for patch in table() if patch.for_cuda == for_cuda):
-        for name, change in patch.changes.items():
-            original = inspect.getattr_static(patch.owner, name, None)
-            member = change(original)
-            if builtin := private.find_script_builtin(original):  # Keep the patch scriptable.
-                private.register_script_builtin(member, builtin)
-            if isinstance(original, types.BuiltinFunctionType) and inspect.ismodule(patch.owner):
-                member.__module__, member.__qualname__ = patch.owner.__name__, name  # For pickle.
-            setattr(patch.owner, name, member)
+        if isinstance(patch.owner, str):
+            imports.when_imported(patch.owner.partition(":")[0], functools.partial(_make, patch))
+        else:
+            _make(patch)
+
+
+def _make(patch: Patch) -> None:
+    owner = patch.owner
+    if isinstance(owner, str):
+        module, _, member = owner.partition(":")  # Its package may not have it as an attribute yet.
+        owner = getattr(sys.modules[module], member) if member else sys.modules[module]
+    for name, change in patch.changes.items():
+        original = inspect.getattr_static(owner, name, None)
+        new = change(original)
+        if builtin := private.find_script_builtin(original):  # Keep the patch scriptable.
+            private.register_script_builtin(new, builtin)
+        if isinstance(original, types.BuiltinFunctionType) and inspect.ismodule(owner):
+            new.__module__, new.__qualname__ = owner.__name__, name  # For pickle.
+        setattr(owner, name, new)
 
 
 def redirect_cuda() -> None:

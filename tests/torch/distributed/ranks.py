@@ -6,6 +6,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import sys
 import tempfile
 import traceback
 import warnings
@@ -19,10 +20,15 @@ import npu_emu.torch
 PATIENCE = 240  # Seconds. Only a deadlock takes so long.
 
 
+def _models():
+    """`models.py`, if a collected test uses it, for each rank would take seconds to import it."""
+    return {__name__.replace("ranks", "models")} & sys.modules.keys()
+
+
 @functools.cache
 def _forker():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "pytest", "torch.distributed.fsdp"])
+    context.set_forkserver_preload([__name__, "pytest", "torch.distributed.fsdp", *_models()])
     return context
 
 
