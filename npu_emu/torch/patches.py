@@ -20,7 +20,14 @@ from npu_emu.torch.api import cuda, distributed, namespaces, weights
 from npu_emu.torch.api.packets import OperatorPacket
 from npu_emu.torch.distributed import backend, work
 from npu_emu.torch.execution import generators
-from npu_emu.torch.features import autograd_functions, compilation, foreach, refusals, transforms
+from npu_emu.torch.features import (
+    autograd_functions,
+    compilation,
+    foreach,
+    ranks,
+    refusals,
+    transforms,
+)
 from npu_emu.torch.routing import autocast, factories
 from npu_emu.torch.tensors import storage_calls, transfers
 from npu_emu.torch.tensors.storages import UntypedStorage
@@ -171,6 +178,11 @@ def _for_the_device() -> Reasons:
         "TorchScript's interpreter would miss autocast and the single-kernel operators.": {
             torch.ScriptFunction: {"__call__": refusals.torchscript},
             torch.ScriptMethod: {"__call__": refusals.torchscript},
+        },
+        "Reports and dumps need the rank of a process that no launcher gave one.": {
+            torch.distributed.distributed_c10d: {
+                private.SET_DEFAULT_GROUP: ranks.default_group_setter
+            }
         },
         "`DataParallel` scatters through CUDA's C++.": {
             torch.nn.DataParallel: {"forward": refusals.data_parallel},

@@ -149,6 +149,7 @@ def is_functionalizing() -> bool:
 # Modules and factories
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+SET_DEFAULT_GROUP = "_update_default_pg"  # In `distributed_c10d`.
 METHODS_OF_LAZY_TENSORS = "_allowed_methods"
 DeviceContext = torch.utils._device.DeviceContext
 factories = torch.utils._device._device_constructors  # Gives a cached set: `torch.ones`, etc.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +48,21 @@ def read_entries(path: Path) -> dict[str, Entry]:
         if document.get("task") == "structure":
             raise ValueError(f"{path} holds no values. Dump with the task statistics or tensor.")
         return _of_msprobe(document["data"], path)
-    return _numbered(map(_of_row, json_file.rows_of(document, path)))
+    return _of_report([row for _, row in json_file.contents_of(document, path).in_order()])
 
 
-def _of_row(row: Row) -> _Run:
-    statistics = dict(zip(STATISTICS, row.statistics or (), strict=False))
-    result = Tensor(statistics, verdict=row.verdict, passed=row.passed)
-    return row.name, row.operator, row.backward, {("output", "0"): result}
+def _of_report(rows: Sequence[Row]) -> dict[str, Entry]:
+    """Each rank numbers its own runs. If there are several ranks, a name begins with its rank."""
+    names = {rank: msprobe.EntryNames() for rank in {row.rank for row in rows}}
+    entries: dict[str, Entry] = {}
+    for row in rows:
+        prefix = f"rank{row.rank}." if row.rank is not None and len(names) > 1 else ""
+        name = prefix + names[row.rank].next(row.name, row.operator, row.backward)
+        statistics = dict(zip(STATISTICS, row.statistics or (), strict=False))
+        entries[name] = {
+            ("output", "0"): Tensor(statistics, verdict=row.verdict, passed=row.passed)
+        }
+    return entries
 
 
 def _numbered(runs: Iterable[_Run]) -> dict[str, Entry]:

@@ -19,6 +19,7 @@ from npu_emu.dispatch.observing import callbacks
 from npu_emu.dispatch.observing.messages import OperatorRan
 from npu_emu.npu.debugging.dump import safe_name
 from npu_emu.npu.runtime import RUNTIME, watch_operators
+from npu_emu.state.rank import current_rank
 from precision.errors import choose
 
 FORMAT_VERSION = 1
@@ -128,11 +129,20 @@ class _DumpWriter:
         write_atomically(self.folder / "dump.json", json.dumps(document, indent=1).encode())
 
 
+def _next_folder(path: Path) -> Path:
+    """This rank's folder in the first step that lacks it. Without ranks, that of a new step."""
+    steps = (path / f"step{number}" for number in itertools.count())
+    if not (rank := current_rank()):
+        return next(step for step in steps if not step.exists()) / "rank0"
+    return next(x for step in steps if not (x := step / f"rank{rank.number}").exists())
+
+
 @contextlib.contextmanager
 def msprobe_dump(path: str | os.PathLike[str], task: str = "statistics") -> Iterator[Path]:
     """Dump every operator in a `with` block for `msprobe compare` and `npu-emu diff`.
 
     Each block writes the next `step<N>/rank0/dump.json` under `path`, and gives that file's path.
+    In a distributed run, each rank writes to a folder with its own number in place of `rank0`.
     `task="tensor"` also saves the operands and results, which needs PyTorch.
 
     >>> with ne.msprobe_dump("dump") as file:
@@ -144,8 +154,7 @@ def msprobe_dump(path: str | os.PathLike[str], task: str = "statistics") -> Iter
         _torch()
     if "msprobe" in RUNTIME.watchers:
         raise RuntimeError("An msprobe dump is being written already.")
-    folders = (Path(path, f"step{number}") for number in itertools.count())
-    writer = _DumpWriter(next(x for x in folders if not x.exists()) / "rank0", with_tensors)
+    writer = _DumpWriter(_next_folder(Path(path)), with_tensors)
     jax.effects_barrier()
     watch_operators("msprobe", writer.add)
     try:

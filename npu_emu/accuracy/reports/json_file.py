@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from npu_emu.accuracy.files.storing import json_number
+from npu_emu.accuracy.reports.ranks import Contents, Meetings, Part, launches
 from npu_emu.accuracy.reports.rows import Row, Verdict
 from npu_emu.dispatch.observing.range_events import Counts
+from npu_emu.state.rank import Rank
 from npu_emu.version import __version__
 from precision.chips.accumulators import Accumulator
 from precision.chips.facts import Fact, Grade
@@ -16,9 +18,10 @@ from precision.formats import FLOATS, MX_FORMATS, Format, data_type
 from precision.modes import Rounding, Unit
 from precision.policy.lowering import Lowering, Variant
 
-FORMAT, VERSION = "npu-emu report", 4
+FORMAT, VERSION = "npu-emu report", 5
 # A file gets the lowest version that can hold it. Version 3 adds a row's note, and operators whose
 # accumulator is not described by the `group` field in their record of formats (`Lowering`).
+# Version 5 adds ranks: each row's, and under "ranks" what is needed to merge reports.
 _FIRST_VERSION = {Verdict.FALLBACK: 2, Verdict.NOTED: 3, Verdict.UNSETTLED: 3, Verdict.REFUSED: 4}
 
 _NAMED = {format.name: format for format in (*FLOATS, *MX_FORMATS)}
@@ -30,16 +33,22 @@ _LOWERING_FIELDS = """operator chip unit origin input compute output input_round
 saturates variant group reason""".split()  # noqa: SIM905
 
 
-def dumps(rows: Sequence[Row]) -> str:
+def dumps(contents: Contents) -> str:
     """Strict JSON: Inf and NaN are strings. Each row indexes a shared list of operator formats."""
+    ordered = contents.in_order()
+    rows = [row for _, row in ordered]
+    parts = [part for launch in launches(contents.parts) for part in launch]
+    positions = {id(part): position for position, part in enumerate(parts)}
     lowerings = {x: i for i, x in enumerate(dict.fromkeys(row.lowering for row in rows))}
-    versions = list(map(_version_needed, rows))
+    versions = list(map(_version_needed, rows)) + ([5] if parts else [])
     version = max(versions + [3 for lowering in lowerings if _has_own_accumulator(lowering)] or [1])
 
-    def of_row(row: Row) -> dict[str, object]:
+    def of_row(part: Part | None, row: Row) -> dict[str, object]:
         fields = {name: getattr(row, name) for name in _ROW_FIELDS}
         fields |= {name: json_number(getattr(row, name)) for name in _NUMBERS}
         fields |= {"note": row.note} if version >= 3 else {}
+        fields |= {"rank": row.rank} if version >= 5 else {}
+        fields |= {"part": positions[id(part)], "moment": row.moment} if part else {}
         statistics = row.statistics and list(map(json_number, row.statistics))
         return fields | {"lowering": lowerings[row.lowering], "statistics": statistics}
 
@@ -48,12 +57,21 @@ def dumps(rows: Sequence[Row]) -> str:
         "version": version,
         "emulator": __version__,
         "lowerings": list(map(_of_lowering, lowerings)),
-        "ops": list(map(of_row, rows)),
+        "ops": [of_row(part, row) for part, row in ordered],
     }
+    if version >= 5:
+        document["ranks"] = list(map(_of_part, parts))
     return json.dumps(document, allow_nan=False)
 
 
+def _of_part(part: Part) -> dict[str, object]:
+    who = {"rank": part.rank.number, "world_size": part.rank.world_size, "launch": part.launch}
+    return who | {"started": part.started, "meetings": part.meetings}
+
+
 def _version_needed(row: Row) -> int:
+    if row.rank is not None:
+        return 5
     if row.lowering.unit is Unit.AI_CPU:
         return 4
     return max(_FIRST_VERSION.get(row.verdict, 1), 3 if row.note else 1)
@@ -76,8 +94,8 @@ def _of_lowering(lowering: Lowering) -> dict[str, object]:
     return fields | {"facts": list(map(dataclasses.asdict, lowering.facts))}
 
 
-def rows_of(document: object, path: Path) -> list[Row]:
-    """The rows of a report, from the parsed JSON `document`. Errors name the file at `path`."""
+def contents_of(document: object, path: Path) -> Contents:
+    """What a report holds, from the parsed JSON `document`. Errors name the file at `path`."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{path} is not a report that Report.save wrote.")
     if document.get("version") not in range(1, VERSION + 1):
@@ -87,9 +105,22 @@ def rows_of(document: object, path: Path) -> list[Row]:
         )
     try:
         lowerings = list(map(_lowering, document["lowerings"]))
-        return [_row(fields, lowerings) for fields in document["ops"]]
+        ranks = document.get("ranks", ())
+        rows: dict[int | None, list[Row]] = {key: [] for key in (None, *range(len(ranks)))}
+        for fields in map(dict, document["ops"]):
+            rows[fields.pop("part", None)].append(_row(fields, lowerings))
+        return Contents(rows[None], [_part(x, rows[i]) for i, x in enumerate(ranks)])
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is a damaged report: {error!r}.") from None
+
+
+def _part(fields: dict[str, Any], rows: Sequence[Row]) -> Part:
+    meetings = [Meetings(str(name), int(at), int(count)) for name, at, count in fields["meetings"]]
+    met = sum(max(x.length, 0) for x in meetings)
+    if not all(0 <= row.moment[0] <= met for row in rows if row.moment):
+        raise ValueError("a row follows a collective that is not listed")
+    rank = Rank(int(fields["rank"]), int(fields["world_size"]))
+    return Part(rank, str(fields["launch"]), int(fields["started"]), meetings, rows)
 
 
 def _row(fields: dict[str, Any], lowerings: Sequence[Lowering]) -> Row:
@@ -100,6 +131,9 @@ def _row(fields: dict[str, Any], lowerings: Sequence[Lowering]) -> Row:
         "events": Counts(*fields["events"]),
         "statistics": fields["statistics"] and tuple(map(float, fields["statistics"])),
     }
+    if fields.get("moment") is not None:
+        met, since = map(int, fields["moment"])
+        parsed["moment"] = met, since
     return Row(**fields | parsed)
 
 

@@ -3,21 +3,30 @@
 import dataclasses
 import fnmatch
 import threading
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from npu_emu.accuracy.overflows.loss_scale import ScaleHistory
 from npu_emu.accuracy.overflows.pending import TrackedOverflow
-from npu_emu.accuracy.reports.rows import Row, Verdict, noted, row_of, unmeasured_row, verdict_of
+from npu_emu.accuracy.reports.ranks import Contents, Meetings, Part
+from npu_emu.accuracy.reports.rows import (
+    Row,
+    Verdict,
+    host_row,
+    noted,
+    row_of,
+    unmeasured_row,
+    verdict_of,
+)
 from npu_emu.dispatch.call import Call
 from npu_emu.dispatch.observing.measures import Measures
 from npu_emu.dispatch.observing.messages import ScaledStep, UnmeasuredCall
-from npu_emu.state.store import current_context
-from precision.formats import FLOAT32
-from precision.policy import lower_to_host
+from npu_emu.state.rank import Rank, launch_name
 
 _LEAST_BEFORE_MERGING = 256
+_CAUGHT = "an overflow that the loss scaler caught"
 
 
 class _Entry(NamedTuple):
@@ -29,6 +38,8 @@ class _Entry(NamedTuple):
     cause: TrackedOverflow | None = None
     # The row's verdict, with its NaN excused, to use while `cause` exists and is not harmless.
     if_caused: Verdict = Verdict.OK
+    # Whether it only made NaN of an Inf that no operator of this process is suspected of.
+    spreads_inf: bool = False
 
     @property
     def is_final(self) -> bool:
@@ -67,6 +78,37 @@ class Ledger:
         self._runs: Counter[Hashable] = Counter()
         # By id of operator call: indices of rows still lacking their error against a float64 run.
         self._awaiting: dict[int, deque[int]] = defaultdict(deque)
+        self._part: Part | None = None  # Who is recording, if it is a rank.
+        self._meetings: list[Meetings] = []
+        self._met, self._rows_since_meeting = 0, 0
+
+    def contents(self) -> Contents:
+        """The rows, which for a rank come with the collectives that order them among others'."""
+        rows = self.rows()
+        if not self._part:
+            return Contents(rows)
+        return Contents([], [self._part._replace(meetings=list(self._meetings), rows=rows)])
+
+    def assign(self, rank: Rank) -> None:
+        """Attribute every row, past and future, to `rank`."""
+        with self._lock:
+            self._part = Part(rank, launch_name(), time.time_ns())
+            for position in range(len(self._entries)):
+                self._change(position, rank=rank.number)
+
+    def add_meeting(self, group: str, number: int) -> None:
+        """Note that the collective `number` of a process group begins, after the rows so far."""
+        with self._lock:
+            last = self._meetings[-1] if self._meetings else None
+            if last and (last.group, last.first + last.length) == (group, number):
+                self._meetings[-1] = last._replace(length=last.length + 1)
+            else:
+                self._meetings.append(Meetings(group, number, 1))
+            self._met, self._rows_since_meeting = self._met + 1, 0
+
+    @property
+    def _rank(self) -> int | None:
+        return self._part.rank.number if self._part else None
 
     def rows(self) -> list[Row]:
         """The accuracy report's rows, each with its verdict as judged from the run so far."""
@@ -74,7 +116,9 @@ class Ledger:
             entries = [_Entry(entry.judged()) for entry in self._entries]
             entries = entries if self._every_run else self._merged(entries, {self._step})
             unsettled = [
-                dataclasses.replace(row, verdict=Verdict.UNSETTLED, note=history.trouble)
+                dataclasses.replace(
+                    row, verdict=Verdict.UNSETTLED, note=history.trouble, rank=self._rank
+                )
                 for history, row in self._scalers.values()
                 if history.trouble
             ]
@@ -100,6 +144,7 @@ class Ledger:
             elif not (measures.overflowed or measures.made_nan):
                 rest = verdict_of(measures._replace(nan_from_inf=False), underflow_share)
                 entry = entry._replace(cause=self._overflow_of_step, if_caused=rest)
+                entry = entry._replace(spreads_inf=not entry.cause and rest is Verdict.OK)
             earlier = self._overflow_of_step
             is_first = not earlier or earlier.is_harmless
             if is_first and overflow and not (overflow.is_mask or self._unless_waived(row).passed):
@@ -126,6 +171,8 @@ class Ledger:
         with self._lock:
             if scaled:
                 self._mark(self._step, loss_scale=scaled.scale, skipped=scaled.skipped)
+                if scaled.skipped and self._backward_step == self._step and self._met:
+                    self._excuse_others_gradients()
                 # Of several loss scalers, the first to update has already ended the training step.
                 has_others = bool(self._scalers.keys() - {scaled.scaler})
                 if scaled.skipped and has_others and self._backward_step is not None:
@@ -134,6 +181,17 @@ class Ledger:
                 history.add(scaled.scale, scaled.skipped)
                 self._scalers[scaled.scaler] = history, _scaler_row(self._step, scaled)
             self._step, self._overflow_of_step = self._step + 1, None
+
+    def _excuse_others_gradients(self) -> None:
+        """Pass the rows after the backward pass that only made NaN of another rank's Inf, as
+        clipping the gradients does. That rank's own rows answer for the overflow.
+        """
+        for position in reversed(range(self._loaded, len(self._entries))):
+            entry = self._entries[position]
+            if entry.row.backward or entry.row.step < self._step:
+                break
+            if entry.spreads_inf:
+                self._entries[position] = _Entry(noted(entry.row, _CAUGHT))
 
     def _mark(self, step: int, **fields: Any) -> None:
         for position in reversed(range(self._loaded, len(self._entries))):
@@ -144,7 +202,9 @@ class Ledger:
 
     def _add(self, entry: _Entry) -> None:
         self._entries.append(entry)
-        self._change(-1, run=self._runs[_node_key(entry.row)])
+        moment = self._met, self._rows_since_meeting
+        self._change(-1, run=self._runs[_node_key(entry.row)], rank=self._rank, moment=moment)
+        self._rows_since_meeting += 1
         self._runs[_node_key(entry.row)] += 1
         if entry.row.backward:
             self._backward_step = self._step
@@ -173,7 +233,8 @@ class Ledger:
                 first = kinds[kind].row
                 runs, headroom = first.runs + row.runs, min(first.headroom, row.headroom)
                 row = dataclasses.replace(first, runs=runs, headroom=headroom)
-            kinds[kind] = _Entry(row)
+            spreads_inf = entry.spreads_inf and kinds.get(kind, entry).spreads_inf
+            kinds[kind] = _Entry(row, spreads_inf=spreads_inf)
         return list(kinds.values())
 
     def _unless_waived(self, row: Row) -> Row:
@@ -199,12 +260,9 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _unless_caught(row: Row) -> Row:
     is_caught = row.verdict is Verdict.OVERFLOW and row.backward and row.skipped
-    return noted(row, "an overflow that the loss scaler caught") if is_caught else row
+    return noted(row, _CAUGHT) if is_caught else row
 
 
 def _scaler_row(step: int, scaled: ScaledStep) -> Row:
-    context = current_context().at(None, None)
-    lowering = lower_to_host("GradScaler", FLOAT32, context.settings)
-    lowering = dataclasses.replace(lowering, reason="it decides on the host", facts=())
-    row = unmeasured_row(UnmeasuredCall(context, lowering, Verdict.FALLBACK), step)
+    row = host_row("GradScaler", Verdict.FALLBACK, step, "it decides on the host")
     return dataclasses.replace(row, loss_scale=scaled.scale, skipped=scaled.skipped)

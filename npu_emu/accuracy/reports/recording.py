@@ -19,6 +19,7 @@ from npu_emu.dispatch.observing import messages
 from npu_emu.dispatch.observing.measures import Measures
 from npu_emu.state import observers
 from npu_emu.state.context import Context, Recording
+from npu_emu.state.rank import Rank, current_rank
 from npu_emu.state.store import current_context, is_emulating, scoped, set_for_process
 from precision.policy.settings import check_flag
 from precision.tolerances import Tolerance, inductor_tolerance
@@ -94,7 +95,7 @@ def _recording(
     if not 0 <= real(share, "underflow_share") <= 1:
         raise ValueError(f"underflow_share must lie between 0 and 1, not {share}.")
     waivers = _names(waive)
-    channel, report = threading.get_ident(), Report(every_run=reference, waive=waivers)
+    channel, report = threading.get_ident(), _new_report(reference, waivers)
     wanted = Recording(channel, reference, _tolerance(tolerance), accumulated)
     outer = current_context().run.recording or wanted
     differs = (outer.reference, outer.tolerance) != (wanted.reference, wanted.tolerance)
@@ -111,6 +112,13 @@ def _recording(
     if waivers:
         for message in idle_waivers(waivers, report.ops):
             warnings.warn(message, stacklevel=3)
+
+
+def _new_report(reference: bool, waivers: list[str]) -> Report:
+    report = Report(every_run=reference, waive=waivers)
+    if rank := current_rank():
+        report._ledger.assign(rank)
+    return report
 
 
 def _names(given: str | Iterable[str]) -> list[str]:
@@ -132,7 +140,7 @@ def _tolerance(given: object) -> Tolerance | None:
 
 def record_process(reference: bool, waive: Iterable[str] = ()) -> Report:
     """Start a report on every operator of every thread. It replaces an earlier such report."""
-    report = Report(every_run=reference, waive=_names(waive))
+    report = _new_report(reference, _names(waive))
     _open[_EVERY_THREAD] = [(report, UNDERFLOW_SHARE)]
     set_for_process(recording=Recording(_EVERY_THREAD, reference))
     return report
@@ -170,6 +178,23 @@ def _on_step(scaled: messages.ScaledStep) -> None:
         report._ledger.end_step(scaled)
 
 
+def _open_reports() -> list[Report]:
+    return [report for entries in list(_open.values()) for report, _ in entries]
+
+
+def _on_rank(rank: Rank) -> None:
+    for report in _open_reports():
+        report._ledger.assign(rank)
+
+
+def _on_meeting(met: messages.RanksMet) -> None:
+    for report in _open_reports():
+        jax.effects_barrier()
+        report._ledger.add_meeting(met.group, met.number)
+
+
+observers.subscribe(Rank, _on_rank)
+observers.subscribe(messages.RanksMet, _on_meeting)
 observers.subscribe(messages.OperatorMeasured, _on_measures)
 observers.subscribe(messages.ErrorAccumulated, _on_accumulated)
 observers.subscribe(messages.UnmeasuredCall, _on_unmeasured)

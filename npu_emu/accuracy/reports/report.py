@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 from npu_emu.accuracy.files.storing import read_json, write_atomically
-from npu_emu.accuracy.reports import json_file, views
+from npu_emu.accuracy.reports import json_file, ranks, views
 from npu_emu.accuracy.reports.ledger import Ledger
 from npu_emu.accuracy.reports.rows import Row, Verdict
 
@@ -26,12 +26,19 @@ class Report:
         self, rows: Sequence[Row] = (), *, every_run: bool = True, waive: Sequence[str] = ()
     ) -> None:
         self._ledger = Ledger(rows, every_run, waive)
+        self._parts: Sequence[ranks.Part] = ()  # What ranks recorded in other processes,
+        self._rows_of_parts: list[Row] = []  # and the same rows in one order.
+
+    def _contents(self) -> ranks.Contents:
+        jax.effects_barrier()
+        own = self._ledger.contents()
+        return own._replace(parts=[*own.parts, *self._parts])
 
     @property
     def ops(self) -> list[Row]:
-        """The rows, in the order in which the operators ran."""
+        """The rows, in the order in which the operators ran. Across ranks, causes come first."""
         jax.effects_barrier()
-        return self._ledger.rows()
+        return self._ledger.rows() + self._rows_of_parts
 
     @property
     def failures(self) -> list[Row]:
@@ -70,15 +77,42 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON to `path`, or if it ends in `.html`, a self-contained page with plots."""
         is_page = Path(path).suffix.lower() in (".html", ".htm")
-        text = (views.as_page if is_page else json_file.dumps)(self.ops)
+        text = views.as_page(self.ops) if is_page else json_file.dumps(self._contents())
         write_atomically(Path(path), text.encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         """Read the JSON that `save` wrote to `path`."""
-        return cls(json_file.rows_of(read_json(Path(path)), Path(path)))
+        return report_of(json_file.contents_of(read_json(Path(path)), Path(path)), cls)
+
+    @classmethod
+    def merge(cls, *reports: "Report | str | os.PathLike[str]") -> "Report":
+        """Make one report of those of a distributed run's nodes or ranks.
+
+        The rows are put in an order in which causes precede effects, so `first_overflow` is the
+        whole run's. A rank that none of the reports has gets a failing row.
+
+        Args:
+            reports: Reports, or the paths of their JSON. Those of no rank are simply chained.
+
+        >>> with ne.record() as report:
+        ...     _ = ne.exp(np.float16(20))
+        >>> report.save("node0.json")
+        >>> ne.Report.merge("node0.json", ne.check_accuracy(jnp.log, 2.0)).ops
+        [Exp: overflow in float16, ..., Log: ok in float32, ...]
+        """
+        loaded = (x if isinstance(x, Report) else cls.load(x) for x in reports)
+        return report_of(ranks.completed(ranks.joined(x._contents() for x in loaded)), cls)
 
     def next_step(self) -> None:
         """End a training step. `GradScaler.update` does this by itself."""
         jax.effects_barrier()
         self._ledger.end_step()
+
+
+def report_of(contents: ranks.Contents, kind: type[Report] = Report) -> Report:
+    """A finished report, of the class `kind`, that holds `contents`."""
+    report = kind(contents.rows)
+    report._parts = contents.parts
+    report._rows_of_parts = [row for part, row in contents.in_order() if part]
+    return report

@@ -10,7 +10,9 @@ from npu_emu.dispatch.observing.lost_numbers import note_on
 from npu_emu.dispatch.observing.measures import Measures
 from npu_emu.dispatch.observing.messages import UnmeasuredCall
 from npu_emu.dispatch.observing.range_events import Counts
-from precision.policy import TENSOR_FORMATS
+from npu_emu.state.store import current_context
+from precision.formats import FLOAT32
+from precision.policy import TENSOR_FORMATS, lower_to_host
 from precision.policy.lowering import Lowering
 
 
@@ -26,6 +28,7 @@ class Verdict(enum.StrEnum):
     MISMATCH = enum.auto()
     REFUSED = enum.auto()  # A device would not run the call. The note says why, and what to do.
     UNSETTLED = enum.auto()  # The loss scale never settled. Only then does the scaler get a row.
+    INCOMPLETE = enum.auto()  # A rank did not finish its report, so what else it ran is unknown.
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -47,7 +50,7 @@ class Row:
         skipped: Whether the scaler skipped that step.
         lowering: The formats in which the operator ran, and why.
         verdict: `"ok"`, `"lowered"`, `"fallback"` or `"noted"`, which pass; or `"overflow"`,
-            `"underflow"`, `"mismatch"`, `"refused"` or `"unsettled"`.
+            `"underflow"`, `"mismatch"`, `"refused"`, `"unsettled"` or `"incomplete"`.
         note: What else there is to say, such as why a row is `"noted"` or `"refused"`.
         error: The operator's own relative L2 error, against float64 on the same inputs.
         max_error: The largest absolute error.
@@ -57,6 +60,8 @@ class Row:
         lost: The share of the result, or of an operand, that was lost to zero.
         headroom: The bits between the largest value and the end of the format's range.
         statistics: The maximum, minimum, mean and L2 norm of the first result.
+        rank: The rank that ran the operator, or None outside a distributed run.
+        moment: How many collectives that rank had begun, and how many operators since the last.
     """
 
     name: str
@@ -79,6 +84,8 @@ class Row:
     lost: float
     headroom: float
     statistics: tuple[float, ...] | None = None
+    rank: int | None = None
+    moment: tuple[int, int] | None = dataclasses.field(default=None, compare=False)
 
     @property
     def passed(self) -> bool:
@@ -94,8 +101,11 @@ class Row:
         return self.lowering.output if names_result else self.lowering.input
 
     def __repr__(self) -> str:
+        on_rank = "" if self.rank is None else f" on rank {self.rank}"
+        if self.verdict is Verdict.INCOMPLETE:
+            return f"rank {self.rank}: {self.note}"
         if self.verdict is Verdict.UNSETTLED:
-            return f"{self.name}: {self.note}, with the scale at {self.loss_scale:g}"
+            return f"{self.name}{on_rank}: {self.note}, with the scale at {self.loss_scale:g}"
         what = self.name if self.operator in self.name else f"{self.name} ({self.operator})"
         outcome = f"{self.note}," if self.verdict is Verdict.NOTED else self.verdict
         when = f"{'backward' if self.backward else 'forward'} pass of step {self.step}"
@@ -103,7 +113,7 @@ class Row:
         where = f", {os.path.basename(self.source)}" if self.source else ""
         how = "" if self.verdict is Verdict.REFUSED else f" in {self._named_format}"
         note = f". {self.note}" if self.note and self.verdict is not Verdict.NOTED else ""
-        return f"{what}: {outcome}{how}, {when}{skipped}{where}{note}"
+        return f"{what}{on_rank}: {outcome}{how}, {when}{skipped}{where}{note}"
 
 
 def noted(row: Row, note: str) -> Row:
@@ -127,6 +137,14 @@ def unmeasured_row(call: UnmeasuredCall, step: int) -> Row:
         lost=0.0,
         headroom=math.inf,
     )
+
+
+def host_row(name: str, verdict: Verdict, step: int, reason: str) -> Row:
+    """The row of something that is no operator. `reason` says why it has no formats of a chip's."""
+    context = current_context().at(None, None)
+    lowering = lower_to_host(name, FLOAT32, context.settings)
+    lowering = dataclasses.replace(lowering, reason=reason, facts=())
+    return unmeasured_row(UnmeasuredCall(context, lowering, verdict), step)
 
 
 def verdict_of(measures: Measures, underflow_share: float) -> Verdict:

@@ -27,6 +27,7 @@ _COLOURS = {
     Verdict.MISMATCH: "#cc79a7",
     Verdict.REFUSED: "#882255",
     Verdict.UNSETTLED: "#000000",
+    Verdict.INCOMPLETE: "#332288",
 }
 _STYLE = "body{font:14px sans-serif}td,th{padding:2px 8px}tr:nth-child(even){background:#eee}"
 _WIDTH, _HEIGHT, _MARGIN = 760, 170, 50
@@ -62,11 +63,15 @@ def summary(rows: Sequence[Row]) -> list[str]:
 
 def _porting_problems(rows: Sequence[Row], listed: Collection[Row]) -> list[str]:
     """A line for each failure with a note, such as a refusal, once for each line of the script."""
-    problems = {(row.source, row.note): row for row in listed if row.note}
+
+    def problem(row: Row) -> object:
+        return row.source, row.note, row.rank if row.verdict is Verdict.INCOMPLETE else None
+
+    problems = {problem(row): row for row in listed if row.note}
     count = len(problems)
     for row in rows:
         if row.note and not row.passed:
-            problems.setdefault((row.source, row.note), row)
+            problems.setdefault(problem(row), row)
     lines = [f"Also {row.verdict}: {row}" for row in list(problems.values())[count:]]
     left_out = [f"{len(lines) - _MOST_PROBLEMS:,} more such problems are in the report's rows."]
     return lines if len(lines) <= _MOST_PROBLEMS else lines[:_MOST_PROBLEMS] + left_out
@@ -87,7 +92,8 @@ def _cells(row: Row) -> list[str]:
     formats = dict.fromkeys(map(str, (row.lowering.input, row.lowering.output)))
     skipped = " (step skipped)" if row.skipped and (not row.passed or row.note) else ""
     return [
-        *(row.name, row.operator, os.path.basename(row.source)),
+        row.name if row.rank is None else f"[rank {row.rank}] {row.name}",
+        *(row.operator, os.path.basename(row.source)),
         "backward" if row.backward else "forward",
         row.verdict + skipped + (f" x{row.runs}" if row.runs > 1 else ""),
         *(" > ".join(formats), str(row.step), number(row.loss_scale, "g")),

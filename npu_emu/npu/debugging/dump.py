@@ -23,6 +23,7 @@ from npu_emu.npu.debugging.dump_config import STATISTICS, DumpConfig, read_dump_
 from npu_emu.npu.errors import acl_failure, coded
 from npu_emu.npu.runtime import watch_operators
 from npu_emu.state import observers
+from npu_emu.state.rank import current_rank
 
 FORMAT_VERSION = 1
 
@@ -34,10 +35,12 @@ class Dump:
         self.config, self.step = config, 0
         self._tasks = itertools.count()
         self._lock = threading.Lock()
-        start = time.time()
+        start, rank = time.time(), current_rank()
+        # Ranks on different machines have the same devices, so each rank needs its own folder.
+        root = config.path / f"rank{rank.number}" if rank and rank.world_size > 1 else config.path
         # A dump that begins in the same second as another is named for the next free second.
         folders = (
-            config.path / time.strftime("%Y%m%d%H%M%S", time.localtime(start + n))
+            root / time.strftime("%Y%m%d%H%M%S", time.localtime(start + n))
             for n in itertools.count()
         )
         self._folder = next(folder for folder in folders if not folder.exists())
