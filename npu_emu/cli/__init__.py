@@ -44,9 +44,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse `argv`, but not what follows `run`'s script, in which argparse would seek our flags."""
+    parser = _parser()
+    ends = (i + 1 for i, word in enumerate(argv) if argv[0] == "run" and not word.startswith("-"))
+    for end in ends:
+        args = parser.parse_args(argv[:end])
+        if args.script or args.module:
+            args.script += argv[end:]
+            return args
+    return parser.parse_args(argv)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line `argv`. The status is 2 for bad input, and 1 if two runs diverge."""
-    args = _parser().parse_args(argv)
+    args = _parse(sys.argv[1:] if argv is None else argv)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(
             f"npu-emu: warning: {message}", file=sys.stderr

@@ -38,8 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fail-on-verdict", action="store_true", help=fail_help)
     waive_help = "only note the failures of this node, or of a pattern such as 'head/*'"
     add("--waive", action="append", default=[], metavar="NAME", help=f"{waive_help} (repeatable)")
+    add("--nproc", type=int, metavar="N", help="run N ranks on this machine, through torchrun")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
-    add("script", nargs=argparse.REMAINDER, help="a script and its arguments")
+    script_help = "a script and its arguments, or a command: python, torchrun or accelerate"
+    add("script", nargs=argparse.REMAINDER, help=script_help)
 
 
 def execute(args: argparse.Namespace) -> NoReturn:
@@ -58,4 +60,4 @@ def execute(args: argparse.Namespace) -> NoReturn:
     # The script may change its working directory before these files are read.
     changes |= {name: os.path.abspath(changes[name]) for name in _FILES if name in changes}
     arguments = script if args.module is None else ["-m", *args.module, *script]
-    process.start(arguments, changes, plan)
+    process.start(arguments, changes, plan, args.nproc)

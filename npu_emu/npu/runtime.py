@@ -25,7 +25,8 @@ from npu_emu.state.store import current_context, current_settings, set_for_proce
 from precision.chips import DEFAULT_CHIP
 from precision.chips.socs import Soc, find_soc
 
-_DEFAULT_DEVICES, _MOST_DEVICES = 8, 64
+DEFAULT_DEVICES, _MOST_DEVICES = 8, 64
+COUNT_VARIABLE = "NPU_EMU_DEVICE_COUNT"
 _SYNC_LAUNCH_STREAMS = 4
 # The id of the first stream of each kind. The default stream's is 0.
 _SYNC_LAUNCH_IDS, _NORMAL_IDS, _HIGH_PRIORITY_IDS, _EXTERNAL_IDS = 64, 96, 128, 160
@@ -279,9 +280,9 @@ def device_index(spec: object) -> int:
 
 def visible_devices(environment: Mapping[str, str]) -> list[int]:
     """The physical ids that `ASCEND_RT_VISIBLE_DEVICES` lets through."""
-    text = environment.get("NPU_EMU_DEVICE_COUNT", "").strip() or str(_DEFAULT_DEVICES)
+    text = environment.get(COUNT_VARIABLE, "").strip() or str(DEFAULT_DEVICES)
     if not (text.isdecimal() and int(text) <= _MOST_DEVICES):
-        raise ValueError(f"NPU_EMU_DEVICE_COUNT must be from 0 to {_MOST_DEVICES}, not {text!r}.")
+        raise ValueError(f"{COUNT_VARIABLE} must be from 0 to {_MOST_DEVICES}, not {text!r}.")
     physical = list(range(int(text)))
     if "ASCEND_RT_VISIBLE_DEVICES" not in environment:
         return physical

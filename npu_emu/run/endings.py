@@ -24,6 +24,8 @@ from typing import Any, NoReturn
 import jax
 
 from npu_emu.run.reporter import Reporter
+from npu_emu.run.roster import Member
+from npu_emu.state import observers
 from npu_emu.state.threads import PerThread
 
 _SIGNALS = {number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")}
@@ -52,7 +54,7 @@ class _Writer:
                 start = time.monotonic()
                 reporter.update()
                 pause = max(_LEAST_PAUSE, (time.monotonic() - start) / _WRITING_SHARE)
-            self.run_fails = reporter.finish()
+            self.run_fails = reporter.finish(is_signalled=bool(self.signal))
         finally:
             self.is_done = True
 
@@ -82,6 +84,7 @@ class _Writer:
 
 # The report-writing thread and signal handlers last as long as the process, despite `state.reset`.
 _writer: _Writer
+_is_watched = False
 _never_handled = set(_SIGNALS)  # The signals for which the script has set no handler so far.
 _wakeup_pipe = -1
 _mask_before_fork = PerThread[set[int]](set())
@@ -91,8 +94,8 @@ def watch(new_reporter: Callable[[], Reporter]) -> None:
     """Keep a precision report for this process, and a new one for each fork of it."""
 
     def begin() -> None:
-        global _writer
-        _writer = _Writer(new_reporter())
+        global _writer, _is_watched
+        _writer, _is_watched = _Writer(new_reporter()), True
         if threading.current_thread() is threading.main_thread():
             _catch_signals()
 
@@ -103,6 +106,7 @@ def watch(new_reporter: Callable[[], Reporter]) -> None:
             _after_fork()
 
     begin()
+    observers.subscribe(Member, lambda member: _writer.reporter.report_as(member))
     atexit.register(at_exit)
     os._exit = _finish_and_exit
     # The other forms of exec call these two.
@@ -116,6 +120,8 @@ def watch(new_reporter: Callable[[], Reporter]) -> None:
 
 def finish(seconds: float = math.inf) -> bool:
     """Write the final accuracy report, waiting up to `seconds`. Return whether the run fails."""
+    if not _is_watched:
+        return False
     _wait_for_kernels()
     _writer.finish(seconds)
     return _writer.run_fails

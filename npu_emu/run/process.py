@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from npu_emu.accuracy.files.storing import check_writable, is_stream
-from npu_emu.run import endings
+from npu_emu.run import deaths, endings, launchers
 from npu_emu.run.reporter import Reporter, Reporting
+from npu_emu.run.roster import VARIABLE, Roster
+from npu_emu.state import observers
+from npu_emu.state.rank import OWNER, Rank, current_rank, resign
 from npu_emu.state.store import configure, settings
 
-VARIABLE = "NPU_EMU_RUN"
 _STARTUP = Path(__file__).with_name("startup")
 
 
@@ -36,28 +38,69 @@ def plan_reports(
         reference=reference,
         waive=waive,
         fail_on_verdict=fail_on_verdict,
-        main=os.getpid(),
-        outcomes=os.path.join(tempfile.gettempdir(), f"npu-emu-{secrets.token_hex(8)}"),
     )
 
 
 def start(
-    arguments: Sequence[str], changes: Mapping[str, object], reporting: Reporting | None
+    words: Sequence[str],
+    changes: Mapping[str, object],
+    reporting: Reporting | None,
+    ranks: int | None = None,
 ) -> NoReturn:
-    """Become `python *arguments`, so that the exit status and signals are the script's own."""
+    """Become `python *words`, so that the exit status and signals are the script's own.
+
+    A launcher, which `words` name or which `ranks` asks for, runs in this very process instead.
+    """
     with settings(**changes):  # Refuse bad settings before the script starts.
         pass
-    request = {"settings": changes, "reporting": reporting and reporting._asdict()}
-    if reporting and (arguments[0] == "-m" or os.path.exists(arguments[0])):
-        arguments = ["-m", "npu_emu.run.script", *arguments]
+    switches, words = launchers.without_python(words)
+    launcher = launchers.named_by(words) if ranks is None else launchers.standalone(ranks, words)
+    request = _request(changes, reporting, needs_roster=bool(reporting or launcher))
     path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
-    environment = os.environ | {VARIABLE: json.dumps(request), "PYTHONPATH": path}
-    os.execve(sys.executable, [sys.executable, *arguments], environment)
+    variables = {VARIABLE: json.dumps(request), "PYTHONPATH": path}
+    if launcher:
+        # Not at the top: a module that is run with `-m` must not have been imported before.
+        from npu_emu.run.script import conclude
+
+        launcher.check_installed()
+        resign()  # A cluster may describe a node by the variables that describe a rank.
+        os.environ.pop(OWNER, None)
+        os.environ.update(variables)
+        join()
+        conclude(launcher.run)
+    if reporting and (words[0] == "-m" or os.path.exists(words[0])):
+        words = ["-m", "npu_emu.run.script", *words]
+    os.execve(sys.executable, [sys.executable, *switches, *words], os.environ | variables)
+
+
+def _request(
+    changes: Mapping[str, object], reporting: Reporting | None, needs_roster: bool
+) -> dict[str, object]:
+    """What every process of the run is told. A rank of an outer run adds to that run's request."""
+    outer = json.loads(os.environ.get(VARIABLE, "{}")) if current_rank() else {}
+    folder = os.path.join(tempfile.gettempdir(), f"npu-emu-{secrets.token_hex(8)}")
+    own = {
+        "reporting": reporting and reporting._asdict(),
+        "roster": Roster(folder, os.getpid())._asdict() if needs_roster else None,
+    }
+    changes = {**outer.get("settings", {}), **changes}
+    return (outer if outer and not needs_roster else own) | {"settings": changes}
 
 
 def join() -> None:
     """Apply the options of `npu-emu run` to this process, which has just imported `npu_emu`."""
-    request = json.loads(os.environ[VARIABLE])
+    request, roster = json.loads(os.environ[VARIABLE]), Roster.of_run()
     configure(**request["settings"])
-    if request["reporting"]:
-        endings.watch(lambda: Reporter(Reporting(**request["reporting"])))
+    if roster and request["reporting"]:
+        endings.watch(lambda: Reporter(Reporting(**request["reporting"]), roster))
+
+    def on_rank(rank: Rank) -> None:
+        launchers.share_machine(rank)
+        if roster and roster.main != os.getpid():
+            member = roster.enrol(rank)
+            deaths.leave_last_words(member)
+            observers.publish(member)
+
+    observers.subscribe(Rank, on_rank)
+    if rank := current_rank():
+        on_rank(rank)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import os
-import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,11 +10,15 @@ from typing import NamedTuple
 
 from npu_emu.accuracy.files.storing import is_stream
 from npu_emu.accuracy.reports.ledger import idle_waivers
+from npu_emu.accuracy.reports.ranks import Contents, absent_ranks, in_words
 from npu_emu.accuracy.reports.recording import record_process
-from npu_emu.accuracy.reports.report import Report
-from npu_emu.accuracy.reports.rows import Row
+from npu_emu.accuracy.reports.report import Report, report_of
 from npu_emu.accuracy.reports.views import summary
+from npu_emu.run.nodes import SharedPath
+from npu_emu.run.roster import Member, Roster
 from precision.errors import first_few
+
+_WAIT_FOR_RANKS = 10.0  # Seconds that the main process, as it ends, waits for ranks that still run.
 
 
 class Reporting(NamedTuple):
@@ -24,9 +27,6 @@ class Reporting(NamedTuple):
     Attributes:
         path: The main process's report, if one is wanted.
         childrens_path: A child process's report file, before its process id is put in the name.
-        main: The main process's id.
-        outcomes: A folder in which children leave empty files, named `<pid>.passed`,
-            `<pid>.failed` and `<pid>.unwritten`. Empty files fit even on a full disk.
     """
 
     path: str | None
@@ -34,21 +34,31 @@ class Reporting(NamedTuple):
     reference: bool
     waive: Sequence[str]
     fail_on_verdict: bool
-    main: int
-    outcomes: str
 
 
 class Reporter:
-    """Records every operator of this process, and writes the report and verdict on request."""
+    """Records every operator of this process, and writes the report and verdict on request.
 
-    def __init__(self, asked: Reporting) -> None:
-        self._asked, self._is_main = asked, os.getpid() == asked.main
+    A rank gives its rows to the main process, whose report has them all. Any other child writes its
+    own report, and leaves empty files in the roster's folder, named `<pid>.passed`, `<pid>.failed`
+    and `<pid>.unwritten`. Empty files fit even on a full disk.
+    """
+
+    def __init__(self, asked: Reporting, roster: Roster) -> None:
+        self._asked, self._roster, self._is_main = asked, roster, os.getpid() == roster.main
         self._report = record_process(asked.reference, waive=asked.waive)
         self._name = str(os.getpid())
-        self._saved: list[Row] = []
+        self._member: Member | None = None
+        self._saved = Contents([], [])
+        self._has_own_report = False
         self._path = Path(asked.path) if asked.path else None
+        self._shared_path = SharedPath(self._path) if self._path and self._is_main else None
         if not self._is_main:
             self._path = self._childs_path(self._name)
+
+    def report_as(self, member: Member) -> None:
+        """Give this process's rows, past and future, to the main process, as the rank `member`."""
+        self._member = member
 
     def _childs_path(self, name: str) -> Path | None:
         pattern = self._asked.childrens_path
@@ -56,51 +66,94 @@ class Reporter:
 
     def before_exec(self) -> None:
         """Save the report so far as if from a child process: the exec'd program reuses our pid."""
+        if self._member and not self._report.ops:
+            self._member.withdraw()
+            return
         earlier = copy.copy(self)
         earlier._is_main, earlier._name = False, f"{self._name}-{time.time_ns()}"
-        earlier._path = self._childs_path(earlier._name)
+        earlier._path, earlier._shared_path = self._childs_path(earlier._name), None
         earlier.finish()
+
+    def _contents(self, *, is_final: bool) -> Contents:
+        """This process's rows, and in the main process every rank's. Until a rank's are final, they
+        end in a failing row, which stays if the rank is killed.
+        """
+        own = self._report._contents()
+        parts = [part if is_final else part.cut_short() for part in own.parts]
+        return Contents(own.rows, parts + (self._roster.parts() if self._is_main else []))
 
     def update(self) -> None:
         """Save the report so far, lest the process be killed, unless its path is a stream."""
         with contextlib.suppress(Exception):  # If saving keeps failing, `finish` will say so.
-            rows = self._report.ops
-            if rows != self._saved and not (self._path and is_stream(self._path)):
-                self._save(rows)
-                self._saved = rows
+            contents = self._contents(is_final=False)
+            if contents == self._saved or self._gave_to_main(contents):
+                self._saved = contents
+            elif not (self._path and is_stream(self._path)):
+                self._save(contents)
+                self._saved = contents
 
-    def finish(self) -> bool:
-        """Print the verdict and write the report. Return whether the run must fail."""
-        rows = self._report.ops
+    def _gave_to_main(self, contents: Contents) -> bool:
+        """If this is a rank, and the main process is there to take its rows, hand them over."""
+        if not (self._member and contents.parts and self._member.file.exists()):
+            return False
+        try:
+            self._member.save(contents.parts[0])
+        except OSError:
+            return False
+        if self._has_own_report:  # From before it became a rank.
+            self._has_own_report = False
+            self._tell_main()
+            if self._path:
+                self._path.unlink(missing_ok=True)
+        return self._roster.is_read()
+
+    def finish(self, *, is_signalled: bool = False) -> bool:
+        """Print the verdict and write the report. Return whether the run must fail.
+
+        If a signal ends the main process, as `is_signalled` says, its ranks are ended first.
+        """
+        if self._is_main:
+            self._roster.wait(_WAIT_FOR_RANKS, terminate=is_signalled)
+        contents = self._contents(is_final=True)
+        if self._gave_to_main(contents):
+            return False
+        rows = report_of(contents).ops
         if not (rows or self._is_main):
             return False
         children = self._childrens_outcomes() if self._is_main else {}
         only_launches = bool(children) and not rows
-        _say(*(["This process ran no operator."] if only_launches else summary(rows)))
+        say(*(["This process ran no operator."] if only_launches else summary(rows)))
         if rows:
-            _say(*(f"warning: {message}" for message in idle_waivers(self._asked.waive, rows)))
+            say(*(f"warning: {message}" for message in idle_waivers(self._asked.waive, rows)))
+        if absent := absent_ranks(contents.parts):
+            say(f"The run's other ranks, {in_words(absent)}, report by themselves.")
         is_written = True
         try:
-            self._save(rows)
+            self._save(contents)
         except Exception as error:  # Mostly a full disk, but memory can run out too.
             is_written = False
-            _say(f"error: the report was not written: {error}")
+            say(f"error: the report was not written: {error}")
         if is_written and self._path:
-            _say(f"wrote {self._path}")
+            say(f"wrote {self._path}")
+        if is_written and self._shared_path and self._shared_path.own_file:
+            say(f"wrote {self._shared_path.own_file}, for ne.Report.merge")
 
         words = {"passed": "PASSED", "failed": "FAILED", "unwritten": "error: no report"}
         for outcome, word in words.items():
             if pids := children.get(outcome):
-                _say(f"{word} in {len(pids)} of the child processes: {first_few(pids)}")
+                say(f"{word} in {len(pids)} of the child processes: {first_few(pids)}")
         failed = "failed" in children or not (only_launches or Report(rows).passed)
         lost = "unwritten" in children or not is_written
         return self._is_main and (lost or (failed and self._asked.fail_on_verdict))
 
-    def _save(self, rows: Sequence[Row]) -> None:
-        report = Report(rows)
+    def _save(self, contents: Contents) -> None:
+        report = report_of(contents)
         verdict = "passed" if report.passed else "failed"
+        self._has_own_report = True
         try:
-            if self._path:
+            if self._shared_path:
+                self._shared_path.save(contents)
+            elif self._path:
                 report.save(self._path)
         except Exception:
             self._tell_main(verdict, "unwritten")
@@ -110,7 +163,7 @@ class Reporter:
     def _tell_main(self, *outcomes: str) -> None:
         if self._is_main:
             return
-        folder = Path(self._asked.outcomes)
+        folder = Path(self._roster.folder)
         folder.mkdir(mode=0o700, exist_ok=True)
         files = {folder / f"{self._name}.{outcome}" for outcome in outcomes}
         for file in files:
@@ -120,13 +173,13 @@ class Reporter:
 
     def _childrens_outcomes(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for file in sorted(Path(self._asked.outcomes).glob("*.*")):
+        for file in sorted(Path(self._roster.folder).glob("*.*")):
             found.setdefault(file.suffix.removeprefix("."), []).append(file.stem)
-        shutil.rmtree(self._asked.outcomes, ignore_errors=True)
+        self._roster.remove()
         return found
 
 
-def _say(*lines: str) -> None:
+def say(*lines: str) -> None:
     """Write to descriptor 2, since the script may have replaced `sys.stderr` or be using it."""
     text = "".join(f"npu-emu: {line}\n" for line in lines)
     with contextlib.suppress(OSError):

@@ -5,6 +5,7 @@ An `atexit` handler would not do: it cannot see the script's own status, so coul
 
 import atexit
 import builtins
+import functools
 import importlib.machinery
 import io
 import os
@@ -13,8 +14,12 @@ import runpy
 import sys
 import threading
 import types
+from collections.abc import Callable
+from typing import NoReturn
 
-from npu_emu.run import endings
+from npu_emu.run import deaths, endings
+from npu_emu.run.reporter import say
+from npu_emu.run.roster import Roster
 
 
 def _run(target: str, *arguments: str) -> None:
@@ -41,25 +46,31 @@ def _run(target: str, *arguments: str) -> None:
     exec(pkgutil.read_code(io.BytesIO(content)) or compile(content, path, "exec"), vars(main))
 
 
-def _status_of_script() -> object:
-    """Run the script, and return its exit status. KeyboardInterrupt and its like propagate."""
+def _outcome(program: Callable[[], None]) -> tuple[object, Exception | None]:
+    """Run `program`, and return its status and error. KeyboardInterrupt and its like propagate."""
     try:
-        _run(*sys.argv[1:])
+        program()
     except SystemExit as request:
-        return request.code
+        return request.code, None
     except Exception as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        return 1
-    return 0
+        if not deaths.is_torchruns(error):  # That one would only bury the rank's own message.
+            sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 1, error.with_traceback(None)
+    return 0, None
 
 
-def _main() -> None:
+def conclude(program: Callable[[], None]) -> NoReturn:
+    """Run `program` as a run's main process. Then report, name any rank that died, and exit."""
     atexit.unregister(endings.at_exit)
+    roster = Roster.of_run()
+    assert roster
     try:
-        status = _status_of_script()
+        status, error = _outcome(program)
+        is_failed_run = status and roster.main == os.getpid()
+        cause = deaths.cause(roster.members(), error) if is_failed_run else None
     finally:
         # Do Python's shutdown before reporting: it awaits threads and children, which may run ops.
         try:
@@ -68,8 +79,12 @@ def _main() -> None:
         finally:
             endings.flush_output()
             run_fails = endings.finish()
+            if roster.main == os.getpid():  # A fork of the script gets here too.
+                roster.remove()
+    if cause:
+        say(f"error: {cause}")
     sys.exit(1 if run_fails and not status else status)  # type: ignore[arg-type]
 
 
 if __name__ == "__main__":
-    _main()
+    conclude(functools.partial(_run, *sys.argv[1:]))

@@ -20,6 +20,7 @@ OPERAND_DTYPES = frozenset(dtype for dtype in TYPES if dtype.itemsize <= 4)
 _ROUNDINGS = tuple(map(Rounding, ("nearest_even", "nearest_away", "floor", "ceil", "trunc", "odd")))
 _WORK_PER_THREAD = 1 << 21  # So many multiplications take a few times a thread's start-up.
 _READING_IN_ROWS = 8  # Reading the right operand costs about as much as computing this many rows.
+THREADS_VARIABLE = "PJRT_NPROC"  # XLA reads the size of its pool of threads from it.
 
 
 class _Matrices(ctypes.Structure):
@@ -90,11 +91,14 @@ def multiply_arrays(
     matrices = tuple(map(described, (a, b, start, result), (*least_exponents, 0, 0)))
     product = _Product((batch, m, k, n), matrices, _fields(accumulator))
     work = batch * k * max(m, n) * max(min(m, n), _READING_IN_ROWS)
-    threads = min(work // _WORK_PER_THREAD, _cores()) if work > _WORK_PER_THREAD else 1
+    threads = min(work // _WORK_PER_THREAD, cores()) if work > _WORK_PER_THREAD else 1
     if not functions().NpuEmuMultiply(kernel_in_use(), ctypes.byref(product), threads):
         raise MemoryError("The Cube kernel is out of memory.")
     return result
 
 
-def _cores() -> int:
+def cores() -> int:
+    """How many threads to compute with: as many as XLA's pool has."""
+    if (limit := os.environ.get(THREADS_VARIABLE, "")).isdecimal():
+        return max(int(limit), 1)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

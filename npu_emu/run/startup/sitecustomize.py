@@ -130,9 +130,19 @@ def _run_other_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
+def _must_report() -> bool:
+    """Whether this is the main process of a run with a verdict, or a rank that a launcher started.
+
+    Both are heard from even if they never import `npu_emu` themselves.
+    """
+    roster, pid = json.loads(os.environ.get("NPU_EMU_RUN", "{}")).get("roster"), os.getpid()
+    is_rank = "LOCAL_RANK" in os.environ and os.getenv("NPU_EMU_RANK_PID", str(pid)) == str(pid)
+    is_rank = is_rank and "RANK" in os.environ and bool(importlib.util.find_spec("npu_emu"))
+    return bool(roster) and (roster["main"] == pid or is_rank)
+
+
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _Finder())
     _run_other_sitecustomize()
-    reporting = json.loads(os.environ.get("NPU_EMU_RUN", "{}")).get("reporting")
-    if reporting and reporting["main"] == os.getpid():  # The main process always prints a verdict.
+    if _must_report():
         importlib.import_module("npu_emu")
