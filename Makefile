@@ -46,6 +46,7 @@ benchmarks: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.model
 	$(BIN)/python -m benchmarks.pytorch
+	$(BIN)/python -m benchmarks.collectives
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

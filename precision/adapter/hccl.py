@@ -24,3 +24,4 @@ AVERAGES_INTEGERS = Rule("hccl.reductions", ascend=False, pytorch=True, families
 GATHERS_IF_COMPATIBLE = Rule(
     "hccl.gather", ascend=False, pytorch=True, families={Family.A2: True, Family.A5: False}
 )
+SCATTERED_INNER_SIZES = range(256, 65535)  # K of the matmuls with an all-gather or a scatter.

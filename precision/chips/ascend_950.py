@@ -93,7 +93,13 @@ ASCEND_950 = Chip(
     counted_sum="elementwise",
     casts=_CASTS,
     modeless_casts=frozenset(_MODELESS_CASTS),
-    hccl=Hccl(CollectiveOrder.MESH, algorithms=(), strict=StrictLimits(least_ranks=3)),
+    hccl=Hccl(
+        CollectiveOrder.MESH,
+        algorithms=(),
+        strict=StrictLimits(least_ranks=3),
+        matmul_all_reduce_ranks=(1, 2, 4, 8),
+        scattered_matmul_ranks=(2, 4, 8, 16, 32),
+    ),
     allocation_padding=0,
     operator_compiler="never",
 )

@@ -110,7 +110,13 @@ ASCEND_910B = Chip(
     counted_sum="sequence",
     casts=_CASTS,
     modeless_casts=frozenset(_MODELESS_CASTS),
-    hccl=Hccl(CollectiveOrder.MESH, strict=StrictLimits(), repeats=False),
+    hccl=Hccl(
+        CollectiveOrder.MESH,
+        strict=StrictLimits(),
+        repeats=False,
+        matmul_all_reduce_ranks=(1, 2, 4, 8),
+        scattered_matmul_ranks=(2, 4, 8),
+    ),
 )
 
 ASCEND_A3 = dataclasses.replace(
@@ -125,5 +131,6 @@ ASCEND_A3 = dataclasses.replace(
         CollectiveOrder.RING,
         strict=StrictLimits(3, ("sum",), (f.FLOAT16, f.BFLOAT16, f.FLOAT32)),
         repeats=False,
+        scattered_matmul_ranks=(2, 4, 8, 16, 32),
     ),
 )

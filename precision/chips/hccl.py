@@ -25,9 +25,13 @@ class Hccl:
         algorithms: The orders that HCCL_ALGO can ask for.
         strict: None if the chip does not support HCCL_DETERMINISTIC.
         repeats: Whether a sum has the same bits in every run, without HCCL_DETERMINISTIC.
+        matmul_all_reduce_ranks: The sizes of groups for which it has a matmul with an all-reduce.
+        scattered_matmul_ranks: Likewise, for a matmul with an all-gather or a reduce-scatter.
     """
 
     order: CollectiveOrder
     algorithms: tuple[CollectiveOrder, ...] = (CollectiveOrder.RING, CollectiveOrder.RHD)
     strict: StrictLimits | None = None
     repeats: bool = True
+    matmul_all_reduce_ranks: tuple[int, ...] = ()
+    scattered_matmul_ranks: tuple[int, ...] = ()

@@ -35,7 +35,7 @@ def order_of(
         return ChosenOrder(settings.collective_order, "by definition", ("collectives.reference",))
 
     determinism, algorithm = settings.hccl.determinism(), settings.hccl.algorithm(collective)
-    facts = ("collectives.deterministic",) if determinism != "false" else ()
+    facts: tuple[str, ...] = ("collectives.deterministic",) if determinism != "false" else ()
     unmet = []
     if determinism == "strict":
         if not (obstacle := _against_strict(settings, hccl, collective, ranks, dtype, reduction)):

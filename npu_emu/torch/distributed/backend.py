@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from npu_emu.state.store import read_hccl_variables
 from npu_emu.torch import private
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.tensor import NAME
@@ -16,6 +17,7 @@ _COMMUNICATOR = "group_name_"  # What a communicator's name has before its group
 
 def _create(asked: Any, options: object) -> object:
     """Make the gloo backend of one process group. HCCL's `options` only tune its speed."""
+    read_hccl_variables()
     gloo: Any = dist.ProcessGroupGloo(
         asked.store, asked.group_rank, asked.group_size, timeout=asked.timeout
     )

@@ -1,8 +1,8 @@
 """torch_npu's own operators, such as `npu_rms_norm`, which check and reshape their arguments.
 
-The operators are in `layers`, `attention`, `experts`, `quantisation` and `allocation`. All of them
-read their `arguments`, make their `checks`, start their kernels by `running`, and enter themselves
-in the `registry`.
+The operators are in `layers`, `attention`, `experts`, `quantisation`, `communication` and
+`allocation`. All of them read their `arguments`, make their `checks`, start their kernels by
+`running`, and enter themselves in the `registry`.
 """
 
 import importlib
