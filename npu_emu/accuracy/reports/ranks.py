@@ -125,6 +125,7 @@ def _logical_times(parts: Sequence[Part]) -> list[list[int]]:
     times = [[0] for _ in parts]
     running = list(range(len(parts)))
     waiting: dict[Hashable, list[int]] = defaultdict(list)
+    held: dict[Hashable, int] = {}  # The time of each meeting that some have left before all came.
     while running or waiting:
         if running:
             index = running.pop()
@@ -137,7 +138,9 @@ def _logical_times(parts: Sequence[Part]) -> list[list[int]]:
             meeting = next(iter(waiting))
         present = waiting.pop(meeting)
         expected[meeting] -= len(present)
-        time = 1 + max(times[index][-1] for index in present)
+        time = max(held.get(meeting, 0), *(times[index][-1] + 1 for index in present))
+        if expected[meeting]:
+            held[meeting] = time
         for index in present:
             times[index].append(time)
         running += present

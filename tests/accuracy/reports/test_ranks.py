@@ -53,6 +53,7 @@ def who(row):
         (["a @w a @w a! @w a!", "b @w b! @w b! @w b!"], (1, "b")),
         (["a @w " * 200 + "a!", "a @w " * 199 + "b! @w"], (1, "b")),
         (["@p @q a!", "b! @q @p"], (1, "b")),  # Calls that do not block may cross.
+        (["@ab @ca", "@bc @ab effect!", "@s @s @s cause! @ca @bc", "@s @s @s"], (2, "cause")),
     ],
 )
 def test_the_first_overflow_is_the_cause(scripts, first, reference):
