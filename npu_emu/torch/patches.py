@@ -160,6 +160,7 @@ def _for_the_device() -> Reasons:
         },
         "torch_npu adds to `torch.distributed`, and its operators know a group by a name.": {
             torch.distributed: _replaced_by(is_hccl_available=distributed.is_hccl_available),
+            torch.distributed.Backend: _replaced_by(HCCL=backend.HCCL),
             private.C10D.ProcessGroupGloo: _replaced_by(
                 get_hccl_comm_name=backend.get_hccl_comm_name
             ),

@@ -1,7 +1,7 @@
 """Moving the bytes of CPU tensors between the ranks of one process group."""
 
+import collections
 import concurrent.futures
-import itertools
 import weakref
 from collections.abc import Mapping
 
@@ -38,7 +38,7 @@ class Communicator:
         self.stream = concurrent.futures.ThreadPoolExecutor(1, f"hccl-{self.name}")
         self.last_queued: concurrent.futures.Future[None] | None = None
         self._global_ranks = dist.get_process_group_ranks(group)
-        self._numbers = itertools.count()
+        self._issued: collections.Counter[str] = collections.Counter()
 
     def exchange(
         self, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]
@@ -76,8 +76,12 @@ class Communicator:
             calls = (bytes(row).decode(errors="replace").rstrip() for row in found.tolist())
             listed = "; ".join(map("rank {} calls {}".format, self._global_ranks, calls))
             raise RuntimeError(f"The ranks of a group must make the same call, but {listed}.")
-        met = messages.RanksMet(self.name, next(self._numbers), self._global_ranks[self.rank])
-        observers.publish(met)
+
+    def announce(self, *sender_and_receiver: int) -> None:
+        """Tell reports that the script has issued a collective, or a transfer between two ranks."""
+        channel = ">".join(map(str, (self.name, *sender_and_receiver)))
+        number, self._issued[channel] = self._issued[channel], self._issued[channel] + 1
+        observers.publish(messages.RanksMet(channel, number, self._global_ranks[self.rank]))
 
 
 _communicators: weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator] = (

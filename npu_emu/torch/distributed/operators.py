@@ -118,6 +118,7 @@ def _collective(
             if target.data_ptr() != values.data_ptr():
                 target.copy_(values)
 
+    comm.announce()
     outcome = (work.run_later if is_async else work.run_now)(comm, job)
     return work.work_for(outcome, changed, written)
 
@@ -133,6 +134,8 @@ def _transfer(name: str, comm: Communicator, x: torch.Tensor, *peer_and_tag: int
         target, values = x.detach(), _dense(x, copy=is_sent)
         if name == "recv_anysource":  # Only the transport's own `Work` can tell who sent it.
             return comm.transport.recv_anysource([target], *peer_and_tag)
+        peer = peer_and_tag[0]
+        comm.announce(*((comm.rank, peer) if is_sent else (peer, comm.rank)))
         transfer = getattr(comm.transport, name)([as_bytes(values)], *peer_and_tag)
 
     def job() -> None:
