@@ -28,6 +28,7 @@ from npu_emu.torch.features import (
     refusals,
     transforms,
 )
+from npu_emu.torch.parallel import batch_norm, ddp, offloading, scalers
 from npu_emu.torch.routing import autocast, factories
 from npu_emu.torch.tensors import storage_calls, transfers
 from npu_emu.torch.tensors.storages import UntypedStorage
@@ -164,6 +165,35 @@ def _for_the_device() -> Reasons:
             private.C10D.ProcessGroupGloo: _replaced_by(
                 get_hccl_comm_name=backend.get_hccl_comm_name
             ),
+        },
+        # Data parallelism
+        "DDP's C++ would make its buckets, and what it tells other ranks, on the CPU.": {
+            torch.distributed: {private.VERIFY_PARAMETERS: ddp.verifying},
+            private.Reducer: {"__init__": ddp.reducer_constructor}
+            | _each(private.REDUCER_ALLOCATIONS, ddp.allocating),
+        },
+        "Reports name DDP's buckets, and a scaler needs to know which ranks step with it.": {
+            torch.nn.parallel.DistributedDataParallel: {private.MAKE_REDUCER: ddp.remembering}
+        },
+        "DDP's built-in hooks cannot read the result of a collective that Python has run.": {
+            torch.nn.parallel.DistributedDataParallel: {
+                private.CHOOSE_BUILTIN_HOOK: ddp.with_python_hooks
+            }
+        },
+        "torch_npu has a `SyncBatchNorm` of its own, whose ranks exchange sums of squares.": {
+            torch.nn.modules.batchnorm: {"sync_batch_norm": batch_norm.for_the_device}
+        },
+        "In saturation mode, no Inf tells a rank's scaler of another rank's overflow.": {
+            torch.amp.GradScaler: {private.UNSCALE_GRADIENTS: scalers.agreeing}
+        },
+        "With torch_npu, FSDP's scaler is for the NPU, and not for CUDA.": {
+            "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler": {
+                "__init__": scalers.for_the_device,
+                private.UNSCALE_GRADIENTS: scalers.reading_the_flag,
+            }
+        },
+        "FSDP's CPU offload moves a parameter while autograd's graph holds it.": {
+            private.FLAT_PARAMETER_HANDLE: {"init_flat_param_attributes": offloading.preparing}
         },
         # Patches for compilers, and for PyTorch features that cannot work on NPU tensors
         "Dynamo cannot trace device tensors, so operators are fused as they are called.": {

@@ -18,6 +18,7 @@ import torch._subclasses.meta_utils
 import torch.distributed
 import torch.jit._builtins
 import torch.utils._device
+import torch.utils._python_dispatch
 import torch.utils._pytree
 import torch.utils.backend_registration
 
@@ -110,6 +111,7 @@ def wrap_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Typ
 # Autograd
 
 current_node: Callable[[], Node] = _C._current_autograd_node
+backward_pass_number: Callable[[], int] = _C._current_graph_task_id  # -1 outside of any.
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
@@ -159,6 +161,8 @@ factories = torch.utils._device._device_constructors  # Gives a cached set: `tor
 find_script_builtin: Callable[[object], str | None] = torch.jit._builtins._find_builtin
 register_script_builtin: Callable[[object, str], None] = torch.jit._builtins._register_builtin
 COMPILED_CHILD = "_orig_mod"  # The name of a module within its compiled form.
+# The names of a module within its wrappers: the compiled form, FSDP and activation checkpointing.
+WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 FakeTensorDescriber = torch._subclasses.meta_utils.MetaTensorDescriber  # Used for any fake tensor.
 
 
@@ -213,6 +217,18 @@ backend_of = _C._distributed_c10d.ProcessGroup._get_backend
 set_default_backend = _C._distributed_c10d.ProcessGroup._set_default_backend
 WRAP_COLLECTIVE_RESULT = "_wrap_tensor_autograd"  # The operator that ends a functional collective.
 wait_tensor = torch.ops._c10d_functional.wait_tensor.default
+
+
+# DDP, FSDP and the loss scaler
+
+VERIFY_PARAMETERS = "_verify_params_across_processes"  # In `torch.distributed`.
+Reducer = _C._distributed_c10d.Reducer
+REDUCER_ALLOCATIONS = "_rebuild_buckets _set_static_graph"  # Methods of `Reducer`.
+MAKE_REDUCER, CHOOSE_BUILTIN_HOOK = "_ddp_init_helper", "_register_builtin_comm_hook"  # Of DDP.
+FLAT_PARAMETER_HANDLE = "torch.distributed.fsdp._flat_param:FlatParamHandle"
+UNSCALE_GRADIENTS = "_unscale_grads_"  # A method of `GradScaler`.
+may_run_out_of_inputs: Callable[[object], bool] = operator.attrgetter("_join_config.enable")
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 
 
 def is_made_from_a_future(work: Any) -> bool:

@@ -108,3 +108,6 @@ INDEX_ADD = Rule(
 BILINEAR_HEEDS_FACTORS = Rule(
     "norms.bilinear", ascend=True, pytorch=True, families={_910A: False, _310P: False}
 )
+
+# Whether SyncBatchNorm's variance is the mean square less the squared mean, which may cancel.
+SYNC_BY_SQUARES = Rule("hccl.sync_batch_norm", ascend=True, pytorch=False)

@@ -20,7 +20,7 @@ from npu_emu.npu.tensor.rules import TYPE_NAMES
 from npu_emu.torch import api, distribution, private
 from npu_emu.torch.api import dtypes, formats
 from npu_emu.torch.api.operators.registry import OPERATORS
-from npu_emu.torch.api.scaler import GradScaler
+from npu_emu.torch.api.scaler import GradScaler, ShardedGradScaler
 from npu_emu.torch.execution import generators
 from npu_emu.torch.routing import autocast
 from npu_emu.torch.schemas import Function
@@ -173,11 +173,13 @@ def _amp_module() -> types.ModuleType:
         "custom_bwd": functools.partial(torch.amp.custom_bwd, device_type=NAME),
     }
     scaling = {"GradScaler": GradScaler, "OptState": torch.amp.grad_scaler.OptState}
+    sharded = {"ShardedGradScaler": ShardedGradScaler}
     inner = {
+        "sharded_grad_scaler": _npu_module("amp.sharded_grad_scaler", sharded),
         "autocast_mode": _npu_module("amp.autocast_mode", casting),
         "grad_scaler": _npu_module("amp.grad_scaler", scaling),
     }
-    return _npu_module("amp", {**casting, **inner, "GradScaler": GradScaler})
+    return _npu_module("amp", {**casting, **sharded, **inner, "GradScaler": GradScaler})
 
 
 def device_module() -> types.ModuleType:

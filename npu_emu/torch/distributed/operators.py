@@ -20,6 +20,8 @@ from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import Tensor, adopt, tensors_in
 
 NAMESPACES = frozenset(("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"))
+# The key, in an autograd node's metadata, of the layer name for collectives that its hooks start.
+NAME_IN_REPORTS = "npu_emu.collectives"
 _OPTIONS = ("reduce_op", "root_rank", "output_split_sizes", "input_split_sizes")
 _TRANSFERS = {"send": "send", "recv_": "recv", "recv_any_source_": "recv_anysource"}
 _MAY_BE_UNFINISHED = ("isend", "irecv", "batch_p2p_ops")  # Functional forms that return at once.
@@ -56,6 +58,8 @@ def run(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor
     named = schemas.by_name(op, args, kwargs)
     comm = communicator_of(dist.ProcessGroup.unbox(named["process_group"]))
     cpu_fallback.write_count.value += 1
+    if (node := private.current_node()) and NAME_IN_REPORTS in node.metadata:
+        origin = origin._replace(node=node.metadata[NAME_IN_REPORTS])
     with origins.running(origin):
         if name in _TRANSFERS:
             started = _transfer(_TRANSFERS[name], comm, *args[0], *args[2:])
