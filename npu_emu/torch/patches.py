@@ -28,7 +28,7 @@ from npu_emu.torch.features import (
     refusals,
     transforms,
 )
-from npu_emu.torch.parallel import batch_norm, ddp, offloading, scalers
+from npu_emu.torch.parallel import batch_norm, ddp, dtensors, offloading, scalers
 from npu_emu.torch.routing import autocast, factories
 from npu_emu.torch.tensors import storage_calls, transfers
 from npu_emu.torch.tensors.storages import UntypedStorage
@@ -95,8 +95,8 @@ def _for_the_device() -> Reasons:
             torch.fft: _each("fftfreq rfftfreq", factories.unpinned),
             torch.Tensor: _each(transfers.FACTORY_METHODS, factories.unpinned),
         },
-        "The device's memory is the host's already, so there is nothing to pin.": {
-            torch.Tensor: _replaced_by(pin_memory=lambda self, device=None: self.clone())
+        "Nothing needs pinning, but FSDP2 would train a copy if what it pinned did not say so.": {
+            torch.Tensor: _replaced_by(pin_memory=transfers.pinned, is_pinned=transfers.is_pinned)
         },
         "Dynamo knows a C++ method only if a tensor still has it under some name.": {
             torch.Tensor: _replaced_by(**transfers.HOST_METHODS)
@@ -195,6 +195,20 @@ def _for_the_device() -> Reasons:
         "FSDP's CPU offload moves a parameter while autograd's graph holds it.": {
             private.FLAT_PARAMETER_HANDLE: {"init_flat_param_attributes": offloading.preparing}
         },
+        # Sharded tensors
+        "These are CPU tensors to PyTorch's C++, whichever device their shards are on.": {
+            private.DTENSOR: _replaced_by(**dtensors.DTENSOR_MEMBERS),
+            private.SHARDED_TENSOR: _replaced_by(**dtensors.SHARDED_TENSOR_MEMBERS),
+        },
+        "Autocast, whole kernels and reports act on a call before DTensor takes it apart.": {
+            private.DTENSOR: _replaced_by(__torch_function__=classmethod(dtensors.call))
+        },
+        "PyTorch's C++ passes a DTensor's device on as 'cpu', which must not move its result.": {
+            private.DTENSOR_DISPATCHER: {private.RUN_LOCALLY: dtensors.below_autograd}
+        },
+        "A DTensor that PyTorch's C++ takes for the device's would abort a backward pass.": {
+            private.REBUILDERS: {private.REBUILD_WRAPPER: dtensors.rebuilder}
+        },
         # Patches for compilers, and for PyTorch features that cannot work on NPU tensors
         "Dynamo cannot trace device tensors, so operators are fused as they are called.": {
             torch: _replaced_by(compile=compilation.compiled)
@@ -242,6 +256,7 @@ def _for_cuda() -> Reasons:
         private.DeviceContext: "__init__",
         torch.nn.Module: "to to_empty",
         torch.amp: "custom_fwd custom_bwd",
+        torch.distributed.device_mesh.DeviceMesh: "__init__",
     }
     return {
         "A device named 'cuda' is the NPU.": {

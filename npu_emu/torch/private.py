@@ -163,6 +163,7 @@ register_script_builtin: Callable[[object, str], None] = torch.jit._builtins._re
 COMPILED_CHILD = "_orig_mod"  # The name of a module within its compiled form.
 # The names of a module within its wrappers: the compiled form, FSDP and activation checkpointing.
 WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+FakeTensor = torch._subclasses.FakeTensor
 FakeTensorDescriber = torch._subclasses.meta_utils.MetaTensorDescriber  # Used for any fake tensor.
 
 
@@ -238,3 +239,35 @@ def is_made_from_a_future(work: Any) -> bool:
     except (RuntimeError, ValueError) as error:
         return "FutureWrappingWork" in str(error)
     return False
+
+
+# DTensor. Its package is slow to import, so these work on instances.
+
+DTENSOR = "torch.distributed.tensor._api:DTensor"
+DTENSOR_DISPATCHER = "torch.distributed.tensor._dispatch:OpDispatcher"
+RUN_LOCALLY = "_dispatch_get_local_results_slow_path"  # A method of `DTENSOR_DISPATCHER`.
+SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.api:ShardedTensor"
+REBUILDERS, REBUILD_WRAPPER = torch._utils, "_rebuild_wrapper_subclass"  # For `torch.load`.
+make_wrapper = torch.Tensor._make_wrapper_subclass
+replicates_plain_tensors: Callable[[], bool] = _C._get_dtensor_allow_implicit_replication
+
+
+def is_dtensor_class(kind: type) -> bool:
+    """Whether `kind` is `DTensor`, or derives from it."""
+    return hasattr(kind, "_local_tensor")
+
+
+def local_part(x: Any) -> Any:
+    """The tensor that a DTensor holds on this rank, outside autograd. Anything else as it is."""
+    return getattr(x, "_local_tensor", x)
+
+
+def with_local_part(x: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor that is laid out as `x` is, and holds `local` on this rank."""
+    return type(x)(local, x._spec, requires_grad=False)
+
+
+def is_context_parallel(x: Any) -> bool:
+    """Whether `context_parallel` has taken over attention on DTensors such as `x`."""
+    flash = torch.ops.aten._scaled_dot_product_flash_attention.default
+    return flash in x._op_dispatcher._custom_op_handlers

@@ -9,16 +9,18 @@ import torch.distributed as dist
 
 from npu_emu import npu
 from npu_emu.npu.errors import invalid_type, invalid_value
+from npu_emu.torch import private
 from npu_emu.torch.execution import origins
 from npu_emu.torch.kernels.training import unscale
 from npu_emu.torch.tensors.host import on_host
-from npu_emu.torch.tensors.tensor import NAME, Tensor
+from npu_emu.torch.tensors.tensor import NAME, is_on_device
 
 
 class GradScaler(npu.amp.GradScaler, torch.amp.GradScaler):  # type: ignore[misc]
     """A loss scaler with torch_npu's rules, for PyTorch's tensors and optimisers.
 
     In saturation mode, all ranks of the default process group share their overflows at `unscale_`.
+    In either mode, so do the ranks of a DTensor's mesh.
 
     >>> w = torch.ones(1, device="npu", requires_grad=True)
     >>> scaler, optimizer = torch.npu.amp.GradScaler(), torch.optim.SGD([w], 0.25)
@@ -46,7 +48,7 @@ class GradScaler(npu.amp.GradScaler, torch.amp.GradScaler):  # type: ignore[misc
         return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
 
     def _scaled(self, loss: torch.Tensor) -> torch.Tensor:
-        if not isinstance(loss, Tensor):
+        if not is_on_device(loss):
             raise invalid_value(f"scale takes npu tensors, not {loss.device}.")
         scale = self._begin_backward(self._flagged_devices(loss))
         return loss * torch.tensor(scale, device=loss.device)
@@ -69,6 +71,10 @@ class GradScaler(npu.amp.GradScaler, torch.amp.GradScaler):  # type: ignore[misc
         self._unscale(gradients, self._flagged_devices(gradients))
         if self._flagged_devices(gradients) and dist.is_initialized():
             self._share_overflow(None)
+        else:  # Each rank has seen only its own shards of DTensors.
+            for mesh in dict.fromkeys(getattr(x, "device_mesh", None) for x in gradients):
+                for group in mesh.get_all_groups() if mesh else ():
+                    self._share_overflow(group)
 
     def _unscale(self, gradients: list[torch.Tensor], flagged: frozenset[int]) -> None:
         """Unscale this rank's gradients, unless the flag of a device in `flagged` is raised."""
@@ -77,7 +83,7 @@ class GradScaler(npu.amp.GradScaler, torch.amp.GradScaler):  # type: ignore[misc
                 return
         by_device = collections.defaultdict(list)
         for x in gradients:
-            by_device[x.device].append(x.to_local() if hasattr(x, "to_local") else x)
+            by_device[x.device].append(private.local_part(x))
         for device, group in by_device.items():
             if device.type == NAME:
                 with origins.running(origins.of_operands(group)), on_host():

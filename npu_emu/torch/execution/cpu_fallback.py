@@ -58,6 +58,8 @@ def run(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def raise_pytorchs_error(function: Function, args: Args, kwargs: Kwargs) -> None:
     """If PyTorch refuses a call on a CPU, raise its error. No argument is changed."""
+    if any(private.is_dtensor_class(type(x)) for x in tensors_in([*args, *kwargs.values()])):
+        return  # A DTensor has no memory of its own for the CPU to read.
     with on_host(), torch.no_grad():
         copies, named = private.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
         function(*copies, **named)
@@ -114,10 +116,11 @@ def run_watched(
     synchronize()
     before, result = write_count.value, function()
     with private.without_functions():
+        tensors = list(map(private.local_part, tensors))
         given = [storage_of(x) for x in tensors]
         made = [
             x
-            for x in tensors_in([result])
+            for x in map(private.local_part, tensors_in([result]))
             if is_inexact(x) and x.numel() and not any(storage_of(x) is old for old in given)
         ]
         is_unexplained = write_count.value == before and (made or writes)

@@ -104,6 +104,11 @@ def of_operands(
     """Where a call was made. `tensors`, except `overwritten`, must be readable on one device."""
     check_device_is_usable()
     ours = [x for x in tensors if isinstance(x, Tensor)]
+    if len(ours) < len(tensors) and any(private.is_dtensor_class(type(x)) for x in tensors):
+        raise NotImplementedError(
+            "npu-emu has no sharding rule for this operator. Call it on .to_local() of each "
+            "DTensor, or through torch.distributed.tensor.experimental.local_map."
+        )
     storages = list(map(storage_of, ours))
     first = storages[0].block
     for x, storage in zip(ours, storages, strict=True):

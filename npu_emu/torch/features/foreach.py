@@ -8,7 +8,7 @@ import torch
 
 from npu_emu.state.store import current_settings
 from npu_emu.torch.schemas import Function
-from npu_emu.torch.tensors.tensor import NAME, Tensor, device_class
+from npu_emu.torch.tensors.tensor import NAME, device_class, is_on_device
 from precision.adapter.frontend import FOREACH_BY_DEFAULT
 
 _Lists = Sequence[Sequence[torch.Tensor | None]]
@@ -37,7 +37,7 @@ def grouping(original: Function) -> Function:
     @functools.wraps(original)
     def group(tensorlistlist: _Lists, with_indices: bool = False) -> _Groups:
         firsts = tensorlistlist[0] if tensorlistlist else ()
-        if not any(isinstance(x, Tensor) for x in firsts):
+        if not any(map(is_on_device, firsts)):
             return original(tensorlistlist, with_indices)
         positions = collections.defaultdict(list)
         for position, x in enumerate(firsts):

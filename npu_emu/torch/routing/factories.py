@@ -14,7 +14,7 @@ from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors import tensor
 from npu_emu.torch.tensors.host import synchronize
 from npu_emu.torch.tensors.storages import UntypedStorage, storage_on
-from npu_emu.torch.tensors.tensor import Tensor, index_of, npu_index
+from npu_emu.torch.tensors.tensor import index_of, is_on_device, npu_index
 from npu_emu.torch.tensors.transfers import may_name_a_device
 
 _LOADER_PRIORITY = 5  # Ahead of `torch.load`'s own loaders, which need a C++ allocator.
@@ -36,7 +36,7 @@ def constructor(original: Callable[..., torch.Tensor]) -> Function:
         if index_of(data) is None and npu_index(device) is None:
             return original(*args, **kwargs)
         rest = {name: x for name, x in kwargs.items() if name not in ("device", "requires_grad")}
-        if isinstance(data, Tensor):
+        if isinstance(data, torch.Tensor) and is_on_device(data):
             dtype, copy = kwargs.get("dtype", [*args, None][1]), copies or kwargs.get("copy")
             source = data.detach() if copies else data
             result = source.to(data.device if device is None else device, dtype, copy=bool(copy))

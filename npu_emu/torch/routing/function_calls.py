@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +20,14 @@ from npu_emu.torch.routing import autocast, device_rules
 from npu_emu.torch.schemas import Args, Function, Kwargs
 from npu_emu.torch.tensors import tensor
 from npu_emu.torch.tensors.host import synchronize
-from npu_emu.torch.tensors.tensor import Tensor, moved, npu_index, tensors_in
+from npu_emu.torch.tensors.tensor import (
+    Tensor,
+    index_of,
+    is_on_device,
+    moved,
+    npu_index,
+    tensors_in,
+)
 from npu_emu.torch.tensors.transfers import REPLACED
 from precision.adapter.refusals import WHOLE_FUNCTIONS
 from precision.errors import UnsupportedOnChip
@@ -52,12 +59,24 @@ _WHOLE = {name: name for name in WHOLE_FUNCTIONS} | dict.fromkeys(
 _TENSOR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """Run a user's call on device tensors. This is `Tensor.__torch_function__`."""
+def call(
+    cls: type,
+    function: Any,
+    kinds: Any,
+    args: Any = (),
+    kwargs: Any = None,
+    kernels: Mapping[object, Function] = REPLACEMENTS,
+) -> Any:
+    """Run a user's call on device tensors. This is `Tensor.__torch_function__`.
+
+    `kernels` are what runs in place of some of PyTorch's functions. DTensors have their own.
+    """
+    if len(kinds) > 1 and kernels is REPLACEMENTS and any(map(private.is_dtensor_class, kinds)):
+        return NotImplemented
     tensor.check_device_is_usable()
     if torch.is_autocast_enabled("cpu"):  # CPU autocast must not apply to device tensors.
         with private.set_key_excluded(private.DispatchKey.AutocastCPU, True):
-            return call(cls, function, kinds, args, kwargs)
+            return call(cls, function, kinds, args, kwargs, kernels)
     function = REPLACED.get(function, function)  # Unpatched, as C++ looks methods up by name.
     kwargs, name = kwargs or {}, getattr(function, "__name__", "")
     if is_made_of_calls(function):
@@ -78,10 +97,10 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
         if name in fills.ROUND_EARLY:
             args, kwargs = fills.with_lost_numbers_filled(name, args, kwargs)
         tensors = list(tensors_in([*args, *kwargs.values()]))
-        first = next((x for x in tensors if isinstance(x, Tensor)), None)
+        first = next(filter(is_on_device, tensors), None)
         if first is None:  # Our tensor is nested in an argument, such as a `slice` object.
             return function(*args, **kwargs)
-        if on_cpu := [x for x in tensors if not isinstance(x, Tensor)]:
+        if on_cpu := [x for x in tensors if not is_on_device(x)]:
             args = _with_cpu_operands(name, args, first, on_cpu)
         if "memory_format" in kwargs:
             device_rules.check_memory_format(name, first, kwargs["memory_format"])
@@ -93,15 +112,15 @@ def call(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = Non
             with in_transfer.set(True):
                 result = function(*args, **kwargs)
         elif definition := _unknown_definition(function):
-            run = functools.partial(_run, function, name, args, kwargs, tensors)
+            run = functools.partial(_run, function, None, name, args, kwargs, tensors)
             writes = bool(schemas.written_names(definition))
             result = cpu_fallback.run_watched(private.schema(definition).name, run, tensors, writes)
         elif whole := _WHOLE.get(name):
             device_rules.check_function(whole, function, args, kwargs, tensors)
             with device_rules.within_operator.set(True):
-                result = _run(function, name, args, kwargs, tensors)
+                result = _run(function, kernels.get(function), name, args, kwargs, tensors)
         else:
-            result = _run(function, name, args, kwargs, tensors)
+            result = _run(function, kernels.get(function), name, args, kwargs, tensors)
         if not on_cpu or name in _LENGTHS_AT:
             result = _on_device(result, first, _LENGTHS_AT.get(name))
         if private.next_node_number() != first_node:
@@ -155,7 +174,9 @@ def _on_inputs_devices(gradients: Args, inputs: Args) -> tuple[torch.Tensor | No
     )
 
 
-def _with_cpu_operands(name: str, args: Args, first: Tensor, on_cpu: list[torch.Tensor]) -> Args:
+def _with_cpu_operands(
+    name: str, args: Args, first: torch.Tensor, on_cpu: list[torch.Tensor]
+) -> Args:
     """Raise for CPU operands that an NPU refuses. Move accepted ones that need gradients to it."""
     target = args[0] if args else None
     writes = name.endswith("_") and (name.startswith("__i") or not name.startswith("__"))
@@ -164,7 +185,7 @@ def _with_cpu_operands(name: str, args: Args, first: Tensor, on_cpu: list[torch.
         if is_read_by_index or (name not in _MIXED and (x.dim() or (x is target and writes))):
             raise origins.mixed_devices(first, x)
     if name in ("copy_", "__setitem__") and isinstance(args[-1], torch.Tensor):
-        device = target.get_device() if isinstance(target, Tensor) else None
+        device = index_of(target)
         return (*args[:-1], moved(args[-1], device) if args[-1].requires_grad else args[-1])
 
     def travels(x: object) -> bool:
@@ -173,7 +194,7 @@ def _with_cpu_operands(name: str, args: Args, first: Tensor, on_cpu: list[torch.
     return [moved(x, first.get_device()) if travels(x) else x for x in args]
 
 
-def _placed(function: Function, args: Args, kwargs: Kwargs, first: Tensor) -> Any:
+def _placed(function: Function, args: Args, kwargs: Kwargs, first: torch.Tensor) -> Any:
     """Run a function that has a `device=` argument, or a factory such as `new_tensor`."""
     kwargs = dict(kwargs)
     device, requires_grad = kwargs.pop("device", None), kwargs.pop("requires_grad", False)
@@ -186,10 +207,15 @@ def _placed(function: Function, args: Args, kwargs: Kwargs, first: Tensor) -> An
 
 
 def _run(
-    function: Function, name: str, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
+    function: Function,
+    kernel: Function | None,
+    name: str,
+    args: Args,
+    kwargs: Kwargs,
+    tensors: list[torch.Tensor],
 ) -> Any:
     casts = current_context().run.autocast_enabled
-    if (kernel := REPLACEMENTS.get(function)) and all(map(_suits_a_kernel, tensors)):
+    if kernel and all(map(_suits_a_kernel, tensors)):
         given, named = autocast.cast_arguments(name, args, kwargs) if casts else (args, kwargs)
         try:
             if (result := kernel(*given, **named)) is not NotImplemented:
@@ -217,7 +243,7 @@ def _takes(kernel: Function, args: Args, kwargs: Kwargs) -> bool:
 
 def _suits_a_kernel(x: torch.Tensor) -> bool:
     is_exact = not (x.is_floating_point() or x.is_complex())
-    return isinstance(x, Tensor) and x.numel() > 0 and (is_exact or x.dtype in _TENSOR_DTYPES)
+    return is_on_device(x) and x.numel() > 0 and (is_exact or x.dtype in _TENSOR_DTYPES)
 
 
 @contextlib.contextmanager
@@ -233,7 +259,7 @@ def _without_mkldnn(applies: bool) -> Iterator[None]:
         private.set_mkldnn_enabled(True)
 
 
-def _on_device(result: object, first: Tensor, lengths_at: int | None) -> object:
+def _on_device(result: object, first: torch.Tensor, lengths_at: int | None) -> object:
     """Move the CPU tensors in a result, which PyTorch's C++ has made, to `first`'s device."""
     if type(result) is torch.Tensor:
         return moved(result, first.get_device())

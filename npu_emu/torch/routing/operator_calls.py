@@ -38,8 +38,10 @@ _DEEPEST_DECOMPOSITION = 2  # Stops a decomposition that calls itself from recur
 _decomposing: PerThread[list[Operator]] = PerThread([])
 
 
-def route(cls: type, op: Operator, types: object, args: Args = (), kwargs: Any = None) -> Any:
+def route(cls: type, op: Operator, types: Any, args: Args = (), kwargs: Any = None) -> Any:
     """Run one of PyTorch's operators on device tensors. This is `Tensor.__torch_dispatch__`."""
+    if len(types) > 1 and any(map(private.is_dtensor_class, types)):
+        return NotImplemented  # DTensor calls the operator again, on its local tensors.
     kwargs = kwargs or {}
     with private.without_functions():
         if kwargs.get("device") == _META:  # Forward-mode autograd infers shapes on "meta".

@@ -185,6 +185,8 @@ class CopyToDevice(torch.autograd.Function):
                 "npu-emu has no is_grads_batched=True or vectorize=True. Use torch.func.jacrev."
             )
         ctx.source, ctx.target = index_of(x), index
+        if (local := private.local_part(x)) is not x:
+            return private.with_local_part(x, moved(local.detach(), index))
         if ctx.source is not None:
             check_readable(x)
             if index is None:
@@ -221,7 +223,7 @@ def as_type(x: torch.Tensor, legacy: str | type) -> torch.Tensor:
         raise ValueError(f"invalid type: {name!r}")
     if module.removeprefix("torch.") not in device_types:
         return x.cpu().to(dtypes[kind])
-    return x.to(x.device if isinstance(x, Tensor) else NAME, dtypes[kind])
+    return x.to(x.device if is_on_device(x) else NAME, dtypes[kind])
 
 
 @functools.cache
@@ -265,13 +267,19 @@ def check_readable(x: torch.Tensor) -> None:
 
 
 def index_of(x: object) -> int | None:
-    """The index of a tensor's device, or None for anything but a device tensor.
+    """The index of the device of a tensor or DTensor, or None for anything that is not on one.
 
     As a side effect, a `torch.func` wrapper of a device tensor has its class set to our `Tensor`.
     """
     if type(x) is torch.Tensor and isinstance(layers(x)[-1], Tensor):
         x.__class__ = Tensor
-    return x.get_device() if isinstance(x, Tensor) else None
+    local = private.local_part(x)
+    return local.get_device() if isinstance(local, Tensor) else None
+
+
+def is_on_device(x: object) -> bool:
+    """Whether `x` is a device tensor, or a DTensor that holds one."""
+    return isinstance(x, Tensor) or isinstance(private.local_part(x), Tensor)
 
 
 def npu_index(device: Device) -> int | None:

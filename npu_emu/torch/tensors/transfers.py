@@ -16,18 +16,20 @@ from npu_emu.torch.tensors.tensor import (
     device_class,
     dtype_name,
     index_of,
+    is_on_device,
     moved,
     npu_index,
 )
 from precision.adapter.refusals import DEVICE_CASTS_NON_BLOCKING_COPIES
 
 _Base = private.TensorBase
+_PINNED = "npu_emu_pinned"  # The attribute that marks a storage as pinned.
 CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
 def may_name_a_device(x: object) -> bool:
     """Whether an argument has a type that can name a device."""
-    return isinstance(x, str | int | torch.device | Tensor) and not isinstance(x, bool)
+    return is_on_device(x) or (isinstance(x, str | int | torch.device) and not isinstance(x, bool))
 
 
 def device_converts(source: torch.dtype, target: torch.dtype) -> bool:
@@ -58,7 +60,8 @@ def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     other = next((x for x in given if isinstance(x, torch.Tensor)), None)
     device = named if other is None else other.device
     index, source = npu_index(device), index_of(self)
-    if device is None or index is source is None:
+    # DTensor infers shapes on fake tensors, which name a device and have no values to move.
+    if device is None or index is source is None or type(self) is private.FakeTensor:
         return _Base.to(self, *args, **kwargs)
 
     dtype = next((x for x in given if isinstance(x, torch.dtype)), getattr(other, "dtype", None))
@@ -88,7 +91,7 @@ def to_type(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) ->
 
 def to_type_of(self: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """PyTorch's `Tensor.type_as`, which also moves `self` to or from a device."""
-    on_any = isinstance(self, Tensor) or isinstance(other, Tensor)
+    on_any = is_on_device(self) or is_on_device(other)
     return to(self, other) if on_any else _Base.type_as(self, other)
 
 
@@ -99,6 +102,27 @@ def to_device(
     if npu_index(device := tensor.NAME if device is None else device) is None:
         raise RuntimeError(f"Invalid device, must be npu device: {device}")
     return to(self, device, non_blocking=non_blocking, **kwargs)
+
+
+def is_pinned(self: torch.Tensor, device: Device = None) -> bool:
+    """`Tensor.is_pinned`: whether the tensor's memory came from `pin_memory()`."""
+    local = private.local_part(self)
+    return _is_plain(local) and hasattr(local.untyped_storage(), _PINNED)
+
+
+def pinned(self: torch.Tensor, device: Device = None) -> torch.Tensor:
+    """`Tensor.pin_memory`: a copy in ordinary memory, which counts as pinned from then on."""
+    if is_pinned(self):
+        return self
+    if _is_plain(local := private.local_part(copy := self.clone())):
+        setattr(local.untyped_storage(), _PINNED, True)
+    return copy
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    """Whether `x` is an ordinary dense tensor or parameter, with a storage that is no device's."""
+    is_ordinary = type(x) in (torch.Tensor, torch.nn.Parameter) and not private.is_wrapper(x)
+    return is_ordinary and x.layout is torch.strided
 
 
 # Maps each of our replacements for a `torch.Tensor` method to PyTorch's original.
