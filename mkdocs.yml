@@ -31,6 +31,7 @@ nav:
       - docs/pytorch.md
       - docs/adapter.md
       - docs/torch_npu.md
+      - docs/distributed.md
       - docs/emulate.md
       - docs/asc.md
       - docs/command.md
