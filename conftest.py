@@ -17,6 +17,7 @@ from npu_emu import asc, state
 PREFIXES = (
     "NPU_EMU_",
     "INF_NAN_MODE_",
+    "HCCL_",
     "ASCEND_",
     "PYTORCH_",
     "TORCH_NPU_",

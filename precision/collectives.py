@@ -9,6 +9,7 @@ from typing import TypeAlias, TypeVar
 
 from precision.formats import DataType
 from precision.modes import Collective, CollectiveOrder, Reduction
+from precision.policy.collective_choice import CollectiveCall
 from precision.policy.collectives import order_of
 from precision.policy.settings import Settings
 
@@ -39,7 +40,7 @@ def tree_for(
     reduction: Reduction = "sum",
 ) -> Tree:
     """The tree by which `settings` have `collective` reduce the slice of rank `owner`."""
-    order = order_of(settings, collective, ranks, dtype, reduction).order
+    order = order_of(settings, CollectiveCall(collective, ranks, dtype, reduction)).order
     return tree_of(order, collective, ranks, owner)
 
 
@@ -65,6 +66,11 @@ def tree_of(order: CollectiveOrder, collective: Collective, ranks: int, owner: i
             pairs = [(i, i + 1) for i in range(0, 2 * surplus, 2)]
             rounds = _farthest_first if collective == "HcclReduceScatter" else _nearest_first
             return rounds([*pairs, *range(2 * surplus, ranks)])
+
+
+def turn_of(order: CollectiveOrder, owner: int) -> int:
+    """By how many places to turn the ranks, for rank 0's tree to serve the slice of `owner`."""
+    return owner if order is CollectiveOrder.RING else 0
 
 
 def _power_of_two_up_to(count: int) -> int:

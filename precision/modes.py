@@ -2,7 +2,7 @@
 
 import enum
 import numbers
-from typing import Literal, Self, get_args
+from typing import Literal, Self
 
 from precision.errors import choose
 
@@ -67,7 +67,6 @@ class Accumulate(Choice):
 
 # The operator types that reduce across ranks, and what they can compute.
 Collective = Literal["HcclAllReduce", "HcclReduceScatter", "HcclReduce"]
-COLLECTIVES: tuple[Collective, ...] = get_args(Collective)
 Reduction = Literal["sum", "prod", "min", "max"]
 
 

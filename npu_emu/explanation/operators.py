@@ -50,6 +50,8 @@ FUNCTION_TYPES = {
     "permute": "Transpose",
     "cat": "ConcatD",
     "where": "Select",
+    "all_reduce": "HcclAllReduce",
+    "reduce_scatter": "HcclReduceScatter",
 }
 
 

@@ -1,15 +1,21 @@
 """The arithmetic of collectives: reducing what several ranks hold for one slice of a tensor."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
+
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from npu_emu.core.formulas.evaluation import FormulaRunner
 from npu_emu.dispatch.call import type_of
 from npu_emu.dispatch.dispatcher import pointwise
 from npu_emu.dispatch.operator_kinds.vector_operator import VectorOperator, as_kernel
 from npu_emu.state.context import Context
-from precision.collectives import Tree, combine, tree_of
-from precision.modes import COLLECTIVES, Collective, Reduction
+from precision.collectives import Tree, combine, slices, tree_for, turn_of
+from precision.modes import Collective, Reduction
+from precision.policy.collective_choice import CollectiveCall
+from precision.policy.collectives import order_of
 
 _FUNCTIONS = {"sum": jnp.add, "prod": jnp.multiply, "min": jnp.minimum, "max": jnp.maximum}
 
@@ -29,10 +35,20 @@ def _kernel(runner: FormulaRunner, *parts: Array, reduction: Reduction, tree: Tr
     return as_kernel(_reduced)(runner, *parts, reduction=reduction, tree=tree)
 
 
-_OPERATORS = {
-    name: VectorOperator(name, _reduced, kernels={None: _kernel}, broadcasts=True, pointwise=True)
-    for name in COLLECTIVES
-}
+def _sum_backward(
+    context: Context, dy: Array, y: Array, *parts: Array, **_: object
+) -> list[Callable[[], Array]]:
+    return [lambda: dy] * len(parts)
+
+
+@functools.cache
+def _operator(collective: Collective, reduction: Reduction, ranks: int) -> VectorOperator:
+    plain = VectorOperator(
+        collective, _reduced, kernels={None: _kernel}, broadcasts=True, pointwise=True
+    )
+    if reduction != "sum":
+        return plain
+    return dataclasses.replace(plain, backward=_sum_backward, linear_in=(set(range(ranks)),))
 
 
 @pointwise
@@ -49,8 +65,29 @@ def reduce_parts(
         raise ValueError(f"{collective} needs one dtype and shape on every rank, not {found}.")
     if len(parts) == 1:
         return parts[0]
-    traits = {"ranks": len(parts), "reduction": reduction}
-    order = context.lower(collective, type_of(parts[0]), **traits).rank_order
-    assert order
-    attributes = {"reduction": reduction, "tree": tree_of(order, collective, len(parts), owner)}
-    return _OPERATORS[collective].apply(context, parts, attributes, None, **traits)
+    ranks, dtype = len(parts), type_of(parts[0])
+    tree = tree_for(context.settings, collective, ranks, owner, dtype, reduction)
+    operator = _operator(collective, reduction, ranks)
+    attributes = {"reduction": reduction, "tree": tree}
+    return operator.apply(context, parts, attributes, ranks=ranks, reduction=reduction)
+
+
+def sum_of_ranks(context: Context, tensors: Array, collective: Collective, axis: int) -> Array:
+    """The sum of every rank's whole tensor, as one operator.
+
+    `tensors[i]` is the tensor of rank `i`, whose `axis` is cut into the slices that ranks own.
+    """
+    ranks = len(tensors)
+    order = order_of(context.settings, CollectiveCall(collective, ranks, type_of(tensors))).order
+    turns = [turn_of(order, owner) for owner in range(ranks)]
+    if any(turns):
+        lengths = [x.stop - x.start for x in slices(tensors.shape[axis + 1], ranks)]
+        cuts = lax.split(tensors, lengths, axis + 1)
+        tensors = lax.concatenate(list(map(_turned, cuts, turns)), axis + 1)
+    parts = jnp.unstack(tensors)
+    return reduce_parts(context, *parts, collective=collective, reduction="sum", owner=0)
+
+
+def _turned(x: Array, turn: int) -> Array:
+    """`x` with its first `turn` rows last. `jnp.roll` would leave additions in the gradient."""
+    return lax.concatenate(lax.split(x, [turn, len(x) - turn])[::-1], 0)

@@ -227,7 +227,8 @@ def set_for_process(**values: object) -> None:
 
 def read_hccl_variables() -> None:
     """Read HCCL's variables again, as a script may set them just before it makes its groups."""
-    if (variables := HcclVariables.read(os.environ)) != current_settings().hccl:
+    variables = HcclVariables.read(os.environ)
+    if variables != process_overrides().get("hccl", HcclVariables.read(_environment())):
         set_for_process(hccl=variables)
 
 

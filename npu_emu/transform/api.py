@@ -28,6 +28,7 @@ from npu_emu.transform.inductor import checker_of
 from npu_emu.transform.listing import unmatched_rules
 from npu_emu.transform.options import Options
 from npu_emu.transform.program import Program
+from npu_emu.transform.rules.collectives import keep_order_under_vmap
 from npu_emu.transform.stepwise import frozen_copy
 from precision.policy.settings import check_flag, parse_changes
 
@@ -171,6 +172,7 @@ def _compiled(
         return program(*arrays), shapes[0]
 
     flat.__name__ = flat.__qualname__ = run.__name__ = name
+    keep_order_under_vmap()
     one_launch = launcher(run, options.context, only_operators=False)
     with emulating(options.store), fusing_attention(options.fuse_attention), tracing_afresh():
         source, closed_over = jaxprs.with_constants_first(flat, types)

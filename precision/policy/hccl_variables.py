@@ -26,6 +26,11 @@ class HcclVariables(NamedTuple):
         """Take the variables from `environment`."""
         return cls(*(environment.get(name, "").strip() for name in HCCL_VARIABLES))
 
+    def made_deterministic(self) -> Self:
+        """These variables, with HCCL_DETERMINISTIC true if it was off."""
+        is_off = self.deterministic.lower() in ("", "false")
+        return self._replace(deterministic="true") if is_off else self
+
     def determinism(self) -> str:
         """HCCL_DETERMINISTIC, as "false", "true" or "strict"."""
         return choose("HCCL_DETERMINISTIC", self.deterministic or "false", _DETERMINISM)

@@ -24,6 +24,7 @@ from precision.modes import (
 )
 from precision.operators import TABLE
 from precision.policy import config_files
+from precision.policy.collective_choice import usual_order
 from precision.policy.config_files import CustomDtypes, ListChange, Rules
 from precision.policy.hccl_variables import HCCL_VARIABLES, HcclVariables
 
@@ -77,10 +78,9 @@ class Settings:
     # torch_npu's `jit_compile` and `allow_internal_format`, as set. None takes the chip's default.
     chosen_jit_compile: bool | None = dataclasses.field(default=None, repr=False)
     chosen_internal_format: bool | None = dataclasses.field(default=None, repr=False)
-    # If the user gave no `collective_order`, `hccl` may outrank the chip's default for a call.
+    # If the user gave no `collective_order`, that is a usual all-reduce's, and `hccl` decides.
     collective_order_is_set: bool = dataclasses.field(default=False, repr=False)
     hccl: HcclVariables = dataclasses.field(default=HcclVariables(), repr=False)
-    deterministic: bool = dataclasses.field(default=False, repr=False)
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -163,8 +163,9 @@ def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Set
     given = {name: value for name, value in overrides.items() if value is not None}
     # Drop the HF32 flags that `set_context` saved for the `device_target` not now in use.
     given.pop("other_switches", None)
-    if given.get("deterministic"):
-        given["accumulate"] = Accumulate.CUBE
+    hccl = given.pop("hccl", None) or HcclVariables.read(environment)
+    if given.pop("deterministic", False):
+        given["accumulate"], hccl = Accumulate.CUBE, hccl.made_deterministic()
     if profile := given.pop("reference_profile", None):  # A CPU or GPU profile outranks `chip`.
         given |= {"chip": find_chip(profile), "overflow": None}
     chip, soc = given.pop("chip", None) or _default_chip(environment)
@@ -207,9 +208,9 @@ def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Set
         overflow=overflow,
         precision_mode=mode,
         execution=execution,
-        collective_order=order or (chip.hccl.order if chip.hccl else CollectiveOrder.MESH),
+        collective_order=order or usual_order(chip, overflow, hccl),
         collective_order_is_set=order is not None,
-        hccl=given.pop("hccl", None) or HcclVariables.read(environment),
+        hccl=hccl,
         hf32_switches_set=frozenset(name for name in given if name.endswith("allow_hf32")),
         **given,
     )

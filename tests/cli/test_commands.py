@@ -88,6 +88,10 @@ def test_explain(command):
     )
 
 
+def test_the_collective_order_has_a_flag(command):
+    assert "in the rhd order" in command("explain HcclAllReduce --collective-order rhd")
+
+
 def test_facts(command):
     facts = json.loads(command("facts --json"))
     assert {fact["grade"] for fact in facts} == {"observed", "documented", "source", "assumed"}

@@ -17,6 +17,7 @@ from npu_emu.core.numpy_executor.arithmetic import FUNCTIONS
 from npu_emu.core.numpy_executor.values import CARRIERS, computable, typed
 from npu_emu.core.tracing.compiling import compiled, on_cpu
 from precision.formats import FLOAT32
+from precision.modes import Rounding
 
 _LESS_ACCURATE = ("log1p", "atanh", "sinh", "cosh", "erfc", "erf_inv")
 _ASKED_AT_ONCE = 1024
@@ -41,9 +42,14 @@ def function_for(step: Step, defined: Defined) -> Callable[..., Sequence[ndarray
     function, is_float32 = FUNCTIONS[name], step.format == FLOAT32
     # To count a float32 product's or quotient's underflows, a float64 result is needed as well.
     is_watched = step.counting and name in ("mul", "div")
+    adds_short = name == "add" and step.format.bits == 16 and step.rounding is Rounding.NEAREST_EVEN
 
     def basic(*operands: ndarray) -> Sequence[ndarray]:
+        # float32 has over twice a 16-bit format's precision, so its sum rounds as the exact one.
+        is_short_sum = adds_short and operands[0].dtype == operands[1].dtype == step.format.dtype
         operands = tuple(map(computable, operands))
+        if is_short_sum:
+            return finish(function(*operands), operands)
         if is_float32 and operands[0].itemsize == operands[-1].itemsize == 4:
             if not is_watched:
                 return finish(function(*operands), operands)

@@ -153,6 +153,11 @@ def is_batched(x: object) -> bool:
     return getattr(x, "batch_dim", None) is not None
 
 
+def current_stack() -> NameStack:
+    """The name stack that an equation traced here would get."""
+    return source_info_util.current_name_stack()
+
+
 def scopes_and_transforms(stack: NameStack) -> Iterator[tuple[str, bool]]:
     """Each name in a stack from the outside in, and whether it names a transformation."""
     return ((entry.name, type(entry).__name__ == "Transform") for entry in stack.stack)
@@ -161,7 +166,7 @@ def scopes_and_transforms(stack: NameStack) -> Iterator[tuple[str, bool]]:
 @contextlib.contextmanager
 def standing_for(equation: JaxprEqn, stack: NameStack, traceback: Any) -> Iterator[None]:
     """Make equations traced in this block take `equation`'s mesh, and `stack` and `traceback`."""
-    names = source_info_util.current_name_stack() + stack
+    names = current_stack() + stack
     with source_info_util.user_context(traceback, name_stack=names), equation.ctx.manager:
         yield
 

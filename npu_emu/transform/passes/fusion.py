@@ -37,7 +37,7 @@ def find_kernels(nodes: Sequence[Node], calls: Calls) -> list[list[Node]]:
         call, backward = calls.get(node), node.is_backward
         before = (stages.get(x) for x in node.inputs)
         depth = max((s.depth for s in before if s and s.backward == backward), default=0)
-        waits = call.lowering.unit is not Unit.VECTOR if call else node.name in jaxprs.CONTROL_FLOW
+        waits = not _is_local_vector_work(call) if call else node.name in jaxprs.CONTROL_FLOW
         stage = _Stage(backward, depth + waits)
         stages |= dict.fromkeys(node.outputs, stage)
 
@@ -57,8 +57,13 @@ def find_kernels(nodes: Sequence[Node], calls: Calls) -> list[list[Node]]:
     ]
 
 
+def _is_local_vector_work(call: Call) -> bool:
+    """Whether `call` waits for neither the Cube nor other ranks."""
+    return call.lowering.unit is Unit.VECTOR and call.lowering.rank_order is None
+
+
 def _computes(call: Call | None) -> bool:
-    if call is None or call.lowering.unit is not Unit.VECTOR:
+    if call is None or not _is_local_vector_work(call):
         return False
     operator = unmapped(call).operator
     is_arithmetic = isinstance(operator, VectorOperator) and not operator.moves_data

@@ -159,6 +159,17 @@ def test_a_test_that_has_a_baseline_does_not_skip(monkeypatch):
         assert set(Path().rglob("*.npz")) == files
 
 
+def test_the_collective_order_names_a_baseline_only_when_set(tmp_path):
+    from npu_emu.accuracy.regression.baselines import Baseline
+
+    baseline = Baseline(tmp_path, "test_x", True)
+    for order in (None, "mesh", "ring"):
+        with ne.settings(collective_order=order):
+            baseline(1.0)
+    stored = [str(np.load(path)["about"]) for path in tmp_path.glob("*.npz")]
+    assert sorted("collective_order" in about for about in stored) == [False, True, True]
+
+
 def test_which_baselines_a_combination_has(tmp_path):
     from npu_emu.accuracy.regression.baselines import Baseline
 
