@@ -193,19 +193,9 @@ def _module_path(recomputing: bool = False) -> str:
         holders = (known for known, names in _paths.items() if root in names)
         root = max(holders, key=lambda known: len(_paths[known]), default=root)
     if modules[0] not in _paths.get(root, ()):
-        _paths[root] = weakref.WeakKeyDictionary(_unwrapped_names(root))
-    return next(_paths[root][module] for module in modules if module in _paths[root])
-
-
-def _unwrapped_names(root: torch.nn.Module) -> dict[torch.nn.Module, str]:
-    """The name that each module would have in `root`, without wrappers such as DDP and FSDP."""
-    modules, names = dict(root.named_modules()), {"": ""}
-    for path in filter(None, modules):
-        parent, _, own = path.rpartition(".")
-        is_in_ddp = isinstance(modules[parent], torch.nn.parallel.DistributedDataParallel)
-        is_wrapped = own in private.WRAPPED_CHILDREN or (is_in_ddp and own == "module")
-        names[path] = names[parent] if is_wrapped else f"{names[parent]}.{own}".removeprefix(".")
-    return {module: names[path] for path, module in modules.items()}
+        _paths[root] = weakref.WeakKeyDictionary({m: name for name, m in root.named_modules()})
+    path = next(_paths[root][module] for module in modules if module in _paths[root])
+    return ".".join(part for part in path.split(".") if part != private.COMPILED_CHILD)
 
 
 def settings_here() -> Settings:

@@ -110,14 +110,16 @@ def _names(rank):
     for model in (DDP(net().npu()), sharded(recomputing())):
         with ne.record(reference=False) as report:
             model(torch.ones(2, 5, device="npu")).sum().backward()
+        leaves = {name for name, module in model.named_modules() if not list(module.children())}
         rows = [row for row in report.ops if row.operator.startswith(("MatMul", "Tanh"))]
-        assert {row.name for row in rows} == {"0", "1", "2"}
-    sums = {(row.name, row.backward) for row in report.ops if row.operator == "HcclReduceScatter"}
-    assert sums == {("0", True), ("2", True)}
+        assert {row.name for row in rows} == leaves
+    sums = [row for row in report.ops if row.operator == "HcclReduceScatter"]
+    assert {row.name.split(".")[1] for row in sums} == {"0", "2"}
+    assert all(row.backward for row in sums)
 
 
 @pytest.mark.slow
-def test_reports_name_modules_without_their_wrappers():
+def test_reports_name_modules_as_their_wrapper_does():
     on_ranks(2, _names)
 
 
