@@ -35,6 +35,13 @@ def all_gather_into_tensor_uneven(
     """Fill `output` with the `input` of each rank of `group`, of `output_split_sizes` rows each.
 
     Without sizes, the ranks have equally many rows. With `async_op`, it returns a `Work`.
+
+    >>> dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    >>> whole, own = torch.zeros(3, device="npu"), torch.arange(3.0, device="npu")
+    >>> torch_npu.distributed.all_gather_into_tensor_uneven(whole, own, [3])
+    >>> whole
+    tensor([0., 1., 2.], device='npu:0')
+    >>> dist.destroy_process_group()
     """
     if not output_split_sizes:
         return dist.all_gather_single(output, input, group, async_op)
@@ -53,6 +60,13 @@ def reduce_scatter_tensor_uneven(
 
     The ranks get `input_split_sizes` rows each, or equally many. With `async_op`, it returns a
     `Work`.
+
+    >>> dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    >>> own, whole = torch.zeros(3, device="npu"), torch.arange(3.0, device="npu")
+    >>> torch_npu.distributed.reduce_scatter_tensor_uneven(own, whole, [3])
+    >>> own
+    tensor([0., 1., 2.], device='npu:0')
+    >>> dist.destroy_process_group()
     """
     if not input_split_sizes:
         return dist.reduce_scatter_single(output, input, op, group, async_op)

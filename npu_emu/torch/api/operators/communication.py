@@ -69,6 +69,13 @@ def npu_mm_all_reduce_base(
             and `pertoken_scale_dtype`.
         y_dtype: A scaled product's dtype: by default bfloat16 if its scale's is, or else float16.
         comm_mode: Which unit communicates. It changes no result.
+
+    >>> dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    >>> hcom = dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(0)
+    >>> x = torch.ones(2, 256, dtype=torch.float16, device="npu")
+    >>> torch_npu.npu_mm_all_reduce_base(x, x.T, hcom).tolist()
+    [[256.0, 256.0], [256.0, 256.0]]
+    >>> dist.destroy_process_group()
     """
     name = "npu_mm_all_reduce_base"
     limits = current_chip().hccl
@@ -157,6 +164,15 @@ def npu_all_gather_base_mm(
         comm_turn: Only 0.
         output_dtype: An int8 product's dtype: float16 by default, or bfloat16.
         comm_mode: "aiv" for int8. Otherwise it changes no result.
+
+    >>> dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    >>> hcom = dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(0)
+    >>> x = torch.ones(2, 256, dtype=torch.float16, device="npu")
+    >>> with ne.settings(chip="A100"):  # An Ascend chip needs at least two ranks.
+    ...     y, rows = torch_npu.npu_all_gather_base_mm(x, x.T, hcom, 1)
+    >>> y.tolist(), rows.shape
+    ([[256.0, 256.0], [256.0, 256.0]], torch.Size([2, 256]))
+    >>> dist.destroy_process_group()
     """
     name = "npu_all_gather_base_mm"
     group = _scattering_group(name, hcom, world_size, comm_turn)
@@ -198,6 +214,14 @@ def npu_mm_reduce_scatter_base(
     `reduce_op` is "sum", and `world_size` must divide the rows. `self`, `x2`, `hcom`, `bias`,
     `x1_scale`, `x2_scale`, `comm_turn`, `output_dtype` and `comm_mode` are as in
     `npu_all_gather_base_mm`.
+
+    >>> dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    >>> hcom = dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(0)
+    >>> x = torch.ones(2, 256, dtype=torch.float16, device="npu")
+    >>> with ne.settings(chip="A100"):  # An Ascend chip needs at least two ranks.
+    ...     torch_npu.npu_mm_reduce_scatter_base(x, x.T, hcom, 1).tolist()
+    [[256.0, 256.0], [256.0, 256.0]]
+    >>> dist.destroy_process_group()
     """
     name = "npu_mm_reduce_scatter_base"
     group = _scattering_group(name, hcom, world_size, comm_turn)

@@ -127,8 +127,9 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
             self._has_warned_of_replacing = True
             warnings.warn(
                 f"{type(self).__name__}: gradients or parameters were replaced, as "
-                "model.zero_grad() does. npu-emu uses the new tensors, but torch_npu may go on "
-                "reading the old ones. Call optimizer.zero_grad() instead, or use torch.optim.",
+                "model.zero_grad() does, and DDP with gradient_as_bucket_view=True. npu-emu uses "
+                "the new tensors, but torch_npu may go on reading the old ones. Call "
+                "optimizer.zero_grad() instead and leave that option off, or use torch.optim.",
                 stacklevel=2,
             )
 
