@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import weakref
+import zlib
 from collections.abc import Mapping
 
 import torch
@@ -70,7 +71,11 @@ class Communicator:
 
         A device would hang, or mix up bytes, if its ranks disagreed.
         """
-        encoded = description.encode().ljust(_DESCRIPTION_BYTES)[:_DESCRIPTION_BYTES]
+        encoded = description.encode()
+        if len(encoded) > _DESCRIPTION_BYTES:  # The checksum stands for what is cut off.
+            end = f"... ({zlib.crc32(encoded):08x})".encode()
+            encoded = encoded[: _DESCRIPTION_BYTES - len(end)] + end
+        encoded = encoded.ljust(_DESCRIPTION_BYTES)
         found = self.gathered(torch.tensor(list(encoded), dtype=torch.uint8))
         if (found != found[0]).any():
             calls = (bytes(row).decode(errors="replace").rstrip() for row in found.tolist())

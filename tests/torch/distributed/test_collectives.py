@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch_npu
 
+from npu_emu.torch.distributed.communicator import communicator_of
 from tests.torch.distributed.ranks import on_ranks
 
 DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.float16, torch.bfloat16]
@@ -181,6 +182,8 @@ def disagreements(rank):
         dist.all_reduce(torch.ones(1))
     with pytest.raises(RuntimeError, match="two devices"):
         dist.all_gather_single(torch.ones(2), npu([1]))
+    with pytest.raises(RuntimeError, match="must make the same call"):  # As with many uneven parts.
+        communicator_of(dist.group.WORLD).meet(f"all_gather of {[1000] * 63 + [rank]}")
     x = torch.ones(2 + rank, device="npu")
     work = dist.all_reduce(x, async_op=True)
     for use in (work.wait, work.get_future().wait, x.tolist):
