@@ -1,6 +1,5 @@
 """A tiny Llama under FSDP2 and tensor parallelism, and its checkpoints."""
 
-import functools
 import warnings
 
 import pytest
@@ -30,7 +29,6 @@ import npu_emu as ne
 from tests.torch.distributed import models
 from tests.torch.distributed.ranks import on_ranks
 
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 FULL = states.StateDictOptions(full_state_dict=True)
 
 
@@ -123,17 +121,11 @@ def train(rank, layouts):
     return results
 
 
-@pytest.mark.parametrize(
-    "layouts",
-    [
-        ["fsdp", "tp"],
-        slow(["meta", "offload", "recomputing", "tp_plan"]),
-        slow(["hsdp", "fsdp and tp"]),
-    ],
-    ids=", ".join,
-)
-def test_training_follows_one_process(layouts):
-    for results in on_ranks(LAYOUTS[layouts[0]][1], train, layouts, chip="910B"):
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_training_follows_one_process(ranks):
+    layouts = [name for name, (_, count, _) in LAYOUTS.items() if count == ranks]
+    for results in on_ranks(ranks, train, layouts, chip="910B"):  # They share compiled kernels.
         for result in results:
             for found, expected in zip(result, models.reference(), strict=True):
                 models.assert_follows(found, expected)
