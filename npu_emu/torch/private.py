@@ -151,7 +151,6 @@ def is_functionalizing() -> bool:
 # Modules and factories
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-SET_DEFAULT_GROUP = "_update_default_pg"  # In `distributed_c10d`.
 METHODS_OF_LAZY_TENSORS = "_allowed_methods"
 DeviceContext = torch.utils._device.DeviceContext
 factories = torch.utils._device._device_constructors  # Gives a cached set: `torch.ones`, etc.
@@ -161,8 +160,6 @@ factories = torch.utils._device._device_constructors  # Gives a cached set: `tor
 find_script_builtin: Callable[[object], str | None] = torch.jit._builtins._find_builtin
 register_script_builtin: Callable[[object, str], None] = torch.jit._builtins._register_builtin
 COMPILED_CHILD = "_orig_mod"  # The name of a module within its compiled form.
-# The names of a module within its wrappers: the compiled form, FSDP and activation checkpointing.
-WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 FakeTensor = torch._subclasses.FakeTensor
 FakeTensorDescriber = torch._subclasses.meta_utils.MetaTensorDescriber  # Used for any fake tensor.
 
@@ -211,25 +208,13 @@ GROUPING_MODULES = (OPTIMIZER, FOREACH_UTILS, torch.nn.utils.clip_grad, torch.op
 # `torch.distributed`
 
 C10D = torch.distributed.distributed_c10d
-MAKE_GROUP = "_new_process_group_helper"  # In `C10D`.
+MAKE_GROUP, SET_DEFAULT_GROUP = "_new_process_group_helper", "_update_default_pg"  # In `C10D`.
 group_named = _C._distributed_c10d._resolve_process_group
 work_from_future = _C._distributed_c10d._create_work_from_future
 backend_of = _C._distributed_c10d.ProcessGroup._get_backend
 set_default_backend = _C._distributed_c10d.ProcessGroup._set_default_backend
 WRAP_COLLECTIVE_RESULT = "_wrap_tensor_autograd"  # The operator that ends a functional collective.
 wait_tensor = torch.ops._c10d_functional.wait_tensor.default
-
-
-# DDP, FSDP and the loss scaler
-
-VERIFY_PARAMETERS = "_verify_params_across_processes"  # In `torch.distributed`.
-Reducer = _C._distributed_c10d.Reducer
-REDUCER_ALLOCATIONS = "_rebuild_buckets _set_static_graph"  # Methods of `Reducer`.
-MAKE_REDUCER, CHOOSE_BUILTIN_HOOK = "_ddp_init_helper", "_register_builtin_comm_hook"  # Of DDP.
-FLAT_PARAMETER_HANDLE = "torch.distributed.fsdp._flat_param:FlatParamHandle"
-UNSCALE_GRADIENTS = "_unscale_grads_"  # A method of `GradScaler`.
-may_run_out_of_inputs: Callable[[object], bool] = operator.attrgetter("_join_config.enable")
-DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 
 
 def is_made_from_a_future(work: Any) -> bool:
@@ -239,6 +224,19 @@ def is_made_from_a_future(work: Any) -> bool:
     except (RuntimeError, ValueError) as error:
         return "FutureWrappingWork" in str(error)
     return False
+
+
+# DDP, FSDP and the loss scaler
+
+VERIFY_PARAMETERS = "_verify_params_across_processes"  # In `torch.distributed`.
+Reducer = _C._distributed_c10d.Reducer
+REDUCER_ALLOCATIONS = "_rebuild_buckets _set_static_graph"  # Methods of `Reducer`.
+MAKE_REDUCER, CHOOSE_BUILTIN_HOOK = "_ddp_init_helper", "_register_builtin_comm_hook"  # Of DDP.
+CHECK_HOOK = "_check_comm_hook"  # A method of DDP.
+FLAT_PARAMETER_HANDLE = "torch.distributed.fsdp._flat_param:FlatParamHandle"
+UNSCALE_GRADIENTS = "_unscale_grads_"  # A method of `GradScaler`.
+may_run_out_of_inputs: Callable[[object], bool] = operator.attrgetter("_join_config.enable")
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 
 
 # DTensor. Its package is slow to import, so these work on instances.

@@ -1,4 +1,4 @@
 """What PyTorch's ways of training on several ranks need in order to work on device tensors.
 
-PyTorch's modules for them are slow to import, so `patches.py` names them and waits for the script.
+PyTorch's modules for them are slow to import, so `patches/` names them and waits for the script.
 """

@@ -109,6 +109,19 @@ def with_python_hooks(register: Function) -> Function:
     return call
 
 
+def with_bfloat16_hooks(check: Function) -> Function:
+    """Wrap the check of a hook, to hide its name: for those of bfloat16, PyTorch demands NCCL."""
+
+    @functools.wraps(check)
+    def call(self: torch.nn.parallel.DistributedDataParallel, hook: object) -> None:
+        if callable(hook) and _devices.get(self.reducer) is not None:
+            hook = functools.partial(hook)
+            vars(hook)["__name__"] = "hook"
+        check(self, hook)
+
+    return call
+
+
 def group_in_step(optimizer: torch.optim.Optimizer) -> dist.ProcessGroup | None:
     """The ranks that all step `optimizer` together, since DDP averages its gradients among them."""
     stepped = {id(x) for group in optimizer.param_groups for x in group["params"]}

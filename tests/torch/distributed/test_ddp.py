@@ -75,18 +75,14 @@ def _own_hook(_, bucket):
     return summed.then(lambda done: done.value()[0] / 2)
 
 
-def _in_bfloat16(group, bucket):
-    """PyTorch's hook, which under its own name demands NCCL."""
-    return default_hooks.bf16_compress_hook(group, bucket)
-
-
 def _hooks(rank):
     warnings.filterwarnings("ignore", ".*linalg_qr")
     low_rank = powerSGD_hook.PowerSGDState(None, 4, start_powerSGD_iter=2, min_compression_rate=0)
     for state, hook, tolerance in [
         (None, _own_hook, 1e-5),
         (None, default_hooks.fp16_compress_hook, 2e-3),
-        (None, _in_bfloat16, 2e-2),
+        (None, default_hooks.bf16_compress_hook, 2e-2),
+        (None, default_hooks.bf16_compress_wrapper(default_hooks.allreduce_hook), 2e-2),
         (None, dist.BuiltinCommHookType.ALLREDUCE, 1e-5),
         (None, dist.BuiltinCommHookType.FP16_COMPRESS, 2e-3),
         (low_rank, powerSGD_hook.powerSGD_hook, 1e-2),
