@@ -3,7 +3,9 @@
 Files have the vendor's names, but are NumPy archives and CSV, which its tools do not read.
 """
 
+import contextlib
 import csv
+import functools
 import itertools
 import json
 import os
@@ -23,7 +25,6 @@ from npu_emu.npu.debugging.dump_config import STATISTICS, DumpConfig, read_dump_
 from npu_emu.npu.errors import acl_failure, coded
 from npu_emu.npu.runtime import watch_operators
 from npu_emu.state import observers
-from npu_emu.state.rank import current_rank
 
 FORMAT_VERSION = 1
 
@@ -35,15 +36,19 @@ class Dump:
         self.config, self.step = config, 0
         self._tasks = itertools.count()
         self._lock = threading.Lock()
-        start, rank = time.time(), current_rank()
-        # Ranks on different machines have the same devices, so each rank needs its own folder.
-        root = config.path / f"rank{rank.number}" if rank and rank.world_size > 1 else config.path
-        # A dump that begins in the same second as another is named for the next free second.
-        folders = (
-            root / time.strftime("%Y%m%d%H%M%S", time.localtime(start + n))
-            for n in itertools.count()
-        )
-        self._folder = next(folder for folder in folders if not folder.exists())
+        self._start = time.time()
+
+    @functools.cached_property
+    def _folder(self) -> Path:
+        """A new folder, named for the first second from the start that no other dump has taken."""
+        self.config.path.mkdir(parents=True, exist_ok=True)
+        second = self._start
+        while True:
+            folder = self.config.path / time.strftime("%Y%m%d%H%M%S", time.localtime(second))
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()  # Of ranks that try at the same moment, only one succeeds.
+                return folder
+            second += 1
 
     def write(self, ran: OperatorRan) -> None:
         """Write one run of an operator, if the configuration wants it."""

@@ -11,6 +11,8 @@ import pytest
 import npu_emu as ne
 from npu_emu.accuracy.diff.divergence import diff
 from npu_emu.dispatch.observing.messages import RanksMet
+from npu_emu.npu.debugging.dump import Dump
+from npu_emu.npu.debugging.dump_config import read_dump_config
 from npu_emu.state import observers
 from npu_emu.state.rank import Rank, become, resign
 
@@ -147,4 +149,10 @@ def test_ranks_dump_to_folders_of_their_own():
         ne.npu.finalize_dump()
         files.append(file.parent.as_posix())
     assert files == ["dump/step0/rank1", "dump/step1/rank1", "dump/step0/rank0"]
-    assert sorted(x.parts[1] for x in Path("acl").rglob("*.npz")) == ["rank0", "rank1", "rank1"]
+    assert len({x.parts[1] for x in Path("acl").glob("*/0/*.npz")}) == 3
+
+
+def test_dumps_that_begin_together_never_share_a_folder():
+    Path("acl.json").write_text(json.dumps({"dump": {"dump_path": ".", "dump_op_switch": "on"}}))
+    dumps = [Dump(read_dump_config(Path("acl.json"))) for _ in range(3)]
+    assert len({dump._folder for dump in dumps}) == 3
