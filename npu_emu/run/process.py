@@ -5,6 +5,7 @@ import os
 import secrets
 import sys
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -55,6 +56,8 @@ def start(
         pass
     switches, words = launchers.without_python(words)
     launcher = launchers.named_by(words) if ranks is None else launchers.standalone(ranks, words)
+    if launcher and (lost := [x for x in switches if x != "-u"]):  # Ranks are unbuffered anyway.
+        warnings.warn(f"{launcher.name} does not give its ranks Python's {lost[0]}.", stacklevel=2)
     request = _request(changes, reporting, needs_roster=bool(reporting or launcher))
     path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
     variables = {VARIABLE: json.dumps(request), "PYTHONPATH": path}

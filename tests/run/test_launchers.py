@@ -105,11 +105,19 @@ def test_ranks_give_one_report_that_blames_the_cause():
 @pytest.mark.slow
 def test_two_nodes_give_the_bits_of_one_and_share_a_path():
     script = """
-        rank = start()
-        x = torch.randn(999, generator=torch.Generator().manual_seed(rank)).half().npu()
-        dist.all_reduce(x)
-        x.cpu().numpy().tofile(f"{sys.argv[1]}{rank}")
-        step("sound", 10.2)  # Only the sum of three passes 65504.
+        def work(rank, **how):
+            start(rank=rank, **how)
+            x = torch.randn(999, generator=torch.Generator().manual_seed(rank)).half().npu()
+            dist.all_reduce(x)
+            x.cpu().numpy().tofile(f"{sys.argv[1]}{rank}")
+            step("sound", 10.2)  # Only the sum of three passes 65504.
+
+        if "RANK" in os.environ:
+            work(int(os.environ["RANK"]))
+        else:  # Forks save each rank the time of its imports.
+            store = f"file://{os.getcwd()}/store"
+            forked = lambda rank: work(rank, init_method=store, world_size=3)
+            torch.multiprocessing.start_processes(forked, nprocs=3, start_method="fork")
     """
     flags = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     nodes = [
@@ -123,8 +131,7 @@ def test_two_nodes_give_the_bits_of_one_and_share_a_path():
     assert failures("r.json") == blamed
     assert (failures("r.ranks0-1.json"), failures("r.ranks2.json")) == (blamed[:2], blamed[2:])
 
-    words = "--report one.json -m torch.distributed.run --nproc-per-node=auto script.py one"
-    one = run(script, words, NPU_EMU_DEVICE_COUNT="3")
+    one = run(script, "--report one.json script.py one")
     assert one.returncode == 0, one.stderr
     sums = [Path(f"{name}{rank}").read_bytes() for name in ("one", "two") for rank in range(3)]
     assert len(set(sums)) == 1
@@ -146,7 +153,9 @@ def test_a_killed_rank_never_passes_and_a_restart_overwrites_nothing():
             raise ValueError("Its own message.")
         step("never", 1.0)
     """
-    done = run(script, "--report r.json torchrun --nproc-per-node 2 --max-restarts 1 script.py")
+    flags = "--nproc-per-node=auto --max-restarts 1"
+    words = f"--report r.json -m torch.distributed.run {flags} script.py"
+    done = run(script, words, NPU_EMU_DEVICE_COUNT="2")
     assert done.returncode == 1
     assert done.stderr.endswith("ValueError: Its own message.\n"), done.stderr
     assert "npu-emu: error: rank 1 raised an exception" in done.stderr
