@@ -60,7 +60,7 @@ def leave_last_words(member: Member) -> None:
     def on_exit(status: str | int | None = None, /) -> NoReturn:
         if status and isinstance(error := sys.exception(), Exception):
             write_exception(error)  # `torch.multiprocessing.spawn` ends a rank in this way.
-        elif status:
+        elif status and not member.last_words.exists():  # A spawned process exits twice.
             write(_of_status(status) if isinstance(status, int) else f"exited: {status}")
         exit(status)
 
@@ -99,8 +99,12 @@ def cause(members: Sequence[Member], error: Exception | None) -> str | None:
     if unasked := [rank for rank in silent if statuses[rank] != -signal.SIGTERM]:
         return f"rank {unasked[0]} {_of_status(statuses[unasked[0]])}"
     if deaths and statuses:
-        lost = "lost its connection to a rank that had ended, here or on another machine, and"
-        return f"rank {min(deaths).rank} {lost} {min(deaths).message}"
+        # Only `torchrun` lists every rank that failed, so that the rest are known to have not.
+        done = sorted(latest.keys() - statuses.keys() - {death.rank for death in deaths})
+        peer = "a rank that had ended, here or on another machine,"
+        if done and is_torchruns(error):
+            peer = f"another rank, after rank {done[0]} had ended with status 0,"
+        return f"rank {min(deaths).rank} lost its connection to {peer} and {min(deaths).message}"
     return f"rank {silent[0]} {_of_status(statuses[silent[0]])}" if silent else None
 
 
