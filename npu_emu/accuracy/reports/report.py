@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 
 from npu_emu.accuracy.files.storing import read_json, write_atomically
+from npu_emu.accuracy.page import document
 from npu_emu.accuracy.reports import json_file, ranks, views
 from npu_emu.accuracy.reports.ledger import Ledger
 from npu_emu.accuracy.reports.rows import Row, Verdict
@@ -72,12 +73,12 @@ class Report:
         return views.as_text(self.ops)
 
     def _repr_html_(self) -> str:
-        return views.as_fragment(self.ops)
+        return document.as_fragment(self.ops)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON to `path`, or if it ends in `.html`, a self-contained page with plots."""
         is_page = Path(path).suffix.lower() in (".html", ".htm")
-        text = views.as_page(self.ops) if is_page else json_file.dumps(self._contents())
+        text = document.as_page(self.ops) if is_page else json_file.dumps(self._contents())
         write_atomically(Path(path), text.encode())
 
     @classmethod

@@ -1,0 +1,1 @@
+"""A report as a web page, and in a notebook."""
