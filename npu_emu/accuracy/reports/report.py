@@ -9,6 +9,8 @@ import jax
 from npu_emu.accuracy.files.storing import read_json, write_atomically
 from npu_emu.accuracy.page import document
 from npu_emu.accuracy.reports import json_file, ranks, views
+from npu_emu.accuracy.reports.findings.finding import Finding
+from npu_emu.accuracy.reports.history import Headroom, Scale, UsedSettings
 from npu_emu.accuracy.reports.ledger import Ledger
 from npu_emu.accuracy.reports.rows import Row, Verdict
 
@@ -40,6 +42,46 @@ class Report:
         """The rows, in the order in which the operators ran. Across ranks, causes come first."""
         jax.effects_barrier()
         return self._ledger.rows() + self._rows_of_parts
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The few things that matter, worst first, each with its place and what to try."""
+        return []
+
+    @property
+    def headline(self) -> str:
+        """The verdict and a count of the rows, as in "PASSED: 12 ok"."""
+        return views.summary(self.ops)[0]
+
+    @property
+    def settings(self) -> list[UsedSettings]:
+        """The chip and the settings. There are several if they changed during the run."""
+        return []
+
+    @property
+    def scales(self) -> list[Scale]:
+        """The loss scale and the skips by step. In a long run, an entry covers several steps."""
+        return []
+
+    @property
+    def headrooms(self) -> list[Headroom]:
+        """The least headroom by step. In a long run, an entry covers several steps."""
+        return []
+
+    @property
+    def memory(self) -> list[object]:
+        """The account of each device's memory, from `npu-emu run`."""
+        return []
+
+    @property
+    def parting(self) -> object | None:
+        """Where the two runs of `npu-emu run --against` part."""
+        return None
+
+    @property
+    def is_dry(self) -> bool:
+        """Whether the run had shapes only, so that it says nothing of accuracy."""
+        return False
 
     @property
     def failures(self) -> list[Row]:
