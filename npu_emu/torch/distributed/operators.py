@@ -9,11 +9,12 @@ import torch.distributed as dist
 
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private, schemas
-from npu_emu.torch.distributed import rules, work
+from npu_emu.torch.distributed import rules, transfers, work
 from npu_emu.torch.distributed.arithmetic import ReduceOp
 from npu_emu.torch.distributed.bindings import BINDINGS
-from npu_emu.torch.distributed.communicator import Communicator, as_bytes, communicator_of
-from npu_emu.torch.execution import cpu_fallback, origins, overflow_tracking
+from npu_emu.torch.distributed.communicator import Communicator, communicator_of
+from npu_emu.torch.distributed.transfers import dense, note_use
+from npu_emu.torch.execution import cpu_fallback, origins
 from npu_emu.torch.private import Operator
 from npu_emu.torch.schemas import Args, Kwargs
 from npu_emu.torch.tensors.host import on_host
@@ -23,7 +24,11 @@ NAMESPACES = frozenset(("c10d", "_c10d_functional", "_c10d_functional_autograd",
 # The key, in an autograd node's metadata, of the layer name for collectives that its hooks start.
 NAME_IN_REPORTS = "npu_emu.collectives"
 _OPTIONS = ("reduce_op", "root_rank", "output_split_sizes", "input_split_sizes")
-_TRANSFERS = {"send": "send", "recv_": "recv", "recv_any_source_": "recv_anysource"}
+_TRANSFERS: dict[str, schemas.Function] = {
+    "send": transfers.send,
+    "recv_": transfers.receive,
+    "recv_any_source_": transfers.receive_any,
+}
 _MAY_BE_UNFINISHED = ("isend", "irecv", "batch_p2p_ops")  # Functional forms that return at once.
 
 # The keywords of the running function of `torch.distributed`, if the caller is not PyTorch's C++.
@@ -62,7 +67,7 @@ def run(op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor
         origin = origin._replace(node=node.metadata[NAME_IN_REPORTS])
     with origins.running(origin):
         if name in _TRANSFERS:
-            started = _transfer(_TRANSFERS[name], comm, *args[0], *args[2:])
+            started = _TRANSFERS[name](comm, *args[0], *args[2:])
         else:
             started = _collective(name, comm, named, tensors)
     return (args[0], started.boxed()) if len(private.schema(op).returns) == 2 else started.boxed()
@@ -97,7 +102,7 @@ def _collective(
         rules.check(binding.name, comm, tensors, options.get("reduce_op"))
     if name == "gather_":
         rules.check_gather(tensors[-1], is_through_dist=bool(asked.value))
-    _note_use(list(tensors_in(lists[-1:])))
+    note_use(list(tensors_in(lists[-1:])))
 
     # PyTorch's C++ may wait with the interpreter locked, and a backward pass keeps its rows' order.
     is_async = named.get("async_op", True) if name == "barrier" else asked.value.get("async_op")
@@ -110,14 +115,14 @@ def _collective(
 
         def staged(x: torch.Tensor) -> torch.Tensor:
             # The script may change an input while an asynchronous collective still needs it.
-            return _dense(x, copy=bool(is_async) and id(x) not in targets)
+            return dense(x, copy=bool(is_async) and id(x) not in targets)
 
-        dense = private.tree_map_only(torch.Tensor, staged, lists)
-        pairs = zip(tensors_in(lists), tensors_in(dense), strict=True)
+        host_lists = private.tree_map_only(torch.Tensor, staged, lists)
+        pairs = zip(tensors_in(lists), tensors_in(host_lists), strict=True)
         copies = [(targets[id(x)], y) for x, y in pairs if id(x) in targets]
 
     def job() -> None:
-        binding.run(comm, *dense, **options)
+        binding.run(comm, *host_lists, **options)
         for target, values in copies:
             if target.data_ptr() != values.data_ptr():
                 target.copy_(values)
@@ -125,41 +130,6 @@ def _collective(
     comm.announce()
     outcome = (work.run_later if is_async else work.run_now)(comm, job)
     return work.work_for(outcome, changed, written)
-
-
-def _transfer(name: str, comm: Communicator, x: torch.Tensor, *peer_and_tag: int) -> dist.Work:
-    """Start the transport's method `name`, which sends or receives `x`."""
-    rules.check(name, comm, [x])
-    if name != "recv_anysource" and peer_and_tag[0] not in comm.others:
-        raise ValueError(f"{name} needs another of its group's ranks, not {peer_and_tag[0]}.")
-    is_sent = name == "send"
-    _note_use([x] if is_sent else [])
-    with on_host():
-        target, values = x.detach(), _dense(x, copy=is_sent)
-        if name == "recv_anysource":  # Only the transport's own `Work` can tell who sent it.
-            return comm.transport.recv_anysource([target], *peer_and_tag)
-        peer = peer_and_tag[0]
-        comm.announce(*((comm.rank, peer) if is_sent else (peer, comm.rank)))
-        transfer = getattr(comm.transport, name)([as_bytes(values)], *peer_and_tag)
-
-    def job() -> None:
-        transfer.wait()
-        if not is_sent and target.data_ptr() != values.data_ptr():
-            target.copy_(values)
-
-    written = [x] if isinstance(x, Tensor) and not is_sent else []
-    return work.work_for(work.run_apart(job, outlives_script=is_sent), written, [x])
-
-
-def _dense(x: torch.Tensor, copy: bool) -> torch.Tensor:
-    """A contiguous CPU tensor of the values of `x`: its own memory, if possible and not `copy`."""
-    plain = x.detach().resolve_conj().resolve_neg()
-    return plain.clone(memory_format=torch.contiguous_format) if copy else plain.contiguous()
-
-
-def _note_use(inputs: Sequence[torch.Tensor]) -> None:
-    """Count any overflowed element of `inputs` as used, for no mark follows it to another rank."""
-    overflow_tracking.kernel(inputs, None, lambda: None)
 
 
 def _reduce_op(code: int) -> ReduceOp:

@@ -63,8 +63,6 @@ def _of_tensors(
         yield "HCCL has no complex dtype.", "Pass torch.view_as_real of it.", "hccl.tensors"
     if name == "all_to_all_single" and not all(x.dim() for x in tensors):
         yield "A device needs tensors with an axis.", "Use .view(1).", "hccl.refused_forms"
-    if name == "recv_anysource":
-        yield "HCCL cannot receive from any source.", "Give src.", "hccl.refused_forms"
 
 
 def _of_reduction(name: str, chip: Chip, dtype: torch.dtype, op: ReduceOp) -> Iterator[Refusal]:

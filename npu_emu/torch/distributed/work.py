@@ -18,7 +18,7 @@ from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import storage_of
 
-Job = Callable[[], None]
+Job = Callable[[], object]
 Outcome = concurrent.futures.Future[None]
 
 

@@ -184,6 +184,12 @@ def disagreements(rank):
         dist.all_gather_single(torch.ones(2), npu([1]))
     with pytest.raises(RuntimeError, match="must make the same call"):  # As with many uneven parts.
         communicator_of(dist.group.WORLD).meet(f"all_gather of {[1000] * 63 + [rank]}")
+    for sent in (npu([1], torch.float16), npu([1, 2], torch.bfloat16)):
+        if rank == 0:
+            dist.send(sent, 1)
+        else:
+            with pytest.raises(RuntimeError, match=r"expects float16\[2\], but .* rank 0 sent"):
+                dist.recv(npu([0, 0], torch.float16), 0)
     x = torch.ones(2 + rank, device="npu")
     work = dist.all_reduce(x, async_op=True)
     for use in (work.wait, work.get_future().wait, x.tolist):

@@ -130,11 +130,6 @@ def refusals(rank):
         dist.group.WORLD.gather([[half(0)] * 3] if rank == 0 else [], [x := half(1)]).wait()
         return x
 
-    def from_any():
-        if rank == 0:
-            dist.recv(x := half(0))
-            return x
-
     assert refused("no BOR", lambda: reduced(ones(torch.int32) << rank, ReduceOp.BOR)) == [7] * 3
     assert refused("reduce float64", lambda: reduced(ones(torch.float64))) == [3] * 3
     assert refused("PRODUCT of bfloat16", lambda: reduced(ones(torch.bfloat16), ReduceOp.PRODUCT))
@@ -147,10 +142,8 @@ def refusals(rank):
     assert refused("no gather", gathered) == [1]
     with ne.settings(chip="910A"):
         assert refused("reduce int16", lambda: reduced(ones(torch.int16))) == [3] * 3
-    if rank == 0:
-        assert refused("any source", from_any) == [5]
-    elif rank == 2:
-        dist.send(half(5), 0)
+    with pytest.raises(ne.UnsupportedOnChip, match="any source"):
+        dist.recv(half(0))
     with pytest.raises(ne.UnsupportedOnChip, match="PREMUL_SUM cannot take int32"):
         reduced(ones(torch.int32), ReduceOp.PREMUL_SUM(2.0))
 
