@@ -1,0 +1,1 @@
+"""Where two runs of one script part: a trace of each run, their comparison, and its words."""
