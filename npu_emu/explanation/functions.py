@@ -13,6 +13,7 @@ from npu_emu.transform.api import emulate
 from npu_emu.transform.arguments import split
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import EMULATED, Graph, Place
+from npu_emu.transform.keywords import split_keywords
 from npu_emu.transform.listing import Step, steps_of
 from precision.display import aligned, html_table
 from precision.policy.lowering import Lowering
@@ -83,6 +84,7 @@ def explain(operator: Any, *args: Any, **options: Any) -> Any:
         **options: Any settings. For a function, also `emulate`'s options. For an operator, also
             its node's `name`; `sizes`, which is `(M, K, N)` of a matmul or `(rows, length)` of a
             cumsum; and `matmul`'s `allow_hf32`, `out_dtype`, `operand_format` and `rounding`.
+            A function gets the other keywords, and all those in `kwargs={...}`.
 
     >>> steps = ne.explain(lambda x: jax.nn.softmax(x @ x), np.eye(2), chip="910A")
     >>> [(step.operator, str(step.lowering.input)) for step in steps]
@@ -97,11 +99,12 @@ def explain(operator: Any, *args: Any, **options: Any) -> Any:
     """
     if not callable(operator):
         return explain_operator(operator, *args, **options)
-    arrays, skeleton = split(flax_state.detach((operator, args))[0])
+    options, kwargs = split_keywords(operator, options)
+    arrays, skeleton = split(flax_state.detach((operator, args, kwargs))[0])
 
     def call(*tracers: Any) -> Any:
-        (function, arguments), _ = flax_state.attach(skeleton.filled(tracers))
-        return split(emulate(function, **options)(*arguments))[0]
+        (function, arguments, named), _ = flax_state.attach(skeleton.filled(tracers))
+        return split(emulate(function, **options)(*arguments, **named))[0]
 
     graph = Graph(jaxprs.trace(call, arrays), Place(current_context()))
     (program,) = (node.params["program"] for node in graph.nodes if node.name == EMULATED)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from npu_emu import npu
-from npu_emu.accuracy.programs import FrontEnd, front_ends
+from npu_emu.accuracy.programs import FrontEnd, Keywords, front_ends
 from npu_emu.state.store import settings
 from npu_emu.torch import private
 from npu_emu.torch.execution.fusion import fusing
@@ -17,12 +17,13 @@ from npu_emu.torch.tensors.tensor import NAME, Tensor
 from precision.policy.settings import check_flag
 
 
-def _runnable(fn: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Callable[[], Any] | None:
-    if not isinstance(fn, torch.nn.Module) and next(state_of(fn, args), None) is None:
+def _runnable(fn: Any, args: Sequence[Any], keywords: Keywords) -> Callable[[], Any] | None:
+    given = (args, keywords.model)
+    if not isinstance(fn, torch.nn.Module) and next(state_of(fn, given), None) is None:
         return None
-    changes = dict(options)
+    changes = dict(keywords.options)
     fuses = check_flag("fuse", changes.pop("fuse", False))
-    device = next((x.device for x in state_of(fn, args) if isinstance(x, Tensor)), NAME)
+    device = next((x.device for x in state_of(fn, given) if isinstance(x, Tensor)), NAME)
 
     def placed(x: Any) -> Any:
         if all(isinstance(t, Tensor) for t in state_of(x, ())):
@@ -32,9 +33,10 @@ def _runnable(fn: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Calla
         return (x if isinstance(x, torch.Tensor) else copy.deepcopy(x)).to(device)
 
     with settings(**changes):
-        fn, args = placed(fn), private.tree_map_only((torch.Tensor, torch.nn.Module), placed, args)
+        fn = placed(fn)
+        given = private.tree_map_only((torch.Tensor, torch.nn.Module), placed, given)
     # Save tensors and random state, so that every run starts alike even if `fn` writes in place.
-    start = [(x.data, x.detach().cpu()) for x in state_of(fn, args) if 0 not in x.stride()]
+    start = [(x.data, x.detach().cpu()) for x in state_of(fn, given) if 0 not in x.stride()]
     random_state = npu.get_rng_state_all()
 
     def run() -> object:
@@ -42,7 +44,7 @@ def _runnable(fn: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Calla
         for x, values in start:
             x.copy_(values)
         with settings(**changes), fusing(fuses):
-            result = _plain(fn(*args))
+            result = _plain(fn(*given[0], **given[1]))
         return private.tree_map_only(Tensor, Tensor.cpu, result)
 
     return run

@@ -140,6 +140,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "collective_order": CollectiveOrder.parse,
     "strict": functools.partial(check_flag, "strict"),
 }
+SETTING_NAMES = tuple(_PARSERS)
 
 
 def parse_changes(changes: Mapping[str, object]) -> dict[str, object]:

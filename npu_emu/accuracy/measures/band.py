@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from npu_emu.accuracy.measures.comparison import spacing
-from npu_emu.accuracy.programs import plain, runnable
+from npu_emu.accuracy.programs import plain, runnable, split_keywords
 from npu_emu.dispatch.arguments import integer
 from npu_emu.dispatch.dispatcher import as_host_array
 from npu_emu.dispatch.observing import callbacks
@@ -146,6 +146,7 @@ def rounding_band(
     Each sample takes its sums in another order, half of them rounding after every term, and moves
     elementary functions by up to a last place. `fn` may be a PyTorch module, or take torch tensors.
     `samples` is the number of runs, at least 8, and `seed` chooses their variations.
+    Keywords go to `fn` unless they are settings or `emulate`'s, as do all those in `kwargs={...}`.
 
     >>> a = np.random.default_rng(0).standard_normal((8, 256), np.float32)
     >>> band = ne.rounding_band(lambda a: a @ a.T, a)
@@ -154,7 +155,8 @@ def rounding_band(
     """
     if integer(samples, "samples") < _LEAST_SAMPLES:
         raise ValueError(f"A band needs at least {_LEAST_SAMPLES} samples, not {samples}.")
-    run, channel, results = runnable(fn, args, options), threading.get_ident(), []
+    run = runnable(fn, args, split_keywords(fn, options, rounding_band))
+    channel, results = threading.get_ident(), []
     for number, own_seed in enumerate(np.random.SeedSequence(seed).generate_state(samples)):
         callbacks.seeds[channel] = int(own_seed)
         with scoped({"varying": Varying(channel, sequential=number % 2 == 1)}):

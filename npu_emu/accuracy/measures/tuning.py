@@ -12,6 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from npu_emu.accuracy.files.storing import write_atomically
+from npu_emu.accuracy.programs import split_keywords
 from npu_emu.explanation.functions import explain
 from npu_emu.state.store import current_settings
 from npu_emu.transform.api import emulate
@@ -77,12 +78,14 @@ def tune_precision(
         path: Where to write the vendor's file.
         progress: Whether to show a progress bar.
         **options: As for `emulate`. Unless a precision mode is set, it is `allow_mix_precision`.
+            Other keywords go to `fn`, as do all those in `kwargs={...}`.
 
     >>> f = lambda x: jnp.log(jnp.exp(jnp.tanh(x @ x) * 20))
     >>> found = ne.tune_precision(f, np.eye(1), metric=lambda y: y < 16, progress=False)
     >>> found.entries, ne.emulate(f, **found.settings)(np.eye(1)) < 16
     (('Exp',), Array([[ True]], dtype=bool))
     """
+    options, kwargs = split_keywords(fn, options, tune_precision)
     now = current_settings()
     is_set = now.precision_mode is not now.hardware.precision_mode
     default_mode = now.precision_mode if is_set else "allow_mix_precision"
@@ -106,7 +109,7 @@ def tune_precision(
 
         def holds(entries: Sequence[str]) -> bool:
             if (key := tuple(entries)) not in outcomes:
-                result = emulate(fn, **options, **settings_for(entries))(*args)
+                result = emulate(fn, **options, **settings_for(entries))(*args, **kwargs)
                 outcomes[key] = _answer(metric(result))
                 outcome = "holds" if outcomes[key] else "fails"
                 bar.set_postfix_str(f"{len(entries)} kept {outcome}", refresh=False)
@@ -115,7 +118,7 @@ def tune_precision(
 
         entries: Sequence[str] = []
         if not holds(entries):
-            steps = explain(fn, *args, **options, precision_mode=mode)
+            steps = explain(fn, *args, **options, precision_mode=mode, kwargs=kwargs)
             entries = _candidates(steps, setting)
             bar.total = 2 + 2 * len(entries).bit_length()
             if not holds(entries):

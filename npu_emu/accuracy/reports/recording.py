@@ -11,7 +11,7 @@ import jax
 
 import npu_emu.accuracy.overflows.direct_calls  # noqa: F401  (it subscribes itself)
 from npu_emu.accuracy.overflows.pending import UNCLAIMED
-from npu_emu.accuracy.programs import runnable
+from npu_emu.accuracy.programs import runnable, split_keywords
 from npu_emu.accuracy.reports.ledger import idle_waivers
 from npu_emu.accuracy.reports.report import Report
 from npu_emu.dispatch.arguments import real
@@ -73,6 +73,7 @@ def check_accuracy(
     A float64 run goes alongside, so each row also has the error accumulated so far. A PyTorch
     module, or a function of torch tensors, runs on the `npu` device, and has no such run.
     `tolerance`, `underflow_share` and `waive` mean what they do for `record`.
+    Keywords go to `fn` unless they are settings or `emulate`'s, as do all those in `kwargs={...}`.
 
     >>> x = np.linspace(-3, 3, 64, dtype=np.float32)
     >>> ne.check_accuracy(jax.nn.gelu, x).passed
@@ -80,7 +81,7 @@ def check_accuracy(
     >>> ne.check_accuracy(jax.nn.gelu, x, impl_mode="high_performance_for_all").failures
     [Gelu: mismatch in float32, forward pass of step 0...]
     """
-    run = runnable(fn, args, options)
+    run = runnable(fn, args, split_keywords(fn, options, check_accuracy))
     with _recording(True, tolerance, underflow_share, waive, accumulated=True) as report:
         run()
     return report

@@ -1,0 +1,83 @@
+"""Telling the keywords that are meant for a tool from those meant for the model that it runs."""
+
+import contextlib
+import difflib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from npu_emu.transform.api import emulate
+from precision.errors import suggestion
+from precision.policy.settings import SETTING_NAMES
+
+_EXPLICIT = "kwargs"  # The keyword whose value, a mapping, goes to the model whatever its names.
+_LIKENESS_OF_A_SLIP = 0.75  # By `difflib`'s measure, that of "chpi" and "chip".
+
+
+class Keywords(NamedTuple):
+    """The keywords of a call to a tool, by whom they are for."""
+
+    options: dict[str, Any]  # Settings, and the options of `emulate`.
+    model: dict[str, Any]
+
+
+def split_keywords(
+    fn: Callable[..., object], keywords: Mapping[str, Any], tool: Callable[..., object] = emulate
+) -> Keywords:
+    """Divide `keywords` into settings or options of `emulate`, and the rest, which are for `fn`.
+
+    Whatever is in `keywords["kwargs"]` is for `fn`, even under a setting's name.
+
+    Args:
+        fn: The user's function or module.
+        keywords: What `tool` was given, besides the keywords that its signature names.
+        tool: The function that the user called. Its own keywords may be misspelt too.
+
+    Raises:
+        TypeError: If `fn` cannot take a keyword, or only its `**kwargs` would take one that looks
+            like a misspelt setting.
+    """
+    explicit = keywords.get(_EXPLICIT, {})
+    if not isinstance(explicit, Mapping):
+        raise TypeError(f"{_EXPLICIT} takes a dict of the model's keywords, not {explicit!r}.")
+    ours = [*SETTING_NAMES, *_keyword_only(emulate)]
+    options = {name: x for name, x in keywords.items() if name in ours}
+    rest = {name: x for name, x in keywords.items() if name not in (*ours, _EXPLICIT)}
+    for name, value in rest.items():
+        if name in explicit:
+            raise TypeError(f"{name!r} is given twice: as a keyword, and in {_EXPLICIT}.")
+        _check_is_for(fn, name, value, [*ours, *_keyword_only(tool)])
+    return Keywords(options, {**rest, **explicit})
+
+
+def _keyword_only(function: Callable[..., object]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [x.name for x in parameters if x.kind is x.KEYWORD_ONLY]
+
+
+def _check_is_for(fn: Callable[..., object], name: str, value: object, ours: list[str]) -> None:
+    signatures = [list(signature.parameters.values()) for signature in _signatures(fn)]
+    parameters = [x for signature in signatures for x in signature]
+    named = [x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
+    if name in named:
+        return
+    if signatures and not any(x.kind is x.VAR_KEYWORD for x in parameters):
+        raise TypeError(
+            f"Unknown setting {name!r}.{suggestion(name, [*ours, *named])} The model has no such "
+            f"keyword either. Choose from: {', '.join(ours)}."
+        )
+    near = difflib.get_close_matches(name.lower(), ours, cutoff=_LIKENESS_OF_A_SLIP)
+    if near and not hasattr(value, "shape"):  # No setting takes an array.
+        raise TypeError(
+            f"Unknown setting {name!r}.{suggestion(name, near)} "
+            f"If it is for the model, pass {_EXPLICIT}={{{name!r}: ...}}."
+        )
+
+
+def _signatures(fn: Callable[..., object]) -> Iterator[inspect.Signature]:
+    """The signatures, where Python knows them, of `fn` and of the function that it decorates."""
+    is_torch_module = hasattr(fn, "register_forward_hook")
+    called = getattr(fn, "forward", fn) if is_torch_module else fn
+    for follows in (False, True):
+        with contextlib.suppress(TypeError, ValueError):
+            yield inspect.signature(called, follow_wrapped=follows)
