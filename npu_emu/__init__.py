@@ -9,6 +9,9 @@ from types import ModuleType as _ModuleType
 from npu_emu import npu as npu
 from npu_emu import testing as testing
 from npu_emu import vector as vector
+from npu_emu.accuracy.drift.api import drift as drift
+from npu_emu.accuracy.drift.results import Drift as Drift
+from npu_emu.accuracy.drift.results import ModuleDrift as ModuleDrift
 from npu_emu.accuracy.files.msprobe import msprobe_dump as msprobe_dump
 from npu_emu.accuracy.measures.band import RoundingBand as RoundingBand
 from npu_emu.accuracy.measures.band import rounding_band as rounding_band

@@ -272,6 +272,8 @@ def _resolved(process: Overrides, thread: Overrides, scope: Overrides) -> Contex
     given = {name: value for name, value in merged.items() if value is not None}
     run = RunState(**{name: given.pop(name) for name in RunState._fields if name in given})
     source, backward = given.pop("source", None), given.pop("backward", False)
+    if (pinned := given.pop("pinned", None)) is not None:  # These settings replace all others.
+        given = {"node": given.get("node"), **dict(pinned)}
     try:
         # When a PyTorch call is retraced for its gradient, the retrace is still a forward pass.
         return Context(resolve(given, _environment()), run, source, backward and not run.replaying)
