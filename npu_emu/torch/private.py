@@ -155,6 +155,23 @@ METHODS_OF_LAZY_TENSORS = "_allowed_methods"
 DeviceContext = torch.utils._device.DeviceContext
 factories = torch.utils._device._device_constructors  # Gives a cached set: `torch.ones`, etc.
 
+own_parameters: Callable[[Any], dict[str, Any]] = operator.attrgetter("_parameters")
+own_buffers: Callable[[Any], dict[str, Any]] = operator.attrgetter("_buffers")
+
+# The qualified names of functions that tell what the memory allocated within them is for
+
+RUNS_BACKWARD = "_engine_run_backward"
+RUNS_OPTIMIZER = "Optimizer.profile_hook_step.<locals>.wrapper"
+MOVES_WEIGHTS = ("Module._apply",)
+GATHERS_WEIGHTS = (
+    "FlatParamHandle.pre_unshard",
+    "FlatParamHandle.unshard",
+    "FlatParamHandle.init_flat_param_attributes",
+    "foreach_all_gather_copy_out",
+    "FSDPParamGroup.wait_for_unshard",
+)
+FILLS_COLLECTIVE_BUFFERS = ("_reduce_grad", "foreach_all_gather", "foreach_reduce")
+
 # TorchScript and Dynamo
 
 find_script_builtin: Callable[[object], str | None] = torch.jit._builtins._find_builtin

@@ -13,7 +13,8 @@ class Kind(enum.StrEnum):
     WEIGHTS = "weights"
     GRADIENTS = "gradients"
     OPTIMISER = "optimiser state"
-    ACTIVATIONS = "activations"  # Results of a forward pass, and a KV cache.
+    ACTIVATIONS = "activations"  # Results of a forward pass.
+    CACHE = "KV cache"  # That of transformers. Any other counts as activations.
     WEIGHT_COPIES = "copies of weights"  # Autocast's, and those that FSDP gathers.
     COMMUNICATION = "communication buffers"  # Those of DDP and FSDP.
     BUFFERS = "buffers"  # Those that modules register.
@@ -127,6 +128,11 @@ class MemoryProfile:
     def activations(self) -> dict[str, int]:
         """The peak's activations by the module that made them, the largest first."""
         return {part.module: part.size for part in self.parts if part.kind is Kind.ACTIVATIONS}
+
+    def __repr__(self) -> str:
+        from npu_emu.accuracy.memory.text import describe  # It imports this module.
+
+        return "\n".join(describe([self]))
 
     def to_json(self) -> dict[str, Any]:
         """The profile as JSON's types, which `from_json` reads."""

@@ -13,10 +13,12 @@ from npu_emu.npu.memory import reports
 from npu_emu.npu.memory.blocks import Block, Pool
 from npu_emu.npu.memory.config import BLOCK, SMALL_REQUEST, SMALL_SEGMENT, AllocatorConfig
 from npu_emu.npu.memory.statistics import Statistics
+from npu_emu.npu.memory.watching import watchers
 from precision.chips.memories import round_up
 
 _FIRST_ADDRESS = 0x12C0_0000_0000
 _EXPANDABLE_SPAN = 1 << 42
+_TOO_LARGE = 1 << 60
 
 
 class CachingAllocator:
@@ -61,6 +63,8 @@ class CachingAllocator:
                 block.pool.small, active=1, active_bytes=block.size, requested_bytes=requested
             )
             self._count_allocation(block, 1)
+            for watcher in watchers:
+                watcher.allocated(self.device, block.address, block.size, capacity)
             return block.address
 
     def surely_fits(self, requested: int, capacity: int, padding: int) -> bool:
@@ -107,6 +111,12 @@ class CachingAllocator:
         with self._locked():
             self._stats.reset(peaks=peaks)
 
+    def holdings(self) -> tuple[dict[int, int], int]:
+        """The size of each block in use, by address, and the bytes that are reserved."""
+        with self._locked():
+            sizes = {address: block.size for address, block in self._live.items()}
+            return sizes, self._stats.current("reserved_bytes")
+
     def snapshot(self) -> list[dict[str, Any]]:
         """Describe each segment, by address. Unmapped pages split an expandable one in parts."""
         with self._locked():
@@ -124,7 +134,8 @@ class CachingAllocator:
 
     def _take(self, size: int, stream: int, capacity: int) -> Block:
         """Remove and return a free block of at least `size` bytes, reserving memory if need be."""
-        if size >= 1 << 60:
+        if size >= _TOO_LARGE:
+            self._may_exceed(size, capacity, capacity)
             raise OutOfMemoryError("NPU out of memory. Tried to allocate more than 1EB memory.")
         self._finish_pending()
         key = (stream, size <= SMALL_REQUEST)
@@ -160,10 +171,17 @@ class CachingAllocator:
             counters["num_alloc_retries"] += 1
             if block := reserve(pool, size, limit):
                 return block
+        if self._may_exceed(size, capacity, limit) and (block := reserve(pool, size, _TOO_LARGE)):
+            return block
         counters["num_ooms"] += 1
         wanted = self.config.segment_size(size)
         message = reports.out_of_memory(self._stats, self.device, wanted, capacity, self.fraction)
         raise OutOfMemoryError(message)
+
+    def _may_exceed(self, size: int, capacity: int, limit: int) -> bool:
+        """Tell every watcher that a block does not fit. Return whether any grants it."""
+        answers = [watcher.ran_out(self.device, size, capacity, limit) for watcher in watchers]
+        return any(answers)
 
     def _new_segment(self, pool: Pool, size: int) -> Block:
         block = pool.segments[self._next_address] = Block(pool, self._next_address, size)
@@ -224,6 +242,8 @@ class CachingAllocator:
 
     def _free(self, block: Block) -> None:
         self._count_allocation(block, -1)
+        for watcher in watchers:
+            watcher.freed(self.device, block.address)
         if block.used_on_other_streams:
             block.state, block.used_on_other_streams = "active_pending_free", False
             self._pending.append(block)
@@ -308,6 +328,8 @@ class CachingAllocator:
     def _count_reservation(self, block: Block, sign: int, segments: int) -> None:
         self._stats.change(block.pool.small, segment=segments, reserved_bytes=sign * block.size)
         self._stats.counters["num_device_alloc" if sign > 0 else "num_device_free"] += 1
+        for watcher in watchers:
+            watcher.reserved(self.device, self._stats.current("reserved_bytes"))
         if block.size >= self.config.max_split_size:
             self._stats.oversize["oversize_segments"].change(sign)
 

@@ -13,15 +13,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from npu_emu.npu.tensor.storage import Storage as Block
 from npu_emu.torch import private
 from npu_emu.torch.distributed import operators
 from npu_emu.torch.schemas import Args, Function
 from npu_emu.torch.tensors.host import on_host
-from npu_emu.torch.tensors.tensor import adopt, index_of
+from npu_emu.torch.tensors.tensor import adopt, index_of, storage_of
 
 # The device of each `Reducer`'s parameters, or None for the CPU.
 _devices: weakref.WeakKeyDictionary[object, int | None] = weakref.WeakKeyDictionary()
 _wrappers: weakref.WeakSet[torch.nn.parallel.DistributedDataParallel] = weakref.WeakSet()
+buckets: weakref.WeakSet[Block] = weakref.WeakSet()  # The memory that reducers have allocated.
 
 
 class _Allocating(private.DispatchMode):
@@ -36,7 +38,9 @@ class _Allocating(private.DispatchMode):
         if op is not torch.ops.aten.empty.memory_format:
             return result
         with on_host():
-            return adopt(result, self.index)
+            result = adopt(result, self.index)
+        buckets.add(storage_of(result).block)
+        return result
 
 
 def _allocating_on(index: int | None) -> contextlib.AbstractContextManager[object]:

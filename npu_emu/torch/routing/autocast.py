@@ -6,12 +6,13 @@ Whether autocast is on, and its dtype, are kept in `ne.npu`, which PyTorch's set
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from npu_emu import npu
 from npu_emu.dispatch.autocast import unsafe_to_autocast
+from npu_emu.state import observers
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
 from npu_emu.torch.tensors.tensor import NAME, dtype_name, tensors_in
@@ -21,6 +22,12 @@ _KEY = private.DispatchKey.AutocastPrivateUse1
 _libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 # As in PyTorch, a weight is cast once per autocast block, so its gradients sum in the cast's dtype.
 _cast_weights = PerThread[dict[int, tuple[torch.Tensor, object, torch.Tensor]]]({})
+
+
+class WeightCast(NamedTuple):
+    """Tells the account of memory that autocast has made `copy` of a parameter."""
+
+    copy: torch.Tensor
 
 
 def get_autocast_dtype() -> torch.dtype:
@@ -42,6 +49,13 @@ def _is_eligible(x: torch.Tensor) -> bool:
     return x.is_floating_point() and x.dtype != torch.float64
 
 
+def _copy(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    copy = x.to(dtype)
+    if isinstance(x, torch.nn.Parameter):
+        observers.publish(WeightCast(copy))
+    return copy
+
+
 def _cast(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
     if not _is_eligible(x) or x.dtype == dtype:
         return x
@@ -49,10 +63,10 @@ def _cast(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
         x.dtype == torch.float32 and x.requires_grad and x.is_leaf and not private.is_view(x)
     )
     if not (is_weight and torch.is_autocast_enabled(NAME) and torch.is_autocast_cache_enabled()):
-        return x.to(dtype)
+        return _copy(x, dtype)
     weights, state = _cast_weights.value, (dtype, private.version(x), torch.is_grad_enabled())
     if id(x) not in weights or weights[id(x)][1] != state:
-        weights[id(x)] = (x, state, x.to(dtype))
+        weights[id(x)] = (x, state, _copy(x, dtype))
     return weights[id(x)][2]
 
 

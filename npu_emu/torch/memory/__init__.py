@@ -1,0 +1,1 @@
+"""What PyTorch uses each block of device memory for, to tell the account of a run."""
