@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 
 from npu_emu.accuracy.memory.profile import Kind, MemoryProfile, Part, Place, by_kind
 from npu_emu.npu.memory.reports import readable_size
-from precision.errors import first_few
 
 NOT_COUNTED = (
     "Not counted: kernels' workspaces, HCCL's buffers and the runtime's own share. "
@@ -117,6 +116,8 @@ def describe(profiles: Iterable[MemoryProfile]) -> list[str]:
 def _owners(group: Sequence[MemoryProfile]) -> str:
     ranks = sorted({x.rank for x in group if x.rank is not None})
     if len(ranks) > 1:
-        return f"each of ranks {first_few([str(rank) for rank in ranks])}"
-    devices = first_few([f"npu:{x.device}" for x in group])
+        is_run = len(ranks) > 2 and ranks[-1] - ranks[0] == len(ranks) - 1
+        listed = f"{ranks[0]} to {ranks[-1]}" if is_run else ", ".join(map(str, ranks))
+        return f"each of ranks {listed}"
+    devices = ", ".join(f"npu:{x.device}" for x in group)
     return f"rank {ranks[0]}, {devices}" if ranks else devices

@@ -4,12 +4,14 @@ import weakref
 from collections.abc import Iterable, Iterator
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from npu_emu.accuracy.memory import account
 from npu_emu.accuracy.memory.profile import Kind
 from npu_emu.npu.tensor.storage import Storage as Block
 from npu_emu.torch import private
 from npu_emu.torch.parallel import ddp
+from npu_emu.torch.tensors.storages import UntypedStorage
 from npu_emu.torch.tensors.tensor import Tensor, storage_of
 
 # FSDP shows the weights that it has gathered as a module's parameters, but they are copies.
@@ -26,9 +28,10 @@ def _blocks(values: Iterable[object]) -> Iterator[Block]:
     for value in values:
         if isinstance(value, torch.Tensor):
             x = private.local_part(value)
-            if isinstance(x, Tensor) and not torch.nn.parameter.is_lazy(x):
-                if (block := getattr(storage_of(x), "block", None)) is not None:
-                    yield block
+            # A tracer's stand-in for a device tensor has a storage of another kind.
+            storage = storage_of(x) if isinstance(x, Tensor) and not is_lazy(x) else None
+            if isinstance(storage, UntypedStorage):
+                yield storage.block
         elif isinstance(value, list | tuple | dict):
             yield from _blocks(list(value.values()) if isinstance(value, dict) else value)
 
