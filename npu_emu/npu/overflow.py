@@ -6,11 +6,13 @@ import warnings
 import jax
 import numpy as np
 
+from npu_emu.dispatch.observing import messages
 from npu_emu.dispatch.operands import DeviceOperand
 from npu_emu.npu.errors import coded
 from npu_emu.npu.runtime import RUNTIME, device_index
 from npu_emu.ops.vector.conversions import cast
 from npu_emu.ops.vector.reductions import sum as emulated_sum
+from npu_emu.state import observers
 from npu_emu.state.store import current_settings
 from precision.modes import Overflow
 
@@ -36,13 +38,15 @@ def _wait_for_flags() -> None:
 def flag_is_raised(device: int | None = None) -> bool:
     """Wait for this thread's work, and return whether a device's overflow flag is raised."""
     _wait_for_flags()
-    return device_index(device) in RUNTIME.flags
+    if raised := RUNTIME.flags.get(device_index(device)):
+        observers.publish(messages.FlagFound(raised))
+    return raised is not None
 
 
 def lower_flag(device: int | None = None) -> None:
     """Wait for this thread's work, and clear a device's overflow flag."""
     _wait_for_flags()
-    RUNTIME.flags.discard(device_index(device))
+    RUNTIME.flags.pop(device_index(device), None)
 
 
 def is_support_inf_nan() -> bool:

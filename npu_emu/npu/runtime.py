@@ -149,7 +149,7 @@ class Runtime:
         self.memory_cap: int | None = None
         self.sync_debug_mode = 0
         self.matmul_nd = True  # Whether float16 matmul results are row-major (ND), not tiled (NZ).
-        self.flags: set[int] = set()  # The devices whose overflow flag is raised.
+        self.flags: dict[int, messages.FlagRaised] = {}  # By device: what raised its overflow flag.
         self.watchers: dict[str, Watcher] = {}  # By tool name: callbacks told of operator runs.
         self.forked = False
         self._thread_owners: list[object] = []  # JAX's backends and thread pool at the last fork.
@@ -298,8 +298,12 @@ def _streams_per_device() -> int:
     return 8 if value == "8" else 32
 
 
+def _raise_flag(raised: messages.FlagRaised) -> None:
+    RUNTIME.flags.setdefault(raised.context.run.device, raised)
+
+
 RUNTIME = Runtime()
-observers.subscribe(messages.FlagRaised, lambda raised: RUNTIME.flags.add(raised.device))
+observers.subscribe(messages.FlagRaised, _raise_flag)
 observers.subscribe(messages.OperatorRan, _tell_watchers)
 observers.subscribe(observers.Reset, lambda _: Runtime.__init__(RUNTIME))
 if hasattr(os, "register_at_fork"):

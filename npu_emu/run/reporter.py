@@ -12,7 +12,7 @@ from npu_emu.accuracy.files.storing import is_stream
 from npu_emu.accuracy.reports.ledger import idle_waivers
 from npu_emu.accuracy.reports.ranks import Contents, absent_ranks, in_words
 from npu_emu.accuracy.reports.recording import record_process
-from npu_emu.accuracy.reports.report import Report, report_of
+from npu_emu.accuracy.reports.report import report_of
 from npu_emu.accuracy.reports.views import summary
 from npu_emu.run.nodes import SharedPath
 from npu_emu.run.roster import Member, Roster
@@ -80,7 +80,7 @@ class Reporter:
         """
         own = self._report._contents()
         parts = [part if is_final else part.cut_short() for part in own.parts]
-        return Contents(own.rows, parts + (self._roster.parts() if self._is_main else []))
+        return own._replace(parts=parts + (self._roster.parts() if self._is_main else []))
 
     def update(self) -> None:
         """Save the report so far, lest the process be killed, unless its path is a stream."""
@@ -117,12 +117,14 @@ class Reporter:
         contents = self._contents(is_final=True)
         if self._gave_to_main(contents):
             return False
-        rows = report_of(contents).ops
+        report = report_of(contents)
+        rows = report.ops
         if not (rows or self._is_main):
             return False
         children = self._childrens_outcomes() if self._is_main else {}
         only_launches = bool(children) and not rows
-        say(*(["This process ran no operator."] if only_launches else summary(rows)))
+        lines = summary(rows, contents.whole_history())
+        say(*(["This process ran no operator."] if only_launches else lines))
         if rows:
             say(*(f"warning: {message}" for message in idle_waivers(self._asked.waive, rows)))
         if absent := absent_ranks(contents.parts):
@@ -142,7 +144,7 @@ class Reporter:
         for outcome, word in words.items():
             if pids := children.get(outcome):
                 say(f"{word} in {len(pids)} of the child processes: {first_few(pids)}")
-        failed = "failed" in children or not (only_launches or Report(rows).passed)
+        failed = "failed" in children or not (only_launches or report.passed)
         lost = "unwritten" in children or not is_written
         return self._is_main and (lost or (failed and self._asked.fail_on_verdict))
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from npu_emu.accuracy.files.storing import json_number
+from npu_emu.accuracy.reports import json_history
+from npu_emu.accuracy.reports.chronicle import inferred
 from npu_emu.accuracy.reports.ranks import Contents, Meetings, Part, launches
 from npu_emu.accuracy.reports.rows import Row, Verdict
 from npu_emu.dispatch.observing.range_events import Counts
@@ -18,10 +20,12 @@ from precision.formats import FLOATS, MX_FORMATS, Format, data_type
 from precision.modes import Rounding, Unit
 from precision.policy.lowering import Lowering, Variant
 
-FORMAT, VERSION = "npu-emu report", 5
+FORMAT, VERSION = "npu-emu report", 6
 # A file gets the lowest version that can hold it. Version 3 adds a row's note, and operators whose
 # accumulator is not described by the `group` field in their record of formats (`Lowering`).
 # Version 5 adds ranks: each row's, and under "ranks" what is needed to merge reports.
+# Version 6 is a dry run's, lest an older reader take it for a verdict on accuracy. A file of any
+# version may have a "history", which older readers pass over.
 _FIRST_VERSION = {Verdict.FALLBACK: 2, Verdict.NOTED: 3, Verdict.UNSETTLED: 3, Verdict.REFUSED: 4}
 
 _NAMED = {format.name: format for format in (*FLOATS, *MX_FORMATS)}
@@ -41,6 +45,7 @@ def dumps(contents: Contents) -> str:
     positions = {id(part): position for position, part in enumerate(parts)}
     lowerings = {x: i for i, x in enumerate(dict.fromkeys(row.lowering for row in rows))}
     versions = list(map(_version_needed, rows)) + ([5] if parts else [])
+    versions += [6] if contents.whole_history().is_dry else []
     version = max(versions + [3 for lowering in lowerings if _has_own_accumulator(lowering)] or [1])
 
     def of_row(part: Part | None, row: Row) -> dict[str, object]:
@@ -61,6 +66,11 @@ def dumps(contents: Contents) -> str:
     }
     if version >= 5:
         document["ranks"] = list(map(_of_part, parts))
+    document["history"] = {
+        "version": json_history.VERSION,
+        "own": json_history.stored(contents.history),
+        "ranks": [json_history.stored(part.history) for part in parts],
+    }
     return json.dumps(document, allow_nan=False)
 
 
@@ -98,20 +108,31 @@ def contents_of(document: object, path: Path) -> Contents:
     """What a report holds, from the parsed JSON `document`. Errors name the file at `path`."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{path} is not a report that Report.save wrote.")
-    if document.get("version") not in range(1, VERSION + 1):
-        raise ValueError(
-            f"{path} has version {document.get('version')!r} of the report format, and this "
-            f"npu-emu reads up to {VERSION}. Upgrade it."
-        )
+    _check_version(document, VERSION, "the report format", path)
+    if isinstance(history := document.get("history"), dict):
+        _check_version(history, json_history.VERSION, "a report's history", path)
     try:
         lowerings = list(map(_lowering, document["lowerings"]))
         ranks = document.get("ranks", ())
         rows: dict[int | None, list[Row]] = {key: [] for key in (None, *range(len(ranks)))}
         for fields in map(dict, document["ops"]):
             rows[fields.pop("part", None)].append(_row(fields, lowerings))
-        return Contents(rows[None], [_part(x, rows[i]) for i, x in enumerate(ranks)])
-    except (KeyError, IndexError, TypeError, ValueError) as error:
+        if history is None:
+            own, *others = map(inferred, rows.values())
+        else:
+            own, *others = map(json_history.restored, (history["own"], *history["ranks"]))
+        parts = [_part(x, rows[i])._replace(history=others[i]) for i, x in enumerate(ranks)]
+        return Contents(rows[None], parts, own)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"{path} is a damaged report: {error!r}.") from None
+
+
+def _check_version(fields: dict[str, Any], latest: int, what: str, path: Path) -> None:
+    if fields.get("version") not in range(1, latest + 1):
+        raise ValueError(
+            f"{path} has version {fields.get('version')!r} of {what}, and this "
+            f"npu-emu reads up to {latest}. Upgrade it."
+        )
 
 
 def _part(fields: dict[str, Any], rows: Sequence[Row]) -> Part:

@@ -5,13 +5,17 @@ import fnmatch
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from npu_emu.accuracy.memory.profile import MemoryProfile
 from npu_emu.accuracy.overflows.loss_scale import ScaleHistory
 from npu_emu.accuracy.overflows.pending import TrackedOverflow
+from npu_emu.accuracy.reports.chronicle import Chronicle
+from npu_emu.accuracy.reports.history import History, Raiser
 from npu_emu.accuracy.reports.ranks import Contents, Meetings, Part
 from npu_emu.accuracy.reports.rows import (
+    CAUGHT,
     Row,
     Verdict,
     host_row,
@@ -23,10 +27,10 @@ from npu_emu.accuracy.reports.rows import (
 from npu_emu.dispatch.call import Call
 from npu_emu.dispatch.observing.measures import Measures
 from npu_emu.dispatch.observing.messages import ScaledStep, UnmeasuredCall
+from npu_emu.state import dry
 from npu_emu.state.rank import Rank, launch_name
 
 _LEAST_BEFORE_MERGING = 256
-_CAUGHT = "an overflow that the loss scaler caught"
 
 
 class _Entry(NamedTuple):
@@ -81,13 +85,25 @@ class Ledger:
         self._part: Part | None = None  # Who is recording, if it is a rank.
         self._meetings: list[Meetings] = []
         self._met, self._rows_since_meeting = 0, 0
+        self._chronicle, self._is_dry = Chronicle(), False
+        self._optimisers_end_steps = True  # Until a loss scaler or the user ends one.
+        self._step_has_rows = False
+        self.memory: Callable[[], Sequence[MemoryProfile]] = tuple  # Gives the profiles so far.
 
     def contents(self) -> Contents:
         """The rows, which for a rank come with the collectives that order them among others'."""
-        rows = self.rows()
+        rows, history = self.rows(), self.history()
         if not self._part:
-            return Contents(rows)
-        return Contents([], [self._part._replace(meetings=list(self._meetings), rows=rows)])
+            return Contents(rows, [], history)
+        part = self._part._replace(meetings=list(self._meetings), rows=rows, history=history)
+        return Contents([], [part])
+
+    def history(self) -> History:
+        """What is known of the run so far, besides its rows."""
+        memory = tuple(self.memory())
+        with self._lock:
+            is_dry = self._is_dry or (dry.is_on and bool(memory))
+            return self._chronicle.history(self._rank)._replace(memory=memory, is_dry=is_dry)
 
     def assign(self, rank: Rank) -> None:
         """Attribute every row, past and future, to `rank`."""
@@ -151,12 +167,20 @@ class Ledger:
                 self._overflow_of_step = overflow
             if call.context.serial is not None and self._every_run:
                 self._awaiting[call.context.serial].append(len(self._entries))
+            self._chronicle.add_settings(call.context.settings, row)
             self._add(entry)
 
     def add_unmeasured(self, call: UnmeasuredCall) -> None:
         """Add a row for a call that no kernel measured, such as a fallback or a refusal."""
         with self._lock:
-            self._add(_Entry(unmeasured_row(call, self._step)))
+            row = unmeasured_row(call, self._step)
+            self._chronicle.add_settings(call.context.settings, row)
+            self._add(_Entry(row))
+
+    def add_raiser(self, raiser: Raiser) -> None:
+        """Note that the overflow flag was found up, and that `raiser` had raised it."""
+        with self._lock:
+            self._chronicle.raiser = self._chronicle.raiser or raiser
 
     def add_accumulated(self, serial: int, error: float) -> None:
         """Record `error`, measured against a float64 run of the whole program, in the first
@@ -169,6 +193,9 @@ class Ledger:
     def end_step(self, scaled: ScaledStep | None = None) -> None:
         """End a training step. If a loss scaler ran, note its scale and any skip in the report."""
         with self._lock:
+            if self._optimisers_end_steps:
+                self._optimisers_end_steps = False
+                self._reopen(0)
             if scaled:
                 self._mark(self._step, loss_scale=scaled.scale, skipped=scaled.skipped)
                 if scaled.skipped and self._backward_step == self._step and self._met:
@@ -180,7 +207,37 @@ class Ledger:
                 history, _ = self._scalers.get(scaled.scaler) or (ScaleHistory(scaled.scale), None)
                 history.add(scaled.scale, scaled.skipped)
                 self._scalers[scaled.scaler] = history, _scaler_row(self._step, scaled)
-            self._step, self._overflow_of_step = self._step + 1, None
+            self._overflow_of_step = None
+            self._begin_next_step(scaled)
+
+    def end_optimisers_step(self) -> None:
+        """End a training step because an optimiser has stepped, unless something else ends steps.
+
+        Optimisers that step after the same backward pass share a step.
+        """
+        with self._lock:
+            if not (self._optimisers_end_steps and self._step_has_rows):
+                return
+            if self._backward_step == self._step - 1:
+                self._reopen(self._step - 1)
+            self._begin_next_step(None)
+
+    def _begin_next_step(self, scaled: ScaledStep | None) -> None:
+        self._chronicle.end_step(self._step, scaled)
+        self._step, self._step_has_rows = self._step + 1, False
+
+    def _reopen(self, step: int) -> None:
+        """Take back the ends of training steps, so that all rows since `step` began are its own."""
+        if step == self._step:
+            return
+        for position in reversed(range(self._loaded, len(self._entries))):
+            if self._entries[position].row.step <= step:
+                break
+            self._change(position, step=step)
+        self._chronicle.reopen(step)
+        self._step = step
+        if self._backward_step is not None:
+            self._backward_step = min(self._backward_step, step)
 
     def _excuse_others_gradients(self) -> None:
         """Pass the rows after the backward pass that only made NaN of another rank's Inf, as
@@ -191,7 +248,7 @@ class Ledger:
             if entry.row.backward or entry.row.step < self._step:
                 break
             if entry.spreads_inf:
-                self._entries[position] = _Entry(noted(entry.row, _CAUGHT))
+                self._entries[position] = _Entry(noted(entry.row, CAUGHT))
 
     def _mark(self, step: int, **fields: Any) -> None:
         for position in reversed(range(self._loaded, len(self._entries))):
@@ -202,6 +259,8 @@ class Ledger:
 
     def _add(self, entry: _Entry) -> None:
         self._entries.append(entry)
+        self._chronicle.add_row(entry.row)
+        self._step_has_rows, self._is_dry = True, self._is_dry or dry.is_on
         moment = self._met, self._rows_since_meeting
         self._change(-1, run=self._runs[_node_key(entry.row)], rank=self._rank, moment=moment)
         self._rows_since_meeting += 1
@@ -260,7 +319,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _unless_caught(row: Row) -> Row:
     is_caught = row.verdict is Verdict.OVERFLOW and row.backward and row.skipped
-    return noted(row, _CAUGHT) if is_caught else row
+    return noted(row, CAUGHT) if is_caught else row
 
 
 def _scaler_row(step: int, scaled: ScaledStep) -> Row:

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from npu_emu.accuracy.reports.history import History, combined
 from npu_emu.accuracy.reports.rows import Row, Verdict, host_row
 from npu_emu.state.rank import Rank
 
@@ -37,6 +38,7 @@ class Part(NamedTuple):
     started: int
     meetings: Sequence[Meetings] = ()
     rows: Sequence[Row] = ()
+    history: History = History()
 
     def cut_short(self) -> "Part":
         """This part with a failing last row, which says that the rank's later rows are unknown."""
@@ -49,10 +51,16 @@ class Part(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """A report's rows: those of no rank, and those of each rank."""
+    """A report's rows: those of no rank, with their history, and those of each rank."""
 
     rows: Sequence[Row]
     parts: Sequence[Part] = ()
+    history: History = History()
+
+    def whole_history(self) -> History:
+        """The history of every process."""
+        parts = (part for launch in launches(self.parts) for part in launch)
+        return combined([self.history, *(part.history for part in parts)])
 
     def in_order(self) -> list[tuple[Part | None, Row]]:
         """Every row, with its part. The rows of no rank come first, and then each launch's."""
@@ -64,12 +72,14 @@ def joined(reports: Iterable[Contents]) -> Contents:
     """Several reports as one. Of a part that several of them hold, the fullest copy is kept."""
     rows: list[Row] = []
     parts: dict[Hashable, Part] = {}
+    histories = []
     for report in reports:
         rows += report.rows
+        histories.append(report.history)
         for part in report.parts:
             key = part.rank, part.launch, part.started
             parts[key] = max(parts.get(key, part), part, key=_fullness)
-    return Contents(rows, list(parts.values()))
+    return Contents(rows, list(parts.values()), combined(histories))
 
 
 def _fullness(part: Part) -> tuple[bool, int]:

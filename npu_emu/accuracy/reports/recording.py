@@ -12,6 +12,7 @@ import jax
 import npu_emu.accuracy.overflows.direct_calls  # noqa: F401  (it subscribes itself)
 from npu_emu.accuracy.overflows.pending import UNCLAIMED
 from npu_emu.accuracy.programs import runnable, split_keywords
+from npu_emu.accuracy.reports.history import Raiser
 from npu_emu.accuracy.reports.ledger import idle_waivers
 from npu_emu.accuracy.reports.report import Report
 from npu_emu.dispatch.arguments import real
@@ -179,6 +180,19 @@ def _on_step(scaled: messages.ScaledStep) -> None:
         report._ledger.end_step(scaled)
 
 
+def _on_optimiser(_: messages.OptimiserStepped) -> None:
+    for report, _share in _reports(threading.get_ident()):
+        jax.effects_barrier()
+        report._ledger.end_optimisers_step()
+
+
+def _on_flag(found: messages.FlagFound) -> None:
+    operator, context = found.raised.operator, found.raised.context
+    name, source = context.settings.node or operator, context.source or ""
+    for report, _ in _reports(threading.get_ident()):
+        report._ledger.add_raiser(Raiser(name, operator, source, context.backward))
+
+
 def _open_reports() -> list[Report]:
     return [report for entries in list(_open.values()) for report, _ in entries]
 
@@ -200,3 +214,5 @@ observers.subscribe(messages.OperatorMeasured, _on_measures)
 observers.subscribe(messages.ErrorAccumulated, _on_accumulated)
 observers.subscribe(messages.UnmeasuredCall, _on_unmeasured)
 observers.subscribe(messages.ScaledStep, _on_step)
+observers.subscribe(messages.OptimiserStepped, _on_optimiser)
+observers.subscribe(messages.FlagFound, _on_flag)

@@ -6,11 +6,15 @@ from pathlib import Path
 
 import jax
 
+from npu_emu.accuracy.against.record import RunComparison
 from npu_emu.accuracy.files.storing import read_json, write_atomically
+from npu_emu.accuracy.memory.profile import MemoryProfile
 from npu_emu.accuracy.page import document
 from npu_emu.accuracy.reports import json_file, ranks, views
+from npu_emu.accuracy.reports.chronicle import inferred
 from npu_emu.accuracy.reports.findings.finding import Finding
-from npu_emu.accuracy.reports.history import Headroom, Scale, UsedSettings
+from npu_emu.accuracy.reports.findings.ranking import findings_of
+from npu_emu.accuracy.reports.history import Headroom, History, Scale, UsedSettings, combined
 from npu_emu.accuracy.reports.ledger import Ledger
 from npu_emu.accuracy.reports.rows import Row, Verdict
 
@@ -31,11 +35,18 @@ class Report:
         self._ledger = Ledger(rows, every_run, waive)
         self._parts: Sequence[ranks.Part] = ()  # What ranks recorded in other processes,
         self._rows_of_parts: list[Row] = []  # and the same rows in one order.
+        self._earlier = inferred(rows)  # The history of the rows that it began with.
 
     def _contents(self) -> ranks.Contents:
         jax.effects_barrier()
         own = self._ledger.contents()
-        return own._replace(parts=[*own.parts, *self._parts])
+        history = combined([self._earlier, own.history])
+        return own._replace(parts=[*own.parts, *self._parts], history=history)
+
+    def _history(self) -> History:
+        jax.effects_barrier()
+        own = combined([self._earlier, self._ledger.history()])
+        return ranks.Contents((), self._parts, own).whole_history()
 
     @property
     def ops(self) -> list[Row]:
@@ -45,43 +56,49 @@ class Report:
 
     @property
     def findings(self) -> list[Finding]:
-        """The few things that matter, worst first, each with its place and what to try."""
-        return []
+        """The few things that matter, worst first, each with its place and what to try.
+
+        >>> report = ne.check_accuracy(jnp.exp, np.float16([10]))
+        >>> first = report.findings[0]
+        >>> first.kind, first.severity, first.place.module, first.advice
+        ('headroom', 'warning', 'Exp', 'Compute it in float32, or use bfloat16.')
+        """
+        return findings_of(self.ops, self._history())
 
     @property
     def headline(self) -> str:
         """The verdict and a count of the rows, as in "PASSED: 12 ok"."""
-        return views.summary(self.ops)[0]
+        return views.headline(self.ops, self.is_dry)
 
     @property
     def settings(self) -> list[UsedSettings]:
         """The chip and the settings. There are several if they changed during the run."""
-        return []
+        return list(self._history().settings)
 
     @property
     def scales(self) -> list[Scale]:
         """The loss scale and the skips by step. In a long run, an entry covers several steps."""
-        return []
+        return list(self._history().scales)
 
     @property
     def headrooms(self) -> list[Headroom]:
         """The least headroom by step. In a long run, an entry covers several steps."""
-        return []
+        return list(self._history().headrooms)
 
     @property
-    def memory(self) -> list[object]:
+    def memory(self) -> list[MemoryProfile]:
         """The account of each device's memory, from `npu-emu run`."""
-        return []
+        return list(self._history().memory)
 
     @property
-    def parting(self) -> object | None:
+    def parting(self) -> RunComparison | None:
         """Where the two runs of `npu-emu run --against` part."""
-        return None
+        return self._history().parting
 
     @property
     def is_dry(self) -> bool:
         """Whether the run had shapes only, so that it says nothing of accuracy."""
-        return False
+        return self._history().is_dry
 
     @property
     def failures(self) -> list[Row]:
@@ -112,7 +129,7 @@ class Report:
         return self.passed
 
     def __repr__(self) -> str:
-        return views.as_text(self.ops)
+        return views.as_text(self.ops, self._history())
 
     def _repr_html_(self) -> str:
         return document.as_fragment(self.ops)
@@ -148,14 +165,21 @@ class Report:
         return report_of(ranks.completed(ranks.joined(x._contents() for x in loaded)), cls)
 
     def next_step(self) -> None:
-        """End a training step. `GradScaler.update` does this by itself."""
+        """End a training step. `GradScaler.update` does this, or else a PyTorch optimiser."""
         jax.effects_barrier()
         self._ledger.end_step()
 
 
 def report_of(contents: ranks.Contents, kind: type[Report] = Report) -> Report:
     """A finished report, of the class `kind`, that holds `contents`."""
-    report = kind(contents.rows)
-    report._parts = contents.parts
+    report = kind()
+    report._ledger = Ledger(contents.rows, every_run=True, waive=())
+    report._parts, report._earlier = contents.parts, contents.history
     report._rows_of_parts = [row for part, row in contents.in_order() if part]
     return report
+
+
+def with_parting(report: Report, parting: RunComparison) -> Report:
+    """A finished copy of `report`, which also tells where its run parts from a reference's."""
+    contents = report._contents()
+    return report_of(contents._replace(history=contents.history._replace(parting=parting)))

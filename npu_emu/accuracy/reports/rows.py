@@ -15,6 +15,8 @@ from precision.formats import FLOAT32
 from precision.policy import TENSOR_FORMATS, lower_to_host
 from precision.policy.lowering import Lowering
 
+CAUGHT = "an overflow that the loss scaler caught"  # The note of such a row.
+
 
 class Verdict(enum.StrEnum):
     """A report's judgement of an operator's run. OK, LOWERED, FALLBACK and NOTED pass."""
@@ -93,6 +95,11 @@ class Row:
         return self.verdict in (Verdict.OK, Verdict.LOWERED, Verdict.FALLBACK, Verdict.NOTED)
 
     @property
+    def label(self) -> str:
+        """The node's name, with the operator's type unless the name has it."""
+        return self.name if self.operator in self.name else f"{self.name} ({self.operator})"
+
+    @property
     def _named_format(self) -> object:
         """The operands' format, or the result's for a Cast or a quantised operator out of range."""
         is_out_of_range = self.verdict in (Verdict.OVERFLOW, Verdict.UNDERFLOW)
@@ -106,14 +113,13 @@ class Row:
             return f"rank {self.rank}: {self.note}"
         if self.verdict is Verdict.UNSETTLED:
             return f"{self.name}{on_rank}: {self.note}, with the scale at {self.loss_scale:g}"
-        what = self.name if self.operator in self.name else f"{self.name} ({self.operator})"
         outcome = f"{self.note}," if self.verdict is Verdict.NOTED else self.verdict
         when = f"{'backward' if self.backward else 'forward'} pass of step {self.step}"
         skipped = ", which the scaler skipped" if self.skipped else ""
         where = f", {os.path.basename(self.source)}" if self.source else ""
         how = "" if self.verdict is Verdict.REFUSED else f" in {self._named_format}"
         note = f". {self.note}" if self.note and self.verdict is not Verdict.NOTED else ""
-        return f"{what}{on_rank}: {outcome}{how}, {when}{skipped}{where}{note}"
+        return f"{self.label}{on_rank}: {outcome}{how}, {when}{skipped}{where}{note}"
 
 
 def noted(row: Row, note: str) -> Row:

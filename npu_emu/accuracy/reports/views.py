@@ -2,8 +2,13 @@
 
 import collections
 import os
-from collections.abc import Collection, Sequence
+import textwrap
+from collections.abc import Sequence
 
+from npu_emu.accuracy.reports.findings.finding import Finding
+from npu_emu.accuracy.reports.findings.ranking import findings_of
+from npu_emu.accuracy.reports.findings.wording import counted
+from npu_emu.accuracy.reports.history import History
 from npu_emu.accuracy.reports.rows import Row, Verdict
 from precision.display import aligned
 from precision.modes import Unit
@@ -14,59 +19,64 @@ _COLUMNS = (
 )
 _FIRST_NUMBER = _COLUMNS.index("step")
 _MOST_ROWS = {"text": 40, "notebook": 200, "page": 20_000}
-_MOST_PROBLEMS = 50
+_WIDTH = 91  # With "npu-emu: " before it, a line has 100 columns.
 
 
-def summary(rows: Sequence[Row]) -> list[str]:
-    """Lines of text: pass or fail, and the first row for each kind of failure, excused or not."""
+def headline(rows: Sequence[Row], is_dry: bool = False) -> str:
+    """Pass or fail, and a count of the runs by verdict."""
     if not rows:
-        return ["FAILED: no operator ran. Only ne.* calls, emulate and npu tensors are recorded."]
+        return "FAILED: no operator ran. Only ne.* calls, emulate and npu tensors are recorded."
     counts: collections.Counter[Verdict] = collections.Counter()
-    firsts: dict[Verdict, Row] = {}
-    notes: dict[str | None, Row] = {}
     for row in rows:
         counts[row.verdict] += row.runs
-        if row.verdict is Verdict.NOTED:
-            notes.setdefault(row.note, row)
-        if not row.passed:
-            firsts.setdefault(row.verdict, row)
-    tally = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in Verdict if counts[verdict])
+    has_failed = set(counts) == {Verdict.FALLBACK} or not all(row.passed for row in rows)
+    tallies = {verdict: f"{counts[verdict]:,} {verdict}" for verdict in Verdict if counts[verdict]}
+    if is_dry:
+        others = "".join(f", {text}" for verdict, text in tallies.items() if verdict != Verdict.OK)
+        opening = "FAILED: a dry run of" if has_failed else "DRY RUN:"
+        calls = counted(counts.total(), "call")
+        return f"{opening} {calls}{others} (shapes only, so accuracy was not checked)"
+    tally = ", ".join(tallies.values())
     by_events = (row for row in rows if row.error is None and row.lowering.unit is not Unit.HOST)
     if unmeasured := sum(row.runs for row in by_events):
         tally += f" ({unmeasured:,} judged by range events alone)"
-    lines = [f"{'FAILED' if firsts or set(counts) == {Verdict.FALLBACK} else 'PASSED'}: {tally}"]
-    lines += [f"First {verdict}: {row}" for verdict, row in firsts.items()]
-    lines += _porting_problems(rows, firsts.values())
-    places: dict[str, dict[str, None]] = {}
-    for row in rows:
-        if place := _place_off_the_ai_core(row):
-            places.setdefault(place, {})[row.operator] = None
-    lines += [f"{place}: {', '.join(operators)}" for place, operators in places.items()]
-    return lines + [f"Noted: {row}" for row in notes.values()]
+    return f"{'FAILED' if has_failed else 'PASSED'}: {tally}"
 
 
-def _porting_problems(rows: Sequence[Row], listed: Collection[Row]) -> list[str]:
-    """A line for each failure with a note, such as a refusal, once for each line of the script."""
+def summary(rows: Sequence[Row], history: History = History()) -> list[str]:  # noqa: B008
+    """Lines of text: the verdict, and then the findings, each with its place and what to try."""
+    lines, advised = [headline(rows, history.is_dry)], {""}
+    for finding in findings_of(rows, history):
+        is_a_row = finding.kind in tuple(Verdict) and finding.kind != Verdict.LOWERED
+        # Scripts search for a row's line, so it is never broken.
+        lines += [finding.message] if is_a_row else _wrapped(finding.message, "")
+        is_new = finding.advice not in advised and finding.advice not in finding.message
+        advised.add(finding.advice)
+        place = _rest_of_place(finding) if finding.advice else ""
+        if details := " ".join(filter(None, (place, finding.advice if is_new else ""))):
+            lines += _wrapped(details, "  ")
+    return lines
 
-    def problem(row: Row) -> object:
-        return row.source, row.note, row.rank if row.verdict is Verdict.INCOMPLETE else None
 
-    problems = {problem(row): row for row in listed if row.note}
-    count = len(problems)
-    for row in rows:
-        if row.note and not row.passed:
-            problems.setdefault(problem(row), row)
-    lines = [f"Also {row.verdict}: {row}" for row in list(problems.values())[count:]]
-    left_out = [f"{len(lines) - _MOST_PROBLEMS:,} more such problems are in the report's rows."]
-    return lines if len(lines) <= _MOST_PROBLEMS else lines[:_MOST_PROBLEMS] + left_out
+def _wrapped(text: str, indent: str) -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
-def _place_off_the_ai_core(row: Row) -> str | None:
-    """The summary's heading for a row that ran on a CPU. A device's own fallback has a note."""
-    if row.verdict is Verdict.FALLBACK:
-        ours, devices = "Not emulated, but run on the host", "Run on the host, as on a device"
-        return devices if row.note else ours
-    return "Run on the chip's AI CPU" if row.lowering.unit is Unit.AI_CPU else None
+def _rest_of_place(finding: Finding) -> str:
+    """A sentence with what the finding's message does not say of its place, or ""."""
+    place = finding.place
+    if finding.rows and repr(finding.rows[0]) in finding.message:
+        return ""
+    module = "" if place.module in finding.message else place.module
+    rest = str(place._replace(module=module, step=place.step or None))
+    return rest and f"At {rest}."
 
 
 def _cells(row: Row) -> list[str]:
@@ -101,8 +111,8 @@ def _shown(rows: Sequence[Row], view: str) -> tuple[list[list[str]], list[str]]:
     return [_cells(rows[i]) for i in kept], [note] if len(kept) < len(rows) else []
 
 
-def as_text(rows: Sequence[Row]) -> str:
+def as_text(rows: Sequence[Row], history: History) -> str:
     """The summary and a table of the rows, as plain text."""
     cells, notes = _shown(rows, "text")
     table = [aligned([_COLUMNS, *cells], _FIRST_NUMBER)] if cells else []
-    return "\n".join([*summary(rows), *table, *notes])
+    return "\n".join([*summary(rows, history), *table, *notes])

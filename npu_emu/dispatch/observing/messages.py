@@ -13,7 +13,14 @@ from precision.policy.lowering import Lowering
 class FlagRaised(NamedTuple):
     """An operator overflowed in saturation mode."""
 
-    device: int
+    operator: str
+    context: Context
+
+
+class FlagFound(NamedTuple):
+    """The host found a device's overflow flag up. `raised` is what took it from down to up."""
+
+    raised: FlagRaised
 
 
 class EventsCounted(NamedTuple):
@@ -88,6 +95,10 @@ class ScaledStep(NamedTuple):
     scaler: int
     scale: float
     skipped: bool
+
+
+class OptimiserStepped:
+    """A PyTorch optimiser took its step."""
 
 
 class RanksMet(NamedTuple):

@@ -143,7 +143,8 @@ class GradScaler:
 
     def _begin_backward(self, devices: frozenset[int], *_: object) -> np.float32:
         """Clear each of `devices`' overflow flags once per training step. Return the loss scale."""
-        RUNTIME.flags -= devices - self._cleared
+        for device in devices - self._cleared:
+            RUNTIME.flags.pop(device, None)
         self._cleared |= devices
         return self._scale
 
@@ -187,7 +188,8 @@ class GradScaler:
     def _took_flags(self, devices: frozenset[int]) -> bool:
         """Clear the overflow flags of the devices in use. Record and return whether any was set."""
         raised = set(filter(overflow.flag_is_raised, self._cleared | devices))
-        RUNTIME.flags -= raised
+        for device in raised:
+            RUNTIME.flags.pop(device, None)
         self._overflowed |= bool(raised)
         return bool(raised)
 

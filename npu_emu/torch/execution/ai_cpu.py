@@ -36,7 +36,7 @@ def run(
 
     result, overflowed = new_faults.run_and_find(op, args, kwargs)
     if overflowed and has_flag:
-        observers.publish(messages.FlagRaised(origins.current().device))
+        observers.publish(messages.FlagRaised(private.schema(op).name, context))
     reason = f"{worker} computes it in {dtype_name(dtype)}"
     name, type = private.schema(op).name, cpu_fallback.element_format(dtype)
     lowering = amend(in_one_type(name, type, context.settings, unit, reason), fact)

@@ -1,0 +1,155 @@
+"""Findings from the rows' numbers: little headroom, large errors, and lowered formats."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from npu_emu.accuracy.reports.findings import remedies
+from npu_emu.accuracy.reports.findings.finding import Finding, Place, Severity
+from npu_emu.accuracy.reports.findings.wording import counted, family, grouped, listed
+from npu_emu.accuracy.reports.headroom import is_telling, largest_value, range_format
+from npu_emu.accuracy.reports.history import History
+from npu_emu.accuracy.reports.rows import Row, Verdict
+from precision.formats import Format
+
+_LOW_HEADROOM = 3.0  # Bits. A value eight times as large would overflow.
+_SAME_VALUE = 0.1  # Bits of headroom within which a later row is taken to pass a value on.
+_LARGE_ERROR = 0.01
+_VISIBLE_ERROR = 1e-5  # Less is float32's own rounding.
+_JUMP = 2.0  # The least factor by which the error so far must grow to count as a jump.
+_MOST_LOWERINGS = 4
+_SOUND = (Verdict.OK, Verdict.LOWERED)
+
+
+def close_to_overflow(rows: Sequence[Row], history: History) -> Iterator[Finding]:
+    """For each format and pass, the row at which values first come nearest to the range's end."""
+    low, has_scaler = [], bool(history.scales)
+    for row in rows:
+        if row.verdict is Verdict.OVERFLOW:
+            break  # What follows may be its effect.
+        if row.headroom < _LOW_HEADROOM and row.verdict in _SOUND:
+            is_scaled = row.backward and (has_scaler or row.loss_scale is not None)
+            if not is_scaled and is_telling(row):
+                low.append(row)
+    for alike in grouped(low, lambda row: (range_format(row).name, row.backward)).values():
+        least = min(row.headroom for row in alike)
+        first = next(row for row in alike if row.headroom <= least + _SAME_VALUE)
+        others = [row for row in alike if row is not first]
+        message = (
+            f"Close to overflow: {first.label} reaches {largest_value(first):.5g}"
+            f"{' in the backward pass' if first.backward else ''}, which leaves "
+            f"{first.headroom:.1f} bits of headroom in {range_format(first)}"
+        )
+        if names := [x for x in dict.fromkeys(row.name for row in others) if x != first.name]:
+            families = listed(map(family, names) if len(names) > 2 else names, 2)
+            message += f"; under {_LOW_HEADROOM:g} bits in {len(names):,} more ({families})"
+        place = Place.of(first)._replace(step=_step_of_least(first, history))
+        advice = remedies.for_range(first)
+        yield Finding("headroom", Severity.WARNING, f"{message}.", place, [first, *others], advice)
+
+
+def _step_of_least(row: Row, history: History) -> int:
+    """The step of a row's headroom. A merged row has its first run's step, and its least bits."""
+    own = (x for x in history.headrooms if x.rank == row.rank and x.bits <= row.headroom)
+    return next((x.step for x in own if row.runs > 1 and x.step >= row.step), row.step)
+
+
+def errors(rows: Sequence[Row]) -> Iterator[Finding]:
+    """The error so far at the end of each pass, where it jumps, and the largest own errors."""
+    measured = [row for row in rows if row.error is not None]
+    if not measured and any(row.verdict in _SOUND for row in rows):
+        message = "Errors were not measured: that needs --reference, or ne.record(reference=True)."
+        yield Finding("unmeasured", Severity.NOTE, message)
+    followed = [row for row in rows if row.accumulated is not None]
+    for of_pass in grouped(followed, lambda row: row.backward).values():
+        yield _error_at_the_end(of_pass)
+    yield from _largest_jump(followed)
+    yield from _largest_own([x for x in measured if x.verdict in _SOUND])
+
+
+def _so_far(row: Row) -> float:
+    """The row's error against a float64 run, with Inf for NaN."""
+    error = row.accumulated or 0.0
+    return math.inf if math.isnan(error) else error
+
+
+def _error_at_the_end(rows: Sequence[Row]) -> Finding:
+    last, worst = rows[-1], max(rows, key=_so_far)
+    ending = "the backward pass" if last.backward else "the forward pass"
+    size = f"{_so_far(last):.1e} from" if _so_far(last) < math.inf else "Inf or NaN, unlike"
+    message = f"Error at the end: {ending} ends {size} float64, in {last.label}"
+    if max(_LARGE_ERROR, _JUMP * _so_far(last)) < _so_far(worst) < math.inf:
+        message += f", after {_so_far(worst):.1e} in {worst.label}"
+    if _so_far(last) < _LARGE_ERROR:
+        return Finding("drift", Severity.NOTE, f"{message}.", Place.of(last), [last])
+    advice = "The verdict judges each operator alone. To rank the modules' shares, use ne.drift."
+    return Finding("drift", Severity.WARNING, f"{message}.", Place.of(last), [last], advice)
+
+
+def _largest_jump(rows: Sequence[Row]) -> Iterator[Finding]:
+    """The row that lifts the error so far most above that of every row before it."""
+    highest, jump = 0.0, None
+    most = 0.0
+    for row in rows:
+        if not highest < (error := _so_far(row)) < math.inf:
+            continue
+        if error > _JUMP * highest and error - highest > most:
+            most, jump = error - highest, (row, highest)
+        highest = error
+    if not jump or highest < _LARGE_ERROR / 10 or most < highest / 10:
+        return
+    row, before = jump
+    if row.verdict not in _SOUND:
+        return  # Its failure is a finding already.
+    message = f"Largest jump in error: from {before:.1e} to {_so_far(row):.1e}, in {row.label}"
+    advice = remedies.for_error(row)
+    if _JUMP * (row.error or 0) < most:
+        message += ", which magnifies its operands' errors"
+        advice = "Compute its operands in a wider format, or avoid the cancellation."
+    severity = Severity.WARNING if _so_far(row) >= _LARGE_ERROR else Severity.NOTE
+    yield Finding("error", severity, f"{message}.", Place.of(row), [row], advice)
+
+
+def _largest_own(rows: Sequence[Row]) -> Iterator[Finding]:
+    def size(row: Row) -> float:
+        return row.error or 0.0
+
+    visible = [row for row in rows if _VISIBLE_ERROR < size(row) < math.inf]
+    by_node = grouped(sorted(visible, key=size, reverse=True), lambda x: (x.name, x.operator))
+    worst = (alike[0] for alike in by_node.values())
+    families = list(grouped(worst, lambda row: (family(row.name), row.operator)).values())[:3]
+    if not families:
+        return
+    first = families[0][0]
+    message = f"Largest own error: {size(first):.1e} in {first.label}, in {first.lowering.input}"
+    if runners_up := [f"{size(x[0]):.1e} in {x[0].label}" for x in families[1:2]]:
+        message += f"; then {runners_up[0]}"
+    severity = Severity.WARNING if size(first) >= _LARGE_ERROR else Severity.NOTE
+    behind = [row for alike in families for row in alike]
+    advice = remedies.for_error(first)
+    yield Finding("error", severity, f"{message}.", Place.of(first), behind, advice)
+
+
+def lowered(rows: Sequence[Row]) -> Iterator[Finding]:
+    """The calls that ran in a narrower format than their operands', for each format and remedy."""
+    # Rows share their lowerings, so each is judged once.
+    by_lowering = grouped(rows, lambda row: (id(row.lowering), row.verdict))
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for alike in by_lowering.values():
+        if how := _how_lowered(alike[0]):
+            is_narrowed = alike[0].lowering.narrows_input
+            advice = remedies.for_lowering(alike[0]) if is_narrowed else ""
+            groups.setdefault((how, advice), []).extend(alike)
+    by_size = sorted(groups.items(), key=lambda group: -sum(row.runs for row in group[1]))
+    for (how, advice), alike in by_size[:_MOST_LOWERINGS]:
+        calls = counted(sum(row.runs for row in alike), "call")
+        message = f"Lowered: {calls} of {listed(row.operator for row in alike)} {how}."
+        yield Finding("lowered", Severity.NOTE, message, Place.of(alike[0]), alike, advice)
+
+
+def _how_lowered(row: Row) -> str | None:
+    lowering = row.lowering
+    if isinstance(lowering.origin, Format) and lowering.narrows_input and row.operator != "Cast":
+        return f"took {lowering.origin} as {lowering.input}, because {lowering.reason}"
+    if row.verdict is Verdict.LOWERED:
+        return f"rounded a number or a step to less than {lowering.origin}"
+    return None

@@ -1,0 +1,98 @@
+"""What to try for a row, given its chip and the reason for its formats."""
+
+from npu_emu.accuracy.reports.headroom import range_format
+from npu_emu.accuracy.reports.rows import Row, Verdict
+from precision.chips import CHIPS, Chip
+from precision.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from precision.modes import Unit
+from precision.operators import TABLE
+
+_KEEP = "precision_mode='must_keep_origin_dtype'"
+_HAVE_POLES = ("Log", "Log1p", "RealDiv", "Div", "Reciprocal", "Rsqrt", "Pow", "Atanh")
+
+
+def _chip(row: Row) -> Chip | None:
+    """The row's chip, unless a stored report names one that is not built in."""
+    return next((chip for chip in CHIPS if chip.name == row.lowering.chip), None)
+
+
+def _lacks_float32(row: Row) -> bool:
+    chip = _chip(row)
+    return row.lowering.unit is Unit.CUBE and chip is not None and not chip.cube_float32
+
+
+def for_lowering(row: Row) -> str:
+    """How to keep the row's operands in the format in which they came."""
+    lowering, reason = row.lowering, row.lowering.reason
+    if _lacks_float32(row) and lowering.origin == FLOAT32:
+        return f"The Cube of {lowering.chip} has no float32, so only another chip avoids this."
+    if reason.startswith("it has no"):
+        return f"No setting avoids this, as {lowering.chip} has no such {lowering.origin} kernel."
+    if reason.startswith("cube_math_type"):
+        return "Leave cube_math_type unset."
+    if isinstance(lowering.input, Format) and lowering.input.bits > 16:
+        is_matmul = row.operator not in TABLE or TABLE[row.operator].is_matmul
+        return f"Set {'matmul' if is_matmul else 'conv'}_allow_hf32=False."
+    if "customize_dtypes" in reason:
+        return "Take it out of customize_dtypes."
+    if "has it on the" in reason:
+        return f"Name the node in keep_dtype, or set {_KEEP}."
+    if "precision mode is" in reason or "cubeMathType" in reason:
+        return f"Set {_KEEP}."
+    return "Give it a wider format."
+
+
+def _in_float32(row: Row) -> str:
+    """The words for running the row in float32, which a precision mode could undo."""
+    would_lower = any(x in row.lowering.reason for x in ("is force_fp16", "has it on the"))
+    return f"in float32, with {_KEEP}" if would_lower else "in float32"
+
+
+def for_range(row: Row) -> str:
+    """How to give the row's values more range."""
+    narrow, origin, chip = range_format(row), row.lowering.origin, _chip(row)
+    if narrow.max > FLOAT32.max / 2:
+        return "No format of the chip has more range, so scale the values or rewrite the formula."
+    if narrow.bits < 16:
+        return f"Choose a scale that brings the values within the range of {narrow}."
+    if _lacks_float32(row):
+        return f"Scale its operands, as the Cube of {row.lowering.chip} takes only {narrow}."
+    if row.operator == "Cast":
+        return "Keep this value in float32, or scale it before the cast."
+    if row.lowering.narrows_input and isinstance(origin, Format) and origin.max > narrow.max:
+        return for_lowering(row)
+    has_bfloat16 = chip is not None and BFLOAT16 in chip.types
+    return f"Compute it {_in_float32(row)}{', or use bfloat16' if has_bfloat16 else ''}."
+
+
+def for_error(row: Row) -> str:
+    """How to make the row's own error smaller."""
+    if row.lowering.narrows_input:
+        return for_lowering(row)
+    if row.lowering.input in (FLOAT16, BFLOAT16) and not _lacks_float32(row):
+        return f"Compute it {_in_float32(row)}."
+    return f"See how it runs with ne.explain({row.operator!r}, '{row.lowering.origin}')."
+
+
+def for_failure(row: Row) -> str:
+    """What to try for a row that failed. A note, where there is one, has the way round."""
+    if row.verdict is Verdict.INCOMPLETE:
+        return "Look in that rank's output for why it ended."
+    if row.verdict is Verdict.UNSETTLED:
+        return ""  # The finding on the scaler's history has the cause.
+    if row.note and row.verdict is not Verdict.MISMATCH:
+        return row.note
+    if row.verdict is Verdict.OVERFLOW:
+        if row.events.invalid and not row.events.overflow:
+            return "It made a NaN, so check its operands for 0 / 0, 0 * Inf or a negative root."
+        if row.operator in _HAVE_POLES:
+            return f"If an operand can be 0, clamp it or add an epsilon. {for_range(row)}"
+        return for_range(row)
+    if row.verdict is Verdict.UNDERFLOW:
+        if row.backward and range_format(row) == FLOAT16:
+            scaler = "Raise the GradScaler's scale" if row.loss_scale else "Use a GradScaler"
+            return f"{scaler}. If that is not enough: {for_range(row)}"
+        return for_range(row)
+    if row.lowering.variant and any("impl_mode" in x.key for x in row.lowering.facts):
+        return "Set impl_mode='high_precision', also in any op_precision_mode."
+    return f"Check any tolerance that you set. {for_error(row)}"
