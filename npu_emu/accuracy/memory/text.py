@@ -12,7 +12,7 @@ NOT_COUNTED = (
     "Not counted: kernels' workspaces, HCCL's buffers and the runtime's own share. "
     "Leave room for them."
 )
-_TIGHT = 0.9  # The share of the capacity from which what is not counted may well decide.
+TIGHT = 0.9  # The share of the capacity from which what is not counted may well decide.
 _LARGE = 0.15  # The share of the memory in use from which a part deserves advice.
 _MOST_MODULES = 5
 _SHARD = "shard over more devices with FSDP"
@@ -34,7 +34,7 @@ def verdict(profile: MemoryProfile) -> str:
     short, capacity = profile.out_of_memory, readable_size(profile.capacity)
     peak = f"{readable_size(profile.allocated)} ({readable_size(profile.reserved)} reserved)"
     if not short:
-        fits = "Barely fits" if profile.reserved > _TIGHT * profile.capacity else "Fits"
+        fits = "Barely fits" if profile.reserved > TIGHT * profile.capacity else "Fits"
         return f"{fits}: the peak is {peak} of {capacity}."
     if short.limit < profile.capacity:
         capacity = f"{readable_size(short.limit)} allowed"
@@ -95,7 +95,7 @@ def _body(profile: MemoryProfile) -> list[str]:
     if not short or short.went_on:
         lines.append(f"The peak came in {_where(profile.place)}:")
     lines += _table(_shown_parts(profile))
-    if short or profile.reserved > _TIGHT * profile.capacity:
+    if short or profile.reserved > TIGHT * profile.capacity:
         lines += advice(profile)
     if short and not short.went_on:
         lines.append("For the whole need, use npu-emu run --dry-run --ignore-capacity.")

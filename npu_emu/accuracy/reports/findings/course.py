@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from npu_emu.accuracy.against.record import RunComparison
-from npu_emu.accuracy.memory import profile
-from npu_emu.accuracy.memory.profile import Kind, MemoryProfile
+from npu_emu.accuracy.memory import profile, text
+from npu_emu.accuracy.memory.profile import MemoryProfile
 from npu_emu.accuracy.reports.findings import remedies
 from npu_emu.accuracy.reports.findings.finding import Finding, Place, Severity
 from npu_emu.accuracy.reports.findings.wording import counted
@@ -13,16 +13,6 @@ from npu_emu.accuracy.reports.rows import CAUGHT, Row, Verdict
 from npu_emu.npu.memory.reports import readable_size
 
 _MANY_SKIPS, _SKIPS_TO_SETTLE = 0.1, 16  # A share of the steps, and the halvings from 2^16 to 1.
-_NEARLY_FULL = 0.9
-_SHARD = "Shard the model with FSDP"
-_SAVINGS = {
-    Kind.ACTIVATIONS: "Use activation checkpointing, or a smaller batch.",
-    Kind.WEIGHTS: f"{_SHARD}, or keep its weights in a narrower dtype.",
-    Kind.GRADIENTS: f"{_SHARD}, or train fewer parameters.",
-    Kind.OPTIMISER: f"{_SHARD}, or use an optimiser with less state.",
-    Kind.WEIGHT_COPIES: "Keep weights in the dtype of the compute, or use smaller FSDP units.",
-    Kind.COMMUNICATION: "Give DDP gradient_as_bucket_view=True, or use smaller FSDP units.",
-}
 
 
 def scalers(rows: Sequence[Row], scales: Sequence[Scale]) -> Iterator[Finding]:
@@ -90,53 +80,36 @@ def _flag_without_overflow(
 
 
 def memory(profiles: Sequence[MemoryProfile]) -> Iterator[Finding]:
-    """Where memory ran out and its peak, each for the device that is worst off."""
-    if short := [x for x in profiles if x.out_of_memory]:
-        yield _out_of_memory(max(short, key=lambda x: x.allocated), len(short))
-    if not any(x.allocated for x in profiles):
+    """The peak of the device that is worst off, or where it ran out of memory."""
+    used = [x for x in profiles if x.allocated or not x.fits]
+    if not used:
         return
-    worst = max(profiles, key=lambda x: x.allocated)
-    which = f" on the fullest of {len(profiles)} devices" if len(profiles) > 1 else ""
-    message = (
-        f"Memory peak: {readable_size(worst.allocated)} of {readable_size(worst.capacity)}{which} "
-        f"({_contents(worst.parts)}), without workspaces."
-    )
-    is_tight = worst.reserved > _NEARLY_FULL * worst.capacity
-    severity = Severity.WARNING if is_tight else Severity.NOTE
-    advice = _saving(worst.parts) if is_tight else ""
-    yield Finding("memory", severity, message, _place(worst.place, worst.rank), advice=advice)
-
-
-def _out_of_memory(worst: MemoryProfile, devices: int) -> Finding:
-    short = worst.out_of_memory
-    assert short
-    which = f" on {devices} devices" if devices > 1 else ""
-    phase = f" in the {short.place.phase} phase" if short.place.phase else ""
-    held = f" ({_contents(short.parts)})" if short.allocated else ""
-    message = (
-        f"Out of memory{which}: no room for {readable_size(short.requested)}{phase}, with "
-        f"{readable_size(short.allocated)} of {readable_size(short.limit)} in use{held}."
-    )
-    advice = _saving(worst.parts if short.went_on else short.parts)
-    if short.allocated + short.requested <= short.limit:
-        advice = f"Free memory is split up: try expandable_segments:True. Or: {advice}"
-    return Finding("memory", Severity.ERROR, message, _place(short.place, worst.rank), (), advice)
-
-
-def _place(place: profile.Place, rank: int | None) -> Place:
-    return Place(place.module, place.source, place.step, rank)
+    worst = max(used, key=lambda x: (not x.fits, x.allocated))
+    short, which = worst.out_of_memory, f", on the fullest of {len(used)} devices" * (len(used) > 1)
+    if short:
+        need = f" (the whole run needs {readable_size(worst.allocated)})" * short.went_on
+        message = (
+            f"Out of memory{which}: no room for {readable_size(short.requested)}, with "
+            f"{readable_size(short.allocated)} of {readable_size(short.limit)} in use{need}"
+        )
+    else:
+        sizes = f"{readable_size(worst.allocated)} of {readable_size(worst.capacity)}"
+        message = f"Memory peak{which}: {sizes}"
+    if contents := _contents(short.parts if short and not short.went_on else worst.parts):
+        message += f", of which {contents}"
+    is_tight = worst.reserved > text.TIGHT * worst.capacity
+    severity = Severity.ERROR if short else Severity.WARNING if is_tight else Severity.NOTE
+    advice = "" if severity is Severity.NOTE else " ".join(text.advice(worst))
+    at = short.place if short else worst.place
+    place = Place(at.module, at.source, at.step, worst.rank)
+    yield Finding("memory", severity, f"{message}.", place, advice=advice)
 
 
 def _contents(parts: Sequence[profile.Part]) -> str:
     kinds = profile.by_kind(parts)
     total = sum(kinds.values()) or 1
-    shares = [(kind, size / total) for kind, size in kinds.items()][:4]
+    shares = [(kind, size / total) for kind, size in kinds.items()][:3]
     return ", ".join(f"{share:.0%} {kind}" for kind, share in shares if share >= 0.01)
-
-
-def _saving(parts: Sequence[profile.Part]) -> str:
-    largest = next(iter(profile.by_kind(parts)), Kind.OTHER)
-    return _SAVINGS.get(largest, "Use a smaller batch, and free the tensors that you keep.")
 
 
 def parting(comparison: RunComparison | None) -> Iterator[Finding]:

@@ -32,7 +32,7 @@ def close_to_overflow(rows: Sequence[Row], history: History) -> Iterator[Finding
                 low.append(row)
     for alike in grouped(low, lambda row: (range_format(row).name, row.backward)).values():
         least = min(row.headroom for row in alike)
-        first = next(row for row in alike if row.headroom <= least + _SAME_VALUE)
+        first = _origin([row for row in alike if row.headroom <= least + _SAME_VALUE])
         others = [row for row in alike if row is not first]
         message = (
             f"Close to overflow: {first.label} reaches {largest_value(first):.5g}"
@@ -45,6 +45,15 @@ def close_to_overflow(rows: Sequence[Row], history: History) -> Iterator[Finding
         place = Place.of(first)._replace(step=_step_of_least(first, history))
         advice = remedies.for_range(first)
         yield Finding("headroom", Severity.WARNING, f"{message}.", place, [first, *others], advice)
+
+
+def _origin(rows: Sequence[Row]) -> Row:
+    """The row that made the value which `rows` share. A merged row stands where its first run did,
+    so a block's residual sums come before the module within it that gave them their value.
+    """
+    first = rows[0]
+    inner = (row for row in rows if first.runs > 1 and row.name.startswith(f"{first.name}."))
+    return next(inner, first)
 
 
 def _step_of_least(row: Row, history: History) -> int:
@@ -87,8 +96,7 @@ def _error_at_the_end(rows: Sequence[Row]) -> Finding:
 
 def _largest_jump(rows: Sequence[Row]) -> Iterator[Finding]:
     """The row that lifts the error so far most above that of every row before it."""
-    highest, jump = 0.0, None
-    most = 0.0
+    highest, most, jump = 0.0, 0.0, None
     for row in rows:
         if not highest < (error := _so_far(row)) < math.inf:
             continue

@@ -6,8 +6,10 @@ from precision.chips import CHIPS, Chip
 from precision.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from precision.modes import Unit
 from precision.operators import TABLE
+from precision.policy.kernel_details import DETAILS
 
 _KEEP = "precision_mode='must_keep_origin_dtype'"
+_FAST_KERNELS = {(name, x.fact) for x in DETAILS if x.mode for name in x.operators}
 _HAVE_POLES = ("Log", "Log1p", "RealDiv", "Div", "Reciprocal", "Rsqrt", "Pow", "Atanh")
 
 
@@ -93,6 +95,6 @@ def for_failure(row: Row) -> str:
             scaler = "Raise the GradScaler's scale" if row.loss_scale else "Use a GradScaler"
             return f"{scaler}. If that is not enough: {for_range(row)}"
         return for_range(row)
-    if row.lowering.variant and any("impl_mode" in x.key for x in row.lowering.facts):
+    if any((row.operator, fact.key) in _FAST_KERNELS for fact in row.lowering.facts):
         return "Set impl_mode='high_precision', also in any op_precision_mode."
     return f"Check any tolerance that you set. {for_error(row)}"
