@@ -1,83 +1,85 @@
-"""A report as HTML."""
+"""A report as one web page, which holds its own style, scripts and data."""
 
-import html
-import math
-from collections.abc import Callable, Sequence
+import base64
+import hashlib
+import json
+import string
+from importlib import resources
+from typing import TYPE_CHECKING
 
-from npu_emu.accuracy.reports.rows import Row, Verdict
-from npu_emu.accuracy.reports.views import _COLUMNS, _MOST_ROWS, _shown, summary
-from precision.display import html_table
+from npu_emu.accuracy.page import charts, sections
+from npu_emu.accuracy.page.columns import VERDICTS, columns_of, positions_of
+from npu_emu.accuracy.page.markup import Html, joined, tag
+from npu_emu.version import __version__
 
-_COLOURS = {
-    Verdict.OK: "#999999",
-    Verdict.LOWERED: "#56b4e9",
-    Verdict.FALLBACK: "#009e73",
-    Verdict.NOTED: "#0072b2",
-    Verdict.OVERFLOW: "#d55e00",
-    Verdict.UNDERFLOW: "#e69f00",
-    Verdict.MISMATCH: "#cc79a7",
-    Verdict.REFUSED: "#882255",
-    Verdict.UNSETTLED: "#000000",
-    Verdict.INCOMPLETE: "#332288",
-}
-_STYLE = "body{font:14px sans-serif}td,th{padding:2px 8px}tr:nth-child(even){background:#eee}"
-_WIDTH, _HEIGHT, _MARGIN = 760, 170, 50
+if TYPE_CHECKING:
+    from npu_emu.accuracy.reports.report import Report
+
+_SCRIPTS = ("basics.js", "table.js", "tree.js", "chart.js", "layers.js", "main.js")
 
 
-def as_fragment(rows: Sequence[Row], view: str = "notebook") -> str:
-    """The summary, plots and a table, as HTML for a notebook or for the body of a page."""
-    cells, notes = _shown(rows, view)
-    stride = math.ceil(len(rows) / _MOST_ROWS["page"]) or 1
-    drawn = [(i, row) for i, row in enumerate(rows) if i % stride == 0 or not row.passed]
-    plots = (
-        _plot("Own error (log10)", drawn, lambda row: _logarithm(row.error)),
-        _plot("Error so far (log10)", drawn, lambda row: _logarithm(row.accumulated)),
-        _plot("Headroom (bits, up to 32)", drawn, lambda row: max(min(row.headroom, 32), -32)),
+def as_page(report: "Report") -> str:
+    """The whole of `report` as HTML that fetches nothing."""
+    rows, findings, headline = report.ops, report.findings, report.headline
+    rows_of_findings = positions_of((finding.rows for finding in findings), rows)
+    plots = _plots(report)
+    data = {
+        "count": len(rows),
+        "columns": columns_of(rows),
+        "verdicts": VERDICTS,
+        "failing": sorted({row.verdict for row in rows if not row.passed}),
+        "findings": rows_of_findings,
+        "plots": plots,
+    }
+    steps = tag("div", id="step-plots", class_="plots") if plots["step-plots"] else ""
+    parts = {
+        "findings": ("Findings", sections.findings(findings, list(map(len, rows_of_findings)))),
+        "settings": ("Chip and settings", sections.settings(report.settings)),
+        "parting": ("Two runs", sections.parting(report.parting) if report.parting else ""),
+        "modules": ("Modules", Html(_asset("tree.html")) if rows else ""),
+        "layers": ("By layer", _layers(report.is_dry) if rows else ""),
+        "steps": ("By step", steps),
+        "memory": ("Memory", sections.memory(report.memory) if report.memory else ""),
+        "rows": ("Rows", Html(_asset("table.html")) if rows else ""),
+    }
+    shown = {key: part for key, part in parts.items() if part[1]}
+    style, script = _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
+    return string.Template(_asset("page.html")).substitute(
+        outcome=joined([headline.partition(":")[0]]),
+        links=joined(tag("a", title, href=f"#{key}") for key, (title, _) in shown.items()),
+        verdict=sections.verdict(headline, report.passed),
+        tally=sections.tally(rows),
+        sections=joined(tag("section", tag("h2", x), y, id=key) for key, (x, y) in shown.items()),
+        version=__version__,
+        # Without a "<", no text can end the script element or begin a comment in it.
+        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        style=style,
+        style_hash=_digest(style),
+        script=script,
+        script_hash=_digest(script),
     )
-    legend = " ".join(f'<span style="color:{_COLOURS[v]}">&#9679;</span> {v}' for v in Verdict)
-    before = "".join(f"<p>{html.escape(line)}</p>" for line in summary(rows))
-    after = "".join(f"<p>{html.escape(line)}</p>" for line in notes)
-    return f"{before}{''.join(plots)}<p>{legend}</p>{html_table(_COLUMNS, cells)}{after}"
 
 
-def as_page(rows: Sequence[Row]) -> str:
-    """The report as a complete HTML page, with no script and nothing to fetch."""
-    return (
-        '<!DOCTYPE html><html lang="en"><meta charset="utf-8"><title>npu-emu report</title>'
-        f"<style>{_STYLE}</style><h1>npu-emu report</h1>{as_fragment(rows, 'page')}"
-        "<p>These are the emulator's numbers, and not a device's.</p></html>"
-    )
+def _plots(report: "Report") -> dict[str, list[charts.Chart]]:
+    """The plots that are not made from the rows, under the id of the element that holds them."""
+    by_step = charts.headroom_by_step(report.headrooms) + charts.scale_by_step(report.scales)
+    plots = {f"memory-plot-{i}": [charts.memory_timeline(x)] for i, x in enumerate(report.memory)}
+    parting = charts.runs_by_step(report.parting) if report.parting else []
+    return plots | {"step-plots": by_step, "parting-plots": parting}
 
 
-def _logarithm(error: float | None) -> float | None:
-    return min(math.log10(error), 2) if error else None
-
-
-def _plot(
-    title: str, rows: Sequence[tuple[int, Row]], height: Callable[[Row], float | None]
-) -> str:
-    points = [(i, y, row) for i, row in rows if (y := height(row)) is not None and math.isfinite(y)]
-    if not points:
-        return ""
-    floors = [math.floor(y) for _, y, _ in points]
-    low, high = min(floors), max(floors) + 1
-
-    def top(y: float) -> float:
-        return 30 + (high - y) / (high - low) * (_HEIGHT - 40)
-
-    parts = [f'<text x="{_MARGIN}" y="16">{title}</text>']
-    for tick in range(low, high + 1, math.ceil((high - low) / 6)):
-        parts.append(
-            f'<path d="M{_MARGIN} {top(tick):.0f}H{_WIDTH}" stroke="#ddd"/>'
-            f'<text x="{_MARGIN - 6}" y="{top(tick) + 4:.0f}" text-anchor="end">{tick}</text>'
+def _layers(is_dry: bool) -> Html:
+    if is_dry:
+        return tag(
+            "p", "A dry run computes no values, so there is nothing to plot.", class_="quiet"
         )
-    for position, y, row in points:
-        left = _MARGIN + (position + 0.5) / (rows[-1][0] + 1) * (_WIDTH - _MARGIN)
-        parts.append(
-            f'<circle cx="{left:.0f}" cy="{top(y):.0f}" r="{3 if row.passed else 5}" '
-            f'fill="{_COLOURS[row.verdict]}"><title>{html.escape(repr(row))}</title></circle>'
-        )
-    return (
-        f'<svg width="{_WIDTH}" height="{_HEIGHT}" font-size="12" '
-        f'style="display:block;background:white">{"".join(parts)}</svg>'
-    )
+    return tag("div", id="layer-plots", class_="plots")
+
+
+def _asset(name: str) -> str:
+    return (resources.files(__package__) / "assets" / name).read_text("utf-8")
+
+
+def _digest(text: str) -> str:
+    """The name by which a Content-Security-Policy allows an inline script or style."""
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"

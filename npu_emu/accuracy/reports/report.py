@@ -9,7 +9,7 @@ import jax
 from npu_emu.accuracy.against.record import RunComparison
 from npu_emu.accuracy.files.storing import read_json, write_atomically
 from npu_emu.accuracy.memory.profile import MemoryProfile
-from npu_emu.accuracy.page import document
+from npu_emu.accuracy.page import document, notebook
 from npu_emu.accuracy.reports import json_file, ranks, views
 from npu_emu.accuracy.reports.chronicle import inferred
 from npu_emu.accuracy.reports.findings.finding import Finding
@@ -132,12 +132,12 @@ class Report:
         return views.as_text(self.ops, self._history())
 
     def _repr_html_(self) -> str:
-        return document.as_fragment(self.ops)
+        return notebook.as_fragment(self.headline, self.passed, self.findings, self.ops)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON to `path`, or if it ends in `.html`, a self-contained page with plots."""
         is_page = Path(path).suffix.lower() in (".html", ".htm")
-        text = document.as_page(self.ops) if is_page else json_file.dumps(self._contents())
+        text = document.as_page(self) if is_page else json_file.dumps(self._contents())
         write_atomically(Path(path), text.encode())
 
     @classmethod

@@ -167,7 +167,8 @@ def test_json_holds_everything_and_html_keeps_names_as_text():
     for page in (Path("report.html").read_text(), report._repr_html_()):
         assert "&lt;script&gt;" in page
         assert "<svg" in page
-        assert not any(text in page for text in ("<script", "http", "src="))
+        assert not any(text in page for text in (HOSTILE, "://", "src="))
+    assert "<script" not in report._repr_html_()
 
 
 def test_a_report_of_version_1_opens():
