@@ -12,6 +12,7 @@ from npu_emu.npu.memory.caching import CachingAllocator
 from npu_emu.npu.memory.watching import watchers
 from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.tensor.storage import Storage
+from npu_emu.state import observers
 from npu_emu.state.rank import current_rank
 
 
@@ -148,3 +149,11 @@ def note_update() -> None:
     """Note that an optimiser has run, so that the next pass belongs to a new step."""
     for account in _open:
         account._has_updated = True
+
+
+def _close_all(_: observers.Reset) -> None:
+    for account in list(_open):
+        account.close()
+
+
+observers.subscribe(observers.Reset, _close_all)
