@@ -56,7 +56,7 @@ class Books:
         self._peak = self._now(Place(), self._by_module)
         self._samples = [self._now(Place(), self._by_kind)]
         self._stretch = 1  # The time that one sample stands for.
-        self._shortage: tuple[Shortage, _Moment] | None = None
+        self._shortages: list[tuple[Shortage, _Moment]] = []  # The first and the latest.
 
     def _now(self, place: Place, sizes: dict[Label, int]) -> _Moment:
         return _Moment(self._time, place, self._allocated, self._reserved, sizes.copy())
@@ -97,10 +97,17 @@ class Books:
         self._reserved, self._most_reserved = total, max(total, self._most_reserved)
 
     def run_out(self, size: int, limit: int, place: Place, went_on: bool) -> None:
-        """Note a request that did not fit, if it is the first."""
-        if not self._shortage:
+        """Note a request that did not fit."""
+        if not (went_on and self._shortages):
             shortage = Shortage(place, size, self._reserved, limit, (), went_on)
-            self._shortage = shortage, self._now(place, self._by_module)
+            self._shortages[1:] = [(shortage, self._now(place, self._by_module))]
+
+    def _shortage(self) -> Shortage | None:
+        if not self._shortages:
+            return None
+        is_over = self._shortages[-1][1].time < self._time
+        shortage, moment = self._shortages[0 if is_over else -1]
+        return shortage._replace(parts=moment.parts(), was_caught=is_over and not shortage.went_on)
 
     def relabel(self, address: int, kind: Kind, unless: frozenset[Kind]) -> None:
         """Count a live block as `kind` from its birth on, `unless` its kind is among those."""
@@ -112,7 +119,7 @@ class Books:
         self._blocks[address] = _Block(size, new, born)
         self._count(old, -size)
         self._count(new, size)
-        for moment in (self._peak, *(self._shortage[1:] if self._shortage else ())):
+        for moment in (self._peak, *(moment for _, moment in self._shortages)):
             if moment.time >= born:
                 _move(moment.sizes, size, old, new)
         for moment in reversed(self._samples):
@@ -126,7 +133,7 @@ class Books:
             Sample(x.time, x.place.step, x.reserved, {k: n for (k, _), n in x.sizes.items() if n})
             for x in self._samples
         )
-        peak, short = self._peak, self._shortage
+        peak = self._peak
         return MemoryProfile(
             device=device,
             rank=rank,
@@ -136,5 +143,5 @@ class Books:
             place=peak.place,
             parts=peak.parts(),
             timeline=timeline,
-            out_of_memory=short[0]._replace(parts=short[1].parts()) if short else None,
+            out_of_memory=self._shortage(),
         )

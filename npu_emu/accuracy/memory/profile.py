@@ -62,11 +62,12 @@ class Sample(NamedTuple):
 
 
 class Shortage(NamedTuple):
-    """The first request for which the device had no room, and what it held then.
+    """A request for which the device had no room, and what it held then.
 
     Attributes:
         limit: What the process could reserve: the capacity, or the fraction that it had set.
         went_on: Whether a dry run granted the request anyway, so that the peak is the full need.
+        was_caught: Whether the script got the error, and used the device again afterwards.
     """
 
     place: Place
@@ -75,6 +76,7 @@ class Shortage(NamedTuple):
     limit: int
     parts: tuple[Part, ...]
     went_on: bool = False
+    was_caught: bool = False
 
     @property
     def allocated(self) -> int:
@@ -101,7 +103,7 @@ class MemoryProfile:
         place: When and where the peak of `allocated` came.
         parts: What that peak consists of, the largest first. They sum to it exactly.
         timeline: A few hundred moments at most, in order. The peak is among them.
-        out_of_memory: Where memory first ran out, if it did, even if the script caught the error.
+        out_of_memory: The shortage that ended the run, or else the first, even if it was caught.
     """
 
     device: int

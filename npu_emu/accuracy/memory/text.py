@@ -40,8 +40,10 @@ def verdict(profile: MemoryProfile) -> str:
         capacity = f"{readable_size(short.limit)} allowed"
     if short.went_on:
         return f"Does not fit: it needs {peak}, and the device has {capacity}."
+    if short.was_caught:
+        return f"Ran out, but the script caught the error. The peak is {peak} of {capacity}."
     least = readable_size(short.allocated + short.requested)
-    return f"Does not fit: a request took the need to {least}, and the device has {capacity}."
+    return f"Does not fit: it needs at least {least}, and the device has {capacity}."
 
 
 def advice(profile: MemoryProfile) -> list[str]:

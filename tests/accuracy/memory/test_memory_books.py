@@ -81,3 +81,15 @@ def test_ranks_that_are_alike_are_given_once_and_the_worst_first():
     ranks.append(dataclasses.replace(short_of(3 * GIB), rank=3, device=3))
     heads = [line.partition(".")[0] for line in describe(ranks) if line.startswith("Memory of")]
     assert heads == ["Memory of rank 3, npu:3", "Memory of each of ranks 0 to 2"]
+
+
+def test_the_shortage_that_ends_a_run_takes_the_place_of_one_that_was_caught():
+    books = Books({}, 0)
+    for size in (800, 400):
+        books.run_out(size, 300, PLACE, went_on=False)
+    books.add(1, 200, OTHER, PLACE)
+    caught = books.profile(0, None)
+    assert caught.out_of_memory.requested == 800 and "caught the error" in repr(caught)
+    books.run_out(150, 300, PLACE, went_on=False)
+    fatal = books.profile(0, None).out_of_memory
+    assert (fatal.requested, fatal.allocated, fatal.was_caught) == (150, 200, False)
