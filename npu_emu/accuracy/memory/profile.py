@@ -157,7 +157,8 @@ class MemoryProfile:
             for sample in stored["timeline"]
         )
         shortage = short and Shortage(**_with_place_and_parts(short))
-        fields = _with_place_and_parts(stored) | {"timeline": timeline, "out_of_memory": shortage}
+        fields = _with_place_and_parts(stored)
+        fields.update(timeline=timeline, out_of_memory=shortage)
         return cls(**fields)
 
 
