@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from npu_emu.accuracy.memory.books import Books
@@ -50,15 +50,17 @@ _lock = threading.RLock()  # Taken after an allocator's lock, and never before i
 class Account:
     """Follows the devices' memory, on every thread, from now until `close`.
 
+    Args:
+        step: Gives the number of the current training step.
+
     Attributes:
         goes_on: Whether requests beyond a device's capacity are granted, to learn the whole need.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, step: Callable[[], int]) -> None:
         self.goes_on = False
         self._books: dict[int, Books] = collections.defaultdict(lambda: Books({}, 0))
-        self._step = self._ended_steps = 0
-        self._has_updated = False  # Whether an optimiser has run in this step.
+        self._step = step
         self._thread = threading.get_ident()
         for device in RUNTIME.devices if RUNTIME.initialized else ():
             if device.has_allocated and isinstance(device.allocator, CachingAllocator):
@@ -76,12 +78,6 @@ class Account:
             if not _open:
                 _framework.end()
 
-    def end_step(self) -> None:
-        """End a training step. An optimiser's update ends one too, at the next pass."""
-        self._ended_steps += 1
-        self._step = max(self._step + self._has_updated, self._ended_steps)
-        self._has_updated = False
-
     def profiles(self) -> list[MemoryProfile]:
         """A profile of each device that has been asked for memory."""
         # A survey holds tensors for a moment, which on another thread could raise the peak.
@@ -93,9 +89,7 @@ class Account:
             return [books.profile(i, rank.number if rank else None) for i, books in used]
 
     def _place(self, request: Request) -> Place:
-        if self._has_updated and request.phase in ("forward", "backward"):
-            self._step, self._has_updated = self._step + 1, False
-        return Place(self._step, *request[1:])
+        return Place(self._step(), *request[1:])
 
     def allocated(self, device: int, address: int, size: int, capacity: int) -> None:
         request = _framework.request()
@@ -143,12 +137,6 @@ def label(blocks: Iterable[Storage], kind: Kind, unless: frozenset[Kind] = froze
         for block in blocks:
             for account in _open:
                 account._books[block.owner.index].relabel(block.data_ptr(), kind, unless)
-
-
-def note_update() -> None:
-    """Note that an optimiser has run, so that the next pass belongs to a new step."""
-    for account in _open:
-        account._has_updated = True
 
 
 def _close_all(_: observers.Reset) -> None:

@@ -5,10 +5,10 @@ import fnmatch
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from npu_emu.accuracy.memory.profile import MemoryProfile
+from npu_emu.accuracy.memory.account import Account
 from npu_emu.accuracy.overflows.loss_scale import ScaleHistory
 from npu_emu.accuracy.overflows.pending import TrackedOverflow
 from npu_emu.accuracy.reports.chronicle import Chronicle
@@ -88,7 +88,12 @@ class Ledger:
         self._chronicle, self._is_dry = Chronicle(), False
         self._optimisers_end_steps = True  # Until a loss scaler or the user ends one.
         self._step_has_rows = False
-        self.memory: Callable[[], Sequence[MemoryProfile]] = tuple  # Gives the profiles so far.
+        self.account: Account | None = None
+
+    def open_account(self) -> Account:
+        """Begin the account of the devices' memory, which shares the rows' steps."""
+        self.account = Account(lambda: self._step)
+        return self.account
 
     def contents(self) -> Contents:
         """The rows, which for a rank come with the collectives that order them among others'."""
@@ -100,7 +105,7 @@ class Ledger:
 
     def history(self) -> History:
         """What is known of the run so far, besides its rows."""
-        memory = tuple(self.memory())
+        memory = tuple(self.account.profiles() if self.account else ())
         with self._lock:
             is_dry = self._is_dry or (dry.is_on and bool(memory))
             return self._chronicle.history(self._rank)._replace(memory=memory, is_dry=is_dry)

@@ -105,10 +105,12 @@ def _recording(
         raise ValueError("A recording inside another must have its reference and tolerance.")
     with scoped({"recording": wanted}):
         jax.effects_barrier()
+        account = report._ledger.open_account()
         _open[channel].append((report, share))
         try:
             yield report
         finally:
+            account.close()
             jax.effects_barrier()
             _open[channel].pop()
     if waivers:
@@ -140,9 +142,18 @@ def _tolerance(given: object) -> Tolerance | None:
     raise ValueError(f"tolerance takes None, 'inductor' or a dict of rtol and atol, not {given!r}.")
 
 
-def record_process(reference: bool, waive: Iterable[str] = ()) -> Report:
-    """Start a report on every operator of every thread. It replaces an earlier such report."""
+def record_process(
+    reference: bool, waive: Iterable[str] = (), *, ignore_capacity: bool = False
+) -> Report:
+    """Start a report on every operator of every thread. It replaces an earlier such report.
+
+    With `ignore_capacity`, the report notes where memory runs out, and the run goes on.
+    """
     report = _new_report(reference, _names(waive))
+    for earlier, _ in _open[_EVERY_THREAD]:
+        if earlier._ledger.account:
+            earlier._ledger.account.close()
+    report._ledger.open_account().goes_on = ignore_capacity
     _open[_EVERY_THREAD] = [(report, UNDERFLOW_SHARE)]
     set_for_process(recording=Recording(_EVERY_THREAD, reference))
     return report

@@ -87,7 +87,7 @@ class Report:
 
     @property
     def memory(self) -> list[MemoryProfile]:
-        """The account of each device's memory, from `npu-emu run`."""
+        """The account of the memory of each device that was used, on each rank."""
         return list(self._history().memory)
 
     @property

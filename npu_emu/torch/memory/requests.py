@@ -65,6 +65,16 @@ def _watch_weights_after(node: private.Node, depth: int = _VIEWS_OF_A_WEIGHT) ->
             _watch_weights_after(after, depth - 1)
 
 
+def _before_update(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling():
+        owners.optimisers[id(optimiser)] = optimiser
+
+
+def _after_update(*_: object) -> None:
+    if not torch.compiler.is_compiling():
+        owners.survey()
+
+
 class _PyTorch(account.Framework):
     """Labels a block by where it is made, and surveys the owners whenever the pass changes."""
 
@@ -76,8 +86,8 @@ class _PyTorch(account.Framework):
     def begin(self) -> None:
         self._phase, self._model = "", -1
         self._hooks = self._hooks or [
-            register_optimizer_step_pre_hook(self._before_update),
-            register_optimizer_step_post_hook(self._after_update),
+            register_optimizer_step_pre_hook(_before_update),
+            register_optimizer_step_post_hook(_after_update),
             modules.register_module_parameter_registration_hook(
                 lambda _, __, x: owners.label([x], Kind.WEIGHTS)
             ),
@@ -92,13 +102,6 @@ class _PyTorch(account.Framework):
 
     def survey(self) -> None:
         owners.survey()
-
-    def _before_update(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
-        owners.optimisers[id(optimiser)] = optimiser
-
-    def _after_update(self, *_: object) -> None:
-        owners.survey()
-        account.note_update()
 
     def request(self) -> account.Request:
         frames, origin = _telling_frames(), origins.current()

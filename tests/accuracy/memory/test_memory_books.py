@@ -69,7 +69,8 @@ def test_the_text_answers_first_and_joins_layers():
 
 def test_advice_follows_the_cause():
     text = repr(short_of(3 * GIB))
-    assert "Does not fit" in text.splitlines()[0] and "11.00 GiB" in text
+    assert "Does not fit" in text.splitlines()[0]
+    assert "11.00 GiB" in text
     assert text.index("For the optimiser state") < text.index("For the activations")
     assert "expandable_segments" not in text
     assert "expandable_segments" in repr(short_of(3 * GIB // 2))
@@ -89,7 +90,8 @@ def test_the_shortage_that_ends_a_run_takes_the_place_of_one_that_was_caught():
         books.run_out(size, 300, PLACE, went_on=False)
     books.add(1, 200, OTHER, PLACE)
     caught = books.profile(0, None)
-    assert caught.out_of_memory.requested == 800 and "caught the error" in repr(caught)
+    assert caught.out_of_memory.requested == 800
+    assert "caught the error" in repr(caught)
     books.run_out(150, 300, PLACE, went_on=False)
     fatal = books.profile(0, None).out_of_memory
     assert (fatal.requested, fatal.allocated, fatal.was_caught) == (150, 200, False)

@@ -73,11 +73,13 @@ def test_the_parts_at_the_end_of_a_forward_pass():
         "buffers": block(128),
     }
     assert memory.activations == {"4": 2 * MIB, "1": ACTIVATION, "3": ACTIVATION}
-    assert memory.place[:3] == (1, "forward", "4") and __file__ in memory.place.source
+    assert memory.place[:3] == (1, "forward", "4")
+    assert __file__ in memory.place.source
     assert memory.allocated == torch.npu.max_memory_allocated() == sum(memory.kinds.values())
     assert memory.reserved == torch.npu.max_memory_reserved()
     assert max(x.allocated for x in memory.timeline) == memory.allocated
-    assert {x.step for x in memory.timeline} == {0, 1} and memory.fits
+    assert {x.step for x in memory.timeline} == {0, 1}
+    assert memory.fits
 
 
 def test_what_was_made_before_the_recording_is_named_and_tied_weights_count_once():
@@ -126,11 +128,13 @@ def test_recording_changes_no_peak_and_keeps_nothing():
             model = layers()
             train(model, torch.optim.SGD(model.parameters()), steps=1)
             model, gone = None, weakref.ref(model[0].weight)
-            assert gone() is None and torch.npu.memory_allocated() == 0
+            assert gone() is None
+            assert torch.npu.memory_allocated() == 0
         stats = torch.npu.memory_stats()
         peaks.append((stats["allocated_bytes.all.peak"], stats["allocation.all.allocated"]))
         torch.npu.reset_accumulated_memory_stats()
-    assert peaks[0] == peaks[1] and not watchers
+    assert peaks[0] == peaks[1]
+    assert not watchers
 
 
 def test_resetting_the_statistics_hides_no_peak():
@@ -151,14 +155,15 @@ def test_a_caught_shortage_is_kept():
         layers(Spike())(batch())
     (memory,) = report.memory
     short = memory.out_of_memory
-    assert not memory.fits and memory.capacity == short.limit == 4 * MIB
+    assert not memory.fits
+    assert memory.capacity == short.limit == 4 * MIB
     assert (short.place.module, short.requested) == ("4", 2 * MIB)
     assert short.allocated == 2 * WEIGHT + 3 * ACTIVATION
     assert short.parts[0] == ("weights", "", 2 * WEIGHT)
 
 
 def test_going_on_gives_the_whole_need():
-    account = Account()
+    account = Account(lambda: 0)
     account.goes_on = True
     held = [torch.empty((40 << 30) - 512, dtype=torch.uint8, device="npu") for _ in range(3)]
     account.close()
