@@ -24,6 +24,7 @@ from npu_emu.transform.arguments import (
 )
 from npu_emu.transform.fused_attention import fusing_attention
 from npu_emu.transform.graph import jaxprs
+from npu_emu.transform.graph.taps import wants_taps
 from npu_emu.transform.inductor import checker_of
 from npu_emu.transform.listing import unmatched_rules
 from npu_emu.transform.options import Options
@@ -111,7 +112,8 @@ def emulate(
             arrays, skeleton = split(call)
             check_static(skeleton)
             with scoped(changes) as context:
-                options = Options(context, snapshot(), *how, checker_of(os.environ))
+                checker = checker_of(os.environ)
+                options = Options(context, snapshot(), *how, checker, wants_taps.value)
                 types = tuple(map(jax.typeof, arrays))
                 results, shape = compiled(options, skeleton, types, jaxprs.configuration())(*arrays)
             result, changed = shape.filled(results)

@@ -19,3 +19,4 @@ class Options(NamedTuple):
     # The ids of kernels not to fuse, from `force_fallback_kernel_id`. None stands for all.
     unfused: frozenset[int] | None
     checker: Checker | None
+    tapped: bool  # Whether the translated program marks the arrays of its source's values.

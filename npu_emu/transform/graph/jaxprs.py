@@ -118,8 +118,16 @@ def bodies(equation: JaxprEqn) -> list[Body]:
     return [body for one in held for body in (one if isinstance(one, tuple) else [one])]
 
 
-def rebind_bodies(equation: JaxprEqn, operands: Sequence[Any], run: Evaluate) -> list[Array]:
-    """Apply `equation` to `operands`, with `run(jaxpr, arguments)` for each control-flow jaxpr."""
+def rebind_bodies(
+    equation: JaxprEqn,
+    operands: Sequence[Any],
+    run: Evaluate,
+    retype: Callable[[Any], Any] = lambda aval: aval,
+) -> list[Array]:
+    """Apply `equation` to `operands`, with `run(jaxpr, arguments)` for each control-flow jaxpr.
+
+    `retype` gives the abstract value of each of those arguments, from the one that is declared.
+    """
     name, params = equation.primitive.name, equation.params
     if name not in CONTROL_FLOW:
         return rebind(equation, operands)
@@ -141,9 +149,10 @@ def rebind_bodies(equation: JaxprEqn, operands: Sequence[Any], run: Evaluate) ->
         def call(*arguments: Array) -> Sequence[Array]:
             return run(body, arguments)
 
+        types = list(map(retype, input_types(body)))
         if name == "remat2":  # `jax.checkpoint` allows no jaxpr constants: hide them in a `jit`.
-            return opened(trace(jax.jit(call), input_types(body)))[0]
-        return trace(call, input_types(body))
+            return opened(trace(jax.jit(call), types))[0]
+        return trace(call, types)
 
     return rebind(equation, operands, **{key: replaced(params[key]) for key in _CONTROL[name]})
 

@@ -32,6 +32,7 @@ from npu_emu.transform.graph.nodes import (
     Value,
     nodes_between,
 )
+from npu_emu.transform.graph.taps import tap
 from npu_emu.transform.options import Options
 from npu_emu.transform.rules import collectives, table
 from npu_emu.transform.rules.gradients import Gradient, find_gradients
@@ -110,7 +111,8 @@ class _Pass:
             if node in live and gradient.position is not None:
                 self.changing[gradient.forward].add(gradient.position)
         self._warn_of_unrecognised_gradients(live)
-        self.values.run(nodes, self._results)
+        is_tapped = self.options.tapped and self.translator.final
+        self.values.run(nodes, self._tapped_results if is_tapped else self._results)
         return self._declared(place, self.graph.outputs)
 
     def _warn_of_unrecognised_gradients(self, live: set[Node]) -> None:
@@ -124,6 +126,10 @@ class _Pass:
                         "kernel. For that kernel, differentiate outside: jax.grad(ne.emulate(f)).",
                         stacklevel=2,
                     )
+
+    def _tapped_results(self, node: Node) -> Sequence[Any]:
+        tap(node, results := self._results(node))
+        return results
 
     def _results(self, node: Node) -> Sequence[Any]:
         if (node, None) in self.gradients:

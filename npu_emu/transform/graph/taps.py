@@ -1,0 +1,57 @@
+"""Taps: marks in a translated program that say which array stands for which value of its source.
+
+Chips translate one function into different operators, and taps line their arrays up again. A tap
+reads its array and gives nothing, so it changes neither fusion nor the choice of formats.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from npu_emu.dispatch.call import is_float
+from npu_emu.state.threads import PerThread
+from npu_emu.transform.graph import jaxprs
+from npu_emu.transform.graph.nodes import Node
+
+tap_p = Primitive("npu_tap")
+tap_p.multiple_results = True
+
+# Whether the functions that `emulate` traces on this thread get taps.
+wants_taps = PerThread(False)
+
+# These leave a relative error as it is, and a tap would force a copy of transposed weights.
+_UNTAPPED = ("transpose", "broadcast_in_dim", "reshape", "squeeze")
+
+
+class Site(NamedTuple):
+    """Where a program computes a value: its named scopes, its pass, and the user's "file:line"."""
+
+    scopes: tuple[str, ...]
+    backward: bool
+    source: str
+
+
+def tap(node: Node, results: Sequence[Array | None]) -> None:
+    """Mark the floating-point arrays among `results`, which are what `node` was translated to."""
+    if node.name in _UNTAPPED:
+        return
+    site = Site(node.place.scopes, node.is_backward, jaxprs.source_line(node.traceback))
+    for value, x in zip(node.outputs, results, strict=True):
+        if x is not None and value.is_float and is_float(x) and value.scalar is None:
+            tap_p.bind(x, site=site, primitive=node.name)
+
+
+@functools.cache
+def _effects() -> Any:
+    """The effects of a debugging callback, which JAX keeps, and allows in loops and branches."""
+    return jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
+
+
+tap_p.def_impl(lambda x, **_: [])
+tap_p.def_effectful_abstract_eval(lambda x, **_: ([], _effects()))
+mlir.register_lowering(tap_p, lambda context, x, **_: [])
