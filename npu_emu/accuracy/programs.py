@@ -29,12 +29,17 @@ def runnable(
     for front_end in front_ends:
         if run := front_end.runnable(fn, args, keywords):
             return run
+    check_is_jax(fn, args, keywords)
+    emulated = emulate(fn, **keywords.options)
+    return lambda: jax.block_until_ready(emulated(*args, **keywords.model))
+
+
+def check_is_jax(fn: object, args: Sequence[object], keywords: Keywords) -> None:
+    """Raise if a program that no front end has taken is PyTorch's."""
     torch = sys.modules.get("torch")
     given = (fn, *args, *keywords.model.values())
     if torch and any(isinstance(x, torch.Tensor | torch.nn.Module) for x in given):
         raise TypeError("For a PyTorch program, first import npu_emu.torch.")
-    emulated = emulate(fn, **keywords.options)
-    return lambda: jax.block_until_ready(emulated(*args, **keywords.model))
 
 
 def plain(result: object) -> object:

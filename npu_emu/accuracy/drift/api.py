@@ -8,9 +8,10 @@ import numpy as np
 
 from npu_emu.accuracy.drift import subjects
 from npu_emu.accuracy.drift.distances import arrays_in, is_float, result_distance, token_changes
+from npu_emu.accuracy.drift.jax_functions.subject import JaxFunction
 from npu_emu.accuracy.drift.results import Drift
 from npu_emu.accuracy.drift.sides import Side, chip_side, other_side
-from npu_emu.accuracy.programs import Keywords, split_keywords
+from npu_emu.accuracy.programs import Keywords, check_is_jax, split_keywords
 from precision.policy.settings import SETTING_NAMES, check_flag
 
 
@@ -85,7 +86,8 @@ def subject(
     for make in subjects.makers:
         if found := make(fn, args, keywords):
             return found
-    raise TypeError("For a PyTorch program, first import npu_emu.torch.")
+    check_is_jax(fn, args, keywords)
+    return JaxFunction(fn, args, keywords)
 
 
 def result_on(

@@ -13,7 +13,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from npu_emu.dispatch.call import is_float
+from npu_emu.dispatch.call import is_float, operator_p
 from npu_emu.state.threads import PerThread
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import Node
@@ -24,8 +24,8 @@ tap_p.multiple_results = True
 # Whether the functions that `emulate` traces on this thread get taps.
 wants_taps = PerThread(False)
 
-# These leave a relative error as it is, and a tap would force a copy of transposed weights.
-_UNTAPPED = ("transpose", "broadcast_in_dim", "reshape", "squeeze")
+# These leave a relative error as it is. A tap on one would force a copy of weights.
+_VIEWS = ("transpose", "reshape", "squeeze")
 
 
 class Site(NamedTuple):
@@ -38,12 +38,13 @@ class Site(NamedTuple):
 
 def tap(node: Node, results: Sequence[Array | None]) -> None:
     """Mark the floating-point arrays among `results`, which are what `node` was translated to."""
-    if node.name in _UNTAPPED:
+    if node.name == "broadcast_in_dim" or (node.name in _VIEWS and node.inputs[0].node is None):
         return
+    kind = node.params["call"].operator.name if node.name == operator_p.name else node.name
     site = Site(node.place.scopes, node.is_backward, jaxprs.source_line(node.traceback))
     for value, x in zip(node.outputs, results, strict=True):
         if x is not None and value.is_float and is_float(x) and value.scalar is None:
-            tap_p.bind(x, site=site, primitive=node.name)
+            tap_p.bind(x, site=site, kind=kind)
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -46,18 +46,18 @@ class Step:
 
 
 class Turn(NamedTuple):
-    """The `number`th run of the body of a loop that lies within `depth` named scopes."""
+    """The `number`th turn of a loop, or branch of a `cond`, that lies within `depth` named scopes."""
 
     depth: int
     number: int
 
 
 class Tap(NamedTuple):
-    """The `cell` that holds the result of a `primitive` of the user's function, in some `turns`."""
+    """The `cell` that holds the result of a `kind` of primitive or operator, in some `turns`."""
 
     site: Site
     turns: tuple[Turn, ...]
-    primitive: str
+    kind: str
     cell: Cell
 
 
@@ -110,13 +110,14 @@ class Tape:
         params, bodies = node.params, jaxprs.bodies(node.equation)
         if node.name == tap_p.name:
             site = params["site"]._replace(scopes=frame.scopes + params["site"].scopes)
-            self.taps.append(Tap(site, frame.turns, params["primitive"], operands[0]))
+            self.taps.append(Tap(site, frame.turns, params["kind"], operands[0]))
             return []
         if node.name == EMULATED:
             inside = frame._replace(scopes=frame.scopes + node.place.scopes)
             return self._run(params["program"].compiled, node, inside, operands)
         if node.name == "cond":
-            return self._run(bodies[int(operands[0].array)], node, frame, operands[1:])
+            branch = int(operands[0].array)
+            return self._run(bodies[branch], node, _turned(frame, node, branch), operands[1:])
         if node.name == "scan" and 0 < params["length"] <= MOST_TURNS:
             return self._scan(node, frame, operands)
         # A `while` whose condition is an array is under `vmap`, where each item stops by itself.
@@ -191,36 +192,23 @@ def _constant(value: Value) -> Any:
     return given if isinstance(given, Array | jax.Ref) else np.asarray(given, value.dtype)
 
 
-class Replay:
-    """Runs parts of a tape again on other arrays. A step runs only once for the same operands."""
-
-    def __init__(self) -> None:
-        # The operands are kept beside the results, so that their ids stay theirs.
-        self._done: dict[Hashable, tuple[Sequence[Array], Sequence[Array]]] = {}
-
-    def __call__(
-        self, wanted: Sequence[Cell], given: Callable[[Cell], Array | None]
-    ) -> list[Array]:
-        """The arrays of the `wanted` cells, if each cell held what `given` has for it, if any."""
-        arrays: dict[Cell, Array] = {}
-        steps: set[Step] = set()
-        pending = list(wanted)
-        while pending:
-            if (array := given(cell := pending.pop())) is not None:
-                arrays[cell] = array
-            elif cell.step and cell.step not in steps:
-                steps.add(cell.step)
-                pending += cell.step.inputs
-        with kernel_config():
-            for step in sorted(steps, key=lambda step: step.index):
-                for cell, array in zip(step.outputs, self._results(step, arrays), strict=True):
+def replayed(wanted: Sequence[Cell], given: Callable[[Cell], Any]) -> list[Array]:
+    """The arrays of the `wanted` cells, had each cell held `given(cell)` where that is not None."""
+    arrays: dict[Cell, Array] = {}
+    steps: set[Step] = set()
+    pending = list(wanted)
+    while pending:
+        if (cell := pending.pop()) in arrays or cell.step is None:
+            continue
+        if (array := given(cell)) is not None:
+            arrays[cell] = array
+        elif cell.step not in steps:
+            steps.add(cell.step)
+            pending += cell.step.inputs
+    with kernel_config():
+        for step in sorted(steps, key=lambda step: step.index):
+            if not arrays.keys().isdisjoint(step.inputs):
+                results = step.run(*(arrays.get(cell, cell.array) for cell in step.inputs))
+                for cell, array in zip(step.outputs, results, strict=True):
                     arrays.setdefault(cell, array)
-        return [arrays[cell] for cell in wanted]
-
-    def _results(self, step: Step, arrays: Mapping[Cell, Array]) -> Sequence[Array]:
-        operands = [arrays.get(cell, cell.array) for cell in step.inputs]
-        if all(x is cell.array for x, cell in zip(operands, step.inputs, strict=True)):
-            return [cell.array for cell in step.outputs]
-        if (key := (step, *map(id, operands))) not in self._done:
-            self._done[key] = operands, step.run(*operands)
-        return self._done[key][1]
+    return [arrays.get(cell, cell.array) for cell in wanted]

@@ -1,0 +1,1 @@
+"""`drift` of JAX functions, whose modules are their named scopes."""
