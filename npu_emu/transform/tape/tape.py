@@ -46,7 +46,7 @@ class Step:
 
 
 class Turn(NamedTuple):
-    """The `number`th turn of a loop, or branch of a `cond`, that lies within `depth` named scopes."""
+    """The `number`th turn of a loop, or branch of a `cond`, inside `depth` named scopes."""
 
     depth: int
     number: int

@@ -136,7 +136,8 @@ def test_loops_branches_keys_and_integers(turns):
     drift = ne.drift(program, *arguments, against="float64")
     assert drift.error == error(ne.emulate(program)(*arguments), np.abs(exact + turns).max())
     assert by_name(drift)["body"].calls == min(turns, 128)
-    assert "taken" in by_name(drift) and drift.gradient_error is None
+    assert "taken" in by_name(drift)
+    assert drift.gradient_error is None
 
 
 def test_an_overflow_is_blamed_on_the_module_where_it_begins():
@@ -148,21 +149,23 @@ def test_an_overflow_is_blamed_on_the_module_where_it_begins():
 
     drift = ne.drift(program, np.float16([1, 12]), against="float64")
     grow, shrink = drift.modules
-    assert drift.error == grow.own == shrink.error == np.inf and shrink.own < 1e-3
+    assert drift.error == grow.own == shrink.error == np.inf
+    assert shrink.own < 1e-3
     assert "First Inf or NaN: grow" in repr(drift)
 
 
 @pytest.mark.slow
 def test_a_kernel_that_only_the_chip_runs_is_one_module():
     def program(q):
-        with jax.named_scope("attention"):
+        with jax.named_scope("attention"), jax.numpy_dtype_promotion("standard"):
             q = jax.nn.dot_product_attention(q, q, q)
         with jax.named_scope("double"):
             return q * 2
 
     drift = ne.drift(program, X16.reshape(1, 8, 2, 16), fuse_attention=True)
     attention, double = drift.modules
-    assert 0 < attention.own == pytest.approx(drift.error) and double.own == 0
+    assert 0 < attention.own == pytest.approx(drift.error)
+    assert double.own == 0
 
 
 @pytest.mark.slow
@@ -186,7 +189,8 @@ def test_flax_and_equinox_models():
     stateful = nnx.Sequential(nnx.Linear(32, 8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
     before = jax.tree.leaves(nnx.state(stateful, nnx.RngCount))
     drift = ne.drift(lambda model, x: model(x).sum(), stateful, X)
-    assert drift.error < 1e-5 and drift.gradient_error < 1e-5
+    assert drift.error < 1e-5
+    assert drift.gradient_error < 1e-5
     assert jax.tree.leaves(nnx.state(stateful, nnx.RngCount)) == before
 
 

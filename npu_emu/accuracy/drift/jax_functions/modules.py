@@ -30,7 +30,7 @@ class _Visit(NamedTuple):
 class _Module:
     """What is known of a module. The distances are those of its visits, forward then backward."""
 
-    source: str
+    source: str = ""
     kind: str = ""
     calls: int = 0
     is_innermost: bool = True
@@ -80,7 +80,7 @@ def module_drifts(ours: Tape, theirs: Tape) -> list[ModuleDrift]:
                 reader not in cells and pairs[reader].tap.site.backward == visit.backward
             )
 
-        return [x for x in cells if any(map(is_outside, readers[x]))] or [next(reversed(cells))]
+        return [x for x in cells if any(map(is_outside, readers[x]))] or [list(cells)[-1]]
 
     def measured(visit: _Visit, cells: Sequence[Cell], arrays: Iterable[object]) -> Distance:
         both = [(np.asarray(x), pairs[cell].theirs) for cell, x in zip(cells, arrays, strict=True)]
@@ -130,11 +130,12 @@ def _modules(pairs: Mapping[Cell, Pair], paths: Mapping[Cell, list[_Visit]]) -> 
     for cell, path in paths.items():
         tap = pairs[cell].tap
         for visit in reversed(path):
-            module = modules.setdefault(visit.name, _Module(tap.site.source))
+            module = modules.setdefault(visit.name, _Module())
             if visit is not path[-1]:
                 module.is_innermost = False
-            elif _operator(tap):
-                module.kind = re.sub(r"^.*/|_\d+$", "", visit.name)
+            elif not module.source:
+                module.source = tap.site.source
+                module.kind = re.sub(r"^.*/|_\d+$", "", _operator(tap) or "")
             if not visit.backward:
                 module.calls += visit not in before
                 modules[visit.name] = modules.pop(visit.name)

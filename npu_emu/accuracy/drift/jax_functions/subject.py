@@ -82,7 +82,7 @@ class JaxFunction:
         our_tape, ours = on_chip.taped()
         if other.arithmetic == "float64":
             their_tape, theirs = on_chip.taped(in_float64)
-            reordered = self._traced(yardstick(other), gradients, tapped=False).unemulated()
+            another_order = other  # Its settings are those of the CPU's profile.
         else:
             on_other = self._traced(other, gradients)
             their_tape, theirs = on_other.taped()
@@ -90,7 +90,7 @@ class JaxFunction:
                 # Only an emulated run lines up with the chip's, so the modules use the profile's.
                 theirs = on_other.unemulated()
             another_order = yardstick(dataclasses.replace(other, arithmetic="emulated"))
-            reordered = self._traced(another_order, gradients, tapped=False).taped()[1]
+        _, reordered = self._traced(another_order, gradients, tapped=False).taped()
 
         def gradient_error(outcome: _Outcome) -> float | None:
             pairs = list(zip(outcome.gradients, theirs.gradients, strict=False))
