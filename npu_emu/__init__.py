@@ -137,6 +137,7 @@ from npu_emu.ops.vector.reductions import sum as sum
 from npu_emu.ops.vector.reductions import topk as topk
 from npu_emu.ops.vector.sampling import interpolate as interpolate
 from npu_emu.ops.vector.sampling import roi_align as roi_align
+from npu_emu.state.dry import dry_run as dry_run
 from npu_emu.state.store import configure as configure
 from npu_emu.state.store import current_settings as current_settings
 from npu_emu.state.store import node as node

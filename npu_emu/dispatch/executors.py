@@ -15,6 +15,8 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from npu_emu.dispatch.call import Call
+from npu_emu.dispatch.observing import unjudged
 from npu_emu.core import numpy_executor
 from npu_emu.core.tracing.compiling import compiled
 from npu_emu.state.context import Context
@@ -35,6 +37,7 @@ with jax.core.eval_context():
 
 
 _wants_numpy = PerThread(False)
+_wants_shapes = PerThread(False)
 _chosen_executor = PerThread[str | None](None)
 _result_check = PerThread[Callable[[tuple[int, ...], Any], None] | None](None)
 
@@ -42,6 +45,11 @@ _result_check = PerThread[Callable[[tuple[int, ...], Any], None] | None](None)
 def for_numpy() -> contextlib.AbstractContextManager[None]:
     """A `with` block in which operators run uncompiled and return NumPy arrays, for PyTorch."""
     return _wants_numpy.set(True)
+
+
+def shapes_only() -> contextlib.AbstractContextManager[None]:
+    """Within `checking_results`, a block whose operators give zeros that take no memory."""
+    return _wants_shapes.set(True)
 
 
 def checking_results(
@@ -97,6 +105,13 @@ class _Signature:
         return numpy_executor.Plan.of(program), jax.tree.structure(results)
 
     @functools.cached_property
+    def outline(self) -> tuple[list[Call], Any]:
+        """The function's operator calls, and the shapes and dtypes of its results."""
+        trace = jax.make_jaxpr(lambda *operands: self.function(*operands), return_shape=True)
+        program, results = trace(*self.types)
+        return list(unjudged.calls_in(program)), results
+
+    @functools.cached_property
     def compiled_results(self) -> list[Any]:
         return jax.tree.leaves(compiled(self.function, self.types).eval_shape(*self.types))
 
@@ -150,12 +165,22 @@ def execute(
     needs_xla = executor == "xla" or context.run.varying is not None
     in_numpy = wants_numpy and not needs_xla and numpy_executor.keeps_subnormals()
     if _result_check.value:
+        if _wants_shapes.value:
+            return _outlined(call)
         check_results(call.planned[0].results if in_numpy else call.compiled_results)
     if not in_numpy:
         return compiled(function, types)(*operands)
     plan, structure = call.planned
     results = plan(*(x for x in operands if x is not None))
     return structure.unflatten(results if _wants_numpy.value else map(_for_jax, results))
+
+
+def _outlined(signature: _Signature) -> Any:
+    calls, results = signature.outline
+    check_results(jax.tree.leaves(results))
+    for call in calls:
+        unjudged.report(call)
+    return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), results)
 
 
 def _is_plain_jax() -> bool:

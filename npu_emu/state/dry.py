@@ -25,7 +25,22 @@ def switch(on: bool) -> None:
 
 @contextlib.contextmanager
 def dry_run() -> Iterator[None]:
-    """Run PyTorch's device operators in a `with` block with shapes only, on every thread."""
+    """Run PyTorch's device operators in a `with` block with shapes only, on every thread.
+
+    The allocator, the lowerings and the refusals work as ever, but weights and activations take no
+    host memory. A float that depends on a parameter or on a large tensor reads as 1. Other small
+    tensors, such as tokens and masks, are real. Checkpoints are not written. `ne`'s own functions,
+    `ne.Tensor` and `emulate` still compute. Make the model in the block: what is moved or cast
+    there loses its values.
+
+    >>> import torch, npu_emu.torch
+    >>> with ne.dry_run():
+    ...     layer = torch.nn.Linear(32768, 32768, bias=False).npu()
+    ...     loss = layer(torch.ones(8, 32768, device="npu")).sum()
+    ...     loss.item(), torch.npu.memory_allocated() // 2**30
+    (1.0, 4)
+    >>> del layer, loss
+    """
     before = is_on
     switch(True)
     try:

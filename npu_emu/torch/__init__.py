@@ -14,6 +14,8 @@ import npu_emu.torch.requirements  # noqa: F401  # isort: skip  (it must come fi
 
 import sys
 
+from npu_emu.state import dry, observers
+from npu_emu.torch.tensors.shapes_only import DryRunWarning
 from npu_emu.torch import patches, private, programs
 from npu_emu.torch.api import cuda, namespaces
 from npu_emu.torch.distributed import backend
@@ -23,7 +25,7 @@ from npu_emu.torch.memory import requests
 from npu_emu.torch.routing import autocast, factories, function_calls, operator_calls
 from npu_emu.torch.tensors import tensor
 
-__all__ = ["HostFallbackWarning"]
+__all__ = ["DryRunWarning", "HostFallbackWarning"]
 
 _redirects_cuda = cuda.is_asked_for()
 private.register_backend(tensor.NAME, namespaces.device_module())
@@ -32,6 +34,9 @@ tensor.Tensor.__torch_dispatch__ = classmethod(operator_calls.route)  # type: ig
 for _part in (factories, autocast, refusals, optimiser_steps, programs, requests, backend):
     _part.register()
 patches.apply()
+observers.subscribe(dry.Switched, patches.dry_run.follow)
+if dry.is_on:
+    patches.dry_run.follow(dry.Switched(True))
 sys.meta_path.insert(0, namespaces.SubmoduleFinder())
 sys.meta_path.append(patches.CudaRedirector())
 if _redirects_cuda:

@@ -44,6 +44,8 @@ without_dispatch = _C._DisableTorchDispatch
 is_mkldnn_enabled = _C._get_mkldnn_enabled
 set_mkldnn_enabled = _C._set_mkldnn_enabled
 
+dispatch_mode = torch.utils._python_dispatch._get_current_dispatch_mode  # The innermost, or None.
+
 # Operators
 
 schema: Callable[[Operator], Any] = operator.attrgetter("_schema")
@@ -151,6 +153,7 @@ def is_functionalizing() -> bool:
 # Modules and factories
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+TRUNCATED_NORMAL = "_no_grad_trunc_normal_"  # In `torch.nn.init`.
 METHODS_OF_LAZY_TENSORS = "_allowed_methods"
 DeviceContext = torch.utils._device.DeviceContext
 factories = torch.utils._device._device_constructors  # Gives a cached set: `torch.ones`, etc.
@@ -254,6 +257,15 @@ FLAT_PARAMETER_HANDLE = "torch.distributed.fsdp._flat_param:FlatParamHandle"
 UNSCALE_GRADIENTS = "_unscale_grads_"  # A method of `GradScaler`.
 may_run_out_of_inputs: Callable[[object], bool] = operator.attrgetter("_join_config.enable")
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+SAVE_TRAINERS_CHECKPOINT = "_save_checkpoint"  # A method of transformers' `Trainer`.
+
+
+class LightDispatchMode(DispatchMode):
+    """A mode that PyTorch does not hide from Dynamo, which it would have to import for that."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 # DTensor. Its package is slow to import, so these work on instances.

@@ -48,7 +48,8 @@ def naming(node: str | None, source: str) -> Iterator[None]:
             jax.effects_barrier()
 
 
-def _named(call: Call) -> Call:
+def named(call: Call) -> Call:
+    """`call`, with the layer name and "file:line" of the open `naming` block if it has none."""
     if call.context.source != NAMED_LATER:
         return call
     return dataclasses.replace(call, context=call.context.at(**_name))
@@ -110,7 +111,7 @@ def report_accumulated(call: Call, error: Array) -> None:
     """From traced code: publish a result's distance from the float64 run of the same program."""
 
     def deliver(error: Array) -> None:
-        observers.publish(messages.ErrorAccumulated(_named(call), np.asarray(error).item()))
+        observers.publish(messages.ErrorAccumulated(named(call), np.asarray(error).item()))
 
     jax.debug.callback(deliver, error)
 
@@ -154,7 +155,7 @@ def _now(_: object) -> np.ndarray:
 def _deliver_measures(call: Call, measures: Array, *arrays: Array) -> None:
     damaged = messages.DamagedResult(*map(np.asarray, arrays)) if arrays else None
     numbers = np.asarray(measures).tolist()
-    observers.publish(messages.OperatorMeasured(_named(call), numbers, damaged))
+    observers.publish(messages.OperatorMeasured(named(call), numbers, damaged))
 
 
 def _deliver_events(call: Call, counts: Array | None, flag: Array | None) -> None:
@@ -169,7 +170,7 @@ def _deliver_execution(call: Call, operands: Any, results: Any, flag: Any, start
     start = end if started is None else int(np.array(started).view(np.uint64)[0])
     arrays = ([np.asarray(x) for x in part] for part in (call.tensors(operands), results))
     overflowed = flag is not None and bool(np.asarray(flag))
-    ran = messages.OperatorRan(_named(call), next(arrays), next(arrays), overflowed, start, end)
+    ran = messages.OperatorRan(named(call), next(arrays), next(arrays), overflowed, start, end)
     for listener in observers.listeners[messages.OperatorRan]:
         try:  # One listener's full disk must not keep the message from the other listeners.
             listener(ran)

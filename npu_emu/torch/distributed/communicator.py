@@ -9,6 +9,8 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
+from npu_emu.torch.tensors import placeholders
+from npu_emu.state import dry
 from npu_emu.dispatch.observing import messages
 from npu_emu.state import observers
 from npu_emu.torch.distributed import backend
@@ -20,6 +22,23 @@ _DESCRIPTION_BYTES = 256
 def as_bytes(x: torch.Tensor) -> torch.Tensor:
     """A view of a contiguous tensor's bytes."""
     return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+
+
+def _small_ones(
+    sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]
+) -> tuple[dict[int, torch.Tensor], dict[int, torch.Tensor]]:
+    """The messages that a dry run moves. The receivers of the others get placeholders."""
+    is_invented = any(map(placeholders.is_invented, sends.values()))
+    for x in receives.values():
+        if placeholders.is_large(x):
+            placeholders.invent(x)
+        elif is_invented:
+            placeholders.mark_invented(x)
+    small = {rank: x for rank, x in sends.items() if not placeholders.is_large(x)}
+    return (
+        {rank: placeholders.readable(x).contiguous() for rank, x in small.items()},
+        {rank: x for rank, x in receives.items() if not placeholders.is_large(x)},
+    )
 
 
 class Communicator:
@@ -45,6 +64,8 @@ class Communicator:
         self, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]
     ) -> None:
         """Send contiguous tensors to some ranks, and fill others from some. Both may have ours."""
+        if dry.is_on:
+            sends, receives = _small_ones(sends, receives)
         transfers = [
             start([as_bytes(x)], rank, _TAG)
             for start, tensors in ((self.transport.recv, receives), (self.transport.send, sends))

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 import torch
 
+from npu_emu.state import dry
 from npu_emu.dispatch import executors
 from npu_emu.dispatch.dispatcher import dispatch
-from npu_emu.torch.execution import cpu_fallback, fusion, memory_check, origins
+from npu_emu.torch.execution import cpu_fallback, dry_launch, fusion, memory_check, origins
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import as_array, as_tensor
@@ -57,11 +58,13 @@ def launch(function: Function, *operands: object) -> Any:
     cpu_fallback.write_count.value += 1
     checking_room = executors.checking_results(memory_check.check_room)
     with on_host(), origins.under_settings(), executors.for_numpy(), checking_room:
+        if dry.is_on:
+            return dry_launch.launch(function, operands)
         results = jax.tree.map(np.asarray, function(*map(as_array, operands)))
     return jax.tree.map(as_tensor, results)
 
 
 def launch_or_defer(function: Function, *operands: object, fuses: bool = True) -> Any:
     """Run a vector operator now, or, if `fuses` and under `torch.compile`, queue it for fusion."""
-    waits = fuses and origins.current().compiled
+    waits = fuses and origins.current().compiled and not dry.is_on
     return (fusion.defer if waits else launch)(function, *operands)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from npu_emu.state import dry
 from npu_emu.accuracy.overflows import marks
 from npu_emu.accuracy.overflows.marks import Marks, Rule
 from npu_emu.accuracy.overflows.pending import UNCLAIMED, TrackedOverflow
@@ -47,7 +48,7 @@ _begun = PerThread(0)  # Operators begun so far. A rise during one shows that it
 
 def operator(op: Operator, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
     """Return `run()`, which computes `op`, and flag the result's elements that overflows reach."""
-    if not current_context().run.recording:
+    if not current_context().run.recording or dry.is_on:
         return run()
     read = {name: x for name, x in kwargs.items() if name not in schemas.out_names(op)}
     name = schemas.aten_name(op)
@@ -60,7 +61,7 @@ def kernel(
     operands: Sequence[torch.Tensor | None], rule: Callable[[], Rule] | None, run: Callable[[], Any]
 ) -> Any:
     """Return `run()`, carrying marks on overflowed operand elements to its result by `rule()`."""
-    if not current_context().run.recording:
+    if not current_context().run.recording or dry.is_on:
         return run()
     return _follow(operands, rule or _usual_rule, run, True)
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from npu_emu.torch.tensors import placeholders
+from npu_emu.state import dry
 from npu_emu.core.numpy_executor.pieces import pieces
 from npu_emu.npu import random
 from npu_emu.ops.vector.arithmetic import MUL
@@ -26,7 +28,13 @@ def _takes_draws(x: Tensor) -> bool:
     return x.is_floating_point() and not is_expanded
 
 
+def _is_skipped(x: Tensor) -> bool:
+    return dry.is_on and (placeholders.is_large(x) or placeholders.is_hollow(x))
+
+
 def _fill(x: Tensor, draws: random.Draws, shift: float, scale: float) -> Tensor:
+    if _is_skipped(x):
+        return placeholders.invent(x)
     for key, part in draws:
         x[key].copy_(torch.as_tensor(shift + scale * part))
     return cast_overflows(x)
@@ -34,8 +42,11 @@ def _fill(x: Tensor, draws: random.Draws, shift: float, scale: float) -> Tensor:
 
 def survivors(shape: Sequence[int], dropout: float) -> Tensor:
     """Draw the boolean mask of the elements that dropout keeps."""
+    draws = random.uniform(generators.source(None), tuple(shape))
+    if dry.is_on:
+        return placeholders.invent(placeholders.blank(shape, torch.bool), True)
     mask = torch.empty(tuple(shape), dtype=torch.bool)
-    for key, part in random.uniform(generators.source(None), tuple(shape)):
+    for key, part in draws:
         mask[key].copy_(torch.as_tensor(part >= dropout))
     return mask
 
@@ -47,7 +58,7 @@ def _uniform(
     if not (_takes_draws(x) and low <= high):
         return x.uniform_(low, high)
     _fill(x, random.uniform(generators.source(generator), tuple(x.shape)), low, high - low)
-    for key, _ in pieces(tuple(x.shape)):
+    for key, _ in () if _is_skipped(x) else pieces(tuple(x.shape)):
         part = x[key]
         part.masked_fill_(part == high, low)  # The range excludes `high`; rounding can hit it.
     return x

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 import npu_emu as ne
+from npu_emu.torch.tensors import placeholders
+from npu_emu.state import dry
 from npu_emu.ops.vector import activations, elementary
 from npu_emu.ops.vector.statistics import row_variances
 from npu_emu.torch.execution import origins
@@ -117,19 +119,21 @@ def _cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor
     return _along(dispatched(elementary.SCANS["cumprod"], axis=-1), dim, x)
 
 
-def _ordered(function: Function, x: Tensor) -> Pair:
+def _ordered(function: Function, x: Tensor, dim: int) -> Pair:
     values, order = launch(function, torch.atleast_1d(x))
+    if dry.is_on and x.dim() and placeholders.is_invented(order):
+        placeholders.invent_positions(order.movedim(dim, -1), x.size(dim))
     return (values, order.long()) if x.dim() else (values.view(()), order.long().view(()))
 
 
 @kernel("sort")
 def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: object = None) -> Pair:
-    return _ordered(bound(ne.sort, axis=dim, descending=descending), x)
+    return _ordered(bound(ne.sort, axis=dim, descending=descending), x, dim)
 
 
 @kernel("topk")
 def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Pair:
-    return _ordered(bound(ne.topk, k=k, axis=dim, largest=largest), x)
+    return _ordered(bound(ne.topk, k=k, axis=dim, largest=largest), x, dim)
 
 
 def _variance(

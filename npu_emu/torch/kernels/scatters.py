@@ -6,6 +6,7 @@ from jax import Array
 from torch import Tensor
 
 import npu_emu as ne
+from npu_emu.torch.tensors import placeholders
 from npu_emu.ops.vector.indexing import add_at
 from npu_emu.torch.execution import origins
 from npu_emu.torch.execution.cpu_fallback import FORMATS
@@ -99,7 +100,7 @@ def _embedding_backward(
     if by_frequency:
         return NotImplemented
     # Embedding rows absent from `index` get zero gradient, so sum only into the other rows.
-    named, places = np.unique(as_array(index).ravel(), return_inverse=True)
+    named, places = np.unique(as_array(placeholders.readable(index)).ravel(), return_inverse=True)
     terms = dy.reshape(len(places), -1).masked_fill(index.reshape(-1, 1) == frozen, 0)
     table = terms.new_zeros(min(len(places), rows), terms.shape[1])
     (sums,) = launch(Pullback(_rows_of, (True, False)), table, torch.from_numpy(places), terms)

@@ -12,6 +12,8 @@ from jax import Array
 from torch import Tensor
 
 import npu_emu as ne
+from npu_emu.torch.tensors import placeholders
+from npu_emu.state import dry
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.observing import messages
 from npu_emu.npu import overflow
@@ -35,7 +37,7 @@ Tensors = Sequence[Tensor]
 
 
 def _is_finite(x: Tensor) -> bool:
-    return bool(np.isfinite(as_array(x)).all())
+    return (dry.is_on and placeholders.is_unknown(x)) or bool(np.isfinite(as_array(x)).all())
 
 
 def _narrow(x: Tensor) -> Tensor:

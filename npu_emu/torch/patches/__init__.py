@@ -1,6 +1,6 @@
 """Every monkey patch that we make to PyTorch's own modules and classes, and its reason.
 
-The tables are in `device`, `ranks` and `redirection`. This module applies them.
+The tables are in `device`, `ranks`, `dry_run` and `redirection`. This module applies them.
 Where PyTorch has a registration API, as for kernels and storage loaders, we use that instead.
 """
 
@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from npu_emu.torch import imports, private
-from npu_emu.torch.patches import device, ranks, redirection
+from npu_emu.torch.patches import device, dry_run, ranks, redirection
 from npu_emu.torch.patches.changes import Change, Owner
 from npu_emu.torch.tensors.tensor import Tensor, device_types
 
@@ -32,7 +32,7 @@ def table() -> list[Patch]:
     """The patches, in the order in which they are made."""
     return [
         Patch(reason, owner, changes, for_cuda=part is redirection)
-        for part in (device, ranks, redirection)
+        for part in (device, ranks, dry_run, redirection)
         for reason, owners in part.reasons().items()
         for owner, changes in owners.items()
     ]

@@ -4,8 +4,12 @@ Under `torch.compile`, a tensor may exist before its values do, because its oper
 queue to be fused. Entering `on_host` runs that queue, so code inside never sees unwritten values.
 """
 
+import contextlib
 from collections.abc import Callable
+from typing import Any
 
+from npu_emu.torch.tensors.shapes_only import skipping_large_tensors
+from npu_emu.state import dry
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
 
@@ -23,6 +27,8 @@ def synchronize() -> None:
 class on_host_deferred:
     """A block in which NPU tensors act as CPU ones. Fusion's queue is not run: read no values."""
 
+    _dispatch: Any
+
     def __enter__(self) -> None:
         self._functions, self._dispatch = private.without_functions(), private.without_dispatch()
         self._functions.__enter__()
@@ -39,3 +45,8 @@ class on_host(on_host_deferred):
     def __enter__(self) -> None:
         synchronize()
         super().__enter__()
+        if dry.is_on:
+            both = contextlib.ExitStack()
+            both.callback(self._dispatch.__exit__, None, None, None)
+            both.enter_context(skipping_large_tensors())
+            self._dispatch = both

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import math
-import mmap
 import operator
 import os
 import warnings
@@ -12,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from npu_emu.torch.tensors import placeholders
+from npu_emu.state import dry
 from npu_emu import npu
 from npu_emu.core.layouts import Layout
 from npu_emu.npu.runtime import RUNTIME
@@ -19,7 +20,6 @@ from npu_emu.npu.tensor.storage import Storage as Block
 from npu_emu.torch import private
 
 _BYTE = np.dtype(np.uint8)
-_MAPPED_FROM = 1 << 30
 
 
 class OutOfMemoryError(torch.OutOfMemoryError, npu.OutOfMemoryError):
@@ -36,6 +36,7 @@ class UntypedStorage(torch.UntypedStorage):
     has_shrunk = False  # Whether any storage has shrunk, and so may be too small for its views.
     # The bytes that collectives on other threads are still to write, and when each has done so.
     arriving: Sequence[tuple[range, concurrent.futures.Future[None]]] = ()
+    is_of_dry_run = False  # Whether it was made in a dry run.
     is_npu = True
 
     @property
@@ -52,7 +53,7 @@ class UntypedStorage(torch.UntypedStorage):
         if math.prod(shape) * block.dtype.itemsize != self.nbytes():
             return storage_on(index, self)
         copy = allocate(index, self.nbytes(), reserve(index, shape, block.dtype, block.layout))
-        copy.copy_(self)
+        placeholders.copy_storage(copy, self)
         return copy
 
     def resize_(self, size: int) -> "UntypedStorage":
@@ -60,7 +61,7 @@ class UntypedStorage(torch.UntypedStorage):
         if (size := operator.index(size)) != self.nbytes():
             self._await_values(range(self.nbytes()))
             resized = allocate(self.block.owner.index, size)
-            if kept := min(size, self.nbytes()):
+            if (kept := min(size, self.nbytes())) and not placeholders.is_hollow(self):
                 resized[:kept].copy_(self[:kept])
             # PyTorch cannot resize mmap memory, and swaps unequal storages only if one is empty.
             private.swap_bytes(self, torch.UntypedStorage())
@@ -80,6 +81,8 @@ class UntypedStorage(torch.UntypedStorage):
 
     def check_holds(self, x: torch.Tensor) -> None:
         """Wait for the values of `x`. Raise if this storage has shrunk too far to hold them."""
+        if self.is_of_dry_run and not dry.is_on and placeholders.is_invented(self):
+            raise RuntimeError(placeholders.LEFT_OVER)
         if self.arriving:
             self._await_values(_byte_range(x))
         # Update the device's count of used memory: PyTorch's C++ may have resized this storage.
@@ -147,6 +150,8 @@ def claim(storage: Any, index: int, block: Block | None = None) -> UntypedStorag
         if block is None and storage.claimed == size:
             return storage
         storage.has_shrunk |= size < storage.claimed
+    elif dry.is_on:
+        storage.is_of_dry_run = True
     block = reserve(index, (size,)) if block is None else block
     storage.__class__ = UntypedStorage
     storage.block, storage.claimed = block, size
@@ -158,17 +163,13 @@ def allocate(index: int, size: int, block: Block | None = None) -> UntypedStorag
     if size < 0:
         raise RuntimeError(f"A storage cannot have the negative size {size}.")
     block = reserve(index, (size,)) if block is None else block
-    if size < _MAPPED_FROM or not hasattr(mmap, "MAP_PRIVATE"):
-        return claim(torch.UntypedStorage(size), index, block)
-    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)  # `mmap` has this name from Python 3.13.
-    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | no_reserve)
-    return claim(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), index, block)
+    return claim(placeholders.unwritten(size), index, block)
 
 
 def storage_on(index: int, storage: torch.UntypedStorage) -> UntypedStorage:
     """A copy of a storage, on a device."""
     copy = allocate(index, storage.nbytes())
-    copy.copy_(storage)
+    placeholders.copy_storage(copy, storage)
     return copy
 
 

@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch.types import Device
 
+from npu_emu.torch.tensors import placeholders
+from npu_emu.state import dry
 from npu_emu.core.layouts import Layout
 from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.tensor.rules import TYPE_NAMES, element_type, legacy_type_name
@@ -197,7 +199,9 @@ class CopyToDevice(torch.autograd.Function):
                 raise NotImplementedError("Cannot copy out of meta tensor; no data!")
             if index is not None and x.layout is torch.strided:
                 storages.check_room_on(index, x.nbytes)
-            copy = x.detach().clone()
+            copy = _dry_copy(x, index) if dry.is_on else x.detach().clone()
+            if not dry.is_on and ctx.source is None and placeholders.is_hollow(x):
+                raise RuntimeError(placeholders.LEFT_OVER)
             return copy if index is None else adopt(copy, index)
 
     @staticmethod
@@ -207,6 +211,13 @@ class CopyToDevice(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: torch.Tensor, _: None) -> torch.Tensor:
         return moved(tangent, ctx.target)
+
+
+def _dry_copy(x: torch.Tensor, index: int | None) -> torch.Tensor:
+    """A dry run's copy of `x` for a device, or for the CPU, whose kernels may read all of it."""
+    if index is None and placeholders.is_large(x):
+        return placeholders.hollow_like(x)
+    return x.detach().clone()
 
 
 def moved(x: torch.Tensor, index: int | None) -> torch.Tensor:
