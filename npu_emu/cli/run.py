@@ -38,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fail-on-verdict", action="store_true", help=fail_help)
     waive_help = "only note the failures of this node, or of a pattern such as 'head/*'"
     add("--waive", action="append", default=[], metavar="NAME", help=f"{waive_help} (repeatable)")
+    dry_help = "run with shapes only: find the memory and the refusals, with no arithmetic"
+    add("--dry-run", action="store_true", help=dry_help)
     add("--nproc", type=int, metavar="N", help="run N ranks on this machine, through torchrun")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
     script_help = "a script and its arguments, or a command: python, torchrun or accelerate"
@@ -49,9 +51,13 @@ def execute(args: argparse.Namespace) -> NoReturn:
     script = args.script[1:] if args.script[:1] == ["--"] and args.module is None else args.script
     if not (args.module or script):
         raise ValueError("Give a script, or -m and a module.")
+    if args.dry_run and (args.reference or getattr(args, "against", None)):
+        flag = "--reference" if args.reference else "--against"
+        raise ValueError(f"{flag} compares values, and --dry-run computes none. Run them apart.")
     plan = None
-    if args.report or args.fail_on_verdict:
+    if args.report or args.fail_on_verdict or args.dry_run:
         plan = process.plan_reports(args.report, args.reference, args.waive, args.fail_on_verdict)
+        plan = plan._replace(is_dry=args.dry_run)
     elif args.reference or args.waive:
         flag = "--reference" if args.reference else "--waive"
         raise ValueError(f"{flag} is for a verdict, so give --report or --fail-on-verdict too.")

@@ -13,10 +13,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import ClosedJaxpr, get_opaque_trace_state
 
-from npu_emu.dispatch.call import Call
-from npu_emu.dispatch.observing import unjudged
 from npu_emu.core import numpy_executor
 from npu_emu.core.tracing.compiling import compiled
 from npu_emu.state.context import Context
@@ -37,7 +35,7 @@ with jax.core.eval_context():
 
 
 _wants_numpy = PerThread(False)
-_wants_shapes = PerThread(False)
+_instead_of_running = PerThread[Callable[[ClosedJaxpr], None] | None](None)
 _chosen_executor = PerThread[str | None](None)
 _result_check = PerThread[Callable[[tuple[int, ...], Any], None] | None](None)
 
@@ -47,9 +45,12 @@ def for_numpy() -> contextlib.AbstractContextManager[None]:
     return _wants_numpy.set(True)
 
 
-def shapes_only() -> contextlib.AbstractContextManager[None]:
-    """Within `checking_results`, a block whose operators give zeros that take no memory."""
-    return _wants_shapes.set(True)
+def shapes_only(look: Callable[[ClosedJaxpr], None]) -> contextlib.AbstractContextManager[None]:
+    """Within `checking_results`, a block in which no program runs: `look` gets each instead.
+
+    Its results are zeros that take no memory.
+    """
+    return _instead_of_running.set(look)
 
 
 def checking_results(
@@ -99,17 +100,18 @@ class _Signature:
             plan, structure = _signature(self.function, types, self.x64, False).planned
             if plan.takes_any_shape:
                 return plan.for_shape(shape), structure
-        # JAX keeps a trace for as long as the function lives, so it gets a short-lived lambda.
-        trace = jax.make_jaxpr(lambda *operands: self.function(*operands), return_shape=True)
-        program, results = trace(*self.types)
+        program, results = self._trace()
         return numpy_executor.Plan.of(program), jax.tree.structure(results)
 
     @functools.cached_property
-    def outline(self) -> tuple[list[Call], Any]:
-        """The function's operator calls, and the shapes and dtypes of its results."""
+    def traced(self) -> tuple[ClosedJaxpr, Any]:
+        """The function's program, and the shapes and dtypes of its results."""
+        return self._trace()
+
+    def _trace(self) -> tuple[ClosedJaxpr, Any]:
+        # JAX keeps a trace for as long as the function lives, so it gets a short-lived lambda.
         trace = jax.make_jaxpr(lambda *operands: self.function(*operands), return_shape=True)
-        program, results = trace(*self.types)
-        return list(unjudged.calls_in(program)), results
+        return trace(*self.types)
 
     @functools.cached_property
     def compiled_results(self) -> list[Any]:
@@ -165,8 +167,8 @@ def execute(
     needs_xla = executor == "xla" or context.run.varying is not None
     in_numpy = wants_numpy and not needs_xla and numpy_executor.keeps_subnormals()
     if _result_check.value:
-        if _wants_shapes.value:
-            return _outlined(call)
+        if look := _instead_of_running.value:
+            return _outlined(call, look)
         check_results(call.planned[0].results if in_numpy else call.compiled_results)
     if not in_numpy:
         return compiled(function, types)(*operands)
@@ -175,11 +177,10 @@ def execute(
     return structure.unflatten(results if _wants_numpy.value else map(_for_jax, results))
 
 
-def _outlined(signature: _Signature) -> Any:
-    calls, results = signature.outline
+def _outlined(call: _Signature, look: Callable[[ClosedJaxpr], None]) -> Any:
+    program, results = call.traced
     check_results(jax.tree.leaves(results))
-    for call in calls:
-        unjudged.report(call)
+    look(program)
     return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), results)
 
 

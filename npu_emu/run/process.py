@@ -14,7 +14,7 @@ from npu_emu.accuracy.files.storing import check_writable, is_stream
 from npu_emu.run import deaths, endings, launchers
 from npu_emu.run.reporter import Reporter, Reporting
 from npu_emu.run.roster import VARIABLE, Roster
-from npu_emu.state import observers
+from npu_emu.state import dry, observers
 from npu_emu.state.rank import OWNER, Rank, current_rank, resign
 from npu_emu.state.store import configure, settings
 
@@ -95,6 +95,7 @@ def join() -> None:
     request, roster = json.loads(os.environ[VARIABLE]), Roster.of_run()
     configure(**request["settings"])
     if roster and request["reporting"]:
+        dry.switch(request["reporting"]["is_dry"])
         endings.watch(lambda: Reporter(Reporting(**request["reporting"]), roster))
 
     def on_rank(rank: Rank) -> None:

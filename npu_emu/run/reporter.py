@@ -19,6 +19,10 @@ from npu_emu.run.roster import Member, Roster
 from precision.errors import first_few
 
 _WAIT_FOR_RANKS = 10.0  # Seconds that the main process, as it ends, waits for ranks that still run.
+_DRY_RUN = (
+    "In a dry run, floats such as the loss read as 1, and operators' workspaces are not counted.",
+    "Only PyTorch's tensors are skipped: any ne.Tensor, ne.* call or emulate has run for real.",
+)
 
 
 class Reporting(NamedTuple):
@@ -34,6 +38,7 @@ class Reporting(NamedTuple):
     reference: bool
     waive: Sequence[str]
     fail_on_verdict: bool
+    is_dry: bool = False
 
 
 class Reporter:
@@ -125,6 +130,8 @@ class Reporter:
         only_launches = bool(children) and not rows
         lines = summary(rows, contents.whole_history())
         say(*(["This process ran no operator."] if only_launches else lines))
+        if self._asked.is_dry and self._is_main:
+            say(*_DRY_RUN)
         if rows:
             say(*(f"warning: {message}" for message in idle_waivers(self._asked.waive, rows)))
         if absent := absent_ranks(contents.parts):
@@ -144,13 +151,13 @@ class Reporter:
         for outcome, word in words.items():
             if pids := children.get(outcome):
                 say(f"{word} in {len(pids)} of the child processes: {first_few(pids)}")
-        failed = "failed" in children or not (only_launches or report.passed)
+        failed = "failed" in children or not (only_launches or _succeeded(report))
         lost = "unwritten" in children or not is_written
         return self._is_main and (lost or (failed and self._asked.fail_on_verdict))
 
     def _save(self, contents: Contents) -> None:
         report = report_of(contents)
-        verdict = "passed" if report.passed else "failed"
+        verdict = ("dry" if report.is_dry else "passed") if _succeeded(report) else "failed"
         self._has_own_report = True
         try:
             if self._shared_path:
@@ -179,6 +186,11 @@ class Reporter:
             found.setdefault(file.suffix.removeprefix("."), []).append(file.stem)
         self._roster.remove()
         return found
+
+
+def _succeeded(report: Report) -> bool:
+    """Whether `report` passed, or is of a dry run in which nothing failed."""
+    return report.passed or (report.is_dry and not report.failures)
 
 
 def say(*lines: str) -> None:

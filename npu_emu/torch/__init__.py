@@ -15,7 +15,6 @@ import npu_emu.torch.requirements  # noqa: F401  # isort: skip  (it must come fi
 import sys
 
 from npu_emu.state import dry, observers
-from npu_emu.torch.tensors.shapes_only import DryRunWarning
 from npu_emu.torch import patches, private, programs
 from npu_emu.torch.api import cuda, namespaces
 from npu_emu.torch.distributed import backend
@@ -24,6 +23,7 @@ from npu_emu.torch.features import optimiser_steps, refusals
 from npu_emu.torch.memory import requests
 from npu_emu.torch.routing import autocast, factories, function_calls, operator_calls
 from npu_emu.torch.tensors import tensor
+from npu_emu.torch.tensors.shapes_only import DryRunWarning
 
 __all__ = ["DryRunWarning", "HostFallbackWarning"]
 

@@ -112,8 +112,8 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """Whether any operator was emulated, and all passed."""
-        return len(self.ops) > len(self.fallbacks) and not self.failures
+        """Whether any operator was emulated, and all passed. A dry run never passes."""
+        return len(self.ops) > len(self.fallbacks) and not (self.failures or self.is_dry)
 
     @property
     def first_overflow(self) -> Row | None:

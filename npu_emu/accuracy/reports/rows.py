@@ -25,6 +25,7 @@ class Verdict(enum.StrEnum):
     LOWERED = enum.auto()  # The error is within what running in a narrower format explains.
     FALLBACK = enum.auto()  # The operator ran on the host, so nothing is known of its accuracy.
     NOTED = enum.auto()  # A failure that did no harm or is waived. The row's note says which.
+    UNJUDGED = enum.auto()  # A dry run only traced the operator. It is no failure.
     OVERFLOW = enum.auto()
     UNDERFLOW = enum.auto()
     MISMATCH = enum.auto()
@@ -34,6 +35,9 @@ class Verdict(enum.StrEnum):
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+
+_NO_FAILURES = (Verdict.OK, Verdict.LOWERED, Verdict.FALLBACK, Verdict.NOTED, Verdict.UNJUDGED)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -52,7 +56,8 @@ class Row:
         skipped: Whether the scaler skipped that step.
         lowering: The formats in which the operator ran, and why.
         verdict: `"ok"`, `"lowered"`, `"fallback"` or `"noted"`, which pass; or `"overflow"`,
-            `"underflow"`, `"mismatch"`, `"refused"`, `"unsettled"` or `"incomplete"`.
+            `"underflow"`, `"mismatch"`, `"refused"`, `"unsettled"` or `"incomplete"`. In a dry
+            run, `"unjudged"` takes the place of any judgement of values.
         note: What else there is to say, such as why a row is `"noted"` or `"refused"`.
         error: The operator's own relative L2 error, against float64 on the same inputs.
         max_error: The largest absolute error.
@@ -91,8 +96,8 @@ class Row:
 
     @property
     def passed(self) -> bool:
-        """Whether the verdict is `"ok"`, `"lowered"`, `"fallback"` or `"noted"`."""
-        return self.verdict in (Verdict.OK, Verdict.LOWERED, Verdict.FALLBACK, Verdict.NOTED)
+        """Whether the verdict is `"ok"`, `"lowered"`, `"fallback"`, `"noted"` or `"unjudged"`."""
+        return self.verdict in _NO_FAILURES
 
     @property
     def label(self) -> str:

@@ -32,7 +32,8 @@ def headline(rows: Sequence[Row], is_dry: bool = False) -> str:
     has_failed = set(counts) == {Verdict.FALLBACK} or not all(row.passed for row in rows)
     tallies = {verdict: f"{counts[verdict]:,} {verdict}" for verdict in Verdict if counts[verdict]}
     if is_dry:
-        others = "".join(f", {text}" for verdict, text in tallies.items() if verdict != Verdict.OK)
+        plain = (Verdict.OK, Verdict.UNJUDGED)
+        others = "".join(f", {text}" for verdict, text in tallies.items() if verdict not in plain)
         opening = "FAILED: a dry run of" if has_failed else "DRY RUN:"
         calls = counted(counts.total(), "call")
         return f"{opening} {calls}{others} (shapes only, so accuracy was not checked)"

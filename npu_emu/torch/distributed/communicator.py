@@ -9,11 +9,10 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
-from npu_emu.torch.tensors import placeholders
-from npu_emu.state import dry
 from npu_emu.dispatch.observing import messages
-from npu_emu.state import observers
+from npu_emu.state import dry, observers
 from npu_emu.torch.distributed import backend
+from npu_emu.torch.tensors import placeholders
 
 _TAG = 2**31 - 2  # Keeps a collective's messages apart from those of a script's own `send`.
 _DESCRIPTION_BYTES = 256

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from npu_emu.torch.tensors import placeholders
-from npu_emu.state import dry
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private, schemas
 from npu_emu.torch.distributed import rules, transfers, work

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from npu_emu.state import dry
 from npu_emu.torch.distributed import rules, work
 from npu_emu.torch.distributed.backend import HCCL
 from npu_emu.torch.distributed.communicator import Communicator, as_bytes
 from npu_emu.torch.distributed.movements import described
 from npu_emu.torch.execution import overflow_tracking
+from npu_emu.torch.tensors import placeholders
 from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import Tensor
 from precision.errors import UnsupportedOnChip
@@ -33,7 +35,7 @@ def send(comm: Communicator, x: torch.Tensor, target: int, tag: int) -> dist.Wor
     note_use([x])
     comm.announce(comm.rank, target)
     with on_host():
-        message = torch.cat([as_bytes(dense(x, copy=False)), _seal(comm, x)])
+        message = torch.cat([as_bytes(dense(_travelling(x), copy=False)), _seal(comm, x)])
         transfer = comm.transport.send([message], target, tag)
     return work.work_for(work.run_apart(transfer.wait, outlives_script=True), [], [x])
 
@@ -43,8 +45,10 @@ def receive(comm: Communicator, x: torch.Tensor, source: int, tag: int) -> dist.
     _check("recv", comm, x, source)
     comm.announce(source, comm.rank)
     with on_host():
-        target, seal = x.detach(), _seal(comm, x)
-        message = torch.zeros(x.nbytes + len(seal), dtype=torch.uint8)
+        target, seal = _travelling(x), _seal(comm, x)
+        if target.shape != x.shape:
+            placeholders.invent(x)
+        message = torch.zeros(target.nbytes + len(seal), dtype=torch.uint8)
         transfer = comm.transport.recv([message], source, tag)
 
     def finish() -> None:
@@ -68,6 +72,11 @@ def receive_any(comm: Communicator, x: torch.Tensor, tag: int) -> dist.Work:
     rules.check("recv", comm, [x])
     with on_host():  # Only the transport's own `Work` can tell who sent it.
         return comm.transport.recv_anysource([x.detach()], tag)
+
+
+def _travelling(x: torch.Tensor) -> torch.Tensor:
+    """The values of a message about `x`. In a dry run, one element stands for a large tensor."""
+    return x.new_ones(1) if dry.is_on and placeholders.is_large(x) else x.detach()
 
 
 def _check(name: str, comm: Communicator, x: torch.Tensor, peer: int) -> None:

@@ -6,7 +6,7 @@ A device uses IEEE arithmetic for them, mostly on its AI CPU, so PyTorch's CPU k
 import torch
 
 from npu_emu.dispatch.observing import messages
-from npu_emu.state import observers
+from npu_emu.state import dry, observers
 from npu_emu.torch import private
 from npu_emu.torch.execution import cpu_fallback, new_faults, origins
 from npu_emu.torch.private import Operator
@@ -41,6 +41,6 @@ def run(
     name, type = private.schema(op).name, cpu_fallback.element_format(dtype)
     lowering = amend(in_one_type(name, type, context.settings, unit, reason), fact)
     note = f"{reason[0].upper()}{reason[1:]}."
-    verdict = "overflow" if overflowed else "ok"
+    verdict = "unjudged" if dry.is_on else "overflow" if overflowed else "ok"
     observers.publish(messages.UnmeasuredCall(context, lowering, verdict, note))
     return result

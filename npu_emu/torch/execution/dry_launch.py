@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from npu_emu.dispatch import executors, refusals
+from npu_emu.dispatch.observing import unjudged
 from npu_emu.state.store import scoped
 from npu_emu.torch import private
 from npu_emu.torch.execution import origins
@@ -23,7 +24,7 @@ def launch(function: Function, operands: Args) -> Any:
     with private.without_dispatch():
         given = [placeholders.readable(x) if torch.is_tensor(x) else x for x in operands]
         arrays = list(map(as_array, given))
-        with executors.shapes_only():
+        with executors.shapes_only(unjudged.report):
             shapes = function(*arrays)
         results = jax.tree.map(
             lambda x: placeholders.blank(x.shape, getattr(torch, x.dtype.name)), shapes

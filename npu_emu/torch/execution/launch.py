@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import torch
 
-from npu_emu.state import dry
 from npu_emu.dispatch import executors
 from npu_emu.dispatch.dispatcher import dispatch
+from npu_emu.state import dry
 from npu_emu.torch.execution import cpu_fallback, dry_launch, fusion, memory_check, origins
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors.host import on_host

@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_emu.state import dry
 from npu_emu.accuracy.overflows import marks
 from npu_emu.accuracy.overflows.marks import Marks, Rule
 from npu_emu.accuracy.overflows.pending import UNCLAIMED, TrackedOverflow
 from npu_emu.dispatch.call import selected
 from npu_emu.dispatch.observing.damage import Damage
-from npu_emu.state import observers
+from npu_emu.state import dry, observers
 from npu_emu.state.store import current_context
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private, schemas

@@ -1,7 +1,7 @@
 """A model that is built on the CPU in a dry run: its large weights are never written.
 
 The script's other work on the CPU is real. So a write is skipped only if its tensor is a large one
-of floats, and is a parameter, is hollow already, or is written by code that builds or loads a model.
+of floats, and is hollow already, or is written by code that builds or loads a model.
 """
 
 import functools

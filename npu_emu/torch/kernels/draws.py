@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from npu_emu.torch.tensors import placeholders
-from npu_emu.state import dry
 from npu_emu.core.numpy_executor.pieces import pieces
 from npu_emu.npu import random
 from npu_emu.ops.vector.arithmetic import MUL
 from npu_emu.ops.vector.elementary import DROPOUT
+from npu_emu.state import dry
 from npu_emu.torch.execution import generators, origins
 from npu_emu.torch.execution.launch import dispatched
 from npu_emu.torch.kernels.casts import cast_overflows
@@ -18,6 +17,7 @@ from npu_emu.torch.kernels.elementwise.arithmetic import with_rules
 from npu_emu.torch.kernels.elementwise.numbers import goes_through_aclnn
 from npu_emu.torch.kernels.elementwise.pointwise import Operand, pointwise
 from npu_emu.torch.kernels.registry import composite, instead_of, kernel
+from npu_emu.torch.tensors import placeholders
 from npu_emu.torch.tensors.tensor import tensors_in
 from precision.adapter.numbers import DROPOUT_DIVIDES, KEEP_PROBABILITY
 

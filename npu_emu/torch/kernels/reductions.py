@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 import npu_emu as ne
-from npu_emu.torch.tensors import placeholders
-from npu_emu.state import dry
 from npu_emu.ops.vector import activations, elementary
 from npu_emu.ops.vector.statistics import row_variances
+from npu_emu.state import dry
 from npu_emu.torch.execution import origins
 from npu_emu.torch.execution.gradients import through_autograd
 from npu_emu.torch.execution.launch import bound, dense, dispatched, launch, launch_or_defer
 from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.registry import composite, fusing, kernel
 from npu_emu.torch.schemas import Function
+from npu_emu.torch.tensors import placeholders
 from npu_emu.torch.tensors.host import on_host, on_host_deferred
 from precision.adapter.norms import VARIANCE, Variance
 from precision.policy.kernel_choice import eager_choice

@@ -6,7 +6,6 @@ from jax import Array
 from torch import Tensor
 
 import npu_emu as ne
-from npu_emu.torch.tensors import placeholders
 from npu_emu.ops.vector.indexing import add_at
 from npu_emu.torch.execution import origins
 from npu_emu.torch.execution.cpu_fallback import FORMATS
@@ -15,6 +14,7 @@ from npu_emu.torch.execution.launch import bound, launch
 from npu_emu.torch.kernels.casts import converted
 from npu_emu.torch.kernels.elementwise.pointwise import pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
+from npu_emu.torch.tensors import placeholders
 from npu_emu.torch.tensors.tensor import as_array, dtype_name
 from precision.adapter.norms import INDEX_ADD, IndexAdd
 from precision.policy.kernel_choice import eager_choice

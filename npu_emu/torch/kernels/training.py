@@ -12,13 +12,11 @@ from jax import Array
 from torch import Tensor
 
 import npu_emu as ne
-from npu_emu.torch.tensors import placeholders
-from npu_emu.state import dry
 from npu_emu.dispatch.dispatcher import dispatch
 from npu_emu.dispatch.observing import messages
 from npu_emu.npu import overflow
 from npu_emu.ops.vector.arithmetic import DIV, MUL
-from npu_emu.state import observers
+from npu_emu.state import dry, observers
 from npu_emu.state.store import without_lowering
 from npu_emu.torch import private
 from npu_emu.torch.execution import origins
@@ -29,6 +27,7 @@ from npu_emu.torch.kernels.elementwise.numbers import within_kernel
 from npu_emu.torch.kernels.elementwise.pointwise import as_number, pointwise
 from npu_emu.torch.kernels.registry import composite, kernel
 from npu_emu.torch.schemas import Function
+from npu_emu.torch.tensors import placeholders
 from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import as_array
 from precision.modes import Overflow

@@ -15,6 +15,7 @@ _undoing = contextlib.ExitStack()
 
 def reasons() -> Reasons:
     """The lasting patches, under the reason for each. Outside a dry run they change nothing."""
+    trainers = f"save_model {private.SAVE_TRAINERS_CHECKPOINT}"
     checkpoint = "torch.distributed.checkpoint.state_dict_saver"
     return {
         "A dry run must not save its placeholders, least of all over a real checkpoint.": {
@@ -23,7 +24,9 @@ def reasons() -> Reasons:
             checkpoint: each("save save_state_dict", dry_saving.skipped)
             | {"async_save": dry_saving.skipped_at_once},
             "transformers.modeling_utils:PreTrainedModel": {"save_pretrained": dry_saving.skipped},
-            "transformers.trainer:Trainer": each(f"save_model {private.SAVE_TRAINERS_CHECKPOINT}", dry_saving.skipped),
+            "transformers.trainer:Trainer": each(
+                f"save_model {private.SAVE_TRAINERS_CHECKPOINT}", dry_saving.skipped
+            ),
             "accelerate.accelerator:Accelerator": each("save_state save_model", dry_saving.skipped),
         }
     }

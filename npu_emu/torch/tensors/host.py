@@ -8,10 +8,10 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from npu_emu.torch.tensors.shapes_only import skipping_large_tensors
 from npu_emu.state import dry
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
+from npu_emu.torch.tensors.shapes_only import skipping_large_tensors
 
 # The operators queued for fusion, if any. Calling this runs them and fills their result tensors.
 queued: PerThread[Callable[[], None] | None] = PerThread(None)

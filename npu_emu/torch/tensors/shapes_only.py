@@ -39,6 +39,10 @@ class DryRunWarning(UserWarning):
 
 class _Mode(private.LightDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        key = DispatchKey.CompositeImplicitAutograd
+        if op.is_view and private.has_kernel(op, key):  # Such as `reshape`, which may copy.
+            with self:
+                return private.call_kernel(op, key, *args, **kwargs or {})
         with private.without_dispatch():
             return _run(op, args, kwargs or {})
 
@@ -86,7 +90,9 @@ def _run(op: Operator, args: Args, kwargs: Kwargs) -> Any:
     if name in _PICKS_POSITIONS and is_unknown:
         dim = -1 if name == "multinomial" else named.get("dim")
         x = args[0]
-        placeholders.invent_positions(result, x.numel() if dim is None or not x.dim() else x.size(dim))
+        placeholders.invent_positions(
+            result, x.numel() if dim is None or not x.dim() else x.size(dim)
+        )
     return result
 
 
@@ -137,7 +143,7 @@ def _on_meta(op: Operator, args: Args, kwargs: Kwargs) -> tuple[Any, dict[int, A
 
 
 def _invented(op: Operator, args: Args, kwargs: Kwargs, result: Any, pairs: dict[int, Any]) -> Any:
-    """Turn a meta kernel's `result` into CPU tensors of placeholders, and skip the call's writes."""
+    """Turn a meta kernel's `result` into CPU placeholders, and skip the call's writes."""
     value = functools.cache(lambda: _uniform_result(op, args, kwargs))
 
     def filled(x: torch.Tensor) -> torch.Tensor:
@@ -164,7 +170,9 @@ def _uniform_result(op: Operator, args: Args, kwargs: Kwargs) -> float:
     So `isnan(x).any()` is False, and `(x == x).all()` True.
     """
     name = schemas.aten_name(op)
-    if not (torch.Tag.pointwise in op.tags or name in _KEEP_THE_VALUE or name.startswith("ones")):
+    if name in ("ones", "ones_like", "new_ones"):
+        return 1
+    if not (torch.Tag.pointwise in op.tags or name in _KEEP_THE_VALUE):
         return 0
 
     def one(x: torch.Tensor) -> torch.Tensor:
@@ -173,8 +181,6 @@ def _uniform_result(op: Operator, args: Args, kwargs: Kwargs) -> float:
         first = placeholders.readable(x)[(slice(1),) * x.dim()]
         return first.clone()
 
-    if name.startswith("ones"):
-        return 1
     args, kwargs = private.tree_map_only(torch.Tensor, one, (args, kwargs))
     try:
         return _tensors(op(*args, **kwargs))[0].ravel()[0].item()

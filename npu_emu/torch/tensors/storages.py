@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_emu.torch.tensors import placeholders
-from npu_emu.state import dry
 from npu_emu import npu
 from npu_emu.core.layouts import Layout
 from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.tensor.storage import Storage as Block
+from npu_emu.state import dry
 from npu_emu.torch import private
+from npu_emu.torch.tensors import placeholders
 
 _BYTE = np.dtype(np.uint8)
 

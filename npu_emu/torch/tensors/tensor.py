@@ -16,16 +16,14 @@ import numpy as np
 import torch
 from torch.types import Device
 
-from npu_emu.torch.tensors import placeholders
-from npu_emu.state import dry
 from npu_emu.core.layouts import Layout
 from npu_emu.npu.runtime import RUNTIME
 from npu_emu.npu.tensor.rules import TYPE_NAMES, element_type, legacy_type_name
-from npu_emu.state import observers
+from npu_emu.state import dry, observers
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
 from npu_emu.torch.schemas import Args
-from npu_emu.torch.tensors import storages
+from npu_emu.torch.tensors import placeholders, storages
 from npu_emu.torch.tensors.host import on_host, on_host_deferred
 from npu_emu.torch.tensors.storages import UntypedStorage
 from precision.formats import data_type
