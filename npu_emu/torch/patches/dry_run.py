@@ -24,9 +24,7 @@ def reasons() -> Reasons:
             checkpoint: each("save save_state_dict", dry_saving.skipped)
             | {"async_save": dry_saving.skipped_at_once},
             "transformers.modeling_utils:PreTrainedModel": {"save_pretrained": dry_saving.skipped},
-            "transformers.trainer:Trainer": each(
-                f"save_model {private.SAVE_TRAINERS_CHECKPOINT}", dry_saving.skipped
-            ),
+            "transformers.trainer:Trainer": each(trainers, dry_saving.skipped),
             "accelerate.accelerator:Accelerator": each("save_state save_model", dry_saving.skipped),
         }
     }
