@@ -144,7 +144,10 @@ def test_placeholders_pass_ordinary_checks(width):
         y = nn.Linear(width, width).npu()(torch.full((width, width), math.nan).npu())
         assert y.mean().item() == y[1, 2].item() == 1
         assert y.isfinite().all()
-        assert not (y.isnan().any() or y.isinf().any() or (y < 0).any() or (y != y).any())
+        assert not (y.isnan().any())
+        assert not (y.isinf().any())
+        assert not ((y < 0).any())
+        assert not ((y != y).any())
         assert y[0].argmax().item() == width // 2
         counts = y.topk(2).indices.flatten().bincount
         with pytest.warns(DryRunWarning, match="bincount"):
@@ -188,7 +191,9 @@ def test_rows_have_formats_and_no_judgement(tmp_path):
     report.save(tmp_path / "r.json")
     report = ne.Report.load(tmp_path / "r.json")
     assert {row.verdict for row in report.ops} == {"unjudged"}
-    assert report.is_dry and not report.passed and "PASSED" not in repr(report)
+    assert report.is_dry
+    assert not report.passed
+    assert "PASSED" not in repr(report)
 
 
 def test_refusals_errors_and_running_out_are_as_ever():
