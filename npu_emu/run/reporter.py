@@ -12,7 +12,7 @@ from npu_emu.accuracy.files.storing import is_stream
 from npu_emu.accuracy.reports.ledger import idle_waivers
 from npu_emu.accuracy.reports.ranks import Contents, absent_ranks, in_words
 from npu_emu.accuracy.reports.recording import record_process
-from npu_emu.accuracy.reports.report import report_of
+from npu_emu.accuracy.reports.report import Report, report_of
 from npu_emu.accuracy.reports.views import summary
 from npu_emu.run.nodes import SharedPath
 from npu_emu.run.roster import Member, Roster

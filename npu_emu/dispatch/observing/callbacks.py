@@ -160,7 +160,7 @@ def _deliver_measures(call: Call, measures: Array, *arrays: Array) -> None:
 
 def _deliver_events(call: Call, counts: Array | None, flag: Array | None) -> None:
     if flag is not None and np.asarray(flag):
-        observers.publish(messages.FlagRaised(call.operator.name, _named(call).context))
+        observers.publish(messages.FlagRaised(call.operator.name, named(call).context))
     if counts is not None and np.asarray(counts).any():
         observers.publish(messages.EventsCounted(call, np.asarray(counts).tolist()))
 
