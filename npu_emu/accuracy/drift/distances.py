@@ -1,5 +1,6 @@
 """How far the chip's arrays are from the other side's. No distance is NaN."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -19,6 +20,14 @@ class Distance(NamedTuple):
 
     error: float = 0.0
     note: str = ""
+
+
+class Norms(NamedTuple):
+    """The L2 norms of the difference between two arrays, and of the other side's array."""
+
+    error: float
+    norm: float
+    note: str
 
 
 def is_float(x: np.ndarray) -> bool:
@@ -42,29 +51,41 @@ def distance(ours: np.ndarray, theirs: np.ndarray) -> Distance:
 
 def pooled(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> Distance:
     """The `distance` of several pairs of floating-point arrays, taken as one long vector."""
-    error = norm = 0.0
-    note = ""
+    return combined(norms(*pair) for pair in pairs)
+
+
+def norms(ours: np.ndarray, theirs: np.ndarray) -> Norms:
+    """The two norms that make up the `distance` of floating-point arrays of one shape."""
+    error, norm, note = 0.0, 0.0, ""
+    flat, least = (ours.reshape(-1), theirs.reshape(-1)), (_least(ours.dtype), _least(theirs.dtype))
     with np.errstate(all="ignore"):
-        for ours, theirs in pairs:
-            flat = ours.reshape(-1), theirs.reshape(-1)
-            for start in range(0, ours.size, _PIECE):
-                a, b = (x[start : start + _PIECE].astype(np.float64) for x in flat)
-                if not (b.min() > _least(theirs) and math.isfinite(a.sum() + b.sum())):
-                    special = ~(np.isfinite(a) & np.isfinite(b))
-                    if not np.array_equal(a[special], b[special], equal_nan=True):
-                        return Distance(math.inf, _whose_fault(a[special], b[special]))
-                    if not (b[special] == -np.inf).all():  # -Inf is how masks are written.
-                        note = "Inf or NaN on both sides"
-                    kept = ~special & ~((a == _least(ours)) & (b == _least(theirs)))
-                    a, b = a[kept], b[kept]
-                error, norm = math.hypot(error, _norm(a - b)), math.hypot(norm, _norm(b))
+        for start in range(0, ours.size, _PIECE):
+            a, b = (x[start : start + _PIECE].astype(np.float64) for x in flat)
+            if not math.isfinite(piece := _norm(a - b)) or b.min() <= least[1]:
+                special = ~(np.isfinite(a) & np.isfinite(b))
+                if not np.array_equal(a[special], b[special], equal_nan=True):
+                    return Norms(math.inf, 1.0, _whose_fault(a[special], b[special]))
+                if not (b[special] == -np.inf).all():  # -Inf is how masks are written.
+                    note = "Inf or NaN on both sides"
+                kept = ~special & ~((a == least[0]) & (b == least[1]))
+                piece, b = _norm(a[kept] - b[kept]), b[kept]
+            error, norm = math.hypot(error, piece), math.hypot(norm, _norm(b))
+    return Norms(error, norm, note)
+
+
+def combined(parts: Iterable[Norms]) -> Distance:
+    """The `distance` of arrays whose `norms` are known, taken as one long vector."""
+    ranked = sorted(parts, reverse=True)
+    error, norm = math.hypot(*(x.error for x in ranked)), math.hypot(*(x.norm for x in ranked))
     if error and not norm:
         return Distance(UNRELATED, "the other side has only zeros")
+    note = next((x.note for x in ranked if x.note), "")
     return Distance(error / norm if 0 < error < math.inf else error, note)
 
 
-def _least(x: np.ndarray) -> float:
-    return float(jnp.finfo(x.dtype).min) if is_float(x) else -math.inf
+@functools.cache
+def _least(dtype: np.dtype) -> float:
+    return float(jnp.finfo(dtype).min) if jnp.issubdtype(dtype, jnp.floating) else -math.inf
 
 
 def _norm(x: np.ndarray) -> float:

@@ -9,7 +9,7 @@ import torch
 
 from npu_emu.torch import private
 from npu_emu.torch.execution import memory_check
-from npu_emu.torch.routing import device_rules
+from npu_emu.torch.routing import device_rules, references
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors import tensor
 from npu_emu.torch.tensors.host import synchronize
@@ -76,7 +76,7 @@ def lazy_constructor(new: Callable[..., torch.Tensor]) -> Function:
 def _empty_strided(size: Any, stride: Any, *, dtype: Any = None, device: str, **_: object) -> Any:
     index = npu_index(device)
     assert index is not None
-    return tensor.empty(size, stride, dtype or torch.get_default_dtype(), index)
+    return tensor.empty(size, stride, references.held_as(dtype or torch.get_default_dtype()), index)
 
 
 def _empty(size: list[int], *, memory_format: Any = None, **options: Any) -> torch.Tensor:

@@ -16,7 +16,7 @@ from npu_emu.torch.execution import cpu_fallback, origins
 from npu_emu.torch.kernels.casts import in_transfer
 from npu_emu.torch.kernels.elementwise import fills
 from npu_emu.torch.kernels.registry import REPLACEMENTS
-from npu_emu.torch.routing import autocast, device_rules
+from npu_emu.torch.routing import autocast, device_rules, references
 from npu_emu.torch.schemas import Args, Function, Kwargs
 from npu_emu.torch.tensors import tensor
 from npu_emu.torch.tensors.host import synchronize
@@ -215,7 +215,7 @@ def _run(
     tensors: list[torch.Tensor],
 ) -> Any:
     casts = current_context().run.autocast_enabled
-    if kernel and all(map(_suits_a_kernel, tensors)):
+    if kernel and not references.is_on_cpu() and all(map(_suits_a_kernel, tensors)):
         given, named = autocast.cast_arguments(name, args, kwargs) if casts else (args, kwargs)
         try:
             if (result := kernel(*given, **named)) is not NotImplemented:

@@ -22,7 +22,7 @@ from npu_emu.torch.kernels import data_movement, registry
 from npu_emu.torch.kernels.casts import cast_overflows, converted
 from npu_emu.torch.kernels.elementwise import numbers
 from npu_emu.torch.private import DispatchKey, Operator
-from npu_emu.torch.routing import device_rules
+from npu_emu.torch.routing import device_rules, references
 from npu_emu.torch.schemas import Args, Function, Kwargs
 from npu_emu.torch.tensors import storage_calls
 from npu_emu.torch.tensors.host import on_host, on_host_deferred
@@ -60,6 +60,12 @@ def route(cls: type, op: Operator, types: Any, args: Args = (), kwargs: Any = No
 
         written = args[0] if op is _COPY else None
         origin = origins.of_operands(tensors, written, storage_calls.touches_memory(op))
+        if references.arithmetic.value:
+            with origins.running(origin):
+                result = references.run(op, args, kwargs)
+            if result is not NotImplemented:
+                with on_host_deferred():
+                    return _adopted(result, origin.device, tensors)
         memory_check.check_operator(origin.device, op, args, kwargs, tensors)
         host_rule = device_rules.check_operator(op, args, kwargs, tensors, origin)
 

@@ -1,0 +1,1 @@
+"""`ne.drift` of PyTorch programs: their state, the taps on their modules, and their runs."""

@@ -1,0 +1,114 @@
+"""What each of `drift`'s runs does with the tensors at its modules' boundaries."""
+
+import collections
+import zlib
+
+import jax.numpy as jnp
+import numpy as np
+
+from npu_emu.accuracy.drift.distances import Distance, distance, furthest, is_float
+from npu_emu.dispatch.sources import calling_line
+from npu_emu.torch.drift.taps import Point, Taps
+
+
+class Recorder(Taps):
+    """Keeps the other side's values.
+
+    Attributes:
+        values: A copy of the tensor at each point.
+        sources: The "file:line" that first called each module.
+    """
+
+    def __init__(self, follows_gradients: bool) -> None:
+        super().__init__(follows_gradients)
+        self.values: dict[Point, np.ndarray] = {}
+        self.sources: dict[str, str] = {}
+        self._by_checksum: dict[object, np.ndarray] = {}
+
+    def see(self, point: Point, values: np.ndarray) -> None:
+        """Keep `values`. One module's output is the next one's input, so equal ones are shared."""
+        if point.module not in self.sources:
+            self.sources[point.module] = calling_line()
+        copy = values.copy()
+        key = (copy.shape, copy.dtype, zlib.crc32(_bytes(copy).data))
+        known = self._by_checksum.setdefault(key, copy)
+        self.values[point] = known if known is copy or _same_bits(known, copy) else copy
+
+
+class Errors(Taps):
+    """Measures each module's error so far.
+
+    Attributes:
+        found: The largest distance, by the module's name and whether it is a gradient's.
+    """
+
+    def __init__(self, other: Recorder, follows_gradients: bool) -> None:
+        super().__init__(follows_gradients)
+        self.found: dict[tuple[str, bool], Distance] = collections.defaultdict(Distance)
+        self._other = other
+
+    def see(self, point: Point, values: np.ndarray) -> np.ndarray | None:
+        """Compare what a module gives with what it gave on the other side."""
+        if point.is_output != point.is_gradient and point in self._other.values:
+            self.add(point.module, point.is_gradient, distance(values, self._other.values[point]))
+        return None
+
+    def add(self, module: str, is_gradient: bool, found: Distance) -> None:
+        """Count a distance towards a module's largest."""
+        self.found[module, is_gradient] = furthest([self.found[module, is_gradient], found])
+
+
+class OwnErrors(Errors):
+    """Measures each module's own error, by putting the other side's values at every boundary."""
+
+    def __init__(self, other: Recorder, follows_gradients: bool) -> None:
+        super().__init__(other, follows_gradients)
+        self._unjudged: set[tuple[str | None, bool]] = set()
+
+    def see(self, point: Point, values: np.ndarray) -> np.ndarray | None:
+        """Charge the error of `values` to the module that made them, and replace them."""
+        if (theirs := self._other.values.get(point)) is None:
+            return None
+        held, fits = _held_as(theirs, values.dtype)
+        if (maker := point.maker) is not None:
+            # A module that passes values on is not charged for the dtype that we handed them in.
+            passes_on = maker in self._other.parents or maker in self._other.idle
+            self.add(
+                maker, point.is_gradient, distance(values, held if passes_on and fits else theirs)
+            )
+        is_replaceable = held.shape == values.shape
+        if not (fits and is_replaceable) and point.taker is not None:
+            why = (
+                f"{values.dtype} cannot hold its input"
+                if is_replaceable
+                else "its input's shape differs"
+            )
+            self.add(point.taker, point.is_gradient, Distance(0.0, f"own error unknown: {why}"))
+            self._unjudged.add((point.taker, point.is_gradient))
+        return held if is_replaceable and not _same_bits(held, values) else None
+
+    def add(self, module: str, is_gradient: bool, found: Distance) -> None:
+        """Count a distance, unless the module could not be given the other side's values."""
+        if (module, is_gradient) not in self._unjudged:
+            super().add(module, is_gradient, found)
+
+
+def _held_as(x: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, bool]:
+    """`x` in `dtype`, kept within its range, and whether it was within that range already."""
+    if x.dtype == dtype:
+        return x, True
+    with np.errstate(all="ignore"):
+        held = x.astype(dtype)
+        if not (is_float(x) and is_float(held)) or np.isfinite(held).all():
+            return held, True
+        beyond = np.isfinite(x) & ~np.isfinite(held)
+        held[beyond] = np.sign(x[beyond]) * float(jnp.finfo(dtype).max)
+        return held, bool((x[beyond] == jnp.finfo(x.dtype).min).all())  # The least value is a mask.
+
+
+def _bytes(x: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+
+
+def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(_bytes(a), _bytes(b))
