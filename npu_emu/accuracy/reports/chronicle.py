@@ -96,6 +96,10 @@ class Chronicle:
     def _open_headrooms(self) -> list[Headroom]:
         return sorted(self._least.values(), key=lambda entry: entry.bits)[:1]
 
+    def last_raiser(self, scaler: Hashable) -> Raiser | None:
+        """What raised the overflow flag for which `scaler` skipped its last step, if it did."""
+        return self._scales[scaler].entries[-1].raiser
+
     def history(self, rank: int | None) -> History:
         """The history so far, as that of `rank`."""
         headrooms = (*self._headrooms.entries, *self._open_headrooms())

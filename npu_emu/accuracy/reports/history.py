@@ -31,6 +31,9 @@ class Raiser(NamedTuple):
     source: str
     backward: bool
 
+    def __str__(self) -> str:
+        return self.name if self.operator in self.name else f"{self.name} ({self.operator})"
+
 
 class Scale(NamedTuple):
     """A loss scaler over `steps` training steps from `step` on.

@@ -137,16 +137,19 @@ class Ledger:
             entries = [_Entry(entry.judged()) for entry in self._entries]
             entries = entries if self._every_run else self._merged(entries, {self._step})
             unsettled = [
-                dataclasses.replace(
-                    row, verdict=Verdict.UNSETTLED, note=history.trouble, rank=self._rank
-                )
-                for history, row in self._scalers.values()
+                self._unsettled(scaler, row, history.trouble)
+                for scaler, (history, row) in self._scalers.items()
                 if history.trouble
             ]
         rows = [entry.row for entry in entries]
         if self._scalers:
             rows = rows + unsettled if unsettled else list(map(_unless_caught, rows))
         return list(map(self._unless_waived, rows)) if self._waive else rows
+
+    def _unsettled(self, scaler: Hashable, row: Row, trouble: str) -> Row:
+        raiser = self._chronicle.last_raiser(scaler)
+        note = f"{trouble}, as {raiser} raised the overflow flag" if raiser else trouble
+        return dataclasses.replace(row, verdict=Verdict.UNSETTLED, note=note, rank=self._rank)
 
     def add_run(
         self,

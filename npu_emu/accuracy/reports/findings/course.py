@@ -66,14 +66,12 @@ def _flag_without_overflow(
     opening: str, severity: Severity, entry: Scale, raiser: Raiser, rows: Sequence[Row]
 ) -> Finding:
     """The finding for steps that were skipped because of an operator whose row passes."""
-    label = raiser.name if raiser.name == raiser.operator else f"{raiser.name} ({raiser.operator})"
     message = (
-        f"{opening}, because {label} raised the overflow flag, though its row passes. "
+        f"{opening}, because {raiser} raised the overflow flag, though its row passes. "
         "In saturation mode a mask of -inf does that."
     )
-    advice = "Use a finite mask, such as -1e4."
-    if not raiser.backward:
-        advice = f"Call torch.npu.clear_npu_overflow_flag() before the backward pass. Or: {advice}"
+    clear = ", or call torch.npu.clear_npu_overflow_flag() before the backward pass"
+    advice = f"Use a finite mask, such as -1e4{'' if raiser.backward else clear}."
     place = Place(raiser.name, raiser.source, entry.step, entry.rank)
     behind = [row for row in rows if _is_of(row, raiser)]
     return Finding("scaler", severity, message, place, behind, advice)
