@@ -7,7 +7,7 @@ from npu_emu.accuracy.memory import profile, text
 from npu_emu.accuracy.memory.profile import MemoryProfile
 from npu_emu.accuracy.reports.findings import remedies
 from npu_emu.accuracy.reports.findings.finding import Finding, Place, Severity
-from npu_emu.accuracy.reports.findings.wording import counted
+from npu_emu.accuracy.reports.findings.wording import counted, named
 from npu_emu.accuracy.reports.history import Raiser, Scale
 from npu_emu.accuracy.reports.rows import CAUGHT, Row, Verdict
 from npu_emu.npu.memory.reports import readable_size
@@ -54,7 +54,7 @@ def _scaler(rows: Sequence[Row], entries: Sequence[Scale]) -> Finding:
         advice = f"No scale mends a forward pass. {remedies.for_failure(cause)}"
     elif severity is Severity.WARNING:
         advice = f"Lower init_scale if the run was short. Otherwise: {remedies.for_range(cause)}"
-    message += f", first for an overflow in {cause.label}."
+    message += f", first for an overflow in {named(cause)}."
     return Finding("scaler", severity, message, Place.of(cause), causes, advice)
 
 

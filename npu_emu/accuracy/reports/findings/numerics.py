@@ -1,11 +1,12 @@
 """Findings from the rows' numbers: little headroom, large errors, and lowered formats."""
 
+import heapq
 import math
 from collections.abc import Iterator, Sequence
 
 from npu_emu.accuracy.reports.findings import remedies
 from npu_emu.accuracy.reports.findings.finding import Finding, Place, Severity
-from npu_emu.accuracy.reports.findings.wording import counted, family, grouped, listed
+from npu_emu.accuracy.reports.findings.wording import counted, family, grouped, listed, named
 from npu_emu.accuracy.reports.headroom import is_telling, largest_value, range_format
 from npu_emu.accuracy.reports.history import History
 from npu_emu.accuracy.reports.rows import Row, Verdict
@@ -16,7 +17,7 @@ _SAME_VALUE = 0.1  # Bits of headroom within which a later row is taken to pass 
 _LARGE_ERROR = 0.01
 _VISIBLE_ERROR = 1e-5  # Less is float32's own rounding.
 _JUMP = 2.0  # The least factor by which the error so far must grow to count as a jump.
-_MOST_LOWERINGS = 4
+_MOST_LOWERINGS, _MOST_ROWS = 4, 200
 _SOUND = (Verdict.OK, Verdict.LOWERED)
 
 
@@ -35,12 +36,12 @@ def close_to_overflow(rows: Sequence[Row], history: History) -> Iterator[Finding
         first = _origin([row for row in alike if row.headroom <= least + _SAME_VALUE])
         others = [row for row in alike if row is not first]
         message = (
-            f"Close to overflow: {first.label} reaches {largest_value(first):.5g}"
+            f"Close to overflow: {named(first)} reaches {largest_value(first):.5g}"
             f"{' in the backward pass' if first.backward else ''}, which leaves "
             f"{first.headroom:.1f} bits of headroom in {range_format(first)}"
         )
         if names := [x for x in dict.fromkeys(row.name for row in others) if x != first.name]:
-            families = listed(map(family, names) if len(names) > 2 else names, 2)
+            families = listed(map(family, names[:_MOST_ROWS]) if len(names) > 2 else names, 2)
             message += f"; under {_LOW_HEADROOM:g} bits in {len(names):,} more ({families})"
         place = Place.of(first)._replace(step=_step_of_least(first, history))
         advice = remedies.for_range(first)
@@ -85,9 +86,9 @@ def _error_at_the_end(rows: Sequence[Row]) -> Finding:
     last, worst = rows[-1], max(rows, key=_so_far)
     ending = "the backward pass" if last.backward else "the forward pass"
     size = f"{_so_far(last):.1e} from" if _so_far(last) < math.inf else "Inf or NaN, unlike"
-    message = f"Error at the end: {ending} ends {size} float64, in {last.label}"
+    message = f"Error at the end: {ending} ends {size} float64, in {named(last)}"
     if max(_LARGE_ERROR, _JUMP * _so_far(last)) < _so_far(worst) < math.inf:
-        message += f", after {_so_far(worst):.1e} in {worst.label}"
+        message += f", after {_so_far(worst):.1e} in {named(worst)}"
     if _so_far(last) < _LARGE_ERROR:
         return Finding("drift", Severity.NOTE, f"{message}.", Place.of(last), [last])
     advice = "The verdict judges each operator alone. To rank the modules' shares, use ne.drift."
@@ -108,7 +109,7 @@ def _largest_jump(rows: Sequence[Row]) -> Iterator[Finding]:
     row, before = jump
     if row.verdict not in _SOUND:
         return  # Its failure is a finding already.
-    message = f"Largest jump in error: from {before:.1e} to {_so_far(row):.1e}, in {row.label}"
+    message = f"Largest jump in error: from {before:.1e} to {_so_far(row):.1e}, in {named(row)}"
     advice = remedies.for_error(row)
     if _JUMP * (row.error or 0) < most:
         message += ", which magnifies its operands' errors"
@@ -122,14 +123,14 @@ def _largest_own(rows: Sequence[Row]) -> Iterator[Finding]:
         return row.error or 0.0
 
     visible = [row for row in rows if _VISIBLE_ERROR < size(row) < math.inf]
-    by_node = grouped(sorted(visible, key=size, reverse=True), lambda x: (x.name, x.operator))
+    by_node = grouped(heapq.nlargest(_MOST_ROWS, visible, key=size), lambda x: (x.name, x.operator))
     worst = (alike[0] for alike in by_node.values())
     families = list(grouped(worst, lambda row: (family(row.name), row.operator)).values())[:3]
     if not families:
         return
     first = families[0][0]
-    message = f"Largest own error: {size(first):.1e} in {first.label}, in {first.lowering.input}"
-    if runners_up := [f"{size(x[0]):.1e} in {x[0].label}" for x in families[1:2]]:
+    message = f"Largest own error: {size(first):.1e} in {named(first)}, in {first.lowering.input}"
+    if runners_up := [f"{size(x[0]):.1e} in {named(x[0])}" for x in families[1:2]]:
         message += f"; then {runners_up[0]}"
     severity = Severity.WARNING if size(first) >= _LARGE_ERROR else Severity.NOTE
     behind = [row for alike in families for row in alike]
@@ -140,7 +141,10 @@ def _largest_own(rows: Sequence[Row]) -> Iterator[Finding]:
 def lowered(rows: Sequence[Row]) -> Iterator[Finding]:
     """The calls that ran in a narrower format than their operands', for each format and remedy."""
     # Rows share their lowerings, so each is judged once.
-    by_lowering = grouped(rows, lambda row: (id(row.lowering), row.verdict))
+    suspects = (
+        x for x in rows if x.lowering.input is not x.lowering.origin or x.verdict == "lowered"
+    )
+    by_lowering = grouped(suspects, lambda row: (id(row.lowering), row.verdict))
     groups: dict[tuple[str, str], list[Row]] = {}
     for alike in by_lowering.values():
         if how := _how_lowered(alike[0]):

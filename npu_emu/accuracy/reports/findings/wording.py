@@ -32,3 +32,8 @@ def listed(names: Iterable[str], most: int = 3) -> str:
     distinct = list(dict.fromkeys(names))
     rest = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
     return ", ".join(distinct[:most]) + rest
+
+
+def named(row: Row) -> str:
+    """The row's node in a sentence, where a `Sequential`'s child must not read as a number."""
+    return f"module {row.label}" if row.name[:1].isdigit() else row.label
