@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from npu_emu.run import process
+from npu_emu.run.against import supervisor
+from npu_emu.state import activity
 
 _FILES = ("op_precision_mode", "modify_mixlist", "keep_dtype", "customize_dtypes")
 SETTINGS_HELP = {
@@ -40,6 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--waive", action="append", default=[], metavar="NAME", help=f"{waive_help} (repeatable)")
     dry_help = "run with shapes only: find the memory and the refusals, with no arithmetic"
     add("--dry-run", action="store_true", help=dry_help)
+    against_help = "run the script on this chip too, from the same seeds, and say where they part"
+    add("--against", metavar="CHIP", help=against_help)
+    add("--no-progress", action="store_true", help="show no progress on a terminal")
     add("--nproc", type=int, metavar="N", help="run N ranks on this machine, through torchrun")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
     script_help = "a script and its arguments, or a command: python, torchrun or accelerate"
@@ -51,7 +56,7 @@ def execute(args: argparse.Namespace) -> NoReturn:
     script = args.script[1:] if args.script[:1] == ["--"] and args.module is None else args.script
     if not (args.module or script):
         raise ValueError("Give a script, or -m and a module.")
-    if args.dry_run and (args.reference or getattr(args, "against", None)):
+    if args.dry_run and (args.reference or args.against is not None):
         flag = "--reference" if args.reference else "--against"
         raise ValueError(f"{flag} compares values, and --dry-run computes none. Run them apart.")
     plan = None
@@ -66,4 +71,8 @@ def execute(args: argparse.Namespace) -> NoReturn:
     # The script may change its working directory before these files are read.
     changes |= {name: os.path.abspath(changes[name]) for name in _FILES if name in changes}
     arguments = script if args.module is None else ["-m", *args.module, *script]
+    if args.no_progress:
+        os.environ[activity.SWITCH] = "0"
+    if args.against is not None:
+        supervisor.run_both(args.against, arguments, changes, plan, args.nproc)
     process.start(arguments, changes, plan, args.nproc)

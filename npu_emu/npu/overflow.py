@@ -13,7 +13,7 @@ from npu_emu.npu.runtime import RUNTIME, device_index
 from npu_emu.ops.vector.conversions import cast
 from npu_emu.ops.vector.reductions import sum as emulated_sum
 from npu_emu.state import observers
-from npu_emu.state.store import current_settings
+from npu_emu.state.store import current_settings, process_overrides
 from precision.modes import Overflow
 
 _NO_FLAG = (
@@ -69,7 +69,8 @@ def get_npu_overflow_flag() -> bool:
     ...     ne.add(np.float16(40000), 40000).item(), ne.npu.get_npu_overflow_flag()
     (65504.0, True)
     """
-    if is_support_inf_nan():
+    # A script written for saturation must run on `--against`'s reference too, which has no flag.
+    if is_support_inf_nan() and "stand_in" not in process_overrides():
         raise RuntimeError(coded(_NO_FLAG, "feature not supported", device_index(None)))
     return flag_is_raised()
 

@@ -72,14 +72,14 @@ class _Writer:
         while not self.is_done and time.monotonic() < end:
             time.sleep(0.005)
         if self.is_done and self.signal:
-            _die_of(self.signal)
+            die_of(self.signal)
 
     def finish_and_die(self, number: int) -> NoReturn:
         """Give the main thread time to handle the signal `number`, then report and die of it."""
         self.signal = number
         time.sleep(_PATIENCE)
         self.finish(_DEADLINE)
-        _die_of(number)
+        die_of(number)
 
 
 # The report-writing thread and signal handlers last as long as the process, despite `state.reset`.
@@ -210,7 +210,8 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     _writer.finish(_PATIENCE)
 
 
-def _die_of(number: int) -> NoReturn:
+def die_of(number: int) -> NoReturn:
+    """End this process by the signal `number`."""
     ctypes.pythonapi.PyOS_setsig(int(number), None)  # `signal.signal` is only for the main thread.
     os.kill(os.getpid(), number)
     _exit(128 + number)  # Process 1 of a container ignores signals that it does not handle.

@@ -12,6 +12,8 @@ from typing import NoReturn
 
 from npu_emu.accuracy.files.storing import check_writable, is_stream
 from npu_emu.run import deaths, endings, launchers
+from npu_emu.run.against.sides import Side
+from npu_emu.run.progress import status
 from npu_emu.run.reporter import Reporter, Reporting
 from npu_emu.run.roster import VARIABLE, Roster
 from npu_emu.state import dry, observers
@@ -42,6 +44,19 @@ def plan_reports(
     )
 
 
+def checked(
+    words: Sequence[str], changes: Mapping[str, object], ranks: int | None
+) -> tuple[Sequence[str], Sequence[str], launchers.Launcher | None]:
+    """Refuse bad arguments of `start`. Return Python's switches, the rest, and any launcher."""
+    with settings(**changes):
+        pass
+    switches, words = launchers.without_python(words)
+    launcher = launchers.named_by(words) if ranks is None else launchers.standalone(ranks, words)
+    if launcher:
+        launcher.check_installed()
+    return switches, words, launcher
+
+
 def start(
     words: Sequence[str],
     changes: Mapping[str, object],
@@ -52,10 +67,8 @@ def start(
 
     A launcher, which `words` name or which `ranks` asks for, runs in this very process instead.
     """
-    with settings(**changes):  # Refuse bad settings before the script starts.
-        pass
-    switches, words = launchers.without_python(words)
-    launcher = launchers.named_by(words) if ranks is None else launchers.standalone(ranks, words)
+    switches, words, launcher = checked(words, changes, ranks)
+    status.show()
     if launcher and (lost := [x for x in switches if x != "-u"]):  # Ranks are unbuffered anyway.
         warnings.warn(f"{launcher.name} does not give its ranks Python's {lost[0]}.", stacklevel=2)
     request = _request(changes, reporting, needs_roster=bool(reporting or launcher))
@@ -65,7 +78,6 @@ def start(
         # Not at the top: a module that is run with `-m` must not have been imported before.
         from npu_emu.run.script import conclude
 
-        launcher.check_installed()
         resign()  # A cluster may describe a node by the variables that describe a rank.
         os.environ.pop(OWNER, None)
         os.environ.update(variables)
@@ -94,6 +106,9 @@ def join() -> None:
     """Apply the options of `npu-emu run` to this process, which has just imported `npu_emu`."""
     request, roster = json.loads(os.environ[VARIABLE]), Roster.of_run()
     configure(**request["settings"])
+    status.join()
+    if side := Side.of_run():
+        side.join()
     if roster and request["reporting"]:
         dry.switch(request["reporting"]["is_dry"])
         endings.watch(lambda: Reporter(Reporting(**request["reporting"]), roster))

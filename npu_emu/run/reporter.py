@@ -14,6 +14,7 @@ from npu_emu.accuracy.reports.ranks import Contents, absent_ranks, in_words
 from npu_emu.accuracy.reports.recording import record_process
 from npu_emu.accuracy.reports.report import Report, report_of
 from npu_emu.accuracy.reports.views import summary
+from npu_emu.run.against.sides import Side
 from npu_emu.run.nodes import SharedPath
 from npu_emu.run.roster import Member, Roster
 from precision.errors import first_few
@@ -138,6 +139,9 @@ class Reporter:
             say(f"The run's other ranks, {in_words(absent)}, report by themselves.")
         is_written = True
         try:
+            if self._is_main and self._path and (side := Side.of_run()):
+                history = contents.history._replace(parting=side.compare())
+                contents = contents._replace(history=history)
             self._save(contents)
         except Exception as error:  # Mostly a full disk, but memory can run out too.
             is_written = False

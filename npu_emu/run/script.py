@@ -18,6 +18,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from npu_emu.run import deaths, endings
+from npu_emu.run.against.sides import Side
 from npu_emu.run.reporter import say
 from npu_emu.run.roster import Roster
 
@@ -70,6 +71,8 @@ def conclude(program: Callable[[], None]) -> NoReturn:
     try:
         status, error = _outcome(program)
         is_failed_run = status and roster.main == os.getpid()
+        if is_failed_run and (side := Side.of_run()):
+            side.note_failure(f"exit status {status if isinstance(status, int) else 1}.")
         cause = deaths.cause(roster.members(), error) if is_failed_run else None
     finally:
         # Do Python's shutdown before reporting: it awaits threads and children, which may run ops.

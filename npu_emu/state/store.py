@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 
+from npu_emu.state import activity
 from npu_emu.state.context import Context, RunState
 from precision.policy.hccl_variables import HcclVariables
 from precision.policy.settings import ENVIRONMENT_VARIABLES, Settings, parse_changes, resolve
@@ -130,6 +131,7 @@ def node(name: str) -> Iterator[None]:
 
 def call_without_store(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """Call a jitted function with the current emulator settings hidden from `jit`'s cache key."""
+    activity.operators += 1
     with _process(_UNSET), _thread(_NONE), _scope(_NONE), _fresh_trace(0):
         return function(*arguments)
 

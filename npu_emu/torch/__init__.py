@@ -20,7 +20,7 @@ from npu_emu.torch.api import cuda, namespaces
 from npu_emu.torch.distributed import backend
 from npu_emu.torch.drift import subject
 from npu_emu.torch.execution.cpu_fallback import HostFallbackWarning
-from npu_emu.torch.features import optimiser_steps, refusals
+from npu_emu.torch.features import optimiser_steps, refusals, training_loop
 from npu_emu.torch.memory import requests
 from npu_emu.torch.routing import autocast, factories, function_calls, operator_calls
 from npu_emu.torch.tensors import tensor
@@ -38,6 +38,7 @@ patches.apply()
 observers.subscribe(dry.Switched, patches.dry_run.follow)
 if dry.is_on:
     patches.dry_run.follow(dry.Switched(True))
+training_loop.register()
 sys.meta_path.insert(0, namespaces.SubmoduleFinder())
 sys.meta_path.append(patches.CudaRedirector())
 if _redirects_cuda:

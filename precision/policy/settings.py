@@ -36,6 +36,11 @@ ENVIRONMENT_VARIABLES = (
 )
 
 _COMPILER_FILES = ("modify_mixlist", "keep_dtype", "customize_dtypes")
+_OF_ASCEND_ALONE = (
+    *_COMPILER_FILES,
+    *("precision_mode", "cube_math_type", "impl_mode", "optypelist_for_implmode"),
+    *("op_precision_mode", "strict"),
+)
 _TYPE_NEEDED = {
     PrecisionMode.ALLOW_FP32_TO_BF16: BFLOAT16,
     PrecisionMode.ALLOW_MIX_PRECISION_BF16: BFLOAT16,
@@ -170,6 +175,13 @@ def resolve(overrides: Mapping[str, Any], environment: Mapping[str, str]) -> Set
     if profile := given.pop("reference_profile", None):  # A CPU or GPU profile outranks `chip`.
         given |= {"chip": find_chip(profile), "overflow": None}
     chip, soc = given.pop("chip", None) or _default_chip(environment)
+    # A `stand_in` takes the place of any Ascend chip, and if it is no NPU, ignores CANN's options.
+    if stand_in := given.pop("stand_in", None):
+        chip, soc = (chip, soc) if chip.is_reference else stand_in
+        if given.get("overflow") not in chip.overflow_modes:
+            given.pop("overflow", None)
+        if chip.is_reference:
+            given = {name: value for name, value in given.items() if name not in _OF_ASCEND_ALONE}
 
     overflow = given.pop("overflow", None) or _default_overflow(chip, environment)
     if overflow not in chip.overflow_modes:

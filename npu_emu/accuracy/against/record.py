@@ -60,7 +60,7 @@ class StepDistance:
         loss: What the chip's run called `backward` on, without a loss scaler's scale.
         output_error: That of the outermost module's result.
         gradient_error: That of all parameters' gradients together.
-        weight_error: That of all parameters together, as the step's update found them.
+        weight_error: That of all parameters together, after the step's update.
         skipped: Whether a loss scaler skipped the step on the chip.
     """
 
@@ -82,7 +82,7 @@ class ModuleDistance:
         name: Its path in the outermost module, which is itself named by its class. Or a node.
         kind: Its class, or a node's type of operator.
         output_errors: Those of its results.
-        gradient_errors: Those of its own parameters' gradients.
+        gradient_errors: Those of its parameters' gradients together, its children's included.
     """
 
     name: str

@@ -11,6 +11,7 @@ import numpy as np
 
 from npu_emu.accuracy.measures.comparison import spacing
 from npu_emu.accuracy.programs import plain, runnable, split_keywords
+from npu_emu.accuracy.progress import progress
 from npu_emu.dispatch.arguments import integer
 from npu_emu.dispatch.dispatcher import as_host_array
 from npu_emu.dispatch.observing import callbacks
@@ -157,10 +158,12 @@ def rounding_band(
         raise ValueError(f"A band needs at least {_LEAST_SAMPLES} samples, not {samples}.")
     run = runnable(fn, args, split_keywords(fn, options, rounding_band))
     channel, results = threading.get_ident(), []
-    for number, own_seed in enumerate(np.random.SeedSequence(seed).generate_state(samples)):
-        callbacks.seeds[channel] = int(own_seed)
-        with scoped({"varying": Varying(channel, sequential=number % 2 == 1)}):
-            results.append(run())
+    with progress("rounding_band", samples, "samples") as bar:
+        for number, own_seed in enumerate(np.random.SeedSequence(seed).generate_state(samples)):
+            callbacks.seeds[channel] = int(own_seed)
+            with scoped({"varying": Varying(channel, sequential=number % 2 == 1)}):
+                results.append(run())
+            bar.update()
     if not jax.tree.leaves(results[0]):
         raise ValueError("The function returns no array, so it has no band.")
     return RoundingBand(results)

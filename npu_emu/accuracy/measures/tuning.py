@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from npu_emu.accuracy.files.storing import write_atomically
 from npu_emu.accuracy.programs import split_keywords
+from npu_emu.accuracy.progress import progress as progress_bar
 from npu_emu.explanation.functions import explain
 from npu_emu.state.store import current_settings
 from npu_emu.transform.api import emulate
@@ -76,7 +76,7 @@ def tune_precision(
         by: `"type"` black-lists operator types, for `modify_mixlist`. `"node"` names single nodes,
             for `keep_dtype`. The default is `"type"` under mixed precision.
         path: Where to write the vendor's file.
-        progress: Whether to show a progress bar.
+        progress: Whether a long search shows a progress bar on a terminal.
         **options: As for `emulate`. Unless a precision mode is set, it is `allow_mix_precision`.
             Other keywords go to `fn`, as do all those in `kwargs={...}`.
 
@@ -105,14 +105,13 @@ def tune_precision(
         return {"precision_mode": mode.value, setting: rules}
 
     outcomes: dict[tuple[str, ...], bool] = {}
-    with tqdm(desc="tune_precision", unit=" trials", disable=not progress) as bar:
+    with progress_bar("tune_precision", 1, "trials", shown=progress) as bar:
 
         def holds(entries: Sequence[str]) -> bool:
             if (key := tuple(entries)) not in outcomes:
                 result = emulate(fn, **options, **settings_for(entries))(*args, **kwargs)
                 outcomes[key] = _answer(metric(result))
-                outcome = "holds" if outcomes[key] else "fails"
-                bar.set_postfix_str(f"{len(entries)} kept {outcome}", refresh=False)
+                bar.total = max(bar.total, len(outcomes) + 1)  # It is only an estimate.
                 bar.update()
             return outcomes[key]
 
@@ -127,7 +126,6 @@ def tune_precision(
                     "dtypes. ne.check_accuracy shows what still goes wrong."
                 )
             entries = _minimal(entries, holds)
-        bar.total = bar.n
 
     tuning = Tuning(tuple(entries), settings_for(entries), len(outcomes))
     if path is not None:

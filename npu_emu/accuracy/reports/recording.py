@@ -12,6 +12,7 @@ import jax
 import npu_emu.accuracy.overflows.direct_calls  # noqa: F401  (it subscribes itself)
 from npu_emu.accuracy.overflows.pending import UNCLAIMED
 from npu_emu.accuracy.programs import runnable, split_keywords
+from npu_emu.accuracy.progress import progress
 from npu_emu.accuracy.reports.history import Raiser
 from npu_emu.accuracy.reports.ledger import idle_waivers
 from npu_emu.accuracy.reports.report import Report
@@ -83,7 +84,8 @@ def check_accuracy(
     [Gelu: mismatch in float32, forward pass of step 0...]
     """
     run = runnable(fn, args, split_keywords(fn, options, check_accuracy))
-    with _recording(True, tolerance, underflow_share, waive, accumulated=True) as report:
+    recording = _recording(True, tolerance, underflow_share, waive, accumulated=True)
+    with recording as report, progress("check_accuracy"):
         run()
     return report
 

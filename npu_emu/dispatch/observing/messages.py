@@ -101,6 +101,12 @@ class OptimiserStepped:
     """A PyTorch optimiser took its step."""
 
 
+class BackwardRan(NamedTuple):
+    """PyTorch's autograd has run backwards from the tensors `outputs`."""
+
+    outputs: Sequence[Any]
+
+
 class RanksMet(NamedTuple):
     """This process, of global rank `rank`, began collective `number` (from 0) of a process group.
 

@@ -53,9 +53,9 @@ class _AliasLoader:
 
 
 class _LoaderWithHook:
-    """Wraps a module's loader, to call `then` once the module has been imported."""
+    """Wraps a module's loader, to call each of `then` once the module has been imported."""
 
-    def __init__(self, loader: Any, then: Callable[[], object]) -> None:
+    def __init__(self, loader: Any, then: Iterable[Callable[[], object]]) -> None:
         self._loader, self._then = loader, then
 
     def __getattr__(self, name: str) -> object:
@@ -64,7 +64,8 @@ class _LoaderWithHook:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        self._then()
+        for action in self._then:
+            action()
 
 
 def _after_torch() -> None:
@@ -78,17 +79,39 @@ def _after_npu_emu() -> None:
         importlib.import_module("npu_emu.run.process").join()
 
 
+# What to call, in this order, once each of these modules has been imported.
+_after_import: dict[str, list[Callable[[], object]]] = {
+    "torch": [_after_torch],
+    "npu_emu": [_after_npu_emu],
+}
+
+
 @functools.cache
-def _load_metadata() -> ModuleType:
-    """Load `npu_emu.torch.distribution` alone. Importing it would import JAX and PyTorch too."""
-    loader = importlib.machinery.SourceFileLoader("torch_npu_metadata", _METADATA)
-    loader.exec_module(module := ModuleType(loader.name))
+def _load_alone(path: str) -> ModuleType:
+    """Load one of npu-emu's files. Importing it would import JAX, and perhaps PyTorch, too."""
+    loader = importlib.machinery.SourceFileLoader(f"npu_emu_{os.path.basename(path)[:-3]}", path)
+    module = ModuleType(loader.name)
+    module.__file__ = path
+    loader.exec_module(module)
     return module
 
 
+def _prepare_comparison(side: dict[str, str]) -> None:
+    """For `--against`, seed this process, and in the reference's run note its changes to files."""
+    folder = os.path.join(os.path.dirname(os.path.dirname(__file__)), "against")
+    actions = [*_load_alone(os.path.join(folder, "seeds.py")).install().items()]
+    if side["journal"]:
+        actions += _load_alone(os.path.join(folder, "journal.py")).install(side["journal"]).items()
+    for name, action in actions:
+        if name in sys.modules:
+            action()
+        else:
+            _after_import.setdefault(name, []).append(action)
+
+
 class _Finder:
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Spec | None:
-        then = {"torch": _after_torch, "npu_emu": _after_npu_emu}.get(name)
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> Spec | None:
+        then = _after_import.get(name)
         if then is None and name.partition(".")[0] != "asc" and name != "torch_npu":
             return None
         if name.startswith("asc."):
@@ -96,7 +119,7 @@ class _Finder:
             return Spec(name, _AliasLoader(), is_package=True) if exists else None  # type: ignore[arg-type]
         if not self._find_elsewhere("npu_emu"):  # Leave a Python without npu-emu undisturbed.
             return None
-        spec = self._find_elsewhere(name)
+        spec = self._find_elsewhere(name, path)
         if then is None:
             if name == "torch_npu" and not self._provides_torch_npu():
                 return None
@@ -110,15 +133,15 @@ class _Finder:
         """Give `importlib.metadata` the entry of `torch_npu`, until `npu_emu.torch` does so."""
         if "torch_npu" in sys.modules or not self._provides_torch_npu():
             return ()
-        return _load_metadata().find_distributions(*context)
+        return _load_alone(_METADATA).find_distributions(*context)
 
     def _provides_torch_npu(self) -> bool:
         """Whether npu-emu and PyTorch are installed, and a real torch_npu is not."""
         found = self._find_elsewhere
         return bool(found("npu_emu") and found("torch") and not found("torch_npu"))
 
-    def _find_elsewhere(self, name: str) -> Spec | None:
-        specs = (finder.find_spec(name, None) for finder in sys.meta_path if finder is not self)
+    def _find_elsewhere(self, name: str, path: Any = None) -> Spec | None:
+        specs = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
         return next(filter(None, specs), None)
 
 
@@ -143,6 +166,8 @@ def _must_report() -> bool:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _Finder())
+    if "NPU_EMU_AGAINST" in os.environ:
+        _prepare_comparison(json.loads(os.environ["NPU_EMU_AGAINST"]))
     _run_other_sitecustomize()
     if _must_report():
         importlib.import_module("npu_emu")

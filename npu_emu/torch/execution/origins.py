@@ -13,6 +13,7 @@ from npu_emu.dispatch import refusals
 from npu_emu.dispatch.observing import callbacks
 from npu_emu.dispatch.sources import calling_line
 from npu_emu.npu.runtime import RUNTIME
+from npu_emu.state import activity
 from npu_emu.state.context import Context, RunState
 from npu_emu.state.store import Overrides, current_context, scoped, snapshot
 from npu_emu.state.threads import PerThread
@@ -119,6 +120,9 @@ def of_operands(
             if storage.block.owner is not first.owner and overwritten is None:
                 raise mixed_devices(ours[0], x)
     origin = here(first.owner.index)
+    if activity.wants_module:
+        activity.wants_module = False
+        activity.module = "backward pass" if in_backward() else _module_path()
     if first.layout.is_nz and origin.settings.may_depend_on_layout:
         return origin._replace(fractal_operand=True)
     return origin

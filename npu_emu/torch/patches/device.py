@@ -11,6 +11,7 @@ from npu_emu.torch.features import (
     compilation,
     foreach,
     refusals,
+    training_loop,
     transforms,
 )
 from npu_emu.torch.patches.changes import Reasons, each, replaced_by
@@ -30,6 +31,9 @@ def reasons() -> Reasons:
     """The patches, under the reason for each."""
     is_npu = property(lambda storage: storage.device.type == NAME)
     return {
+        "No hook says that a script has an optimiser, at whose updates `--against` ends steps.": {
+            torch.optim.Optimizer: {"add_param_group": training_loop.noting_optimizer}
+        },
         # Moving and making tensors
         "A move to the device must give our class, and a move from it a plain tensor.": {
             torch.Tensor: replaced_by(to=transfers.to, npu=transfers.to_device)

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from npu_emu.dispatch.observing.messages import BackwardRan
+from npu_emu.state import observers
 from npu_emu.state.store import current_context
 from npu_emu.torch import private, schemas
 from npu_emu.torch.distributed import operators as collectives
@@ -86,6 +88,8 @@ def call(
             with collectives.asked.set(kwargs):
                 return torch.overrides.redispatch_function(function, kinds, args, kwargs)
         result = torch.overrides.redispatch_function(function, kinds, args, kwargs)
+        if function is torch.autograd.backward:
+            observers.publish(BackwardRan(args[0]))
         return _on_inputs_devices(result, args[1]) if function is torch.autograd.grad else result
     with private.without_subclass_functions():
         is_placed = name in _FACTORIES or kwargs.get("device") is not None

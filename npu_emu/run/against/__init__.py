@@ -1,0 +1,1 @@
+"""`npu-emu run --against`: running a script twice, so that only the chip differs."""
