@@ -8,9 +8,8 @@ from typing import Literal, NamedTuple
 
 from npu_emu.accuracy.reports.rows import Row, Verdict
 
-_MILDEST_FIRST = (
-    "ok fallback lowered noted underflow mismatch unsettled refused incomplete overflow"
-)
+_MILDEST_FIRST = """ok unjudged fallback lowered noted
+underflow mismatch unsettled refused incomplete overflow"""
 VERDICTS = [Verdict(word) for word in _MILDEST_FIRST.split()]
 Kind = Literal["text", "verdict", "count", "bits", "error", "number"]
 
@@ -53,9 +52,9 @@ def _events(position: int, title: str, width: float) -> Column:
 _file_and_line = functools.lru_cache(maxsize=4096)(os.path.basename)
 COLUMNS = (
     Column("name", "Node", "text", 20),
-    Column("operator", "Type", "text", 8.5),
     Column("verdict", "Verdict", "verdict", 8.8, descends=True),
-    Column("headroom", "Headroom", "bits", 7.5, "The bits left in the format's range"),
+    Column("operator", "Type", "text", 9),
+    Column("headroom", "Headroom", "bits", 7.5, "The bits left in the format's range", usual="inf"),
     Column("error", "Own error", "error", 7.5, "Against float64 on the same inputs", True),
     Column("accumulated", "So far", "error", 5.5, "Against a float64 run of everything", True),
     Column("pass", "Pass", "text", 6.5, read=lambda row: "backward" if row.backward else "forward"),
@@ -81,7 +80,7 @@ COLUMNS = (
     Column("lowering.reason", "Why these formats", "text"),
 )
 # How many digits are stored. Fewer digits make fewer distinct values, and so a smaller page.
-_STORED_AS = {"bits": ".3f", "error": ".3g", "number": ".8g"}
+_STORED_AS = {"bits": ".3f", "error": ".3g", "number": ".12g"}
 
 
 def _coded(column: Column, rows: Sequence[Row]) -> tuple[list[Hashable], list[int]]:

@@ -4,25 +4,26 @@ import base64
 import hashlib
 import json
 import string
+from collections.abc import Sequence
 from importlib import resources
-from typing import TYPE_CHECKING
 
 from npu_emu.accuracy.page import charts, sections
 from npu_emu.accuracy.page.columns import VERDICTS, columns_of, positions_of
 from npu_emu.accuracy.page.markup import Html, joined, tag
+from npu_emu.accuracy.reports import views
+from npu_emu.accuracy.reports.findings.finding import Finding
+from npu_emu.accuracy.reports.history import History
+from npu_emu.accuracy.reports.rows import Row
 from npu_emu.version import __version__
-
-if TYPE_CHECKING:
-    from npu_emu.accuracy.reports.report import Report
 
 _SCRIPTS = ("basics.js", "table.js", "tree.js", "chart.js", "layers.js", "main.js")
 
 
-def as_page(report: "Report") -> str:
-    """The whole of `report` as HTML that fetches nothing."""
-    rows, findings, headline = report.ops, report.findings, report.headline
+def as_page(rows: Sequence[Row], history: History, findings: Sequence[Finding]) -> str:
+    """The whole of a report as HTML that fetches nothing."""
+    headline = views.headline(rows, history.is_dry)
     rows_of_findings = positions_of((finding.rows for finding in findings), rows)
-    plots = _plots(report)
+    plots = _plots(history)
     data = {
         "count": len(rows),
         "columns": columns_of(rows),
@@ -34,12 +35,12 @@ def as_page(report: "Report") -> str:
     steps = tag("div", id="step-plots", class_="plots") if plots["step-plots"] else ""
     parts = {
         "findings": ("Findings", sections.findings(findings, list(map(len, rows_of_findings)))),
-        "settings": ("Chip and settings", sections.settings(report.settings)),
-        "parting": ("Two runs", sections.parting(report.parting) if report.parting else ""),
+        "settings": ("Chip and settings", sections.settings(history.settings)),
+        "parting": ("Two runs", sections.parting(history.parting) if history.parting else ""),
         "modules": ("Modules", Html(_asset("tree.html")) if rows else ""),
-        "layers": ("By layer", _layers(report.is_dry) if rows else ""),
+        "layers": ("By layer", _layers(history.is_dry) if rows else ""),
         "steps": ("By step", steps),
-        "memory": ("Memory", sections.memory(report.memory) if report.memory else ""),
+        "memory": ("Memory", sections.memory(history.memory) if history.memory else ""),
         "rows": ("Rows", Html(_asset("table.html")) if rows else ""),
     }
     shown = {key: part for key, part in parts.items() if part[1]}
@@ -47,7 +48,7 @@ def as_page(report: "Report") -> str:
     return string.Template(_asset("page.html")).substitute(
         outcome=joined([headline.partition(":")[0]]),
         links=joined(tag("a", title, href=f"#{key}") for key, (title, _) in shown.items()),
-        verdict=sections.verdict(headline, report.passed),
+        verdict=sections.verdict(headline),
         tally=sections.tally(rows),
         sections=joined(tag("section", tag("h2", x), y, id=key) for key, (x, y) in shown.items()),
         version=__version__,
@@ -60,11 +61,11 @@ def as_page(report: "Report") -> str:
     )
 
 
-def _plots(report: "Report") -> dict[str, list[charts.Chart]]:
+def _plots(history: History) -> dict[str, list[charts.Chart]]:
     """The plots that are not made from the rows, under the id of the element that holds them."""
-    by_step = charts.headroom_by_step(report.headrooms) + charts.scale_by_step(report.scales)
-    plots = {f"memory-plot-{i}": [charts.memory_timeline(x)] for i, x in enumerate(report.memory)}
-    parting = charts.runs_by_step(report.parting) if report.parting else []
+    by_step = charts.headroom_by_step(history.headrooms) + charts.scale_by_step(history.scales)
+    plots = {f"memory-plot-{i}": [charts.memory_timeline(x)] for i, x in enumerate(history.memory)}
+    parting = charts.runs_by_step(history.parting) if history.parting else []
     return plots | {"step-plots": by_step, "parting-plots": parting}
 
 

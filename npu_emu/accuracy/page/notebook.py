@@ -3,20 +3,19 @@
 from collections.abc import Sequence
 
 from npu_emu.accuracy.page.markup import Html, shortened, tag
-from npu_emu.accuracy.page.sections import GREEN, RED, tally
+from npu_emu.accuracy.page.sections import RED, tally
+from npu_emu.accuracy.reports import views
 from npu_emu.accuracy.reports.findings.finding import Finding, Severity
+from npu_emu.accuracy.reports.history import History
 from npu_emu.accuracy.reports.rows import Row
-from npu_emu.accuracy.reports.views import _COLUMNS, _shown
 
 _COLOURS = {Severity.ERROR: RED, Severity.WARNING: "#d98a00", Severity.NOTE: "#8a94a3"}
 _MOST_FINDINGS = 12
 
 
-def as_fragment(
-    headline: str, passed: bool, findings: Sequence[Finding], rows: Sequence[Row]
-) -> str:
+def as_fragment(rows: Sequence[Row], history: History, findings: Sequence[Finding]) -> str:
     """The verdict, the findings, and a folded table of the rows that matter most."""
-    verdict = tag("p", tag("b", headline), style=f"color:{GREEN if passed else RED}")
+    verdict = tag("p", tag("b", views.headline(rows, history.is_dry)))
     parts = [verdict, tally(rows), *map(_finding, findings[:_MOST_FINDINGS])]
     if len(findings) > _MOST_FINDINGS:
         parts.append(tag("p", f"{len(findings) - _MOST_FINDINGS:,} more are in report.findings."))
@@ -40,7 +39,7 @@ def _table(rows: Sequence[Row]) -> Html:
         style = "text-align:left;white-space:nowrap"
         return tag("tr", *(tag(kind, shortened(text, 120), style=style) for text in texts))
 
-    cells, notes = _shown(rows, "text")
-    table = tag("table", line("th", _COLUMNS), *(line("td", texts) for texts in cells))
+    cells, notes = views.table_of(rows)
+    table = tag("table", line("th", views.COLUMNS), *(line("td", texts) for texts in cells))
     scroller = tag("div", table, style="overflow-x:auto")
     return tag("details", tag("summary", "Rows"), scroller, *(tag("p", note) for note in notes))

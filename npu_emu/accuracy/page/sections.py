@@ -13,7 +13,7 @@ from npu_emu.accuracy.reports.history import UsedSettings
 from npu_emu.accuracy.reports.rows import Row
 from npu_emu.npu.memory.reports import readable_size
 
-GREEN, RED = "#2f9e62", "#e0443e"
+_GREEN, RED = "#2f9e62", "#e0443e"
 _MOST_MODULES = 6
 
 
@@ -22,7 +22,7 @@ def bar(parts: Iterable[tuple[float, str, Mapping[str, str]]], whole: float) -> 
     pieces, left = [], 0.0
     for size, title, colour in parts:
         width = 100 * size / (whole or 1)
-        drawn = max(width, 0.5)  # One failure among thousands must still be visible.
+        drawn = max(width, 1.2)  # One failure among thousands must still be visible.
         place = {"x": f"{min(left, 100 - drawn):.2f}%", "width": f"{drawn:.2f}%", "height": "8"}
         pieces.append(tag("rect", tag("title", title), **place, **colour))
         left += width
@@ -35,18 +35,18 @@ def tally(rows: Sequence[Row]) -> Html:
     colours = {}
     for row in rows:
         if row.verdict not in runs:
-            colours[row.verdict] = {"class": row.verdict, "fill": GREEN if row.passed else RED}
+            colours[row.verdict] = {"class": row.verdict, "fill": _GREEN if row.passed else RED}
         runs[row.verdict] += row.runs
     return bar(
         ((runs[x], f"{runs[x]:,} {x}", colours[x]) for x in VERDICTS if runs[x]), runs.total()
     )
 
 
-def verdict(headline: str, passed: bool) -> Html:
+def verdict(headline: str) -> Html:
     """The heading of the page, from a `headline` such as "PASSED: 12 ok"."""
     word, colon, counts = headline.partition(":")
-    outcome = tag("strong", word, colon, class_="good" if passed else "bad")
-    return tag("h1", outcome, counts)
+    tone = {"PASSED": "good", "FAILED": "bad"}.get(word, "plain")
+    return tag("h1", tag("strong", word, colon, class_=tone), counts)
 
 
 def findings(found: Sequence[Finding], row_counts: Sequence[int]) -> Html:
@@ -82,7 +82,8 @@ def settings(used: Sequence[UsedSettings]) -> Html:
         changed = [(name, x.values[name]) for name in x.changed if name != "chip"]
         since = [("from step", f"{x.step:,}")] if len(used) > 1 else []
         every = tag("details", tag("summary", "All settings"), _pairs(x.values.items()))
-        return tag("div", _pairs([("chip", x.chip), *changed, *since]), every, class_="card")
+        chief = _pairs([("chip", x.chip), *changed, *since])
+        return tag("div", chief, every if x.values else "", class_="card")
 
     return joined(map(card, used))
 

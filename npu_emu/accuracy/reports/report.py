@@ -20,7 +20,7 @@ from npu_emu.accuracy.reports.rows import Row, Verdict
 
 
 class Report:
-    """A row for each run of an operator. It prints as a table, and in a notebook with plots.
+    """A row for each run of an operator. It prints as its findings and a table.
 
     `check_accuracy` and `record` make one. docs/accuracy.md lists the fields of a row.
 
@@ -132,12 +132,14 @@ class Report:
         return views.as_text(self.ops, self._history())
 
     def _repr_html_(self) -> str:
-        return notebook.as_fragment(self.headline, self.passed, self.findings, self.ops)
+        return notebook.as_fragment(self.ops, self._history(), self.findings)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON to `path`, or if it ends in `.html`, a self-contained page with plots."""
-        is_page = Path(path).suffix.lower() in (".html", ".htm")
-        text = document.as_page(self) if is_page else json_file.dumps(self._contents())
+        if Path(path).suffix.lower() in (".html", ".htm"):
+            text = document.as_page(self.ops, self._history(), self.findings)
+        else:
+            text = json_file.dumps(self._contents())
         write_atomically(Path(path), text.encode())
 
     @classmethod

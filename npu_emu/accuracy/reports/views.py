@@ -13,12 +13,12 @@ from npu_emu.accuracy.reports.rows import Row, Verdict
 from precision.display import aligned
 from precision.modes import Unit
 
-_COLUMNS = (
+COLUMNS = (
     *("node", "type", "source", "pass", "verdict", "runs in", "step", "scale"),
     *("error", "so far", "headroom", "over/NaN/under"),
 )
-_FIRST_NUMBER = _COLUMNS.index("step")
-_MOST_ROWS = {"text": 40, "notebook": 200, "page": 20_000}
+_FIRST_NUMBER = COLUMNS.index("step")
+_MOST_ROWS = 40
 _WIDTH = 91  # With "npu-emu: " before it, a line has 100 columns.
 
 
@@ -97,8 +97,8 @@ def _cells(row: Row) -> list[str]:
     ]
 
 
-def _shown(rows: Sequence[Row], view: str) -> tuple[list[list[str]], list[str]]:
-    """Table cells for as many rows as `view` shows, and a remark on the rest. Failures are chosen
+def table_of(rows: Sequence[Row]) -> tuple[list[list[str]], list[str]]:
+    """Table cells for the rows that matter most, and a remark on the rest. Failures are chosen
     first, then failures excused by the verdict "noted", then the largest errors.
     """
 
@@ -107,13 +107,13 @@ def _shown(rows: Sequence[Row], view: str) -> tuple[list[list[str]], list[str]]:
         return row.passed, row.verdict is not Verdict.NOTED, -(row.error or 0) * row.passed
 
     ranked = sorted(range(len(rows)), key=rank)
-    kept = sorted(ranked[: _MOST_ROWS[view]])
+    kept = sorted(ranked[:_MOST_ROWS])
     note = f"{len(rows) - len(kept):,} more rows are in report.ops."
     return [_cells(rows[i]) for i in kept], [note] if len(kept) < len(rows) else []
 
 
 def as_text(rows: Sequence[Row], history: History) -> str:
     """The summary and a table of the rows, as plain text."""
-    cells, notes = _shown(rows, "text")
-    table = [aligned([_COLUMNS, *cells], _FIRST_NUMBER)] if cells else []
+    cells, notes = table_of(rows)
+    table = [aligned([COLUMNS, *cells], _FIRST_NUMBER)] if cells else []
     return "\n".join([*summary(rows, history), *table, *notes])

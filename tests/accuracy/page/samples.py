@@ -10,7 +10,7 @@ import npu_emu as ne
 from npu_emu.accuracy.against.record import ModuleDistance, RunComparison, StepDistance
 from npu_emu.accuracy.memory import profile as memory
 from npu_emu.accuracy.reports.findings.finding import Finding, Place, Severity
-from npu_emu.accuracy.reports.history import Headroom, Scale, UsedSettings
+from npu_emu.accuracy.reports.history import Headroom, History, Scale, UsedSettings
 from npu_emu.accuracy.reports.rows import Verdict
 
 GIB = 1 << 30
@@ -27,9 +27,10 @@ def row(name, verdict="ok", **fields):
     return dataclasses.replace(_plain_row(), name=name, verdict=Verdict(verdict), **fields)
 
 
-def report_with(rows, **properties):
-    """A report of `rows`, in which `properties` replace those that it would have."""
-    return type("Report", (ne.Report,), properties)(rows)
+def report_with(rows, findings=(), **history):
+    """A report of `rows`, whose findings and history are given and not worked out."""
+    given = {"findings": findings, "_history": lambda self: History(**history)}
+    return type("Report", (ne.Report,), given)(rows)
 
 
 def device(rank, module="layers.0", fits=True):
@@ -51,7 +52,7 @@ def device(rank, module="layers.0", fits=True):
 def training(text="net.layers.10.mlp"):
     """Six rows, with every other thing that a report can hold. `text` is wherever text can be."""
     rows = [
-        row("net.embed", headroom=12.0, error=2e-4, accumulated=2e-4, rank=0),
+        row("net.embed", headroom=12.0, error=2e-4, accumulated=2e-4, rank=0, loss_scale=2.0**22),
         row("net.layers.2.mlp", "lowered", headroom=9.0, error=3e-3, accumulated=4e-3, rank=0),
         row("net.layers.1.mlp", headroom=math.inf, error=None, step=1, rank=1),
         row(text, "overflow", headroom=-1.5, error=math.inf, step=1, rank=1, note=text),

@@ -105,6 +105,7 @@ def test_a_finding_shows_its_rows_with_its_place_selected(page):
     assert page.texts("#details dd")[0] == "head/MatMul"
     page.click("Clear filters", "#rows")
     assert page.names == NAMES
+    assert "4194304" in page.texts("#body td")
 
 
 def test_the_tree_opens_to_the_worst_and_folds(page):
@@ -211,7 +212,7 @@ def test_findings_need_no_script(page):
 def test_what_has_no_data_is_left_out_or_explained(page):
     assert page.open(ne.Report()).texts("h2") == ["Findings"]
     page.open(ne.Report([row("a", error=None)]))
-    assert page.texts("h2") == ["Findings", "Modules", "By layer", "Rows"]
+    assert page.texts("h2") == ["Findings", "Chip and settings", "Modules", "By layer", "Rows"]
     assert "--reference" in page.find("#layers").text
     assert "dry run" in page.open(report_with([row("a")], is_dry=True)).find("#layers").text
 

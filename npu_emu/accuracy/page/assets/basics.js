@@ -57,7 +57,7 @@ const FORMATS = {
   count: (x) => thousands.format(x),
   bits: (x) => x.toFixed(1),
   error: (x) => (x ? x.toExponential(1) : "0"),
-  number: (x) => String(Number(x.toPrecision(6))),
+  number: (x) => String(Number.isInteger(x) && Math.abs(x) < 1e12 ? x : Number(x.toPrecision(6))),
   bytes: (x) => `${Number((x / 1024 ** byteUnit(x)).toPrecision(4))} ${BYTE_UNITS[byteUnit(x)]}`,
 };
 

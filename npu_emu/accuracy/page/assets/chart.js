@@ -33,6 +33,7 @@ function verticalAxis({ kind, base, most = Infinity }, values) {
   const marks = roundTicks(low / unit, high / unit, 5, base ? 1 : 0).map((x) => x * unit);
   const labels = marks.map((mark) => {
     if (base === 10) return mark ? `1e${mark}` : "1";
+    if (base && marks.some((x) => x > 19 || x < -4)) return `${base}^${mark}`;
     return formatted(kind === "bytes" ? kind : "number", base ? base ** mark : mark);
   });
   const linesBelow = Number(warped.includes(-Infinity));
@@ -147,6 +148,7 @@ function plot(chart, width, tip) {
   const attributes = { height: CHART.height, tabindex: 0, role: "img", "aria-label": label };
   const svg = shape("svg", attributes, ...axesOf(chart, x, y, width), ...paths);
   if (chart.limit) svg.append(across(y.at(chart.limit.y), width, "limit"));
+  svg.classList.toggle("sparse", points.length < 80);
   svg.classList.toggle("opens", Boolean(chart.open));
   addPicking(chart, svg, tip, points.sort((a, b) => a.x - b.x));
   return svg;

@@ -64,10 +64,13 @@ class Table {
       control.parentElement.hidden = key !== "verdict" && values.length < 2;
       if (control.options && values.length) {
         values.sort(comparison(columns.get(key)));
+        control.addEventListener("change", () => this.filter());
         control.append(...values.map((value) => new Option(value)));
       }
     }
-    this.form.addEventListener("input", () => this.filter());
+    for (const field of this.form.querySelectorAll("input")) {
+      field.addEventListener("input", () => this.filter());
+    }
     this.form.addEventListener("submit", (event) => event.preventDefault());
     byId("clear").addEventListener("click", () => this.show(null));
     byId("scope").addEventListener("click", () => {

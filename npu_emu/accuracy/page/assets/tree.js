@@ -48,8 +48,9 @@ function headroomCell(bits) {
   const gauge = element("i");
   gauge.style.width = `${100 * Math.max(0, Math.min(bits / FULL_HEADROOM, 1))}%`;
   const cell = element("span", { class: "number" }, formatted("bits", bits));
-  cell.classList.toggle("low", bits !== null && bits < LOW_HEADROOM);
-  if (bits !== null) cell.append(element("span", { class: "gauge" }, gauge));
+  if (bits === null) return cell;
+  if (bits < LOW_HEADROOM) cell.classList.add(bits < 0 ? "bad" : "warning");
+  cell.append(element("span", { class: "gauge" }, gauge));
   return cell;
 }
 
@@ -107,6 +108,9 @@ function drawTree(table, worstRow) {
   }
 
   const tree = byId("tree");
+  for (const heading of tree.querySelectorAll("[data-column]")) {
+    if (!columns.has(heading.dataset.column)) heading.replaceChildren();
+  }
   tree.append(list(root, 0));
   const worst = tree.querySelector(".worst").getBoundingClientRect();
   tree.scrollTop = worst.top - tree.getBoundingClientRect().top - tree.clientHeight * 0.6;
