@@ -69,6 +69,8 @@ def errors(rows: Sequence[Row]) -> Iterator[Finding]:
     if not measured and any(row.verdict in _SOUND for row in rows):
         message = "Errors were not measured: that needs --reference, or ne.record(reference=True)."
         yield Finding("unmeasured", Severity.NOTE, message)
+    if any(row.verdict is Verdict.OVERFLOW for row in rows):
+        return  # Its effects would swamp every other error.
     followed = [row for row in rows if row.accumulated is not None]
     for of_pass in grouped(followed, lambda row: row.backward).values():
         yield _error_at_the_end(of_pass)

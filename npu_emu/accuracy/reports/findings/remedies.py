@@ -93,7 +93,7 @@ def for_failure(row: Row) -> str:
     if row.verdict is Verdict.UNDERFLOW:
         if row.backward and range_format(row) == FLOAT16:
             scaler = "Raise the GradScaler's scale" if row.loss_scale else "Use a GradScaler"
-            return f"{scaler}. If that is not enough: {for_range(row)}"
+            return f"{scaler}."
         return for_range(row)
     if any((row.operator, fact.key) in _FAST_KERNELS for fact in row.lowering.facts):
         return "Set impl_mode='high_precision', also in any op_precision_mode."

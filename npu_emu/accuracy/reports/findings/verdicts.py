@@ -1,6 +1,7 @@
 """Findings from the rows' verdicts: failures, excused failures, and what ran off the AI Core."""
 
 import collections
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from npu_emu.accuracy.reports.findings import remedies
@@ -10,6 +11,7 @@ from npu_emu.accuracy.reports.rows import Row, Verdict
 from precision.modes import Unit
 
 _MOST_PROBLEMS = 50
+_MAY_FOLLOW = "Mend the overflow first, as this may be its effect."
 _OURS = "Not emulated, but run on the host"
 _ADVICE = {
     _OURS: "Their results are the CPU's, so check them on a device.",
@@ -25,9 +27,14 @@ def failures(rows: Sequence[Row]) -> Iterator[Finding]:
 
     failed = [row for row in rows if not row.passed]
     problems = grouped((row for row in failed if row.note), problem)
-    for alike in grouped(failed, lambda row: row.verdict).values():
+    has_overflowed = False
+    for verdict, alike in grouped(failed, lambda row: row.verdict).items():
         problems.pop(problem(alike[0]), None)
-        yield _failure("First", alike)
+        finding = _failure("First", alike)
+        if has_overflowed and verdict is Verdict.UNDERFLOW and not alike[0].note:
+            finding = dataclasses.replace(finding, advice=f"{_MAY_FOLLOW} {finding.advice}")
+        has_overflowed |= verdict is Verdict.OVERFLOW
+        yield finding
     others = list(problems.values())
     yield from (_failure("Also", alike) for alike in others[:_MOST_PROBLEMS])
     if rest := others[_MOST_PROBLEMS:]:
