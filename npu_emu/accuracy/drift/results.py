@@ -24,6 +24,9 @@ class ModuleDrift:
         source: The "file:line" that calls it.
         calls: How often it ran.
         note: What the numbers would hide, such as an Inf on both sides.
+
+    >>> ne.drift(lambda x: x + x, np.float16([1, 2])).worst[0].own
+    0.0
     """
 
     name: str

@@ -23,7 +23,7 @@ class Side:
         settings: Parsed changes to the settings.
         is_pinned: Whether `settings` are the only ones, so that neither those in force nor the
             program's own `ne.settings` blocks apply.
-        is_reordered: For `"cpu"`, whether products are summed in a wider dtype and rounded once.
+        is_reordered: For `"cpu"`, whether products are summed in another order.
     """
 
     name: str

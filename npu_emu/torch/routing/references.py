@@ -85,14 +85,16 @@ def _in_float64(op: Operator, args: Args, kwargs: Kwargs) -> object:
 
 
 def _reordered(op: Operator, name: str, args: Args, kwargs: Kwargs) -> object:
-    """Run a product in float32 or wider, with its terms in reverse order where that is simple."""
-    dtypes = {x.dtype for x in tensors_in(args)}
-    if schemas.written_names(op) or len(dtypes) > 1 or not dtypes <= set(_NARROW):
+    """Run a 16-bit product by float32's kernel, and a wider one with its terms in reverse order."""
+    dtype, *others = {x.dtype for x in tensors_in(args)}
+    if schemas.written_names(op) or others or dtype not in _NARROW:
         return op(*args, **kwargs)
-    wide = list(private.tree_map_only(torch.Tensor, torch.Tensor.float, args))
+    if dtype != torch.float32:
+        result = op(*private.tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs)
+        return private.tree_map_only(torch.Tensor, lambda x: x.to(dtype), result)
+    given = list(args)
     if (left := _PRODUCTS.get(name)) is not None:
-        wide[left : left + 2] = wide[left].flip(-1), wide[left + 1].flip(-2)
+        given[left : left + 2] = args[left].flip(-1), args[left + 1].flip(-2)
     elif name == "convolution" and not args[6] and args[8] == 1:  # Neither transposed nor grouped.
-        wide[:2] = wide[0].flip(1), wide[1].flip(1)
-    (dtype,) = dtypes
-    return private.tree_map_only(torch.Tensor, lambda x: x.to(dtype), op(*wide, **kwargs))
+        given[:2] = args[0].flip(1), args[1].flip(1)
+    return op(*given, **kwargs)
