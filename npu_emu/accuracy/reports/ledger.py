@@ -5,7 +5,7 @@ import fnmatch
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from npu_emu.accuracy.memory.account import Account
@@ -173,8 +173,7 @@ class Ledger:
             is_first = not earlier or earlier.is_harmless
             if is_first and overflow and not (overflow.is_mask or self._unless_waived(row).passed):
                 self._overflow_of_step = overflow
-            if call.context.serial is not None and self._every_run:
-                self._awaiting[call.context.serial].append(len(self._entries))
+            self._await_accumulated(call.context.serial)
             self._chronicle.add_settings(call.context.settings, row)
             self._add(entry)
 
@@ -182,6 +181,7 @@ class Ledger:
         """Add a row for a call that no kernel measured, such as a fallback or a refusal."""
         with self._lock:
             row = unmeasured_row(call, self._step)
+            self._await_accumulated(call.context.serial)
             self._chronicle.add_settings(call.context.settings, row)
             self._add(_Entry(row))
 
@@ -189,6 +189,18 @@ class Ledger:
         """Note that the overflow flag was found up, and that `raiser` had raised it."""
         with self._lock:
             self._chronicle.raiser = self._chronicle.raiser or raiser
+
+    def _await_accumulated(self, serial: int | None) -> None:
+        if serial is not None and self._every_run:
+            self._awaiting[serial].append(len(self._entries))
+
+    def share_accumulated(self, serial: int, error: Callable[[], float | None]) -> None:
+        """Record `error()` as the error so far of every row of the kernel numbered `serial`."""
+        if waiting := self._awaiting.pop(serial, None):
+            accumulated = error()
+            with self._lock:
+                for position in waiting:
+                    self._change(position, accumulated=accumulated)
 
     def add_accumulated(self, serial: int, error: float) -> None:
         """Record `error`, measured against a float64 run of the whole program, in the first

@@ -46,6 +46,7 @@ def record(
     Args:
         reference: Compare each operator with float64. If False, judge only overflows, new NaNs and
             underflows, and merge similar runs' rows, so that a long training's report stays small.
+            If True, PyTorch's rows also get their error against a float64 run of the whole block.
         tolerance: By default, bounds follow each operator's format, length and cancellation.
             `"inductor"` is the vendor's table, and `{"rtol": ..., "atol": ...}` your own.
         underflow_share: The share of a result's total magnitude that may be lost to zero.
@@ -73,7 +74,7 @@ def check_accuracy(
     """Run `emulate(fn, **options)(*args)`, and report on each operator as `record` does.
 
     A float64 run goes alongside, so each row also has the error accumulated so far. A PyTorch
-    module, or a function of torch tensors, runs on the `npu` device, and has no such run.
+    module, or a function of torch tensors, runs on the `npu` device.
     `tolerance`, `underflow_share` and `waive` mean what they do for `record`.
     Keywords go to `fn` unless they are settings or `emulate`'s, as do all those in `kwargs={...}`.
 
@@ -115,6 +116,8 @@ def _recording(
             account.close()
             jax.effects_barrier()
             _open[channel].pop()
+            if not _open_reports():
+                observers.publish(messages.ReportsEnded())
     if waivers:
         for message in idle_waivers(waivers, report.ops):
             warnings.warn(message, stacklevel=3)
@@ -182,6 +185,11 @@ def _on_accumulated(accumulated: messages.ErrorAccumulated) -> None:
         report._ledger.add_accumulated(context.serial or 0, accumulated.error)
 
 
+def _on_kernel(kernel: messages.KernelAccumulated) -> None:
+    for report, _ in _reports_of(kernel.context):
+        report._ledger.share_accumulated(kernel.serial, kernel.error)
+
+
 def _on_unmeasured(call: messages.UnmeasuredCall) -> None:
     for report, _ in _reports_of(call.context):
         report._ledger.add_unmeasured(call)
@@ -225,6 +233,7 @@ observers.subscribe(Rank, _on_rank)
 observers.subscribe(messages.RanksMet, _on_meeting)
 observers.subscribe(messages.OperatorMeasured, _on_measures)
 observers.subscribe(messages.ErrorAccumulated, _on_accumulated)
+observers.subscribe(messages.KernelAccumulated, _on_kernel)
 observers.subscribe(messages.UnmeasuredCall, _on_unmeasured)
 observers.subscribe(messages.ScaledStep, _on_step)
 observers.subscribe(messages.OptimiserStepped, _on_optimiser)

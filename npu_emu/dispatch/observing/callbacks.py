@@ -38,21 +38,28 @@ _name_lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def naming(node: str | None, source: str) -> Iterator[None]:
-    """In a `with` block, give a layer name and "file:line" to operators compiled without them."""
+def naming(node: str | None, source: str, serial: int | None = None) -> Iterator[None]:
+    """In a `with` block, give a layer name and "file:line" to operators compiled without them.
+
+    Those with no serial number get `serial`.
+    """
     with _name_lock:
-        _name.update(node=node, source=source)
+        _name.update(node=node, source=source, serial=serial)
         try:
             yield
         finally:
             jax.effects_barrier()
+            _name["serial"] = None
 
 
 def named(call: Call) -> Call:
-    """`call`, with the layer name and "file:line" of the open `naming` block if it has none."""
-    if call.context.source != NAMED_LATER:
-        return call
-    return dataclasses.replace(call, context=call.context.at(**_name))
+    """`call`, with the open `naming` block's layer name, "file:line" and serial if it has none."""
+    context = call.context
+    if context.source == NAMED_LATER:
+        context = context.at(_name["node"], _name["source"])
+    if context.serial is None and (serial := _name.get("serial")) is not None:
+        context = context._replace(serial=serial)
+    return call if context is call.context else dataclasses.replace(call, context=context)
 
 
 def raise_pending(device: int) -> None:

@@ -71,6 +71,21 @@ class ErrorAccumulated(NamedTuple):
     error: float
 
 
+class KernelAccumulated(NamedTuple):
+    """A PyTorch kernel has run. All of its rows have `serial` in their context.
+
+    `error()` computes its result's distance from a float64 run of the program, if that is known.
+    """
+
+    context: Context
+    serial: int
+    error: Callable[[], float | None]
+
+
+class ReportsEnded(NamedTuple):
+    """The last open accuracy report has ended."""
+
+
 class DirectCall(NamedTuple):
     """An `npu_emu` function was called during an accuracy report: its arguments and its result."""
 

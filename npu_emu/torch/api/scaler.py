@@ -1,6 +1,7 @@
 """torch_npu's loss scalers, for PyTorch's optimisers."""
 
 import collections
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from npu_emu import npu
 from npu_emu.npu.errors import invalid_type, invalid_value
 from npu_emu.torch import private
 from npu_emu.torch.execution import origins
+from npu_emu.torch.execution.shadows import following
 from npu_emu.torch.kernels.training import unscale
 from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import NAME, is_on_device
@@ -87,7 +89,9 @@ class GradScaler(npu.amp.GradScaler, torch.amp.GradScaler):  # type: ignore[misc
         for device, group in by_device.items():
             if device.type == NAME:
                 with origins.running(origins.of_operands(group)), on_host():
-                    finite = unscale([x.detach() for x in group], self._inverse_scale())
+                    plain, inverse = [x.detach() for x in group], self._inverse_scale()
+                    run = functools.partial(unscale, plain, inverse)
+                    finite = following.scaling(plain, inverse, run)
             else:  # FSDP has offloaded them.
                 unscaled = [x.detach().mul_(self._inverse_scale()) for x in group]
                 finite = all(x.isfinite().all() for x in unscaled)

@@ -28,7 +28,7 @@ def run(
     op: Operator, args: Args, kwargs: Kwargs, dtype: torch.dtype, treatment: Treatment, fact: str
 ) -> object:
     """Run `op`, which computes in `dtype`, and give reports a row that cites the fact `fact`."""
-    context = origins.current().context()
+    context = origins.context_of_row()
     unit, worker = UNITS[treatment]
     has_flag = unit is Unit.VECTOR and context.settings.overflow is Overflow.SATURATION
     if not (context.run.recording or has_flag):

@@ -69,7 +69,7 @@ def name_fallback(name: str, tensors: Sequence[torch.Tensor]) -> None:
     """Warn, and tell the reports, that the current operator ran in the CPU's arithmetic."""
     write_count.value += 1
     dtype = next((dtype_name(x.dtype) for x in tensors if is_inexact(x)), "")
-    context = origins.current().context()
+    context = origins.context_of_row()
     lowering = lower_to_host(name, FORMATS.get(dtype, FLOAT32), context.settings)
     observers.publish(messages.UnmeasuredCall(context, lowering, "fallback"))
     warnings.warn(
@@ -82,7 +82,7 @@ def name_fallback(name: str, tensors: Sequence[torch.Tensor]) -> None:
 
 def run_as_device_does(op: private.Operator, args: Args, kwargs: Kwargs, rule: HostRule) -> Any:
     """Run an operator that a device sends to its host because of `rule`, and report that."""
-    context, name = origins.current().context(), private.schema(op).name
+    context, name = origins.context_of_row(), private.schema(op).name
     absence = f"The operator {name} has no kernel on {context.settings.chip}"
     if not rule.is_silent and os.environ.get(_FORBIDS_FALLBACKS) == "1":
         raise UnsupportedOnChip(

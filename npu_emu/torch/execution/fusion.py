@@ -16,7 +16,9 @@ import numpy as np
 import torch
 
 from npu_emu.dispatch import executors, refusals
-from npu_emu.state.store import scoped
+from npu_emu.dispatch.observing import callbacks
+from npu_emu.state import observers
+from npu_emu.state.store import current_context, scoped
 from npu_emu.torch import private
 from npu_emu.torch.execution import origins
 from npu_emu.torch.schemas import Function
@@ -25,6 +27,13 @@ from npu_emu.torch.tensors.tensor import as_array, empty_for
 from npu_emu.transform.api import emulate
 
 _StorageRef = weakref.ref[torch.UntypedStorage]
+
+
+class Fused(NamedTuple):
+    """Message: a recorded fused kernel, whose rows have `serial`, has written `results`."""
+
+    serial: int
+    results: list[torch.UntypedStorage]
 
 
 class _Earlier(NamedTuple):
@@ -78,10 +87,25 @@ class _Group:
             if (storage := held()) is not None
         }
         with scoped(self.overrides), on_host(), private.without_transforms(), executors.for_numpy():
-            results = _program(tuple(self.steps), tuple(live))(*self.arguments)
-            for (storage, dtype), values in zip(live.values(), results, strict=True):
-                as_array(torch.empty(0, dtype=dtype).set_(storage))[:] = np.ravel(values)
+            with _recorded([storage for storage, _ in live.values()]):
+                results = _program(tuple(self.steps), tuple(live))(*self.arguments)
+                for (storage, dtype), values in zip(live.values(), results, strict=True):
+                    as_array(torch.empty(0, dtype=dtype).set_(storage))[:] = np.ravel(values)
             jax.effects_barrier()
+
+
+@contextlib.contextmanager
+def _recorded(results: list[torch.UntypedStorage]) -> Iterator[None]:
+    """A block in which a fused kernel writes `results`, and after which a report hears of that."""
+    if (recording := current_context().run.recording) is None:
+        yield
+        return
+    serial = next(origins.serials)
+    # The float64 run of `emulate` would start at this kernel, and forget the error of its operands.
+    alone = scoped({"recording": recording._replace(accumulated=False)})
+    with alone, callbacks.naming(None, "", serial):
+        yield
+    observers.publish(Fused(serial, results))
 
 
 @contextlib.contextmanager

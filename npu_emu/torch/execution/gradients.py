@@ -19,6 +19,7 @@ from npu_emu.state.store import is_emulating, scoped
 from npu_emu.torch import private
 from npu_emu.torch.execution import origins, overflow_tracking
 from npu_emu.torch.execution.launch import launch_or_defer
+from npu_emu.torch.execution.shadows import following
 from npu_emu.torch.schemas import Args, Function
 from npu_emu.torch.tensors.host import on_host_deferred
 from npu_emu.torch.tensors.tensor import adopt, tensors_in
@@ -76,7 +77,8 @@ class KernelFunction(torch.autograd.Function):
         def run() -> tuple[torch.Tensor, ...]:
             origin = origins.of_operands(list(tensors_in(operands)))
             with on_host_deferred(), origins.running(origin):
-                results = launch_or_defer(function, *operands, fuses=fuses)
+                launch = functools.partial(launch_or_defer, function, *operands, fuses=fuses)
+                results = following.kernel(function, operands, launch)
                 return tuple(adopt(x, origin.device) for x in tensors_in([results]))
 
         results = overflow_tracking.kernel(operands, rule, run)

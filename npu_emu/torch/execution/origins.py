@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -66,6 +67,14 @@ _NOWHERE = Origin()
 _current = PerThread(_NOWHERE)
 running = _current.set  # A `with` block in which `current()` returns the given `Origin`.
 is_compiled = PerThread(False)  # Whether this thread is inside a function of `torch.compile`.
+# The number of the running kernel, by which a report's rows get their error against a float64 run.
+# These are negative, to differ from those of the operators in `emulate`.
+serial, serials = PerThread[int | None](None), itertools.count(-1, -1)
+
+
+def context_of_row() -> Context:
+    """The context for a report's row on the running operator, if that is no emulated kernel."""
+    return current().context()._replace(serial=serial.value)
 
 
 def current() -> Origin:
@@ -152,7 +161,7 @@ def under_settings() -> Iterator[None]:
     naming: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
     if context.run.is_watched:
         overrides["source"] = callbacks.NAMED_LATER
-        naming = callbacks.naming(origin.node, origin.source or "")
+        naming = callbacks.naming(origin.node, origin.source or "", serial.value)
     with scoped(overrides), naming, refusals.is_checked.set(True):
         try:
             yield

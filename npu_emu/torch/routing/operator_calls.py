@@ -18,6 +18,7 @@ from npu_emu.torch.execution import (
     overflow_tracking,
 )
 from npu_emu.torch.execution.cpu_fallback import is_inexact
+from npu_emu.torch.execution.shadows import following
 from npu_emu.torch.kernels import data_movement, registry
 from npu_emu.torch.kernels.casts import cast_overflows, converted
 from npu_emu.torch.kernels.elementwise import numbers
@@ -78,11 +79,22 @@ def route(cls: type, op: Operator, types: Any, args: Args = (), kwargs: Any = No
                 return _adopted(result, origin.device, tensors)
 
         with origins.running(origin):
+            if following.is_on() and _needs_shadow(op, args, kwargs, tensors):
+                run = functools.partial(following.operator, op, args, kwargs, run)
             result = overflow_tracking.operator(op, args, kwargs, run)
         if isinstance(written, Tensor):
             block = storage_of(written).block
             block.epoch = block.owner.epoch  # Rewritten, so no longer stale from a device restart.
         return result
+
+
+def _needs_shadow(
+    op: Operator, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]
+) -> bool:
+    """Whether `op` may give other values in a report's float64 run than it does on the chip."""
+    if data_movement.is_blank(op) or not storage_calls.touches_memory(op):
+        return False
+    return not data_movement.only_moves_values(op, args, kwargs) or following.differ(tensors)
 
 
 def _adopted(result: object, device: int, operands: Sequence[torch.Tensor]) -> object:
