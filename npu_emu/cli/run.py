@@ -42,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--waive", action="append", default=[], metavar="NAME", help=f"{waive_help} (repeatable)")
     dry_help = "run with shapes only: find the memory and the refusals, with no arithmetic"
     add("--dry-run", action="store_true", help=dry_help)
+    capacity_help = "in a dry run, go on when memory runs out, to learn how much would be needed"
+    add("--ignore-capacity", action="store_true", help=capacity_help)
     against_help = "run the script on this chip too, from the same seeds, and say where they part"
     add("--against", metavar="CHIP", help=against_help)
     add("--no-progress", action="store_true", help="show no progress on a terminal")
@@ -56,13 +58,15 @@ def execute(args: argparse.Namespace) -> NoReturn:
     script = args.script[1:] if args.script[:1] == ["--"] and args.module is None else args.script
     if not (args.module or script):
         raise ValueError("Give a script, or -m and a module.")
+    if args.ignore_capacity and not args.dry_run:
+        raise ValueError("--ignore-capacity is for sizing a model, so give --dry-run too.")
     if args.dry_run and (args.reference or args.against is not None):
         flag = "--reference" if args.reference else "--against"
         raise ValueError(f"{flag} compares values, and --dry-run computes none. Run them apart.")
     plan = None
     if args.report or args.fail_on_verdict or args.dry_run:
         plan = process.plan_reports(args.report, args.reference, args.waive, args.fail_on_verdict)
-        plan = plan._replace(is_dry=args.dry_run)
+        plan = plan._replace(is_dry=args.dry_run, ignore_capacity=args.ignore_capacity)
     elif args.reference or args.waive:
         flag = "--reference" if args.reference else "--waive"
         raise ValueError(f"{flag} is for a verdict, so give --report or --fail-on-verdict too.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npu_emu.accuracy.files.storing import is_stream
+from npu_emu.accuracy.memory.text import describe
 from npu_emu.accuracy.reports.ledger import idle_waivers
 from npu_emu.accuracy.reports.ranks import Contents, absent_ranks, in_words
 from npu_emu.accuracy.reports.recording import record_process
@@ -21,7 +22,7 @@ from precision.errors import first_few
 
 _WAIT_FOR_RANKS = 10.0  # Seconds that the main process, as it ends, waits for ranks that still run.
 _DRY_RUN = (
-    "In a dry run, floats such as the loss read as 1, and operators' workspaces are not counted.",
+    "In a dry run, floats such as the loss read as 1.",
     "Only PyTorch's tensors are skipped: any ne.Tensor, ne.* call or emulate has run for real.",
 )
 
@@ -40,6 +41,7 @@ class Reporting(NamedTuple):
     waive: Sequence[str]
     fail_on_verdict: bool
     is_dry: bool = False
+    ignore_capacity: bool = False
 
 
 class Reporter:
@@ -52,7 +54,9 @@ class Reporter:
 
     def __init__(self, asked: Reporting, roster: Roster) -> None:
         self._asked, self._roster, self._is_main = asked, roster, os.getpid() == roster.main
-        self._report = record_process(asked.reference, waive=asked.waive)
+        self._report = record_process(
+            asked.reference, waive=asked.waive, ignore_capacity=asked.ignore_capacity
+        )
         self._name = str(os.getpid())
         self._member: Member | None = None
         self._saved = Contents([], [])
@@ -129,8 +133,12 @@ class Reporter:
             return False
         children = self._childrens_outcomes() if self._is_main else {}
         only_launches = bool(children) and not rows
-        lines = summary(rows, contents.whole_history())
+        history = contents.whole_history()
+        # A dry run gives its memory in full, in place of the finding.
+        in_full = history.memory if self._asked.is_dry else ()
+        lines = summary(rows, history._replace(memory=()) if in_full else history)
         say(*(["This process ran no operator."] if only_launches else lines))
+        say(*describe(in_full))
         if self._asked.is_dry and self._is_main:
             say(*_DRY_RUN)
         if rows:
@@ -194,6 +202,8 @@ class Reporter:
 
 def _succeeded(report: Report) -> bool:
     """Whether `report` passed, or is of a dry run in which nothing failed."""
+    if any(x.out_of_memory and x.out_of_memory.went_on for x in report.memory):
+        return False  # On a device, the script would have got an error.
     return report.passed or (report.is_dry and not report.failures)
 
 

@@ -25,8 +25,9 @@ _ADVICE = {
     Kind.WEIGHT_COPIES: "keep the weights in autocast's dtype, or give FSDP smaller units",
     Kind.COMMUNICATION: "give DDP gradient_as_bucket_view=True, or give FSDP smaller units",
     Kind.INPUTS: "move one batch at a time to the device",
-    Kind.TEMPORARIES: "use a smaller batch, or give the optimiser foreach=False",
+    Kind.TEMPORARIES: "use a smaller batch or shorter sequences",
 }
+_ADVICE_IN_AN_UPDATE = _ADVICE | {Kind.TEMPORARIES: "give the optimiser foreach=False"}
 
 
 def verdict(profile: MemoryProfile) -> str:
@@ -51,7 +52,9 @@ def advice(profile: MemoryProfile) -> list[str]:
     parts, short = _shown_parts(profile), profile.out_of_memory
     total = sum(part.size for part in parts)
     large = [k for k, size in by_kind(parts).items() if size >= _LARGE * total and k in _ADVICE]
-    lines = [f"For the {kind}, {_ADVICE[kind]}." for kind in large]
+    place = short.place if short and not short.went_on else profile.place
+    remedies = _ADVICE_IN_AN_UPDATE if place.phase == "optimiser" else _ADVICE
+    lines = [f"For the {kind}, {remedies[kind]}." for kind in large]
     if short and not short.went_on and short.requested > total:
         lines.insert(0, "The request is more than all that was held: make that tensor smaller.")
     need = profile.allocated if short and short.went_on else total

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -11,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import npu_emu as ne
+from npu_emu import cli
 from npu_emu.accuracy.memory.account import Account
 from npu_emu.npu.memory.watching import watchers
 
@@ -171,3 +174,34 @@ def test_going_on_gives_the_whole_need():
     assert memory.allocated == len(held) * 40 << 30
     assert memory.out_of_memory.allocated == 40 << 30
     assert "Does not fit: it needs 120.00 GiB" in repr(memory)
+
+
+def test_a_dry_run_has_the_same_account():
+    accounts = []
+    for mode in (contextlib.nullcontext(), ne.dry_run()):
+        torch.npu.empty_cache()
+        with mode, ne.record(reference=False) as report:
+            model = layers()
+            train(model, torch.optim.AdamW(model.parameters()))
+            del model
+        gc.collect()
+        accounts += [(x.allocated, x.reserved, x.parts, x.place) for x in report.memory]
+    assert accounts[0] == accounts[1]
+
+
+def test_only_a_dry_run_may_ignore_the_capacity(capsys):
+    assert cli.main(["run", "--ignore-capacity", "train.py"]) == 2
+    assert "give --dry-run too" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_command_sizes_a_model_that_does_not_fit(tmp_path):
+    script = "import torch, torch_npu\ntorch.nn.Linear(1 << 17, 1 << 18, False, device='npu')"
+    (tmp_path / "big.py").write_text(script)
+    flags = ["--dry-run", "--ignore-capacity", "--fail-on-verdict"]
+    command = [sys.executable, "-m", "npu_emu", "run", *flags, "big.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert "Does not fit: it needs 128.00 GiB" in done.stderr
+    assert "For the weights" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert done.returncode == 1
