@@ -1,0 +1,29 @@
+"""What the tools that give answers cost: `python -m benchmarks.answers`."""
+
+import torch
+
+import npu_emu as ne
+import npu_emu.torch
+from benchmarks.speed import report
+
+
+def memory() -> None:
+    """A recorded training step, with and without the account of memory."""
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, 0.0, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 4).npu(), torch.randn(2, 32, 64).npu()
+    optimiser = torch.optim.AdamW(model.parameters())
+
+    def step(*, accounts: bool) -> None:
+        with ne.record(reference=False) as recorded:
+            if not accounts and recorded._ledger.account:
+                recorded._ledger.account.close()
+            model(x).sum().backward()
+            optimiser.step()
+            optimiser.zero_grad()
+
+    name = "A recorded step / the same without the account of memory"
+    report(name, lambda: step(accounts=True), lambda: step(accounts=False), "1.05x", turns=5)
+
+
+if __name__ == "__main__":
+    memory()
