@@ -93,6 +93,7 @@ class _Follower:
         self._roots = weakref.WeakKeyDictionary[torch.nn.Module, None]()
         self._classes = collections.Counter[str]()
         self._weighed_roots = 0
+        self._has_paths = False  # Whether an outermost module with children has been named.
         self._has_trained = False
 
     def _add(self, role: Role, site: Site, part: object, x: torch.Tensor, **how: Any) -> None:
@@ -137,7 +138,8 @@ class _Follower:
     def _name(self, root: torch.nn.Module, has_parameters: bool) -> None:
         """Name a new outermost module by its class. The paths of all but the first begin so too."""
         label = type(getattr(root, private.COMPILED_CHILD, root)).__name__
-        is_first = has_parameters and not self._weighed_roots
+        is_first = not self._has_paths
+        self._has_paths |= any(True for _ in root.children())
         self._weighed_roots += has_parameters
         self._classes[label] += has_parameters
         label += f"#{self._classes[label]}" * (self._classes[label] > 1)
@@ -150,7 +152,7 @@ class _Follower:
         calls = self._calls.value
         if not calls or calls[-1].module is not module:  # An earlier hook raised before ours ran.
             return
-        self._calls.value, (_, site, saturated) = calls[:-1], vars(calls[-1]).values()
+        self._calls.value, site, saturated = calls[:-1], calls[-1].site, calls[-1].saturated
         if site:
             if module in self._sites:
                 self._sites[module] = self._sites[module]._replace(source=site.source)
