@@ -15,6 +15,8 @@ from npu_emu.accuracy.drift.results import ModuleDrift as ModuleDrift
 from npu_emu.accuracy.files.msprobe import msprobe_dump as msprobe_dump
 from npu_emu.accuracy.measures.band import RoundingBand as RoundingBand
 from npu_emu.accuracy.measures.band import rounding_band as rounding_band
+from npu_emu.accuracy.measures.bits import Bits as Bits
+from npu_emu.accuracy.measures.bits import bits as bits
 from npu_emu.accuracy.measures.comparison import Comparison as Comparison
 from npu_emu.accuracy.measures.comparison import compare as compare
 from npu_emu.accuracy.measures.tuning import Tuning as Tuning
