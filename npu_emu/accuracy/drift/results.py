@@ -1,8 +1,14 @@
 """What `drift` returns."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 from npu_emu.accuracy.drift import views
+from npu_emu.accuracy.display import frames, plots
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
 
 MARGIN = 3.0  # One other order is a small sample, so this multiple of its distance is accepted.
 
@@ -98,3 +104,19 @@ class Drift:
 
     def _repr_html_(self) -> str:
         return views.as_html(self)
+
+    def plot(self, ax: "Axes | None" = None, *, gradients: bool = False) -> "Axes":
+        """Draw the modules' errors, or their `gradients`', on matplotlib's `ax` or a new figure."""
+        title = f"{self.chip} against {self.against}"
+        if not gradients:
+            errors = [(x.name, x.error, x.own) for x in self.modules]
+            return plots.of_drift(ax, title, errors, self.noise)
+        if self.gradient_error is None:
+            raise ValueError("No gradients were compared. Call drift with gradients=True.")
+        errors = [(x.name, x.gradient_error or 0, x.gradient_own or 0) for x in self.modules]
+        return plots.of_drift(ax, f"{title}: gradients", errors, self.gradient_noise)
+
+    def to_dataframe(self) -> "DataFrame":
+        """The modules as a pandas DataFrame."""
+        columns = [field.name for field in dataclasses.fields(ModuleDrift)]
+        return frames.frame(columns, map(vars, self.modules))

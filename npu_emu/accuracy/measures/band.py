@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from npu_emu.accuracy.measures.comparison import spacing
+from npu_emu.accuracy.display import plots
 from npu_emu.accuracy.programs import plain, runnable, split_keywords
 from npu_emu.accuracy.progress import progress
 from npu_emu.dispatch.arguments import integer
@@ -18,6 +19,9 @@ from npu_emu.dispatch.observing import callbacks
 from npu_emu.state.context import Varying
 from npu_emu.state.store import scoped
 from precision.formats import data_type
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _LEAST_SAMPLES = _LEAST_NEIGHBOURS = 8
 _LEAST_REACH = 6.0  # The band's least half-width in sigmas; a few values in millions reach it.
@@ -74,14 +78,20 @@ class _Spread:
         self.energy = _MARGIN**2 * np.square(distances).sum(1).max() + _STRAY_ROUNDINGS
         self.centre = np.where(finite.any(0), self.centre, values[0])
 
+    def deviations(self, output: np.ndarray) -> np.ndarray:
+        """Each value less the centre, or 0 for an Inf or NaN that a sample had in that place."""
+        values = output.astype(np.float64)
+        with np.errstate(all="ignore"):
+            deviations = np.array(values - self.centre)
+        special = values[self.is_special]
+        seen = (self.non_finite == special) | (np.isnan(self.non_finite) & np.isnan(special))
+        deviations[self.is_special] = np.where(seen.any(0), 0, deviations[self.is_special])
+        return deviations
+
     def check(self, output: np.ndarray, name: str) -> BandCheck:
         if output.shape != (shape := self.centre.shape):
             raise ValueError(f"{name} has the shape {output.shape}, and the band {shape}.")
-        values = output.astype(np.float64)
-        distances = np.array(np.abs(values - self.centre) / self.unit)
-        special = values[self.is_special]
-        seen = (self.non_finite == special) | (np.isnan(self.non_finite) & np.isnan(special))
-        distances[self.is_special] = np.where(seen.any(0), 0, distances[self.is_special])
+        distances = np.array(np.abs(self.deviations(output)) / self.unit)
         distances[np.isnan(distances)] = np.inf
         if not distances.size:
             return BandCheck(0.0, name)
@@ -130,6 +140,19 @@ class RoundingBand:
         with np.errstate(all="ignore"):
             parts = zip(self._spreads, map(as_host_array, leaves), self._names, strict=True)
             return max((spread.check(x, name) for spread, x, name in parts), key=lambda x: x.excess)
+
+    def plot(self, output: object = None, ax: "Axes | None" = None) -> "Axes":
+        """Draw the band about its centre, with a device's `output` if given.
+
+        It draws on matplotlib's `ax`, or a new figure. A result's arrays come one after another.
+        """
+        widths = np.concatenate([np.ravel(x.reach * x.unit) for x in self._spreads])
+        if output is None:
+            return plots.of_band(ax, "What rounding alone explains", widths, None)
+        verdict, leaves = self.check(output), self._structure.flatten_up_to(plain(output))
+        pairs = zip(self._spreads, map(as_host_array, leaves), strict=True)
+        deviations = np.concatenate([spread.deviations(x).ravel() for spread, x in pairs])
+        return plots.of_band(ax, repr(verdict), widths, deviations)
 
     def __contains__(self, output: object) -> bool:
         return self.check(output).inside

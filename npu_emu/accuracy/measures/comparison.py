@@ -2,14 +2,22 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from npu_emu.accuracy.display import plots
 from npu_emu.dispatch.arguments import ArrayLike
 from npu_emu.dispatch.dispatcher import as_host_array
 from npu_emu.state.store import current_settings
 from precision.display import aligned, html_rows
 from precision.formats import FLOAT64, BlockFormat, Format, Integer, data_type
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_DOUBLINGS = 24  # The histogram of errors ends at 2**24 ULP.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -32,6 +40,7 @@ class Comparison:
             did not come out as they are, so saturation counts too.
         invalid: Places where only one array is NaN.
         underflow: Non-zero references that gave zero.
+        histogram: How many values have an error of at most "0", "0.5", "1", "2", "4" and so on ULP.
 
     >>> ne.compare([1.0, 2.5], [1.0, 2.0]).worst_index
     (1,)
@@ -52,6 +61,7 @@ class Comparison:
     overflow: int
     invalid: int
     underflow: int
+    histogram: Mapping[str, int] | None = dataclasses.field(default=None, compare=False)
 
     def _rows(self) -> list[tuple[str, str]]:
         bits = f"{self.effective_bits:.2f}" if self.median_rel else "all: most values are exact"
@@ -72,6 +82,12 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         return html_rows(self._rows())
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the histogram of errors, on matplotlib's `ax` or a new figure."""
+        if self.histogram is None:
+            raise ValueError("This comparison has no histogram. Make it again with ne.compare.")
+        return plots.of_comparison(ax, self.format, self.histogram)
 
 
 def compare(actual: ArrayLike, reference: ArrayLike, *, format: object = None) -> Comparison:
@@ -122,7 +138,16 @@ def compare(actual: ArrayLike, reference: ArrayLike, *, format: object = None) -
             overflow=int(np.count_nonzero(beyond & ~same & ~np.isnan(want))),
             invalid=int(np.count_nonzero(np.isnan(got) != np.isnan(want))),
             underflow=int(np.count_nonzero((got == 0) & np.isfinite(want) & (want != 0))),
+            histogram=_histogram(ulps),
         )
+
+
+def _histogram(ulps: np.ndarray) -> dict[str, int]:
+    """Counts of errors, each under the least bound that holds it, up to the last that has any."""
+    bounds = [0, *(2.0**k for k in range(-1, _MOST_DOUBLINGS + 1))]
+    *counts, beyond = np.bincount(np.searchsorted(bounds, ulps), minlength=len(bounds) + 1).tolist()
+    found = zip(bounds, np.trim_zeros(counts, "b"), strict=False)
+    return {f"{bound:.8g}": n for bound, n in found} | ({"inf": beyond} if beyond else {})
 
 
 def finite_parts(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jax
 
 from npu_emu.accuracy.against.record import RunComparison
+from npu_emu.accuracy.display import frames, plots
 from npu_emu.accuracy.files.storing import read_json, write_atomically
 from npu_emu.accuracy.memory.profile import MemoryProfile
 from npu_emu.accuracy.page import document, notebook
@@ -17,6 +19,10 @@ from npu_emu.accuracy.reports.findings.ranking import findings_of
 from npu_emu.accuracy.reports.history import Headroom, History, Scale, UsedSettings, combined
 from npu_emu.accuracy.reports.ledger import Ledger
 from npu_emu.accuracy.reports.rows import Row, Verdict
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
 
 
 class Report:
@@ -133,6 +139,17 @@ class Report:
 
     def _repr_html_(self) -> str:
         return notebook.as_fragment(self.ops, self._history(), self.findings)
+
+    def plot(self, measure: str | None = None, ax: "Axes | None" = None) -> "Axes":
+        """Draw each row's `measure`, and name the worst, on matplotlib's `ax` or a new figure.
+
+        It is `"error"`, `"accumulated"` or `"headroom"`: by default the first, if it was measured.
+        """
+        return plots.of_report(ax, self.ops, measure)
+
+    def to_dataframe(self) -> "DataFrame":
+        """The rows as a pandas DataFrame."""
+        return frames.of_report(self.ops)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON to `path`, or if it ends in `.html`, a self-contained page with plots."""

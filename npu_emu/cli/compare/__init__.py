@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from npu_emu.accuracy.files.arrays import read_array
+from npu_emu.accuracy.measures.sweep import MODES
 from npu_emu.cli.compare import output, sweep
 from precision.chips import CHIPS, find_chip
 from precision.errors import choose
@@ -29,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> str:
     """Return the errors as a table or as JSON, and draw them if `--plot` is given."""
     chips = [find_chip(name)[0].name for name in args.chip or [chip.name for chip in CHIPS]]
-    spellings = {mode: mode for mode in sweep.MODES} | PrecisionMode.spellings()
-    modes = [str(choose("mode", name, spellings)) for name in args.mode or sweep.MODES]
+    spellings = {mode: mode for mode in MODES} | PrecisionMode.spellings()
+    modes = [str(choose("mode", name, spellings)) for name in args.mode or MODES]
     figure = output.new_figure(args.plot) if args.plot else None
 
     a, b = read_array(args.a), read_array(args.b)

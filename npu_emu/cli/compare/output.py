@@ -1,6 +1,7 @@
 """The results of `npu-emu compare` as a table, as JSON and as a plot."""
 
 import collections
+import dataclasses
 import json
 import textwrap
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npu_emu.accuracy.files.storing import json_number
+from npu_emu.accuracy.measures.comparison import Comparison
 from npu_emu.cli.compare.sweep import Outcome, Refusal
 from npu_emu.version import __version__
 from precision.display import aligned
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 JSON_VERSION = 1
+_MEASURES = [field.name for field in dataclasses.fields(Comparison) if field.name != "histogram"]
 _COLUMNS = ("chip", "mode", "operands", "result", "bits", "max error", "L2 error", "over/NaN/under")
 
 
@@ -52,7 +55,7 @@ def as_json(header: Mapping[str, object], outcomes: list[Outcome], refusals: lis
             "rounding": outcome.lowering.input_rounding,
             "result": str(outcome.lowering.output),
             "products_per_rounding": outcome.lowering.group,
-            **{name: json_number(x) for name, x in vars(outcome.error).items()},
+            **{name: json_number(getattr(outcome.error, name)) for name in _MEASURES},
         }
 
     document = {

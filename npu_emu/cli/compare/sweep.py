@@ -10,23 +10,16 @@ import numpy as np
 
 from npu_emu.accuracy.files.arrays import MAX_ELEMENTS
 from npu_emu.accuracy.measures.comparison import Comparison, compare
+from npu_emu.accuracy.measures.sweep import MODES
 from npu_emu.dispatch.operator_kinds.vector_operator import check_broadcast
 from npu_emu.ops.cube.matmul import matmul
 from npu_emu.ops.vector.conversions import cast
 from npu_emu.state.store import current_context, settings
 from precision.errors import UnsupportedOnChip
 from precision.formats import FLOAT32, DataType, Format, data_type
-from precision.modes import PrecisionMode
 from precision.policy.lowering import Lowering
 
 MAX_PRODUCTS = 1 << 36  # The most scalar multiplications allowed in one matmul: 4096 cubed.
-# The settings for each value of `--mode`.
-MODES: dict[str, dict[str, object]] = {
-    "default": {},
-    "allow_hf32": {"matmul_allow_hf32": True},
-    "saturation": {"overflow": "saturation"},
-    **{mode.value: {"precision_mode": mode} for mode in PrecisionMode},
-}
 
 
 class Outcome(NamedTuple):

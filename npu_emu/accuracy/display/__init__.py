@@ -1,0 +1,1 @@
+"""Results as matplotlib plots and pandas DataFrames. Both libraries are imported on first use."""

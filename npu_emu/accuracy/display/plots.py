@@ -1,0 +1,150 @@
+"""The `.plot()` of each result. Every function draws on `axes`, or a new figure, and returns it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from npu_emu.accuracy.reports.rows import Row, Verdict
+from precision.errors import choose
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MOST_POINTS = 2000  # Of a band, evenly spaced. More could not be told apart.
+_MOST_NAMED = 3
+_MEASURES = {
+    "error": "own error (relative L2)",
+    "accumulated": "error so far (relative L2)",
+    "headroom": "headroom (bits)",
+}
+
+
+def _start(axes: "Axes | None", title: str, x: str, y: str) -> "Axes":
+    if axes is None:
+        try:
+            from matplotlib import pyplot
+        except ImportError:
+            raise ImportError("plot needs matplotlib: install npu-emu's [plot] extra.") from None
+        axes = pyplot.figure(figsize=(8, 4), layout="constrained").subplots()
+    axes.set_title(title, loc="left", parse_math=False)
+    axes.set(xlabel=x, ylabel=y)
+    axes.grid(alpha=0.3)
+    return axes
+
+
+def _name_points(axes: "Axes", points: Sequence[tuple[str, int, float]], count: int) -> None:
+    """Label the first few of `points`, each a name and its place among `count` along the axis."""
+    for line, (name, x, y) in enumerate(points[:_MOST_NAMED]):
+        is_left = x < count / 2
+        axes.annotate(
+            name,
+            (x, y),
+            (0.03 if is_left else 0.97, 0.95 - 0.06 * line),
+            textcoords="axes fraction",
+            ha="left" if is_left else "right",
+            fontsize=8,
+            parse_math=False,
+            arrowprops={"arrowstyle": "-", "alpha": 0.4},
+            bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1},
+        )
+
+
+def _mark_infinite(axes: "Axes", places: Sequence[int], at_top: bool = True) -> None:
+    """Mark, on the plot's edge, the places whose values no axis can show."""
+    if len(places):
+        style = {"marker": "x", "color": "red", "clip_on": False, "label": "infinite"}
+        edge = axes.get_xaxis_transform()
+        axes.plot(places, [float(at_top)] * len(places), linestyle="", transform=edge, **style)
+
+
+def _finish(axes: "Axes", is_logarithmic: bool, heights: Sequence[float]) -> "Axes":
+    if is_logarithmic and any(0 < y < math.inf for y in heights):
+        axes.set_yscale("log", nonpositive="mask")
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
+    return axes
+
+
+def of_comparison(axes: "Axes | None", format: str, counts: Mapping[str, int]) -> "Axes":
+    """Bars of `counts`: how many values have an error in each range of `format`'s ULP."""
+    axes = _start(axes, "The values' errors", f"error (ULP of {format}), at most", "values")
+    axes.bar(list(counts), list(counts.values()), log=True)
+    axes.tick_params("x", labelrotation=90 * (len(counts) > 12))
+    return axes
+
+
+def of_report(axes: "Axes | None", rows: Sequence[Row], measure: str | None) -> "Axes":
+    """The field `measure` of each row, by verdict. By default its error, or else its headroom."""
+    if measure is None:
+        measure = "error" if any(row.error is not None for row in rows) else "headroom"
+    label = choose("measure", measure, _MEASURES)
+    points = [(i, y, row) for i, row in enumerate(rows) if (y := getattr(row, measure)) is not None]
+    if not points:
+        raise ValueError(f"No row has its {measure} measured. Use check_accuracy, or --reference.")
+    is_error = measure != "headroom"
+    axes = _start(axes, f"Each operator's {label.partition(' (')[0]}", "operator, in order", label)
+    finite = [point for point in points if math.isfinite(point[1])]
+    for colour, verdict in enumerate(Verdict):
+        if own := [(i, y) for i, y, row in finite if row.verdict is verdict]:
+            axes.plot(*zip(*own, strict=True), ".", color=f"C{colour}", label=str(verdict))
+    # Infinite headroom is that of a result of zeros, which is no trouble.
+    lost = [i for i, y, _ in points if not math.isfinite(y) and (is_error or y < 0)]
+    _mark_infinite(axes, lost, at_top=is_error)
+    worst = sorted((x for x in finite if x[1] or not is_error), key=lambda x: x[1], reverse=is_error)
+    _name_points(axes, [(row.name, i, y) for i, y, row in worst], len(rows))
+    return _finish(axes, is_error, [y for _, y, _ in finite])
+
+
+def of_band(
+    axes: "Axes | None", title: str, half_widths: np.ndarray, deviations: np.ndarray | None
+) -> "Axes":
+    """A band's `half_widths`, and an output's `deviations` from its centre. Both are flat."""
+    axes = _start(axes, title, "element", "distance from the band's centre")
+    shown = np.arange(0, half_widths.size, -(-half_widths.size // MOST_POINTS) or 1)
+    widths = half_widths[shown]
+    if shown.size == 1:
+        axes.bar(shown, 2 * widths, bottom=-widths, alpha=0.3, label="rounding")
+    else:
+        axes.fill_between(shown, -widths, widths, step="mid", alpha=0.3, label="rounding")
+    if deviations is not None:
+        is_outside = ~(np.abs(deviations) <= half_widths)
+        outside = np.flatnonzero(is_outside & np.isfinite(deviations))
+        outside = outside[np.argsort(-np.abs(deviations[outside]))[:MOST_POINTS]]
+        for places, label, colour in ((shown[~is_outside[shown]], "inside", "C0"), (outside, "outside", "C3")):
+            if places.size:
+                axes.plot(places, deviations[places], ".", color=colour, label=label)
+        _mark_infinite(axes, np.flatnonzero(~np.isfinite(deviations))[:MOST_POINTS].tolist())
+    return _finish(axes, False, ())
+
+
+def of_drift(
+    axes: "Axes | None",
+    title: str,
+    modules: Sequence[tuple[str, float, float]],
+    noise: float | None,
+) -> "Axes":
+    """Each module's name, error so far and own error, and the `noise` of another order of sums."""
+    axes = _start(axes, title, "module, in order", "relative L2 error")
+    so_far, own = ([module[column] for module in modules] for column in (1, 2))
+    axes.plot(so_far, linewidth=1, marker="." if len(modules) < 50 else "", label="so far")
+    axes.plot(own, ".", label="own")
+    if noise:
+        axes.axhline(noise, color="grey", linestyle="--", label="another order of sums")
+    _mark_infinite(axes, [i for i, x in enumerate(modules) if math.inf in x[1:]])
+    named = [(name, i, y) for i, (name, _, y) in enumerate(modules) if 0 < y < math.inf]
+    _name_points(axes, sorted(named, key=lambda point: -point[2]), len(modules))
+    return _finish(axes, True, so_far + own)
+
+
+def of_sweep(axes: "Axes | None", against: str, errors: Sequence[tuple[str, float]]) -> "Axes":
+    """A bar for each label's error against the side named `against`."""
+    axes = _start(axes, f"Error against {against}", "relative L2 error", "")
+    widths = [error if math.isfinite(error) else 0 for _, error in errors]
+    axes.barh(range(len(errors)), widths, log=any(widths))
+    for place, (_, error) in enumerate(errors):
+        axes.text(1.01, place, f"{error:.2g}", transform=axes.get_yaxis_transform(), va="center")
+    axes.set_yticks(range(len(errors)), [label for label, _ in errors], parse_math=False)
+    axes.invert_yaxis()
+    return axes
