@@ -17,10 +17,10 @@ from npu_emu.accuracy.measures.band import RoundingBand as RoundingBand
 from npu_emu.accuracy.measures.band import rounding_band as rounding_band
 from npu_emu.accuracy.measures.bits import Bits as Bits
 from npu_emu.accuracy.measures.bits import bits as bits
-from npu_emu.accuracy.measures.sweep import Sweep as Sweep
-from npu_emu.accuracy.measures.sweep import sweep as sweep
 from npu_emu.accuracy.measures.comparison import Comparison as Comparison
 from npu_emu.accuracy.measures.comparison import compare as compare
+from npu_emu.accuracy.measures.sweep import Sweep as Sweep
+from npu_emu.accuracy.measures.sweep import sweep as sweep
 from npu_emu.accuracy.measures.tuning import Tuning as Tuning
 from npu_emu.accuracy.measures.tuning import tune_precision as tune_precision
 from npu_emu.accuracy.reports.recording import check_accuracy as check_accuracy

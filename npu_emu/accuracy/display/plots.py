@@ -54,9 +54,8 @@ def _name_points(axes: "Axes", points: Sequence[tuple[str, int, float]], count: 
 def _mark_infinite(axes: "Axes", places: Sequence[int], at_top: bool = True) -> None:
     """Mark, on the plot's edge, the places whose values no axis can show."""
     if len(places):
-        style = {"marker": "x", "color": "red", "clip_on": False, "label": "infinite"}
-        edge = axes.get_xaxis_transform()
-        axes.plot(places, [float(at_top)] * len(places), linestyle="", transform=edge, **style)
+        heights, edge = [float(at_top)] * len(places), axes.get_xaxis_transform()
+        axes.plot(places, heights, "rx", transform=edge, clip_on=False, label="infinite")
 
 
 def _finish(axes: "Axes", is_logarithmic: bool, heights: Sequence[float]) -> "Axes":
@@ -92,7 +91,9 @@ def of_report(axes: "Axes | None", rows: Sequence[Row], measure: str | None) -> 
     # Infinite headroom is that of a result of zeros, which is no trouble.
     lost = [i for i, y, _ in points if not math.isfinite(y) and (is_error or y < 0)]
     _mark_infinite(axes, lost, at_top=is_error)
-    worst = sorted((x for x in finite if x[1] or not is_error), key=lambda x: x[1], reverse=is_error)
+    worst = sorted(
+        (x for x in finite if x[1] or not is_error), key=lambda x: x[1], reverse=is_error
+    )
     _name_points(axes, [(row.name, i, y) for i, y, row in worst], len(rows))
     return _finish(axes, is_error, [y for _, y, _ in finite])
 
@@ -112,7 +113,10 @@ def of_band(
         is_outside = ~(np.abs(deviations) <= half_widths)
         outside = np.flatnonzero(is_outside & np.isfinite(deviations))
         outside = outside[np.argsort(-np.abs(deviations[outside]))[:MOST_POINTS]]
-        for places, label, colour in ((shown[~is_outside[shown]], "inside", "C0"), (outside, "outside", "C3")):
+        for places, label, colour in (
+            (shown[~is_outside[shown]], "inside", "C0"),
+            (outside, "outside", "C3"),
+        ):
             if places.size:
                 axes.plot(places, deviations[places], ".", color=colour, label=label)
         _mark_infinite(axes, np.flatnonzero(~np.isfinite(deviations))[:MOST_POINTS].tolist())
@@ -127,7 +131,7 @@ def of_drift(
 ) -> "Axes":
     """Each module's name, error so far and own error, and the `noise` of another order of sums."""
     axes = _start(axes, title, "module, in order", "relative L2 error")
-    so_far, own = ([module[column] for module in modules] for column in (1, 2))
+    so_far, own = [module[1] for module in modules], [module[2] for module in modules]
     axes.plot(so_far, linewidth=1, marker="." if len(modules) < 50 else "", label="so far")
     axes.plot(own, ".", label="own")
     if noise:

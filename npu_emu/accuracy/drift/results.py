@@ -3,8 +3,8 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
-from npu_emu.accuracy.drift import views
 from npu_emu.accuracy.display import frames, plots
+from npu_emu.accuracy.drift import views
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from npu_emu.accuracy.measures.comparison import spacing
 from npu_emu.accuracy.display import plots
+from npu_emu.accuracy.measures.comparison import spacing
 from npu_emu.accuracy.programs import plain, runnable, split_keywords
 from npu_emu.accuracy.progress import progress
 from npu_emu.dispatch.arguments import integer

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from npu_emu.accuracy.display import frames, plots
 from npu_emu.accuracy.drift.api import subject
 from npu_emu.accuracy.drift.distances import arrays_in, is_float, result_distance
 from npu_emu.accuracy.drift.sides import chip_side, other_side
 from npu_emu.accuracy.measures.comparison import compare
-from npu_emu.accuracy.display import frames, plots
 from npu_emu.accuracy.programs import split_keywords
 from npu_emu.accuracy.progress import progress
 from npu_emu.dispatch.observing.range_events import range_events

@@ -57,7 +57,8 @@ def test_a_report_plots_errors(ax):
 
 
 def test_a_report_without_a_reference_plots_headroom(ax):
-    report = recorded(reference=False)
+    with ne.settings(chip="910A"):
+        report = recorded(reference=False)
     assert points(report.plot(ax=ax))["overflow"] == [[1, pytest.approx(-1)]]
     assert texts(ax) == [HOSTILE, "Add"]
     with pytest.raises(ValueError, match="No row has its error measured"):

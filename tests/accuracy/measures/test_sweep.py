@@ -28,7 +28,9 @@ def test_modes_by_name_and_by_settings_with_a_refusal():
     assert found.rows[2].mode == "overflow=inf_nan"
     assert "910A has no inf_nan mode" in found.rows[5].note
     assert "910A has no inf_nan mode" in found._repr_html_()
-    assert [row.chip for row in ne.sweep(product, A, B, modes="default", chip="950").rows] == ["950"]
+    assert [row.chip for row in ne.sweep(product, A, B, modes="default", chip="950").rows] == [
+        "950"
+    ]
 
 
 def test_it_counts_overflows_and_raises_no_flag():
