@@ -6,7 +6,7 @@ reads its array and gives nothing, so it changes neither fusion nor the choice o
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import Array
@@ -28,23 +28,15 @@ wants_taps = PerThread(False)
 _VIEWS = ("transpose", "reshape", "squeeze")
 
 
-class Site(NamedTuple):
-    """Where a program computes a value: its named scopes, its pass, and the user's "file:line"."""
-
-    scopes: tuple[str, ...]
-    backward: bool
-    source: str
-
-
 def tap(node: Node, results: Sequence[Array | None]) -> None:
     """Mark the floating-point arrays among `results`, which are what `node` was translated to."""
     if node.name == "broadcast_in_dim" or (node.name in _VIEWS and node.inputs[0].node is None):
         return
     kind = node.params["call"].operator.name if node.name == operator_p.name else node.name
-    site = Site(node.place.scopes, node.is_backward, jaxprs.source_line(node.traceback))
+    source = jaxprs.source_line(node.traceback)
     for value, x in zip(node.outputs, results, strict=True):
         if x is not None and value.is_float and is_float(x) and value.scalar is None:
-            tap_p.bind(x, site=site, kind=kind)
+            tap_p.bind(x, kind=kind, backward=node.is_backward, source=source)
 
 
 @functools.cache

@@ -1,8 +1,10 @@
 """How a tape runs one node of a compiled program: as the chip does, or in float64."""
 
 import contextlib
+import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +20,7 @@ from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import EMULATED, Environment, Graph, Node, Place
 from npu_emu.transform.rules import table
 from npu_emu.transform.stepwise import Kernels
+from precision.formats import FLOAT32, BlockFormat
 
 Run = Callable[..., Sequence[Array]]
 Arithmetic = Callable[[Node], Run]
@@ -41,7 +44,7 @@ def in_float64(node: Node) -> Run:
         variant = ("float64", *(x.dtype for x in node.inputs))
         run = Kernels(node.place.context).in_place_of(node, exact, variant)
         return _uncompiled_if_small(node, run)
-    definition = _defined(anonymous(node.params["call"]), tuple(x.dtype for x in node.inputs))
+    definition = _definition_of(node)
     return _uncompiled_if_small(
         node, lambda *operands: executors.execute(definition, operands, node.place.context)
     )
@@ -57,17 +60,29 @@ def _uncompiled_if_small(node: Node, run: Run) -> Run:
     return chosen
 
 
+def _definition_of(node: Node) -> Run:
+    """An operator in float64. One that has no such form runs as it is, with a warning."""
+    call: Call = anonymous(node.params["call"])
+    if definition := _defined(call):
+        return definition
+    if call.operator.on_device and any(x.is_float for x in node.outputs):
+        warnings.warn(
+            f"{call.operator.name} has no float64 form, so the error that it adds is not counted.",
+            stacklevel=2,
+        )
+    dtypes = [x.dtype for x in node.inputs]
+    return lambda *operands: list(map(as_float64, call(*map(_as_declared, operands, dtypes))))
+
+
 @functools.lru_cache(1024)
-def _defined(call: Call, dtypes: tuple[Any, ...]) -> Run:
-    """An operator's definition. One that has none, such as a quantiser, takes `dtypes` and runs."""
+def _defined(call: Call) -> Run | None:
+    """The function that `call` approximates. It is cached so that like calls share a trace."""
+    if isinstance(call.lowering.input, BlockFormat):  # Scaling by blocks is only a rounding.
+        call = dataclasses.replace(call, lowering=dataclasses.replace(call.lowering, input=FLOAT32))
     definition = call.operator.definition(call)
-
-    def exact(*operands: Array) -> Sequence[Array]:
-        if definition:
-            return list(map(as_float64, definition(*map(as_float64, operands))))
-        return list(map(as_float64, call(*map(_as_declared, operands, dtypes))))
-
-    return exact
+    if definition is None:
+        return None
+    return lambda *operands: list(map(as_float64, definition(*map(as_float64, operands))))
 
 
 def _as_declared(x: Array, dtype: Any) -> Array:
@@ -77,7 +92,7 @@ def _as_declared(x: Array, dtype: Any) -> Array:
 def _exact(node: Node, *operands: Array) -> Sequence[Array]:
     dtypes, wide = tuple(x.dtype for x in node.inputs), list(map(as_float64, operands))
     if node.name == operator_p.name:
-        return _defined(anonymous(node.params["call"]), dtypes)(*operands)
+        return _definition_of(node)(*operands)
     if node.name == EMULATED:
         return _exact_body(node.place, node.params["program"].compiled, wide)
     if node.name in jaxprs.CONTROL_FLOW:

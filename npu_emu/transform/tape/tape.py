@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,11 +16,12 @@ from npu_emu.core.tracing.walker import Body, scan_layout
 from npu_emu.state.store import current_context
 from npu_emu.transform.graph import jaxprs
 from npu_emu.transform.graph.nodes import EMULATED, Graph, Node, Place, Value
-from npu_emu.transform.graph.taps import Site, tap_p
+from npu_emu.transform.graph.taps import tap_p
 from npu_emu.transform.tape.arithmetic import Arithmetic, Run
 
 # A longer loop is one step of the tape. Unrolled, it would cost far more than the program does.
 MOST_TURNS = 128
+_EINSUM = re.compile(r"[A-Za-z. ]*(,|->)[A-Za-z., >-]*")
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,6 +45,14 @@ class Step:
     run: Run
     inputs: Sequence[Cell]
     outputs: Sequence[Cell] = ()
+
+
+class Site(NamedTuple):
+    """Where a program computes a value: its named scopes, its pass, and the user's "file:line"."""
+
+    scopes: tuple[str, ...]
+    backward: bool
+    source: str
 
 
 class Turn(NamedTuple):
@@ -109,11 +119,11 @@ class Tape:
     def _apply(self, node: Node, frame: _Frame, operands: list[Cell]) -> Sequence[Cell]:
         params, bodies = node.params, jaxprs.bodies(node.equation)
         if node.name == tap_p.name:
-            site = params["site"]._replace(scopes=frame.scopes + params["site"].scopes)
+            site = Site(_scopes(frame, node), params["backward"], params["source"])
             self.taps.append(Tap(site, frame.turns, params["kind"], operands[0]))
             return []
         if node.name == EMULATED:
-            inside = frame._replace(scopes=frame.scopes + node.place.scopes)
+            inside = frame._replace(scopes=_scopes(frame, node))
             return self._run(params["program"].compiled, node, inside, operands)
         if node.name == "cond":
             branch = int(operands[0].array)
@@ -173,8 +183,13 @@ class Tape:
         return self._whole(node, [*operands[:second], *state])
 
 
+def _scopes(frame: _Frame, node: Node) -> tuple[str, ...]:
+    """The user's scopes around `node`. Those that `einsum` names after its formula are JAX's."""
+    return (*frame.scopes, *(name for name in node.place.scopes if not _EINSUM.fullmatch(name)))
+
+
 def _turned(frame: _Frame, loop: Node, number: int) -> _Frame:
-    turn = Turn(len(frame.scopes + loop.place.scopes), number)
+    turn = Turn(len(_scopes(frame, loop)), number)
     return frame._replace(turns=(*frame.turns, turn))
 
 

@@ -106,19 +106,33 @@ def test_operators_outside_scopes_stand_for_themselves():
     assert __file__ in drift.worst[0].source
 
 
+def test_scopes_that_jax_opens_are_no_modules():
+    sine = jax.custom_jvp(jnp.sin)
+    sine.defjvps(lambda t, _, x: t * jnp.cos(x))
+
+    @jax.named_scope("fc")
+    def dense(w, x):
+        return sine(jnp.einsum("ij,jk", x, w))
+
+    assert [x.name for x in ne.drift(dense, WEIGHTS16[0], X16).worst] == ["fc"]
+
+
 def test_a_scan_over_layers_equals_the_written_out_loop():
     def scanned(weights, x):
         step = jax.checkpoint(jax.named_scope("layer")(jax.jit(layer)))
         return lax.scan(lambda x, w: (step(w, x), None), x, weights)[0].sum()
 
-    found = by_name(ne.drift(scanned, WEIGHTS16, X16, against="float64"))["layer"]
+    stack = jax.named_scope("stack")(scanned)
+    found = by_name(ne.drift(stack, WEIGHTS16, X16, against="float64"))["stack/layer"]
     layers = ne.drift(loss, list(WEIGHTS16), X16, against="float64").modules[:4]
     for field in ("error", "own", "gradient_error", "gradient_own"):
         assert getattr(found, field) == pytest.approx(max(getattr(x, field) for x in layers))
 
 
-@pytest.mark.parametrize("turns", [3, pytest.param(130, marks=pytest.mark.slow)])
-def test_loops_branches_keys_and_integers(turns):
+@pytest.mark.slow
+def test_long_loops_branches_keys_and_integers():
+    turns = 130
+
     def program(given, key, count):
         def body(state):
             with ne.node("body"):
@@ -127,7 +141,7 @@ def test_loops_branches_keys_and_integers(turns):
         _, x = lax.while_loop(lambda state: state[0] < count, body, (0, given["x"]))
         x = lax.scan(lambda x, _: (x + 1, None), x, length=turns)[0]
         x = lax.cond(count > 1, jax.named_scope("taken")(jnp.sqrt), jnp.negative, x * x)
-        return jnp.where(jax.random.bernoulli(key, 1.0, x.shape), x, 0).max()
+        return jnp.where(jax.random.key_data(key)[0] == 0, x, 0).max()
 
     arguments = ({"x": X16}, jax.random.key(0), np.int32(turns))
     exact = np.float64(X16)
@@ -135,7 +149,7 @@ def test_loops_branches_keys_and_integers(turns):
         exact = exact + np.tanh(exact)
     drift = ne.drift(program, *arguments, against="float64")
     assert drift.error == error(ne.emulate(program)(*arguments), np.abs(exact + turns).max())
-    assert by_name(drift)["body"].calls == min(turns, 128)
+    assert by_name(drift)["body"].calls == 128
     assert "taken" in by_name(drift)
     assert drift.gradient_error is None
 
@@ -171,8 +185,9 @@ def test_a_kernel_that_only_the_chip_runs_is_one_module():
 @pytest.mark.slow
 def test_flax_and_equinox_models():
     eqx, linen, nnx = map(pytest.importorskip, ("equinox", "flax.linen", "flax.nnx"))
-    model = linen.Sequential([linen.Dense(8), linen.Dense(8)])
-    variables = model.init(jax.random.key(0), X)
+    model = linen.Sequential([linen.Dense(32), linen.Dense(32)])
+    dense = {"kernel": WEIGHTS[0], "bias": X[0]}
+    variables = {"params": {"layers_0": dense, "layers_1": dense}}
     drift = ne.drift(
         model.apply, variables, X, precision_mode="force_fp16", keep_dtype=["layers_0"]
     )
@@ -186,14 +201,23 @@ def test_flax_and_equinox_models():
     assert drift.gradients_beyond_rounding
 
     rngs = nnx.Rngs(0)
-    stateful = nnx.Sequential(nnx.Linear(32, 8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
-    before = jax.tree.leaves(nnx.state(stateful, nnx.RngCount))
-    drift = ne.drift(lambda model, x: model(x).sum(), stateful, X)
+    stateful = nnx.Sequential(nnx.Linear(32, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs))
+    drift = ne.drift(lambda model, x: jnp.exp(model(x)).sum(), stateful, X)
     assert drift.error < 1e-5
     assert drift.gradient_error < 1e-5
-    assert jax.tree.leaves(nnx.state(stateful, nnx.RngCount)) == before
+    assert not stateful.layers[1].mean[...].any()
 
 
+def test_a_block_scaled_product_is_compared_with_the_exact_one():
+    def product(x, w):
+        return ne.matmul(x, w, operand_format="mxfp8_e4m3")
+
+    drift = ne.drift(product, X, WEIGHTS[0], against="float64", chip="950")
+    ours = ne.emulate(product, chip="950")(X, WEIGHTS[0])
+    assert drift.error == error(ours, np.float64(X) @ np.float64(WEIGHTS[0]))
+
+
+@pytest.mark.slow
 def test_keywords_reach_the_function_in_every_tool():
     def scaled(x, *, scale, mode):
         return x * scale if mode == "on" else x

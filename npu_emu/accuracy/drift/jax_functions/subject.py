@@ -23,6 +23,7 @@ from npu_emu.transform.graph.nodes import EMULATED
 from npu_emu.transform.graph.taps import wants_taps
 from npu_emu.transform.tape.arithmetic import Arithmetic, as_the_chip, in_float64
 from npu_emu.transform.tape.tape import Tape
+from precision.errors import UnsupportedOnChip
 from precision.policy.settings import SETTING_NAMES
 
 # The options of `emulate` that say how to read the function. The others are the chip's alone.
@@ -90,7 +91,10 @@ class JaxFunction:
                 # Only an emulated run lines up with the chip's, so the modules use the profile's.
                 theirs = on_other.unemulated()
             another_order = yardstick(dataclasses.replace(other, arithmetic="emulated"))
-        _, reordered = self._traced(another_order, gradients, tapped=False).taped()
+        try:
+            _, reordered = self._traced(another_order, gradients, tapped=False).taped()
+        except UnsupportedOnChip:  # The CPU lacks an operator that the function calls by name.
+            reordered = theirs
 
         def gradient_error(outcome: _Outcome) -> float | None:
             pairs = list(zip(outcome.gradients, theirs.gradients, strict=False))
