@@ -1,10 +1,13 @@
 """What the tools that give answers cost: `python -m benchmarks.answers`."""
 
+from unittest import mock
+
 import torch
 
 import npu_emu as ne
 import npu_emu.torch
 from benchmarks.speed import report
+from npu_emu.torch.execution.shadows import following
 
 
 def memory() -> None:
@@ -25,5 +28,22 @@ def memory() -> None:
     report(name, lambda: step(accounts=True), lambda: step(accounts=False), "1.05x", turns=5)
 
 
+def error_so_far() -> None:
+    """A forward and backward pass under a report, with and without the float64 run beside it."""
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True).half().npu()
+    x = torch.randn(2, 64, 256).half().npu()
+
+    def passes() -> None:
+        with ne.record():
+            layer(x).sum().backward()
+
+    def alone() -> None:
+        with mock.patch.object(following, "is_on", return_value=False):
+            passes()
+
+    report("A report / the same without the error so far", passes, alone, "1.3x", turns=5)
+
+
 if __name__ == "__main__":
     memory()
+    error_so_far()
