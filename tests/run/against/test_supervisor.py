@@ -15,8 +15,7 @@ import numpy as np, npu_emu as ne
 
 draws = [random.random(), random.Random().random(), np.random.rand(), hash("a") % 1000]
 draws += [np.random.default_rng().random(), len(sys.stdin.read()), len(os.listdir("old"))]
-ne.npu.manual_seed(ne.npu.initial_seed())
-ne.neg(np.float32([*draws, ne.npu.initial_seed() % 1000, os.path.exists("new/file")]))
+ne.add(np.float32([*draws, ne.npu.initial_seed() % 1000, os.path.exists("new/file")]), 1)
 random.seed(5)
 print(ne.current_settings().chip, draws[5], random.random())
 open("log", "a").write(ne.current_settings().chip)
