@@ -57,8 +57,8 @@ class Tracer:
         self._has_ended = True
         self.summarize()
 
-    def resume(self) -> None:
-        """Begin the next step, if the last has ended."""
+    def resume(self, chip: str | None = None) -> None:
+        """Begin the next step if the last has ended, on `chip` or else the one that is set."""
         with self._lock:
             last = self._summary
             if last and not self._has_ended:
@@ -69,7 +69,7 @@ class Tracer:
                 self._is_full = last.is_last
             step = last.step + 1 if last else 0
             is_detailed = traces.is_detailed(step) and self._size < traces.DETAILED_BYTES
-            self._summary = Summary(step, current_settings().chip, is_detailed)
+            self._summary = Summary(step, chip or current_settings().chip, is_detailed)
             self._calls.clear()
             self._nodes.clear()
             self._kept, self._special, self._has_ended = 0, 0, False
@@ -171,7 +171,7 @@ class Tracer:
         with self._lock:
             key = site, tuple(x.shape for x in ran.operands)
             self._has_ended |= key in self._nodes and not self._is_scaled
-            self.resume()
+            self.resume(context.settings.chip)  # A kernel's callback does not see the settings.
             is_first = not self._calls
             if node:
                 self._nodes.add(key)

@@ -186,6 +186,7 @@ def test_an_emulated_function_is_compared_by_node():
 
     found = compared(script, "910A")
     assert place(found.sudden) == ("overflow", 1, "Exp")
+    assert found.chip == "910A"
 
 
 def test_the_reference_ignores_what_only_an_npu_has():
