@@ -59,7 +59,7 @@ def test_a_report_plots_errors(ax):
 def test_a_report_without_a_reference_plots_headroom(ax):
     with ne.settings(chip="910A"):
         report = recorded(reference=False)
-    assert points(report.plot(ax=ax))["overflow"] == [[1, pytest.approx(-1)]]
+    assert points(report.plot(ax=ax))["overflow"] == [[1, 0]]  # It saturated.
     assert texts(ax) == [HOSTILE, "Add"]
     with pytest.raises(ValueError, match="No row has its error measured"):
         report.plot("error")
