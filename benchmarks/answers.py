@@ -2,6 +2,8 @@
 
 from unittest import mock
 
+import jax
+import numpy as np
 import torch
 
 import npu_emu as ne
@@ -44,6 +46,30 @@ def error_so_far() -> None:
     report("A report / the same without the error so far", passes, alone, "1.3x", turns=5)
 
 
+def jax_drift() -> None:
+    """The drift of a JAX function, and the two runs that it compares. JAX's caches are empty."""
+    weights = list(np.random.default_rng(0).standard_normal((6, 128, 128), np.float32) / 11)
+
+    def network(weights: list[jax.Array]) -> jax.Array:
+        x = weights[0]
+        for number, w in enumerate(weights):
+            with jax.named_scope(f"layer{number}"):
+                x = jax.nn.gelu(x @ w)
+        return x
+
+    def drift() -> None:
+        jax.clear_caches()
+        ne.drift(network, weights, against="A100")
+
+    def two_runs() -> None:
+        jax.clear_caches()
+        for chip in ("910B", "A100"):
+            jax.block_until_ready(ne.emulate(network, chip=chip)(weights))
+
+    report("A JAX function's drift / the two runs", drift, two_runs, "3x", turns=3)
+
+
 if __name__ == "__main__":
     memory()
     error_so_far()
+    jax_drift()
