@@ -152,6 +152,8 @@ def _row(fields: dict[str, Any], lowerings: Sequence[Lowering]) -> Row:
         "events": Counts(*fields["events"]),
         "statistics": fields["statistics"] and tuple(map(float, fields["statistics"])),
     }
+    if None in (fields[name] for name in ("name", "operator", "source", "step", "headroom")):
+        raise ValueError("a row has null for a field that every row needs")
     if fields.get("moment") is not None:
         met, since = map(int, fields["moment"])
         parsed["moment"] = met, since
