@@ -1,5 +1,7 @@
 """What the tools that give answers cost: `python -m benchmarks.answers`."""
 
+import dataclasses
+import tempfile
 from unittest import mock
 
 import jax
@@ -69,7 +71,19 @@ def jax_drift() -> None:
     report("A JAX function's drift / the two runs", drift, two_runs, "3x", turns=3)
 
 
+def findings() -> None:
+    """The findings of 100,000 rows, against saving those rows."""
+    (add,) = ne.check_accuracy(lambda x: x + x, np.float16([0.1, 0.7])).ops
+    changes = ({"name": f"layers.{i % 1000}", "headroom": i % 13} for i in range(100_000))
+    large = ne.Report([dataclasses.replace(add, error=1e-4, **fields) for fields in changes])
+    name = "The findings of 100,000 rows / saving them"
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/report.json"
+        report(name, lambda: len(large.findings), lambda: large.save(path), "0.5x", turns=3)
+
+
 if __name__ == "__main__":
     memory()
     error_so_far()
     jax_drift()
+    findings()
