@@ -38,7 +38,7 @@ def rebuilt(old: tuple[Any, ...], items: Sequence[object]) -> tuple[Any, ...]:
     """A tuple of `items`, of the same class as `old`. It is `old` if the items are the same."""
     if all(map(operator.is_, old, items)):
         return old
-    return type(old)(*items) if hasattr(old, "_fields") else type(old)(items)
+    return type(old)(*items) if hasattr(old, "_replace") else type(old)(items)
 
 
 class State:

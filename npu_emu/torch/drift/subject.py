@@ -220,8 +220,8 @@ def _opened(x: object) -> object:
         return {str(key): _opened(item) for key, item in x.items()}
     if dataclasses.is_dataclass(x) and not isinstance(x, type):
         return {field.name: _opened(getattr(x, field.name)) for field in dataclasses.fields(x)}
-    if isinstance(x, tuple) and hasattr(x, "_asdict"):
-        return _opened(x._asdict())
+    if isinstance(x, tuple) and (names := getattr(x, "__match_args__", ())):  # A named tuple.
+        return _opened(dict(zip(names, x, strict=False)))
     if isinstance(x, tuple | list):
         return tuple(map(_opened, x))
     return x if isinstance(x, torch.Tensor | np.ndarray | int | float) else None
