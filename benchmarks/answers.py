@@ -2,6 +2,7 @@
 
 import dataclasses
 import tempfile
+from functools import partial
 from unittest import mock
 
 import jax
@@ -10,6 +11,7 @@ import torch
 
 import npu_emu as ne
 import npu_emu.torch
+from benchmarks.pytorch import SMOLLM2, forward, load, tokens
 from benchmarks.speed import report
 from npu_emu.torch.execution.shadows import following
 
@@ -82,7 +84,24 @@ def findings() -> None:
         report(name, lambda: len(large.findings), lambda: large.save(path), "0.5x", turns=3)
 
 
+def torch_drift() -> None:
+    """`ne.drift` of SmolLM2 on 128 tokens, against the two runs that it compares."""
+    model = load(SMOLLM2, torch.bfloat16).to("npu")
+    on_host = {"cpu": load(SMOLLM2, torch.bfloat16), "float64": load(SMOLLM2, torch.float64)}
+
+    def both(against: str) -> None:
+        forward(model)
+        with ne.settings(chip=None if against in on_host else against):
+            forward(on_host.get(against, model))
+
+    for against in ("A100", *on_host):
+        ours = partial(ne.drift, model, tokens(model, 128), against=against)
+        with torch.no_grad():
+            report(f"drift against {against}", ours, partial(both, against), "3x", turns=1)
+
+
 if __name__ == "__main__":
+    torch_drift()
     memory()
     error_so_far()
     jax_drift()
