@@ -46,7 +46,7 @@ def writer(original: Function) -> Function:
     def write(x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if _is_large_on_cpu(x) and (is_hollow(x) or _is_building()):
             if not is_hollow(x) and x.nbytes == x.untyped_storage().nbytes():
-                x.data = placeholders.hollow_like(x)
+                private.swap_bytes(x.untyped_storage(), placeholders.zero_pages(x.nbytes))
             placeholders.mark_hollow(x)
             return x
         return original(x, *args, **kwargs)

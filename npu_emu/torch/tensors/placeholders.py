@@ -6,11 +6,13 @@ never read or written, and so costs the host nothing. One number stands for all 
 
 import math
 import mmap
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from npu_emu.state import dry, observers
 from npu_emu.torch import private
 
 MOST_FLOATS = 1 << 16  # The elements of the largest tensor of floats that holds values.
@@ -18,10 +20,8 @@ _MOST_EXACT_BYTES = 8 << 20  # The same for integers and booleans, such as token
 _MOST_PICKLED_BYTES = 256 << 20  # The same for a vector of bytes, as object collectives send.
 _MAPPED_FROM = 1 << 30
 _INVENTED, _FILLER = "is_invented", "filler"  # Attributes of a storage.
-LEFT_OVER = (
-    "This tensor is from a dry run, so it has no values. Make or load it again outside "
-    "ne.dry_run()."
-)
+LEFT_OVER = "This tensor is from a dry run, so it has no values. Make it again outside that run."
+_spared = weakref.WeakSet[Any]()  # Real storages on a device, whose writes this dry run has skipped.
 
 
 def is_large(x: torch.Tensor) -> bool:
@@ -50,6 +50,11 @@ def is_invented(x: torch.Tensor | torch.UntypedStorage) -> bool:
     return getattr(_storage(x), _INVENTED, False)
 
 
+def is_spared(x: torch.Tensor | torch.UntypedStorage) -> bool:
+    """Whether `x` was on a device before the dry run, which must then not spoil its values."""
+    return not getattr(_storage(x), "is_of_dry_run", True)
+
+
 def is_unknown(x: torch.Tensor) -> bool:
     """Whether a dry run computes no floats from `x`: it is large, invented or a parameter."""
     return is_large(x) or is_invented(x) or x.requires_grad or isinstance(x, torch.nn.Parameter)
@@ -72,6 +77,18 @@ def mark_hollow(x: torch.Tensor | torch.UntypedStorage, value: float = 0) -> Non
     """Note that a write to `x` was skipped. If it holds no floats, it reads as `value`."""
     mark_invented(x)
     setattr(_storage(x), _FILLER, value)
+    if is_spared(x):
+        _spared.add(_storage(x))
+
+
+def _unmark_spared(_: dry.Switched) -> None:
+    while _spared:
+        storage = _spared.pop()
+        delattr(storage, _INVENTED)
+        delattr(storage, _FILLER)
+
+
+observers.subscribe(dry.Switched, _unmark_spared)
 
 
 def copy_storage(target: torch.UntypedStorage, source: torch.UntypedStorage) -> None:
@@ -88,7 +105,7 @@ def invent(x: torch.Tensor, value: float | None = None) -> torch.Tensor:
     """Give `x` placeholders, by default `filler`'s, in place of a result. Return `x`."""
     with private.without_functions(), private.without_dispatch():
         value = filler(x) if value is None else value
-        if is_large(x) or is_hollow(x):
+        if is_large(x) or is_hollow(x) or is_spared(x):
             mark_hollow(x, value)
         else:
             x.detach().fill_(value)

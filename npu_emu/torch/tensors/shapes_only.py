@@ -77,10 +77,11 @@ def _run(op: Operator, args: Args, kwargs: Kwargs) -> Any:
     if torch.Tag.dynamic_output_shape in op.tags:
         _warn_of_guessed_size(name, _tensors(named["indices"]) if name == "index" else read, named)
 
-    has_large = any(map(is_large, read)) or any(map(is_hollow, written))
+    would_spoil = is_unknown and any(map(placeholders.is_spared, written))
+    is_skipped = would_spoil or any(map(is_large, read)) or any(map(is_hollow, written))
     may_grow = name not in _NEVER_GROW and not (written and not schemas.out_names(op))
-    sized = _on_meta(op, args, kwargs) if has_large or may_grow else None
-    if sized and (has_large or any(map(is_large, _tensors(sized[0])))):
+    sized = _on_meta(op, args, kwargs) if is_skipped or may_grow else None
+    if sized and (is_skipped or any(map(is_large, _tensors(sized[0])))):
         result = _invented(op, args, kwargs, *sized)
     else:
         result = _computed(op, args, kwargs, written)

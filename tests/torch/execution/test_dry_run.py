@@ -1,6 +1,7 @@
 """Dry runs: the same allocations as a real run, with placeholders for values."""
 
 import contextlib
+import copy
 import gc
 import math
 import mmap
@@ -73,7 +74,7 @@ def train(how):
     else:
         model.npu()
     if how == "checkpointing":
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     switch = {how: True} if how in ("foreach", "fused") else {}
     optimizer = torch.optim.AdamW(model.parameters(), **switch)
     scaler = torch.amp.GradScaler("npu", init_scale=16.0, enabled=how == "scaler")
@@ -96,12 +97,14 @@ SLOW = ("fused", "checkpointing", "scaler")
 @pytest.mark.parametrize(
     "how", ["foreach", *(pytest.param(how, marks=pytest.mark.slow) for how in SLOW)]
 )
+@pytest.mark.filterwarnings("ignore:Device do not support double")
 def test_a_llama_allocates_as_in_a_real_run(how):
     assert_same_allocations(train, how)
 
 
 def _on_a_rank(rank):
     warnings.simplefilter("ignore", FutureWarning)
+    warnings.filterwarnings("ignore", "`_get_pg_default_device`")
     for how in ("fsdp1", "fsdp2", "ddp"):
         assert_same_allocations(train, how)
     with ne.dry_run():
@@ -167,12 +170,13 @@ def test_small_tensors_and_the_cpu_are_real():
 
 def test_placeholders_are_refused_afterwards_and_real_weights_are_kept():
     real = nn.Linear(300, 300).npu()
-    weight = real.weight.detach().cpu()
+    weights = [x.detach().cpu() for x in real.parameters()]
     with ne.dry_run():
         on_cpu, y = nn.Linear(300, 300), real(torch.ones(300).npu())
         y.sum().backward()
         torch.optim.SGD(real.parameters(), lr=1).step()
-    assert torch.equal(real.weight.cpu(), weight)
+    real.zero_grad()
+    assert all(map(torch.equal, copy.deepcopy(real).cpu().parameters(), weights))
     for use in (y.exp, y.cpu, on_cpu.npu):
         with pytest.raises(RuntimeError, match="from a dry run"):
             use()
