@@ -23,7 +23,7 @@ _INVENTED, _FILLER = "is_invented", "filler"  # Attributes of a storage.
 LEFT_OVER = "This tensor is from a dry run, so it has no values. Make it again outside that run."
 _spared = weakref.WeakSet[
     Any
-]()  # Real storages on a device, whose writes this dry run has skipped.
+]()  # Real device storages whose writes this dry run has skipped.
 
 
 def is_large(x: torch.Tensor) -> bool:
