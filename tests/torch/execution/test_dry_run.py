@@ -102,11 +102,10 @@ def test_a_llama_allocates_as_in_a_real_run(how):
     assert_same_allocations(train, how)
 
 
-def _on_a_rank(rank):
+def _on_a_rank(rank, is_dry):
     warnings.simplefilter("ignore", FutureWarning)
     warnings.filterwarnings("ignore", "`_get_pg_default_device`")
-    for how in ("fsdp1", "fsdp2", "ddp"):
-        assert_same_allocations(train, how)
+    found = [allocations(train, how, is_dry=is_dry) for how in ("fsdp1", "fsdp2", "ddp")]
     with ne.dry_run():
         dist.all_gather_object(names := [None, None], {"rank": rank})
         assert names == [{"rank": 0}, {"rank": 1}]
@@ -116,11 +115,13 @@ def _on_a_rank(rank):
         assert large[5].item() == 1
         with pytest.raises(RuntimeError, match="must make the same call"):
             dist.all_reduce(large[rank:])
+    return found
 
 
 @pytest.mark.slow
 def test_ranks_allocate_as_in_a_real_run():
-    on_ranks(2, _on_a_rank)
+    # Each run has processes of its own, since FSDP keeps some of a model's memory for good.
+    assert on_ranks(2, _on_a_rank, True) == on_ranks(2, _on_a_rank, False)
 
 
 def resident_bytes():
