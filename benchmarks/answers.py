@@ -1,8 +1,12 @@
 """What the tools that give answers cost: `python -m benchmarks.answers`."""
 
 import dataclasses
+import subprocess
+import sys
 import tempfile
+import time
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -100,9 +104,57 @@ def torch_drift() -> None:
             report(f"drift against {against}", ours, partial(both, against), "3x", turns=1)
 
 
+_LLAMA_7B = """
+import json, resource, sys, tempfile
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+config, way = LlamaConfig(use_cache=False), sys.argv[1]
+if way == "float32 on the CPU":
+    model = LlamaForCausalLM(config).npu()
+elif way == "bfloat16 on the CPU":
+    model = LlamaForCausalLM(config).to(torch.bfloat16).to("npu")
+elif way == "on the device":
+    with torch.device("npu"):
+        model = LlamaForCausalLM(config)
+else:  # A float32 checkpoint, as a sparse file, is loaded in bfloat16.
+    with torch.device("meta"):
+        weights = LlamaForCausalLM(config).state_dict()
+    entries, end = {}, 0
+    for name, x in weights.items():
+        entries[name] = {"dtype": "F32", "shape": x.shape, "data_offsets": [end, end + x.nbytes]}
+        end += x.nbytes
+    header = json.dumps(entries).encode().ljust(2**16 - 8)
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        with open(f"{folder}/model.safetensors", "wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            file.truncate(file.tell() + end)
+        model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).npu()
+optimizer, ids = torch.optim.AdamW(model.parameters()), torch.randint(32000, (4, 2048)).npu()
+model(input_ids=ids, labels=ids).loss.backward()
+optimizer.step()
+used = resource.getrusage(resource.RUSAGE_SELF)
+print(f"{way}: {torch.npu.max_memory_allocated() / 2**30:.1f} GiB on the device", end=", ")
+print(f"{used.ru_maxrss / 2**20:.2f} GiB on the host, {used.ru_utime + used.ru_stime:.0f} s of CPU")
+"""
+
+
+def dry_run() -> None:
+    """Size a 7B Llama's training step at 4 x 2,048 tokens, however the model is built."""
+    command = [sys.executable, "-m", "npu_emu", "run", "--dry-run", "--ignore-capacity"]
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "llama.py")).write_text(_LLAMA_7B)
+        for way in ("float32 on the CPU", "bfloat16 on the CPU", "on the device", "safetensors"):
+            start = time.perf_counter()
+            subprocess.run([*command, str(script), way], check=True, stderr=subprocess.DEVNULL)
+            print(f"{way}: {time.perf_counter() - start:.0f} s in all")
+
+
 if __name__ == "__main__":
     torch_drift()
     memory()
     error_so_far()
     jax_drift()
     findings()
+    dry_run()
