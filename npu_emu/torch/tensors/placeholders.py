@@ -21,9 +21,7 @@ _MOST_PICKLED_BYTES = 256 << 20  # The same for a vector of bytes, as object col
 _MAPPED_FROM = 1 << 30
 _INVENTED, _FILLER = "is_invented", "filler"  # Attributes of a storage.
 LEFT_OVER = "This tensor is from a dry run, so it has no values. Make it again outside that run."
-_spared = weakref.WeakSet[
-    Any
-]()  # Real device storages whose writes this dry run has skipped.
+_spared = weakref.WeakSet[Any]()  # Real device storages whose writes this dry run has skipped.
 
 
 def is_large(x: torch.Tensor) -> bool:
