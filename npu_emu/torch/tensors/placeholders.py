@@ -154,7 +154,8 @@ def blank(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A contiguous CPU tensor with unwritten values."""
     with private.without_functions(), private.without_dispatch():
         storage = unwritten(math.prod(shape) * dtype.itemsize)
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tuple(shape))
+        strides = torch.empty(tuple(shape), device="meta").stride()
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
 
 
 def hollow_like(x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -50,10 +50,11 @@ class _Mode(private.LightDispatchMode):
 @contextlib.contextmanager
 def skipping_large_tensors() -> Iterator[None]:
     """A block in which device tensors act as CPU ones, but no kernel touches a large tensor."""
+    mode: Any = _Mode
     with (
         private.set_key_excluded(DispatchKey.Python, False),
         private.set_key_excluded(DispatchKey.PythonTLSSnapshot, False),
-        contextlib.nullcontext() if isinstance(private.dispatch_mode(), _Mode) else _Mode(),
+        contextlib.nullcontext() if isinstance(private.dispatch_mode(), _Mode) else mode(),
     ):
         yield
 
