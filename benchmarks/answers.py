@@ -1,6 +1,7 @@
 """What the tools that give answers cost: `python -m benchmarks.answers`."""
 
 import dataclasses
+import json
 import subprocess
 import sys
 import tempfile
@@ -151,6 +152,26 @@ def dry_run() -> None:
             print(f"{way}: {time.perf_counter() - start:.0f} s in all")
 
 
+def page() -> None:
+    """A page of 100,000 rows, against the same report's JSON. It needs Chromium."""
+    from tests.accuracy.page.browser import chromium
+    from tests.accuracy.page.samples import long_run
+
+    with tempfile.TemporaryDirectory() as folder, chromium() as browser:
+        long, html, stored = long_run(), Path(folder, "r.html"), Path(folder, "r.json")
+        name = "Write a page of 100,000 rows / their JSON"
+        report(name, lambda: long.save(html), lambda: long.save(stored), turns=2)
+        actions = {
+            "Open it": lambda: browser.get(html.as_uri()),
+            "Sort it": lambda: browser.find_element("css selector", "#headings button").click(),
+            "Filter it": lambda: browser.find_element("name", "text").send_keys("9"),
+        }
+        for name, action in actions.items():
+            report(
+                f"{name} / parse the JSON", action, lambda: json.loads(stored.read_text()), turns=2
+            )
+
+
 if __name__ == "__main__":
     torch_drift()
     memory()
@@ -158,3 +179,4 @@ if __name__ == "__main__":
     jax_drift()
     findings()
     dry_run()
+    page()
