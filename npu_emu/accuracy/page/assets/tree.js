@@ -113,6 +113,6 @@ function drawTree(table, worstRow) {
   }
   tree.append(list(root, 0));
   const worst = tree.querySelector(".worst").getBoundingClientRect();
-  tree.scrollTop = worst.top - tree.getBoundingClientRect().top - tree.clientHeight * 0.6;
+  tree.scrollTop = worst.top - tree.getBoundingClientRect().top - tree.clientHeight * 0.75;
   tree.scrollTop -= tree.scrollTop % ROW_HEIGHT;
 }
