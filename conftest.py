@@ -34,7 +34,13 @@ for variable in list(os.environ):
 
 # PyTorch is an extra.
 HAS_TORCH = bool(importlib.util.find_spec("torch"))
-TORCH_PAGES = ["docs/pytorch.md", "docs/adapter.md", "docs/torch_npu.md"]
+TORCH_PAGES = [
+    "docs/pytorch.md",
+    "docs/adapter.md",
+    "docs/torch_npu.md",
+    "docs/drift.md",
+    "docs/memory.md",
+]
 collect_ignore = [] if HAS_TORCH else ["npu_emu/torch", "tests/torch", *TORCH_PAGES]
 # These take seconds to import, and have no examples.
 collect_ignore += ["tests/torch/kernels/opinfo.py", "tests/torch/kernels/overflows.py"]

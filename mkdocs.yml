@@ -38,6 +38,8 @@ nav:
       - docs/device.md
   - Check its accuracy:
       - docs/accuracy.md
+      - docs/drift.md
+      - docs/memory.md
       - docs/testing.md
       - docs/upgrading.md
   - The arithmetic:
