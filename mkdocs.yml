@@ -38,6 +38,7 @@ nav:
       - docs/device.md
   - Check its accuracy:
       - docs/accuracy.md
+      - docs/reports.md
       - docs/drift.md
       - docs/memory.md
       - docs/testing.md

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class Report:
     """A row for each run of an operator. It prints as its findings and a table.
 
-    `check_accuracy` and `record` make one. docs/accuracy.md lists the fields of a row.
+    `check_accuracy` and `record` make one. docs/reports.md lists the fields of a row.
 
     >>> report = ne.check_accuracy(lambda x: jnp.log(jnp.exp(x)), np.float16([12]), chip="910A")
     >>> report.passed, report.first_overflow.name, [row.verdict for row in report.ops]
