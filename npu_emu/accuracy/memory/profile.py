@@ -162,6 +162,12 @@ class MemoryProfile:
         return cls(**fields)
 
 
+def distress(profile: MemoryProfile) -> tuple[bool, bool, int]:
+    """A key that is greatest for the device that is worst off."""
+    short = profile.out_of_memory
+    return bool(short and not short.was_caught), bool(short), profile.allocated
+
+
 def _with_place_and_parts(stored: Mapping[str, Any]) -> dict[str, Any]:
     parts = tuple(Part(Kind(x["kind"]), x["module"], x["size"]) for x in stored["parts"])
     return {**stored, "place": Place(**stored["place"]), "parts": parts}

@@ -5,14 +5,14 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from npu_emu.accuracy.memory.profile import Kind, MemoryProfile, Part, Place, by_kind
+from npu_emu.accuracy.memory.profile import Kind, MemoryProfile, Part, Place, by_kind, distress
 from npu_emu.npu.memory.reports import readable_size
 
 NOT_COUNTED = (
     "Not counted: kernels' workspaces, HCCL's buffers and the runtime's own share. "
     "Leave room for them."
 )
-TIGHT = 0.9  # The share of the capacity from which what is not counted may well decide.
+_TIGHT = 0.9  # The share of the capacity from which what is not counted may well decide.
 _LARGE = 0.15  # The share of the memory in use from which a part deserves advice.
 _MOST_MODULES = 5
 _SHARD = "shard over more devices with FSDP"
@@ -30,12 +30,23 @@ _ADVICE = {
 _ADVICE_IN_AN_UPDATE = _ADVICE | {Kind.TEMPORARIES: "give the optimiser foreach=False"}
 
 
+def is_tight(profile: MemoryProfile) -> bool:
+    """Whether the device is so full that what is not counted may overfill it."""
+    return profile.reserved > _TIGHT * profile.capacity
+
+
+def shown_parts(profile: MemoryProfile) -> Sequence[Part]:
+    """What the device held when a request was refused, or else at its peak."""
+    short = profile.out_of_memory
+    return short.parts if short and not short.went_on else profile.parts
+
+
 def verdict(profile: MemoryProfile) -> str:
     """One sentence that says whether the run fits."""
     short, capacity = profile.out_of_memory, readable_size(profile.capacity)
     peak = f"{readable_size(profile.allocated)} ({readable_size(profile.reserved)} reserved)"
     if not short:
-        fits = "Barely fits" if profile.reserved > TIGHT * profile.capacity else "Fits"
+        fits = "Barely fits" if is_tight(profile) else "Fits"
         return f"{fits}: the peak is {peak} of {capacity}."
     if short.limit < profile.capacity:
         capacity = f"{readable_size(short.limit)} allowed"
@@ -49,7 +60,7 @@ def verdict(profile: MemoryProfile) -> str:
 
 def advice(profile: MemoryProfile) -> list[str]:
     """What to try for each of the largest parts, and for a fragmented cache."""
-    parts, short = _shown_parts(profile), profile.out_of_memory
+    parts, short = shown_parts(profile), profile.out_of_memory
     total = sum(part.size for part in parts)
     large = [k for k, size in by_kind(parts).items() if size >= _LARGE * total and k in _ADVICE]
     place = short.place if short and not short.went_on else profile.place
@@ -62,11 +73,6 @@ def advice(profile: MemoryProfile) -> list[str]:
         setting = "PYTORCH_NPU_ALLOC_CONF=expandable_segments:True"
         lines.insert(0, f"The free memory is enough, but in pieces: set {setting}.")
     return lines
-
-
-def _shown_parts(profile: MemoryProfile) -> Sequence[Part]:
-    short = profile.out_of_memory
-    return short.parts if short and not short.went_on else profile.parts
 
 
 def _where(place: Place) -> str:
@@ -99,8 +105,8 @@ def _body(profile: MemoryProfile) -> list[str]:
         ]
     if not short or short.went_on:
         lines.append(f"The peak came in {_where(profile.place)}:")
-    lines += _table(_shown_parts(profile))
-    if short or profile.reserved > TIGHT * profile.capacity:
+    lines += _table(shown_parts(profile))
+    if short or is_tight(profile):
         lines += advice(profile)
     if short and not short.went_on:
         lines.append("For the whole need, use npu-emu run --dry-run --ignore-capacity.")
@@ -110,7 +116,8 @@ def _body(profile: MemoryProfile) -> list[str]:
 def describe(profiles: Iterable[MemoryProfile]) -> list[str]:
     """The lines about `profiles`, the worst first. Those that read alike are given once."""
     alike: dict[tuple[str, ...], list[MemoryProfile]] = {}
-    for profile in sorted(profiles, key=lambda x: (x.fits, -x.allocated, x.rank or 0, x.device)):
+    in_order = sorted(profiles, key=lambda x: (x.rank or 0, x.device))
+    for profile in sorted(in_order, key=distress, reverse=True):
         alike.setdefault(tuple(_body(profile)), []).append(profile)
     lines = []
     for (first, *rest), group in alike.items():

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 
 from npu_emu.accuracy.against.record import RunComparison
-from npu_emu.accuracy.memory.profile import MemoryProfile
+from npu_emu.accuracy.memory.profile import MemoryProfile, distress
 from npu_emu.accuracy.page.charts import colour_of
 from npu_emu.accuracy.page.columns import VERDICTS
 from npu_emu.accuracy.page.markup import Html, joined, shortened, tag
@@ -99,7 +99,7 @@ def parting(comparison: RunComparison) -> Html:
 
 def memory(profiles: Sequence[MemoryProfile]) -> Html:
     """Each device's peak and what it consists of. The worst device is unfolded."""
-    worst = max(profiles, key=lambda x: (not x.fits, x.allocated))
+    worst = max(profiles, key=distress)
     devices = (_device(i, profile, profile is worst) for i, profile in enumerate(profiles))
     return joined([*devices, tag("p", "Operators' workspaces are not counted.", class_="quiet")])
 

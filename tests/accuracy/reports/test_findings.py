@@ -88,6 +88,41 @@ def test_the_remedies_for_an_overflow_suit_the_chip(chip, has_bfloat16):
     assert run("bfloat16" if has_bfloat16 else "float32").passed
 
 
+@pytest.mark.parametrize(
+    ("run", "reference", "wanted", "unwanted"),
+    [
+        (lambda: ne.pow(np.float16([100]), 3), True, "in float32", "epsilon"),
+        (lambda: ne.pow(np.float16([100]), 3), False, "in float32", "clamp"),
+        (lambda: ne.div(np.float16([1000]), np.float16([0.001])), True, "in float32", "epsilon"),
+        (lambda: ne.div(np.float16([1]), np.float16([0])), True, "divisor is 0", "float32"),
+        (lambda: ne.log(np.float16([0])), False, "operand is 0", "float32"),
+        (lambda: ne.cast(np.float32([1000]), "int8"), True, "range of int8", "No format"),
+    ],
+)
+def test_the_remedy_for_an_overflow_suits_its_cause(run, reference, wanted, unwanted):
+    advice = recorded(run, reference).findings[0].advice
+    assert wanted in advice
+    assert unwanted not in advice
+
+
+def test_a_run_with_a_reference_is_not_told_to_get_one():
+    assert not recorded(lambda: ne.cast(np.float32([3]), "int8"), reference=True).findings
+
+
+def test_a_shortage_that_ended_a_rank_is_worse_than_one_that_was_caught(row):
+    def memory(rank, peak, was_caught):
+        short = Shortage(Place(), 8 * GIB, peak, 64 * GIB, (), was_caught=was_caught)
+        return MemoryProfile(0, rank, 64 * GIB, peak, peak, Place(), (), (), short)
+
+    def finding(*profiles):
+        report = report_of(ranks.Contents([row()], [], History(memory=profiles)))
+        return of_kind(report, "memory")[0]
+
+    caught, fatal = memory(0, 60 * GIB, True), memory(1, 58 * GIB, False)
+    assert (finding(caught).severity, "caught" in finding(caught).message) == ("warning", True)
+    assert (finding(caught, fatal).severity, finding(caught, fatal).place.rank) == ("error", 1)
+
+
 A = normal(4, 16)
 
 

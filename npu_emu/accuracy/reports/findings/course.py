@@ -82,21 +82,24 @@ def memory(profiles: Sequence[MemoryProfile]) -> Iterator[Finding]:
     used = [x for x in profiles if x.allocated or not x.fits]
     if not used:
         return
-    worst = max(used, key=lambda x: (not x.fits, x.allocated))
+    worst = max(used, key=profile.distress)
     short, which = worst.out_of_memory, f", on the fullest of {len(used)} devices" * (len(used) > 1)
     if short:
         need = f" (the whole run needs {readable_size(worst.allocated)})" * short.went_on
+        caught = ", which the script caught" * short.was_caught
         message = (
-            f"Out of memory{which}: no room for {readable_size(short.requested)}, with "
+            f"Out of memory{which}{caught}: no room for {readable_size(short.requested)}, with "
             f"{readable_size(short.allocated)} of {readable_size(short.limit)} in use{need}"
         )
     else:
         sizes = f"{readable_size(worst.allocated)} of {readable_size(worst.capacity)}"
         message = f"Memory peak{which}: {sizes}"
-    if contents := _contents(short.parts if short and not short.went_on else worst.parts):
+    if contents := _contents(text.shown_parts(worst)):
         message += f", of which {contents}"
-    is_tight = worst.reserved > text.TIGHT * worst.capacity
-    severity = Severity.ERROR if short else Severity.WARNING if is_tight else Severity.NOTE
+    if short:
+        severity = Severity.WARNING if short.was_caught else Severity.ERROR
+    else:
+        severity = Severity.WARNING if text.is_tight(worst) else Severity.NOTE
     advice = "" if severity is Severity.NOTE else " ".join(text.advice(worst))
     at = short.place if short else worst.place
     place = Place(at.module, at.source, at.step, worst.rank)

@@ -66,7 +66,8 @@ def _step_of_least(row: Row, history: History) -> int:
 def errors(rows: Sequence[Row]) -> Iterator[Finding]:
     """The error so far at the end of each pass, where it jumps, and the largest own errors."""
     measured = [row for row in rows if row.error is not None]
-    if not measured and any(row.verdict in _SOUND for row in rows):
+    has_reference = measured or any(row.statistics for row in rows)
+    if not has_reference and any(row.verdict in _SOUND for row in rows):
         message = "Errors were not measured: that needs --reference, or ne.record(reference=True)."
         yield Finding("unmeasured", Severity.NOTE, message)
     if any(row.verdict is Verdict.OVERFLOW for row in rows):

@@ -10,7 +10,17 @@ from precision.policy.kernel_details import DETAILS
 
 _KEEP = "precision_mode='must_keep_origin_dtype'"
 _FAST_KERNELS = {(name, x.fact) for x in DETAILS if x.mode for name in x.operators}
-_HAVE_POLES = ("Log", "Log1p", "RealDiv", "Div", "Reciprocal", "Rsqrt", "Pow", "Atanh")
+# For each operator that has a pole: the operand that reaches it, and the remedy.
+_ONLY_POLES = {  # These overflow nowhere else.
+    "Log": ("an operand is 0", "clamp it or add an epsilon"),
+    "Rsqrt": ("an operand is 0", "clamp it or add an epsilon"),
+    "Log1p": ("an operand is -1", "clamp it"),
+    "Atanh": ("an operand is 1 or -1", "clamp it"),
+}
+_POLES = _ONLY_POLES | {
+    "Pow": ("0 has a negative exponent", "add an epsilon to the base"),
+    **dict.fromkeys(("RealDiv", "Div", "Reciprocal"), ("a divisor is 0", "add an epsilon to it")),
+}
 
 
 def _chip(row: Row) -> Chip | None:
@@ -53,6 +63,8 @@ def _in_float32(row: Row) -> str:
 def for_range(row: Row) -> str:
     """How to give the row's values more range."""
     narrow, origin, chip = range_format(row), row.lowering.origin, _chip(row)
+    if not isinstance(row.lowering.output, Format):
+        return f"Clamp the values to the range of {row.lowering.output}, or use a wider type."
     if narrow.max > FLOAT32.max / 2:
         return "No format of the chip has more range, so scale the values or rewrite the formula."
     if narrow.bits < 16:
@@ -76,6 +88,19 @@ def for_error(row: Row) -> str:
     return f"See how it runs with ne.explain({row.operator!r}, '{row.lowering.origin}')."
 
 
+def _for_overflow(row: Row) -> str:
+    if row.events.invalid and not row.events.overflow:
+        return "It made a NaN, so look for 0 / 0, 0 * Inf, or a root or logarithm below 0."
+    # Only a reference gives a negative headroom: the exact result is finite, and too large.
+    if row.operator not in _POLES or row.headroom < 0:
+        return for_range(row)
+    cause, remedy = _POLES[row.operator]
+    is_certain = row.operator in _ONLY_POLES or row.error is not None
+    if is_certain and not row.lowering.narrows_input:
+        return f"The exact result is infinite, as {cause}: {remedy}."
+    return f"{for_range(row)} If {cause}, {remedy}."
+
+
 def for_failure(row: Row) -> str:
     """What to try for a row that failed. A note, where there is one, has the way round."""
     if row.verdict is Verdict.INCOMPLETE:
@@ -85,15 +110,10 @@ def for_failure(row: Row) -> str:
     if row.note and row.verdict is not Verdict.MISMATCH:
         return row.note
     if row.verdict is Verdict.OVERFLOW:
-        if row.events.invalid and not row.events.overflow:
-            return "It made a NaN, so check its operands for 0 / 0, 0 * Inf or a negative root."
-        if row.operator in _HAVE_POLES:
-            return f"If an operand can be 0, clamp it or add an epsilon. {for_range(row)}"
-        return for_range(row)
+        return _for_overflow(row)
     if row.verdict is Verdict.UNDERFLOW:
         if row.backward and range_format(row) == FLOAT16:
-            scaler = "Raise the GradScaler's scale" if row.loss_scale else "Use a GradScaler"
-            return f"{scaler}."
+            return "Raise the GradScaler's scale." if row.loss_scale else "Use a GradScaler."
         return for_range(row)
     if any((row.operator, fact.key) in _FAST_KERNELS for fact in row.lowering.facts):
         return "Set impl_mode='high_precision', also in any op_precision_mode."
