@@ -146,8 +146,9 @@ def _compare(
         _add_losses(totals, f"result {position}", want, is_lost)
         _add_fill(totals, want, measures.result_format(lowering, y))
         # A non-finite exact result, as of 1 / 0, is a pole, unless saturation makes it finite by
-        # clamping an infinite operand: the clamped value may then truly overflow.
-        totals.max(pole=~jnp.isfinite(want) & ~(jnp.isfinite(near) & lowering.saturates))
+        # clamping an infinite operand: the clamped value may then truly overflow. Narrowing an
+        # operand can also put it on a pole, as it does the 1e-10 of a logarithm in float16.
+        totals.max(pole=~jnp.isfinite(near) | (~jnp.isfinite(want) & (not lowering.saturates)))
 
         size = jnp.abs(want) if bias is None else 2 * (jnp.abs(want) + bias)
         plain = _MARGIN * (in_float32 + _rounding_error(size, declared))

@@ -125,6 +125,13 @@ def test_a_lost_epsilon_and_a_gradient_that_cancels_are_no_underflow():
     assert report.passed, report
 
 
+@pytest.mark.parametrize("chip", ["910A", "910B"])
+def test_an_operand_that_is_narrowed_onto_a_pole_fails(chip):
+    with ne.settings(chip=chip, precision_mode="force_fp16"), ne.record() as report:
+        ne.log(np.float32([1e-10, 2]))
+    assert report.first_overflow.operator == "Log"
+
+
 def test_a_flipped_bit_fails():
     ne.npu.inject_core_fault(bit=12)
     with ne.record() as report:
