@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from npu_emu.accuracy.against.record import RunComparison
 from npu_emu.accuracy.files.storing import json_number
 from npu_emu.accuracy.memory.profile import Kind, MemoryProfile
-from npu_emu.accuracy.reports.history import Headroom, Scale
+from npu_emu.accuracy.reports.history.entries import Headroom, Scale
 from npu_emu.npu.memory.reports import readable_size
 
 Chart = dict[str, object]

@@ -12,7 +12,7 @@ from npu_emu.accuracy.page.columns import VERDICTS, columns_of, positions_of
 from npu_emu.accuracy.page.markup import Html, joined, tag
 from npu_emu.accuracy.reports import views
 from npu_emu.accuracy.reports.findings.finding import Finding
-from npu_emu.accuracy.reports.history import History
+from npu_emu.accuracy.reports.history.entries import History
 from npu_emu.accuracy.reports.rows import Row
 from npu_emu.version import __version__
 

@@ -6,7 +6,7 @@ from npu_emu.accuracy.page.markup import Html, shortened, tag
 from npu_emu.accuracy.page.sections import RED, tally
 from npu_emu.accuracy.reports import views
 from npu_emu.accuracy.reports.findings.finding import Finding, Severity
-from npu_emu.accuracy.reports.history import History
+from npu_emu.accuracy.reports.history.entries import History
 from npu_emu.accuracy.reports.rows import Row
 
 _COLOURS = {Severity.ERROR: RED, Severity.WARNING: "#d98a00", Severity.NOTE: "#8a94a3"}

@@ -9,7 +9,7 @@ from npu_emu.accuracy.page.charts import colour_of
 from npu_emu.accuracy.page.columns import VERDICTS
 from npu_emu.accuracy.page.markup import Html, joined, shortened, tag
 from npu_emu.accuracy.reports.findings.finding import Finding
-from npu_emu.accuracy.reports.history import UsedSettings
+from npu_emu.accuracy.reports.history.entries import UsedSettings
 from npu_emu.accuracy.reports.rows import Row
 from npu_emu.npu.memory.reports import readable_size
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from npu_emu.accuracy.files.storing import json_number
-from npu_emu.accuracy.reports import json_history
-from npu_emu.accuracy.reports.chronicle import inferred
+from npu_emu.accuracy.reports.history import json_history
+from npu_emu.accuracy.reports.history.chronicle import inferred
 from npu_emu.accuracy.reports.ranks import Contents, Meetings, Part, launches
 from npu_emu.accuracy.reports.rows import Row, Verdict
 from npu_emu.dispatch.observing.range_events import Counts

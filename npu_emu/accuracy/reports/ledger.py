@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from npu_emu.accuracy.memory.account import Account
 from npu_emu.accuracy.overflows.loss_scale import ScaleHistory
 from npu_emu.accuracy.overflows.pending import TrackedOverflow
-from npu_emu.accuracy.reports.chronicle import Chronicle
-from npu_emu.accuracy.reports.history import History, Raiser
+from npu_emu.accuracy.reports.history.chronicle import Chronicle
+from npu_emu.accuracy.reports.history.entries import History, Raiser
 from npu_emu.accuracy.reports.ranks import Contents, Meetings, Part
 from npu_emu.accuracy.reports.rows import (
     CAUGHT,

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from npu_emu.accuracy.reports.history import History, combined
+from npu_emu.accuracy.reports.history.entries import History, combined
 from npu_emu.accuracy.reports.rows import Row, Verdict, host_row
 from npu_emu.state.rank import Rank
 

@@ -13,7 +13,7 @@ import npu_emu.accuracy.overflows.direct_calls  # noqa: F401  (it subscribes its
 from npu_emu.accuracy.overflows.pending import UNCLAIMED
 from npu_emu.accuracy.programs import runnable, split_keywords
 from npu_emu.accuracy.progress import progress
-from npu_emu.accuracy.reports.history import Raiser
+from npu_emu.accuracy.reports.history.entries import Raiser
 from npu_emu.accuracy.reports.ledger import idle_waivers
 from npu_emu.accuracy.reports.report import Report
 from npu_emu.dispatch.arguments import real

@@ -13,10 +13,16 @@ from npu_emu.accuracy.files.storing import read_json, write_atomically
 from npu_emu.accuracy.memory.profile import MemoryProfile
 from npu_emu.accuracy.page import document, notebook
 from npu_emu.accuracy.reports import json_file, ranks, views
-from npu_emu.accuracy.reports.chronicle import inferred
 from npu_emu.accuracy.reports.findings.finding import Finding
 from npu_emu.accuracy.reports.findings.ranking import findings_of
-from npu_emu.accuracy.reports.history import Headroom, History, Scale, UsedSettings, combined
+from npu_emu.accuracy.reports.history.chronicle import inferred
+from npu_emu.accuracy.reports.history.entries import (
+    Headroom,
+    History,
+    Scale,
+    UsedSettings,
+    combined,
+)
 from npu_emu.accuracy.reports.ledger import Ledger
 from npu_emu.accuracy.reports.rows import Row, Verdict
 

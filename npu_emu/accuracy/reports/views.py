@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from npu_emu.accuracy.reports.findings.finding import Finding
 from npu_emu.accuracy.reports.findings.ranking import findings_of
 from npu_emu.accuracy.reports.findings.wording import counted
-from npu_emu.accuracy.reports.history import History
+from npu_emu.accuracy.reports.history.entries import History
 from npu_emu.accuracy.reports.rows import Row, Verdict
 from precision.display import aligned
 from precision.modes import Unit

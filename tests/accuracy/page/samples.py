@@ -10,7 +10,7 @@ import npu_emu as ne
 from npu_emu.accuracy.against.record import ModuleDistance, RunComparison, StepDistance
 from npu_emu.accuracy.memory import profile as memory
 from npu_emu.accuracy.reports.findings.finding import Finding, Place, Severity
-from npu_emu.accuracy.reports.history import Headroom, History, Scale, UsedSettings
+from npu_emu.accuracy.reports.history.entries import Headroom, History, Scale, UsedSettings
 from npu_emu.accuracy.reports.rows import Verdict
 
 GIB = 1 << 30

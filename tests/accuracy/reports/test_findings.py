@@ -11,7 +11,7 @@ import npu_emu as ne
 from npu_emu.accuracy.against.record import Cause, Parting, RunComparison
 from npu_emu.accuracy.memory.profile import Kind, MemoryProfile, Part, Place, Shortage
 from npu_emu.accuracy.reports import ranks
-from npu_emu.accuracy.reports.history import History, Scale
+from npu_emu.accuracy.reports.history.entries import History, Scale
 from npu_emu.accuracy.reports.report import report_of, with_parting
 from npu_emu.dispatch.observing.messages import ScaledStep
 from npu_emu.state import dry

@@ -8,7 +8,7 @@ from npu_emu.accuracy.memory.profile import MemoryProfile
 from npu_emu.accuracy.reports.findings import remedies
 from npu_emu.accuracy.reports.findings.finding import Finding, Place, Severity
 from npu_emu.accuracy.reports.findings.wording import counted, named
-from npu_emu.accuracy.reports.history import Raiser, Scale
+from npu_emu.accuracy.reports.history.entries import Raiser, Scale
 from npu_emu.accuracy.reports.rows import CAUGHT, Row, Verdict
 from npu_emu.npu.memory.reports import readable_size
 

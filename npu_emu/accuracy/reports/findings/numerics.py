@@ -8,7 +8,7 @@ from npu_emu.accuracy.reports.findings import remedies
 from npu_emu.accuracy.reports.findings.finding import Finding, Place, Severity
 from npu_emu.accuracy.reports.findings.wording import counted, family, grouped, listed, named
 from npu_emu.accuracy.reports.headroom import is_telling, largest_value, range_format
-from npu_emu.accuracy.reports.history import History
+from npu_emu.accuracy.reports.history.entries import History
 from npu_emu.accuracy.reports.rows import Row, Verdict
 from precision.formats import Format
 

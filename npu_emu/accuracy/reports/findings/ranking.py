@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from npu_emu.accuracy.reports.findings import course, numerics, verdicts
 from npu_emu.accuracy.reports.findings.finding import Finding, Severity
-from npu_emu.accuracy.reports.history import History
+from npu_emu.accuracy.reports.history.entries import History
 from npu_emu.accuracy.reports.rows import Row
 
 

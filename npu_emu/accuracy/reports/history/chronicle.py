@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
 from npu_emu.accuracy.reports.headroom import is_telling
-from npu_emu.accuracy.reports.history import Headroom, History, Raiser, Scale, UsedSettings
+from npu_emu.accuracy.reports.history.entries import Headroom, History, Raiser, Scale, UsedSettings
 from npu_emu.accuracy.reports.rows import Row, Verdict
 from npu_emu.dispatch.observing.messages import ScaledStep
 from precision.chips import DEFAULT_CHIP

@@ -1,4 +1,4 @@
-"""What a report knows of a run besides its rows."""
+"""A run's history, and the kinds of entry in it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

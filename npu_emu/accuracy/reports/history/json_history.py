@@ -5,7 +5,7 @@ from typing import Any
 from npu_emu.accuracy.against.record import RunComparison
 from npu_emu.accuracy.files.storing import json_number
 from npu_emu.accuracy.memory.profile import MemoryProfile
-from npu_emu.accuracy.reports.history import Headroom, History, Raiser, Scale, UsedSettings
+from npu_emu.accuracy.reports.history.entries import Headroom, History, Raiser, Scale, UsedSettings
 
 VERSION = 1
 
