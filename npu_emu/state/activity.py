@@ -8,8 +8,7 @@ DELAY = 3.0  # Seconds of work before progress is shown.
 
 operators = 0  # How many kernels have been launched. Threads may lose a few counts.
 
-# For the line of `npu-emu run`, which a process keeps up to date only if it `is_followed`.
-is_followed = False
+# For the line of `npu-emu run`.
 step: int | None = None
 module = ""  # The module that last called an operator while `wants_module` was set.
 wants_module = False

@@ -30,8 +30,8 @@ def dry_run() -> Iterator[None]:
     The allocator, the lowerings and the refusals work as ever, but weights and activations take no
     host memory. A float that depends on a parameter or on a large tensor reads as 1. Other small
     tensors, such as tokens and masks, are real. Checkpoints are not written. `ne`'s own functions,
-    `ne.Tensor` and `emulate` still compute. Make the model in the block: what is moved or cast
-    there loses its values.
+    `ne.Tensor` and `emulate` still compute. Make the model in the block: an older one keeps its
+    weights, so moving or casting it there is an error.
 
     >>> import torch, npu_emu.torch
     >>> with ne.dry_run():

@@ -20,7 +20,7 @@ from npu_emu.torch.api import cuda, namespaces
 from npu_emu.torch.distributed import backend
 from npu_emu.torch.drift import subject
 from npu_emu.torch.execution.cpu_fallback import HostFallbackWarning
-from npu_emu.torch.features import optimiser_steps, refusals, training_loop
+from npu_emu.torch.features import refusals, training_loop
 from npu_emu.torch.memory import requests
 from npu_emu.torch.routing import autocast, factories, function_calls, operator_calls
 from npu_emu.torch.tensors import tensor
@@ -32,7 +32,7 @@ _redirects_cuda = cuda.is_asked_for()
 private.register_backend(tensor.NAME, namespaces.device_module())
 tensor.Tensor.__torch_function__ = classmethod(function_calls.call)  # type: ignore[assignment]
 tensor.Tensor.__torch_dispatch__ = classmethod(operator_calls.route)  # type: ignore[assignment]
-for _part in (factories, autocast, refusals, optimiser_steps, programs, subject, requests, backend):
+for _part in (factories, autocast, refusals, programs, subject, requests, backend):
     _part.register()
 patches.apply()
 observers.subscribe(dry.Switched, patches.dry_run.follow)

@@ -160,12 +160,14 @@ factories = torch.utils._device._device_constructors  # Gives a cached set: `tor
 
 own_parameters: Callable[[Any], dict[str, Any]] = operator.attrgetter("_parameters")
 own_buffers: Callable[[Any], dict[str, Any]] = operator.attrgetter("_buffers")
+CONVERT_MODULE = "_apply"
+AFTER_OPTIMIZER_STEP = "_optimizer_step_code"
 
 # The qualified names of functions that tell what the memory allocated within them is for
 
 RUNS_BACKWARD = "_engine_run_backward"
 RUNS_OPTIMIZER = "Optimizer.profile_hook_step.<locals>.wrapper"
-MOVES_WEIGHTS = ("Module._apply",)
+MOVES_WEIGHTS = (f"Module.{CONVERT_MODULE}",)
 GATHERS_WEIGHTS = (
     "FlatParamHandle.pre_unshard",
     "FlatParamHandle.unshard",

@@ -112,8 +112,10 @@ class ScaledStep(NamedTuple):
     skipped: bool
 
 
-class OptimiserStepped:
+class OptimiserStepped(NamedTuple):
     """A PyTorch optimiser took its step."""
+
+    optimiser: Any
 
 
 class BackwardRan(NamedTuple):

@@ -18,12 +18,20 @@ import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # For each audit event: where among its arguments the changed path is, and its `dir_fd`.
 _EVENTS = {"os.mkdir": (0, 2), "os.remove": (0, 1), "os.rmdir": (0, 1)}
 _EVENTS |= {"os.link": (1, 3), "os.symlink": (1, 2)}
+
+
+class _Note(NamedTuple):
+    """What a path was: its `mode` (0 if it did not exist), its `inode`, and where its `copy` is."""
+
+    mode: int
+    inode: int
+    copy: str
 
 
 def _tree(path: str) -> Iterator[str]:
@@ -61,6 +69,8 @@ class Journal:
         elif event == "os.truncate":
             self.note_file(args[0])
         elif event in _EVENTS:
+            if event == "os.link":  # The file may then be written by its new name.
+                self.note_file(args[0])
             path, descriptor = _EVENTS[event]
             if args[descriptor] in (-1, None):
                 self._note(_entry(args[path]))
@@ -70,7 +80,7 @@ class Journal:
         elif event == "os.rename" and set(args[2:]) <= {-1, None}:
             source, target = map(_entry, args[:2])
             for inner in _tree(source):
-                self._note(inner)
+                self._note(inner, always=not self._is_ignored(target))
                 self._note(target + inner.removeprefix(source))
 
     def note_file(self, path: object) -> None:
@@ -78,9 +88,11 @@ class Journal:
         if isinstance(path, str | bytes | os.PathLike):
             self._note(os.path.realpath(os.fsdecode(path)))
 
-    def _note(self, path: str) -> None:
-        is_ignored = f"{path}/".startswith(self._ignored) or "/__pycache__" in path
-        if is_ignored or getattr(self._thread, "is_noting", False):
+    def _is_ignored(self, path: str) -> bool:
+        return f"{path}/".startswith(self._ignored) or "/__pycache__" in path
+
+    def _note(self, path: str, always: bool = False) -> None:
+        if (self._is_ignored(path) and not always) or getattr(self._thread, "is_noting", False):
             return
         name = os.path.join(self._folder, hashlib.sha256(os.fsencode(path)).hexdigest())
         if os.path.exists(f"{name}.json") or not os.path.isdir(self._folder):
@@ -100,51 +112,71 @@ class Journal:
         for file in (x for x in os.listdir(self._folder) if x.endswith(".json")):
             name = os.path.join(self._folder, file.removesuffix(".json"))
             with open(f"{name}.json") as stored:
-                path, mode = json.load(stored)
-            notes[path] = mode, name
+                path, mode, inode = json.load(stored)
+            notes[path] = _Note(mode, inode, name)
         for act, paths in ((_clear, sorted(notes, reverse=True)), (_restore, sorted(notes))):
             for path in paths:
                 try:
-                    act(path, *notes[path])
+                    act(path, notes[path])
                 except OSError:
                     failed.append(path)
         return sorted(set(failed))
 
 
-def _mode(path: str) -> int:
-    """The type and permissions of `path`, or 0 if there is nothing."""
+def _mode_and_inode(path: str) -> tuple[int, int]:
+    """Those of `path`, or zeros if there is nothing. If that cannot be told, it raises."""
     try:
-        return os.lstat(path).st_mode
-    except OSError:
-        return 0
+        found = os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return 0, 0
+    return found.st_mode, found.st_ino
 
 
 def _keep(path: str, name: str) -> None:
-    mode = _mode(path)
+    mode, inode = _mode_and_inode(path)
     if stat.S_ISREG(mode) or stat.S_ISLNK(mode):
-        shutil.copy2(path, name, follow_symlinks=False)
+        shutil.copy2(_earliest(path, os.path.dirname(name)), name, follow_symlinks=False)
     elif mode and not stat.S_ISDIR(mode):  # A device, a pipe or a socket has no content to keep.
         return
     with open(f"{name}.draft", "w") as file:
-        json.dump([path, mode], file)
+        json.dump([path, mode, inode], file)
     os.replace(f"{name}.draft", f"{name}.json")
 
 
-def _clear(path: str, mode: int, copy: str) -> None:
-    """Remove what is at `path`, unless it is a file or a folder, and was one with `mode`."""
-    now = _mode(path)
+def _earliest(path: str, folder: str) -> str:
+    """`path`, or if it has hard links, a copy in `folder` from before any of them was written."""
+    found = os.lstat(path)
+    copy = os.path.join(folder, f"inode-{found.st_dev}-{found.st_ino}")
+    if found.st_nlink == 1:
+        return path
+    if not os.path.lexists(copy):
+        shutil.copy2(path, copy, follow_symlinks=False)
+    return copy
+
+
+def _clear(path: str, note: _Note) -> None:
+    """Remove what is at `path`, unless it is a folder as before, or the very same file."""
     # Below a link that the script made in place of a folder is what some other path leads to.
-    if not now or _entry(path) != path:
+    if _entry(path) != path:
         return
-    if stat.S_ISLNK(now) or stat.S_IFMT(now) != stat.S_IFMT(mode):
-        (os.rmdir if stat.S_ISDIR(now) else os.remove)(path)
-
-
-def _restore(path: str, mode: int, copy: str) -> None:
+    mode, inode = _mode_and_inode(path)
     if stat.S_ISDIR(mode):
-        os.makedirs(path, stat.S_IMODE(mode), exist_ok=True)
-    elif stat.S_ISLNK(mode) or (mode and not _is_unchanged(path, copy)):
-        shutil.copy2(copy, path, follow_symlinks=False)
+        if not stat.S_ISDIR(note.mode):
+            os.rmdir(path)
+    # Another file may be a hard link to one of the user's, which restoring would write through.
+    elif mode and not (stat.S_ISREG(mode) and stat.S_ISREG(note.mode) and inode == note.inode):
+        os.remove(path)
+
+
+def _restore(path: str, note: _Note) -> None:
+    if not note.mode:
+        return
+    if os.path.realpath(path) != path:
+        raise OSError(f"A link on the way to {path} could not be removed.")
+    if stat.S_ISDIR(note.mode):
+        os.makedirs(path, stat.S_IMODE(note.mode), exist_ok=True)
+    elif stat.S_ISLNK(note.mode) or not _is_unchanged(path, note.copy):
+        shutil.copy2(note.copy, path, follow_symlinks=False)
 
 
 def _is_unchanged(path: str, copy: str) -> bool:

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from npu_emu.dispatch.observing.messages import ScaledStep
+from npu_emu.dispatch.observing.messages import OptimiserStepped, ScaledStep
 from npu_emu.state import activity, observers
 from npu_emu.state.rank import current_rank
 from npu_emu.state.store import current_settings
@@ -36,14 +36,14 @@ def join() -> None:
     """Keep this process's status up to date, if a line shows it."""
     if not (folder := os.environ.get(_VARIABLE)):
         return
-    activity.is_followed = True
     updates: collections.Counter[int] = collections.Counter()
 
-    def count(scaled: ScaledStep) -> None:
-        updates[scaled.scaler] += 1
-        activity.step = max(activity.step or 0, updates[scaled.scaler])
+    def count(updater: int) -> None:
+        updates[updater] += 1
+        activity.step = max(activity.step or 0, updates[updater])
 
-    observers.subscribe(ScaledStep, count)
+    observers.subscribe(ScaledStep, lambda scaled: count(scaled.scaler))
+    observers.subscribe(OptimiserStepped, lambda stepped: count(id(stepped.optimiser)))
     # Not one of `threading`'s, for a script may join all of those.
     _thread.start_new_thread(_keep_writing, (folder,))
 

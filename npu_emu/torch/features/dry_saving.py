@@ -1,12 +1,15 @@
 """Checkpoints in a dry run, which are not written: they would replace real ones by placeholders."""
 
 import concurrent.futures
+import contextlib
 import functools
 import io
 import os
 import pickle
+import sys
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +19,9 @@ from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors import placeholders
 from npu_emu.torch.tensors.shapes_only import DryRunWarning
 from npu_emu.torch.tensors.tensor import is_on_device
+
+_CHECKPOINTS = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin", ".safetensors", ".distcp")
+_began = 0.0  # When the dry run began, or 0 if there is none.
 
 
 def _warn(name: str) -> None:
@@ -48,29 +54,38 @@ def skipped_at_once(original: Function) -> Function:
 
 
 class _Search(pickle.Pickler):
-    """Looks through an object for tensors whose values a dry run may have changed or invented."""
+    """Collects the tensors in an object."""
 
-    has_found = False
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.tensors: list[torch.Tensor] = []
 
     def persistent_id(self, x: object) -> int | None:
         if not isinstance(x, torch.Tensor):
             return None
-        self.has_found |= is_on_device(x) or placeholders.is_invented(x)
+        self.tensors.append(x)
         return 0
 
 
-def _is_harmless(contents: object, file: Any) -> bool:
+def _tensors_in(contents: object) -> list[torch.Tensor] | None:
+    """The tensors that saving `contents` would write, or None if that cannot be told."""
+    try:
+        (search := _Search()).dump(contents)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return None
+    return search.tensors
+
+
+def _is_harmless(contents: object, file: object) -> bool:
     """Whether a dry run may save: into memory, or true values into a file that is new."""
     if isinstance(file, io.BytesIO):
         return True
     if isinstance(file, str | os.PathLike) and os.path.exists(file):
         return False
-    search = _Search(io.BytesIO())
-    try:
-        search.dump(contents)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return False
-    return not search.has_found
+    found = _tensors_in(contents)
+    return found is not None and not any(
+        is_on_device(x) or placeholders.is_invented(x) for x in found
+    )
 
 
 def guarded(original: Function) -> Function:
@@ -78,10 +93,67 @@ def guarded(original: Function) -> Function:
 
     @functools.wraps(original)
     def save(*args: Any, **kwargs: Any) -> Any:
+        named = (kwargs[x] for x in ("obj", "tensors", "f", "filename") if x in kwargs)
+        contents, file, *_ = *args, *named, None, None
         if dry.is_on:
-            named = (kwargs[x] for x in ("obj", "tensors", "f", "filename") if x in kwargs)
-            if not _is_harmless(*[*args, *named][:2]):
+            if not _is_harmless(contents, file):
                 return _warn(f"{original.__module__.partition('.')[0]}.{original.__name__}")
+        elif placeholders.hollow_storages and any(
+            map(placeholders.is_invented, _tensors_in(contents) or ())
+        ):
+            raise RuntimeError(placeholders.LEFT_OVER)
         return original(*args, **kwargs)
 
     return save
+
+
+def checked(original: Function) -> Function:
+    """Wrap native code that writes to the path in its second argument, to keep old checkpoints."""
+
+    @functools.wraps(original)
+    def write(*args: Any, **kwargs: Any) -> Any:
+        _check_is_expendable(args[1] if args[1:] else kwargs.get("filename"))
+        return original(*args, **kwargs)
+
+    return write
+
+
+def _check_is_expendable(path: object) -> None:
+    if not (_began and isinstance(path, str | bytes | os.PathLike)):
+        return
+    name = os.fsdecode(path)
+    if name.endswith(_CHECKPOINTS) and os.path.isfile(name) and os.path.getmtime(name) <= _began:
+        raise RuntimeError(
+            f"A dry run must not overwrite or remove the checkpoint {name}. "
+            "Give the script another folder for its output."
+        )
+
+
+def _on_audit_event(event: str, args: tuple[Any, ...]) -> None:
+    if not _began:
+        return
+    if event == "os.remove" or (event == "open" and args[2] & os.O_TRUNC):
+        _check_is_expendable(args[0])
+    elif event == "os.rename":
+        _check_is_expendable(args[1])
+    elif event == "shutil.rmtree":
+        for folder, _, names in os.walk(args[0]):
+            for name in names:
+                _check_is_expendable(os.path.join(folder, name))
+
+
+@functools.cache
+def _listen() -> None:
+    sys.addaudithook(_on_audit_event)  # It cannot be removed again.
+
+
+@contextlib.contextmanager
+def keeping_checkpoints() -> Iterator[None]:
+    """A block in which Python raises rather than empty, replace or remove an older checkpoint."""
+    global _began
+    _listen()
+    _began = time.time()
+    try:
+        yield
+    finally:
+        _began = 0.0

@@ -1,7 +1,8 @@
 """A model that is built on the CPU in a dry run: its large weights are never written.
 
 The script's other work on the CPU is real. So a write is skipped only if its tensor is a large one
-of floats, and is hollow already, or is written by code that builds or loads a model.
+of floats, and is hollow already, or is written by code that builds or loads a model. A tensor
+that is older than the dry run is written as ever, though never with placeholders.
 """
 
 import functools
@@ -15,15 +16,20 @@ from npu_emu.torch import private
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors import placeholders
 from npu_emu.torch.tensors.placeholders import is_hollow
+from npu_emu.torch.tensors.tensor import tensors_in
 
 _LOADERS = ("transformers.core_model_loading", "transformers.modeling_utils")
 
 
-def _is_large_on_cpu(x: Any) -> bool:
-    if type(x) not in (torch.Tensor, torch.nn.Parameter) or private.is_wrapper(x):
+def _is_plain(x: object) -> bool:
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and not private.dispatch_mode()
+
+
+def _is_large_on_cpu(x: torch.Tensor) -> bool:
+    if not _is_plain(x) or private.is_wrapper(x):
         return False
-    is_plain = x.is_cpu and x.layout is torch.strided and x.is_floating_point()
-    return is_plain and placeholders.is_large(x) and not private.dispatch_mode()
+    is_dense = x.is_cpu and x.layout is torch.strided
+    return is_dense and x.is_floating_point() and placeholders.is_large(x)
 
 
 def _builds_a_model(frame: FrameType) -> bool:
@@ -44,7 +50,10 @@ def writer(original: Function) -> Function:
 
     @functools.wraps(original)
     def write(x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_large_on_cpu(x) and (is_hollow(x) or _is_building()):
+        if _is_plain(x) and placeholders.is_spared(x):
+            if any(map(placeholders.is_invented, tensors_in([*args, *kwargs.values()]))):
+                return x
+        elif _is_large_on_cpu(x) and (is_hollow(x) or _is_building()):
             if not is_hollow(x) and x.nbytes == x.untyped_storage().nbytes():
                 private.swap_bytes(x.untyped_storage(), placeholders.zero_pages(x.nbytes))
             placeholders.mark_hollow(x)

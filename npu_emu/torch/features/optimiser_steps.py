@@ -1,17 +1,21 @@
-"""Telling reports that an optimiser has taken its step."""
+"""Telling reports, traces and the line of progress that an optimiser has taken its step."""
+
+import functools
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from npu_emu.dispatch.observing import messages
 from npu_emu.state import observers
+from npu_emu.torch.schemas import Function
 
 
-def register() -> None:
-    """Have every optimiser publish a message after its `step`."""
-    register_optimizer_step_post_hook(_announce)
+def announcing(original: Function) -> Function:
+    """Wrap the method that PyTorch calls on an optimiser after each `step`."""
 
+    @functools.wraps(original)
+    def announce(self: torch.optim.Optimizer) -> None:
+        original(self)
+        if not torch.compiler.is_compiling():
+            observers.publish(messages.OptimiserStepped(self))
 
-def _announce(*_: object) -> None:
-    if not torch.compiler.is_compiling():
-        observers.publish(messages.OptimiserStepped())
+    return announce

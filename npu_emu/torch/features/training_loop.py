@@ -1,4 +1,4 @@
-"""Following a script's modules, backward passes and optimisers, for `npu-emu run`.
+"""Following a script's modules, backward passes and optimisers, for `npu-emu run --against`.
 
 PyTorch's global hooks do it, and only in a run that asks. Nothing here runs an operator, draws a
 number or keeps a tensor alive, so the script computes and allocates as it would unwatched.
@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.modules import module as modules
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer
 
 from npu_emu.accuracy.against import tracer
 from npu_emu.accuracy.against.traces import Role, Site
 from npu_emu.dispatch.observing import messages
 from npu_emu.dispatch.sources import calling_line
-from npu_emu.state import activity, observers
+from npu_emu.state import observers
 from npu_emu.state.threads import PerThread
 from npu_emu.torch import private
 from npu_emu.torch.execution import origins
@@ -194,34 +194,22 @@ class _Follower:
                 self._add(Role.GRADIENT, site, name, x.grad)
         self._trace.summarize()
 
-    def after_update(self, optimizer: Optimizer, *_: object) -> None:
+    def after_update(self, stepped: messages.OptimiserStepped) -> None:
         self._has_trained = True
-        updated = {id(x) for group in optimizer.param_groups for x in group["params"]}
+        updated = {id(x) for group in stepped.optimiser.param_groups for x in group["params"]}
         for site, name, x in self._parameters():
             if id(x) in updated:
                 self._add(Role.UPDATED, site, name, x)
         self._trace.end_step()
 
 
-def _count_steps() -> None:
-    counts = weakref.WeakKeyDictionary[Optimizer, int]()
-
-    def count(optimizer: Optimizer, *_: object) -> None:
-        counts[optimizer] = counts.get(optimizer, 0) + 1
-        activity.step = max(activity.step or 0, counts[optimizer])
-
-    register_optimizer_step_post_hook(count)
-
-
 def register() -> None:
-    """Set the hooks that this process's trace or its line of progress needs, if it has either."""
+    """Set the hooks that this process's trace needs, if it has one."""
     if tracer.current:
         follower = _Follower(tracer.current)
         modules.register_module_forward_pre_hook(follower.enter)
         modules.register_module_forward_hook(follower.leave, always_call=True)
-        register_optimizer_step_post_hook(follower.after_update)
+        observers.subscribe(messages.OptimiserStepped, follower.after_update)
         observers.subscribe(messages.BackwardRan, follower.after_backward)
         observers.subscribe(messages.FlagRaised, follower.saturate)
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
-    elif activity.is_followed:
-        _count_steps()

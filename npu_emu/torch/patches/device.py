@@ -10,6 +10,7 @@ from npu_emu.torch.features import (
     autograd_functions,
     compilation,
     foreach,
+    optimiser_steps,
     refusals,
     training_loop,
     transforms,
@@ -31,9 +32,6 @@ def reasons() -> Reasons:
     """The patches, under the reason for each."""
     is_npu = property(lambda storage: storage.device.type == NAME)
     return {
-        "No hook says that a script has an optimiser, at whose updates `--against` ends steps.": {
-            torch.optim.Optimizer: {"add_param_group": training_loop.noting_optimizer}
-        },
         # Moving and making tensors
         "A move to the device must give our class, and a move from it a plain tensor.": {
             torch.Tensor: replaced_by(to=transfers.to, npu=transfers.to_device)
@@ -107,6 +105,12 @@ def reasons() -> Reasons:
         "Only tensors of the listed classes are given to foreach operators by default.": {
             module: {private.FOREACH_TYPES: foreach.with_device_classes}
             for module in (private.OPTIMIZER, private.FOREACH_UTILS)
+        },
+        "Steps end at optimisers' updates, and no hook says that a script has made an optimiser.": {
+            torch.optim.Optimizer: {
+                "add_param_group": training_loop.noting_optimizer,
+                private.AFTER_OPTIMIZER_STEP: optimiser_steps.announcing,
+            }
         },
         "Optimisers default to foreach only on some chips.": {
             private.OPTIMIZER: {private.FOREACH_DEVICES: foreach.devices_by_chip}

@@ -21,7 +21,9 @@ _MOST_PICKLED_BYTES = 256 << 20  # The same for a vector of bytes, as object col
 _MAPPED_FROM = 1 << 30
 _INVENTED, _FILLER = "is_invented", "filler"  # Attributes of a storage.
 LEFT_OVER = "This tensor is from a dry run, so it has no values. Make it again outside that run."
-_spared = weakref.WeakSet[Any]()  # Real device storages whose writes this dry run has skipped.
+# The real storages that this dry run has marked or written, each with any copy to restore it from.
+_spared = weakref.WeakKeyDictionary[Any, torch.UntypedStorage | None]()
+hollow_storages = weakref.WeakSet[Any]()
 
 
 def is_large(x: torch.Tensor) -> bool:
@@ -51,8 +53,30 @@ def is_invented(x: torch.Tensor | torch.UntypedStorage) -> bool:
 
 
 def is_spared(x: torch.Tensor | torch.UntypedStorage) -> bool:
-    """Whether `x` was on a device before the dry run, which must then not spoil its values."""
+    """Whether `x` is older than the dry run, which must then not spoil its values."""
     return not getattr(_storage(x), "is_of_dry_run", True)
+
+
+def spare(x: torch.Tensor) -> None:
+    """Note that the CPU tensor `x` is older than the dry run. Device storages know their age."""
+    if (storage := _storage(x)) is not None and not is_invented(storage):
+        vars(storage).setdefault("is_of_dry_run", False)
+
+
+def shares_storage(x: torch.Tensor, y: torch.Tensor) -> bool:
+    """Whether the two tensors are views of the same memory."""
+    return _storage(x) is _storage(y)
+
+
+def restore_afterwards(x: torch.Tensor) -> None:
+    """If `x` is spared, give it its present values again when the dry run ends."""
+    if is_spared(x) and _spared.get(storage := _storage(x)) is None:
+        _spared[storage] = torch.UntypedStorage(storage.nbytes(), device="cpu")
+        _bytes(_spared[storage]).copy_(_bytes(storage))
+
+
+def _bytes(storage: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
 def is_unknown(x: torch.Tensor) -> bool:
@@ -71,24 +95,30 @@ def mark_invented(x: torch.Tensor | torch.UntypedStorage) -> None:
     """Note that the values in the storage of `x` are not those of a real run."""
     if (storage := _storage(x)) is not None:
         setattr(storage, _INVENTED, True)
+        if is_spared(storage):
+            _spared.setdefault(storage, None)
 
 
 def mark_hollow(x: torch.Tensor | torch.UntypedStorage, value: float = 0) -> None:
     """Note that a write to `x` was skipped. If it holds no floats, it reads as `value`."""
     mark_invented(x)
     setattr(_storage(x), _FILLER, value)
-    if is_spared(x):
-        _spared.add(_storage(x))
+    hollow_storages.add(_storage(x))
 
 
-def _unmark_spared(_: dry.Switched) -> None:
+def _restore_spared(_: dry.Switched) -> None:
     while _spared:
-        storage = _spared.pop()
-        delattr(storage, _INVENTED)
-        delattr(storage, _FILLER)
+        storage, before = _spared.popitem()
+        hollow_storages.discard(storage)
+        for mark in (_INVENTED, _FILLER):
+            vars(storage).pop(mark, None)
+        if before is not None:
+            with private.without_functions(), private.without_dispatch():
+                size = min(before.nbytes(), storage.nbytes())
+                _bytes(storage)[:size].copy_(_bytes(before)[:size])
 
 
-observers.subscribe(dry.Switched, _unmark_spared)
+observers.subscribe(dry.Switched, _restore_spared)
 
 
 def copy_storage(target: torch.UntypedStorage, source: torch.UntypedStorage) -> None:

@@ -120,6 +120,8 @@ def _computed(op: Operator, args: Args, kwargs: Kwargs, written: Sequence[torch.
         values = placeholders.readable(x)
         return values if is_large(x) else torch.empty_like(x).copy_(values)
 
+    for x in written:
+        placeholders.restore_afterwards(x)
     args, kwargs = private.tree_map_only(torch.Tensor, given, (args, kwargs))
     return op(*args, **kwargs)
 

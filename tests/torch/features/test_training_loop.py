@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.modules import module as modules
-from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import npu_emu as ne
 from npu_emu import state
@@ -27,7 +26,6 @@ HOOKS = (
     modules._global_forward_hooks,
     modules._global_forward_pre_hooks,
     modules._global_forward_hooks_always_called,
-    _global_optimizer_post_hooks,
 )
 
 
