@@ -168,17 +168,22 @@ def _largest_rises(found: RunComparison) -> Iterator[str]:
         rises, before = [], 0.0
         for module in found.modules:
             if (error := module.output_errors[i]) and math.isfinite(error) and error > before:
-                rises.append((error - before, f"{module.name} (to {number(error)})"))
+                rises.append((error - before, f"{module.name} (+{number(error - before)})"))
                 before = error
         if rises:
             listed = ", ".join(text for _, text in sorted(rises, reverse=True)[:_SHOWN_MODULES])
             yield f"  In step {step.step}, the distance rises most in: {listed}"
+            yield "    A rise includes the operators before the module. ne.drift gives own shares."
             return
 
 
 def _table(found: RunComparison) -> Iterator[str]:
     def loss(value: float | None, skipped: bool) -> str:
         return ("" if value is None else f"{value:.7g}") + " (skipped)" * skipped
+
+    def distance(step: StepDistance, error: float | None) -> str:
+        is_lost = not any(math.isfinite(x or 0) for x in (step.loss, step.reference_loss))
+        return "both overflow" if is_lost and error == 0 else number(error)
 
     last, partings = len(found.steps) - 1, [x.step for x in (found.first, found.sudden) if x]
     spread = {round(i * last / (_SHOWN_STEPS - 1)) for i in range(_SHOWN_STEPS)}
@@ -187,7 +192,8 @@ def _table(found: RunComparison) -> Iterator[str]:
             str(x.step),
             loss(x.loss, x.skipped),
             loss(x.reference_loss, x.reference_skipped),
-            *map(number, (x.output_error, x.gradient_error, x.weight_error)),
+            *(distance(x, error) for error in (x.output_error, x.gradient_error)),
+            number(x.weight_error),
         ]
         for i, x in enumerate(found.steps)
         if i in spread or x.step in partings

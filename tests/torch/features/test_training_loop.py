@@ -15,7 +15,7 @@ from torch.nn.modules import module as modules
 import npu_emu as ne
 from npu_emu import state
 from npu_emu.accuracy.against import comparison, tracer, words
-from npu_emu.accuracy.against.record import RunComparison
+from npu_emu.accuracy.against.record import Cause, Parting, RunComparison, StepDistance
 from npu_emu.npu.runtime import watch_operators
 from npu_emu.state import observers
 from npu_emu.state.store import set_for_process
@@ -174,6 +174,16 @@ def test_a_skip_on_one_side_names_the_gradient():
     found = compared(script)
     assert place(found.sudden) == ("skipped step", 0, "0")
     assert "on 910B but not on A100" in found.sudden.text
+
+
+def test_an_overflow_on_both_sides_is_not_shown_as_agreement():
+    steps = (StepDistance(0, np.nan, np.nan, 0.0), StepDistance(1, 1.0, 1.0, 0.0))
+    first = Parting(Cause.ROUNDING, 0, "", "")
+    rows = words.lines(RunComparison("910B", "A100", "", steps, first=first))
+    assert [row.split()[-1] for row in rows if row.split()[:1] in (["0"], ["1"])] == [
+        "overflow",
+        "0",
+    ]
 
 
 def test_an_emulated_function_is_compared_by_node():
