@@ -125,7 +125,9 @@ class RunComparison:
             if stored["version"] != FORMAT_VERSION:
                 raise ValueError(f"its version is {stored['version']!r}, not {FORMAT_VERSION}")
             return cls(
-                *(str(stored[key]) for key in ("chip", "against", "headline")),
+                chip=str(stored["chip"]),
+                against=str(stored["against"]),
+                headline=str(stored["headline"]),
                 steps=tuple(StepDistance(**_with_numbers(x)) for x in stored["steps"]),
                 modules=tuple(ModuleDistance(**_with_numbers(x)) for x in stored["modules"]),
                 first=_parting(stored["first"]),
@@ -155,4 +157,5 @@ def _with_numbers(stored: Mapping[str, Any]) -> dict[str, Any]:
 def _parting(stored: Mapping[str, Any] | None) -> Parting | None:
     if stored is None:
         return None
-    return Parting(**_with_numbers(stored) | {"cause": Cause(stored["cause"])})
+    fields = _with_numbers(stored)
+    return Parting(Cause(fields.pop("cause")), **fields)
