@@ -12,6 +12,7 @@ from npu_emu.accuracy.page.columns import VERDICTS, columns_of, positions_of
 from npu_emu.accuracy.page.markup import Html, joined, tag
 from npu_emu.accuracy.reports import views
 from npu_emu.accuracy.reports.findings.finding import Finding
+from npu_emu.accuracy.reports.headroom import LOW_HEADROOM
 from npu_emu.accuracy.reports.history.entries import History
 from npu_emu.accuracy.reports.rows import Row
 from npu_emu.version import __version__
@@ -30,6 +31,7 @@ def as_page(rows: Sequence[Row], history: History, findings: Sequence[Finding]) 
         "verdicts": VERDICTS,
         "failing": sorted({row.verdict for row in rows if not row.passed}),
         "findings": rows_of_findings,
+        "lowHeadroom": LOW_HEADROOM,
         "plots": plots,
     }
     steps = tag("div", id="step-plots", class_="plots") if plots["step-plots"] else ""

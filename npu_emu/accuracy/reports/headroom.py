@@ -5,6 +5,7 @@ import math
 from npu_emu.accuracy.reports.rows import Row, Verdict
 from precision.formats import FLOAT32, Format
 
+LOW_HEADROOM = 3.0  # Bits. A value eight times as large would overflow.
 _PASS_MASKS_ON = frozenset(
     """Add AddN Sub Mul Maximum Minimum ReduceMax ReduceMin Cast Select Transpose ConcatD GatherV2
     MaskedFill Fill""".split()  # noqa: SIM905

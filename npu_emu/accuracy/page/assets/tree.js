@@ -3,7 +3,6 @@
 
 const MOST_DEPTH = 24;
 const CHILDREN_AT_ONCE = 200;
-const LOW_HEADROOM = 2; // In bits.
 const FULL_HEADROOM = 16; // The bits that fill a module's gauge.
 
 /** A module, with the worst of what was measured in it and in all that it contains. */
@@ -49,7 +48,7 @@ function headroomCell(bits) {
   gauge.style.width = `${100 * Math.max(0, Math.min(bits / FULL_HEADROOM, 1))}%`;
   const cell = element("span", { class: "number" }, formatted("bits", bits));
   if (bits === null) return cell;
-  if (bits < LOW_HEADROOM) cell.classList.add(bits < 0 ? "bad" : "warning");
+  if (bits < report.lowHeadroom) cell.classList.add(bits < 0 ? "bad" : "warning");
   cell.append(element("span", { class: "gauge" }, gauge));
   return cell;
 }

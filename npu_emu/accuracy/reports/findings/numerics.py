@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 from npu_emu.accuracy.reports.findings import remedies
 from npu_emu.accuracy.reports.findings.finding import Finding, Place, Severity
 from npu_emu.accuracy.reports.findings.wording import counted, family, grouped, listed, named
-from npu_emu.accuracy.reports.headroom import is_telling, largest_value, range_format
+from npu_emu.accuracy.reports.headroom import LOW_HEADROOM, is_telling, largest_value, range_format
 from npu_emu.accuracy.reports.history.entries import History
 from npu_emu.accuracy.reports.rows import Row, Verdict
 from precision.formats import Format
 
-_LOW_HEADROOM = 3.0  # Bits. A value eight times as large would overflow.
 _SAME_VALUE = 0.1  # Bits of headroom within which a later row is taken to pass a value on.
 _LARGE_ERROR = 0.01
 _VISIBLE_ERROR = 1e-5  # Less is float32's own rounding.
 _JUMP = 2.0  # The least factor by which the error so far must grow to count as a jump.
 _MOST_LOWERINGS, _MOST_ROWS = 4, 200
+_UNMEASURED = "Errors against float64 were not measured: that needs --reference, or reference=True."
 _SOUND = (Verdict.OK, Verdict.LOWERED)
 
 
@@ -27,7 +27,7 @@ def close_to_overflow(rows: Sequence[Row], history: History) -> Iterator[Finding
     for row in rows:
         if row.verdict is Verdict.OVERFLOW:
             break  # What follows may be its effect.
-        if row.headroom < _LOW_HEADROOM and row.verdict in _SOUND:
+        if row.headroom < LOW_HEADROOM and row.verdict in _SOUND:
             is_scaled = row.backward and (has_scaler or row.loss_scale is not None)
             if not is_scaled and is_telling(row):
                 low.append(row)
@@ -42,7 +42,7 @@ def close_to_overflow(rows: Sequence[Row], history: History) -> Iterator[Finding
         )
         if names := [x for x in dict.fromkeys(row.name for row in others) if x != first.name]:
             families = listed(map(family, names[:_MOST_ROWS]) if len(names) > 2 else names, 2)
-            message += f"; under {_LOW_HEADROOM:g} bits in {len(names):,} more ({families})"
+            message += f"; under {LOW_HEADROOM:g} bits in {len(names):,} more ({families})"
         place = Place.of(first)._replace(step=_step_of_least(first, history))
         advice = remedies.for_range(first)
         yield Finding("headroom", Severity.WARNING, f"{message}.", place, [first, *others], advice)
@@ -68,8 +68,7 @@ def errors(rows: Sequence[Row]) -> Iterator[Finding]:
     measured = [row for row in rows if row.error is not None]
     has_reference = measured or any(row.statistics for row in rows)
     if not has_reference and any(row.verdict in _SOUND for row in rows):
-        message = "Errors were not measured: that needs --reference, or ne.record(reference=True)."
-        yield Finding("unmeasured", Severity.NOTE, message)
+        yield Finding("unmeasured", Severity.NOTE, _UNMEASURED)
     if any(row.verdict is Verdict.OVERFLOW for row in rows):
         return  # Its effects would swamp every other error.
     followed = [row for row in rows if row.accumulated is not None]
