@@ -16,7 +16,7 @@ from npu_emu.accuracy.against.record import (
     RunComparison,
     StepDistance,
 )
-from npu_emu.accuracy.against.traces import Site, Step
+from npu_emu.accuracy.against.traces import Role, Site, Step
 
 _EVERY_STEP = 256  # The record has this many steps, and then only the detailed ones and the last.
 _UNTIL_FULL = "Later steps were not compared: a run's trace had reached its limit of size."
@@ -37,7 +37,7 @@ class _Process:
         rank = re.match(r"rank(\d+)\.", name)
         self.rank = int(rank[1]) if rank else None
         self.walk, self.steps, self.notes = Walk(), dict[int, Measured](), dict[str, None]()
-        self.chip, self.count = ours.chip, 0
+        self.chip, self.count, self._both_overflowed = ours.chip, 0, False
         self.longer: Run | None = None  # The run that goes on after the other has ended.
         sides = (_steps(run, name) for run in (ours, theirs))
         for mine, other in itertools.zip_longest(*sides):
@@ -58,6 +58,8 @@ class _Process:
         self.count += 1
         self.chip = ours.summary.chip
         self.notes |= dict.fromkeys(_notes_on(ours))
+        if not self._both_overflowed and (note := _overflow_of_both(ours, theirs)):
+            self.notes[note], self._both_overflowed = None, True
 
 
 def _steps(run: Run, name: str) -> Iterator[Step]:
@@ -67,6 +69,17 @@ def _steps(run: Run, name: str) -> Iterator[Step]:
         assert step
         step.summary.is_unfinished = bool(run.failure) and not following
         yield step
+
+
+def _overflow_of_both(ours: Step, theirs: Step) -> str:
+    """A sentence on where Inf or NaN first shows on both sides, if neither loss is finite."""
+    if any(math.isfinite(x.summary.loss or 0) for x in (ours, theirs)):
+        return ""
+    shared = {x.key for x in theirs.entries if x.role is Role.OUTPUT and x.sketch.specials}
+    site = next((x.site for x in ours.entries if x.sketch.specials and x.key in shared), None)
+    where = f", first in the output of {site.name}" if site else " in the loss"
+    chips = f"{ours.summary.chip} and {theirs.summary.chip}"
+    return f"At step {ours.summary.step}, {chips} both have Inf or NaN{where}."
 
 
 def _notes_on(step: Step) -> Iterator[str]:
@@ -82,7 +95,11 @@ def _notes_on(step: Step) -> Iterator[str]:
         yield f"Beyond {traces.MOST_ENTRIES:,} tensors in a step, only hashes are compared."
     if not summary.is_detailed:
         yield "In later steps, most modules are only hashed, and checked for Inf and NaN."
-    if summary.loss is not None and not math.isfinite(summary.loss) and not summary.skipped:
+    if any(x.role is Role.UPDATED and x.sketch.specials for x in step.entries):
+        yield f"An update on {summary.chip} leaves Inf or NaN in the weights."
+    if summary.hides_loss:
+        yield f"Where the scaled loss on {summary.chip} is Inf, the loss itself is not shown."
+    elif not math.isfinite(summary.loss or 0) and not summary.skipped:
         yield f"The loss on {summary.chip} is Inf or NaN in at least one step."
 
 
@@ -169,7 +186,7 @@ def _modules(measured: Sequence[Sequence[Measured]]) -> Iterator[ModuleDistance]
     sites: dict[str, Site] = {}
     outputs: list[dict[str, float]] = []
     for group in measured:
-        outputs.append(errors := {})
+        outputs.append(errors := dict[str, float]())
         for site, error in (item for x in group for item in x.outputs.items()):
             sites.setdefault(site.name, site)
             errors[site.name] = max(error, errors.get(site.name, 0.0))

@@ -154,8 +154,8 @@ def _in_structure(ours: Step, theirs: Step) -> Iterator[Difference]:
         partners = {x.key for x in other_side.entries}
         for place, entry in enumerate(side.entries):
             if entry.sketch.specials and entry.key not in partners:
-                pair = (entry, None) if side is ours else (None, entry)
-                yield Difference(Cause.OVERFLOW, step, place - 0.5, *pair, math.inf)
+                mine, other = (entry, None) if side is ours else (None, entry)
+                yield Difference(Cause.OVERFLOW, step, place - 0.5, mine, other, math.inf)
                 break
 
 
@@ -220,7 +220,7 @@ def _measured(pairs: list[_Pair], ours: Summary, theirs: Summary) -> Measured:
         return _together(chosen).error if chosen else None
 
     def loss_of(x: Summary) -> float | None:
-        return None if x.loss is None else x.loss / (x.scale or 1)
+        return None if x.loss is None or x.hides_loss else x.loss / (x.scale or 1)
 
     outermost = [x for x in by_role[Role.OUTPUT] if not (x.ours.site.root or x.ours.site.is_node)]
     model = [x for x in outermost if x.ours.site.name == outermost[0].ours.site.name]

@@ -84,7 +84,9 @@ def sketch_of(x: np.ndarray) -> Sketch:
 
 def last_place(sketch: Sketch) -> float:
     """The spacing of the tensor's format at 1, or 0 for integers."""
-    return float(jnp.finfo(sketch.dtype).eps) if jnp.issubdtype(sketch.dtype, jnp.inexact) else 0.0
+    if not jnp.issubdtype(sketch.dtype, jnp.inexact):
+        return 0.0
+    return float(jnp.finfo(sketch.dtype).eps)  # type: ignore[no-untyped-call]
 
 
 class Gap(NamedTuple):

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import itertools
+import math
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
@@ -95,6 +96,11 @@ class Summary:
     is_unfinished: bool = False
     is_last: bool = False
     hides_modules: bool = False
+
+    @property
+    def hides_loss(self) -> bool:
+        """Whether the scaled loss is Inf, so that the loss itself may well be finite."""
+        return self.scale > 1 and math.isinf(self.loss or 0)
 
 
 class Step(NamedTuple):

@@ -24,6 +24,10 @@ _ADVICE = {
     "threads, or on a file that the other run changed.",
     Cause.WEIGHTS: "Look for a checkpoint that only one run loaded, or for unseeded entropy.",
 }
+_LOSS_ADVICE = (
+    "Compute the loss in float32, which force_fp16 rules out, or lower the scaler's init_scale. "
+    "--report names the operator."
+)
 
 
 class Names(NamedTuple):
@@ -40,7 +44,7 @@ def _subject(entry: Entry) -> str:
     return {
         Role.INPUT: f"the input of {name}",
         Role.OUTPUT: f"the output of {name}" + " in the backward pass" * site.backward,
-        Role.LOSS: "the loss",
+        Role.LOSS: "the loss, with any scale,",
         Role.GRADIENT: f"the gradient of {parameter}",
         Role.WEIGHT: f"the initial {parameter}",
         Role.UPDATED: f"the updated {parameter}",
@@ -96,13 +100,14 @@ def parting_of(
 ) -> Parting:
     """A difference of `rank`, in words. `step` has the distances of its step."""
     site, entry = _site(found), found.ours or found.theirs
+    is_loss = entry is not None and entry.role is Role.LOSS
     when = f"At step {found.step}" + ("" if rank is None else f" on rank {rank}")
     return Parting(
         found.cause,
         found.step,
         site.name,
         f"{when}, {_what_happened(found, names, step)}.",
-        _ADVICE.get(found.cause, ""),
+        _LOSS_ADVICE if is_loss and found.cause is Cause.OVERFLOW else _ADVICE.get(found.cause, ""),
         site.source,
         backward=site.backward or bool(entry and entry.role is Role.GRADIENT),
         error=found.error,

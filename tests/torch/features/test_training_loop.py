@@ -186,6 +186,30 @@ def test_an_overflow_on_both_sides_is_not_shown_as_agreement():
     ]
 
 
+def test_an_overflow_on_both_sides_is_named_once():
+    def script(_):
+        model = nn.Sequential(nn.PReLU(), Apply(lambda x: x * 1e30 * 1e30)).npu()
+        for _ in range(2):
+            model(torch.ones(1, device="npu")).sum().backward()
+
+    notes = [x for x in compared(script).notes if "both" in x]
+    assert notes == ["At step 0, 910B and A100 both have Inf or NaN, first in the output of 1."]
+
+
+def test_an_overflow_of_the_scaled_loss_is_not_shown_as_the_loss():
+    def script(is_reference):
+        model = nn.Sequential(nn.PReLU()).npu()
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.npu.amp.GradScaler()
+        loss = scaler.scale(model(torch.ones(1, device="npu")).sum())
+        (loss if is_reference else loss.half()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    found = compared(script)
+    assert (found.steps[0].loss, found.steps[0].reference_loss) == (None, 1)
+    assert "init_scale" in found.sudden.advice
+
+
 def test_an_emulated_function_is_compared_by_node():
     def script(_):
         function = ne.emulate(lambda x: jnp.exp(x) * 0.5)
