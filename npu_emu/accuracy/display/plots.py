@@ -129,17 +129,18 @@ def of_drift(
     modules: Sequence[tuple[str, float, float]],
     noise: float | None,
 ) -> "Axes":
-    """Each module's name, error so far and own error, and the `noise` of another order of sums."""
+    """Each module's name, error so far and own error, and the `noise` that rounding gives."""
     axes = _start(axes, title, "module, in order", "relative L2 error")
     so_far, own = [module[1] for module in modules], [module[2] for module in modules]
     axes.plot(so_far, linewidth=1, marker="." if len(modules) < 50 else "", label="so far")
     axes.plot(own, ".", label="own")
     if noise:
-        axes.axhline(noise, color="grey", linestyle="--", label="another order of sums")
+        axes.axhline(noise, color="grey", linestyle="--", label="rounding alone")
     _mark_infinite(axes, [i for i, x in enumerate(modules) if math.inf in x[1:]])
-    named = [(name, i, y) for i, (name, _, y) in enumerate(modules) if 0 < y < math.inf]
+    top = _finish(axes, True, so_far + own).get_ylim()[1]
+    named = [(name, i, min(y, top)) for i, (name, _, y) in enumerate(modules) if y]
     _name_points(axes, sorted(named, key=lambda point: -point[2]), len(modules))
-    return _finish(axes, True, so_far + own)
+    return axes
 
 
 def of_sweep(axes: "Axes | None", against: str, errors: Sequence[tuple[str, float]]) -> "Axes":

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from npu_emu.accuracy.measures.comparison import l2_norm
 from npu_emu.dispatch.dispatcher import as_host_array
 
 _PIECE = 1 << 15  # Elements that are widened to float64 at a time.
@@ -61,15 +62,15 @@ def norms(ours: np.ndarray, theirs: np.ndarray) -> Norms:
     with np.errstate(all="ignore"):
         for start in range(0, ours.size, _PIECE):
             a, b = (x[start : start + _PIECE].astype(np.float64) for x in flat)
-            if not math.isfinite(piece := _norm(a - b)) or b.min() <= least[1]:
+            if not math.isfinite(piece := l2_norm(a - b)) or b.min() <= least[1]:
                 special = ~(np.isfinite(a) & np.isfinite(b))
                 if not np.array_equal(a[special], b[special], equal_nan=True):
                     return Norms(math.inf, 1.0, _whose_fault(a[special], b[special]))
                 if not (b[special] == -np.inf).all():  # -Inf is how masks are written.
                     note = "Inf or NaN on both sides"
                 kept = ~special & ~((a == least[0]) & (b == least[1]))
-                piece, b = _norm(a[kept] - b[kept]), b[kept]
-            error, norm = math.hypot(error, piece), math.hypot(norm, _norm(b))
+                piece, b = l2_norm(a[kept] - b[kept]), b[kept]
+            error, norm = math.hypot(error, piece), math.hypot(norm, l2_norm(b))
     return Norms(error, norm, note)
 
 
@@ -88,13 +89,6 @@ def _least(dtype: np.dtype) -> float:
     return float(jnp.finfo(dtype).min) if jnp.issubdtype(dtype, jnp.floating) else -math.inf
 
 
-def _norm(x: np.ndarray) -> float:
-    if 1e-200 < (squares := float(np.einsum("i,i", x, x))) < math.inf:
-        return math.sqrt(squares)
-    scale = float(np.abs(x).max(initial=0))
-    return scale * float(np.linalg.norm(x / scale)) if 0 < scale < math.inf else scale
-
-
 def _whose_fault(ours: np.ndarray, theirs: np.ndarray) -> str:
     if np.isfinite(theirs).all():
         return "Inf or NaN on the chip only"
@@ -108,16 +102,25 @@ def furthest(distances: Iterable[Distance]) -> Distance:
     return Distance(ranked[0].error if ranked else 0.0, note)
 
 
+def are_related(distances: Iterable[tuple[bool, Distance]]) -> bool:
+    """Whether no value overflowed or saturated. Each distance follows whether it is a gradient's.
+
+    A gradient need only be finite, since one that is zero but for rounding has a large error.
+    """
+    return all(x.error < (math.inf if backward else UNRELATED / 2) for backward, x in distances)
+
+
 def arrays_in(result: object) -> dict[str, np.ndarray]:
     """The arrays and numbers of a program's plain result, by their paths, such as "['logits']"."""
     return {
-        jax.tree_util.keystr(path): _real(x)
+        jax.tree_util.keystr(path): as_real(x)
         for path, x in jax.tree.leaves_with_path(result)
         if hasattr(x, "dtype") or isinstance(x, int | float)
     }
 
 
-def _real(x: object) -> np.ndarray:
+def as_real(x: object) -> np.ndarray:
+    """`x` as a host array. A complex one gets a last axis, for its two parts."""
     if "complex" in str(getattr(x, "dtype", "")):
         return np.stack([np.asarray(x).real, np.asarray(x).imag], -1)
     return as_host_array(x)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _SHOWN = 5
 _STANDS_OUT = 3.0  # The multiple of most modules' own error at which one is worth trying first.
+_FAR_AHEAD = 100.0  # The multiple of the next own error that is told even within rounding.
 
 
 class _Line(NamedTuple):
@@ -71,14 +72,19 @@ def _answer(drift: "Drift") -> Iterator[str]:
         yield f"First Inf or NaN: {_label(first)} ({first.note})."
     if drift.beyond_rounding or drift.gradients_beyond_rounding:
         yield from _advice(_ranked(drift, backward=not drift.beyond_rounding))
+    elif len(adding := [x for x in drift.worst if x.own]) > 1:
+        worst, ratio = adding[0], adding[0].own / adding[1].own
+        if _FAR_AHEAD < ratio < math.inf:
+            yield f"Yet {_label(worst)} adds {ratio:,.0f} times the error of any other layer."
 
 
 def _verdict(drift: "Drift", error: float, noise: float, is_beyond: bool) -> str:
     if error == math.inf:
         return "Rounding does not explain that."
-    cause = "another order of summation gives"
+    cause = "another order of summation"
     if drift.against == "float64":
-        cause = "the CPU in the same dtypes differs by"
+        cause = "the CPU in the same dtypes"
+    cause += ", or one rounding of the result, gives"
     if not is_beyond:
         return f"Rounding explains that: {cause} up to {_number(noise)}."
     return f"That is more than rounding explains: {cause} only {_number(noise)}."
@@ -93,7 +99,10 @@ def _advice(lines: Sequence[_Line]) -> Iterator[str]:
         return
     place = f", called at {_place(worst.module)}" if worst.module.source else ""
     yield f"Look first at {_label(worst.module)}{place}."
-    yield "Try it in float32, or run ne.check_accuracy to see how its operators run."
+    yield "If it is in 16 bits or fewer, try it in float32."
+    if "conv" in worst.module.kind.lower():
+        yield "In float32, a convolution may still round to HF32 or TF32: see conv_allow_hf32."
+    yield "ne.check_accuracy shows whether the chip lowers its operators, or approximates them."
 
 
 def _ranked(drift: "Drift", backward: bool) -> list[_Line]:

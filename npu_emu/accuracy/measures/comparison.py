@@ -119,7 +119,7 @@ def compare(actual: ArrayLike, reference: ArrayLike, *, format: object = None) -
         absolute = errors(np.abs(got - want))
         relative = errors(absolute / np.abs(want))
         ulps = errors(absolute / spacing(unit, want))
-        median, want_norm = float(np.median(relative)), _norm(want[np.isfinite(want)])
+        median, want_norm = float(np.median(relative)), l2_norm(want[np.isfinite(want)])
         largest = unit.max + spacing(unit, np.float64(unit.max)) / 2
         beyond = np.isinf(got) | (np.abs(want) >= largest)
         return Comparison(
@@ -131,7 +131,7 @@ def compare(actual: ArrayLike, reference: ArrayLike, *, format: object = None) -
             worst_index=tuple(map(int, np.unravel_index(absolute.argmax(), given.shape))),
             max_rel=float(relative.max()),
             median_rel=median,
-            norm_rel=float(_norm(absolute) / want_norm) if absolute.any() else 0.0,
+            norm_rel=float(np.divide(l2_norm(absolute), want_norm)) if absolute.any() else 0.0,
             max_ulp=float(ulps.max()),
             mean_ulp=float(ulps.mean()),
             effective_bits=0.0 - math.log2(median) if median else math.inf,
@@ -180,7 +180,9 @@ def spacing(unit: Format | Integer, x: np.ndarray | np.float64) -> np.ndarray | 
     return np.ldexp(1.0, exponent - unit.fraction_bits_at(exponent))
 
 
-def _norm(x: np.ndarray) -> np.float64:
-    """The L2 norm, scaled so that the squares stay in range."""
-    scale = np.abs(x).max(initial=0.0)
-    return np.float64(scale * np.linalg.norm(x / scale) if 0 < scale < np.inf else scale)
+def l2_norm(x: np.ndarray) -> float:
+    """The L2 norm of a flat float64 array, even if its squares are out of range."""
+    if 1e-200 < (squares := float(np.einsum("i,i", x, x))) < math.inf:
+        return math.sqrt(squares)
+    scale = float(np.abs(x).max(initial=0))
+    return scale * float(np.linalg.norm(x / scale)) if 0 < scale < math.inf else scale

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from npu_emu.accuracy.display import frames, plots
 from npu_emu.accuracy.drift.api import subject
 from npu_emu.accuracy.drift.distances import arrays_in, is_float, result_distance
-from npu_emu.accuracy.drift.sides import chip_side, other_side
+from npu_emu.accuracy.drift.sides import Side, chip_side, other_side
 from npu_emu.accuracy.measures.comparison import compare
 from npu_emu.accuracy.programs import split_keywords
 from npu_emu.accuracy.progress import progress
 from npu_emu.dispatch.observing.range_events import range_events
-from npu_emu.state.store import scoped
+from npu_emu.state.store import current_settings, scoped
 from precision.chips import CHIPS
 from precision.display import aligned, html_table
 from precision.errors import NoRule, UnsupportedOnChip, choose
@@ -141,7 +141,9 @@ def sweep(
                 side = chip_side(wanted)
                 with scoped({"silent": True}), range_events() as events:
                     result = program.result(side)
-                rows.append(_measured(side.name, mode, result, reference, events.overflow))
+                row = _measured(side.name, mode, result, reference, events.overflow)
+                notes = filter(None, [_unused_mode(side), row.note])
+                rows.append(dataclasses.replace(row, note="; ".join(notes)))
             except NoRule:
                 raise
             except UnsupportedOnChip as refusal:
@@ -155,6 +157,12 @@ def _named_settings(mode: Mode) -> tuple[str, Mapping[str, object]]:
     if isinstance(mode, Mapping):
         return ", ".join(f"{name}={x}" for name, x in mode.items()) or "default", mode
     return mode, choose("mode", mode, MODES)
+
+
+def _unused_mode(side: Side) -> str:
+    with side.applied():
+        is_unused = side.settings.get("precision_mode") and current_settings().hardware.is_reference
+    return "this chip has no precision modes" if is_unused else ""
 
 
 def _measured(chip: str, mode: str, result: object, reference: object, overflows: int) -> SweepRow:

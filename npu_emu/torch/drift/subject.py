@@ -1,7 +1,8 @@
 """The runs of a PyTorch program that `drift` compares.
 
 There are four: the other side's, which is recorded; the chip's; the chip's again, with the recorded
-values put in at every module's boundary; and the yardstick's.
+values put in at every module's boundary; and the yardstick's. Against float64, the third is
+instead float64's with the chip's values put in, unless the sides are unrelated somewhere.
 """
 
 import contextlib
@@ -17,7 +18,9 @@ from npu_emu.accuracy.drift import subjects
 from npu_emu.accuracy.drift.distances import (
     UNRELATED,
     Distance,
+    are_related,
     arrays_in,
+    as_real,
     combined,
     furthest,
     norms,
@@ -26,10 +29,11 @@ from npu_emu.accuracy.drift.distances import (
 from npu_emu.accuracy.drift.results import ModuleDrift
 from npu_emu.accuracy.drift.sides import Side, yardstick
 from npu_emu.accuracy.programs import Keywords
+from npu_emu.state import dry
 from npu_emu.torch import private
 from npu_emu.torch.drift.state import State
 from npu_emu.torch.drift.taps import Path, Taps, mapped
-from npu_emu.torch.drift.watchers import Errors, OwnErrors, Recorder
+from npu_emu.torch.drift.watchers import Errors, ExactOwnErrors, OwnErrors, Recorder
 from npu_emu.torch.execution.fusion import fusing
 from npu_emu.torch.routing.references import Arithmetic, arithmetic
 from npu_emu.torch.tensors.host import on_host
@@ -68,29 +72,35 @@ class _Program:
             gradients = False
         owners = self._owners(recorder)
 
-        def compared(side: Side, errors: Errors | None) -> tuple[object, float | None]:
-            """The result of a run, and the error of its gradients, which are too large to keep."""
-            result, ours = self._run(side, errors, gradients)
-            if ours is None or theirs.gradients is None:
-                return result, None
-            whole, by_module = _gradient_errors(ours, theirs.gradients, owners)
+        def judged(ours: _Run, theirs: _Run, errors: Errors | None) -> float | None:
+            """The error of all gradients. Each module's is added to `errors`."""
+            if ours.gradients is None or theirs.gradients is None:
+                return None
+            whole, by_module = _gradient_errors(ours.gradients, theirs.gradients, owners)
             if errors:
                 for name, found in by_module.items():
                     errors.add(name, True, found)
-            return result, whole
+            return whole
 
-        so_far, own = Errors(recorder, follows), OwnErrors(recorder, follows)
-        ours, gradient_error = compared(chip, so_far)
-        is_one_module = not recorder.parents and len(recorder.calls) == 1
-        if is_one_module and not follows:
-            own.found = so_far.found
-        else:
-            compared(chip, own)
+        so_far = Errors(recorder, follows)
+        so_far.keeper = Recorder(follows) if other.arithmetic == "float64" else None
+        on_chip = self._run(chip, so_far, gradients)
+        ours, gradient_error = on_chip.result, judged(on_chip, theirs, so_far)
+        own = so_far
+        if so_far.keeper and are_related((back, x) for (_, back), x in so_far.found.items()):
+            own = ExactOwnErrors(so_far.keeper, follows)
+            judged(on_chip, self._run(other, own, gradients), own)
+        elif recorder.parents or len(recorder.calls) > 1 or follows:
+            on_chip = _Run(ours, None)  # The gradients are too large to keep.
+            own = OwnErrors(recorder, follows)
+            judged(self._run(chip, own, gradients), theirs, own)
+        del on_chip
 
         is_small = all(x.size < _FEW_VALUES for x in arrays_in(ours).values())
         inside = Errors(recorder, follows_gradients=False) if is_small else None
-        reordered, gradient_noise = compared(yardstick(other), inside)
-        noise = result_distance(reordered, theirs.result).error
+        reordered = self._run(yardstick(other), inside, gradients)
+        gradient_noise = judged(reordered, theirs, inside)
+        noise = result_distance(reordered.result, theirs.result).error
         if inside:
             noise = max(noise, _last_large_error(recorder, inside))
         rows = self._rows(recorder, so_far, own)
@@ -122,7 +132,7 @@ class _Program:
             for x in copies.values():
                 x.grad = None
             keys = list(trained or found)
-            return _Run(plain, {key: _on_host(found.pop(key)) for key in keys})
+            return _Run(plain, {key: as_real(_on_host(found.pop(key))) for key in keys})
 
     def _owners(self, recorder: Recorder) -> dict[str, list[int]]:
         """The ids of each module's parameters, with those of its submodules that never ran."""
@@ -247,6 +257,8 @@ def _subject(
     state = State(fn, args, keywords.model)
     if not (state.tensors or state.modules):
         return None
+    if dry.is_on:
+        raise RuntimeError("A dry run has no values, so there is nothing to compare.")
     options = {name: x for name, x in keywords.options.items() if name not in SETTING_NAMES}
     fuses = check_flag("fuse", options.pop("fuse", False))
     if options:

@@ -1,22 +1,27 @@
 """What each of `drift`'s runs does with the tensors at its modules' boundaries."""
 
 import collections
+import os
+import traceback
 import zlib
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 
 from npu_emu.accuracy.drift.distances import Distance, distance, furthest, is_float
-from npu_emu.dispatch.sources import calling_line
+from npu_emu.dispatch.sources import OWN_FOLDERS
 from npu_emu.torch.drift.taps import Point, Taps
+
+_NO_MODELS = (*OWN_FOLDERS, os.path.dirname(torch.__file__) + os.sep)  # Folders of plumbing.
 
 
 class Recorder(Taps):
-    """Keeps the other side's values.
+    """Keeps one side's values.
 
     Attributes:
         values: A copy of the tensor at each point.
-        sources: The "file:line" that first called each module.
+        sources: The "file:line" that first called each module, or "" if only PyTorch did.
     """
 
     def __init__(self, follows_gradients: bool) -> None:
@@ -28,7 +33,7 @@ class Recorder(Taps):
     def see(self, point: Point, values: np.ndarray) -> None:
         """Keep `values`. One module's output is the next one's input, so equal ones are shared."""
         if point.module not in self.sources:
-            self.sources[point.module] = calling_line()
+            self.sources[point.module] = _calling_line()
         copy = values.copy()
         key = (copy.shape, copy.dtype, zlib.crc32(_bytes(copy).data))
         known = self._by_checksum.setdefault(key, copy)
@@ -40,15 +45,19 @@ class Errors(Taps):
 
     Attributes:
         found: The largest distance, by the module's name and whether it is a gradient's.
+        keeper: If set, it is shown this run's values too.
     """
 
     def __init__(self, other: Recorder, follows_gradients: bool) -> None:
         super().__init__(follows_gradients)
         self.found: dict[tuple[str, bool], Distance] = collections.defaultdict(Distance)
+        self.keeper: Recorder | None = None
         self._other = other
 
     def see(self, point: Point, values: np.ndarray) -> np.ndarray | None:
         """Compare what a module gives with what it gave on the other side."""
+        if self.keeper:
+            self.keeper.see(point, values)
         if point.is_output != point.is_gradient and point in self._other.values:
             self.add(point.module, point.is_gradient, distance(values, self._other.values[point]))
         return None
@@ -70,13 +79,16 @@ class OwnErrors(Errors):
         if (theirs := self._other.values.get(point)) is None:
             return None
         held, fits = _held_as(theirs, values.dtype)
+        is_replaceable = held.shape == values.shape
+        is_held = is_replaceable and _same_bits(held, values)
         if (maker := point.maker) is not None:
             # A module that passes values on is not charged for the dtype that we handed them in.
             passes_on = maker in self._other.parents or maker in self._other.idle
-            self.add(
-                maker, point.is_gradient, distance(values, held if passes_on and fits else theirs)
-            )
-        is_replaceable = held.shape == values.shape
+            expected = held if passes_on and fits else theirs
+            # Half of all values are ones that we handed in, and those need no arithmetic.
+            is_exact = is_held and expected is held and np.isfinite(values).all()
+            found = Distance() if is_exact else distance(values, expected)
+            self.add(maker, point.is_gradient, found)
         if not (fits and is_replaceable) and point.taker is not None:
             why = (
                 f"{values.dtype} cannot hold its input"
@@ -85,12 +97,37 @@ class OwnErrors(Errors):
             )
             self.add(point.taker, point.is_gradient, Distance(0.0, f"own error unknown: {why}"))
             self._unjudged.add((point.taker, point.is_gradient))
-        return held if is_replaceable and not _same_bits(held, values) else None
+        return held if is_replaceable and not is_held else None
 
     def add(self, module: str, is_gradient: bool, found: Distance) -> None:
         """Count a distance, unless the module could not be given the other side's values."""
         if (module, is_gradient) not in self._unjudged:
             super().add(module, is_gradient, found)
+
+
+class ExactOwnErrors(Errors):
+    """Measures own errors in a float64 run, by putting the chip's values at every boundary.
+
+    The chip could take float64's values only rounded, and each module would be charged for that.
+    """
+
+    def see(self, point: Point, values: np.ndarray) -> np.ndarray | None:
+        """Charge the chip's distance from `values` to their maker, and replace them."""
+        if (ours := self._other.values.get(point)) is None:
+            return None
+        if point.maker is not None:
+            self.add(point.maker, point.is_gradient, distance(ours, values))
+        return ours.astype(values.dtype) if ours.shape == values.shape else None
+
+
+def _calling_line() -> str:
+    """The innermost "file:line" within the running model, be it the user's or a library's."""
+    for frame, line in traceback.walk_stack(None):
+        if (code := frame.f_code) is Taps.call.__code__:
+            break
+        if not code.co_filename.startswith(_NO_MODELS) and code.co_name != "__call__":
+            return f"{code.co_filename}:{line}"
+    return ""
 
 
 def _held_as(x: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, bool]:

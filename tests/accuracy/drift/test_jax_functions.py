@@ -42,9 +42,9 @@ def test_errors_equal_those_of_a_float64_twin():
     drift = ne.drift(network, list(WEIGHTS16), X16, against="float64")
     ours, exact, on_chip = X16, np.float64(X16), ne.emulate(layer)
     for w, module in zip(WEIGHTS16, drift.modules, strict=True):
-        alone = on_chip(w, np.float16(exact))
+        alone = np.tanh(np.float64(ours) @ np.float64(w))
         ours, exact = on_chip(w, ours), np.tanh(exact @ np.float64(w))
-        assert (module.error, module.own) == (error(ours, exact), error(alone, exact))
+        assert (module.error, module.own) == (error(ours, exact), error(ours, alone))
         assert module.gradient_error is None
     assert drift.error == error(ours, exact)
     assert not drift.beyond_rounding
@@ -65,13 +65,14 @@ def test_gradients_equal_those_of_a_float64_twin():
     w0, w1, wide, ones = *np.float64(w), np.float64(x), np.ones(x.shape)
     dy = ones @ w1.T
     exact = flat(wide.T @ dy, dy @ w0.T)
-    alone = flat(ne.matmul(x.T, np.float16(dy)), ne.matmul(np.float16(dy), w[0].T))
+    given = np.float64(ne.matmul(np.float16(ones), w[1].T))
+    alone = flat(wide.T @ given, given @ w0.T)
     drift = ne.drift(bilinear, w, x, against="float64")
     assert drift.gradient_error == error(flat(dw0, dx, dw1), flat(exact, (wide @ w0).T @ ones))
     for found in drift, ne.drift(jax.grad(bilinear, (0, 1)), w, x, against="float64"):
         first = by_name(found)["first"]
         assert first.gradient_error == error(flat(dw0, dx), exact)
-        assert first.gradient_own == error(alone, exact)
+        assert first.gradient_own == error(flat(dw0, dx), alone)
     assert ne.drift(bilinear, w, x, against="float64", gradients=False).gradient_error is None
 
 
@@ -102,7 +103,7 @@ def test_operators_outside_scopes_stand_for_themselves():
         return jnp.exp(x) - shift
 
     drift = ne.drift(bare, np.float16([0.01, 0.02]), against="float64", shift=1)
-    assert [(x.name, x.kind) for x in drift.worst] == [("Sub", "Sub"), ("Exp", "Exp")]
+    assert [(x.name, x.kind) for x in drift.worst] == [("Exp", "Exp"), ("Sub", "Sub")]
     assert __file__ in drift.worst[0].source
 
 
@@ -227,3 +228,16 @@ def test_keywords_reach_the_function_in_every_tool():
     assert not ne.check_accuracy(scaled, x, **keywords).passed
     assert np.float32([90000]) in ne.rounding_band(scaled, np.float32(x), samples=8, **keywords)
     ne.tune_precision(scaled, np.float32(x), metric=lambda y: y[0] == 90000, **keywords)
+
+
+def test_a_scope_is_not_charged_for_the_rounding_of_its_input():
+    def network(x):
+        with jax.named_scope("low"):
+            x = (x * 3).astype(jnp.bfloat16)
+        with jax.named_scope("plain"):
+            return x.astype(jnp.float32) * 7
+
+    x = np.random.default_rng(0).standard_normal(64, np.float32)
+    low, plain = ne.drift(network, x, against="float64").modules
+    assert low.own > 1e-3
+    assert plain.own == 0

@@ -43,3 +43,8 @@ def test_it_counts_overflows_and_raises_no_flag():
 def test_a_wrong_name_is_refused_before_any_run(given):
     with pytest.raises(ValueError, match="Unknown"):
         ne.sweep(lambda: pytest.fail("It ran."), **given)
+
+
+def test_a_mode_that_a_chip_lacks_is_noted():
+    found = ne.sweep(lambda x: x * x, np.float32([0.1]), chips=["910B", "A100"], modes="force_fp16")
+    assert [row.note for row in found.rows] == ["", "this chip has no precision modes"]

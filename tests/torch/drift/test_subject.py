@@ -59,6 +59,8 @@ def test_errors_are_those_of_runs_by_hand(against):
     assert drift.error == pytest.approx(relative(on_chip(model, x), theirs), rel=1e-9)
     assert rows(drift)["2"].error == drift.error > 0
     own = relative(on_chip(model[2], other(model[:2], x).float()), theirs)
+    if against == "float64":
+        own = relative(on_chip(model, x), other(model[2], on_chip(model[:2], x)))
     assert rows(drift)["2"].own == pytest.approx(own, rel=1e-9)
     assert rows(drift)[""].own == 0
     assert sorted(row.name for row in drift.worst) == ["0", "1", "2"]
@@ -76,12 +78,12 @@ def test_gradients_are_those_of_runs_by_hand():
     assert drift.gradient_error == pytest.approx(relative(*flat), rel=1e-9)
     assert not drift.gradients_beyond_rounding
 
-    hidden = exact.net[0](x.double()).detach().requires_grad_()
+    hidden = chip.net[0](x.npu()).detach().requires_grad_()
     (output := hidden.tanh()).retain_grad()
-    exact.net[2](output).square().sum().backward()
-    given = hidden.detach().float().npu().requires_grad_()
-    given.tanh().backward(output.grad.float().npu())
-    assert rows(drift)["net.1"].gradient_own == pytest.approx(relative(given.grad, hidden.grad))
+    chip.net[2](output).square().sum().backward()
+    given = hidden.detach().cpu().double().requires_grad_()
+    given.tanh().backward(output.grad.cpu().double())
+    assert rows(drift)["net.1"].gradient_own == pytest.approx(relative(hidden.grad, given.grad))
     assert ne.drift(model, x, gradients=False).gradient_error is None
     with torch.no_grad():
         assert ne.drift(model, x).gradient_error is None
@@ -283,3 +285,36 @@ def test_a_language_model(against):
     assert np.max([row.own for row in drift.modules]) < 5e-3
     assert not any(row.note for row in drift.modules)
     assert rows(drift)["model.embed_tokens"].gradient_own is not None
+
+
+def test_a_librarys_module_is_called_at_the_librarys_line():
+    names, file = {}, "/lib/site-packages/zoo/model.py"
+    code = "def forward(self, x):\n    x = self.first(x)\n    return self.second(x)"
+    exec(compile(code, file, "exec"), names)
+    model = nn.Sequential(Calls(names["forward"], first=nn.Tanh(), second=nn.Tanh()))
+    sources = {x.name: x.source for x in ne.drift(model, torch.ones(2), against="cpu").modules}
+    assert sources == {"0.first": f"{file}:2", "0.second": f"{file}:3", "0": "", "": ""}
+
+
+def test_a_module_is_not_charged_for_the_rounding_of_its_input():
+    low = Calls(lambda _, x: (x * 3).bfloat16())
+    plain = Calls(lambda self, x: self.linear(x.float()), linear=nn.Linear(64, 64))
+    model = nn.Sequential(low, nn.ReLU(), plain)
+    drift = ne.drift(model, torch.randn(8, 64), against="float64", gradients=True)
+    assert drift.worst[0].name == "0"
+    assert drift.worst[0].own > 1e-3
+    assert rows(drift)["1"].own == 0
+    assert max(rows(drift)["2.linear"].own, rows(drift)["2.linear"].gradient_own) < 1e-6
+
+
+def test_a_dry_run_has_no_drift():
+    with ne.dry_run(), pytest.raises(RuntimeError, match="no values"):
+        ne.drift(nn.Linear(2, 2), torch.ones(2))
+
+
+def test_a_layer_that_stands_out_is_named_though_the_outputs_rounding_hides_it():
+    low = Calls(lambda _, x: x.half().float())
+    model = Calls(lambda m, x: m.net(x).bfloat16(), net=nn.Sequential(low, nn.Linear(64, 64)))
+    drift = ne.drift(model, torch.randn(8, 64), against="float64")
+    assert not drift.beyond_rounding
+    assert "Yet net.0 adds" in repr(drift)

@@ -4,12 +4,12 @@ import collections
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from npu_emu.accuracy.drift.distances import Distance, distance, furthest, pooled
+from npu_emu.accuracy.drift.distances import Distance, are_related, distance, furthest, pooled
 from npu_emu.accuracy.drift.jax_functions.pairing import Pair, paired
 from npu_emu.accuracy.drift.results import ModuleDrift
 from npu_emu.transform.tape.tape import Cell, Tap, Tape, Turn, replayed
@@ -59,8 +59,12 @@ class _Module:
         )
 
 
-def module_drifts(ours: Tape, theirs: Tape) -> list[ModuleDrift]:
-    """Compare two runs of a function. The modules come in the order in which they finish."""
+def module_drifts(ours: Tape, theirs: Tape, is_float64: bool) -> list[ModuleDrift]:
+    """Compare two runs of a function. The modules come in the order in which they finish.
+
+    If `theirs` `is_float64`, the chip could take its values only rounded, and each module would be
+    charged for that. So it is given the chip's values instead, unless the runs are unrelated.
+    """
     pairs = paired(ours, theirs)
     paths = {cell: _path(pair.tap) for cell, pair in pairs.items()}
     modules, readers = _modules(pairs, paths), _readers(ours, pairs)
@@ -82,20 +86,37 @@ def module_drifts(ours: Tape, theirs: Tape) -> list[ModuleDrift]:
 
         return [x for x in cells if any(map(is_outside, readers[x]))] or [list(cells)[-1]]
 
-    def measured(visit: _Visit, cells: Sequence[Cell], arrays: Iterable[object]) -> Distance:
-        both = [(np.asarray(x), pairs[cell].theirs) for cell, x in zip(cells, arrays, strict=True)]
-        # Gradients are pooled: one that is zero but for rounding has no useful error of its own.
-        return pooled(both) if visit.backward else furthest(distance(*pair) for pair in both)
-
     for visit, cells in whole.items():
         outputs = leaving(visit, cells)
-        so_far = measured(visit, outputs, (cell.array for cell in outputs))
+        so_far = _measured(visit, (x.array for x in outputs), (pairs[x].theirs for x in outputs))
         modules[visit.name].so_far[visit.backward].append(so_far)
+    found = ((back, x) for m in modules.values() for back in (False, True) for x in m.so_far[back])
+    replays_theirs = is_float64 and are_related(found)
+    our_cells = {pair.their_cell: cell for cell, pair in pairs.items()}
     for visit, cells in direct.items():
         outputs = leaving(visit, cells)
-        arrays = replayed(outputs, functools.partial(_given, pairs, cells))
-        modules[visit.name].own[visit.backward].append(measured(visit, outputs, arrays))
+        if replays_theirs:
+            wanted = [pairs[x].their_cell for x in outputs]
+            exact = replayed(wanted, functools.partial(_widened, our_cells, cells))
+            own = _measured(visit, (x.array for x in outputs), exact)
+        else:
+            arrays = replayed(outputs, functools.partial(_given, pairs, cells))
+            own = _measured(visit, arrays, (pairs[x].theirs for x in outputs))
+        modules[visit.name].own[visit.backward].append(own)
     return [module.as_drift(name) for name, module in modules.items()]
+
+
+def _measured(visit: _Visit, ours: Iterable[object], theirs: Iterable[object]) -> Distance:
+    both = [(np.asarray(x), np.asarray(y)) for x, y in zip(ours, theirs, strict=True)]
+    # Gradients are pooled: one that is zero but for rounding has no useful error of its own.
+    return pooled(both) if visit.backward else furthest(distance(*pair) for pair in both)
+
+
+def _widened(our_cells: Mapping[Cell, Cell], inside: Mapping[Cell, None], theirs: Cell) -> object:
+    """The chip's array for a cell of the other side, in its dtype. None if it is `inside`."""
+    if (cell := our_cells.get(theirs)) is None or cell in inside:
+        return None
+    return np.asarray(cell.array).astype(theirs.array.dtype)
 
 
 def _given(pairs: Mapping[Cell, Pair], inside: Mapping[Cell, None], cell: Cell) -> object:

@@ -12,10 +12,11 @@ from npu_emu.transform.tape.tape import Cell, Tap, Tape
 
 
 class Pair(NamedTuple):
-    """A tap of the chip's run, and the other side's array for it."""
+    """A tap of the chip's run, and the other side's array for it, with that array's cell."""
 
     tap: Tap
     theirs: np.ndarray
+    their_cell: Cell
 
 
 def paired(ours: Tape, theirs: Tape) -> dict[Cell, Pair]:
@@ -28,7 +29,7 @@ def paired(ours: Tape, theirs: Tape) -> dict[Cell, Pair]:
     for key, taps in _statements(ours.taps).items():
         for tap, other in _matched(taps, their_statements.get(key, [])):
             if tap.cell.step and not tap.cell.parts:
-                pairs.setdefault(tap.cell, Pair(tap, np.asarray(other.cell.array)))
+                pairs.setdefault(tap.cell, Pair(tap, np.asarray(other.cell.array), other.cell))
     return pairs
 
 

@@ -101,7 +101,7 @@ class JaxFunction:
             return pooled(pairs).error if pairs else None
 
         with chip.applied():
-            modules = module_drifts(our_tape, their_tape)
+            modules = module_drifts(our_tape, their_tape, other.arithmetic == "float64")
         noise = result_distance(reordered.result, theirs.result).error
         errors = gradient_error(ours), gradient_error(reordered)
         return Measurement(ours.result, theirs.result, noise, modules, *errors)
