@@ -3,11 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
 from npu_emu.accuracy.drift import subjects
-from npu_emu.accuracy.drift.distances import arrays_in, is_float, result_distance, token_changes
+from npu_emu.accuracy.drift.distances import (
+    arrays_in,
+    is_float,
+    limits,
+    result_distance,
+    token_changes,
+)
 from npu_emu.accuracy.drift.jax_functions.subject import JaxFunction
 from npu_emu.accuracy.drift.results import Drift
 from npu_emu.accuracy.drift.sides import Side, chip_side, other_side
@@ -58,7 +63,7 @@ def drift(
     error, note = result_distance(found.ours, found.theirs)
     changed, divergence = _compare_logits(ours, theirs, logits)
     rounding = max(
-        (float(jnp.finfo(x.dtype).eps) / 2 for x in ours.values() if is_float(x)), default=0
+        (float(limits(x.dtype).eps) / 2 for x in ours.values() if is_float(x)), default=0
     )
 
     def usable(noise: float) -> float:

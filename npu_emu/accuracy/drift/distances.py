@@ -36,6 +36,11 @@ def is_float(x: np.ndarray) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
+def limits(dtype: np.dtype) -> np.finfo:
+    """`np.finfo`, for floating-point dtypes of any width."""
+    return jnp.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def distance(ours: np.ndarray, theirs: np.ndarray) -> Distance:
     """The relative L2 error of `ours`, or for integers the share of elements that differ.
 
@@ -86,7 +91,7 @@ def combined(parts: Iterable[Norms]) -> Distance:
 
 @functools.cache
 def _least(dtype: np.dtype) -> float:
-    return float(jnp.finfo(dtype).min) if jnp.issubdtype(dtype, jnp.floating) else -math.inf
+    return float(limits(dtype).min) if jnp.issubdtype(dtype, jnp.floating) else -math.inf
 
 
 def _whose_fault(ours: np.ndarray, theirs: np.ndarray) -> str:

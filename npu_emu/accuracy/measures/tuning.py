@@ -111,7 +111,7 @@ def tune_precision(
             if (key := tuple(entries)) not in outcomes:
                 result = emulate(fn, **options, **settings_for(entries))(*args, **kwargs)
                 outcomes[key] = _answer(metric(result))
-                bar.total = max(bar.total, len(outcomes) + 1)  # It is only an estimate.
+                bar.total = max(bar.total or 0, len(outcomes) + 1)  # It is only an estimate.
                 bar.update()
             return outcomes[key]
 

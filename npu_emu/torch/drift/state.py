@@ -34,7 +34,7 @@ _NOT_STATE = (sys.stdlib_module_names - {"types"}) | {"npu_emu", "precision", "j
 _Setter = Callable[[object], None]
 
 
-def rebuilt(old: tuple[Any, ...], items: Sequence[object]) -> tuple[Any, ...]:
+def rebuilt(old: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
     """A tuple of `items`, of the same class as `old`. It is `old` if the items are the same."""
     if all(map(operator.is_, old, items)):
         return old

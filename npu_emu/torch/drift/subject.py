@@ -206,8 +206,12 @@ def _differentiate(result: object, is_required: bool) -> bool:
     loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
     if isinstance(result, tuple) and result and loss is result:
         loss = result[0] if getattr(result[0], "ndim", None) == 0 else None
-    is_loss = isinstance(loss, torch.Tensor) and (loss.numel() == 1 or loss is not result)
-    if is_loss and loss.requires_grad and loss.is_floating_point():
+    if (
+        isinstance(loss, torch.Tensor)
+        and (loss.numel() == 1 or loss is not result)
+        and loss.requires_grad
+        and loss.is_floating_point()
+    ):
         loss.backward(torch.ones_like(loss))
         return True
     if not is_required:

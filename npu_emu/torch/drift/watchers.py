@@ -5,11 +5,10 @@ import os
 import traceback
 import zlib
 
-import jax.numpy as jnp
 import numpy as np
 import torch
 
-from npu_emu.accuracy.drift.distances import Distance, distance, furthest, is_float
+from npu_emu.accuracy.drift.distances import Distance, distance, furthest, is_float, limits
 from npu_emu.dispatch.sources import OWN_FOLDERS
 from npu_emu.torch.drift.taps import Point, Taps
 
@@ -139,8 +138,8 @@ def _held_as(x: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, bool]:
         if not (is_float(x) and is_float(held)) or np.isfinite(held).all():
             return held, True
         beyond = np.isfinite(x) & ~np.isfinite(held)
-        held[beyond] = np.sign(x[beyond]) * float(jnp.finfo(dtype).max)
-        return held, bool((x[beyond] == jnp.finfo(x.dtype).min).all())  # The least value is a mask.
+        held[beyond] = np.sign(x[beyond]) * float(limits(dtype).max)
+        return held, bool((x[beyond] == limits(x.dtype).min).all())  # The least value is a mask.
 
 
 def _bytes(x: np.ndarray) -> np.ndarray:

@@ -89,7 +89,11 @@ def test_a_drift(ax):
     )
     drift = ne.Drift(chip="910B", against="A100", error=math.inf, noise=1e-6, modules=modules)
     drawn = points(drift.plot(ax))
-    assert (drawn["own"][0], drawn["infinite"], texts(ax)) == ([0, 1e-3], [[1, 1]], [HOSTILE])
+    assert (drawn["own"][0], drawn["infinite"], texts(ax)) == (
+        [0, 1e-3],
+        [[1, 1]],
+        ["head", HOSTILE],
+    )
     assert drift.to_dataframe().own.tolist() == [1e-3, math.inf]
     with pytest.raises(ValueError, match="gradients=True"):
         drift.plot(gradients=True)

@@ -44,7 +44,8 @@ def test_the_answer_leads_and_names_stay_text():
     drift = ne.Drift(chip="910B", against="A100", error=1e-3, noise=1e-7, modules=modules)
     assert repr(drift).splitlines()[:3] == [
         "910B against A100: the output differs by 1.0e-03.",
-        "That is more than rounding explains: another order of summation gives only 1.0e-07.",
+        "That is more than rounding explains: another order of summation, or one rounding of the "
+        "result, gives only 1.0e-07.",
         "Look first at <b>.",
     ]
     assert "Look first at &lt;b&gt;." in drift._repr_html_()
