@@ -10,7 +10,7 @@ import torch
 
 from npu_emu.torch.schemas import Function
 from npu_emu.torch.tensors import placeholders
-from npu_emu.torch.tensors.tensor import Tensor
+from npu_emu.torch.tensors.tensor import is_on_device
 
 
 def _living_tensors() -> list[torch.Tensor]:
@@ -19,11 +19,12 @@ def _living_tensors() -> list[torch.Tensor]:
 
 @contextlib.contextmanager
 def sparing_tensors() -> Iterator[None]:
-    """A block that spares the tensors that exist, and leaves them no placeholders as gradients."""
+    """A block that spares the tensors that exist, and leaves weights no invented gradients."""
     _spare_those_on_cpu()
     yield
     for x in _living_tensors():
-        is_real = isinstance(x, Tensor) and placeholders.is_spared(x) and x.is_leaf
+        is_weight = isinstance(x, torch.nn.Parameter) and is_on_device(x)
+        is_real = is_weight and placeholders.is_spared(x)
         if is_real and x.grad is not None and placeholders.is_invented(x.grad):
             x.grad = None
 
