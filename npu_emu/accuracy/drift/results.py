@@ -20,12 +20,12 @@ class ModuleDrift:
     Attributes:
         name: Its path in the model, which is itself "".
         error: The error so far: that of its output, when each side runs the whole model.
-        own: The error that it adds when it is given the other side's inputs. For a module that
+        own: The error that it adds when both sides give it the same inputs. For a module that
             calls others, this is the error of its work between them. Against float64, both
             are given the chip's inputs instead.
         gradient_error: The error so far of the gradients that it gives its inputs and parameters.
             None if it gives none.
-        gradient_own: The error of those when it is also given the other side's output gradient.
+        gradient_own: The error of those when both also give it the same output gradient.
         is_innermost: Whether it calls no other module.
         kind: The name of its class.
         source: The "file:line" within the model that calls it, if there is one.

@@ -16,6 +16,7 @@ import torch
 
 from npu_emu import npu
 from npu_emu.torch import private
+from npu_emu.torch.drift.weight_memory import WeightMemory
 from npu_emu.torch.routing.references import held_as
 from npu_emu.torch.tensors.host import on_host
 from npu_emu.torch.tensors.tensor import (
@@ -60,6 +61,7 @@ class State:
         self._contents: list[tuple[Any, Any]] = []  # Each container, and a shallow copy of it.
         self._generators: list[torch.Generator] = []
         self._labels: dict[torch.nn.Module, str] = {}
+        self._memory = WeightMemory()
 
         self._visit(self.call[0], "")
         self._visit_closure(getattr(self.call[0], "__func__", self.call[0]))
@@ -81,8 +83,10 @@ class State:
         """
         indices = (x.get_device() for x in self.tensors.values() if isinstance(x, Tensor))
         default = next(indices, npu_index(NAME))
+        places = self._memory.places(self.tensors)
         copies = {
-            key: _copy(x, None if key in self._stay else default) for key, x in self.tensors.items()
+            key: _copy(x, None if key in self._stay else default, places.get(key))
+            for key, x in self.tensors.items()
         }
 
         def replaced(x: object) -> object:
@@ -217,15 +221,19 @@ def _named(labels: Mapping[torch.nn.Module, str], main: object) -> dict[torch.nn
     return names
 
 
-def _copy(x: torch.Tensor, default_device: int | None) -> torch.Tensor:
-    """A new leaf with the values of `x`: on its device, or if it has none, on `default_device`."""
+def _copy(x: torch.Tensor, default_device: int | None, place: torch.Tensor | None) -> torch.Tensor:
+    """A new leaf with the values of `x`, in the memory of the CPU tensor `place` if that is given.
+
+    It is on the device of `x`, or if that has none, on `default_device`.
+    """
     if torch.nn.parameter.is_lazy(x) or x.is_meta:
         raise ValueError("The model has tensors with no values. Load it, or run a lazy one once.")
     if private.is_dtensor_class(type(x)):
         raise NotImplementedError("drift takes no sharded model. Give it the whole model.")
     index = default_device if index_of(x) is None else index_of(x)
     with on_host():
-        copy = x.detach().to(held_as(x.dtype), copy=True)
+        plain = x.detach()
+        copy = plain.to(held_as(x.dtype), copy=True) if place is None else place.copy_(plain)
         if index is not None:
             copy = adopt(copy, index)
             if isinstance(x, Tensor) and (layout := storage_of(x).block.layout).is_nz:

@@ -1,8 +1,9 @@
 """The runs of a PyTorch program that `drift` compares.
 
 There are four: the other side's, which is recorded; the chip's; the chip's again, with the recorded
-values put in at every module's boundary; and the yardstick's. Against float64, the third is
-instead float64's with the chip's values put in, unless the sides are unrelated somewhere.
+values put in at every module's boundary; and the yardstick's. Against float64 or the CPU, the
+third is instead that side's, which is quicker, with the chip's values put in. That needs the sides
+to be related everywhere, and the chip's values to fit that side's dtypes.
 """
 
 import contextlib
@@ -83,11 +84,12 @@ class _Program:
             return whole
 
         so_far = Errors(recorder, follows)
-        so_far.keeper = Recorder(follows) if other.arithmetic == "float64" else None
+        so_far.keeper = Recorder(follows) if other.arithmetic != "emulated" else None
         on_chip = self._run(chip, so_far, gradients)
         ours, gradient_error = on_chip.result, judged(on_chip, theirs, so_far)
         own = so_far
-        if so_far.keeper and are_related((back, x) for (_, back), x in so_far.found.items()):
+        is_related = are_related((back, x) for (_, back), x in so_far.found.items())
+        if so_far.keeper and is_related and recorder.can_hold(so_far.keeper):
             own = ExactOwnErrors(so_far.keeper, follows)
             judged(on_chip, self._run(other, own, gradients), own)
         elif recorder.parents or len(recorder.calls) > 1 or follows:

@@ -38,6 +38,11 @@ class Recorder(Taps):
         known = self._by_checksum.setdefault(key, copy)
         self.values[point] = known if known is copy or _same_bits(known, copy) else copy
 
+    def can_hold(self, other: "Recorder") -> bool:
+        """Whether this side's dtype at each point is the same as `other`'s, or float64."""
+        shared = self.values.keys() & other.values.keys()
+        return all(self.values[x].dtype in (other.values[x].dtype, np.float64) for x in shared)
+
 
 class Errors(Taps):
     """Measures each module's error so far.
@@ -105,7 +110,7 @@ class OwnErrors(Errors):
 
 
 class ExactOwnErrors(Errors):
-    """Measures own errors in a float64 run, by putting the chip's values at every boundary.
+    """Measures own errors in a run on the CPU, by putting the chip's values at every boundary.
 
     The chip could take float64's values only rounded, and each module would be charged for that.
     """
