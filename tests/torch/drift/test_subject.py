@@ -59,7 +59,7 @@ def test_errors_are_those_of_runs_by_hand(against):
     assert drift.error == pytest.approx(relative(on_chip(model, x), theirs), rel=1e-9)
     assert rows(drift)["2"].error == drift.error > 0
     own = relative(on_chip(model[2], other(model[:2], x).float()), theirs)
-    if against == "float64":
+    if against != "A100":  # Both sides get the chip's input.
         own = relative(on_chip(model, x), other(model[2], on_chip(model[:2], x)))
     assert rows(drift)["2"].own == pytest.approx(own, rel=1e-9)
     assert rows(drift)[""].own == 0
