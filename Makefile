@@ -47,6 +47,7 @@ benchmarks: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks.model
 	$(BIN)/python -m benchmarks.pytorch
 	$(BIN)/python -m benchmarks.collectives
+	$(BIN)/python -m benchmarks.answers
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

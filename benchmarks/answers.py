@@ -13,6 +13,7 @@ from unittest import mock
 import jax
 import numpy as np
 import torch
+import transformers
 
 import npu_emu as ne
 import npu_emu.torch
@@ -36,7 +37,7 @@ def memory() -> None:
             optimiser.zero_grad()
 
     name = "A recorded step / the same without the account of memory"
-    report(name, lambda: step(accounts=True), lambda: step(accounts=False), "1.05x", turns=5)
+    report(name, lambda: step(accounts=True), lambda: step(accounts=False), turns=5)
 
 
 def error_so_far() -> None:
@@ -52,7 +53,7 @@ def error_so_far() -> None:
         with mock.patch.object(following, "is_on", return_value=False):
             passes()
 
-    report("A report / the same without the error so far", passes, alone, "1.3x", turns=5)
+    report("A report / the same without the error so far", passes, alone, turns=5)
 
 
 def jax_drift() -> None:
@@ -86,7 +87,7 @@ def findings() -> None:
     name = "The findings of 100,000 rows / saving them"
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/report.json"
-        report(name, lambda: len(large.findings), lambda: large.save(path), "0.5x", turns=3)
+        report(name, lambda: len(large.findings), lambda: large.save(path), turns=3)
 
 
 def torch_drift() -> None:
@@ -118,12 +119,12 @@ elif way == "bfloat16 on the CPU":
 elif way == "on the device":
     with torch.device("npu"):
         model = LlamaForCausalLM(config)
-else:  # A float32 checkpoint, as a sparse file, is loaded in bfloat16.
+else:  # A float16 checkpoint, as a sparse file, is loaded in bfloat16.
     with torch.device("meta"):
-        weights = LlamaForCausalLM(config).state_dict()
+        weights = LlamaForCausalLM(config).half().state_dict()
     entries, end = {}, 0
     for name, x in weights.items():
-        entries[name] = {"dtype": "F32", "shape": x.shape, "data_offsets": [end, end + x.nbytes]}
+        entries[name] = {"dtype": "F16", "shape": x.shape, "data_offsets": [end, end + x.nbytes]}
         end += x.nbytes
     header = json.dumps(entries).encode().ljust(2**16 - 8)
     with tempfile.TemporaryDirectory() as folder:
@@ -137,7 +138,9 @@ model(input_ids=ids, labels=ids).loss.backward()
 optimizer.step()
 used = resource.getrusage(resource.RUSAGE_SELF)
 print(f"{way}: {torch.npu.max_memory_allocated() / 2**30:.1f} GiB on the device", end=", ")
-print(f"{used.ru_maxrss / 2**20:.2f} GiB on the host, {used.ru_utime + used.ru_stime:.0f} s of CPU")
+with open("/proc/self/status") as status:  # `ru_maxrss` would count the parent's memory too.
+    peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+print(f"{peak / 2**20:.2f} GiB on the host, {used.ru_utime + used.ru_stime:.0f} s of CPU")
 """
 
 
@@ -173,6 +176,7 @@ def page() -> None:
 
 
 if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
     torch_drift()
     memory()
     error_so_far()

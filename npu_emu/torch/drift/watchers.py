@@ -3,7 +3,6 @@
 import collections
 import os
 import traceback
-import zlib
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from npu_emu.dispatch.sources import OWN_FOLDERS
 from npu_emu.torch.drift.taps import Point, Taps
 
 _NO_MODELS = (*OWN_FOLDERS, os.path.dirname(torch.__file__) + os.sep)  # Folders of plumbing.
+_SAMPLED = 64  # Values by which an array that may be equal is looked up.
 
 
 class Recorder(Taps):
@@ -27,16 +27,17 @@ class Recorder(Taps):
         super().__init__(follows_gradients)
         self.values: dict[Point, np.ndarray] = {}
         self.sources: dict[str, str] = {}
-        self._by_checksum: dict[object, np.ndarray] = {}
+        self._by_sample: dict[object, np.ndarray] = {}
 
     def see(self, point: Point, values: np.ndarray) -> None:
         """Keep `values`. One module's output is the next one's input, so equal ones are shared."""
         if point.module not in self.sources:
             self.sources[point.module] = _calling_line()
-        copy = values.copy()
-        key = (copy.shape, copy.dtype, zlib.crc32(_bytes(copy).data))
-        known = self._by_checksum.setdefault(key, copy)
-        self.values[point] = known if known is copy or _same_bits(known, copy) else copy
+        sample = values.flat[:: values.size // _SAMPLED + 1]
+        key = (values.shape, values.dtype, sample.tobytes())
+        if (known := self._by_sample.get(key)) is None or not _same_bits(known, values):
+            known = self._by_sample[key] = values.copy()
+        self.values[point] = known
 
     def can_hold(self, other: "Recorder") -> bool:
         """Whether this side's dtype at each point is the same as `other`'s, or float64."""
