@@ -34,20 +34,18 @@ def _start(axes: "Axes | None", title: str, x: str, y: str) -> "Axes":
     return axes
 
 
-def _name_points(axes: "Axes", points: Sequence[tuple[str, int, float]], count: int) -> None:
-    """Label the first few of `points`, each a name and its place among `count` along the axis."""
-    for line, (name, x, y) in enumerate(points[:_MOST_NAMED]):
-        is_left = x < count / 2
+def _name_points(axes: "Axes", points: Sequence[tuple[str, int, float]]) -> None:
+    """Number the first few of `points`, each a name and its place, and list them below the plot."""
+    for number, (name, x, y) in enumerate(points[:_MOST_NAMED], 1):
+        axes.annotate(str(number), (x, y), (3, 3), textcoords="offset points", weight="bold")
         axes.annotate(
-            name,
-            (x, y),
-            (0.03 if is_left else 0.97, 0.95 - 0.06 * line),
-            textcoords="axes fraction",
-            ha="left" if is_left else "right",
-            fontsize=8,
+            f"{number}: {name}",
+            (0, 0),
+            (0, -30 - 12 * number),
+            xycoords="axes fraction",
+            textcoords="offset points",
+            fontsize=9,
             parse_math=False,
-            arrowprops={"arrowstyle": "-", "alpha": 0.4},
-            bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1},
         )
 
 
@@ -61,6 +59,7 @@ def _mark_infinite(axes: "Axes", places: Sequence[int], at_top: bool = True) -> 
 def _finish(axes: "Axes", is_logarithmic: bool, heights: Sequence[float]) -> "Axes":
     if is_logarithmic and any(0 < y < math.inf for y in heights):
         axes.set_yscale("log", nonpositive="mask")
+    axes.locator_params("x", integer=True)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
     return axes
@@ -94,7 +93,7 @@ def of_report(axes: "Axes | None", rows: Sequence[Row], measure: str | None) -> 
     worst = sorted(
         (x for x in finite if x[1] or not is_error), key=lambda x: x[1], reverse=is_error
     )
-    _name_points(axes, [(row.name, i, y) for i, y, row in worst], len(rows))
+    _name_points(axes, [(row.name, i, y) for i, y, row in worst])
     return _finish(axes, is_error, [y for _, y, _ in finite])
 
 
@@ -139,7 +138,7 @@ def of_drift(
     _mark_infinite(axes, [i for i, x in enumerate(modules) if math.inf in x[1:]])
     top = _finish(axes, True, so_far + own).get_ylim()[1]
     named = [(name, i, min(y, top)) for i, (name, _, y) in enumerate(modules) if y]
-    _name_points(axes, sorted(named, key=lambda point: -point[2]), len(modules))
+    _name_points(axes, sorted(named, key=lambda point: -point[2]))
     return axes
 
 

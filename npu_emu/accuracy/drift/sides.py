@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
+import numpy as np
+
 from npu_emu.state.store import current_settings, scoped
 from precision.chips import Chip
 from precision.chips.accumulators import Accumulator
@@ -50,7 +52,7 @@ def other_side(against: object, chip: Side) -> Side:
     """The side that `against` names. A mapping of settings that names no chip takes `chip`'s."""
     if against == "cpu":
         return Side("the CPU", "cpu", parse_changes({"chip": "cpu"}))
-    if against == "float64":
+    if against is np.float64 or str(against).removeprefix("torch.") == "float64":
         return Side("float64", "float64", parse_changes({"chip": "cpu"}))
     given = dict(against) if isinstance(against, Mapping) else {"chip": against}
     if against is None:

@@ -163,6 +163,8 @@ def judged_format(actual: np.ndarray, format: object) -> Format | Integer:
     """The format that an array is judged in: `format`, or else its dtype."""
     if format is None:
         return data_type("uint8" if actual.dtype == bool else actual.dtype)
+    if type(format).__module__ == "torch":
+        format = str(format).removeprefix("torch.")
     if str(format) == FLOAT64.name or format is np.float64:
         return FLOAT64
     found = current_settings().hardware.number_format(format)

@@ -42,6 +42,13 @@ def rebuilt(old: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
     return type(old)(*items) if hasattr(old, "_replace") else type(old)(items)
 
 
+def _replaced(x: object, copies: Mapping[int, torch.Tensor]) -> object:
+    """A tensor's copy from `copies`, which are by id, or a tuple with its tensors replaced so."""
+    if isinstance(x, tuple):
+        return rebuilt(x, [_replaced(item, copies) for item in x])
+    return copies.get(id(x), x)
+
+
 class State:
     """The tensors, modules and containers that a call reaches, through arguments and closures.
 
@@ -89,9 +96,6 @@ class State:
             for key, x in self.tensors.items()
         }
 
-        def replaced(x: object) -> object:
-            return rebuilt(x, [*map(replaced, x)]) if isinstance(x, tuple) else copies.get(id(x), x)
-
         with contextlib.ExitStack() as undo:
             undo.callback(npu.set_rng_state_all, npu.get_rng_state_all())
             undo.callback(random.setstate, random.getstate())
@@ -101,7 +105,7 @@ class State:
             undo.callback(torch.clear_autocast_cache)  # It would keep the copies alive.
             undo.callback(self._restore)
             for put, value in self._slots:
-                put(replaced(value))
+                put(_replaced(value, copies))
             yield copies
 
     def _restore(self) -> None:

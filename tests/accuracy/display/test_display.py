@@ -27,7 +27,9 @@ def points(ax):
 
 
 def texts(ax):
-    return [text.get_text() for text in ax.texts]
+    """The labels on a plot, without the numbers that tie them to their points."""
+    labels = (text.get_text() for text in ax.texts)
+    return [label.split(": ", 1)[-1] for label in labels if not label.isdigit()]
 
 
 def test_a_comparison_counts_errors_by_size(ax):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import math
 
 import numpy as np
@@ -318,3 +319,19 @@ def test_a_layer_that_stands_out_is_named_though_the_outputs_rounding_hides_it()
     drift = ne.drift(model, torch.randn(8, 64), against="float64")
     assert not drift.beyond_rounding
     assert "Yet net.0 adds" in repr(drift)
+
+
+@pytest.mark.parametrize("against", SIDES)
+def test_no_copy_waits_for_the_garbage_collector(against):
+    model = Calls(lambda m, x: m.net(x).square().sum(), net=mlp())
+    gc.disable()
+    try:
+        ne.drift(model, torch.randn(8, 64), against=against)
+        assert torch.npu.memory_allocated() == 0
+    finally:
+        gc.enable()
+
+
+def test_pytorchs_dtypes_name_a_side_and_a_format():
+    assert ne.drift(mlp(), torch.randn(2, 64), against=torch.float64).against == "float64"
+    assert ne.bits(1.0, torch.bfloat16).code == 0x3F80
