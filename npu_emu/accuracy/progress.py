@@ -16,16 +16,14 @@ _UNCOUNTED = "{desc}: {elapsed}{postfix}"
 
 
 @contextlib.contextmanager
-def progress(
-    name: str, total: int | None = None, unit: str = "runs", *, shown: bool = True
-) -> Iterator["tqdm[NoReturn]"]:
+def progress(name: str, total: int | None = None, unit: str = "runs") -> Iterator["tqdm[NoReturn]"]:
     """Show the tool's `name`, the time and the operators run, while a `with` block lasts.
 
     With a `total` of `unit`s, call the bar's `update()` after each. The bar appears after a few
-    seconds, only on a terminal, on the first rank and if `shown`, and leaves nothing behind.
+    seconds, only on a terminal and on the first rank, and leaves nothing behind.
     """
     rank = current_rank()
-    shown = shown and activity.may_show_progress() and not (rank and rank.number)
+    shown = activity.may_show_progress() and not (rank and rank.number)
     with tqdm(
         desc=name,
         total=total,

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from npu_emu.accuracy.files.storing import write_atomically
 from npu_emu.accuracy.programs import split_keywords
-from npu_emu.accuracy.progress import progress as progress_bar
 from npu_emu.explanation.functions import explain
 from npu_emu.state.store import current_settings
 from npu_emu.transform.api import emulate
@@ -76,7 +76,7 @@ def tune_precision(
         by: `"type"` black-lists operator types, for `modify_mixlist`. `"node"` names single nodes,
             for `keep_dtype`. The default is `"type"` under mixed precision.
         path: Where to write the vendor's file.
-        progress: Whether a long search shows a progress bar on a terminal.
+        progress: Whether to show a progress bar.
         **options: As for `emulate`. Unless a precision mode is set, it is `allow_mix_precision`.
             Other keywords go to `fn`, as do all those in `kwargs={...}`.
 
@@ -105,13 +105,14 @@ def tune_precision(
         return {"precision_mode": mode.value, setting: rules}
 
     outcomes: dict[tuple[str, ...], bool] = {}
-    with progress_bar("tune_precision", 1, "trials", shown=progress) as bar:
+    with tqdm(desc="tune_precision", unit=" trials", disable=not progress) as bar:
 
         def holds(entries: Sequence[str]) -> bool:
             if (key := tuple(entries)) not in outcomes:
                 result = emulate(fn, **options, **settings_for(entries))(*args, **kwargs)
                 outcomes[key] = _answer(metric(result))
-                bar.total = max(bar.total or 0, len(outcomes) + 1)  # It is only an estimate.
+                outcome = "holds" if outcomes[key] else "fails"
+                bar.set_postfix_str(f"{len(entries)} kept {outcome}", refresh=False)
                 bar.update()
             return outcomes[key]
 
@@ -126,6 +127,7 @@ def tune_precision(
                     "dtypes. ne.check_accuracy shows what still goes wrong."
                 )
             entries = _minimal(entries, holds)
+        bar.total = bar.n
 
     tuning = Tuning(tuple(entries), settings_for(entries), len(outcomes))
     if path is not None:
