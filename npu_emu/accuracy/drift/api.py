@@ -15,7 +15,7 @@ from npu_emu.accuracy.drift.distances import (
 )
 from npu_emu.accuracy.drift.jax_functions.subject import JaxFunction
 from npu_emu.accuracy.drift.results import Drift
-from npu_emu.accuracy.drift.sides import Side, chip_side, other_side
+from npu_emu.accuracy.drift.sides import chip_side, other_side
 from npu_emu.accuracy.programs import Keywords, check_is_jax, split_keywords
 from precision.policy.settings import SETTING_NAMES, check_flag
 
@@ -93,13 +93,6 @@ def subject(
             return found
     check_is_jax(fn, args, keywords)
     return JaxFunction(fn, args, keywords)
-
-
-def result_on(
-    side: Side, fn: Callable[..., object], args: Sequence[object], keywords: Keywords
-) -> object:
-    """The plain result of one run of `fn(*args, **keywords.model)` on `side`."""
-    return subject(fn, args, keywords).result(side)
 
 
 def _compare_logits(
